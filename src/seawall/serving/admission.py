@@ -107,7 +107,8 @@ class Admission:
         self._default = self._lane("*", Route())
         lanes = {pattern: self._lane(pattern, route) for pattern, route in (routes or {}).items()}
         self._table = RouteTable(lanes, self._default) if lanes else None
-        self._gates = {lane.gate for lane in (self._default, *lanes.values()) if lane.gate is not None}
+        self.lanes = (self._default, *lanes.values())
+        self._gates = {lane.gate for lane in self.lanes if lane.gate is not None}
         _all.add(self)
 
     def arrive(
