@@ -13,7 +13,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from seawall.durable.sql import family_of
+LIFT_MYSQL_LIMITS = "SET wait_timeout = @seawall_idle, innodb_lock_wait_timeout = @seawall_busy"
 
 
 class Abandoned(TimeoutError):
@@ -103,15 +103,20 @@ def postgresql_limits(*, idle: float, busy: float) -> str:
     )
 
 
-def limit_mysql(connection: sa.Connection, *, idle: float, busy: float) -> None:
-    """MySQL has these settings only for the session, so `lift_limits` must follow."""
-    connection.exec_driver_sql(
+def mysql_limits(*, idle: float, busy: float) -> str:
+    """MySQL has these settings only for the session, so `LIFT_MYSQL_LIMITS` must follow the transaction."""
+    return (
         "SET @seawall_idle = @@wait_timeout, @seawall_busy = @@innodb_lock_wait_timeout, "
         f"wait_timeout = {math.ceil(idle)}, innodb_lock_wait_timeout = {math.ceil(busy)}"
     )
+
+
+def limit_mysql(connection: sa.Connection, *, idle: float, busy: float) -> None:
+    connection.exec_driver_sql(mysql_limits(idle=idle, busy=busy))
     connection.info["seawall_limited"] = True
 
 
 def lift_limits(connection: sa.Connection) -> None:
-    if family_of(connection.dialect.name) == "mysql" and connection.info.pop("seawall_limited", False):
-        connection.exec_driver_sql("SET wait_timeout = @seawall_idle, innodb_lock_wait_timeout = @seawall_busy")
+    """Undo `limit_mysql`, if it was called."""
+    if connection.info.pop("seawall_limited", False):
+        connection.exec_driver_sql(LIFT_MYSQL_LIMITS)
