@@ -1,5 +1,7 @@
+import asyncio
 import os
 
+import uvloop
 from hypothesis import HealthCheck, settings
 
 # Once a test has used gRPC, its fork handlers would run in each server that a later test starts, and can abort it.
@@ -9,3 +11,21 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--uvloop", action="store_true", help="run async tests, and asyncio.run, on uvloop")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "asyncio_loop: runs on asyncio's own loop even under --uvloop")
+    if config.getoption("uvloop"):
+        asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
+        config.pluginmanager.register(OnUvloop())
+
+
+class OnUvloop:
+    def pytest_asyncio_loop_factories(self, item):
+        if item.get_closest_marker("asyncio_loop"):
+            return {"asyncio": asyncio.SelectorEventLoop}
+        return {"uvloop": uvloop.new_event_loop}

@@ -7,6 +7,7 @@ import socket
 import threading
 
 import pytest
+import uvloop
 
 import seawall
 from tests.clients.helpers import api, only, promptly
@@ -65,7 +66,11 @@ def resolver(monkeypatch):
             released.wait(30)
         raise socket.gaierror(socket.EAI_NONAME, "no such name")
 
+    async def on_a_thread(loop, host, port, **options):
+        return await asyncio.to_thread(getaddrinfo, host, port, **options)
+
     monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
+    monkeypatch.setattr(uvloop.Loop, "getaddrinfo", on_a_thread)  # its own goes straight to libc
     yield asked
     released.set()
 

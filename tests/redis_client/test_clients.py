@@ -65,6 +65,8 @@ async def test_replies_stay_with_their_commands_under_cancellation(server, admin
         assert cache.stats().in_flight == len(client.connection_pool._in_use_connections) == 0
 
 
+# uvloop looks the name up inside `create_connection`, where no patch reaches, and would ask the real resolver.
+@pytest.mark.asyncio_loop
 async def test_a_hung_name_look_up_ends_at_the_timeout(connect, monkeypatch):
     release = threading.Event()
 
