@@ -5,13 +5,13 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
+from seawall.calls.client_errors import ClientErrors
 from seawall.calls.dependency import Dependency
 from seawall.calls.drivers import drive_sync
 from seawall.calls.errors import SeawallError
 from seawall.extras import needs_extra
 from seawall.http import keys, names
 from seawall.http.bodies import Body
-from seawall.http.client_errors import ClientErrors
 from seawall.http.connections import Connections
 from seawall.http.exchange import active
 from seawall.http.options import ClientOptions, Limit, shortest

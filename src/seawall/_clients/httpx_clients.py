@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 from seawall._clients.httpx_exchange import HttpxExchange, origin_of
 from seawall._clients.httpx_pool import AsyncPool, SyncPool
 from seawall._clients.httpx_streams import AsyncStream, SyncStream
+from seawall.calls.client_errors import ClientErrors
 from seawall.calls.dependency import Dependency
 from seawall.calls.drivers import drive_async, drive_sync
 from seawall.calls.errors import SeawallError
 from seawall.http import names, sdks
-from seawall.http.client_errors import ClientErrors
 from seawall.http.connections import Connections
 from seawall.http.exchange import SWITCHING_PROTOCOLS, active
 from seawall.http.options import ClientOptions, Limit, shortest

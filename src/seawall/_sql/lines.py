@@ -72,9 +72,9 @@ class Line:
         if not self.embedded:
             self.lost = True
             with suppress(Exception):  # each driver has its own way to say that it is closed already
-                self._hang_up()
+                self.hang_up()
 
-    def _hang_up(self) -> None:
+    def hang_up(self) -> None:
         raise NotImplementedError
 
     def _ask(self, sql: str, connection: Any = None) -> tuple[Any, ...]:
@@ -100,7 +100,7 @@ class Psycopg(_PostgreSQL):
         if request is not None:
             self._wait(request)
 
-    def _hang_up(self) -> None:
+    def hang_up(self) -> None:
         # Closing would free what the waiting thread is using, and would not wake it.
         borrowed = socket.socket(fileno=self.driver.fileno())
         try:
@@ -114,7 +114,7 @@ class Asyncpg(_PostgreSQL):
         # The public way is to cancel the task, which can leave a BEGIN that nobody knows of.
         self._wait(self.driver._cancel(asyncio.get_running_loop().create_future()))
 
-    def _hang_up(self) -> None:
+    def hang_up(self) -> None:
         self.driver.terminate()
 
 
@@ -146,13 +146,13 @@ class PyMySQL(_MySQL):
         arguments["read_timeout"] = own or seconds
         return lambda connection: setattr(connection, "_read_timeout", own)
 
-    def _hang_up(self) -> None:
+    def hang_up(self) -> None:
         # Not the TLS socket's own method, which would take the TLS state from under the reader.
         socket.socket.shutdown(self.driver._sock, socket.SHUT_RDWR)
 
 
 class Aiomysql(_MySQL):
-    def _hang_up(self) -> None:
+    def hang_up(self) -> None:
         self.driver._writer.transport.abort()
 
 

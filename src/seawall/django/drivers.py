@@ -14,7 +14,7 @@ class _Mysqlclient(PyMySQL):
         return lambda connection: None
 
     # Like libpq, it shows only the number of its socket.
-    _hang_up = Psycopg._hang_up
+    hang_up = Psycopg.hang_up
 
 
 _LINES: dict[str, type[Line]] = {**LINES, "MySQLdb": _Mysqlclient}

@@ -13,15 +13,15 @@ from django import db
 from django.core.exceptions import ImproperlyConfigured
 from django.db.transaction import TransactionManagementError
 
+from seawall._sql.cursors import BoundedCursor
 from seawall._sql.database import Database
 from seawall._sql.lines import LONGEST_INTERRUPT_SECONDS, Line
 from seawall._sql.runners import Threads
+from seawall.calls.client_errors import ClientErrors
 from seawall.calls.deadlines import detached, time_left
 from seawall.calls.dependency import Dependency
 from seawall.calls.errors import SeawallError
 from seawall.django import conf, drivers
-from seawall.http.client_errors import ClientErrors
-from seawall.sqlalchemy.cursors import BoundedCursor
 
 R = TypeVar("R")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import grpc
 
-from seawall.http.client_errors import ClientErrors
+from seawall.calls.client_errors import ClientErrors
 
 
 class LocalError(grpc.aio.AioRpcError):

@@ -2,9 +2,9 @@
 
 from typing import Literal
 
+from seawall.calls.client_errors import ClientErrors
 from seawall.calls.deadlines import NEVER
 from seawall.calls.dependency import Dependency
-from seawall.http.client_errors import ClientErrors
 from seawall.http.pool import Pool
 from seawall.policies import checks
 

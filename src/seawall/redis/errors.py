@@ -3,8 +3,8 @@
 import redis
 from redis.exceptions import ExceptionType
 
+from seawall.calls.client_errors import ClientErrors
 from seawall.calls.errors import SeawallError
-from seawall.http.client_errors import ClientErrors
 
 ERRORS = ClientErrors(timeout=redis.TimeoutError, connection=redis.ConnectionError)
 

@@ -18,13 +18,13 @@ from sqlalchemy.util import await_, greenlet_spawn
 from sqlalchemy.util.concurrency import in_greenlet
 from sqlalchemy.util.queue import Empty
 
+from seawall._sql.cursors import BoundedCursor
 from seawall._sql.database import GRACE_SECONDS, LEAST_SECONDS_TO_FINISH, Database
 from seawall._sql.lines import LINES, LONGEST_INTERRUPT_SECONDS, Line
 from seawall._sql.runners import Tasks, Threads
 from seawall.calls.deadlines import time_left
 from seawall.calls.dependency import Dependency
 from seawall.calls.errors import BulkheadFull, SeawallError
-from seawall.sqlalchemy.cursors import BoundedCursor
 from seawall.sqlalchemy.errors import connection_error, own_error, pool_timeout
 from seawall.sqlalchemy.pool_gauge import PoolGauge
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from sqlalchemy import exc
 
+from seawall.calls.client_errors import ClientErrors
 from seawall.calls.errors import SeawallError
-from seawall.http.client_errors import ClientErrors
 
 
 class _OperationalError(exc.OperationalError):
