@@ -4,8 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import seawall
-from seawall import Breaker, Bulkhead, ConfigError, Consecutive, Dependency, FailureCount, FailureRate, Retry
+from seawall import Breaker, Bulkhead, ConfigError, Consecutive, Dependency, FailureCount, FailureRate, RateLimit, Retry
 from seawall.policies.durations import parse_duration
 
 
@@ -58,9 +57,22 @@ def test_statuses_are_replaced_and_exception_types_kept(config):
 
 def test_a_rate_from_the_file_keeps_the_codes_algorithm(config):
     config('[dependencies.billing]\nrate_limit = "5/s"\n[dependencies.stock]\nrate_limit = ["5/s", "9/min"]')
-    billing = Dependency("billing", timeout=1, rate_limit=seawall.RateLimit("1/s", algorithm="leaky_bucket"))
-    assert billing.limiter.limits == (seawall.RateLimit("5/s", algorithm="leaky_bucket"),)
+    billing = Dependency("billing", timeout=1, rate_limit=RateLimit("1/s", algorithm="leaky_bucket"))
+    assert billing.limiter.limits == (RateLimit("5/s", algorithm="leaky_bucket"),)
     assert list(map(str, Dependency("stock", timeout=1).limiter.limits)) == ["5/second", "9/minute"]
+
+
+def test_a_lower_rate_from_the_file_does_not_raise_the_burst(config):
+    config('[dependencies.billing]\nrate_limit = "50/minute"')
+    billing = Dependency("billing", timeout=1, rate_limit=RateLimit("100/minute", burst=5))
+    assert billing.limiter.limits == (RateLimit("50/minute", burst=5),)
+
+
+def test_each_rate_from_the_file_is_like_the_codes_limit_of_the_nearest_period(config):
+    config('[dependencies.billing]\nrate_limit = ["500/12h", "20/s"]')
+    in_code = ["10/s", RateLimit("1000/day", algorithm="sliding_window")]
+    billing = Dependency("billing", timeout=1, rate_limit=in_code)
+    assert billing.limiter.limits == (RateLimit("500/12h", algorithm="sliding_window"), RateLimit("20/s"))
 
 
 def test_a_variable_can_switch_a_part_off_and_an_empty_one_is_unset(monkeypatch):
@@ -86,7 +98,9 @@ def test_a_file_as_windows_saves_it(config):
         ("[dependencies.billing]\ntimeout = -1", "timeout is wrong.*more than 0"),
         ("[dependencies.billing]\ntimeout = nan", "timeout is wrong"),
         ('[dependencies.billing]\ntimeout = "0,8"', "not a duration"),
-        ("[dependencies.billing]\nretry = 3", "retry is wrong.*True or False"),
+        ("[dependencies.billing]\nretry = 3", "retry is wrong: write true or false, not 3"),
+        ("[dependencies.billing]\r\ntimeout =\u00a00.8", "line 2, column 10.*NO-BREAK SPACE"),
+        ("[dependencies.billing]\ntimeout = \u201c800ms\u201d", "line 2.*LEFT DOUBLE QUOTATION MARK"),
         ("[dependencies.billing]\nretry.attempts = 1.5", "retry.attempts is wrong.*whole"),
         ("[dependencies.billing]\nbreaker.trip = {falures = 1}", "consecutive = 5"),
         ('[dependencies.billing]\nrate_limit = "often"', "not a rate limit"),

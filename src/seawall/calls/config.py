@@ -9,12 +9,14 @@ import functools
 import logging
 import re
 import tomllib
+import unicodedata
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from seawall.calls import events
 from seawall.calls.errors import ConfigError
+from seawall.calls.limiter import at_rates
 from seawall.policies import checks
 from seawall.policies.breaker import Breaker
 from seawall.policies.bulkhead import Bulkhead
@@ -73,10 +75,10 @@ def _trip(value: object) -> object:
 def _rates(value: object) -> object:
     if _word(value) is False:
         return None
-    texts = value if isinstance(value, list) else [value]
+    texts: list[Any] = value if isinstance(value, list) else [value]
     if not texts or not all(isinstance(text, str) for text in texts):
         raise ValueError('write "100/minute", a list of such limits, or false')
-    return [RateLimit(text) for text in map(str, texts)]
+    return [RateLimit(text) for text in texts]
 
 
 def _statuses(value: object) -> object:
@@ -87,8 +89,9 @@ def _statuses(value: object) -> object:
 
 
 def _switch(value: object) -> bool:
-    word = _word(value)
-    return bool(word) if type(word) is int and word in (0, 1) else checks.flag("it", word)
+    if not isinstance(word := _word(value), int) or word not in (0, 1):
+        raise ValueError(f"write true or false, not {value!r}")
+    return bool(word)
 
 
 # How each setting's value is read. The parts check their own fields.
@@ -147,11 +150,11 @@ def configure(name: str, arguments: dict[str, Any], path: str, variables: Variab
 
 
 def _merged(key: str, in_code: Any, value: Any) -> Any:
-    """What a file cannot say is kept from the code: exception types, and a limiter's store."""
+    """What a file cannot say is kept from the code: exception types, and a limiter's algorithm, burst and store."""
     if key == "transient":
         return (*(item for item in in_code if isinstance(item, type)), *value)
     if key == "rate_limit" and value is not None and in_code is not None:
-        return in_code.with_rates(value)
+        return at_rates(in_code, value)
     return value
 
 
@@ -176,21 +179,33 @@ def _nearest(key: str) -> str:
     return spellings[difflib.get_close_matches(key, spellings, n=1, cutoff=0)[0]]
 
 
-def _from_file(path: str) -> Iterator[Entry]:
-    if not path:
-        return
+def _read(path: str) -> dict[str, Any]:
+    cannot_be_read = f"SEAWALL_CONFIG names {path}, which cannot be read"
     try:
         with Path(path).expanduser().open(encoding="utf-8-sig") as file:
             text = file.read(_LARGEST_FILE + 1)
         if len(text) > _LARGEST_FILE:
             raise ValueError("it is larger than 1 MiB")
-        document = tomllib.loads(text)
+        return tomllib.loads(text)
     except UnicodeDecodeError:
         raise ConfigError(f"SEAWALL_CONFIG names {path}, which is not UTF-8: save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{cannot_be_read}: {error}{_look_alike(text, error)}") from None
     except (OSError, ValueError, RecursionError) as error:
-        raise ConfigError(f"SEAWALL_CONFIG names {path}, which cannot be read: {error}") from None
+        raise ConfigError(f"{cannot_be_read}: {error}") from None
+
+
+def _look_alike(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """A no-break space or a curly quote, pasted from a chat, leaves a line that looks right."""
+    if not (place := re.search(r"line (\d+), column (\d+)\)$", str(error))):
+        return ""
+    character = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+    return "" if character.isascii() else f", where it has a {unicodedata.name(character, ascii(character))}"
+
+
+def _from_file(path: str) -> Iterator[Entry]:
     seen: set[tuple[str, str]] = set()
-    for section, tables in document.items():
+    for section, tables in _read(path).items() if path else ():
         if section.lower() != "dependencies" or not isinstance(tables, dict):
             raise ConfigError(f"{path}: {section!r} is not known here. Did you mean a table [dependencies.NAME]?")
         for name, table in tables.items():

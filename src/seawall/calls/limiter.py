@@ -1,6 +1,7 @@
 """`RateLimiter`: limits for each key, decided now or waited for in turn."""
 
 import hashlib
+import math
 import weakref
 from collections.abc import Sequence
 
@@ -54,11 +55,6 @@ class RateLimiter:
     def __repr__(self) -> str:
         return f"RateLimiter({list(self.limits)!r}, name={self._local.name!r})"
 
-    def with_rates(self, rates: Sequence[RateLimit]) -> "RateLimiter":
-        """A limiter like this one at other rates, which take the algorithm of its first limit."""
-        limits = [RateLimit(rate.count, per=rate.period, algorithm=self.limits[0].algorithm) for rate in rates]
-        return RateLimiter(limits, store=self._store, name=self._local.name, max_keys=self._max_keys)
-
     def hit(self, key: Key = "", *, cost: int = 1) -> Decision:
         """Decide now. A refused call uses nothing up, and no call takes what others are waiting for."""
         if cost is not _ONE or type(key) is not str or len(key) > _LONGEST_KEY:
@@ -92,7 +88,7 @@ class RateLimiter:
         finally:
             turn.leave()
 
-    def reset(self) -> None:
+    def _reset(self) -> None:
         """Forget what this process has counted, as a forked child does. A store's counts stay."""
         self._local.reset()
         self._lines = Lines()
@@ -107,6 +103,16 @@ class RateLimiter:
             raise ValueError(f"a cost of {cost} can never pass {self._narrowest!r}: the most is {self._largest_cost}")
         text = key_text(key)
         return text if len(text) <= _LONGEST_KEY else fingerprint(text)
+
+
+def at_rates(limiter: RateLimiter, rates: Sequence[RateLimit]) -> RateLimiter:
+    """A limiter like this one at other rates. Each takes the algorithm and burst of the limit nearest it in period."""
+    limits = []
+    for rate in rates:
+        model = min(limiter.limits, key=lambda limit: abs(math.log(limit.period / rate.period)))
+        burst = model.burst if model.algorithm == "token_bucket" and model.burst != model.count else None
+        limits.append(RateLimit(rate.count, per=rate.period, algorithm=model.algorithm, burst=burst))
+    return RateLimiter(limits, store=limiter._store, name=limiter._local.name, max_keys=limiter._max_keys)
 
 
 def key_text(key: object) -> str:
@@ -139,7 +145,7 @@ _all: weakref.WeakSet[RateLimiter] = weakref.WeakSet()
 
 def reset_all() -> None:
     for limiter in list(_all):
-        limiter.reset()
+        limiter._reset()
 
 
 # A child has none of its parent's threads, so their locks and places in line would never be given back.
