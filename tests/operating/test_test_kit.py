@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import subprocess
 import sys
 import time
@@ -52,6 +53,25 @@ def test_a_seed_repeats_the_jitter():
             return clock.now()
 
     assert elapsed(1) == elapsed(1) != elapsed(2)
+
+
+def test_what_happened_on_another_clock_does_not_reach_into_virtual_time():
+    billing = seawall.Dependency("billing", timeout=1, retry=None, breaker=seawall.Breaker(seawall.Consecutive(1)))
+    limiter = seawall.RateLimiter("1/second")
+    with faults(billing, "fail"), pytest.raises(ConnectionError):
+        billing.call(int, idempotent=True, thread=False)
+    assert limiter.hit() and billing.stats().state == "open"
+    with virtual_time() as clock:
+        clock.sleep(60)
+        assert limiter.hit() and billing.stats().state == "closed"
+
+
+@pytest.mark.parametrize("start_afresh", [virtual_time, lambda: contextlib.nullcontext(seawall.testing.reset())])
+def test_a_script_plays_to_the_end_of_its_block_and_no_further(start_afresh):
+    billing = seawall.Dependency("billing", timeout=1, retry=None)
+    with faults(billing, then=KeyError), start_afresh(), pytest.raises(KeyError):
+        billing.call(int, idempotent=True, thread=False)
+    assert billing.call(int, idempotent=True, thread=False) == 0
 
 
 def test_virtual_time_waits_for_an_executors_work():

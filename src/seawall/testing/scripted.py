@@ -39,7 +39,7 @@ class Script:
         self.attempts: list[ScriptedAttempt] = []
         self._then = then
 
-    def intercept(self, attempt: Attempt, function: Callable[..., Any], is_async: bool) -> Callable[..., Any]:
+    def _intercept(self, attempt: Attempt, function: Callable[..., Any], is_async: bool) -> Callable[..., Any]:
         try:
             fault = self.remaining.popleft()
         except IndexError:
@@ -86,10 +86,9 @@ def _error(fault: Fault, attempt: Attempt) -> Exception | type[Exception]:
 @contextmanager
 def faults(dependency: Dependency, *script: Fault, then: Fault = "ok") -> Iterator[Script]:
     """Within the block, the dependency's attempts meet these faults in turn, and after them `then`."""
-    guard, playing = dependency.guard, Script(script, then)
-    before = guard.intercept
-    guard.intercept_with(playing.intercept)
+    playing, before = Script(script, then), dependency.guard.intercept
+    dependency.guard.intercept_with(playing._intercept)
     try:
         yield playing
     finally:
-        guard.intercept_with(before)
+        dependency.guard.intercept_with(before)

@@ -8,8 +8,16 @@ def reset() -> None:
     """Put every dependency, rate limiter and middleware in this process back to new, and lift every override."""
     for override in overrides.overrides():
         override.lift()
-    dependency.reset_all()
+    trail.forget_degraded()
+    forget_history()
+
+
+def forget_history() -> None:
+    """Drop all that has been counted or timed. What a test has set up, such as a script of faults, stays."""
+    for each in dependency.dependencies():
+        script = each.guard.intercept
+        each.reset()
+        each.guard.intercept_with(script)
     limiter.reset_all()
     admission.reset_all()
-    trail.forget_degraded()
     events.reset_log_quota()

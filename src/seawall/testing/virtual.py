@@ -12,7 +12,8 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, ParamSpec, TypeVar, TypeVarTuple, overload
 
-from seawall.calls import clock, events
+from seawall.calls import clock
+from seawall.testing.state import forget_history
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -43,7 +44,7 @@ class VirtualClock:
 
     def sleep(self, seconds: float) -> None:
         """Use this in place of `time.sleep`. In async code, `asyncio.sleep` is already virtual."""
-        self.wait(lambda: False, seconds)
+        self._wait(lambda: False, seconds)
 
     def run(self, coroutine: Coroutine[Any, Any, R]) -> R:
         """Like `asyncio.run`, on this clock."""
@@ -63,21 +64,21 @@ class VirtualClock:
             work_ended()
 
         def join() -> R:
-            self.wait(future.done, math.inf)
+            self._wait(future.done, math.inf)
             return future.result()
 
         threading.Thread(target=work, daemon=True).start()
         return join
 
     def acquire(self, lock: threading.Lock, seconds: float) -> bool:
-        self.wait(lambda: not lock.locked(), seconds)
+        self._wait(lambda: not lock.locked(), seconds)
         return lock.acquire(blocking=False)
 
     def work_began(self) -> Callable[[], None]:
         self._count(+1)
         return lambda: self._count(-1)
 
-    def wait(self, is_ready: Callable[[], object], seconds: float) -> None:
+    def _wait(self, is_ready: Callable[[], object], seconds: float) -> None:
         """Wait until `is_ready()` is truthy, or that many virtual seconds have passed."""
         me = object()
         with self._changed:
@@ -117,7 +118,7 @@ class _VirtualSelector(selectors.DefaultSelector):
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         poll = functools.partial(super().select, 0)
         if timeout is None or timeout > 0:
-            self._clock.wait(poll, math.inf if timeout is None else timeout)
+            self._clock._wait(poll, math.inf if timeout is None else timeout)
         return poll()
 
 
@@ -145,11 +146,11 @@ class _VirtualLoop(asyncio.SelectorEventLoop):
 def virtual_time(seed: int = 0) -> Iterator[VirtualClock]:
     """Put all of Seawall, in every thread, on a virtual clock that starts at 0, with jitter drawn from `seed`.
 
-    Make the dependencies under test inside the block, or `reset()` them: their state holds times.
+    Dependencies, rate limiters and middleware start afresh, since the times that they hold are another clock's.
     """
     source = VirtualClock(seed)
-    events.reset_log_quota()
     with clock.replaced_by(source):
+        forget_history()
         yield source
 
 
