@@ -90,7 +90,7 @@ async def test_a_trace_follows_a_message_through_the_outbox_a_broker_and_a_saga(
     @ledger.handler("order.paid", name="books")
     def book(tx, message):
         with sdk.span("in the handler"):
-            heard.append(baggage.get_baggage("tenant"))
+            heard.append(dict(baggage.get_all()))
             ledger.start(tx, saga, {})
 
     with durable_redis_server(tmp_path) as redis, contextlib.closing(ledger):
@@ -98,10 +98,8 @@ async def test_a_trace_follows_a_message_through_the_outbox_a_broker_and_a_saga(
         ledger.listen(RedisStreams(redis.url), "order.*", group="ledger")
         store.migrate()
         ledger.migrate()
-        token = context.attach(baggage.set_baggage("tenant", "7"))
         with sdk.span("request"), store.engine.begin() as tx:
-            store.publish(tx, "order.paid", {"id": 7})
-        context.detach(token)
+            store.publish(tx, "order.paid", {"id": 7}, headers={"baggage": "tenant=7"})
         with sdk.span("start-up"):
             async with ledger.worker(), store.worker():
                 await asyncio.to_thread(wait_until, lambda: ledger.status().stuck_sagas)
@@ -118,7 +116,7 @@ async def test_a_trace_follows_a_message_through_the_outbox_a_broker_and_a_saga(
         "undo checkout.charge": "deliver saga:checkout",
     }
     undo = spans["undo checkout.charge"]
-    assert undo.context.trace_id == spans["request"].context.trace_id and heard == ["7"]
+    assert undo.context.trace_id == spans["request"].context.trace_id and heard == [{"tenant": "7"}]
     assert undo.status.status_code is StatusCode.ERROR and "s3cret" not in undo.to_json()
 
 
@@ -138,17 +136,23 @@ def test_each_attempt_has_a_span_and_a_message_without_a_trace_starts_its_own(sd
     assert first.parent is None and second.status.is_ok
 
 
-def test_the_trace_never_fails_a_publish_nor_replaces_the_callers_own(sdk, store):
-    def headers_of(given):
-        return store.publication("order.paid", {}, headers=given).parameters["headers"]
+def stored_headers(store, given):
+    return store.publication("order.paid", {}, headers=given).parameters["headers"]
 
-    token = context.attach(baggage.set_baggage("big", "x" * 3000))
+
+def test_the_trace_never_fails_a_publish_nor_replaces_the_callers_own(sdk, store):
     with sdk.span("request"):
-        roomy, tight, full = (headers_of({"own": "x" * size}) for size in (1, 15_000, 16_370))
-        assert headers_of({"traceparent": "mine"}) == '{"traceparent":"mine"}'
+        assert "traceparent" in stored_headers(store, {"own": "x" * 15_000})
+        assert "traceparent" not in stored_headers(store, {"own": "x" * 16_370})
+        assert stored_headers(store, {"traceparent": "mine"}) == '{"traceparent":"mine"}'
+
+
+def test_a_requests_baggage_is_not_stored_with_a_message(sdk, store):
+    token = context.attach(baggage.set_baggage("session", "s3cret"))
+    with sdk.span("request"):
+        headers = stored_headers(store, {})
     context.detach(token)
-    assert ["baggage" in each for each in (roomy, tight, full)] == [True, False, False]
-    assert ["traceparent" in each for each in (roomy, tight, full)] == [True, True, False]
+    assert "traceparent" in headers and "s3cret" not in headers
 
 
 def test_other_providers_are_refused_until_it_is_stopped(sdk):

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from opentelemetry import context, propagate, trace
+from opentelemetry import baggage, context, propagate, trace
 
 from seawall.durable import Message, errors, hooks
 from seawall.durable.message import InvalidMessage, dump_headers
@@ -29,15 +29,13 @@ def following(tracer: trace.Tracer) -> Iterator[None]:
 
 def _inject(headers: dict[str, str]) -> None:
     ours: dict[str, str] = {}
-    propagate.inject(ours)
+    # Baggage may hold whatever a request brought, and headers are stored and sent on to other people's webhooks.
+    propagate.inject(ours, baggage.clear())
     if not ours or any(str(name).lower() == "traceparent" for name in headers):
         return
-    # A stranger's baggage may fill the room for headers, and must not fail the caller's transaction.
-    for extra in (ours, {name: value for name, value in ours.items() if name != "baggage"}):
-        with contextlib.suppress(InvalidMessage):
-            dump_headers(extra | headers)
-            headers.update(extra | headers)
-            return
+    with contextlib.suppress(InvalidMessage):  # no room for the trace must not fail the caller's transaction
+        dump_headers(ours | headers)
+        headers.update(ours | headers)
 
 
 def _around_delivery(tracer: trace.Tracer, name: str, message: Message) -> contextlib.AbstractContextManager[None]:
