@@ -204,6 +204,28 @@ tests:
               runbook: "docs/runbook.md#seawallsagastuck"
       - {eval_time: 2m, alertname: SeawallSagaStuck, exp_alerts: []}
 
+  - name: a saga that does not end, beside one that is stuck, one that ends in time, and one that was retried
+    interval: 1m
+    input_series:
+      - {series: 'seawall_unfinished_sagas_age_seconds{job="shop", store="shop", saga="checkout", instance="a"}', values: 0+60x80}
+      - {series: 'seawall_unfinished_sagas_age_seconds{job="shop", store="shop", saga="checkout", instance="b"}', values: 0+60x80}
+      - {series: 'seawall_stuck_sagas{job="shop", store="shop", saga="checkout", instance="a"}', values: 0x80}
+      - {series: 'seawall_unfinished_sagas_age_seconds{job="shop", store="shop", saga="refund"}', values: 0+60x80}
+      - {series: 'seawall_stuck_sagas{job="shop", store="shop", saga="refund"}', values: 1x80}
+      - {series: 'seawall_unfinished_sagas_age_seconds{job="shop", store="shop", saga="export"}', values: 3000x80}
+      - {series: 'seawall_unfinished_sagas_age_seconds{job="shop", store="shop", saga="transfer"}', values: 0+60x71 0x8}
+      - {series: 'seawall_stuck_sagas{job="shop", store="shop", saga="transfer"}', values: 1x68 0x11}
+    alert_rule_test:
+      - {eval_time: 60m, alertname: SeawallSagaOld, exp_alerts: []}
+      - eval_time: 70m
+        alertname: SeawallSagaOld
+        exp_alerts:
+          - exp_labels: {job: shop, store: shop, saga: checkout, severity: warning}
+            exp_annotations:
+              summary: "shop: checkout has a saga that does not end"
+              description: "Its oldest saga began 1h 10m 0s ago."
+              runbook: "docs/runbook.md#seawallsagaold"
+
   - name: a store that no replica can read
     interval: 1m
     input_series:

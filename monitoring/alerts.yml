@@ -125,6 +125,19 @@ groups:
           description: "{{ $value }} saga(s) can go neither on nor back."
           runbook: docs/runbook.md#seawallsagastuck
 
+      # A saga that waits for a dependency is in no backlog. A stuck one grows old too, but has its own alert.
+      - alert: SeawallSagaOld
+        expr: |
+          max by (job, store, saga) (last_over_time(seawall_unfinished_sagas_age_seconds[2m])) > 3600
+          unless on (job, store, saga) last_over_time(seawall_stuck_sagas[2m]) > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.job }}: {{ $labels.saga }} has a saga that does not end"
+          description: "Its oldest saga began {{ $value | humanizeDuration }} ago."
+          runbook: docs/runbook.md#seawallsagaold
+
       - alert: SeawallStoreUnreadable
         expr: max by (job, store) (seawall_store_up) == 0
         for: 2m
