@@ -38,9 +38,9 @@ def instrument(
     global _current
     if _current is None:
         _current = Telemetry(meter_provider, tracer_provider)
-    elif any(new not in (None, *_current.providers) for new in (meter_provider, tracer_provider)):
+    elif any(new not in (None, *_current._providers) for new in (meter_provider, tracer_provider)):
         raise ValueError("Seawall is instrumented already, with other providers: call stop() on that first")
-    _current.process.watch(stores, poll)
+    _current._process.watch(stores, poll)
     return _current
 
 
@@ -50,11 +50,11 @@ class Telemetry:
     def __init__(
         self, meter_provider: metrics.MeterProvider | None, tracer_provider: trace.TracerProvider | None
     ) -> None:
-        self.providers = meter_provider, tracer_provider
-        self.process = Process(Role.of_this_process())
-        instruments = _Instruments(metrics.get_meter("seawall", meter_provider=meter_provider), self.process)
+        self._providers = meter_provider, tracer_provider
+        self._process = Process(Role.of_this_process())
+        instruments = _Instruments(metrics.get_meter("seawall", meter_provider=meter_provider), self._process)
         self._undo = contextlib.ExitStack()
-        self._undo.callback(self.process.stop)
+        self._undo.callback(self._process.stop)
         self._undo.callback(instruments.stop)
         self._undo.callback(events.subscribe(functools.partial(record, instruments)))
         self._undo.callback(events.subscribe(spans.note_on_current_span))

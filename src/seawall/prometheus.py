@@ -43,7 +43,7 @@ def instrument(*stores: "Store", poll: Duration = 5) -> "Metrics":
     """
     global _current
     _current = _current or Metrics()
-    _current.process.watch(stores, poll)
+    _current._process.watch(stores, poll)
     return _current
 
 
@@ -53,8 +53,8 @@ class Metrics:
     def __init__(self) -> None:
         role = Role.of_this_process()
         self._folder = folder = _shared_folder(role)
-        self.process = Process(role) if folder is None else Process(role, folder.my_turn)
-        self._unsubscribe = events.subscribe(lambda event: record(self.process.tally, event))
+        self._process = Process(role) if folder is None else Process(role, folder.my_turn)
+        self._unsubscribe = events.subscribe(lambda event: record(self._process.tally, event))
         self._writer = None if folder is None else Repeater("sharing with the other workers", self._share, role)
         if folder is not None:
             atexit.register(self._write)
@@ -81,7 +81,7 @@ class Metrics:
             return
         _current = None
         self._unsubscribe()
-        self.process.stop()
+        self._process.stop()
         prometheus_client.REGISTRY.unregister(self)
         if self._folder is not None and self._writer is not None:
             atexit.unregister(self._write)
@@ -95,13 +95,13 @@ class Metrics:
 
     def collect(self) -> Iterator[core.Metric]:
         self._write()
-        sheet = self.process.sheet() if self._folder is None else self._folder.read()
+        sheet = self._process.sheet() if self._folder is None else self._folder.read()
         return (_family(metric, sheet) for metric in ALL.values())
 
     def _write(self) -> None:
         try:
             if self._folder is not None:
-                self._folder.write(self.process.sheet)
+                self._folder.write(self._process.sheet)
         except OSError as error:
             warn("sharing with the other workers", error)
 

@@ -237,14 +237,14 @@ def test_a_forked_child_does_not_report_its_parents_counts(metrics, name):
 
 
 async def test_a_scrape_needs_neither_the_event_loop_nor_its_threads(metrics, monkeypatch):
-    loop, sheet, loop_ran = asyncio.get_running_loop(), metrics.process.sheet, threading.Event()
+    loop, sheet, loop_ran = asyncio.get_running_loop(), metrics._process.sheet, threading.Event()
 
     def slow_sheet():
         loop.call_soon_threadsafe(loop_ran.set)
         assert loop_ran.wait(10)
         return sheet()
 
-    monkeypatch.setattr(metrics.process, "sheet", slow_sheet)
+    monkeypatch.setattr(metrics._process, "sheet", slow_sheet)
     await loop.shutdown_default_executor()
     async with httpx2.AsyncClient(transport=httpx2.ASGITransport(metrics.asgi_app)) as client:
         response = await client.get("http://shop/metrics")

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from operator import add
-from typing import Literal
+from typing import Literal, get_args
 
+from seawall.calls.overrides import Action
 from seawall.policies.shed_queue import PRIORITIES
 
 Labels = tuple[str, ...]
@@ -64,7 +65,7 @@ _SERVER, _STORE, _QUEUE = ("server",), ("store",), ("store", "subscription")
 OUTBOX = "(outbox)"
 STATES = ("closed", "open", "half_open")
 BREAKERS = ("main", "short_deadline")
-ACTIONS = ("open", "closed", "no-retry")
+ACTIONS: Labels = get_args(Action)
 _ENDS = ("success", "timeout", "transient", "failure", "busy", "rejected", "ignored")
 _REFUSALS = ("circuit_open", "bulkhead_full", "rate_limited", "deadline")
 _STOPS = (

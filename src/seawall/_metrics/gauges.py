@@ -9,7 +9,6 @@ from seawall.calls import overrides
 from seawall.calls.dependency import Dependency, dependencies
 from seawall.http.connections import pool_usages
 from seawall.serving.admission import Admission, admissions
-from seawall.serving.visit import Lane
 
 Reading = tuple[Metric, Labels, float]
 
@@ -33,11 +32,6 @@ def servers() -> list[Admission]:
     with contextlib.suppress(RuntimeError):  # another thread made one just then
         return admissions()
     return admissions()
-
-
-def lanes(server: Admission) -> list[Lane]:
-    """The default first, and then each of `routes=`."""
-    return [server._default] if server._table is None else server._table._values
 
 
 def _of_dependency(dependency: Dependency) -> Iterator[Reading]:

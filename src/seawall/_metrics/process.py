@@ -62,7 +62,7 @@ class Process:
         for dependency in dependencies():
             self.tally.start_at_zero(m.DEPENDENCY, (dependency.name,))
         for server in gauges.servers():
-            for lane in gauges.lanes(server):
+            for lane in server.lanes:
                 self.tally.start_at_zero(m.ROUTE, (lane.server, lane.route))
         for watch in self._watches.values():
             for owner, name in watch.owners():

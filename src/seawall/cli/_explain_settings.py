@@ -10,7 +10,7 @@ from seawall.policies.breaker import Breaker
 from seawall.policies.bulkhead import Bulkhead
 from seawall.policies.retry import Retry
 
-_DEFAULTS = {"retry": Retry(), "breaker": Breaker(), "bulkhead": Bulkhead()}
+_PARTS = ("retry", "breaker", "bulkhead")
 _DURATIONS = {"timeout", "total_timeout", "retry.base", "retry.cap", "breaker.open_for", "bulkhead.max_wait"}
 
 
@@ -91,7 +91,7 @@ def _automatic_total(settings: Settings) -> float:
 
 def _values(settings: Settings) -> dict[str, Any]:
     values: dict[str, Any] = {"timeout": settings.timeout, "total_timeout": settings.total_timeout}
-    for name in _DEFAULTS:
+    for name in _PARTS:
         if (part := getattr(settings, name)) is None:
             values[name] = None
         else:

@@ -1,25 +1,27 @@
+"""`seawall explain`: settings come from code, a file and variables, so no one place shows what is in force."""
+
 import contextlib
 import math
 import sys
 from collections.abc import Sequence
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 from rich.markup import escape
 
+from seawall._metrics import gauges
 from seawall.calls.dependency import Dependency, dependencies
 from seawall.calls.errors import ConfigError
 from seawall.calls.text import printable
 from seawall.cli._explain_findings import RequestTimeouts, findings, unmatched_settings
+from seawall.cli._explain_proposal import propose
 from seawall.cli._explain_settings import exactly, settings_of, worst_case
 from seawall.cli._loading import CannotRun, load_module
+from seawall.cli._scrape import Samples, ScrapeFailed, Target
 from seawall.cli._store import json_option, print_json, print_table
 from seawall.policies import checks
 from seawall.policies.durations import parse_duration
-
-if TYPE_CHECKING:
-    from seawall.cli._scrape import Samples
 
 _GUESSES = "These timeouts are guesses: nothing was measured. Give --metrics URL for proposals from real latencies."
 
@@ -70,8 +72,6 @@ def command(
 
 
 def _request_timeouts(modules: Sequence[ModuleType]) -> list[RequestTimeouts]:
-    from seawall._metrics.gauges import lanes, servers
-
     # Starlette and FastAPI make their middleware only when the first request comes.
     apps = [
         each for module in modules for each in vars(module).values() if hasattr(type(each), "build_middleware_stack")
@@ -79,15 +79,13 @@ def _request_timeouts(modules: Sequence[ModuleType]) -> list[RequestTimeouts]:
     for app in apps:
         app.middleware_stack = app.middleware_stack or app.build_middleware_stack()
     found = [
-        RequestTimeouts(each.name, each.timeout, {lane.route: lane.timeout for lane in lanes(each)[1:]})
-        for each in servers()
+        RequestTimeouts(each.name, each.timeout, {lane.route: lane.timeout for lane in each.lanes[1:]})
+        for each in gauges.servers()
     ]
     return list({repr(each): each for each in sorted(found, key=repr)}.values())
 
 
-def _measurements(urls: Sequence[str]) -> "Samples":
-    from seawall.cli._scrape import Samples, ScrapeFailed, Target
-
+def _measurements(urls: Sequence[str]) -> Samples:
     try:
         return Samples.combined(target.scrape() for target in Target.distinct(urls))
     except ScrapeFailed as failure:
@@ -95,10 +93,8 @@ def _measurements(urls: Sequence[str]) -> "Samples":
 
 
 def _report(
-    dependency: Dependency, every: Sequence[Dependency], servers: Sequence[RequestTimeouts], samples: "Samples | None"
+    dependency: Dependency, every: Sequence[Dependency], servers: Sequence[RequestTimeouts], samples: Samples | None
 ) -> dict[str, Any]:
-    from seawall.cli._explain_proposal import propose
-
     found = findings(dependency, every, servers)
     request = max((server.timeout for server in servers), default=math.inf)
     proposal = None if samples is None else propose(samples, dependency.name)

@@ -1,3 +1,5 @@
+"""`seawall top`: it reads the services themselves, so it works while Prometheus is down."""
+
 import contextlib
 import time
 
@@ -6,6 +8,9 @@ from rich.console import Console, RenderableType
 from rich.live import Live
 
 from seawall.cli._loading import CannotRun
+from seawall.cli._scrape import PATIENCE, Target
+from seawall.cli._top_view import screen
+from seawall.cli._top_window import Fleet, Recent
 from seawall.extras import needs_extra
 from seawall.policies import checks
 
@@ -22,10 +27,6 @@ def command(urls: tuple[str, ...], interval: float, window: float, once: bool) -
     """
     with needs_extra("prometheus"):
         import prometheus_client  # noqa: F401 - fails here, and not in a thread
-
-    from seawall.cli._scrape import PATIENCE, Target
-    from seawall.cli._top_view import screen
-    from seawall.cli._top_window import Fleet, Recent
 
     try:
         checks.seconds("--interval", interval)

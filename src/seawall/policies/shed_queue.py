@@ -47,9 +47,11 @@ class WaitingRoom(Generic[Waiter]):
         self.size += 1
 
     def remove(self, waiter: Waiter, priority: Priority) -> bool:
-        found = self._lines[priority].pop(waiter, False) is None
-        self.size -= found
-        return found
+        if waiter not in (line := self._lines[priority]):
+            return False
+        del line[waiter]
+        self.size -= 1
+        return True
 
     def next(self, now: float) -> Waiter:
         line = next(line for line in reversed(self._lines.values()) if line)
