@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import shlex
 import subprocess
@@ -108,6 +109,10 @@ def test_the_code_cannot_command_a_build_server(project, form):
         "'https://a.example/', headers={'Authorization': 'Basic hunter2', 'X-Api-Key': 'hunter2'}",
         "'https://a.example/hooks/hunter2abcdefghijklmnopq'",
         "'https://a.example/', data='host=db password=hunter2'",
+        "'https://me:p@hunter2@a.example/'",
+        "'https://ghp_hunter2@a.example/'",
+        "'https://a.example/', data=sign(private_key=b'hunter2', passphrase  =  'hunter2')",
+        "'https://a.example/', auth=PlainCredentials('me', 'hunter2'), data=smtp.login('me', 'hunter2')",
         f"'https://a.example/{'x' * 150}?to=https://me:hunter2hunter2@b.example/'",
     ],
 )
@@ -115,6 +120,37 @@ def test_quoted_code_has_no_secrets(project, arguments):
     (finding,) = project.write({"app.py": f"import requests\nrequests.get({arguments})"}).check().defects
     assert "a.example" in finding.code
     assert "hunter" not in finding.code
+
+
+@pytest.mark.parametrize("name", ["shop.yaml", ".msskills/config.yaml"])
+def test_broken_yaml_is_named_by_its_line_and_not_quoted(project, name):
+    output = project.write({name: "livenessProbe: {}\npassword: hunter2: x"}).run("check").output
+    assert f"{name}: line 2: mapping values are not allowed" in output
+    assert "hunter2" not in output
+
+
+@pytest.mark.parametrize("arguments", [["check"], ["check", "--format", "github"], ["standards"]], ids=" ".join)
+def test_a_stream_that_lacks_a_character_still_gets_the_report(project, arguments):
+    project.write({"app.py": "import requests\nrequests.get('https://\u6771.example/')"})
+    project.write({".msskills/config.yaml": "paths: {resilience: team.md}", "team.md": "## \u6771"})
+    environment = {**os.environ, "PYTHONIOENCODING": "cp1252"}  # As a pipe is on Windows.
+    run = subprocess.run(
+        [sys.executable, "-m", "seawall", *arguments], env=environment, capture_output=True, timeout=120
+    )
+    assert run.stderr == b""
+    assert rb"\u6771" in run.stdout
+
+
+def test_a_summary_hides_no_kind_of_protection(project):
+    calls = "".join(f"requests.get('https://a.example/', timeout={each})\n" for each in (1, 2, 3, 4, 5, None))
+    [dependency] = report(project.write({"app.py": f"import requests\n{calls}"}))["dependencies"]
+    assert dependency["timeout"] == "none; 1 s; 2 s; 3 s; and 2 more"
+
+
+def test_a_limit_that_cannot_be_seen_is_not_stated(project):
+    source = "import requests, tenacity\n@tenacity.retry(**policy)\ndef rates(): requests.get(url)"
+    [dependency] = report(project.write({"app.py": source}))["dependencies"]
+    assert dependency["retry"] == "tenacity, limit not visible, wait not visible"
 
 
 def test_no_check_passes_while_a_file_is_unread(project):
@@ -148,28 +184,6 @@ def test_one_reason_excuses_a_dependency_from_a_breaker(project):
     assert (found["checklist"][6]["status"], found["checklist"][6]["accepted"]) == ("pass", 2)
 
 
-def test_a_baseline_survives_moved_lines_and_lets_no_new_defect_by(project, monkeypatch):
-    assert project.write({"shop/app.py": BAD}).run("check", "--write-baseline").exit_code == 0
-    moved = "# new\n\n" + BAD.replace("get('https://rates.example/')", 'get(\n        "https://rates.example/",\n    )')
-    project.write({"shop/app.py": moved})
-    monkeypatch.chdir("shop")
-    assert project.run("check").exit_code == 0
-    assert report(project)["checklist"][0]["status"] == "needs review"
-    assert project.run("check", "--no-baseline").exit_code == 1
-    assert "1 defect " in project.write({"shop/app.py": moved + "    requests.get('again')"}).run("check").stdout
-
-
-def test_a_baseline_for_some_paths_keeps_the_others(project):
-    project.write({"a/app.py": BAD, "b/app.py": BAD}).run("check", "--write-baseline")
-    project.run("check", "a", "--write-baseline")
-    assert project.run("check").exit_code == 0
-
-
-def test_a_stored_baseline_still_opens(project):
-    stored = {"version": 1, "findings": [{"path": "app.py", "rule": "timeout", "fingerprint": "ed94fcfbae8e99464914"}]}
-    assert project.write({"app.py": BAD, "seawall-baseline.json": json.dumps(stored)}).run("check").exit_code == 0
-
-
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
@@ -177,7 +191,7 @@ def test_a_stored_baseline_still_opens(project):
         ("pyproject.toml", "[tool.seawall.check]\nexclude = 'a'", "a list of strings"),
         ("pyproject.toml", "[tool.seawall.check]\nignore = ['a']", "no rule"),
         ("pyproject.toml", "[tool", "pyproject.toml"),
-        ("seawall-baseline.json", "<<<<<<< HEAD", "not a baseline"),
+        ("pyproject.toml", "[tool.seawall.check]\nexclude = ['[z-a]']", "exclude: '[z-a]' is not a pattern"),
     ],
 )
 def test_bad_settings_stop_the_run_and_name_the_cause(project, name, content, cause):

@@ -31,6 +31,11 @@ def test_a_call_inside_a_newer_string_is_seen(project):
     assert project.write({"app.py": 'import requests\nt"{requests.get("url")}"'}).defects() == [("app.py", 2)]
 
 
+def test_newer_syntax_in_a_file_does_not_blur_its_plain_strings(project):
+    source = "import requests\ntype X = int\nrequests.get(f'https://a.example/{one}/{two}/{three}/{four}')"
+    assert [each.dependency for each in project.write({"app.py": source}).check().defects] == ["a.example"]
+
+
 @given(st.lists(st.sampled_from([*NEWER, "x = 'é'", "", "# note"]), max_size=6))
 def test_restating_keeps_every_line_in_place(statements):
     source = "\n".join([*statements, "last"])
@@ -81,10 +86,10 @@ def test_cycles_and_long_chains_end(project):
     cycles = "class A(B): x = A.x\nclass B(A): pass\nA().x.get()\nT = Optional[T]\ndef f(x: T): f(x).get(**x)"
     bomb = "a0: &a0 [livenessProbe]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
     files = {"a.py": "from b import *\nx.get()", "b.py": "from a import *", "c.py": cycles, "bomb.yaml": bomb}
-    started = time.monotonic()
+    started = time.process_time()
     result = project.write({**files, "d.py": f"{chain}\nv1000.get(f0(1))\nx = a{'.b()' * 190}"}).check()
     assert (result.files, result.skipped) == (4, [])
-    assert time.monotonic() - started < 30
+    assert time.process_time() - started < 30
 
 
 def test_the_code_is_never_run(project):
@@ -101,6 +106,30 @@ def test_what_is_left_out(project):
     assert "6 defects" in project.run("check", "--include-tests").stdout
     for named in ("tests/a.py", "build", "vendor"):
         assert project.run("check", named).exit_code == 1
+
+
+@pytest.mark.parametrize("line", ["bin\\", "!", "[z-a]"])
+def test_a_gitignore_line_that_git_passes_over_is_passed_over(project, line):
+    project.write({".gitignore": f"{line}\nbuild/\n", "build/a.py": BAD, "app.py": BAD})
+    assert project.defects() == [("app.py", 2)]
+
+
+def test_a_script_with_no_suffix_is_python_throughout(project):
+    project.write({"job": "import requests\nrequests.get('# seawall: ignore[timeout] in a string')"})
+    assert project.run("check", "job").exit_code == 1
+
+
+@pytest.mark.parametrize(
+    ("files", "is_defect"),
+    [
+        ({"requirements.txt": "redis>=8; python_version >= '3.12'\nredis>=5; python_version < '3.12'"}, True),
+        ({"dev-requirements.txt": "redis==8.0.0", "requirements.txt": "redis==5.0.0"}, True),
+        ({"requirements.txt": "redis>=4,>=5,>=6,>=7,>=8"}, False),
+        ({"requirements.txt": "redis==8.0.0", "pyproject.toml": "[project]\ndependencies = ['redis>=5']"}, False),
+    ],
+)
+def test_the_oldest_version_that_is_allowed_decides(project, files, is_defect):
+    assert bool(project.write({**files, "app.py": "import redis\nredis.Redis().get('a')"}).defects()) == is_defect
 
 
 def test_a_bare_tuple_or_yield_in_a_newer_string(project):

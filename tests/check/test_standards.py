@@ -119,6 +119,11 @@ def test_advice_names_the_teams_stack(project):
     assert "in-house kit" in fix(project.write({".msskills/stack.md": STACK.format("in-house kit")}), "jitter")
 
 
+def test_a_pasted_stack_is_read(project):
+    project.write({".msskills/stack.md": STACK.format("tenacity").replace("Service mesh", "Service\xa0mesh")})
+    assert "Istio" in fix(project, "timeout")
+
+
 @pytest.mark.parametrize("value", ["none", "Unknown", "", None])
 def test_advice_never_invents_a_library(project, value):
     project.write({} if value is None else {".msskills/stack.md": STACK.format(value)})

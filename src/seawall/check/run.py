@@ -9,67 +9,69 @@ from seawall.check import summary
 from seawall.check.findings import Findings, shown
 from seawall.check.model.codebase import Codebase
 from seawall.check.model.scopes import Scope, scopes_of
-from seawall.check.reading.files import find_files, find_tests
+from seawall.check.reading.files import find_files
 from seawall.check.reading.manifests import Container, containers_in
 from seawall.check.reading.settings import Settings
-from seawall.check.reading.sources import Unreadable, read_source, read_text
+from seawall.check.reading.sources import Text, Unreadable, read_source, read_text
 from seawall.check.reading.versions import Versions
 from seawall.check.result import Result, Skipped
 from seawall.check.rules import RULES
+from seawall.check.rules.contract import GRAVEST_FIRST
 from seawall.check.stack import read_stack
 from seawall.check.standards import resolve_standards
 from seawall.check.suppressions import Suppressions
 
 
 def check(paths: list[Path], settings: Settings, baseline: Collection[str] = ()) -> Result:
-    """`paths` are absolute. `baseline` holds the fingerprints of accepted findings."""
+    """`paths` are absolute. `baseline` holds the fingerprints of accepted defects."""
     standards, stack = resolve_standards(settings.root), read_stack(settings.root)
     result = Result(warnings=standards.warnings)
     with _room_for_trees():
         scopes, containers, texts = _read(paths, settings, result)
-        manifests = [text for path, text in texts.items() if path.suffix != ".py"]
         versions = Versions(settings.root, result.warnings)
-        code = Codebase(
-            scopes, containers, manifests, versions, standards.numbers, lambda: find_tests(settings), settings.root
-        )
+        code = Codebase(scopes, containers, texts.values(), versions, standards.numbers, settings)
         verdicts = {name: list(rule.judge(code)) for name, rule in RULES.items() if name not in settings.ignore}
-        comments = {path: Suppressions(text, path.suffix == ".py", RULES) for path, text in texts.items()}
-        findings = Findings(comments, stack, settings.home, baseline)
+        comments = Suppressions(texts.values(), RULES)
+        findings = Findings(texts, comments, stack, settings.home, baseline)
         result.findings = [finding for name, found in verdicts.items() for finding in findings.of(RULES[name], found)]
         result.dependencies = list(summary.dependencies(code, verdicts.get("silent-fallback", [])))
-    result.findings.sort(key=lambda finding: (finding.level, finding.path, finding.line))
+    result.findings.sort(key=lambda finding: (GRAVEST_FIRST.index(finding.level), finding.path, finding.line))
     result.checklist = list(
         summary.checklist(verdicts, result.findings, findings.ignored, findings.in_baseline, result.skipped)
     )
     result.questions = summary.questions(result.dependencies, verdicts)
-    for path, file in comments.items():
-        result.warnings += [f"{shown(path)}:{line}: {problem}" for line, problem in file.problems]
+    result.warnings += [f"{shown(path)}:{line}: {problem}" for path, line, problem in comments.problems]
     return result
 
 
 def _read(
     paths: list[Path], settings: Settings, result: Result
-) -> tuple[list[Scope], list[Container], dict[Path, str]]:
+) -> tuple[list[Scope], list[Container], dict[Path, Text]]:
     files = find_files(paths, settings)
-    scopes, containers, texts = [], [], {}
+    scopes, containers = [], []
+    texts: dict[Path, Text] = {}
     for path in files.python:
-        try:
+        with _or_skipped(path, result):
             source = read_source(path)
             scopes += scopes_of(source)
-            texts[path] = source.text
+            texts[path] = source
             result.files += 1
-        except Unreadable as error:
-            result.skipped.append(Skipped(shown(path), str(error)))
     for path in files.yaml:
-        try:
+        with _or_skipped(path, result):
             text = read_text(path)
             containers += containers_in(path, text)
-            texts[path] = text
-        except Unreadable as error:
-            result.skipped.append(Skipped(shown(path), str(error)))
+            texts[path] = Text(path, text)
     if not files.python and not containers:
         result.warnings.append("no Python files or Kubernetes probes were found")
     return scopes, containers, texts
+
+
+@contextmanager
+def _or_skipped(path: Path, result: Result) -> Iterator[None]:
+    try:
+        yield
+    except Unreadable as error:
+        result.skipped.append(Skipped(shown(path), str(error)))
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from pathlib import Path
 from markdown_it import MarkdownIt
 
 from seawall.check import CannotCheck
-from seawall.check.reading.sources import Unreadable, read_text
+from seawall.check.reading.sources import Unreadable, read_pasted
 from seawall.check.standards import sections_of
 
 _NOT_CHOSEN = re.compile(r"(none|unknown|n/a|tbd)\b.*|[-?\N{EM DASH}\N{EN DASH}]*", re.IGNORECASE)
@@ -56,7 +56,7 @@ def read_stack(root: Path) -> Stack:
     if not file.is_file():
         return Stack()
     try:
-        sections = sections_of(re.sub(r"(?m)^#{1,6}(?= )", "##", read_text(file)), file.name)
+        sections = sections_of(re.sub(r"(?m)^#{1,6}(?= )", "##", read_pasted(file)), file.name)
     except Unreadable as error:
         raise CannotCheck(f"{file}: {error}") from error
     rows = {}

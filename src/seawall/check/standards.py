@@ -12,7 +12,7 @@ from frontmatter.default_handlers import YAMLHandler
 from markdown_it import MarkdownIt
 
 from seawall.check import CannotCheck
-from seawall.check.reading.sources import Unreadable, read_text
+from seawall.check.reading.sources import Unreadable, cause_of, read_pasted
 
 DEFAULTS = "Seawall's defaults"
 _SETTING = re.compile(
@@ -82,9 +82,9 @@ def resolve_standards(root: Path) -> Standards:
     if not file.is_file():
         return Standards(ours, warnings=[f"the standards file {named} is missing; the defaults apply"])
     try:
-        metadata, content = frontmatter.parse(_plain(file), handler=YAMLHandler())
+        metadata, content = frontmatter.parse(read_pasted(file), handler=YAMLHandler())
     except (Unreadable, yaml.YAMLError, ValueError, RecursionError) as error:
-        raise CannotCheck(f"{file}: {error}") from error
+        raise CannotCheck(f"{file}: {cause_of(error)}") from error
     mode = str(metadata.get("mode") or "overlay").strip().lower()
     if mode not in ("overlay", "override"):
         raise CannotCheck(f"{file}: mode is {mode!r}; it must be overlay or override")
@@ -97,18 +97,13 @@ def resolve_standards(root: Path) -> Standards:
     return Standards(sorted(merged.values(), key=lambda each: bool(each.heading)), mode, _numbers(theirs))
 
 
-def _plain(file: Path) -> str:
-    """Text pasted from a wiki has no-break spaces, which YAML would take for part of a key."""
-    return read_text(file).replace("\N{NO-BREAK SPACE}", " ")
-
-
 def _configured_path(config: Path) -> str | None:
     if not config.is_file():
         return None
     try:
-        document = yaml.safe_load(_plain(config))
+        document = yaml.safe_load(read_pasted(config))
     except (Unreadable, yaml.YAMLError, ValueError, RecursionError) as error:
-        raise CannotCheck(f"{config}: {error}") from error
+        raise CannotCheck(f"{config}: {cause_of(error)}") from error
     match document:
         case {"paths": {"resilience": str(named)}}:
             return named.strip() or None

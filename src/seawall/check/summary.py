@@ -14,6 +14,7 @@ from seawall.check.rules.breaker import breaker_of
 from seawall.check.rules.contract import Verdict
 
 _NONE = "none seen"
+_MOST_LISTED = 4
 
 
 def checklist(
@@ -74,7 +75,10 @@ def dependencies(code: Codebase, fallbacks: list[Verdict]) -> Iterator[Dependenc
 
 
 def _listed(texts: Iterable[str]) -> str:
-    return "; ".join(list(dict.fromkeys(texts))[:4]) or _NONE
+    """A lack of protection comes first, so that it is never among those cut off."""
+    kinds = sorted(dict.fromkeys(texts), key=lambda text: text not in ("none", _NONE))
+    more = [f"and {len(kinds) - _MOST_LISTED} more"] if len(kinds) > _MOST_LISTED else []
+    return "; ".join(kinds[:_MOST_LISTED] + more) or _NONE
 
 
 def _timeout(wait: Wait) -> str:

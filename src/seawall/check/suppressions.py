@@ -1,44 +1,42 @@
 """`# seawall: ignore[rule] reason`, on a statement or on the comment lines just above it."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
 
 from seawall.check.reading.newer_syntax import parse_leniently
+from seawall.check.reading.sources import Source, Text
 
 _MOST_LINES_ABOVE = 20
 _COMMENT = re.compile(r"#\s*seawall:\s*ignore\b(?:\s*\[([^\]]*)\])?([^#]*)", re.IGNORECASE)
 
 
 class Suppressions:
-    """The comments of one file."""
+    def __init__(self, files: Iterable[Text], rules: Collection[str]) -> None:
+        self.problems: list[tuple[Path, int, str]] = []
+        self._files = {file.path: file for file in files if _COMMENT.search(file.text)}
+        self._ignored: dict[tuple[Path, int], set[str]] = {}
+        for path, file in self._files.items():
+            for row, line in _python_comments(file.text) if isinstance(file, Source) else enumerate(file.lines):
+                if comment := _COMMENT.search(line):
+                    self._note(path, row + 1, comment, rules)
 
-    def __init__(self, text: str, is_python: bool, rules: Collection[str]) -> None:
-        self.lines = text.split("\n")
-        self.problems: list[tuple[int, str]] = []
-        self._ignored: dict[int, set[str]] = {}
-        for number, comment in self._comments(text, is_python):
-            named = {name.strip().lower() for name in (comment[1] or "").split(",")} - {""}
-            if not named or not re.search(r"\w", comment[2]):
-                problem = "needs a reason" if named else "needs a rule"
-                self.problems.append((number, f"this comment {problem}: write `seawall: ignore[rule] reason`"))
-                continue
-            self.problems += [(number, f"there is no rule {name!r}") for name in sorted(named - set(rules))]
-            self._ignored[number] = named
-
-    def _comments(self, text: str, is_python: bool) -> Iterator[tuple[int, re.Match[str]]]:
-        if not _COMMENT.search(text):
+    def _note(self, path: Path, line: int, comment: re.Match[str], rules: Collection[str]) -> None:
+        named = {name.strip().lower() for name in (comment[1] or "").split(",")} - {""}
+        if not named or not re.search(r"\w", comment[2]):
+            lack = "a reason" if named else "a rule"
+            self.problems.append((path, line, f"this comment needs {lack}: write `seawall: ignore[rule] reason`"))
             return
-        for row, line in _python_comments(text) if is_python else enumerate(self.lines):
-            if comment := _COMMENT.search(line):
-                yield row + 1, comment
+        self.problems += [(path, line, f"there is no rule {name!r}") for name in sorted(named - set(rules))]
+        self._ignored[path, line] = named
 
-    def covers(self, rule: str, first: int, last: int) -> bool:
-        if not self._ignored:
+    def cover(self, rule: str, path: Path, first: int, last: int) -> bool:
+        if path not in self._files:
             return False
         highest = max(1, first - _MOST_LINES_ABOVE)
-        while first > highest and self.lines[first - 2].lstrip().startswith("#"):
+        while first > highest and self._files[path].lines[first - 2].lstrip().startswith("#"):
             first -= 1
-        return any(rule in self._ignored.get(number, ()) for number in range(first, last + 1))
+        return any(rule in self._ignored.get((path, line), ()) for line in range(first, last + 1))
 
 
 def _python_comments(text: str) -> Iterator[tuple[int, str]]:

@@ -17,12 +17,13 @@ from seawall.check.reports.notices import give_up, printable, warn
 from seawall.check.result import Result
 from seawall.extras import needs_extra
 
-FOUND_DEFECTS = 1
+_FOUND_DEFECTS = 1
+_FORMATS = ("text", "json", "sarif", "github")
 
 
 @click.command("check")
 @click.argument("paths", nargs=-1, type=click.Path(exists=True))
-@click.option("--format", "form", type=click.Choice(["text", "json", "sarif", "github"]), default="text")
+@click.option("--format", "form", type=click.Choice(_FORMATS), default="text", help="The default is text.")
 @click.option("--explain", metavar="RULE", help="Show a rule's reasons, examples and standard, and check nothing.")
 @click.option("--baseline", type=click.Path(dir_okay=False), help="The file of accepted defects.")
 @click.option("--write-baseline", is_flag=True, help="Accept today's defects, so that only new ones fail.")
@@ -61,15 +62,17 @@ def command(
         warn(result.warnings)
         if write_baseline:
             warn([f"skipped {each.path}: {each.reason}" for each in result.skipped])
-            count = baselines.write_baseline(file, result.defects, settings.home, targets)
+            count = baselines.write_baseline(file, result, settings.home, targets)
             click.echo(printable(f"Accepted defects in {os.path.relpath(file)}: {count}"))
             return
+        _print(result, form)
     except CannotCheck as error:
         give_up(error)
+    except BrokenPipeError:  # As under `| head`, which click handles.
+        raise
     except Exception:  # Python would exit with 1, which here means that the code has defects.
         give_up(CannotCheck(f"the checker failed; please report this:\n{traceback.format_exc()}"))
-    _print(result, form)
-    sys.exit(FOUND_DEFECTS if result.defects else 0)
+    sys.exit(_FOUND_DEFECTS if result.defects else 0)
 
 
 @contextmanager

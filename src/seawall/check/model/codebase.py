@@ -2,10 +2,9 @@
 
 import ast
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 
 from seawall.check.model import entries
 from seawall.check.model.celery_retries import celery_retries
@@ -20,10 +19,13 @@ from seawall.check.model.reader import Reader
 from seawall.check.model.retry import Retry
 from seawall.check.model.retry_doubts import doubt_about
 from seawall.check.model.scopes import Scope
+from seawall.check.model.syntax import last_name
 from seawall.check.model.timeouts import Timeouts, Wait
 from seawall.check.model.written_retries import WrittenRetries
+from seawall.check.reading.files import find_files
 from seawall.check.reading.manifests import Container
-from seawall.check.reading.sources import Unreadable, read_text
+from seawall.check.reading.settings import Settings
+from seawall.check.reading.sources import Text, Unreadable, read_text
 from seawall.check.reading.versions import Versions
 from seawall.check.standards import Numbers
 
@@ -33,19 +35,18 @@ class Codebase:
         self,
         scopes: list[Scope],
         containers: list[Container],
-        configuration: Iterable[str],
+        files: Iterable[Text],
         versions: Versions,
         numbers: Numbers,
-        find_tests: Callable[[], list[Path]],
-        root: Path,
+        settings: Settings,
     ) -> None:
         self.scopes = scopes
         self.containers = containers
         self.numbers = numbers
-        self._find_tests = find_tests
+        self._settings = settings
         modules = [scope for scope in scopes if scope.outer is None]
-        self._texts = [*(module.source.text for module in modules), *configuration]
-        self.run_by_hand = {module for module in modules if is_run_by_hand(module, root)}
+        self._texts = [file.text for file in files]
+        self.run_by_hand = {module for module in modules if is_run_by_hand(module, settings.root)}
         self._found_anywhere: dict[str, bool] = {}
         names = (b.name for scope in scopes for each in scope.bindings.values() for b in each if b.kind == "import")
         self.imported = {".".join(name.split(".")[:parts]) for name in names for parts in (1, 2)}
@@ -53,6 +54,12 @@ class Codebase:
         self.outbounds = Outbounds(scopes, self.reader, versions, self.imported)
         self.guards = Guards(scopes, self.reader)
         self.database = Database(scopes, self.reader, self.imported)
+
+    def calls(self) -> Iterator[ast.Call]:
+        return (call for scope in self.scopes for call in scope.calls)
+
+    def calls_named(self, *names: str) -> Iterator[ast.Call]:
+        return (call for call in self.calls() if last_name(call) in names)
 
     def anywhere(self, pattern: str) -> bool:
         """Whether any source file or manifest has this text, outside a comment."""
@@ -81,7 +88,7 @@ class Codebase:
     def methods_used(self) -> dict[ast.Call, set[str]]:
         """For each client, the methods called on it, whether or not they leave the process."""
         used: dict[ast.Call, set[str]] = {}
-        for call in (call for scope in self.scopes for call in scope.calls):
+        for call in self.calls():
             for value in self.reader.foreign(call.func):
                 for made in value.calls:
                     if made in self.outbounds.at and (method := value.path.rpartition("().")[2]):
@@ -129,9 +136,14 @@ class Codebase:
         return list(entries.consumers(self.scopes, self.reader, self.outbounds, late_acks))
 
     @cached_property
+    def handlers(self) -> set[Scope]:
+        """The functions that run for each request or message."""
+        return {route.handler for route in self.routes} | {consumer.scope for consumer in self.consumers}
+
+    @cached_property
     def test_texts(self) -> list[str]:
         texts = []
-        for path in self._find_tests():
+        for path in find_files([self._settings.root], self._settings).tests:
             with suppress(Unreadable):
                 texts.append(read_text(path))
         return texts

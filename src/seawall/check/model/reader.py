@@ -62,6 +62,8 @@ class Reader(Resolver):
             case ast.BinOp(left=left, op=op, right=right) if type(op) in _ARITHMETIC:
                 one, other = self.number(left, depth), self.number(right, depth)
                 return None if one is None or other is None else _ARITHMETIC[type(op)](one, other)
+            case Foreign(path="math.inf") | Foreign(path="float()", calls=[ast.Call(args=[ast.Constant("inf")])]):
+                return math.inf
             case Foreign(path="datetime.timedelta()", calls=[ast.Call(args=[], keywords=[keyword])]):
                 amount = self.number(keyword.value, depth)
                 return amount * _SECONDS[keyword.arg] if amount and keyword.arg in _SECONDS else None

@@ -58,10 +58,10 @@ class Resolver:
             for function in functions:
                 self.callers.setdefault(function, []).append(call)
 
-    def functions(self, expression: ast.expr) -> list[Scope]:
+    def functions(self, expression: ast.expr | None) -> list[Scope]:
         """The project's functions that run when this is called."""
         found: list[Value] = []
-        for value in self.values(expression):
+        for value in self.values(expression) if expression else ():
             if isinstance(value, Scope):
                 found += self.member(Instance(value), "__init__") if value.is_class else [value]
         return [value for value in found if isinstance(value, Scope) and value.is_function]
@@ -306,7 +306,7 @@ class Resolver:
                 if isinstance(factory, ast.Lambda):
                     return self.values(factory.body)
                 return union(self._called(value, call) for value in self.values(factory))
-            case "delay" | "apply_async", _ if (task := receiver(call)) and self.functions(task):
+            case "delay" | "apply_async", _ if self.functions(receiver(call)):
                 return (Foreign("celery.result.AsyncResult()", (call,)),)
             case "Depends", [provider]:
                 return union(self._called(value, None) for value in self.values(provider))

@@ -24,6 +24,7 @@ class Retry:
     body: list[ast.AST] = field(default_factory=list)
     """What runs again."""
     bounded: bool | None = True
+    """None where what ends it cannot be seen."""
     attempts: float | None = None
     pause: Pause = "unknown"
     catches: list[str] = field(default_factory=list)
@@ -49,6 +50,7 @@ class Retry:
         return bool(self.catches) and all(re.search(NOT_YET, name) for name in self.catches)
 
     def describe(self) -> str:
-        limit = f"{self.attempts:g} attempts" if self.attempts else "no limit" if self.bounded is False else "limited"
+        bound = {True: "limited", False: "no limit", None: "limit not visible"}[self.bounded]
+        limit = f"{self.attempts:g} attempts" if self.attempts else bound
         wait = {"none": "no wait", "unknown": "wait not visible"}.get(self.pause, f"{self.pause} wait")
         return f"{self.tool}, {limit}, {wait}"

@@ -12,7 +12,7 @@ from typing import Literal, cast
 from seawall.check.model.syntax import DEFINITIONS, FUNCTIONS, LOOPS, children, find, last_name, parent, words
 from seawall.check.reading.sources import TOO_DEEP, Source, Unreadable
 
-MOST_DEPTH = 400
+_MOST_DEPTH = 400
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,7 +129,7 @@ def scopes_of(source: Source) -> list[Scope]:
     pending: list[tuple[ast.AST, Scope, int]] = [(source.tree, scopes[0], 0)]
     while pending:
         node, scope, depth = pending.pop()
-        if depth > MOST_DEPTH:
+        if depth > _MOST_DEPTH:
             raise Unreadable(TOO_DEEP)
         inner = scope
         if isinstance(node, DEFINITIONS):

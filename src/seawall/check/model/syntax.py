@@ -130,7 +130,7 @@ def as_try(node: ast.AST) -> ast.Try | None:
     if isinstance(node, ast.With) and last_name(opener := node.items[0].context_expr) == "suppress":
         handlers = [ast.ExceptHandler(type=each, name=None, body=[]) for each in getattr(opener, "args", [])]
         return ast.Try(node.body, handlers, [], [])
-    return node if isinstance(node, ast.Try) else None
+    return cast(ast.Try, node) if isinstance(node, (ast.Try, ast.TryStar)) else None
 
 
 def last_name(node: ast.AST | None) -> str:

@@ -16,6 +16,7 @@ from seawall.check.model.syntax import argument, dotted, is_constant, last_name,
 from seawall.check.model.values import Foreign, Instance
 
 _MOST_WRAPPERS = 5
+_MOST_CALLERS = 200
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Wait:
     seconds: float | None = None
     """None where the number cannot be read."""
     note: str = ""
+    """Why it is hidden or off, as the end of a sentence."""
 
 
 class Timeouts:
@@ -90,7 +92,7 @@ class Timeouts:
             if len(around) == len(uses) and all(around):
                 return [replace(next(filter(None, around)), at=call)]
         if library.bounded_by and self._anywhere(library.bounded_by):
-            return [Wait(call, "set", None, "a setting for the whole process")]
+            return [Wait(call, "set")]
         unseen = library.configured_by and not self._anywhere(library.configured_by)
         if unseen or (library.maybe_bounded_by and self._anywhere(library.maybe_bounded_by)):
             note = "it may be set in configuration elsewhere"
@@ -107,12 +109,12 @@ class Timeouts:
             guard.wraps_function and not thread and not self._is_async(outbound)
         ):
             return None
-        return Wait(outbound.call, "set", self._reader.number(guard.setting("timeout")), f"Seawall's {guard.name}")
+        return Wait(outbound.call, "set", self._reader.number(guard.setting("timeout")))
 
     def _limited(self, outbound: Outbound) -> Wait | None:
         limit = self._guards.limit(outbound.call)
         if limit and limit.interrupts and self._is_async(outbound):
-            return Wait(outbound.call, "set", limit.seconds, "an outer time limit")
+            return Wait(outbound.call, "set", limit.seconds)
         return None
 
     def _is_async(self, outbound: Outbound) -> bool:
@@ -177,10 +179,12 @@ class Timeouts:
         bindings = self._reader.bindings(value) if isinstance(value, ast.Name) else []
         if [binding.kind for binding in bindings] == ["parameter"] and self._reader.is_only(bindings[0].value, None):
             return self._optional(call, bindings[0], outbound, wrappers)
-        seconds = math.inf if self._reader.is_only(value, None) else self._seconds(value)
+        seconds = self._limit(value)
         if seconds is None and self._may_be_none(value):
             return [Wait(call, "hidden", note="it may be None")]
-        return [Wait(call, "off", seconds) if seconds == math.inf else Wait(call, "set", seconds and seconds * unit)]
+        if seconds == math.inf:
+            return [Wait(call, "off", seconds, "it is switched off")]
+        return [Wait(call, "set", seconds and seconds * unit)]
 
     def _may_be_none(self, value: ast.expr) -> bool:
         if isinstance(value, ast.Call) and last_name(value) in ("get", "pop", "getenv") and value.args:
@@ -213,13 +217,13 @@ class Timeouts:
         if outbound.library.set_on == "either" and any(wait.how == "set" for wait in self._inherited(outbound)):
             return []
         callers = [each for each in self._reader.callers.get(function, []) if scope_of(each) is not function]
-        if not callers or wrappers > _MOST_WRAPPERS or len(callers) > 200:
+        if not callers or wrappers > _MOST_WRAPPERS or len(callers) > _MOST_CALLERS:
             return [] if self._inherited(outbound) else [Wait(call, "hidden", note="its options come from its callers")]
         found = {caller: self._at(caller, outbound, wrappers + 1) for caller in callers}
         if self._inherited(outbound) or not any(wait.how == "set" for waits in found.values() for wait in waits):
             return [] if not all(found.values()) else [Wait(call, "hidden", note="its options come from its callers")]
-        seconds, note = outbound.library.default_timeout, f"`{function.name}` adds none"
-        return [wait for at, waits in found.items() for wait in waits or [Wait(at, "default", seconds, note)]]
+        seconds = outbound.library.default_timeout
+        return [wait for at, waits in found.items() for wait in waits or [Wait(at, "default", seconds)]]
 
     def _inherited(self, outbound: Outbound) -> list[Wait]:
         """What the call gets from its client. Where it may be one of several, the best counts."""
@@ -231,7 +235,7 @@ class Timeouts:
     def _from_route(self, route: Foreign, outbound: Outbound) -> Iterator[Wait]:
         call, on_client = outbound.call, outbound.library.set_on == "either"
         if (route.subclass and self._mentions_timeout(route.subclass)) or self._fitted.intersection(route.calls):
-            yield Wait(call, "set", None, "its client")
+            yield Wait(call, "set")
         for made in route.calls:
             if on_client or last_name(made) == "partial":
                 yield from self._on_client(made, outbound)
@@ -243,8 +247,10 @@ class Timeouts:
         options = self._options(made, outbound)
         later = self._retimed.get(made)
         for value in [later] if later else [given for _, given in options.given]:
-            seconds = math.inf if self._reader.is_only(value, None) else self._seconds(value)
-            yield Wait(made, "off" if seconds == math.inf else "set", seconds, "its client")
+            if (seconds := self._limit(value)) == math.inf:
+                yield Wait(made, "off", seconds, "it is switched off on its client")
+            else:
+                yield Wait(made, "set", seconds)
         if options.hidden or options.forwarded:
             yield Wait(made, "hidden", note="its client's options come from elsewhere")
 
@@ -259,6 +265,9 @@ class Timeouts:
                 if any(wait.how != "off" or wait.at is not outbound.call for wait in waits):
                     return waits
         return []
+
+    def _limit(self, value: ast.expr) -> float | None:
+        return math.inf if self._reader.is_only(value, None) else self._seconds(value)
 
     def _seconds(self, value: ast.expr) -> float | None:
         """A number, a `(connect, read)` pair, or a library's timeout object."""

@@ -120,13 +120,13 @@ class WrittenRetries:
             awaited = loop.test.values if isinstance(loop.test, ast.BoolOp) else [loop.test]
             flags = {_awaited_name(test) for test in awaited}
             assigned = (each for each in success if isinstance(each, ast.Assign))
-            if any(dotted(each.targets[0]) in flags and self._is_result(each, loop) for each in assigned):
+            if any(dotted(each.targets[0]) in flags and self._is_result(each) for each in assigned):
                 return True
         exits = (each for each in walk(success) if isinstance(each, ast.If) and find(each, _LEAVES))
         counted = mentions(_header(loop), _ATTEMPTS)
         return any(self._tests_response(each.test) for each in exits) and counted and not self._waits_for_start(loop)
 
-    def _is_result(self, assignment: ast.Assign, loop: ast.While) -> bool:
+    def _is_result(self, assignment: ast.Assign) -> bool:
         """`done = True` or `reply = call()`, as against `done = reply.finished`."""
         value = assignment.value.value if isinstance(assignment.value, ast.Await) else assignment.value
         return isinstance(value, ast.Constant) or (isinstance(value, ast.Call) and bool(self._outbounds.through(value)))

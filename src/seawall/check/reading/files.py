@@ -1,6 +1,7 @@
 """Which files are the project's own running code."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
@@ -10,6 +11,7 @@ from pathspec import GitIgnoreSpec
 
 from seawall.check import CannotCheck
 from seawall.check.reading.settings import Settings
+from seawall.check.reading.sources import Unreadable, read_bytes
 
 _NOT_THEIRS = GitIgnoreSpec.from_lines(
     [".*/", "node_modules/", "site-packages/", "__pycache__/", "*_pb2.py", "*_pb2_grpc.py"]
@@ -44,16 +46,12 @@ def find_files(paths: Iterable[Path], settings: Settings) -> Files:
     return files
 
 
-def find_tests(settings: Settings) -> list[Path]:
-    return find_files([settings.root], settings).tests
-
-
 def _under(given: Path, settings: Settings) -> Iterator[tuple[Path, str]]:
     if given.is_file():
         yield given, ""
         return
     above = [folder for folder in reversed(given.parents) if folder.is_relative_to(settings.root)]
-    excluded: Ignores = ((settings.home, _patterns(settings.exclude, "exclude")),)
+    excluded: Ignores = ((settings.home, _exclusions(settings.exclude)),)
     inherited = (pair for folder in above for pair in _gitignore(folder))
     excluded = () if given != settings.home and _hit(given, "/", excluded) else excluded
     pending = [(given, tuple(pair for pair in inherited if not _hit(given, "/", (pair,))))]
@@ -78,17 +76,28 @@ def _under(given: Path, settings: Settings) -> Iterator[tuple[Path, str]]:
 
 
 def _gitignore(folder: Path) -> Ignores:
+    """As for git, a line that is no pattern matches nothing, and so does a file that cannot be read."""
     file = folder / ".gitignore"
-    if not os.path.isfile(file):
-        return ()
-    return ((folder, _patterns(file.read_text("utf-8-sig", errors="replace").splitlines(), str(file))),)
-
-
-def _patterns(lines: Iterable[str], where: str) -> GitIgnoreSpec:
     try:
-        return GitIgnoreSpec.from_lines(lines)
-    except ValueError as error:
-        raise CannotCheck(f"{where}: {error}") from error
+        text = read_bytes(file).decode("utf-8-sig", errors="replace") if os.path.isfile(file) else ""
+    except Unreadable:
+        return ()
+    return ((folder, GitIgnoreSpec.from_lines(filter(_is_pattern, text.splitlines()))),) if text else ()
+
+
+def _exclusions(lines: tuple[str, ...]) -> GitIgnoreSpec:
+    for line in lines:
+        if not _is_pattern(line):
+            raise CannotCheck(f"[tool.seawall.check]: exclude: {line!r} is not a pattern; write it as in .gitignore")
+    return GitIgnoreSpec.from_lines(lines)
+
+
+def _is_pattern(line: str) -> bool:
+    try:
+        GitIgnoreSpec.from_lines([line])
+    except (ValueError, re.error):
+        return False
+    return True
 
 
 def _hit(path: Path, slash: str, ignores: Ignores) -> bool:

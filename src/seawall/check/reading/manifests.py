@@ -7,7 +7,7 @@ from pathlib import Path
 
 import yaml
 
-from seawall.check.reading.sources import TOO_DEEP, Unreadable
+from seawall.check.reading.sources import Unreadable, cause_of
 
 _TEMPLATE = re.compile(r"\{\{[^{}]*\}\}")
 TEMPLATED = "TEMPLATED"
@@ -36,10 +36,8 @@ def containers_in(file: Path, text: str) -> list[Container]:
     lines = (line if line.replace(TEMPLATED, "").strip() else "" for line in plain.split("\n"))
     try:
         documents = list(yaml.compose_all("\n".join(lines), yaml.SafeLoader))
-    except yaml.YAMLError as error:
-        raise Unreadable(" ".join(str(error).split())) from error
-    except RecursionError as error:
-        raise Unreadable(TOO_DEEP) from error
+    except (yaml.YAMLError, RecursionError) as error:
+        raise Unreadable(cause_of(error)) from error
     found = []
     for fields in map(_fields, _nodes(documents)):
         probes = [_probe(fields.get(key)) for key in ("livenessProbe", "readinessProbe")]

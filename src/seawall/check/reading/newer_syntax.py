@@ -4,6 +4,7 @@ tree-sitter finds the constructs of 3.12 to 3.14, and they are restated in older
 Python's parser still has the last word on whether the file is valid.
 """
 
+import ast
 import re
 
 import tree_sitter_python
@@ -31,7 +32,7 @@ def _restate(node: Node, source: bytes) -> bytes:
     if node.type in ("string", "concatenated_string"):
         strings = [node] if node.type == "string" else [part for part in node.children if part.type == "string"]
         interpolated = any(_INTERPOLATED.match(source, string.start_byte) for string in strings)
-        return _as_sum(node, strings, source) if interpolated else original
+        return _as_sum(node, strings, source) if interpolated and not _parses(original) else original
     if node.type == "type_alias_statement" and re.match(rb"type\s+\w", original):
         return b"(0" + b"\n" * original.count(b"\n") + b")"
     parameters = node.child_by_field_name("type_parameters")
@@ -49,14 +50,32 @@ def _restate(node: Node, source: bytes) -> bytes:
     return b"".join([*pieces, source[position : node.end_byte]])
 
 
+def _parses(expression: bytes) -> bool:
+    try:
+        ast.parse(b"(" + expression + b")")
+    except SyntaxError:
+        return False
+    return True
+
+
 def _as_sum(node: Node, strings: list[Node], source: bytes) -> bytes:
-    """An f-string or t-string as `("text" + (expression))`, which keeps its text and the calls inside it."""
+    """An f-string or t-string as `("text" + [expression])`, which keeps its text and the calls inside it."""
     pieces, position = [b'(""'], node.start_byte
     for part in (part for string in strings for part in string.children):
         if part.type == "string_content":
             pieces.append(b"+" + repr(source[part.start_byte : part.end_byte].decode()).encode())
-        elif expression := part.child_by_field_name("expression"):
-            pieces += [b"\n" * source.count(b"\n", position, expression.start_byte), b"+[("]
-            pieces += [_restate(expression, source), b")]"]
-            position = expression.end_byte
+        elif expressions := _expressions(part):
+            pieces.append(b"+[")
+            for expression in expressions:
+                lines = b"\n" * source.count(b"\n", position, expression.start_byte)
+                pieces += [lines, b"(", _restate(expression, source), b"),"]
+                position = expression.end_byte
+            pieces.append(b"]")
     return b"".join([*pieces, b"\n" * source.count(b"\n", position, node.end_byte), b")"])
+
+
+def _expressions(interpolation: Node) -> list[Node]:
+    """`value` and `width`, for `{value:>{width}}`."""
+    own, specifier = map(interpolation.child_by_field_name, ("expression", "format_specifier"))
+    nested = [each for child in specifier.children for each in _expressions(child)] if specifier else []
+    return [own, *nested] if own else []

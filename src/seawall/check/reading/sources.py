@@ -1,4 +1,4 @@
-"""One source file as a syntax tree, or the reason why it cannot be one."""
+"""One file as text or as a syntax tree, or the reason why it cannot be one."""
 
 import ast
 import warnings
@@ -7,9 +7,11 @@ from functools import cached_property
 from importlib.util import decode_source
 from pathlib import Path
 
+import yaml
+
 from seawall.check.reading.newer_syntax import lowered
 
-MOST_BYTES = 2_000_000
+_MOST_BYTES = 2_000_000
 TOO_DEEP = "nested too deeply"
 
 
@@ -18,17 +20,22 @@ class Unreadable(Exception):
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class Text:
     path: Path
     text: str
-    tree: ast.Module
 
     @cached_property
     def lines(self) -> list[str]:
+        """Split only when asked for, which for most files is never."""
         return self.text.split("\n")
 
 
-def read_bytes(path: Path, most: int = MOST_BYTES) -> bytes:
+@dataclass(frozen=True, eq=False)
+class Source(Text):
+    tree: ast.Module
+
+
+def read_bytes(path: Path, most: int = _MOST_BYTES) -> bytes:
     try:
         if path.stat().st_size > most:
             raise Unreadable(f"larger than {most // 1_000_000} MB")
@@ -37,11 +44,23 @@ def read_bytes(path: Path, most: int = MOST_BYTES) -> bytes:
         raise Unreadable(error.strerror) from error
 
 
-def read_text(path: Path, most: int = MOST_BYTES) -> str:
+def read_text(path: Path, most: int = _MOST_BYTES) -> str:
     try:
         return read_bytes(path, most).decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         raise Unreadable("not UTF-8 text") from error
+
+
+def read_pasted(path: Path) -> str:
+    """Text from a wiki has no-break spaces, which YAML and Markdown would take for part of a name."""
+    return read_text(path).replace("\N{NO-BREAK SPACE}", " ")
+
+
+def cause_of(error: Exception) -> str:
+    """PyYAML's own message quotes the line, which may hold a secret."""
+    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
+        return f"line {error.problem_mark.line + 1}: {error.problem}"
+    return TOO_DEEP if isinstance(error, RecursionError) else " ".join(str(error).split())
 
 
 def read_source(path: Path) -> Source:

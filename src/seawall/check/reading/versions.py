@@ -14,8 +14,8 @@ from packaging.version import InvalidVersion, Version
 from seawall.check.reading.sources import Unreadable, read_text
 
 _MOST_BYTES = 20_000_000
-_FILES = ("uv.lock", "poetry.lock", "pdm.lock", "pylock.toml", "Pipfile.lock")
-_FILES_WITH_RANGES = ("*requirements*.txt", "requirements/*.txt", "constraints*.txt", "pyproject.toml", "Pipfile")
+_LOCKS = ("uv.lock", "poetry.lock", "pdm.lock", "pylock.toml", "Pipfile.lock")
+_FILES = (*_LOCKS, "*requirements*.txt", "requirements/*.txt", "constraints*.txt", "pyproject.toml", "Pipfile")
 
 
 class Versions:
@@ -37,14 +37,19 @@ class Versions:
 
     def _read(self, folder: Path) -> dict[str, Version]:
         found: dict[str, Version] = {}
-        for file in (file for pattern in _FILES + _FILES_WITH_RANGES for file in sorted(folder.glob(pattern))):
-            try:
-                for name, version in _floors(file.name, read_text(file, _MOST_BYTES)):
-                    with suppress(InvalidVersion):
-                        found.setdefault(canonicalize_name(name), Version(version.removesuffix(".*")))
-            except (Unreadable, ValueError, TypeError, AttributeError, LookupError, RecursionError) as error:
-                self._warnings.append(f"{file}: its versions were not read: {error}")
+        for pattern in _FILES:
+            floors = [floor for file in sorted(folder.glob(pattern)) for floor in self._floors_in(file)]
+            for name, version in sorted(floors):
+                found.setdefault(name, version)
         return found
+
+    def _floors_in(self, file: Path) -> Iterator[tuple[str, Version]]:
+        try:
+            for name, version in _floors(file.name, read_text(file, _MOST_BYTES)):
+                with suppress(InvalidVersion):
+                    yield canonicalize_name(name), Version(version)
+        except (Unreadable, ValueError, TypeError, AttributeError, LookupError, RecursionError) as error:
+            self._warnings.append(f"{file}: its versions were not read: {error}")
 
 
 def _floors(name: str, text: str) -> Iterator[tuple[str, str]]:
@@ -66,11 +71,11 @@ def _floors(name: str, text: str) -> Iterator[tuple[str, str]]:
 
 def _requirements(lines: list[str]) -> Iterator[tuple[str, str]]:
     for line in lines:
-        with suppress(InvalidRequirement):  # Comments, options and paths name no version.
+        with suppress(InvalidRequirement, InvalidVersion):  # Comments, options and paths name no version.
             requirement = Requirement(line.strip())
-            for clause in requirement.specifier:
-                if clause.operator in ("==", "===", ">=", "~=", ">"):
-                    yield requirement.name, clause.version
+            lower = (each for each in requirement.specifier if each.operator in ("==", "===", ">=", "~=", ">"))
+            if bounds := [each.version.removesuffix(".*") for each in lower]:
+                yield requirement.name, max(bounds, key=Version)
 
 
 def _table(table: dict[str, object]) -> Iterator[tuple[str, str]]:

@@ -17,6 +17,8 @@ def printable(text: str) -> str:
     """One line. Text from the checked project must steer neither the terminal nor a build server."""
     if not text.isprintable():
         text = "".join(c if c.isprintable() or c == "\t" else c.encode("unicode_escape").decode() for c in text)
+    encoding = sys.stdout.encoding or "utf-8"  # A pipe on Windows lacks most characters.
+    text = text.encode(encoding, "backslashreplace").decode(encoding)
     return _BUILD_COMMAND.sub(r"\1\\", text)
 
 

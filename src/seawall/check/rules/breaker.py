@@ -35,9 +35,8 @@ def breaker(code: Codebase) -> Iterator[Verdict]:
         if outbound.library.kind != "process":
             level: Level = "pass" if breaker_of(outbound, code) else "review"
             yield Verdict(level, outbound.call, "No breaker was seen.", code.dependency(outbound))
-    handlers = {route.handler for route in code.routes} | {consumer.scope for consumer in code.consumers}
     for guard in {*code.guard.values(), *code.guards.protected}:
-        if guard.made and scope_of(guard.made).is_function and scope_of(guard.made) in handlers:
+        if guard.made and scope_of(guard.made).is_function and scope_of(guard.made) in code.handlers:
             message = "This dependency is made anew for each request, so its breaker and budget remember nothing."
             yield Verdict("defect", guard.made, message, guard.name)
         elif guard.has("breaker"):

@@ -42,7 +42,7 @@ _CHARGE = 'requests.post("https://pay.example/charges", json=order, timeout=2).r
 )
 def compensation(code: Codebase) -> Iterator[Verdict]:
     sagas: dict[ast.Call, list[ast.Call]] = defaultdict(list)
-    for call in (call for scope in code.scopes for call in scope.calls if last_name(call) == "step"):
+    for call in code.calls_named("step"):
         for saga in code.reader.foreign(receiver(call)):
             if saga.path.startswith("seawall.") and saga.calls:
                 sagas[saga.calls[0]].append(call)
@@ -63,9 +63,7 @@ def _declared(saga: ast.Call, steps: list[ast.Call], code: Codebase) -> Iterator
         if undo and not code.reader.is_only(undo, None):
             yield _tested(at, [last_name(undo)], name, code)
             continue
-        bodies = [
-            statement for each in (code.reader.functions(action) if action else []) for statement in each.node.body
-        ]
+        bodies = [statement for each in code.reader.functions(action) for statement in each.node.body]
         changes = any(map(code.outbounds.is_write, code.outbounds.reached(bodies)))
         changes = changes or any(map(code.database.writes, find(bodies, ast.Call)))
         if changes and step is not steps[-1]:

@@ -11,14 +11,16 @@ from seawall.check.model.codebase import Codebase
 from seawall.check.model.retry import Retry
 
 Level = Literal["pass", "review", "defect"]
+GRAVEST_FIRST: tuple[Level, ...] = ("defect", "review", "pass")
 
 
 @dataclass(frozen=True)
 class Line:
-    """A place in a file that is not Python."""
+    """A place in a manifest."""
 
     path: Path
     number: int
+    container: str
 
 
 @dataclass(frozen=True)

@@ -85,7 +85,7 @@ def _verdicts(code: Codebase) -> Iterator[Verdict]:
     publishes: dict[ast.Call, str] = {
         each.call: code.dependency(each) for each in code.outbounds.calls if each.publishes
     }
-    hooks = [call for scope in code.scopes for call in scope.calls if last_name(call) == "on_commit" and call.args]
+    hooks = [call for call in code.calls_named("on_commit") if call.args]
     hooked = {function for hook in hooks for function in _run_by(hook.args[0], code)}
     yield from _through_outbox(code)
     wrappers: dict[ast.Call, str] = {}
@@ -104,7 +104,7 @@ def _verdicts(code: Codebase) -> Iterator[Verdict]:
 
 
 def _through_outbox(code: Codebase) -> Iterator[Verdict]:
-    for call in (call for scope in code.scopes for call in scope.calls if last_name(call) in _INTO_OUTBOX):
+    for call in code.calls_named(*_INTO_OUTBOX):
         if not re.match(r"seawall\.(durable|django|celery)", code.reader.path(call.func)):
             continue
         block = enclosing(call, (ast.With, ast.AsyncWith))
@@ -123,8 +123,7 @@ def _joins_transaction(publish: ast.Call, code: Codebase) -> bool:
     outbound = code.outbounds.at.get(publish)
     if (outbound and outbound.library.name != "Celery") or last_name(publish) == "send_task":
         return False
-    task = receiver(publish)
-    tasks = code.reader.functions(task) if task else []
+    tasks = code.reader.functions(receiver(publish))
     bases = [argument(each, "base") for task in tasks for each in task.decorators if isinstance(each, ast.Call)]
     named = any(code.reader.path(base) == "seawall.django.celery.Task" for base in bases)
     return named or code.anywhere(r"task_cls\s*=\s*.?seawall\.django\.celery")

@@ -61,7 +61,7 @@ _HARMLESS = ("str", "repr", "format", "format_exc", "type", "get", "len")
     """,
 )
 def fire_and_forget(code: Codebase) -> Iterator[Verdict]:
-    for call in (call for scope in code.scopes for call in scope.calls if last_name(call) in _STARTS):
+    for call in code.calls_named(*_STARTS):
         if is_discarded(call) or [dotted(each) for each in getattr(parent(call), "targets", [])] == ["_"]:
             yield from _detached(call, code)
     for outbound in code.outbounds.calls:
@@ -108,7 +108,7 @@ def _thread_targets(thread: ast.expr | None, code: Codebase) -> list[Scope]:
     for value in code.reader.values(thread) if thread else ():
         if isinstance(value, Foreign) and value.calls and is_one_of("threads", value.path.removesuffix("()")):
             target = argument(value.calls[0], "target", 1) or argument(value.calls[0], "function")
-            found += code.reader.functions(target) if target else []
+            found += code.reader.functions(target)
         elif isinstance(value, Instance):
             bases = [base.path for base in code.reader.lineage(value.of) if isinstance(base, Foreign)]
             if any(is_one_of("threads", base) for base in bases):

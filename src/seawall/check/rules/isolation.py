@@ -101,15 +101,15 @@ def isolation(code: Codebase) -> Iterator[Verdict]:
     """,
 )
 def unbounded_queue(code: Codebase) -> Iterator[Verdict]:
-    handlers = {route.handler for route in code.routes} | {consumer.scope for consumer in code.consumers}
     takers = _uses(code, "queues", ("get", "get_nowait"))
     for queue, puts in _uses(code, "queues", ("put", "put_nowait")).items():
         size = argument(queue, "maxsize", 0)
         puts = [put for put in puts if put.args and not isinstance(put.args[0], ast.Constant)]
-        open_to_world = any(scope_of(put) in handlers or _is_endless(put) for put in puts)
+        open_to_world = any(scope_of(put) in code.handlers or _is_endless(put) for put in puts)
         is_worked = any(enclosing(get, LOOPS) for get in takers.get(queue, [])) and not _is_for_one_stream(queue)
         gated = any(scope_of(put).mentions(_GATED) for put in puts)
-        if (size and (code.reader.number(size) is None or (code.reader.number(size) or 0) > 0)) or gated or not puts:
+        has_limit = size is not None and ((most := code.reader.number(size)) is None or most > 0)
+        if has_limit or gated or not puts:
             yield Verdict("pass", queue)
         elif _outlives_its_function(queue) and (open_to_world or is_worked) and not all(map(_may_refuse, puts)):
             yield Verdict("defect", queue, "This work queue has no size limit.")
@@ -118,7 +118,7 @@ def unbounded_queue(code: Codebase) -> Iterator[Verdict]:
     for executor, calls in _uses(code, "executors", ("submit",)).items():
         free = [call for call in calls if not scope_of(call).mentions(f"{_GATED}|^result$|^wait$")]
         lasting = _outlives_its_function(executor)
-        if any(_is_endless(call) or (lasting and scope_of(call) in handlers) for call in free):
+        if any(_is_endless(call) or (lasting and scope_of(call) in code.handlers) for call in free):
             yield Verdict("defect", executor, "Work is submitted without limit, and an executor's queue has none.")
         elif free and lasting:
             yield Verdict("review", executor, "An executor's queue has no limit; what fills it may be bounded.")
@@ -129,7 +129,7 @@ def unbounded_queue(code: Codebase) -> Iterator[Verdict]:
 def _uses(code: Codebase, group: str, methods: tuple[str, ...]) -> dict[ast.Call, list[ast.Call]]:
     """For each queue or executor that is made, the calls of these methods on it."""
     found: dict[ast.Call, list[ast.Call]] = defaultdict(list)
-    for call in (call for scope in code.scopes for call in scope.calls if last_name(call) in methods):
+    for call in code.calls_named(*methods):
         target = argument(call, "executor", 0) if last_name(call) == "run_in_executor" else receiver(call)
         for value in code.reader.foreign(target):
             if len(value.calls) == 1 and is_one_of(group, value.path.removesuffix("()")):

@@ -11,7 +11,7 @@ from seawall.check.model.outbound import Outbound, Reach
 from seawall.check.model.retry import Retry
 from seawall.check.model.scopes import Scope, scope_of
 from seawall.check.model.syntax import FUNCTIONS, LOOPS, find, parent, start, words
-from seawall.check.rules.contract import Level, Verdict, about_retry, rule
+from seawall.check.rules.contract import GRAVEST_FIRST, Level, Verdict, about_retry, rule
 
 _MOST_HOPS = 3
 _MOST_INNER = 20
@@ -108,7 +108,7 @@ def _built_in(outer: Retry, reaches: list[Reach], code: Codebase) -> tuple[Level
     if found and outer.catches and not any("." in name or name in _FROM_ANY_LIBRARY for name in outer.catches):
         message = "The project's own error is retried; it may stand for one that the library has retried already."
         found = [("review", message) if level == "defect" else (level, text) for level, text in found]
-    return min(found, key=lambda pair: ("defect", "review", "pass").index(pair[0]), default=("pass", ""))
+    return min(found, key=lambda pair: GRAVEST_FIRST.index(pair[0]), default=("pass", ""))
 
 
 def _retries_itself(outbound: Outbound, code: Codebase) -> bool:

@@ -58,7 +58,7 @@ def probe(code: Codebase) -> Iterator[Verdict]:
         yield _judge(first[handler], found, code)
     for container in code.containers:
         yield from _judge_manifest(container, first, code)
-    for call in (call for scope in code.scopes for call in scope.calls if "seawall" in code.imported):
+    for call in code.calls() if "seawall" in code.imported else ():
         if re.fullmatch(r"seawall\.[\w.]*Health(\(\)\.\w+)?", code.reader.path(call.func)):
             critical = code.reader.is_only(argument(call, "critical"), True)
             yield Verdict("review" if critical else "pass", call, "Readiness is gated on a dependency; is it shared?")
@@ -109,7 +109,7 @@ def _judge_manifest(container: Container, routes: dict[Scope, Route], code: Code
     live, ready = container.liveness, container.readiness
     if live is None:
         return
-    at = Line(container.file, live.line)
+    at = Line(container.file, live.line, container.name)
     is_seawalls = live.path == "/health" and not any(route.path == live.path for route in routes.values())
     if is_seawalls and code.anywhere(r"seawall\.Health|from seawall import .*Health|SEAWALL = [^=]{0,800}HEALTH"):
         yield Verdict("defect", at, "Seawall's /health fails in a drain; liveness belongs on /health/live.")

@@ -10,7 +10,7 @@ from seawall.check.model.outbound import Outbound, Reach
 from seawall.check.model.retry import Retry
 from seawall.check.model.scopes import scope_of
 from seawall.check.model.syntax import argument, find, is_constant, last_name, mentions, quoted, words
-from seawall.check.rules.contract import Verdict, about_retry, rule
+from seawall.check.rules.contract import GRAVEST_FIRST, Verdict, about_retry, rule
 
 _MOST_WRITES = 6
 _KEY = r"idempoten|dedup|client_?(request)?token|transaction.?id$|txn.?id"
@@ -55,8 +55,7 @@ def retry_safety(code: Codebase) -> Iterator[Verdict]:
             verdicts = [Verdict("review", retry.at, "POST is retried, and the calls cannot be seen.")]
         elif not reaches and not retry.clients and retry.tool not in ("urllib3", "Seawall"):
             verdicts = [Verdict("review", retry.at, "What is retried cannot be seen; it may be a write.")]
-        order = ("defect", "review", "pass")
-        worst = min(verdicts, key=lambda verdict: order.index(verdict.level), default=Verdict("pass", retry.at))
+        worst = min(verdicts, key=lambda each: GRAVEST_FIRST.index(each.level), default=Verdict("pass", retry.at))
         yield about_retry(retry, worst)
 
 

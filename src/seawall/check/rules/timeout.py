@@ -80,12 +80,7 @@ def _judge(wait: Wait, outbound: Outbound, code: Codebase) -> tuple[Level, str]:
     if wait.how == "default" and outbound.makes_client and (excuse := _needs_none(outbound, code)):
         return "review", excuse
     if wait.how == "off":
-        because = (
-            f": {wait.note}"
-            if wait.note.startswith("`")
-            else f": it is switched off{' on its client' * bool(wait.note)}"
-        )
-        return "defect", f"{called} has no timeout{because}."
+        return "defect", f"{called} has no timeout: {wait.note}."
     if wait.how == "default" and wait.seconds == math.inf:
         newer = next((first for first, change in library.since.items() if "default_timeout" in change), None)
         version = f" before version {newer}, which the project does not require" if newer else ""
