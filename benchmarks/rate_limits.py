@@ -1,6 +1,7 @@
 """What a rate-limit decision costs in time and memory, beside the `limits` package in the same run.
 
-Rounds of the two alternate, and the median round counts. Redis is a server of our own on loopback.
+Rounds of the two alternate, and the median round counts. In memory the time is the processor's, and with Redis, a
+server of our own on loopback, it is the wall clock's.
 """
 
 import asyncio
@@ -39,19 +40,19 @@ def ours(algorithm, store=None):
     return RateLimiter(RateLimit(RATE, algorithm=algorithm), store=store)
 
 
-def race(our_round, their_round, calls):
+def race(our_round, their_round, calls, now=time.perf_counter):
     """Microseconds a call for each. A round returns how many calls it was allowed, which must be all."""
     times = {our_round: [], their_round: []}
     for _ in range(1 + ROUNDS):
         for one_round, taken in times.items():
-            began = time.perf_counter()
+            began = now()
             allowed = one_round()
-            taken.append((time.perf_counter() - began) / calls * 1e6)
+            taken.append((now() - began) / calls * 1e6)
             assert allowed == calls
     return [statistics.median(taken[1:]) for taken in times.values()]
 
 
-def race_sync(limiter, peer, keys):
+def race_sync(limiter, peer, keys, now=time.perf_counter):
     def our_round():
         allowed = 0
         for key in keys:
@@ -66,7 +67,7 @@ def race_sync(limiter, peer, keys):
                 allowed += 1
         return allowed
 
-    return race(our_round, their_round, len(keys))
+    return race(our_round, their_round, len(keys), now)
 
 
 def race_async(runner, limiter, peer):
@@ -98,7 +99,7 @@ def show(what, algorithm, mine, theirs, unit):
 def in_memory():
     for algorithm, strategy in PAIRS.items():
         peer = getattr(limits.strategies, strategy)(limits.storage.MemoryStorage())
-        show("memory", algorithm, *race_sync(ours(algorithm), peer, KEYS * 3), "us")
+        show("memory", algorithm, *race_sync(ours(algorithm), peer, KEYS * 3, time.process_time), "us")
 
 
 def on_redis():

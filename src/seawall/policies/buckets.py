@@ -22,12 +22,16 @@ class Bucket:
 
     def decide(self, state: int | None, now: int, cost: int, ahead: int, slack: int, take: bool) -> Answer:
         scale, unit = self.ticks_per_microsecond, self.ticks_per_unit
-        now *= scale
+        # Each sum makes a new int, so the usual case does few. For most limits a tick is a microsecond.
+        if scale != 1:
+            now *= scale
+        if take and not ahead and not slack:
+            paid_at = (now if state is None or state < now else state) + cost * unit
+            if (owed := paid_at - now) <= self._room:
+                return paid_at, 0, (self._room - owed) // unit, owed if scale == 1 else -(-owed // scale), self._limit
         debt = 0 if state is None else state - now
         if debt < 0 and -debt > slack * scale:
             debt = 0
-        if take and not ahead and 0 < (owed := debt + cost * unit) <= self._room:  # the usual case, in few steps
-            return now + owed, 0, (self._room - owed) // unit, (owed - 1) // scale + 1, self._limit
         excess = debt + (ahead + (1 if self._leaky else cost)) * unit - self._room
         wait = -(-excess // scale) if excess > 0 else 0
         if take and not wait:
