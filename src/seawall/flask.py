@@ -1,9 +1,9 @@
 """Flask turns every uncaught error into its own 500, so a WSGI middleware never sees one. This hook does."""
 
-from seawall import wsgi
 from seawall.calls.errors import SeawallError
 from seawall.extras import needs_extra
 from seawall.http import problems
+from seawall.serving.environs import VISIT
 from seawall.serving.failures import failure_of
 
 with needs_extra("flask"):
@@ -40,7 +40,7 @@ def _replace_if_spent(response: Response) -> Response:
 
 def _answer(error: Exception, response: Response) -> Response:
     """Changes the response in place, which keeps the headers that other hooks have set, such as those of CORS."""
-    visit = request.environ.get(wsgi.VISIT)
+    visit = request.environ.get(VISIT)
     if (failure := failure_of(error) if visit is None else visit.failure(error)) is not None:
         answer = problems.failure_answer(failure)
         response.status_code, response.data = answer.status, answer.body

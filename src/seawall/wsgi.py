@@ -5,19 +5,19 @@ A thread cannot be interrupted, so the deadline is published and never enforced 
 
 import itertools
 import time
-import weakref
 from collections.abc import Callable, Iterable, Iterator
-from http import HTTPStatus
 from typing import Any, Unpack
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from seawall.http import problems
 from seawall.http.deadline_headers import DEADLINE_HEADERS, REQUEST_START, patience, time_waited
 from seawall.policies.shedding import Shed
+from seawall.serving import environs
 from seawall.serving.admission import Admission, Options, ServerStats
 from seawall.serving.clients import TrustedProxies
+from seawall.serving.environs import send_answer
 from seawall.serving.health import Health
-from seawall.serving.lifecycle import DrainFor, Lifecycle
+from seawall.serving.lifecycle import DrainFor, Lifecycle, watch_all_for_sigterm
 from seawall.serving.request import Request
 from seawall.serving.routes import EXEMPT, Route
 from seawall.serving.socket_wait import time_in_socket
@@ -26,16 +26,13 @@ from seawall.serving.visit import Visit
 
 __all__ = ["EXEMPT", "Middleware", "Request", "Route", "Shed", "post_worker_init"]
 
-# Where a framework's error hook finds the request's `Visit` in the environ.
-VISIT = "seawall.visit"
 
-
-def _environ_key(header: str) -> str:
+def _key_of(header: str) -> str:
     return "HTTP_" + header.upper().replace("-", "_")
 
 
-_DEADLINE_KEYS = {_environ_key(name): name for name in DEADLINE_HEADERS}
-_REQUEST_START_KEY = _environ_key(REQUEST_START)
+_DEADLINE_KEYS = {_key_of(name): name for name in DEADLINE_HEADERS}
+_REQUEST_START_KEY = _key_of(REQUEST_START)
 
 
 class Middleware:
@@ -52,29 +49,23 @@ class Middleware:
         **options: Unpack[Options],
     ) -> None:
         self.app = app
-        self.admission = Admission(**options)
-        self._proxies = TrustedProxies(trusted_proxies)
+        self._admission = Admission(**options)
+        self._entrance = Entrance(self._admission, TrustedProxies(trusted_proxies), environs.request_of)
         self._lifecycle = None if health is None else Lifecycle(health, drain_for, mark_started)
         if self._lifecycle is not None:
             self._lifecycle.watch_for_sigterm()
-            _lifecycles.add(self._lifecycle)
 
     def stats(self) -> ServerStats:
-        return self.admission.stats()
+        return self._admission.stats()
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        method, path = environ["REQUEST_METHOD"].upper(), _path(environ)
+        method, path = environ["REQUEST_METHOD"].upper(), environs.path_of(environ)
         if self._lifecycle is not None and self._lifecycle.is_probe(method, path):
-            return _answer(method, start_response, problems.probe_answer(self._lifecycle.health.probe(path)))
-        asked = None
-        for key, name in _DEADLINE_KEYS.items():
-            if key in environ:
-                asked = patience(name, environ[key], asked)
-        visit = self.admission.arrive(method, path, _view, environ, safe=method in problems.SAFE_METHODS, asked=asked)
-        visit.waited_before(time_in_socket(environ.get("gunicorn.socket")), by_proxy=self._wait_by_proxy(environ))
+            return send_answer(environ, start_response, problems.probe_answer(self._lifecycle.health.probe(path)))
+        visit = self._entrance.arrive(method, path, environ, environ)
         if (refusal := visit.admit()) is not None:
-            return _answer(method, start_response, problems.refusal_answer(refusal, visit))
-        environ[VISIT] = visit
+            return send_answer(environ, start_response, problems.refusal_answer(refusal, visit))
+        environ[environs.VISIT] = visit
         if environ.get("CONTENT_LENGTH") or "HTTP_TRANSFER_ENCODING" in environ:
             environ["wsgi.input"] = Upload(environ["wsgi.input"], visit)
         exchange = _Exchange(visit, start_response)
@@ -86,14 +77,28 @@ class Middleware:
             exchange.close()
             if failure is None:
                 raise
-            return _answer(method, start_response, problems.failure_answer(failure))
+            return send_answer(environ, start_response, problems.failure_answer(failure))
         finally:
             visit.detach()
 
-    def _wait_by_proxy(self, environ: WSGIEnvironment) -> float | None:
+
+class Entrance:
+    """Brings a request to an `Admission`, with how long it will wait and has waited. Django's adapter uses it too."""
+
+    def __init__(self, admission: Admission, proxies: TrustedProxies, view: Callable[[Any], Request]) -> None:
+        self._admission, self._proxies, self._view = admission, proxies, view
+
+    def arrive(self, method: str, path: str, environ: WSGIEnvironment, raw: object) -> Visit:
+        asked = by_proxy = None
+        for key, name in _DEADLINE_KEYS.items():
+            if key in environ:
+                asked = patience(name, environ[key], asked)
+        safe = method in problems.SAFE_METHODS
+        visit = self._admission.arrive(method, path, self._view, raw, safe=safe, asked=asked)
         if _REQUEST_START_KEY in environ and environ.get("REMOTE_ADDR") in self._proxies:
-            return time_waited(environ[_REQUEST_START_KEY], time.time())
-        return None
+            by_proxy = time_waited(environ[_REQUEST_START_KEY], time.time())
+        visit.waited_before(time_in_socket(environ.get("gunicorn.socket")), by_proxy=by_proxy)
+        return visit
 
 
 class _Exchange:
@@ -152,32 +157,6 @@ class _Exchange:
         return self._write
 
 
-_lifecycles: weakref.WeakSet[Lifecycle] = weakref.WeakSet()
-
-
 def post_worker_init(worker: object) -> None:
     """Import this into `gunicorn.conf.py` if you use `--preload`: each worker resets the signal handlers."""
-    for lifecycle in list(_lifecycles):
-        lifecycle.watch_for_sigterm()
-
-
-def _path(environ: WSGIEnvironment) -> str:
-    # Flask serves "//login" as "/login", which must not be a way round that route's limit.
-    path: str = "/" + (environ.get("PATH_INFO") or "").lstrip("/")
-    # WSGI hands over the path's bytes as if they were Latin-1.
-    return path if path.isascii() else path.encode("latin-1", "replace").decode(errors="replace")
-
-
-def _view(environ: WSGIEnvironment) -> Request:
-    headers = [
-        (key.removeprefix("HTTP_").replace("_", "-"), value)
-        for key, value in environ.items()
-        if key.startswith("HTTP_") or (key in ("CONTENT_TYPE", "CONTENT_LENGTH") and value)
-    ]
-    peer = environ.get("REMOTE_ADDR") or None
-    return Request(environ["REQUEST_METHOD"].upper(), _path(environ), headers, peer, environ)
-
-
-def _answer(method: str, start_response: StartResponse, answer: problems.Answer) -> list[bytes]:
-    start_response(f"{answer.status} {HTTPStatus(answer.status).phrase}", answer.headers)
-    return [] if method == "HEAD" else [answer.body]
+    watch_all_for_sigterm()

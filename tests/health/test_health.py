@@ -246,7 +246,7 @@ def test_paths():
     [
         (lambda health: Health(timeout=0), "timeout"),
         (lambda health: Health(path="health"), "path"),
-        (lambda health: health.check(broken), "needs a name"),
+        (lambda health: health.check(broken), "check's name must be printable text"),
         (lambda health: health.check("db", True), "uncalled"),
         (lambda health: [health.check("db", broken) for _ in range(2)], "already"),
         (lambda health: health.heartbeat("worker", max_age=float("nan")), "max_age"),

@@ -1,6 +1,7 @@
 import io
 import multiprocessing
 import os
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,7 @@ from werkzeug.test import Client, create_environ
 import seawall
 import seawall.flask
 from seawall.testing import virtual_time
-from seawall.wsgi import Middleware, Route, Shed
+from seawall.wsgi import Middleware, Route, Shed, post_worker_init
 
 PROXY = {"REMOTE_ADDR": "10.0.0.1"}
 
@@ -178,3 +179,26 @@ def test_a_forked_child_has_all_its_slots():
     child.join()
     unfinished.close()
     assert child.exitcode == 200
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("preloaded", [False, True])
+def test_sigterm_reaches_the_server_once_from_behind_two_middlewares(preloaded):
+    def worker():
+        heard, healths = [], [seawall.Health(), seawall.Health()]
+
+        def set_servers_handler():
+            signal.signal(signal.SIGTERM, lambda *_: heard.append([each.is_draining for each in healths]))
+
+        signal.signal(signal.SIGTERM, signal.SIG_DFL) if preloaded else set_servers_handler()
+        apps = [Middleware(hello, timeout=30, health=health) for health in healths]
+        if preloaded:
+            set_servers_handler()
+        post_worker_init(apps)
+        signal.raise_signal(signal.SIGTERM)
+        assert heard == [[True, True]]
+
+    child = multiprocessing.get_context("fork").Process(target=worker)
+    child.start()
+    child.join()
+    assert child.exitcode == 0

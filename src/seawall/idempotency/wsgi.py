@@ -4,7 +4,6 @@ import contextvars
 import io
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from http.client import responses
 from typing import Any, Unpack
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
@@ -13,7 +12,7 @@ from seawall.durable.idempotency.errands import Errand
 from seawall.durable.idempotency.keys import Keys, Options, declared_length
 from seawall.durable.idempotency.recorder import STORE_WAIT, Recorder
 from seawall.http.problems import Answer, Header
-from seawall.serving.request import Request
+from seawall.serving.environs import mount_of, path_of, request_of, send_answer
 
 _BLOCK = 64 * 1024
 
@@ -27,18 +26,15 @@ class WSGIMiddleware:
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         keys, method = self.keys, environ["REQUEST_METHOD"].upper()
-        # Flask serves "//charges" as "/charges", which must not be a way round that route's settings.
-        path = "/" + _text(environ.get("PATH_INFO")).lstrip("/")
-        if not keys.applies_to(method, path, has_key="HTTP_IDEMPOTENCY_KEY" in environ):
+        if not keys.applies_to(method, path_of(environ), has_key="HTTP_IDEMPOTENCY_KEY" in environ):
             return self.app(environ, start_response)
-        request = Request(method, path, _headers(environ), environ.get("REMOTE_ADDR") or None, environ)
+        request = request_of(environ)
         if isinstance(claim := keys.screen(request, keys.scope(request)), Answer):
-            return _whole(start_response, claim)
+            return send_answer(environ, start_response, claim)
         if isinstance(body := self._read(environ), Answer):
-            return _whole(start_response, body)
-        mount = _text(environ.get("SCRIPT_NAME")).rstrip("/")
-        if answer := keys.begin(claim, request, environ.get("QUERY_STRING", ""), body, mount):
-            return _whole(start_response, answer)
+            return send_answer(environ, start_response, body)
+        if answer := keys.begin(claim, request, environ.get("QUERY_STRING", ""), body, mount_of(environ)):
+            return send_answer(environ, start_response, answer)
         environ.update({"wsgi.input": io.BytesIO(body), "CONTENT_LENGTH": str(len(body))})
         environ.pop("HTTP_TRANSFER_ENCODING", None)
         return _Run(claim, Recorder(keys, claim), start_response).begin(self.app, environ)
@@ -89,7 +85,7 @@ class _Run:
         _stored(self._recorder.end())
         self.close()
         assert self._claim.refusal is not None
-        return _whole(self._start_response, self._claim.refusal)
+        return send_answer(environ, self._start_response, self._claim.refusal)
 
     def __iter__(self) -> Iterator[bytes]:
         while self._ready or not self._over:
@@ -148,21 +144,3 @@ class _Run:
 def _stored(errand: Errand[None] | None) -> None:
     if errand is not None:
         errand.block(STORE_WAIT)
-
-
-def _text(path: str | None) -> str:
-    return str(bytes(path or "", "latin-1", "replace"), errors="replace")
-
-
-def _headers(environ: WSGIEnvironment) -> Iterator[Header]:
-    for name, value in environ.items():
-        if name.removeprefix("HTTP_") in ("CONTENT_TYPE", "CONTENT_LENGTH"):
-            if value and not name.startswith("HTTP_"):  # some servers give these two under both names
-                yield name.replace("_", "-"), value
-        elif name.startswith("HTTP_"):
-            yield name[5:].replace("_", "-"), value
-
-
-def _whole(start_response: StartResponse, answer: Answer) -> list[bytes]:
-    start_response(f"{answer.status} {responses.get(answer.status, 'Unknown')}", answer.headers)
-    return [answer.body]

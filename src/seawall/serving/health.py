@@ -44,7 +44,7 @@ class Heartbeat:
     """Liveness fails while the last `beat()` is older than `max_age`. Making it is the first beat."""
 
     def __init__(self, max_age: float) -> None:
-        self.max_age = max_age
+        self._max_age = max_age
         self.beat()
 
     def beat(self) -> None:
@@ -54,11 +54,11 @@ class Heartbeat:
         """The work has ended on purpose, so its silence is no fault."""
         self._last = None
 
-    def describe(self) -> dict[str, Any]:
+    def _describe(self) -> dict[str, Any]:
         if (last := self._last) is None:
             return {"status": "stopped"}
         age = clock.now() - last
-        return {"status": "stale" if age > self.max_age else "ok", "age": round(age, 3), "max_age": self.max_age}
+        return {"status": "stale" if age > self._max_age else "ok", "age": round(age, 3), "max_age": self._max_age}
 
 
 class Health:
@@ -97,7 +97,7 @@ class Health:
 
         Only a `critical` check can fail readiness. No check can fail liveness.
         """
-        _check_name(name)
+        checks.label("a check's name", name)
         checks.flag("critical", critical)
         seconds = self._timeout if timeout is None else checks.seconds("timeout", timeout)
 
@@ -113,14 +113,14 @@ class Health:
 
     def heartbeat(self, name: str, *, max_age: checks.Duration) -> Heartbeat:
         """Watch a loop that must keep turning. A restarted worker may use its name again, and replaces the old beat."""
-        _check_name(name)
+        checks.label("a heartbeat's name", name)
         heartbeat = self._heartbeats[name] = Heartbeat(checks.seconds("max_age", max_age))
         return heartbeat
 
     def started(self) -> None:
         """Start-up is over: begin to serve, also after a `drain()`, but not after SIGTERM."""
         self._started, self._draining = True, False
-        if self.is_terminating:
+        if self.is_terminating:  # asked afterwards, since the signal can come between any two lines
             self._draining = True
 
     def drain(self) -> None:
@@ -179,7 +179,7 @@ class Health:
         passes: dict[str, bool] = {}
         degraded = False
         if probe in ("live", "all"):
-            beats = data["heartbeats"] = {name: beat.describe() for name, beat in self._heartbeats.copy().items()}
+            beats = data["heartbeats"] = {name: beat._describe() for name, beat in self._heartbeats.copy().items()}
             passes["live"] = all(beat["status"] != "stale" for beat in beats.values())
         if probe != "live":
             passes["startup"] = data["started"] = self._started
@@ -201,13 +201,8 @@ class Health:
         for check in self._checks:
             check.reset()
         for heartbeat in self._heartbeats.values():
-            if heartbeat.describe()["status"] != "stopped":
+            if heartbeat._describe()["status"] != "stopped":
                 heartbeat.beat()
-
-
-def _check_name(name: object) -> None:
-    if not isinstance(name, str) or not name.strip() or not name.isprintable():
-        raise ValueError(f"a check or heartbeat needs a name of printable text, not {name!r}")
 
 
 def _breakers() -> dict[str, dict[str, str]]:

@@ -9,6 +9,7 @@ import os
 import signal
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Literal
@@ -26,16 +27,17 @@ class Lifecycle:
         if not isinstance(health, Health):
             raise TypeError(f"health must be seawall.Health() or None, not {health!r}")
         self.health = health
-        self._drain_for: float | Literal["auto"] | None = (
-            None
-            if drain_for is None
-            else "auto"
-            if drain_for == "auto"
-            else checks.seconds("drain_for", drain_for, allow_zero=True)
-        )
+        self._drain_for: float | Literal["auto"] | None = None
+        if drain_for == "auto":
+            self._drain_for = "auto"
+        elif drain_for is not None:
+            self._drain_for = checks.seconds("drain_for", drain_for, allow_zero=True)
         self._mark_started = checks.flag("mark_started", mark_started)
         self._probed = self._signalled = False
         self._servers_handler: Callable[[int, FrameType | None], object] | None = None
+        # The process in which it has stepped in front of that handler.
+        self._watching_in: int | None = None
+        _all.add(self)
 
     def started(self) -> None:
         if self._mark_started:
@@ -49,9 +51,13 @@ class Lifecycle:
             # A server that tells of no start-up has finished it by the time that it serves.
             if not self.health.is_draining:
                 self.started()
-            if self._servers_handler is None:
-                self.watch_for_sigterm()
+            self.watch_unless_watching()
         return True
+
+    def watch_unless_watching(self) -> None:
+        """A handler that was set after ours may call ours. In front of that one too, ours would call itself forever."""
+        if self._watching_in != os.getpid():
+            self.watch_for_sigterm()
 
     def watch_for_sigterm(self) -> None:
         """Step in front of the server's own handler. Only the main thread can, and only once the server has one."""
@@ -59,7 +65,7 @@ class Lifecycle:
             return
         handler = signal.getsignal(signal.SIGTERM)
         if callable(handler) and handler != self._on_sigterm:
-            self._servers_handler = handler
+            self._servers_handler, self._watching_in = handler, os.getpid()
             self._signalled = self.health.is_terminating = False
             signal.signal(signal.SIGTERM, self._on_sigterm)
             if hasattr(signal, "siginterrupt"):
@@ -81,3 +87,12 @@ class Lifecycle:
 def _signal_again(delay: float) -> None:
     time.sleep(delay)
     os.kill(os.getpid(), signal.SIGTERM)
+
+
+_all: weakref.WeakSet[Lifecycle] = weakref.WeakSet()
+
+
+def watch_all_for_sigterm() -> None:
+    """For a server that sets its handlers only after it has loaded the application."""
+    for lifecycle in list(_all):
+        lifecycle.watch_unless_watching()
