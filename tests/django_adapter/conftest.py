@@ -6,7 +6,10 @@ from django.core.management import call_command
 from django.db import connection, connections
 
 from tests.django_adapter import site
+from tests.serving.conftest import heard
 from tests.support.databases import KINDS, fresh_database
+
+__all__ = ["heard"]
 
 
 @pytest.fixture(scope="module", params=KINDS)

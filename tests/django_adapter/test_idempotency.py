@@ -1,5 +1,6 @@
 import asyncio
 import concurrent.futures
+import io
 import threading
 
 import pytest
@@ -9,6 +10,7 @@ from django.core.files.uploadedfile import SimpleUploadedFile
 from django.db import connection, transaction
 from django.http import Http404, HttpResponse, JsonResponse, StreamingHttpResponse
 from django.test import Client, RequestFactory
+from django.test.client import BOUNDARY, encode_multipart
 from django.utils.decorators import method_decorator
 from django.views import View
 
@@ -143,6 +145,20 @@ def test_a_form_that_was_parsed_already_is_compared_by_its_fields_and_files(data
         first, again, changed = upload(b"1"), upload(b"1"), upload(b"2")
     assert again.json() == first.json() and changed.status_code == 422
     assert again.cookies["session"].value == "secret"
+
+
+@on_sqlite
+@pytest.mark.parametrize("parsed_already", [False, True])
+def test_a_form_that_broke_off_does_not_run_or_use_up_its_key(database, parsed_already):
+    guarded = idempotent(scope=user)(lambda request: JsonResponse(request.POST))
+    whole = encode_multipart(BOUNDARY, {"cents": "1990"})
+
+    def send(arrived):
+        return post(data={"cents": "1990"}, **{"wsgi.input": io.BytesIO(arrived)}).json()
+
+    with serving(lambda request: [parsed_already and request.POST, guarded(request)][1]):
+        assert send(whole[: whole.index(b"90")]).get("reason") == "request_incomplete"
+        assert send(whole) == {"cents": "1990"}
 
 
 @pytest.mark.parametrize("atomic", [False, True])

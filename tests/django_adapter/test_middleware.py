@@ -4,17 +4,21 @@ import logging
 import threading
 import time
 
+import httpx
 import pytest
 from asgiref.sync import async_to_sync
 from django.core import checks
+from django.core.cache import cache
 from django.core.exceptions import ImproperlyConfigured
+from django.core.handlers.asgi import ASGIHandler
 from django.http import HttpResponse, JsonResponse, StreamingHttpResponse
 from django.test import AsyncClient, Client, override_settings
+from django.views.decorators.cache import cache_page
 
 import seawall
 import seawall.django
 from seawall.django import EXEMPT, Middleware, Route, Shed
-from tests.django_adapter.site import serving
+from tests.django_adapter.site import second_database, serving
 from tests.support.processes import wait_until
 
 
@@ -101,6 +105,19 @@ def test_a_degraded_response_is_marked_and_keeps_its_cookies(ask):
     assert "ETag" not in response and response.cookies["basket"].value == "7"
 
 
+@pytest.mark.parametrize("whole_site", [False, True])
+def test_djangos_cache_keeps_no_degraded_page(ask, whole_site):
+    pages = iter([lambda: refused(fallback=seawall.Fallback(default="stand-in")), lambda: "fresh"])
+
+    def view(request):
+        return HttpResponse(next(pages)())
+
+    cache.clear()
+    caching = [f"django.middleware.cache.{name}CacheMiddleware" for name in ("Update", "FetchFrom")]
+    with serving(view, caching) if whole_site else serving(cache_page(60)(view)):
+        assert [ask().text for _ in range(3)] == ["stand-in", "fresh", "fresh"]
+
+
 def api_key(request):
     return request.headers.get("X-API-Key")
 
@@ -121,6 +138,28 @@ def test_a_stream_holds_its_slot_and_shedding_mails_nobody(caplog):
         assert list(stream.streaming_content) == [b"a"]
         assert client.get("/").status_code == 200
     assert not [record for record in caplog.records if record.name == "django.request"]
+
+
+@pytest.mark.filterwarnings("ignore:StreamingHttpResponse must consume")
+@pytest.mark.parametrize("is_async", [True, False])
+@pytest.mark.parametrize("divisor", [1, 0], ids=["whole", "broken"])
+async def test_a_stream_gives_its_slot_back_once_under_asgi(heard, is_async, divisor):
+    def chunks():
+        yield b"%d" % (1 // divisor)
+
+    async def async_chunks():
+        for chunk in chunks():
+            yield chunk
+
+    def view(request):
+        return StreamingHttpResponse(async_chunks() if is_async else chunks()) if request.GET else HttpResponse()
+
+    with serving(view, SHED=Shed(limit=1, queue=0)):
+        transport = httpx.ASGITransport(ASGIHandler(), raise_app_exceptions=False)
+        async with httpx.AsyncClient(transport=transport, base_url="http://testserver") as client:
+            assert (await client.get("/?stream")).content == b"1" * divisor
+            assert (await client.get("/")).status_code == 200
+    assert [type(event).__name__ for event in heard].count("RequestEnded") == 2
 
 
 async def test_only_a_safe_method_is_cancelled_at_the_deadline():
@@ -156,6 +195,12 @@ def test_probes_come_before_the_host_check_and_any_limit(ask):
         assert "database" in ask("/health/ready").json()["checks"]
         seawall.django.health.drain()
         assert ask("/health/ready").status_code == 503
+
+
+def test_databases_that_share_a_dependency_are_each_reported(tmp_path):
+    shared = dict.fromkeys(["default", "second"], seawall.Dependency("db", timeout=5))
+    with second_database(tmp_path), serving(time_left, HEALTH=True, DATABASES=shared):
+        assert list(Client().get("/health").json()["checks"]) == ["database", "database-second"]
 
 
 def test_without_health_the_paths_are_the_projects(ask):

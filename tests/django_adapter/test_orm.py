@@ -2,6 +2,7 @@ import contextlib
 import os
 import signal
 import socket
+import threading
 import time
 
 import pytest
@@ -13,10 +14,15 @@ from django.http import JsonResponse
 from django.test import AsyncClient, Client, override_settings
 
 import seawall
+import seawall.django
 from seawall.django import orm
+from seawall.django.transactions import AtomicTransaction
+from seawall.durable.link import Link
 from tests.django_adapter import site
 from tests.django_adapter.shop.models import Order
-from tests.support.databases import fresh_database
+from tests.support.databases import fresh_database, shared_server
+
+on_mariadb = pytest.mark.parametrize("url", ["mariadb"], indirect=True)
 
 ENDLESS = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT i FROM n"
 SLOW = {"sqlite": f"{ENDLESS} WHERE i < 0", "postgresql": "SELECT pg_sleep(30)", "mysql": "SELECT SLEEP(30)"}
@@ -176,6 +182,41 @@ def test_a_frozen_server_costs_one_connection(tmp_path, step):
         finally:
             os.kill(backend, signal.SIGCONT)
         assert run("SELECT pg_backend_pid()") != [(backend,)]
+
+
+@contextlib.contextmanager
+def frozen(server):
+    """It thaws by itself too, since nothing else would end a wait inside a driver that is written in C."""
+    thaw = threading.Timer(10, server.signal, [signal.SIGCONT])
+    server.signal(signal.SIGSTOP)
+    thaw.start()
+    try:
+        yield
+    finally:
+        thaw.cancel()
+        server.signal(signal.SIGCONT)
+
+
+@on_mariadb
+def test_a_frozen_mariadb_is_left_at_the_deadline(database):
+    before = run("SELECT CONNECTION_ID()")
+    with frozen(shared_server("mariadb")), timing_out():
+        run("SELECT 1")
+    assert run("SELECT CONNECTION_ID()") != before
+
+
+@on_mariadb
+@pytest.mark.parametrize("whose", ["a handler's", "the store's own"])
+def test_a_worker_can_cut_a_connection_in_the_middle_of_a_statement(database, whose):
+    with contextlib.ExitStack() as stack:
+        if whose == "a handler's":
+            link = stack.enter_context(contextlib.closing(AtomicTransaction(seawall.django.store, 30)))
+            execute = link.open().cursor().execute
+        else:
+            execute = stack.enter_context(seawall.django.store.database.open("read", link := Link())).exec_driver_sql
+        threading.Timer(0.2, link.cut).start()
+        with pytest.raises((db.OperationalError, sa.exc.OperationalError, TimeoutError)):
+            execute("SELECT SLEEP(5)")
 
 
 def test_the_wait_for_djangos_pool_is_bounded(tmp_path):

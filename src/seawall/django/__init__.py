@@ -40,5 +40,5 @@ def __getattr__(name: str) -> object:
     if name == "store":
         return get_store()
     if name == "health":
-        return get_health(required=True)
+        return get_health()
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

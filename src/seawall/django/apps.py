@@ -33,7 +33,7 @@ class SeawallConfig(AppConfig):
 
 def _read_again(setting: str, **signal: Any) -> None:
     if setting == "SEAWALL":
-        for cached in (conf.given, orm.dependencies, probes.configured):
+        for cached in (conf.given, orm.dependencies, probes.configured_health):
             cached.cache_clear()
 
 

@@ -6,7 +6,7 @@ import sqlalchemy as sa
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections
 
-from seawall.django.drivers import package_of
+from seawall.django.drivers import cuttable, package_of
 from seawall.durable.sql import family_of
 
 # What Django gives its driver in order to convert values in its own way.
@@ -39,7 +39,7 @@ def connect_as_django_does(engine: sa.Engine, alias: str) -> None:
         if role := django.settings_dict["OPTIONS"].get("assume_role"):
             driver.execute("SELECT set_config('role', %s, false)", [role])
             driver.commit()
-        return driver
+        return cuttable(driver)
 
 
 def queue_for_the_write_lock(alias: str) -> None:

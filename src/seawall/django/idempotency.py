@@ -5,8 +5,6 @@ A decorator, and no middleware, so that authentication, CSRF and permissions are
 
 import asyncio
 import functools
-import hashlib
-import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, TypeVar
@@ -15,19 +13,20 @@ from asgiref.sync import iscoroutinefunction, sync_to_async
 from django.core import exceptions
 from django.core.handlers.exception import response_for_exception
 from django.db import connections, transaction
-from django.http import Http404, HttpRequest, RawPostDataException, UnreadablePostError
+from django.http import Http404, HttpRequest
 from django.http.multipartparser import MultiPartParserError
 
 from seawall.django import conf
+from seawall.django.contents import content_of
 from seawall.django.coroutines import run_here
-from seawall.django.middleware import response_of, view_of
 from seawall.django.stores import get_store
 from seawall.django.transactions import beginning_as
+from seawall.django.translation import api_view_of, request_of, response_of
 from seawall.django.view_keys import ViewKeys, is_in_a_test_case_alone
 from seawall.durable.idempotency.borrowed import Cursor
 from seawall.durable.idempotency.claim import Claim, current
 from seawall.durable.idempotency.endings import Ending
-from seawall.durable.idempotency.keys import Keys, declared_length
+from seawall.durable.idempotency.keys import Keys
 from seawall.durable.idempotency.recorder import STORE_WAIT
 from seawall.durable.idempotency.undoing import Undo
 from seawall.http.names import IDEMPOTENCY_KEY
@@ -131,10 +130,10 @@ class _Guard:
                 "outside @atomic. Under ATOMIC_REQUESTS, a class needs it on "
                 "`dispatch`, or else transaction.non_atomic_requests there"
             )
-        keys, seen = self._keys, view_of(request)
+        keys, seen = self._keys, request_of(request)
         if isinstance(claim := keys.screen(seen, self._scope(request)), Answer):
             return claim
-        if (body := _body(request)) is None:
+        if (body := content_of(request)) is None:
             return keys.refuse("request_incomplete")
         if len(body) > keys.max_request_bytes:
             return keys.refuse("request_too_large")
@@ -173,13 +172,8 @@ def _transactions(aliases: Sequence[str], *, writing: bool) -> Iterator[None]:
         yield
 
 
-def _api_view(request: HttpRequest) -> Any:
-    """The view, if this is a request of Django REST framework."""
-    return getattr(request, "parser_context", {}).get("view")
-
-
 def _response_to(request: HttpRequest, error: Exception) -> Any:
-    if (api_view := _api_view(request)) is not None:
+    if (api_view := api_view_of(request)) is not None:
         return api_view.handle_exception(error)
     if not isinstance(error, _CLIENT_ERRORS):
         raise error
@@ -187,7 +181,7 @@ def _response_to(request: HttpRequest, error: Exception) -> Any:
 
 
 def _rendered(request: HttpRequest, response: Any) -> Any:
-    if (api_view := _api_view(request)) is not None:
+    if (api_view := api_view_of(request)) is not None:
         response = api_view.finalize_response(request, response)
     return response.render() if callable(getattr(response, "render", None)) else response
 
@@ -195,31 +189,3 @@ def _rendered(request: HttpRequest, response: Any) -> Any:
 def _end(claim: Claim, ending: Ending) -> None:
     if (storing := claim.end(ending)) is not None:
         storing.block(STORE_WAIT)
-
-
-def _body(request: HttpRequest) -> bytes | None:
-    """None if it broke off."""
-    try:
-        if request.method == "POST" and (request.content_type or "").startswith("multipart/form-data"):
-            # The CSRF check may have parsed it, which leaves no bytes to read.
-            files = [(field, [(each.name, _digest(each)) for each in given]) for field, given in request.FILES.lists()]
-            return json.dumps([list(request.POST.lists()), files]).encode()
-        body = request.body
-    except RawPostDataException:
-        if (api_view := _api_view(request)) is None:
-            raise
-        # Its session authentication has parsed it, to look for a CSRF token.
-        data = api_view.request.data
-        fields = list(data.lists()) if hasattr(data, "lists") else data
-        return json.dumps(fields, default=lambda each: _digest(each) if hasattr(each, "chunks") else str(each)).encode()
-    except UnreadablePostError:
-        return None
-    return body if len(body) >= (declared_length(request.META.get("CONTENT_LENGTH")) or 0) else None
-
-
-def _digest(upload: Any) -> str:
-    digest = hashlib.sha256()
-    for chunk in upload.chunks():
-        digest.update(chunk)
-    upload.seek(0)
-    return digest.hexdigest()

@@ -1,34 +1,30 @@
 """The inbound side, for WSGI and ASGI alike. It only translates; `serving` decides."""
 
+import functools
 import sys
-import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction
 from django.core.exceptions import ImproperlyConfigured
+from django.core.handlers.asgi import ASGIRequest
 from django.core.signals import got_request_exception
 from django.http import HttpRequest, HttpResponse
-from django.http.request import HttpHeaders
 from django.http.response import HttpResponseBase
 
-from seawall import wsgi
 from seawall.calls import clock, deadlines
 from seawall.django import conf
-from seawall.django.probes import get_health
+from seawall.django.probes import configured_health
+from seawall.django.translation import request_of, response_of
 from seawall.http import problems
-from seawall.http.deadline_headers import DEADLINE_HEADERS, REQUEST_START, patience, time_waited
 from seawall.serving.admission import Admission, ServerStats
 from seawall.serving.clients import TrustedProxies
 from seawall.serving.failures import failure_of
 from seawall.serving.lifecycle import Lifecycle
-from seawall.serving.request import Request
-from seawall.serving.socket_wait import time_in_socket
 from seawall.serving.uploads import Upload
 from seawall.serving.visit import Visit
+from seawall.wsgi import Entrance
 
-_DEADLINE_KEYS = {HttpHeaders.to_wsgi_name(name): name for name in DEADLINE_HEADERS}
-_REQUEST_START_KEY = HttpHeaders.to_wsgi_name(REQUEST_START)
 # Where a request keeps the error that Django made a response of.
 _UNCAUGHT = "_seawall_uncaught"
 
@@ -49,21 +45,20 @@ class Middleware:
 
     def __init__(self, get_response: Callable[[HttpRequest], Any]) -> None:
         self.get_response = get_response
-        self.admission = configured_admission()
+        self._admission = configured_admission()
         self._lifecycle: Lifecycle | None = None
         with conf.blamed():
-            self._proxies = TrustedProxies(conf.get("TRUSTED_PROXIES", ()))
-            if (health := get_health()) is not None:
+            self._entrance = Entrance(self._admission, TrustedProxies(conf.get("TRUSTED_PROXIES", ())), request_of)
+            if (health := configured_health()) is not None:
                 self._lifecycle = Lifecycle(health, conf.get("DRAIN_FOR", "auto"), conf.get("MARK_STARTED", True))
                 self._lifecycle.watch_for_sigterm()
-                wsgi._lifecycles.add(self._lifecycle)  # for `post_worker_init`
         self._is_async = iscoroutinefunction(get_response)
         if self._is_async:
             markcoroutinefunction(self)
         got_request_exception.connect(_note_uncaught)
 
     def stats(self) -> ServerStats:
-        return self.admission.stats()
+        return self._admission.stats()
 
     def __call__(self, request: HttpRequest) -> Any:
         if self._is_async:
@@ -115,36 +110,27 @@ class Middleware:
 
     def process_exception(self, request: HttpRequest, exception: Exception) -> HttpResponse | None:
         """Under ASGI this runs in a thread, so the visit hears of it afterwards."""
-        if self.admission.observe_only or (failure := failure_of(exception)) is None:
+        if self._admission.observe_only or (failure := failure_of(exception)) is None:
             return None
         vars(request)[_UNCAUGHT] = exception
         return _response(problems.failure_answer(failure))
 
     def _arrive(self, request: HttpRequest) -> Visit:
-        meta, method, asked, by_proxy = request.META, request.method or "", None, None
-        for key, name in _DEADLINE_KEYS.items():
-            if key in meta:
-                asked = patience(name, meta[key], asked)
-        safe = method in problems.SAFE_METHODS
-        visit = self.admission.arrive(method, request.path_info, view_of, request, safe=safe, asked=asked)
-        if _REQUEST_START_KEY in meta and meta.get("REMOTE_ADDR") in self._proxies:
-            by_proxy = time_waited(meta[_REQUEST_START_KEY], time.time())
-        visit.waited_before(time_in_socket(meta.get("gunicorn.socket")), by_proxy=by_proxy)
+        visit = self._entrance.arrive(request.method or "", request.path_info, request.META, request)
+        if request.method in ("GET", "HEAD"):
+            visit.trail.degraded = _KeepsPageOutOfCache(request)
         return visit
 
 
-def view_of(request: HttpRequest) -> Request:
-    peer = request.META.get("REMOTE_ADDR") or None
-    return Request(request.method or "", request.path_info, request.headers, peer, request)
+class _KeepsPageOutOfCache(set[str]):
+    """The dependencies that fell back. Django's cache is further in, and would store the page before it is marked."""
 
+    def __init__(self, request: HttpRequest) -> None:
+        self._request = request
 
-def response_of(answer: problems.Answer) -> HttpResponse:
-    headers = {name: value for name, value in answer.headers if name != "set-cookie"}
-    response = HttpResponse(answer.body, status=answer.status, headers=headers)
-    for name, value in answer.headers:
-        if name == "set-cookie":
-            response.cookies.load(value)
-    return response
+    def add(self, dependency: str) -> None:
+        super().add(dependency)
+        vars(self._request)["_cache_update_cache"] = False
 
 
 def _response(answer: problems.Answer) -> HttpResponse:
@@ -175,10 +161,35 @@ def _sent_off(response: HttpResponseBase, request: HttpRequest, visit: Visit) ->
         headers = problems.marked(response.status_code, response.items(), visit)
         response.headers = type(response.headers)(dict(headers))
     if response.streaming and visit.holds_slot:
-        vars(response)["_resource_closers"].append(visit.leave)
+        _after_stream(response, request, functools.cache(visit.leave))
     else:
         visit.leave()
     return response
+
+
+def _after_stream(response: Any, request: HttpRequest, leave_once: Callable[[], None]) -> None:
+    response._resource_closers.append(leave_once)
+    if not isinstance(request, ASGIRequest):
+        return
+    # Under ASGI, Django does not close a response whose stream has raised.
+    content = response.streaming_content
+
+    def chunks() -> Iterator[bytes]:
+        try:
+            yield from content
+        except Exception:
+            leave_once()
+            raise
+
+    async def async_chunks() -> AsyncIterator[bytes]:
+        try:
+            async for chunk in content:
+                yield chunk
+        except Exception:
+            leave_once()
+            raise
+
+    response.streaming_content = async_chunks() if response.is_async else chunks()
 
 
 def _instead_of(error: BaseException, visit: Visit) -> HttpResponse | None:

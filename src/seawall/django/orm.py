@@ -46,11 +46,14 @@ def dependencies() -> dict[str, Dependency]:
     return {alias: dependency for alias, dependency in found.items() if dependency is not None}
 
 
+def name_of(alias: str) -> str:
+    return "database" if alias == db.DEFAULT_DB_ALIAS else f"database-{alias}"
+
+
 @functools.cache
 def _default_dependency(alias: str, observe_only: bool) -> Dependency:
-    name = "database" if alias == db.DEFAULT_DB_ALIAS else f"database-{alias}"
     # A thread has one connection, so the server's threads are the bulkhead.
-    return Dependency(name, timeout=_DEFAULT_TIMEOUT, bulkhead=None, observe_only=observe_only)
+    return Dependency(name_of(alias), timeout=_DEFAULT_TIMEOUT, bulkhead=None, observe_only=observe_only)
 
 
 def protect_all(**signal: Any) -> None:

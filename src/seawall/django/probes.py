@@ -9,23 +9,23 @@ from seawall.django import conf, orm
 from seawall.serving.health import Health
 
 
-def get_health(*, required: bool = False) -> Health | None:
-    if (health := configured()) is None and required:
+def get_health() -> Health:
+    if (health := configured_health()) is None:
         raise ImproperlyConfigured("seawall.django.health needs SEAWALL['HEALTH'] = True")
     return health
 
 
 @cache
-def configured() -> Health | None:
+def configured_health() -> Health | None:
     given = conf.get("HEALTH") or None
     if given is None or isinstance(given, Health):
         return given
     if given is not True:
         raise ImproperlyConfigured(f"SEAWALL['HEALTH'] must be True, a seawall.Health or the path to one: {given!r}")
     health = Health()
-    for alias, dependency in orm.dependencies().items():
+    for alias in orm.dependencies():
         if connections[alias].vendor != "unknown":  # a project with no database has a dummy
-            health.check(dependency.name, partial(_ask_database, alias))
+            health.check(orm.name_of(alias), partial(_ask_database, alias))
     return health
 
 

@@ -10,7 +10,8 @@ from django import db
 from django.db import transaction
 
 from seawall.django import orm
-from seawall.durable.link import Link, postgresql_limits
+from seawall.django.drivers import cuttable
+from seawall.durable.link import LIFT_MYSQL_LIMITS, Link, mysql_limits, postgresql_limits
 from seawall.durable.sagas.definition import is_async
 from seawall.durable.sql import Write
 
@@ -40,7 +41,7 @@ class AtomicTransaction:
         if self._owns_thread:
             close_old_connections()
         connection.ensure_connection()
-        self._link.hold(connection.connection)
+        self._link.hold(cuttable(connection.connection))
         self._begin()
         connection.execute_wrappers.append(self._before_statement)
         self.beginning = False
@@ -68,7 +69,7 @@ class AtomicTransaction:
                 self._link.hold(None)  # first, so that a cut either shows below or does nothing
             self._link.check()
             if self._has_limits:
-                self._ask("SET wait_timeout = @seawall_idle, innodb_lock_wait_timeout = @seawall_busy")
+                self._ask(LIFT_MYSQL_LIMITS)
         except (db.Error, TimeoutError):
             with suppress(db.Error):
                 connection.close()
@@ -90,10 +91,7 @@ class AtomicTransaction:
             self._ask(postgresql_limits(idle=limit, busy=limit))
         elif self._outermost and connection.vendor == "mysql":
             self._has_limits = True
-            self._ask(
-                "SET @seawall_idle = @@wait_timeout, @seawall_busy = @@innodb_lock_wait_timeout, "
-                f"wait_timeout = {limit}, innodb_lock_wait_timeout = {limit}"
-            )
+            self._ask(mysql_limits(idle=limit, busy=limit))
 
     def _before_statement(self, execute: Callable[..., Any], *statement: Any) -> Any:
         self._link.check()
