@@ -65,7 +65,7 @@ class Site:
         else:
             app, guard, keyed = flask_app(handle), seawall.wsgi.Middleware, idempotency.WSGIMiddleware
         app = keyed(guard(app, **inside) if inside else app, store=store, **{"scope": by_user, **options})
-        self.keys = app.keys
+        self.keys = app._keys
         self.app = guard(app, **outside) if outside else app
         if protocol == "asgi":
             self.client = TestClient(self.app, raise_server_exceptions=False, follow_redirects=False)

@@ -126,6 +126,9 @@ async def test_an_async_session_completes_and_undoes(store):
     async with client_of(app) as client:
         assert [is_replay(await client.post("/charges")) for _ in range(2)] == [False, True]
         assert (await client.post("/charges", headers={"idempotency-key": "other"})).status_code == 410
+        async with AsyncSession(store.async_engine) as tx, tx.begin():
+            assert (await idempotency.aundo(store, tx, 7, "k")).effect == "applied"
+        assert (await client.post("/charges")).status_code == 410
     assert effects_in(store) == ["charge"]
     await store.aclose()
 

@@ -196,4 +196,4 @@ def test_the_stored_digests_never_change():
 )
 def test_a_bad_setting_is_named(bad):
     with pytest.raises((TypeError, ValueError), match=next(iter(bad))):
-        idempotency.Keys(Store(), **{"scope": by_user, **bad})
+        idempotency.WSGIMiddleware(print, store=Store(), **{"scope": by_user, **bad})

@@ -9,6 +9,8 @@ from seawall import idempotency
 from seawall.durable.idempotency import table
 from seawall.durable.idempotency.endings import Ending
 from seawall.durable.idempotency.errands import Errand
+from seawall.durable.idempotency.keys import Keys
+from seawall.durable.idempotency.lease import Lease
 from seawall.serving.request import Request
 from tests.durable.support import on_sqlite
 from tests.idempotency.sites import Gate, by_user, column, set_every_key
@@ -25,7 +27,7 @@ def new_keys():
     made = []
 
     def make(store):
-        made.append(keys := idempotency.Keys(store, scope=by_user))
+        made.append(keys := Keys(store, scope=by_user))
         keys.keeper._purge_at = float("inf")
         return keys
 
@@ -53,7 +55,7 @@ def end(claim, status, body=b"made"):
 
 def undo(keys, store):
     with store.engine.begin() as tx:
-        return keys.undo(tx, "ada", "k")
+        return idempotency.undo(store, tx, "ada", "k")
 
 
 def after_the_next_read(monkeypatch, step):
@@ -72,8 +74,8 @@ def test_a_request_that_was_taken_over_cannot_commit_while_the_next_still_runs(k
     second = begin(keys)
     with store.engine.begin() as tx:
         with pytest.raises(idempotency.KeyLost):
-            frozen.complete(tx)
-        second.complete(tx)
+            idempotency.Claim(frozen).complete(tx)
+        idempotency.Claim(second).complete(tx)
 
 
 def test_a_request_that_was_taken_over_does_not_renew_the_lease_of_the_next(keys, store):
@@ -87,7 +89,7 @@ def test_a_request_that_was_taken_over_does_not_renew_the_lease_of_the_next(keys
 def test_of_two_that_find_a_key_new_only_one_runs(keys, monkeypatch):
     winners = []
     after_the_next_read(monkeypatch, lambda: winners.append(begin(keys)))
-    assert begin(keys) == 409 and isinstance(winners[0], idempotency.Claim)
+    assert begin(keys) == 409 and isinstance(winners[0], Lease)
 
 
 def test_a_lease_that_is_renewed_at_the_last_moment_is_not_taken_over(keys, store, monkeypatch):
@@ -103,7 +105,7 @@ def test_a_commit_at_the_last_moment_is_not_taken_over(keys, store, monkeypatch)
 
     def commit():
         with store.engine.begin() as tx:
-            slow.complete(tx, status=201)
+            idempotency.Claim(slow).complete(tx, status=201)
         set_every_key(store, leased_until=0)
 
     after_the_next_read(monkeypatch, commit)
@@ -129,7 +131,7 @@ def test_an_expired_key_keeps_nothing_of_its_earlier_life(keys, store):
 def test_a_key_is_kept_for_thirty_days(keys, store, how):
     how(keys, store)
     [expires_at], [written_at] = column(store, "expires_at"), column(store, "leased_until")
-    assert (expires_at - written_at, keys.purge()) == (30 * 86_400_000, 0)
+    assert (expires_at - written_at, table.purge(store.database)) == (30 * 86_400_000, 0)
 
 
 def test_a_key_that_is_claimed_anew_during_a_purge_stays(keys, store):
@@ -142,13 +144,13 @@ def test_a_key_that_is_claimed_anew_during_a_purge_stays(keys, store):
         if statement.startswith("DELETE"):
             claims.append(begin(keys))
 
-    assert (keys.purge(), column(store, "holder")) == (0, [claims[0].token])
+    assert (table.purge(store.database), column(store, "holder")) == (0, [claims[0].token])
 
 
 def test_a_response_that_breaks_off_leaves_the_committed_one(keys, store):
     claim = begin(keys)
     with store.engine.begin() as tx:
-        claim.complete(tx, status=201)
+        idempotency.Claim(claim).complete(tx, status=201)
     end(claim, 200, None)
     assert begin(keys) == 201
 
@@ -172,7 +174,7 @@ def test_what_an_undo_has_to_reckon_with(keys, store, earlier, status, effect):
         claim = begin(keys)
     elif earlier:
         with store.engine.connect() as tx:
-            claim.complete(tx)
+            idempotency.Claim(claim).complete(tx)
             tx.commit() if earlier == "committed" else tx.rollback()
     end(claim, status)
     assert undo(keys, store).effect == effect

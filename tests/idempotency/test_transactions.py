@@ -10,8 +10,8 @@ from sqlalchemy.orm import Session
 
 from seawall import idempotency
 from seawall.durable.idempotency import table
-from seawall.durable.idempotency.claim import Claim
 from seawall.durable.idempotency.events import KeyOverrun, KeyTrouble
+from seawall.durable.idempotency.lease import Lease
 from seawall.durable.sql import BATCH
 from tests.durable.support import effect, effects, effects_in, of_type, on_servers, on_sqlite
 from tests.idempotency.sites import Gate, charge, column, is_replay, on_asgi, on_wsgi, refusal, set_every_key
@@ -110,7 +110,7 @@ def test_a_response_that_could_not_be_stored_is_stored_later(new_site, new_store
 
     site = new_site(store=new_store(lease=2))
     with monkeypatch.context() as outage:
-        outage.setattr(Claim, "_write_over", down)
+        outage.setattr(Lease, "_write_over", down)
         assert [site.post().status_code for _ in range(2)] == [201, 409]
     assert is_replay(answer_after_409(site))
     assert of_type(emitted, KeyTrouble)
@@ -260,7 +260,7 @@ def test_expired_keys_are_new_again_and_purged_but_a_running_one_is_not(new_site
         old = {"state": "done", "effect": "none", "holder": "", "leased_until": 0, "expires_at": 0}
         tx.execute(sa.insert(table.keys), [{"digest": str(number), **old} for number in range(BATCH + 1)])
     set_every_key(store, expires_at=0)
-    assert site.keys.purge() == BATCH + 2
+    assert table.purge(store.database) == BATCH + 2
     gate.open()
     slow.result()
     assert is_replay(site.post("slow", path="/slow"))

@@ -24,9 +24,10 @@ from seawall.django.transactions import beginning_as
 from seawall.django.translation import api_view_of, request_of, response_of
 from seawall.django.view_keys import ViewKeys, is_in_a_test_case_alone
 from seawall.durable.idempotency.borrowed import Cursor
-from seawall.durable.idempotency.claim import Claim, current
-from seawall.durable.idempotency.endings import Ending
+from seawall.durable.idempotency.claim import current
+from seawall.durable.idempotency.endings import Ending, effect
 from seawall.durable.idempotency.keys import Keys
+from seawall.durable.idempotency.lease import Lease
 from seawall.durable.idempotency.recorder import STORE_WAIT
 from seawall.durable.idempotency.undoing import Undo
 from seawall.http.names import IDEMPOTENCY_KEY
@@ -49,7 +50,7 @@ def idempotent(
     """Run the view once for each `Idempotency-Key` of each `scope(request)`, and give repeats its first response.
 
     With `atomic`, the view runs in `transaction.atomic()`, and the key commits with its writes. The other options are
-    those of `seawall.idempotency.Keys`.
+    those of the middlewares of `seawall.idempotency`.
     """
     if not isinstance(atomic, bool) or not isinstance(options.get("required", True), bool):
         raise TypeError("on a view, atomic and required are True or False")
@@ -103,27 +104,27 @@ class _Guard:
         if not self.applies_to(request):
             with _transactions(aliases, writing=False):
                 return view()
-        if isinstance(claim := self._claim(request), Answer):
-            return response_of(claim)
-        with claim:
+        if isinstance(lease := self._begin(request), Answer):
+            return response_of(lease)
+        with lease:
             try:
                 try:
                     with _transactions(aliases, writing=True):
                         response = _rendered(request, view())
-                        if claim.atomic:
-                            self._complete(claim, response, aliases)
+                        if lease.atomic:
+                            self._complete(lease, response, aliases)
                 except Exception as error:
                     response = _rendered(request, _response_to(request, error))
                 ending = self._ending(response)
             except BaseException as error:
-                _end(claim, claim.ending_for(error))
-                if not claim.is_refusal(error):
+                _end(lease, lease.ending_for(error))
+                if not lease.is_refusal(error):
                     raise
             else:
-                _end(claim, ending)
-        return response if claim.refusal is None else response_of(claim.refusal)
+                _end(lease, ending)
+        return response if lease.refusal is None else response_of(lease.refusal)
 
-    def _claim(self, request: HttpRequest) -> Claim | Answer:
+    def _begin(self, request: HttpRequest) -> Lease | Answer:
         if get_store().in_transaction and not is_in_a_test_case_alone():
             raise exceptions.ImproperlyConfigured(
                 "@idempotent is inside a transaction, which could roll back after the response was stored. Put it "
@@ -131,22 +132,22 @@ class _Guard:
                 "`dispatch`, or else transaction.non_atomic_requests there"
             )
         keys, seen = self._keys, request_of(request)
-        if isinstance(claim := keys.screen(seen, self._scope(request)), Answer):
-            return claim
+        if isinstance(lease := keys.screen(seen, self._scope(request)), Answer):
+            return lease
         if (body := content_of(request)) is None:
             return keys.refuse("request_incomplete")
         if len(body) > keys.max_request_bytes:
             return keys.refuse("request_too_large")
-        return keys.begin(claim, seen, request.META.get("QUERY_STRING", ""), body) or claim
+        return keys.begin(lease, seen, request.META.get("QUERY_STRING", ""), body) or lease
 
-    def _complete(self, claim: Claim, response: Any, aliases: Sequence[str]) -> None:
+    def _complete(self, lease: Lease, response: Any, aliases: Sequence[str]) -> None:
         ending = self._ending(response)
         if ending.is_failure:
             for alias in aliases:
                 transaction.set_rollback(True, alias)  # the key will be freed, so nothing may remain
         elif ending.status < 400 or not transaction.get_rollback(conf.store_alias()):
             with get_store().cursor() as cursor:
-                claim.complete_with(Cursor(cursor, cursor.db.vendor), ending)
+                lease.commit(Cursor(cursor, cursor.db.vendor), ending, effect(ending))
 
     def _ending(self, response: Any) -> Ending:
         cookies = [("set-cookie", cookie.OutputString()) for cookie in response.cookies.values()]
@@ -166,7 +167,7 @@ def _atomic_aliases(atomic: bool, opted_out: set[str]) -> list[str]:
 def _transactions(aliases: Sequence[str], *, writing: bool) -> Iterator[None]:
     with ExitStack() as stack:
         for alias in aliases:
-            # Other requests claim their keys meanwhile, after which SQLite would not let a reader start to write.
+            # Other requests lease their keys meanwhile, after which SQLite would not let a reader start to write.
             with beginning_as(connections[alias], "IMMEDIATE") if writing else nullcontext():
                 stack.enter_context(transaction.atomic(alias))
         yield
@@ -186,6 +187,6 @@ def _rendered(request: HttpRequest, response: Any) -> Any:
     return response.render() if callable(getattr(response, "render", None)) else response
 
 
-def _end(claim: Claim, ending: Ending) -> None:
-    if (storing := claim.end(ending)) is not None:
+def _end(lease: Lease, ending: Ending) -> None:
+    if (storing := lease.end(ending)) is not None:
         storing.block(STORE_WAIT)

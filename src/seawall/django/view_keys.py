@@ -3,6 +3,8 @@
 No other connection can see a `TestCase`'s transaction, or a SQLite database in memory.
 """
 
+import functools
+import os
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor, Future
 from contextlib import contextmanager
@@ -15,10 +17,10 @@ from django.db import connections
 from seawall.calls.deadlines import detached
 from seawall.django import conf, engines
 from seawall.durable.database import Database
-from seawall.durable.idempotency.claim import Claim
 from seawall.durable.idempotency.errands import Errand
 from seawall.durable.idempotency.keeper import Keeper
 from seawall.durable.idempotency.keys import Keys
+from seawall.durable.idempotency.lease import Lease
 from seawall.durable.sql import Write
 
 T = TypeVar("T")
@@ -35,14 +37,20 @@ class ViewKeys(Keys):
     def keeper(self) -> Keeper:
         if is_in_a_test_case_alone() or engines.in_memory(conf.store_alias()):
             return _InPlace(self._database)
-        return super().keeper
+        return _keeper_of(self._database, os.getpid())
+
+
+@functools.lru_cache(maxsize=1)
+def _keeper_of(database: Database, pid: int) -> Keeper:
+    """One for all views. With threads for each, they could take the whole pool, and leave none to renew a lease."""
+    return Keeper(database)
 
 
 class _InPlace(Keeper):
     def send(self, work: Callable[[sa.Connection], T]) -> Errand[T]:
         return Errand(_ThisThread(), cast(Database, _DjangosConnection()), work)
 
-    def hold(self, claim: Claim) -> None:
+    def hold(self, lease: Lease) -> None:
         """No other process can take the key over, so its lease needs no renewal."""
 
 

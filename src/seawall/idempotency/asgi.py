@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from contextlib import suppress
 from typing import Any, Unpack
 
-from seawall.durable.idempotency.claim import Claim
 from seawall.durable.idempotency.errands import Errand
 from seawall.durable.idempotency.keys import Keys, Options
+from seawall.durable.idempotency.lease import Lease
 from seawall.durable.idempotency.recorder import STORE_WAIT, Recorder
 from seawall.http.problems import Answer, Header
 from seawall.serving.failures import failure_of
@@ -28,32 +28,32 @@ class ASGIMiddleware:
 
     def __init__(self, app: Callable[[Message, Receive, Send], Awaitable[None]], **options: Unpack[Options]) -> None:
         self.app = app
-        self.keys = Keys(**options)
+        self._keys = Keys(**options)
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or (request := self._request_to_guard(scope)) is None:
             return await self.app(scope, receive, send)
-        keys = self.keys
+        keys = self._keys
         caller = keys.scope(request)
-        claim = keys.screen(request, await caller if inspect.isawaitable(caller) else caller)
-        if isinstance(claim, Answer):
-            return await _send_whole(send, claim)
+        lease = keys.screen(request, await caller if inspect.isawaitable(caller) else caller)
+        if isinstance(lease, Answer):
+            return await _send_whole(send, lease)
         if isinstance(body := await self._read(receive), Answer):
             return await _send_whole(send, body)
         query, mount = scope.get("query_string", b"").decode("latin-1"), scope.get("root_path", "").rstrip("/")
-        if answer := await keys.abegin(claim, request, query, body, mount):
+        if answer := await keys.abegin(lease, request, query, body, mount):
             return await _send_whole(send, answer)
         if _BYPASSES.intersection(extensions := scope.get("extensions") or {}):
             scope = {**scope, "extensions": {name: extensions[name] for name in extensions.keys() - _BYPASSES}}
-        run = _Run(claim, Recorder(keys, claim), body, receive, send)
+        run = _Run(lease, Recorder(keys, lease), body, receive, send)
         try:
-            with claim:
+            with lease:
                 await self.app(scope, run.receive, run.send)
         except BaseException as error:
             storing = run.recorder.end(error)
             if isinstance(error, Exception):
                 await _stored(storing)
-            if not claim.is_refusal(error):
+            if not lease.is_refusal(error):
                 raise
         await _stored(run.recorder.end())
         await run.refuse()
@@ -63,7 +63,7 @@ class ASGIMiddleware:
         if path == root or path.startswith(f"{root}/"):
             path = path[len(root) :] or "/"
         has_key = any(name.lower() == b"idempotency-key" for name, _ in scope["headers"])
-        if not self.keys.applies_to(scope["method"], path, has_key=has_key):
+        if not self._keys.applies_to(scope["method"], path, has_key=has_key):
             return None
         return Request(scope["method"], path, _as_text(scope["headers"]), (scope.get("client") or [None])[0], scope)
 
@@ -71,18 +71,18 @@ class ASGIMiddleware:
         body = bytearray()
         while (message := await receive())["type"] == "http.request":
             body += message.get("body", b"")
-            if len(body) > self.keys.max_request_bytes:
-                return self.keys.refuse("request_too_large")
+            if len(body) > self._keys.max_request_bytes:
+                return self._keys.refuse("request_too_large")
             if not message.get("more_body"):
                 return bytes(body)
-        return self.keys.refuse("request_incomplete")
+        return self._keys.refuse("request_incomplete")
 
 
 class _Run:
     """One run of the handler. It hears late that its client has left, since the retry will want its response."""
 
-    def __init__(self, claim: Claim, recorder: Recorder, body: bytes, receive: Receive, send: Send) -> None:
-        self._claim, self.recorder, self._receive, self._send = claim, recorder, receive, send
+    def __init__(self, lease: Lease, recorder: Recorder, body: bytes, receive: Receive, send: Send) -> None:
+        self._lease, self.recorder, self._receive, self._send = lease, recorder, receive, send
         self._unread: bytes | None = body
         self._held: list[Message] = []
         self._started = self._left = False
@@ -102,7 +102,7 @@ class _Run:
         return {"type": "http.disconnect"}
 
     async def send(self, message: Message) -> None:
-        if self._claim.refusal is not None and not self._started:
+        if self._lease.refusal is not None and not self._started:
             return
         recorder = self.recorder
         self._held.append(message)
@@ -120,8 +120,8 @@ class _Run:
         await self._flush()
 
     async def refuse(self) -> None:
-        if self._claim.refusal is not None and not self._started:
-            await _send_whole(self._send, self._claim.refusal)
+        if self._lease.refusal is not None and not self._started:
+            await _send_whole(self._send, self._lease.refusal)
 
     async def _flush(self) -> None:
         held, self._held = self._held, []

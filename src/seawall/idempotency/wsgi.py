@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Unpack
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from seawall.durable.idempotency.claim import Claim
 from seawall.durable.idempotency.errands import Errand
 from seawall.durable.idempotency.keys import Keys, Options, declared_length
+from seawall.durable.idempotency.lease import Lease
 from seawall.durable.idempotency.recorder import STORE_WAIT, Recorder
 from seawall.http.problems import Answer, Header
 from seawall.serving.environs import mount_of, path_of, request_of, send_answer
@@ -22,44 +22,44 @@ class WSGIMiddleware:
 
     def __init__(self, app: WSGIApplication, **options: Unpack[Options]) -> None:
         self.app = app
-        self.keys = Keys(**options)
+        self._keys = Keys(**options)
 
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
-        keys, method = self.keys, environ["REQUEST_METHOD"].upper()
+        keys, method = self._keys, environ["REQUEST_METHOD"].upper()
         if not keys.applies_to(method, path_of(environ), has_key="HTTP_IDEMPOTENCY_KEY" in environ):
             return self.app(environ, start_response)
         request = request_of(environ)
-        if isinstance(claim := keys.screen(request, keys.scope(request)), Answer):
-            return send_answer(environ, start_response, claim)
+        if isinstance(lease := keys.screen(request, keys.scope(request)), Answer):
+            return send_answer(environ, start_response, lease)
         if isinstance(body := self._read(environ), Answer):
             return send_answer(environ, start_response, body)
-        if answer := keys.begin(claim, request, environ.get("QUERY_STRING", ""), body, mount_of(environ)):
+        if answer := keys.begin(lease, request, environ.get("QUERY_STRING", ""), body, mount_of(environ)):
             return send_answer(environ, start_response, answer)
         environ.update({"wsgi.input": io.BytesIO(body), "CONTENT_LENGTH": str(len(body))})
         environ.pop("HTTP_TRANSFER_ENCODING", None)
-        return _Run(claim, Recorder(keys, claim), start_response).begin(self.app, environ)
+        return _Run(lease, Recorder(keys, lease), start_response).begin(self.app, environ)
 
     def _read(self, environ: WSGIEnvironment) -> bytes | Answer:
-        declared, most = declared_length(environ.get("CONTENT_LENGTH")), self.keys.max_request_bytes
+        declared, most = declared_length(environ.get("CONTENT_LENGTH")), self._keys.max_request_bytes
         if declared is None and not environ.get("wsgi.input_terminated"):
             # This server would block on a read past the end, and does not say where that is.
-            return self.keys.refuse("request_incomplete") if "HTTP_TRANSFER_ENCODING" in environ else b""
+            return self._keys.refuse("request_incomplete") if "HTTP_TRANSFER_ENCODING" in environ else b""
         wanted, body = most + 1 if declared is None else declared, bytearray()
         try:
             while len(body) < wanted and (block := environ["wsgi.input"].read(min(_BLOCK, wanted - len(body)))):
                 body += block
         except OSError:
-            return self.keys.refuse("request_incomplete")
+            return self._keys.refuse("request_incomplete")
         if len(body) > most:
-            return self.keys.refuse("request_too_large")
-        return self.keys.refuse("request_incomplete") if len(body) < (declared or 0) else bytes(body)
+            return self._keys.refuse("request_too_large")
+        return self._keys.refuse("request_incomplete") if len(body) < (declared or 0) else bytes(body)
 
 
 class _Run:
     """One run of the application. It goes on while the server reads the response, so it has a context of its own."""
 
-    def __init__(self, claim: Claim, recorder: Recorder, start_response: StartResponse) -> None:
-        self._claim, self._recorder, self._start_response = claim, recorder, start_response
+    def __init__(self, lease: Lease, recorder: Recorder, start_response: StartResponse) -> None:
+        self._lease, self._recorder, self._start_response = lease, recorder, start_response
         self._context = contextvars.copy_context()
         self._head: tuple[str, list[Header]] | None = None
         self._body: Iterable[bytes] = ()
@@ -69,23 +69,23 @@ class _Run:
         self._over = False
 
     def begin(self, app: WSGIApplication, environ: WSGIEnvironment) -> Iterable[bytes]:
-        self._context.run(self._claim.__enter__)
+        self._context.run(self._lease.__enter__)
         try:
             self._body = self._context.run(app, environ, self._take_head)
             self._chunks = self._context.run(lambda: iter(self._body))
             self._advance()
-            if self._claim.refusal is None or self._write is not None:
+            if self._lease.refusal is None or self._write is not None:
                 self._start()
                 return self
         except BaseException as error:
             _stored(self._recorder.end(error))
-            if self._write is not None or not self._claim.is_refusal(error):
+            if self._write is not None or not self._lease.is_refusal(error):
                 self.close()
                 raise
         _stored(self._recorder.end())
         self.close()
-        assert self._claim.refusal is not None
-        return send_answer(environ, self._start_response, self._claim.refusal)
+        assert self._lease.refusal is not None
+        return send_answer(environ, self._start_response, self._lease.refusal)
 
     def __iter__(self) -> Iterator[bytes]:
         while self._ready or not self._over:
@@ -126,7 +126,7 @@ class _Run:
         return self._write_now
 
     def _write_now(self, chunk: bytes) -> None:
-        if self._claim.refusal is None or self._write is not None:
+        if self._lease.refusal is None or self._write is not None:
             _stored(self._recorder.add(chunk))
             try:
                 self._start()(chunk)

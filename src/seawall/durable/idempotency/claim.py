@@ -1,68 +1,38 @@
-"""One request's lease on its key: what its handler may do with it, and how it ends."""
+"""What a handler may do with its request's key: complete it, or undo another, in its own transaction."""
 
 import json as json_module
-import time
-import uuid
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from contextvars import ContextVar
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import Any
 
-import sqlalchemy as sa
-
-from seawall.calls import events
-from seawall.calls.classifier import causes
-from seawall.calls.trail import Trail
-from seawall.durable.idempotency import answers, borrowed, endings, identity, table
+from seawall.durable.idempotency import identity, table, undoing
 from seawall.durable.idempotency.borrowed import Cursor
-from seawall.durable.idempotency.endings import Ending, Fate
-from seawall.durable.idempotency.errands import Errand
-from seawall.durable.idempotency.events import KeyOverrun, ResponseNotKept
+from seawall.durable.idempotency.endings import Ending
+from seawall.durable.idempotency.lease import Lease, current_lease
 from seawall.durable.idempotency.undoing import StillRunning, Undo
 from seawall.durable.store import AsyncTx, Tx, run_sync
-from seawall.http import names, problems
-from seawall.http.problems import Answer, Header
-from seawall.serving.failures import failure_of
+from seawall.http.problems import Header
 
-if TYPE_CHECKING:
-    from seawall.durable.idempotency.keys import Keys
-    from seawall.serving.visit import Visit
-
-_current: ContextVar["Claim | None"] = ContextVar("seawall.idempotency", default=None)
 _NO_JSON: Any = object()
-# After so many, on a database that takes other writes, it is the body that does not fit.
-_MOST_REFUSED_WRITES = 3
-
-
-class KeyLost(RuntimeError):
-    """The key was undone, or another request has taken it over. The transaction must not commit."""
 
 
 def current() -> "Claim":
     """The claim of the request that is being handled."""
-    if (claim := _current.get()) is None:
+    if (lease := current_lease.get()) is None:
         raise LookupError(
             "no Idempotency-Key is claimed here: add the middleware, and have `required=` cover this route"
         )
-    return claim
+    return Claim(lease)
 
 
 class Claim:
-    """A handler uses `key`, `resumed`, `complete` and `undo`. An adapter runs it inside `with claim:`, then `end`s."""
+    """`key` is as the client sent it, and `digest` stands for the caller and the key together.
 
-    def __init__(self, keys: "Keys", caller: tuple[str, ...], key: str, *, atomic: bool) -> None:
-        self.key, self.digest = key, identity.key_digest(caller, key)
-        self.token, self.atomic = uuid.uuid4().hex, atomic
-        # An earlier request with this key died on its way, and may have had an effect outside the database.
-        self.resumed = False
-        # If set, the client must get this, whatever the handler makes of the error that it was given.
-        self.refusal: Answer | None = None
-        self._keys, self._caller, self._trail = keys, caller, Trail()
-        self._completing = False
-        self._refused_writes = 0
-        self._ending: Ending | None = None
-        self._began = time.monotonic()
+    `resumed` is true if an earlier request with this key died on its way, and may have had a part of its effect.
+    """
+
+    def __init__(self, lease: Lease) -> None:
+        self._lease = lease
+        self.key, self.digest, self.resumed = lease.key, lease.digest, lease.resumed
 
     def complete(
         self,
@@ -78,14 +48,10 @@ class Claim:
         Raises `KeyLost`, which must be left to roll `tx` back.
         """
         ending = _given(json, status, body, headers)
-        if len(ending.body or b"") > self._keys.max_response_bytes:
-            raise ValueError(f"the response is over max_response_bytes, {self._keys.max_response_bytes}")
-        if not self._commit(tx, ending, table.APPLIED):
+        if len(ending.body or b"") > (most := self._lease.keys.max_response_bytes):
+            raise ValueError(f"the response is over max_response_bytes, {most}")
+        if not self._lease.commit(tx, ending, table.APPLIED):
             raise RuntimeError("this key is complete already: complete it once, in the transaction of its effect")
-
-    def complete_with(self, tx: Tx | Cursor, ending: Ending) -> None:
-        """`complete`, for an adapter that has the handler's response while its transaction is still open."""
-        self._commit(tx, ending, endings.effect(ending))
 
     async def acomplete(self, tx: AsyncTx, json: object = _NO_JSON, **response: Any) -> None:
         await run_sync(tx, self.complete, json, **response)
@@ -94,119 +60,15 @@ class Claim:
         """Record in `tx` that this caller's request with `key` is cancelled, whether or not it has come yet."""
         if identity.named_key(key) == self.key:
             raise ValueError("a request cannot undo its own key: send the undo with another Idempotency-Key")
+        lease, keys = self._lease, self._lease.keys
         try:
-            return self._keys.undo(tx, self._caller, key)
+            return undoing.undo(keys.store, tx, lease.caller, key, keep=keys.keep)
         except StillRunning:
-            self.refusal = self._keys.refuse("key_in_use")
+            lease.refusal = keys.refuse("key_in_use")
             raise
 
     async def aundo(self, tx: AsyncTx, key: str) -> Undo:
         return await run_sync(tx, self.undo, key)
-
-    def __enter__(self) -> Self:
-        self._reset = _current.set(self)
-        self._trail.__enter__()
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._trail.__exit__()
-        with suppress(ValueError):  # left in another context than it was entered in
-            _current.reset(self._reset)
-
-    def ending_for(self, error: BaseException | None) -> Ending:
-        """For a handler that gave no response. It is what Seawall's middleware answers, on whichever side that is."""
-        if error is not None and (failure := failure_of(error)) is not None:
-            return Ending(*problems.failure_answer(failure))
-        return Ending(*answers.problem("outcome_unknown", self._keys.docs_url))
-
-    def is_refusal(self, error: BaseException) -> bool:
-        """Whether `refusal` says all that there is to say of this error."""
-        return self.refusal is not None and any(isinstance(each, KeyLost | StillRunning) for each in causes(error))
-
-    def end(self, ending: Ending) -> Errand[None] | None:
-        """Start to store the ending, or to free the key. Only the first call counts. It does not block."""
-        if self._ending is not None:
-            return None
-        if self.refusal is not None:
-            ending = Ending(503, [], b"")
-        elif ending.body is not None and len(ending.body) > self._keys.max_response_bytes:
-            ending = ending._replace(body=None)
-        self._ending = self._marked(ending) if self.refusal is None else ending
-        return self._keys.keeper.settle(self)
-
-    def write_ending(self, connection: sa.Connection) -> None:
-        ending = self._ending
-        assert ending is not None
-        if self._completing or self._refused_writes:
-            connection.execute(table.RENEW, self.renewal)  # waits for the handler's transaction, if that is still open
-        if self._refused_writes >= _MOST_REFUSED_WRITES:
-            ending = ending._replace(body=None)
-        while (record := table.read(connection, self.digest)) is not None and record.holder == self.token:
-            try:
-                if record.state == table.DONE or self._write_over(connection, record.state, ending):
-                    return
-            except sa.exc.DBAPIError:
-                self._refused_writes += 1
-                raise
-        if ending.status < 400 and not ending.is_failure and not self._completing:
-            events.emit(KeyOverrun())
-
-    @property
-    def renewal(self) -> dict[str, Any]:
-        return {"this": self.digest, "held_by": self.token, "lease": self._keys.times["lease"]}
-
-    @property
-    def is_past_keeping(self) -> bool:
-        return time.monotonic() - self._began > self._keys.keep
-
-    def _commit(self, tx: Tx | Cursor, ending: Ending, effect: str) -> bool:
-        """False if this request has done so before."""
-        self._completing = True
-        values = {"state": table.COMMITTED, "effect": effect, **self._columns(self._marked(ending))}
-        if borrowed.write(tx, table.CHANGE, values | self._expecting(table.RUNNING)):
-            return True
-        record = borrowed.read(tx, self.digest)
-        if record is not None and (record.holder, record.state) == (self.token, table.COMMITTED):
-            return False
-        undone = record is not None and record.state == table.UNDONE
-        self.refusal = self._keys.refuse("key_undone" if undone else "key_in_use")
-        raise KeyLost("the key was undone" if undone else "this request no longer holds its key")
-
-    def _write_over(self, connection: sa.Connection, state: str, ending: Ending) -> bool:
-        committed = state == table.COMMITTED
-        rolled_back = self._completing and not committed
-        fate = endings.fate(ending, committed=committed, rolled_back=rolled_back, atomic=self.atomic)
-        values = self._expecting(state) | {"lease": 0}
-        if fate is Fate.FREE:
-            # The row of a resumed key stays, for an undo to know that the first request may have had its effect.
-            statement = table.CHANGE if self.resumed else table.DELETE
-            return bool(connection.execute(statement, values | {"holder": ""} if self.resumed else values).rowcount)
-        values["state"] = table.DONE
-        if fate is Fate.STORE:
-            if rolled_back and ending.status < 400:  # its commit failed after it had answered
-                ending = self.ending_for(None)
-            values |= self._columns(ending)
-            if not committed:
-                in_doubt = not self.atomic and (rolled_back or (self.resumed and ending.status >= 400))
-                values["effect"] = endings.effect(ending, in_doubt=in_doubt)
-        written = bool(connection.execute(table.CHANGE, values).rowcount)
-        if written and fate is Fate.STORE and ending.body is None:
-            events.emit(ResponseNotKept(ending.status))
-        return written
-
-    def _expecting(self, state: str) -> dict[str, Any]:
-        return {"this": self.digest, "held_by": self.token, "seen_state": state, **self._keys.times}
-
-    def _columns(self, ending: Ending) -> dict[str, Any]:
-        return answers.columns(*ending, cookies=self._keys.replay_cookies)
-
-    def _marked(self, ending: Ending) -> Ending:
-        """With the marks that Seawall's middleware adds. If it is further out, it adds them too late to be stored."""
-        headers = ending.headers
-        if self._trail.degraded:
-            headers = [header for header in headers if header[0].lower() != names.DEGRADED.lower()]
-        visit = cast("Visit", SimpleNamespace(trail=self._trail, decision=None))
-        return ending._replace(headers=problems.marked(ending.status, headers, visit))
 
 
 def _given(json: object, status: int, body: bytes | str, headers: Mapping[str, str] | Iterable[Header]) -> Ending:

@@ -22,7 +22,7 @@ from seawall.durable.idempotency.errands import Errand
 from seawall.durable.idempotency.events import KeyTrouble
 
 if TYPE_CHECKING:
-    from seawall.durable.idempotency.claim import Claim
+    from seawall.durable.idempotency.lease import Lease
 
 T = TypeVar("T")
 
@@ -38,19 +38,19 @@ class Keeper:
         # Apart, so that a flood of requests cannot cost the running ones their leases.
         self._for_upkeep = ThreadPoolExecutor(2, "seawall-keys-upkeep")
         self._lock = threading.Lock()
-        # When each was last renewed. Weak, so that a claim which its adapter has dropped runs out.
-        self._held: weakref.WeakKeyDictionary[Claim, float] = weakref.WeakKeyDictionary()
-        self._unsettled: dict[Claim, Errand[None]] = {}
+        # When each was last renewed. Weak, so that a lease which its adapter has dropped runs out.
+        self._held: weakref.WeakKeyDictionary[Lease, float] = weakref.WeakKeyDictionary()
+        self._unsettled: dict[Lease, Errand[None]] = {}
         self._running = False
         self._purge_at = 0.0
 
     def send(self, work: Callable[[sa.Connection], T]) -> Errand[T]:
         return Errand(self._for_requests, self._database, work)
 
-    def hold(self, claim: "Claim") -> None:
+    def hold(self, lease: "Lease") -> None:
         now = time.monotonic()
         with self._lock:
-            self._held[claim] = now
+            self._held[lease] = now
             if not self._running:
                 threading.Thread(target=self._keep, name="seawall-keys-leases", daemon=True).start()
                 self._running = True
@@ -58,33 +58,33 @@ class Keeper:
                 self._purge_at = now + _PURGE_EVERY
                 threading.Thread(target=self._purge, name="seawall-keys-purge", daemon=True).start()
 
-    def settle(self, claim: "Claim") -> Errand[None]:
-        """Write the claim's ending. Until that works it is tried again, and the claim stays held."""
-        errand = self.send(claim.write_ending)
+    def settle(self, lease: "Lease") -> Errand[None]:
+        """Write the lease's ending. Until that works it is tried again, and the lease stays held."""
+        errand = self.send(lease.write_ending)
         with self._lock:
-            self._unsettled[claim] = errand
-        errand.future.add_done_callback(partial(self._settled, claim))
+            self._unsettled[lease] = errand
+        errand.future.add_done_callback(partial(self._settled, lease))
         return errand
 
-    def _settled(self, claim: "Claim", future: Future[None]) -> None:
+    def _settled(self, lease: "Lease", future: Future[None]) -> None:
         if future.cancelled():
             return
         if (error := future.exception()) is not None:
             events.emit(KeyTrouble("storing a response", errors.summarize(error)))
-        if error is None or claim.is_past_keeping:
+        if error is None or lease.is_past_keeping:
             with self._lock:
-                self._unsettled.pop(claim, None)
-                self._held.pop(claim, None)
+                self._unsettled.pop(lease, None)
+                self._held.pop(lease, None)
 
     def _keep(self) -> None:
-        lease = self._database.lease
+        seconds = self._database.lease
         while True:
-            time.sleep(min(lease / 6, 1))
+            time.sleep(min(seconds / 6, 1))
             with self._lock:
                 if not self._held:
                     self._running = False
                     return
-            renew = partial(self._renew, time.monotonic() - lease / 3)
+            renew = partial(self._renew, time.monotonic() - seconds / 3)
             for doing, step in (("renewing leases", renew), ("storing a response", self._settle_again)):
                 try:
                     step()
@@ -93,30 +93,30 @@ class Keeper:
 
     def _renew(self, older_than: float) -> None:
         with self._lock:
-            due = [claim for claim, renewed in self._held.items() if renewed <= older_than]
+            due = [lease for lease, renewed in self._held.items() if renewed <= older_than]
         if due:
             errand = Errand(self._for_upkeep, self._database, partial(self._write_renewals, due))
             errand.block(self._database.lease / 3)
             errand.abandon()
             errand.result()
 
-    def _write_renewals(self, due: list["Claim"], connection: sa.Connection) -> None:
+    def _write_renewals(self, due: list["Lease"], connection: sa.Connection) -> None:
         began = time.monotonic()
-        free = table.unlocked(connection, self._database.family, [claim.digest for claim in due])
-        if due := [claim for claim in due if claim.digest in free]:
-            connection.execute(table.RENEW, [claim.renewal for claim in due])
+        free = table.unlocked(connection, self._database.family, [lease.digest for lease in due])
+        if due := [lease for lease in due if lease.digest in free]:
+            connection.execute(table.RENEW, [lease.renewal for lease in due])
         with self._lock:
-            self._held.update({claim: began for claim in due if claim in self._held})
+            self._held.update({lease: began for lease in due if lease in self._held})
 
     def _settle_again(self) -> None:
         with self._lock:
             unsettled = list(self._unsettled.items())
-        for claim, errand in unsettled:
+        for lease, errand in unsettled:
             if not errand.future.done():
                 if errand.future.running():
                     errand.abandon()
             elif errand.future.cancelled() or errand.future.exception() is not None:
-                self.settle(claim)
+                self.settle(lease)
 
     def _purge(self) -> None:
         try:

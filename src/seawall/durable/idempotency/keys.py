@@ -1,14 +1,13 @@
 """Decides whether a request runs, is refused or gets a stored response.
 
 An adapter calls `applies_to`, then `screen` with what `scope` gives, reads the body, and calls `begin` or `abegin`.
-Each may give an `Answer` to send. With a `Claim` it runs the handler inside `with claim:`, and tells a `Recorder`.
+Each may give an `Answer` to send. With a `Lease` it runs the handler inside `with lease:`, and tells a `Recorder`.
 """
 
 import os
 import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from datetime import timedelta
 from functools import partial
 from typing import Any, NotRequired, TypedDict
 
@@ -17,14 +16,13 @@ import sqlalchemy as sa
 from seawall.calls import events
 from seawall.calls.deadlines import time_left
 from seawall.durable import errors
-from seawall.durable.idempotency import answers, identity, table, undoing
-from seawall.durable.idempotency.borrowed import Cursor
-from seawall.durable.idempotency.claim import Claim
+from seawall.durable.idempotency import answers, identity, table
 from seawall.durable.idempotency.endings import Ending
 from seawall.durable.idempotency.errands import DATABASE_ERRORS, Errand
 from seawall.durable.idempotency.events import KeyAnswered, KeyTrouble
 from seawall.durable.idempotency.keeper import Keeper
-from seawall.durable.store import Store, Tx
+from seawall.durable.idempotency.lease import Lease
+from seawall.durable.store import Store
 from seawall.http.names import IDEMPOTENCY_KEY
 from seawall.http.problems import SAFE_METHODS, Answer
 from seawall.policies import checks
@@ -33,7 +31,6 @@ from seawall.serving.routes import RouteTable
 
 Routes = bool | str | Sequence[str]
 
-_LONGEST_KEEP = timedelta(days=36500).total_seconds()
 # Each lost race means that another request has just claimed or freed the key.
 _TRIES = 3
 
@@ -60,7 +57,7 @@ class Keys:
         scope: Callable[[Request], Any],
         required: Routes = True,
         atomic: Routes = False,
-        keep: checks.Duration = timedelta(days=30),
+        keep: checks.Duration = table.KEEP,
         max_request_bytes: int = 10 * 1024 * 1024,
         max_response_bytes: int = 1024 * 1024,
         replay_cookies: bool = True,
@@ -72,13 +69,11 @@ class Keys:
             raise TypeError("scope must be a function that tells who sent a request, or users would share responses")
         if docs_url is not None and not re.fullmatch(r"[!#-;=?-~]+", docs_url):
             raise ValueError(f"docs_url must be a URL, with any spaces or non-ASCII text escaped, not {docs_url!r}")
-        self.scope, self.docs_url, self._database = scope, docs_url, store.database
+        self.store, self.scope, self.docs_url, self._database = store, scope, docs_url, store.database
         self._required = _routes("required", ["POST /*", "PATCH /*"] if required is True else required)
         self._atomic = _routes("atomic", atomic)
-        self.keep, self.lease = checks.seconds("keep", keep), store.database.lease
-        if self.keep > _LONGEST_KEEP:
-            raise ValueError(f"keep must be under 100 years, not {keep!r}")
-        self.times = {"lease": round(self.lease * 1000), "keep": round(self.keep * 1000)}
+        self.keep = table.check_keep(keep)
+        self.times = {"lease": round(store.database.lease * 1000), "keep": round(self.keep * 1000)}
         self.max_request_bytes = checks.count("max_request_bytes", max_request_bytes)
         self.max_response_bytes = checks.count("max_response_bytes", max_response_bytes)
         self.replay_cookies = checks.flag("replay_cookies", replay_cookies)
@@ -93,8 +88,8 @@ class Keys:
     def applies_to(self, method: str, path: str, *, has_key: bool) -> bool:
         return method not in SAFE_METHODS and (has_key or self._required.find(method, path))
 
-    def screen(self, request: Request, caller: object) -> Claim | Answer:
-        """All that the headers decide. The claim is not held until `begin` returns None."""
+    def screen(self, request: Request, caller: object) -> Lease | Answer:
+        """All that the headers decide. The lease is not held until `begin` returns None."""
         if (header := request.headers.get(IDEMPOTENCY_KEY)) is None:
             return self.refuse("key_missing")
         if (key := identity.parse_key(header)) is None:
@@ -103,37 +98,26 @@ class Keys:
             return self.refuse("caller_unknown")
         if (declared_length(request.headers.get("content-length")) or 0) > self.max_request_bytes:
             return self.refuse("request_too_large")
-        return Claim(self, parts, key, atomic=self._atomic.find(request.method, request.path))
+        return Lease(self, parts, key, atomic=self._atomic.find(request.method, request.path))
 
-    def begin(self, claim: Claim, request: Request, query: str, body: bytes, mount: str = "") -> Answer | None:
+    def begin(self, lease: Lease, request: Request, query: str, body: bytes, mount: str = "") -> Answer | None:
         """None if the handler is to run. `mount` is the part of the path in front of the application's own."""
-        errand = self.keeper.send(partial(self._take, claim, request, mount, query, body))
+        errand = self.keeper.send(partial(self._take, lease, request, mount, query, body))
         try:
             errand.block(self._patience())
         except BaseException:
-            self._give_up(claim, errand)
+            self._give_up(lease, errand)
             raise
-        return self._begun(claim, errand)
+        return self._begun(lease, errand)
 
-    async def abegin(self, claim: Claim, request: Request, query: str, body: bytes, mount: str = "") -> Answer | None:
-        errand = self.keeper.send(partial(self._take, claim, request, mount, query, body))
+    async def abegin(self, lease: Lease, request: Request, query: str, body: bytes, mount: str = "") -> Answer | None:
+        errand = self.keeper.send(partial(self._take, lease, request, mount, query, body))
         try:
             await errand.wait(self._patience())
         except BaseException:
-            self._give_up(claim, errand)
+            self._give_up(lease, errand)
             raise
-        return self._begun(claim, errand)
-
-    def undo(self, tx: Tx | Cursor, caller: identity.Caller, key: str) -> undoing.Undo:
-        """`Claim.undo`, for an undo that comes as a message or a command. `caller` is what `scope` gives."""
-        parts, parsed = identity.caller_parts(caller), identity.named_key(key)
-        if parts is None or parsed is None:
-            raise ValueError(f"an undo needs a caller, and a key of 1 to {identity.MAX_KEY_LENGTH} ASCII characters")
-        return undoing.undo(tx, self._database.family, identity.key_digest(parts, parsed), self.times["keep"])
-
-    def purge(self) -> int:
-        """Delete the expired keys now, and return how many."""
-        return table.purge(self._database)
+        return self._begun(lease, errand)
 
     def refuse(self, reason: str) -> Answer:
         answer = answers.problem(reason, self.docs_url)
@@ -145,36 +129,36 @@ class Keys:
         return self._database.patience if left is None else min(left, self._database.patience)
 
     def _take(
-        self, claim: Claim, request: Request, mount: str, query: str, body: bytes, connection: sa.Connection
+        self, lease: Lease, request: Request, mount: str, query: str, body: bytes, connection: sa.Connection
     ) -> table.Record | str | None:
-        """The record to replay, the reason to refuse, or None if the key is now the claim's."""
+        """The record to replay, the reason to refuse, or None if the key is now the lease's."""
         content_type = request.headers.get("content-type", "")
         fingerprint = identity.fingerprint(request.method, mount + request.path, query, content_type, body)
         for _ in range(_TRIES):
-            record = table.read(connection, claim.digest)
+            record = table.read(connection, lease.digest)
             known = record is not None and not record.has_expired
             if record is not None and known and (obstacle := _obstacle(record, fingerprint)) is not None:
                 return obstacle
-            claim.resumed = known
-            values = {"fingerprint": fingerprint, "state": table.RUNNING, "holder": claim.token, **self.times}
-            values["effect"] = table.NONE if claim.atomic else table.UNKNOWN
+            lease.resumed = known
+            values = {"fingerprint": fingerprint, "state": table.RUNNING, "holder": lease.token, **self.times}
+            values["effect"] = table.NONE if lease.atomic else table.UNKNOWN
             if record is None:
-                taken = connection.execute(table.insert(self._database.family), values | {"digest": claim.digest})
+                taken = connection.execute(table.insert(self._database.family), values | {"digest": lease.digest})
             else:
-                seen = {"this": claim.digest, "held_by": record.holder, "seen_state": record.state}
+                seen = {"this": lease.digest, "held_by": record.holder, "seen_state": record.state}
                 taken = connection.execute(
                     table.TAKE_OVER, values | seen | dict.fromkeys(("status", "headers", "body"))
                 )
             if taken.rowcount:
-                self.keeper.hold(claim)
+                self.keeper.hold(lease)
                 return None
         return "key_in_use"
 
-    def _begun(self, claim: Claim, errand: Errand[table.Record | str | None]) -> Answer | None:
+    def _begun(self, lease: Lease, errand: Errand[table.Record | str | None]) -> Answer | None:
         try:
             found = errand.result()
         except DATABASE_ERRORS as error:
-            self._give_up(claim, errand)
+            self._give_up(lease, errand)
             events.emit(KeyTrouble("claiming a key", errors.summarize(error)))
             return self.refuse("keys_unavailable")
         if isinstance(found, table.Record):
@@ -183,12 +167,12 @@ class Keys:
             return answer
         return None if found is None else self.refuse(found)
 
-    def _give_up(self, claim: Claim, errand: Errand[Any]) -> None:
-        """The claim may yet be granted, with nobody left to run its handler."""
+    def _give_up(self, lease: Lease, errand: Errand[Any]) -> None:
+        """The lease may yet be granted, with nobody left to run its handler."""
 
         def free(future: Future[Any]) -> None:
             if not future.cancelled() and future.exception() is None and future.result() is None:
-                claim.end(Ending(503, [], b""))
+                lease.end(Ending(503, [], b""))
 
         errand.abandon()
         errand.future.add_done_callback(free)

@@ -1,12 +1,12 @@
-"""Keeps a copy of a response as it goes out, and ends the claim before the client can have all of it."""
+"""Keeps a copy of a response as it goes out, and ends the lease before the client can have all of it."""
 
 import time
 from collections.abc import Iterable
 
-from seawall.durable.idempotency.claim import Claim
 from seawall.durable.idempotency.endings import Ending
 from seawall.durable.idempotency.errands import Errand
 from seawall.durable.idempotency.keys import Keys, declared_length
+from seawall.durable.idempotency.lease import Lease
 from seawall.http.problems import Header
 
 # How long the end of a response waits to be stored. Not for good: the lock in the way may be the handler's own, in a
@@ -17,8 +17,8 @@ STORE_WAIT = 1.0
 class Recorder:
     """`add` and `end` return the errand to wait for, up to `STORE_WAIT`, before anything more is sent."""
 
-    def __init__(self, keys: Keys, claim: Claim) -> None:
-        self._keys, self._claim = keys, claim
+    def __init__(self, keys: Keys, lease: Lease) -> None:
+        self._keys, self._lease = keys, lease
         self._head: tuple[int, list[Header]] | None = None
         self._body: bytearray | None = bytearray()
         self._size = 0
@@ -49,15 +49,15 @@ class Recorder:
         if self._head is not None and self._size:
             return self._end_with(None)
         self.ended = True
-        return self._claim.end(self._claim.ending_for(error))
+        return self._lease.end(self._lease.ending_for(error))
 
     def client_left(self) -> float:
         """For how many more seconds the response is worth making, for the retry that will ask for it."""
         if self._give_up_at is None:
-            self._give_up_at = time.monotonic() + self._keys.lease
+            self._give_up_at = time.monotonic() + self._keys.store.database.lease
         return 0.0 if self.ended or self._body is None else max(0.0, self._give_up_at - time.monotonic())
 
     def _end_with(self, body: bytearray | None) -> Errand[None] | None:
         assert self._head is not None
         self.ended, self._body = True, None
-        return self._claim.end(Ending(*self._head, None if body is None else bytes(body)))
+        return self._lease.end(Ending(*self._head, None if body is None else bytes(body)))

@@ -3,6 +3,7 @@
 No statement here takes the queue's lock. Each change names the holder and state that it expects, and is void otherwise.
 """
 
+from datetime import timedelta
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -12,6 +13,10 @@ from sqlalchemy.dialects import mysql, postgresql, sqlite
 from seawall.durable import schema
 from seawall.durable.database import Database
 from seawall.durable.sql import BATCH, Family, Now, delete_listed, for_listed, insert_if_new, listed, number
+from seawall.policies import checks
+
+KEEP = timedelta(days=30)
+_LONGEST_KEEP = timedelta(days=36500).total_seconds()
 
 # state
 RUNNING = "running"
@@ -74,6 +79,12 @@ CHANGE = sa.update(keys).where(_AS_SEEN).values(_TIMES)
 TAKE_OVER = CHANGE.where(keys.c.leased_until <= Now())
 RENEW = sa.update(keys).where(_HELD, keys.c.state != DONE).values(leased_until=_TIMES["leased_until"])
 DELETE = sa.delete(keys).where(_AS_SEEN)
+
+
+def check_keep(keep: checks.Duration) -> float:
+    if (seconds := checks.seconds("keep", keep)) > _LONGEST_KEEP:
+        raise ValueError(f"keep must be under 100 years, not {keep!r}")
+    return seconds
 
 
 def read(connection: sa.Connection, digest: str) -> Record | None:

@@ -5,11 +5,13 @@ The undo and the forward call meet on one row, so whichever writes it second see
 
 import uuid
 from dataclasses import dataclass
+from functools import partial
 
-from seawall.durable.idempotency import answers, borrowed, table
+from seawall.durable.idempotency import answers, borrowed, identity, table
 from seawall.durable.sql import Family
-from seawall.durable.store import Tx
+from seawall.durable.store import AsyncTx, Store, Tx, run_sync
 from seawall.http.problems import Answer
+from seawall.policies.checks import Duration
 
 
 class StillRunning(RuntimeError):
@@ -30,7 +32,22 @@ class Undo:
         return self.effect != table.NONE and not self.repeated
 
 
-def undo(tx: Tx | borrowed.Cursor, family: Family, digest: str, keep: int) -> Undo:
+def undo(
+    store: Store, tx: Tx | borrowed.Cursor, caller: identity.Caller, key: str, *, keep: Duration = table.KEEP
+) -> Undo:
+    """`Claim.undo`, for an undo that comes as a message or a command. `caller` is what `scope` gives."""
+    parts, parsed = identity.caller_parts(caller), identity.named_key(key)
+    if parts is None or parsed is None:
+        raise ValueError(f"an undo needs a caller, and a key of 1 to {identity.MAX_KEY_LENGTH} ASCII characters")
+    digest, milliseconds = identity.key_digest(parts, parsed), round(table.check_keep(keep) * 1000)
+    return _leave_tombstone(tx, store.database.family, digest, milliseconds)
+
+
+async def aundo(store: Store, tx: AsyncTx, caller: identity.Caller, key: str, *, keep: Duration = table.KEEP) -> Undo:
+    return await run_sync(tx, partial(undo, store), caller, key, keep=keep)
+
+
+def _leave_tombstone(tx: Tx | borrowed.Cursor, family: Family, digest: str, keep: int) -> Undo:
     tombstone = {"state": table.UNDONE, "holder": uuid.uuid4().hex, "lease": 0, "keep": keep}
     borrowed.write(tx, table.insert_or_lock(family), {**tombstone, "digest": digest, "effect": table.NONE})
     while (record := borrowed.read(tx, digest)) is not None:
