@@ -6,7 +6,6 @@ import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
@@ -16,6 +15,7 @@ from seawall.calls import watchdog
 from seawall.calls.attempt import current_attempt
 from seawall.calls.deadlines import time_left
 from seawall.calls.drivers import drive_async, drive_sync
+from seawall.calls.opening import open_in_time
 from seawall.calls.plan import Plan
 
 R = TypeVar("R")
@@ -62,24 +62,8 @@ class Threads:
 
     def connect(self, open_connection: Callable[[], R]) -> R:
         # On a thread, since a name look-up has no timeout and libpq's is two seconds at the least.
-        opened: Future[Any] = Future()
-
-        def open_it() -> None:
-            try:
-                opened.set_result(open_connection())
-            except BaseException as error:
-                opened.set_exception(error)
-
-        _start_thread("connect", open_it)
-        in_time = False
-        try:
-            in_time = bool(wait([opened], time_left()).done)
-        finally:
-            if not in_time:
-                opened.add_done_callback(lambda late: late.exception() or late.result().close())
-        if not in_time:
-            raise current_attempt().timeout_error()
-        return opened.result()  # type: ignore[no-any-return]
+        attempt = current_attempt()
+        return open_in_time(attempt.guard.threads, open_connection, time_left(), attempt.timeout_error)
 
     def run(self, watch: Watch, work: Callable[[], R]) -> R:
         cut_at = time.monotonic() + watch.seconds + watch.grace
@@ -87,7 +71,7 @@ class Threads:
 
         def begin_interrupting() -> None:
             watch.fired, ended = True, threading.Event()
-            interrupters.append((ended, _start_thread("interrupt", lambda: _keep_interrupting(watch.line, ended))))
+            interrupters.append((ended, _start_interrupting(watch.line, ended)))
 
         timers = [self.later(watch.seconds, begin_interrupting)] if watch.interruptible else []
         if not watch.line.embedded:
@@ -104,9 +88,10 @@ class Threads:
                     watch.cut()
 
 
-def _start_thread(job: str, target: Callable[[], None]) -> threading.Thread:
+def _start_interrupting(line: Line, ended: threading.Event) -> threading.Thread:
+    in_context = contextvars.copy_context().run
     thread = threading.Thread(
-        target=contextvars.copy_context().run, args=[target], name=f"seawall-sql-{job}", daemon=True
+        target=in_context, args=[_keep_interrupting, line, ended], name="seawall-sql-interrupt", daemon=True
     )
     thread.start()
     return thread

@@ -6,8 +6,7 @@ leave the protocol to redis-py, which closes a connection on any timeout: a late
 
 import math
 import socket
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -16,7 +15,7 @@ import redis
 
 from seawall.calls import clock
 from seawall.calls.dependency import Dependency
-from seawall.calls.pauses import Latch
+from seawall.calls.opening import open_in_time
 
 
 class Exchange:
@@ -105,30 +104,6 @@ def in_time(lock: Any) -> Iterator[None]:
         lock.release()
 
 
-def _connect_in_time(connect: Callable[[], socket.socket], exchange: Exchange) -> socket.socket:
-    """Nothing can interrupt a name look-up, so it runs on one of the dependency's threads."""
-    seconds, ended, claim = exchange.seconds_left(), Latch(), threading.Lock()
-    outcome: list[socket.socket | Exception] = []
-
-    def work() -> Callable[[], None]:
-        try:
-            outcome.append(connect())
-        except Exception as error:
-            outcome.append(error)
-        if not claim.acquire(blocking=False) and isinstance(outcome[0], socket.socket):
-            outcome[0].close()
-        return ended.open
-
-    if not exchange.dependency.guard.threads.start(work):
-        raise OSError("no thread is free to connect on")
-    ended.block(math.inf if seconds is None else seconds)
-    if claim.acquire(blocking=False):
-        raise TimeoutError("timed out")
-    if isinstance(result := outcome.pop(), Exception):
-        raise result
-    return result
-
-
 class BoundedConnection:
     """Goes before any of redis-py's connection classes."""
 
@@ -136,7 +111,10 @@ class BoundedConnection:
 
     def _connect(self) -> _BoundedSocket:
         connect, exchange = super()._connect, _exchange.get()  # type: ignore[misc]
-        return _BoundedSocket(connect() if exchange is None else _connect_in_time(connect, exchange))
+        if exchange is None:
+            return _BoundedSocket(connect())
+        threads = exchange.dependency.guard.threads
+        return _BoundedSocket(open_in_time(threads, connect, exchange.seconds_left(), TimeoutError))
 
     def connect_check_health(self, *args: Any, **kwargs: Any) -> None:
         if self._sock:
