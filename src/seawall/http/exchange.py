@@ -21,11 +21,11 @@ from seawall.http import keys, names
 from seawall.http.bodies import Body
 from seawall.http.margin import less_margin
 from seawall.http.options import ClientOptions, shortest
+from seawall.http.problems import SAFE_METHODS
 
 T = TypeVar("T")
 
-_SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "QUERY"})
-_IDEMPOTENT_METHODS = _SAFE_METHODS | {"PUT", "DELETE"}
+_IDEMPOTENT_METHODS = SAFE_METHODS | {"PUT", "DELETE"}
 
 # A timeout is not the server's fault if the wait for a connection took this much of the attempt.
 _POOL_SHARE_THAT_EXCUSES = 0.1
@@ -63,7 +63,7 @@ class Exchange(Plan):
         body: Body,
         **error_attributes: object,
     ) -> None:
-        is_write = method not in _SAFE_METHODS
+        is_write = method not in SAFE_METHODS
         has_key = is_write and bool(headers.get(names.IDEMPOTENCY_KEY))
         self.needs_key = is_write and options.idempotency_keys and not has_key
         idempotent = method in _IDEMPOTENT_METHODS or options.idempotent or has_key or self.needs_key

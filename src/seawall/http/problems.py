@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import quote
 
 from seawall.calls.decision import Decision
+from seawall.calls.trail import Trail
 from seawall.http.names import DEGRADED, SHOULD_RETRY
 from seawall.http.rate_headers import rate_headers
 
@@ -22,12 +23,15 @@ if TYPE_CHECKING:
 
 Header = tuple[str, str]
 
-SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE"})
+# They change nothing, so a client may repeat them and a server may stop them half-way.
+SAFE_METHODS = frozenset({"GET", "HEAD", "OPTIONS", "TRACE", "QUERY"})
+LONGEST_RETRY_AFTER = 86400
 DO_NOT_RETRY: Header = (SHOULD_RETRY.lower(), "false")
 _NO_STORE: Header = ("cache-control", "no-store")
 # Each of these would let some cache keep a degraded response in spite of `no-store`, or revalidate it as fresh.
+# So would any that ends in "cache-control": each CDN has one of its own.
 _CACHING_HEADERS = frozenset(
-    {"cache-control", "cdn-cache-control", "surrogate-control", "x-accel-expires", "expires", "etag", "last-modified"}
+    {"surrogate-control", "edge-control", "x-accel-expires", "expires", "etag", "last-modified"}
 )
 _DETAILS = {
     "overloaded": "The service is over its capacity. The request was not processed.",
@@ -62,7 +66,7 @@ def _body(status: int, reason: str) -> bytes:
 
 
 def retry_after(seconds: float) -> Header:
-    return "retry-after", str(max(1, math.ceil(min(seconds, 86400))))
+    return "retry-after", str(max(1, math.ceil(min(seconds, LONGEST_RETRY_AFTER))))
 
 
 def refusal_answer(refusal: "Refusal", visit: "Visit") -> Answer:
@@ -92,12 +96,19 @@ def marked(status: int, headers: Iterable[Header], visit: "Visit") -> list[Heade
     if trail.spent and (status >= 500 or status == 429) and DO_NOT_RETRY[0] not in own:
         headers.append(DO_NOT_RETRY)
     if trail.degraded:
-        names = ", ".join(quote(name, safe="/:@") for name in sorted(trail.degraded))
-        headers = [header for header in headers if header[0].lower() not in _CACHING_HEADERS]
-        headers += (DEGRADED.lower(), names), _NO_STORE
+        headers = [(name, value) for name, value in headers if not _allows_caching(name.lower())]
+        headers += (DEGRADED.lower(), degraded_names(trail)), _NO_STORE
     if "ratelimit" not in own:
         headers += quota_headers(visit.decision)
     return headers
+
+
+def degraded_names(trail: Trail) -> str:
+    return ", ".join(quote(name, safe="/:@") for name in sorted(trail.degraded))
+
+
+def _allows_caching(name: str) -> bool:
+    return name in _CACHING_HEADERS or name.endswith("cache-control")
 
 
 def quota_headers(decision: Decision | None) -> list[Header]:
