@@ -219,6 +219,46 @@ async def test_the_wait_for_a_thread_counts_and_health_checks_need_none(serve):
     assert (await holder, await waiter.code(), runs) == (b"", StatusCode.UNAVAILABLE, [b"warm", b"holder"])
 
 
+async def test_a_request_that_is_slow_to_arrive_is_no_sign_of_overload(serve):
+    async def slowly():
+        await asyncio.sleep(0.7)
+        yield b""
+
+    channel = await serve({"Get": time_left}, timeout=1, threads=1)
+    for _ in range(2):  # on a new thread, and on one that has worked before
+        assert float(await channel.stream_unary(path("Get"))(slowly())) > 0.3
+
+
+async def test_a_handler_that_ran_cannot_pass_on_that_it_did_not(serve):
+    """As a router would, which gives its caller the trailers of the same method on another server."""
+    runs, theirs = [], (("x-not-processed", path("Get")), ("own", "kept"))
+
+    def handler(request, context):
+        runs.append(request)
+        if request == b"set":
+            context.set_trailing_metadata(theirs)
+            return context.abort(StatusCode.UNAVAILABLE, "no")
+        return context.abort(StatusCode.UNAVAILABLE, "no", theirs)
+
+    channel = await serve({"Get": handler}, client=seawall.Dependency("stock", timeout=20))
+    for request in b"set", b"abort":
+        with pytest.raises(grpc.RpcError) as caught:
+            await get(channel, request)
+        assert seawall.outcome_unknown(caught.value) and caught.value.trailing_metadata()["own"] == "kept"
+    assert runs == [b"set", b"abort"]
+
+
+async def test_observing_refuses_limits_and_marks_nothing(serve):
+    def handler(request, context):
+        use_broken_dependency(seawall.Fallback(default=b"stand-in"))
+        return time_left()
+
+    channel = await serve({"Get": handler}, rate_limit="1/hour", key=seawall.client_ip(), observe_only=True)
+    for call in get(channel, timeout=60), get(channel, timeout=60):
+        assert (await call, list(await call.trailing_metadata())) == (b"None", [])
+    assert serve.interceptor.stats().would_have == {"rate_limit": 1}
+
+
 @only_aio
 async def test_only_a_safe_method_is_cancelled_at_the_timeout(serve):
     async def slow(request, context):

@@ -1,10 +1,11 @@
 """One incoming RPC: its deadline, its visit, and the status and trailers that it ends with. Sync and async."""
 
 import math
-from collections.abc import AsyncIterator, Iterator
+import threading
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
-from urllib.parse import quote, unquote
+from urllib.parse import unquote
 
 import grpc
 from grpc import StatusCode
@@ -13,6 +14,7 @@ from seawall.calls import clock
 from seawall.calls.deadlines import deadline
 from seawall.grpc.wire import DEGRADED, NOT_PROCESSED, PUSHBACK
 from seawall.http.margin import less_margin
+from seawall.http.problems import LONGEST_RETRY_AFTER, degraded_names
 from seawall.serving.admission import Admission
 from seawall.serving.request import Request
 from seawall.serving.visit import Refusal
@@ -21,8 +23,8 @@ from seawall.serving.visit import Refusal
 _ROUNDING_SHARE = 0.01
 # A blocking server reports "no deadline" as one that is ages away.
 _NO_DEADLINE_SECONDS = 1e9
-_LONGEST_PUSHBACK_SECONDS = 86400
 
+_REFUSAL_CODES = {"expired": StatusCode.DEADLINE_EXCEEDED, "client_rate_limited": StatusCode.RESOURCE_EXHAUSTED}
 # Events and metrics speak of HTTP statuses. Codes that are not listed are the caller's fault.
 _HTTP_STATUSES = {
     StatusCode.OK: 200,
@@ -52,6 +54,18 @@ class Arrival(NamedTuple):
     is_trusted: bool
 
 
+class _Worker(threading.local):
+    """gRPC does not say when a thread took an RPC up. One that had to wait was taken up as the last one ended.
+
+    The time since its arrival will not do, as that includes the upload of its message.
+    """
+
+    free_since = -math.inf
+
+
+_worker = _Worker()
+
+
 class Incoming:
     # Set when the handler must not run, or its error is ours to answer for.
     status: Status
@@ -63,7 +77,7 @@ class Incoming:
         self.trailers: tuple[tuple[str, Any], ...] = tuple(getattr(context, "trailing_metadata", tuple)() or ())
         self.visit = visit = arrival.admission.arrive("POST", arrival.method, self._view, context)
         now, left = clock.now(), context.time_remaining()
-        waited = now - arrival.at if on_thread and visit.lane.gate is not None else 0.0
+        waited = max(0.0, _worker.free_since - arrival.at) if on_thread and visit.lane.gate is not None else 0.0
         visit.waited_before(waited)
         self._ends_at: float | None = None
         if left is not None and left < _NO_DEADLINE_SECONDS:
@@ -74,10 +88,11 @@ class Incoming:
     def admits(self, refusal: Refusal | None) -> bool:
         if refusal is None:
             return True
-        codes = {"expired": StatusCode.DEADLINE_EXCEEDED, "client_rate_limited": StatusCode.RESOURCE_EXHAUSTED}
-        self.status = Status(codes.get(refusal.reason, StatusCode.UNAVAILABLE), f"not processed: {refusal.reason}")
-        milliseconds = math.ceil(1000 * min(refusal.retry_after, _LONGEST_PUSHBACK_SECONDS))
+        code = _REFUSAL_CODES.get(refusal.reason, StatusCode.UNAVAILABLE)
+        self.status = Status(code, f"not processed: {refusal.reason}")
+        milliseconds = math.ceil(1000 * min(refusal.retry_after, LONGEST_RETRY_AFTER))
         self.mark((PUSHBACK, str(milliseconds)), (NOT_PROCESSED, self._arrival.method))
+        _worker.free_since = clock.now()
         return False
 
     @contextmanager
@@ -100,6 +115,8 @@ class Incoming:
             else:
                 visit.responding(_HTTP_STATUSES.get(self.code, 400))
                 self.mark()
+            finally:
+                _worker.free_since = clock.now()
 
     def arguments(self, request: Any) -> tuple[Any, "Context"]:
         """What the handler is called with."""
@@ -122,12 +139,16 @@ class Incoming:
         if trail.spent:
             marks[PUSHBACK] = "-1"
         if trail.degraded:
-            marks[DEGRADED] = ", ".join(quote(name, safe="/:@") for name in sorted(trail.degraded))
+            marks[DEGRADED] = degraded_names(trail)
         if marks:
-            self.set_trailers([*((name, value) for name, value in self.trailers if name not in marks), *marks.items()])
+            self._set_trailers([*((name, value) for name, value in self.trailers if name not in marks), *marks.items()])
 
-    def set_trailers(self, trailers: Any) -> None:
-        self.trailers = tuple(trailers or ())
+    def set_handlers_trailers(self, trailers: Any) -> None:
+        """A handler that passes on another server's "not processed" has itself run, and may have had its effect."""
+        self._set_trailers((name, value) for name, value in trailers or () if name != NOT_PROCESSED)
+
+    def _set_trailers(self, trailers: Iterable[tuple[str, Any]]) -> None:
+        self.trailers = tuple(trailers)
         self.context.set_trailing_metadata(self.trailers)
 
     def _view(self, context: Any) -> Request:
@@ -181,12 +202,12 @@ class Context:
         self._rpc.context.set_code(code)
 
     def set_trailing_metadata(self, trailing_metadata: Any) -> None:
-        self._rpc.set_trailers(trailing_metadata)
+        self._rpc.set_handlers_trailers(trailing_metadata)
 
     def abort(self, code: StatusCode, details: str = "", trailing_metadata: Any = ()) -> Any:
         self._rpc.code = code
         if trailing_metadata:
-            self._rpc.set_trailers(trailing_metadata)
+            self._rpc.set_handlers_trailers(trailing_metadata)
         # An async server sends the status from inside this call, so the marks cannot wait for the handler's end.
         self._rpc.mark()
         return self._rpc.context.abort(code, details)

@@ -39,14 +39,14 @@ class _Interceptor:
         """`services` are names that the health service knows besides its own. `safe` names the async methods that
         may be cancelled when their time is up. The other options are those of `seawall.asgi.Middleware`.
         """
-        self.admission = Admission(**options)
+        self._admission = Admission(**options)
         self._safe, self._trusted = Methods("safe", safe), options.get("trust_deadline", False)
         self._probes = (
             {} if health is None else HealthService(health, services, mark_started, is_async=self._is_async).handlers
         )
 
     def stats(self) -> ServerStats:
-        return self.admission.stats()
+        return self._admission.stats()
 
     def _protected(self, method: str, handler: Any) -> Any:
         if handler is None or method.startswith(PREFIX):
@@ -62,7 +62,7 @@ class _Interceptor:
             wrap = _stream
         else:
             wrap = _call
-        arrival = Arrival(self.admission, method, clock.now(), handler, method in self._safe, self._trusted)
+        arrival = Arrival(self._admission, method, clock.now(), handler, method in self._safe, self._trusted)
         protected = wrap(behavior, arrival)
         for option in ("experimental_non_blocking", "experimental_thread_pool"):
             if hasattr(behavior, option):
