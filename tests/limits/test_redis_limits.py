@@ -3,6 +3,7 @@ import logging
 import os
 import signal
 import time
+import traceback
 
 import pytest
 import redis
@@ -10,7 +11,7 @@ import redis
 import seawall
 from seawall.calls.limiter import RateLimiter
 from seawall.policies.rates import RateLimit
-from seawall.redis import RedisLimits
+from seawall.redis import AsyncRedis, FleetOverrides, Redis, RedisLimits
 from tests.limits.conftest import cluster_node, patient_store, wait_for_cluster
 from tests.support.docs import example
 from tests.support.processes import wait_until
@@ -185,6 +186,15 @@ def test_keys_are_followed_to_their_node_and_through_a_migration(tmp_path_factor
 def test_bad_settings_are_refused_when_made(url, settings):
     with pytest.raises((TypeError, ValueError), match=r"URL|prefix"):
         RedisLimits(url, **settings)
+
+
+@pytest.mark.parametrize("url", ["redis://ops:SECRET/x@127.0.0.1", "redis://:SECRET#x@127.0.0.1", b"redis://:SECRET@h"])
+@pytest.mark.parametrize("make", [RedisLimits, FleetOverrides, Redis.from_url, AsyncRedis.from_url])
+def test_a_bad_url_is_refused_without_its_password(make, url):
+    first = [] if isinstance(make, type) else [seawall.Dependency("cache", timeout=1)]
+    with pytest.raises((TypeError, ValueError), match="URL") as caught:
+        make(*first, url)
+    assert "SECRET" not in "".join(traceback.format_exception(caught.value))
 
 
 def test_the_example_in_the_docs_runs(server, monkeypatch):

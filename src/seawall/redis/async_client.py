@@ -12,14 +12,14 @@ from seawall.redis.errands import BlockingCommand
 from seawall.redis.pipelines import AsyncPipeline
 from seawall.redis.plans import RedisPlan
 from seawall.redis.pool_gauge import measure
-from seawall.redis.pools import settings_for, take_over
+from seawall.redis.pools import checked_url, settings_for, take_over
 
 
 class AsyncRedis(redis.asyncio.Redis):
     """As `Redis`. Like redis-py's own, it belongs to the event loop that first uses it."""
 
     def __init__(self, dependency: Dependency, *, idempotent: bool = False, **settings: Any) -> None:
-        self.dependency, self.idempotent = dependency, checks.flag("idempotent", idempotent)
+        self.dependency, self._idempotent = dependency, checks.flag("idempotent", idempotent)
         super().__init__(**settings_for(dependency, settings))
         if not dependency.settings.observe_only:
             take_over(self.connection_pool)
@@ -28,7 +28,7 @@ class AsyncRedis(redis.asyncio.Redis):
     @classmethod
     def from_url(cls, dependency: Dependency, url: str, *, idempotent: bool = False, **settings: Any) -> Self:  # type: ignore[override]
         is_single = settings.pop("single_connection_client", False)
-        pool = redis.asyncio.ConnectionPool.from_url(url, **settings_for(dependency, settings))
+        pool = redis.asyncio.ConnectionPool.from_url(checked_url(url), **settings_for(dependency, settings))
         return cls.from_pool(dependency, pool, idempotent=idempotent, single_connection_client=is_single)
 
     @classmethod
@@ -38,17 +38,19 @@ class AsyncRedis(redis.asyncio.Redis):
         return client
 
     def client(self) -> Self:
-        own = {"idempotent": self.idempotent, "single_connection_client": True}
+        own = {"idempotent": self._idempotent, "single_connection_client": True}
         return type(self)(self.dependency, connection_pool=self.connection_pool, **own)
 
     def pipeline(self, transaction: bool = True, shard_hint: Any = None, *, idempotent: bool = False) -> AsyncPipeline:
         shared = self.connection_pool, self.response_callbacks, transaction, shard_hint
-        return AsyncPipeline(self.dependency, idempotent or self.idempotent, *shared)
+        return AsyncPipeline(self.dependency, checks.flag("idempotent", idempotent) or self._idempotent, *shared)
 
     async def execute_command(self, *args: Any, **options: Any) -> Any:
         name, send = name_of(args), partial(super().execute_command, **options)
         if (wait := wait_of(name, args)) is None:
-            return await RedisPlan(self.dependency, name, [args], idempotent=self.idempotent).arun(partial(send, *args))
+            return await RedisPlan(self.dependency, name, [args], idempotent=self._idempotent).arun(
+                partial(send, *args)
+            )
         if self.dependency.settings.observe_only:
             return await send(*args)
         blocking = BlockingCommand(self.dependency, args, wait)

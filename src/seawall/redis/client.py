@@ -13,14 +13,14 @@ from seawall.redis.errands import BlockingCommand
 from seawall.redis.pipelines import Pipeline
 from seawall.redis.plans import RedisPlan
 from seawall.redis.pool_gauge import measure
-from seawall.redis.pools import settings_for, take_over
+from seawall.redis.pools import checked_url, settings_for, take_over
 
 
 class Redis(redis.Redis):
     """Takes redis-py's keyword arguments. `idempotent=True` declares every command of this client safe to repeat."""
 
     def __init__(self, dependency: Dependency, *, idempotent: bool = False, **settings: Any) -> None:
-        self.dependency, self.idempotent = dependency, checks.flag("idempotent", idempotent)
+        self.dependency, self._idempotent = dependency, checks.flag("idempotent", idempotent)
         settings = settings_for(dependency, settings)
         if dependency.settings.observe_only:
             super().__init__(**settings)
@@ -36,7 +36,7 @@ class Redis(redis.Redis):
     @classmethod
     def from_url(cls, dependency: Dependency, url: str, *, idempotent: bool = False, **settings: Any) -> Self:  # type: ignore[override]
         is_single = settings.pop("single_connection_client", False)
-        pool = redis.ConnectionPool.from_url(url, **settings_for(dependency, settings))
+        pool = redis.ConnectionPool.from_url(checked_url(url), **settings_for(dependency, settings))
         return cls.from_pool(dependency, pool, idempotent=idempotent, single_connection_client=is_single)
 
     @classmethod
@@ -49,17 +49,17 @@ class Redis(redis.Redis):
     def client(self) -> Self:
         pool = self.connection_pool
         return type(self)(
-            self.dependency, idempotent=self.idempotent, connection_pool=pool, single_connection_client=True
+            self.dependency, idempotent=self._idempotent, connection_pool=pool, single_connection_client=True
         )
 
     def pipeline(self, transaction: bool = True, shard_hint: Any = None, *, idempotent: bool = False) -> Pipeline:
         shared = self.connection_pool, self.response_callbacks, transaction, shard_hint
-        return Pipeline(self.dependency, idempotent or self.idempotent, *shared)
+        return Pipeline(self.dependency, checks.flag("idempotent", idempotent) or self._idempotent, *shared)
 
     def execute_command(self, *args: Any, **options: Any) -> Any:
         name = name_of(args)
         if (wait := wait_of(name, args)) is None:
-            plan = RedisPlan(self.dependency, name, [args], idempotent=self.idempotent)
+            plan = RedisPlan(self.dependency, name, [args], idempotent=self._idempotent)
             return plan.run(partial(self._send, args, options))
         if self.dependency.settings.observe_only:
             return self._send(args, options)

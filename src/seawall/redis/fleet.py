@@ -5,7 +5,6 @@ import contextlib
 import json
 import logging
 import threading
-import weakref
 from typing import NamedTuple, Self, cast
 
 import redis
@@ -16,6 +15,7 @@ from seawall.calls.forks import after_fork
 from seawall.calls.overrides import Action, Override
 from seawall.calls.text import describe_error
 from seawall.policies import checks
+from seawall.redis.pools import checked_url
 
 _FORMAT = 1
 _MOST_OVERRIDES = 1000
@@ -35,18 +35,17 @@ class FleetOverrides:
 
     def __init__(self, url: str, *, prefix: str = "seawall", every: checks.Duration = 1.0) -> None:
         timeouts = {"socket_timeout": _REDIS_SECONDS, "socket_connect_timeout": _REDIS_SECONDS}
-        try:
-            self._client = redis.Redis.from_url(url, **timeouts)
-        except ValueError:
-            # Its message can quote a piece of the password.
-            raise ValueError("the URL must be like redis://:password@host:6379/0, the password %-encoded") from None
+        self._client = redis.Redis.from_url(checked_url(url), **timeouts)
+        # The URL may be the application's own, and what it says would win over an argument.
+        self._client.get_connection_kwargs()["decode_responses"] = False
         self._key, self._names_key = f"{prefix}:overrides", f"{prefix}:dependencies"
         self._every = checks.seconds("every", every)
         self._applied: dict[bytes, _Stored] = {}
-        self._stop = threading.Event()
+        self._stop, self._polling = threading.Event(), threading.Lock()
         self._thread: threading.Thread | None = None
 
     def set(self, dependency: str, action: Action, *, lasting: checks.Duration, reason: str) -> Override:
+        """As `seawall.override`, for every process that follows. It replaces an override that it contradicts."""
         override = overrides.checked_override(dependency, action, lasting, reason, "fleet")
         field, stored = _field(dependency, overrides.subject(action)), self._read()
         if expired := [name for name, each in stored.items() if each.override is None]:
@@ -158,16 +157,18 @@ def _field(dependency: str, subject: str) -> bytes:
 def _parse(text: bytes, now: float) -> Override | None:
     try:
         record = json.loads(text)
+        if record["format"] != _FORMAT:
+            raise ValueError(f"its format is not {_FORMAT}, so a newer Seawall may have written it")
         if (left := record["ends_at"] - now) <= 0:
             return None
         left = min(left, overrides.LONGEST)
         return overrides.checked_override(record["dependency"], record["action"], left, record["reason"], "fleet")
-    except (ValueError, TypeError, KeyError) as error:
+    except (ValueError, TypeError, KeyError, OverflowError) as error:
         events.log(logging.WARNING, "fleet record", f"a fleet override cannot be read: {describe_error(error)}")
         return None
 
 
-_following: weakref.WeakSet[FleetOverrides] = weakref.WeakSet()
+_following: set[FleetOverrides] = set()
 
 
 def _let_polls_end() -> None:

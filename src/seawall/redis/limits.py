@@ -19,6 +19,7 @@ from seawall.policies import checks
 from seawall.policies.buckets import Bucket
 from seawall.policies.rates import RateLimit
 from seawall.redis.node import Node
+from seawall.redis.pools import checked_url
 from seawall.redis.scripts import Routes, Script
 
 SOURCE = files(__package__).joinpath("limits.lua").read_text(encoding="utf-8")
@@ -58,12 +59,10 @@ class RedisLimits:
     """
 
     def __init__(self, url: str, *, timeout: checks.Duration = 0.25, prefix: str = "seawall", **settings: Any) -> None:
-        if not isinstance(url, str):
-            raise TypeError(f'RedisLimits takes a URL such as "redis://host:6379/0", not a {type(url).__name__}')
         if not isinstance(prefix, str) or "{" in prefix or "}" in prefix:
             raise ValueError(f"prefix must be text without braces, which choose a key's cluster slot, not {prefix!r}")
         self._prefix = prefix
-        new_node = partial(Node, "rate-limit-store", checks.seconds("timeout", timeout), url, settings)
+        new_node = partial(Node, "rate-limit-store", checks.seconds("timeout", timeout), checked_url(url), settings)
         self._script = Script(SOURCE, Routes(new_node))
 
     def ledger(self, local: LocalLedger) -> Ledger:

@@ -7,6 +7,7 @@ import redis.asyncio
 import redis.asyncio.retry
 import redis.retry
 from redis.backoff import NoBackoff
+from redis.connection import parse_url
 
 from seawall._clients.mixins import with_mixin
 from seawall.calls.dependency import Dependency
@@ -15,6 +16,17 @@ from seawall.redis.connections import AsyncBoundedConnection, BoundedConnection
 
 # Subscriptions and blocking commands hold connections outside the bulkhead.
 _SPARE_CONNECTIONS = 100
+
+
+def checked_url(url: object) -> str:
+    if not isinstance(url, str):
+        raise TypeError(f'Redis needs a URL such as "redis://host:6379/0", not a {type(url).__name__}')
+    try:
+        parse_url(url)  # type: ignore[no-untyped-call]
+    except ValueError:
+        # Its message can quote a piece of the password.
+        raise ValueError("the URL must be like redis://:password@host:6379/0, the password %-encoded") from None
+    return url
 
 
 def settings_for(dependency: Dependency, given: dict[str, Any]) -> dict[str, Any]:
