@@ -2,6 +2,7 @@
 
 import math
 import sys
+import weakref
 from collections.abc import Hashable
 from contextlib import AbstractAsyncContextManager
 from typing import Any
@@ -17,7 +18,7 @@ from seawall.http.bodies import Body
 from seawall.http.connections import PoolUsage, measure_pool
 from seawall.http.exchange import MOST_FAILED_BODY, SWITCHING_PROTOCOLS, Exchange
 from seawall.http.options import ClientOptions, Limit, shortest
-from seawall.http.pool import Pool
+from seawall.http.pool import Pool, most_connections
 
 with needs_extra("aiohttp"):
     import aiohttp
@@ -41,6 +42,21 @@ class _Exchange(Exchange):
         return "its upload_tracker serves one attempt" if self.tracks_upload else super().why_unsafe(end, verdict)
 
 
+class _Gauge:
+    """How full a session's connector is, for metrics. It is read for as long as the session holds it."""
+
+    def __init__(self, dependency: str, session: aiohttp.ClientSession) -> None:
+        self._dependency, self._session = dependency, weakref.ref(session)
+        measure_pool(self)
+
+    def pool_usage(self) -> PoolUsage | None:
+        session = self._session()
+        if session is None or (connector := session.connector) is None or connector.closed:
+            return None
+        queued = sum(map(len, connector._waiters.copy().values()))
+        return PoolUsage(self._dependency, len(connector._acquired), queued, connector.limit or None)
+
+
 class _Subclassable:
     """aiohttp warns of subclasses. Ours keeps `isinstance` true, for the libraries that are handed a session."""
 
@@ -54,7 +70,7 @@ class ClientSession(_Subclassable, aiohttp.ClientSession):
     A response's body arrives within the attempt, unless it is an event stream or was asked for with `stream`.
     """
 
-    ATTRS = aiohttp.ClientSession.ATTRS | {"dependency", "_options"}
+    ATTRS = aiohttp.ClientSession.ATTRS | {"dependency", "_options", "_gauge"}
 
     def __init__(
         self,
@@ -88,14 +104,7 @@ class ClientSession(_Subclassable, aiohttp.ClientSession):
         super().__init__(base_url, **options)
         # aiohttp repeats a dropped request by itself, out of sight of the budget and the breaker.
         self._retry_connection = not enforcing
-        measure_pool(self)
-
-    def pool_usage(self) -> PoolUsage | None:
-        """How full the connector is, for metrics. None once the session is closed."""
-        if (connector := self._connector) is None or connector.closed:
-            return None
-        queued = sum(map(len, connector._waiters.copy().values()))
-        return PoolUsage(self.dependency.name, len(connector._acquired), queued, connector.limit or None)
+        self._gauge = _Gauge(dependency.name, self)
 
     def stream(self, method: str, url: StrOrURL, **options: Any) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
         """Like `request`, but `timeout` ends at the headers and `idle_timeout` holds for the body."""
@@ -168,7 +177,7 @@ class ClientSession(_Subclassable, aiohttp.ClientSession):
 
 
 def _connector(options: ClientOptions, loop: Any) -> aiohttp.TCPConnector:
-    most = options.pool.most_connections(options.dependency.settings.bulkhead)
+    most = most_connections(options.pool, options.dependency.settings.bulkhead)
     return aiohttp.TCPConnector(
         limit=0 if most == sys.maxsize else most, keepalive_timeout=options.pool.idle_timeout or _A_YEAR, loop=loop
     )

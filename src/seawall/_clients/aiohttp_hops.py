@@ -23,7 +23,7 @@ from seawall.calls.marks import leave_mark, mark_on
 from seawall.http import names
 from seawall.http.connections import longest_pool_wait, pool_full
 from seawall.http.exchange import Exchange, active
-from seawall.http.pool import Pool
+from seawall.http.pool import Pool, retirement
 
 _retirements: weakref.WeakKeyDictionary[object, float] = weakref.WeakKeyDictionary()
 
@@ -82,7 +82,7 @@ def _prepare(request: ClientRequest, exchange: Exchange) -> None:
 def _limit_reuse(conn: Connection, pool: Pool) -> None:
     protocol = conn.protocol
     assert protocol is not None
-    retires_at = _retirements.get(protocol) or _retirements.setdefault(protocol, pool.retirement())
+    retires_at = _retirements.get(protocol) or _retirements.setdefault(protocol, retirement(pool))
     conn.add_callback(functools.partial(_close_if_unwanted, conn._connector, protocol.force_close, pool, retires_at))
 
 

@@ -20,7 +20,7 @@ from seawall.calls.forks import after_fork
 from seawall.calls.pauses import Latch, Until
 from seawall.calls.text import duration
 from seawall.http.exchange import Exchange, active
-from seawall.http.pool import Pool
+from seawall.http.pool import Pool, most_connections, most_idle, retirement
 from seawall.policies.bulkhead import Bulkhead, Slots
 
 
@@ -82,7 +82,8 @@ class Connections:
     def __init__(self, pool: Pool, dependency: Dependency) -> None:
         self._pool = pool
         self._dependency = dependency
-        self._size = pool.most_connections(dependency.settings.bulkhead)
+        self._size = most_connections(pool, dependency.settings.bulkhead)
+        self._most_idle = most_idle(pool)
         self._idle_seconds = pool.idle_timeout or NEVER
         self.forget()
         _all.add(self)
@@ -134,7 +135,7 @@ class Connections:
         now = clock.now()
         try:
             with self._lock:
-                self._retire_idle(now, self._pool.most_idle)
+                self._retire_idle(now, self._most_idle)
                 while idle := self._idle_by_key.get(key):
                     pooled = next(reversed(idle))
                     self._leave_idle(pooled)
@@ -144,7 +145,7 @@ class Connections:
                     self.retired.append(pooled.connection)
                 else:
                     self._retire_idle(now, self._size - self._slots.in_flight)
-                    pooled = Pooled(key, create(), self._pool.retirement())
+                    pooled = Pooled(key, create(), retirement(self._pool))
                 self._busy.add(pooled)
                 return pooled
         except BaseException:
@@ -171,7 +172,7 @@ class Connections:
             if reusable and now < pooled.retires_at:
                 pooled.idle_since = now
                 self._idle[pooled] = self._idle_by_key.setdefault(pooled.key, {})[pooled] = None
-                self._retire_idle(now, self._pool.most_idle)
+                self._retire_idle(now, self._most_idle)
             else:
                 self.retired.append(pooled.connection)
         self._free()

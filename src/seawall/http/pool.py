@@ -45,15 +45,17 @@ class Pool:
             max_age=None if max_age is None else checks.seconds("Pool max_age", max_age),
         )
 
-    def most_connections(self, bulkhead: Bulkhead | None) -> int:
-        if self.max_connections == "auto":
-            return bulkhead.ceiling if bulkhead else sys.maxsize
-        return self.max_connections or sys.maxsize
 
-    @property
-    def most_idle(self) -> int:
-        return self.max_idle if isinstance(self.max_idle, int) else sys.maxsize
+def most_connections(pool: Pool, bulkhead: Bulkhead | None) -> int:
+    if pool.max_connections == "auto":
+        return bulkhead.ceiling if bulkhead else sys.maxsize
+    return pool.max_connections or sys.maxsize
 
-    def retirement(self) -> float:
-        """When a connection that is opened now must take no more requests."""
-        return NEVER if self.max_age is None else clock.now() + self.max_age * (1 - _AGE_SPREAD * clock.draw())
+
+def most_idle(pool: Pool) -> int:
+    return pool.max_idle if isinstance(pool.max_idle, int) else sys.maxsize
+
+
+def retirement(pool: Pool) -> float:
+    """When a connection that is opened now must take no more requests."""
+    return NEVER if pool.max_age is None else clock.now() + pool.max_age * (1 - _AGE_SPREAD * clock.draw())
