@@ -196,3 +196,47 @@ def test_only_a_claim_may_commit_ahead_of_the_disk(store):
     for mode, waits in {"claim": "off", "write": "on"}.items():
         with store.database.open(mode) as connection:
             assert connection.scalar(sa.text("SHOW synchronous_commit")) == waits
+
+
+def statements_of(store, action):
+    statements = []
+    sa.event.listen(store.database.bookkeeping, "before_cursor_execute", lambda *call: statements.append(call[2]))
+    return action(), list(statements)
+
+
+@pytest.mark.parametrize("kind", ["sqlite", "postgresql"])
+def test_a_worker_that_has_caught_up_leases_new_messages_as_it_copies_them(store, books):
+    publish(store, 1, 2)
+    jobs, statements = statements_of(store, lambda: play(store))
+    assert sorted(data(jobs)) == [1, 2] and not any(statement.startswith("UPDATE") for statement in statements)
+    assert play(store, worker="two") == []
+    end_first_leases(store)
+    assert [job.rows[0].attempts for job in play(store, worker="two")] == [1, 1]
+    with pytest.raises(LostLease):
+        deliver(jobs[0])
+
+
+@pytest.mark.parametrize("failure", [None, Failure("KeyError", None, retry_in=300), LAST_FAILURE])
+def test_a_new_message_waits_behind_one_that_runs_or_backs_off_or_is_dead(store, books, failure):
+    publish(store, "first", key="k")
+    [job] = play(store)
+    if failure:
+        play(store, ended(job, failure))
+    publish(store, "second", key="k")
+    publish(store, "tomorrow", delay=86400)
+    publish(store, "other", key="other")
+    assert data(play(store)) == ["other"]
+    [status] = store.status().subscriptions
+    assert (status.backlog + status.dead_letters, status.delayed) == (3, 1)
+
+
+def test_a_new_message_does_not_overtake_one_that_no_worker_has_claimed_yet(store, new_store, books):
+    publish(store, "first", key="k")
+    assert play(new_store()) == []  # with no handler, it only dispatches
+    publish(store, "second", key="k")
+    assert data(play(store)) == ["first"]
+
+
+def test_no_more_is_leased_than_there_is_room_for(store, books):
+    publish(store, *range(11))
+    assert data(play(store)) == list(range(10))

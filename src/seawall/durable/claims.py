@@ -1,6 +1,7 @@
 """Leases the next rows of one subscription. Call under the queue's lock."""
 
 import itertools
+import uuid
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -11,6 +12,7 @@ import sqlalchemy as sa
 from seawall.durable import inbox, lanes
 from seawall.durable.consumer import Consumer, Job
 from seawall.durable.leases import is_renewed
+from seawall.durable.rows import delivery_columns, lane_of, seq_of, size_of
 from seawall.durable.schema import ALONE, AT_ONCE, FRONT, LEASED, UNPLACED, queue
 from seawall.durable.sql import Family, Row, Select, constant, for_listed, listed, number, through, update_listed
 from seawall.durable.subscriptions import Subscription
@@ -24,6 +26,14 @@ class Demand:
     lanes: int
     bytes: int
     window: int
+
+
+@dataclass(frozen=True)
+class Lease:
+    """What all the rows that one round claims are held by."""
+
+    until: int
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
 @dataclass
@@ -63,32 +73,35 @@ def choose(demand: Demand, ready: Iterable[Row], timed: Iterable[Row]) -> Choice
     return choice
 
 
-def lease(
+def take(
+    connection: sa.Connection, family: Family, consumer: Consumer, choice: Choice, lease: Lease, *, alone: bool
+) -> list[list[Row]]:
+    """Carry out the choice. For each lane taken, return its front and the rows that may follow on the same lease."""
+    lanes.put_behind(connection, family, choice.put_behind)
+    values = {"token": lease.token, "until": lease.until, "new_state": ALONE if alone else LEASED}
+    fronts = for_listed(connection, _lease(family), choice.lease, **values)
+    if family == "mysql":
+        fronts = for_listed(connection, _leased(), choice.lease)
+    fronts.sort(key=seq_of)
+    followers = {}
+    if consumer.run_length > 1 and (crowded := [row for row in fronts if lane_of(row) in choice.lanes_with_more]):
+        followers = lanes.followers(connection, family, consumer.name, crowded, consumer.run_length - 1)
+    return [[front, *followers.get(lane_of(front), ())] for front in fronts]
+
+
+def jobs_of(
     connection: sa.Connection,
     family: Family,
     consumer: Consumer,
     stored: Subscription,
-    choice: Choice,
+    runs: Sequence[list[Row]],
+    lease: Lease,
     *,
-    token: str,
-    until: int,
-    alone: bool,
+    alone: bool = False,
 ) -> list[Job]:
-    lanes.put_behind(connection, family, choice.put_behind)
-    values = {"token": token, "until": until, "new_state": ALONE if alone else LEASED}
-    fronts = for_listed(connection, _lease(family), choice.lease, **values)
-    if family == "mysql":
-        fronts = for_listed(connection, _leased(), choice.lease)
-    fronts.sort(key=lambda row: row[0])
-    runs = {}
-    if consumer.run_length > 1 and (crowded := [row for row in fronts if row[-1] in choice.lanes_with_more]):
-        runs = lanes.followers(connection, family, consumer.name, crowded, consumer.run_length - 1)
-    jobs = []
-    for front in fronts:
-        rows = [front, *runs.get(front[-1], ())]
-        jobs.append(Job(consumer, stored, token, rows, sum(row[-2] for row in rows), alone))
+    jobs = [Job(consumer, stored, lease.token, rows, sum(map(size_of, rows)), alone) for rows in runs]
     if consumer.handles:
-        messages = [(row.source, row.id, row.topic) for row in fronts]
+        messages = [(front.source, front.id, front.topic) for front, *_ in runs]
         marked = inbox.are_marked(connection, family, consumer.name, messages)
         for job, handled_before in zip(jobs, marked, strict=True):
             job.handled_before = handled_before
@@ -116,9 +129,9 @@ def _lease(family: Family) -> sa.Update:
     update = update_listed(queue, family).values(
         position=constant(FRONT), state=sa.bindparam("new_state"), lease=sa.bindparam("token"), due_at=number("until")
     )
-    return update if family == "mysql" else update.returning(*lanes.delivery_columns(queue))
+    return update if family == "mysql" else update.returning(*delivery_columns(queue))
 
 
 @cache
 def _leased() -> Select:
-    return through("PRIMARY", sa.select(*lanes.delivery_columns(queue)).where(listed(queue.c.seq, "mysql")), queue)
+    return through("PRIMARY", sa.select(*delivery_columns(queue)).where(listed(queue.c.seq, "mysql")), queue)

@@ -12,7 +12,7 @@ from seawall.durable import errors, lanes, subscriptions
 from seawall.durable.database import Database
 from seawall.durable.errors import RecordedError
 from seawall.durable.message import Message
-from seawall.durable.rows import message_of
+from seawall.durable.rows import delivery_columns, message_of
 from seawall.durable.schema import (
     AT_ONCE,
     HANDLER,
@@ -67,7 +67,7 @@ class DeadLetters:
 
     def list(self, *, limit: int = 100, **conditions: Unpack[Filter]) -> list[DeadLetter]:
         """In the order in which they were queued."""
-        rows = sa.select(*lanes.delivery_columns(queue), *queue.c["subscription", "dead_at", "errors"])
+        rows = sa.select(*delivery_columns(queue), *queue.c["subscription", "dead_at", "errors"])
         rows = rows.where(*self._where(conditions)).order_by(queue.c.seq).limit(checks.count("limit", limit))
         with self._database.open("read") as connection:
             return [_letter(row) for row in connection.execute(rows)]

@@ -6,7 +6,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from seawall.durable.schema import AT_ONCE, FRONT, MESSAGE_COLUMNS, NOT_DUE, UNPLACED, queue
+from seawall.durable.rows import delivery_columns, lane_of, seq_of, size_of
+from seawall.durable.schema import AT_ONCE, FRONT, NOT_DUE, UNPLACED, queue
 from seawall.durable.sql import (
     Family,
     Row,
@@ -28,14 +29,9 @@ _WORTH_A_QUERY = 8
 _other = queue.alias("other")
 
 
-def delivery_columns(table: sa.FromClause) -> list[sa.ColumnElement[Any]]:
-    """In the order that `rows.message_of` reads them."""
-    return [table.c[name] for name in ("seq", "attempts", "replays", *MESSAGE_COLUMNS)]
-
-
-def has_front() -> sa.ColumnElement[bool]:
-    """Whether the lane of the enclosing query's row has a row at the front."""
-    in_lane = (_other.c.lane == queue.c.lane) & (_other.c.subscription == queue.c.subscription)
+def has_front(lane: Any = queue.c.lane, name: Any = queue.c.subscription) -> sa.ColumnElement[bool]:
+    """Whether a row is at the front of a lane, by default that of the enclosing query's row."""
+    in_lane = (_other.c.lane == lane) & (_other.c.subscription == name)
     at_front = (_other.c.position == constant(FRONT)) & (_other.c.position < constant(UNPLACED))  # as the index has it
     # Not EXISTS, which PostgreSQL may answer by reading every lane into a hash table.
     front = through("seawall_queue_lane", sa.select(_other.c.position).where(in_lane, at_front), _other)
@@ -63,15 +59,15 @@ def followers(
     most = min(most, _FOLLOWERS_PER_CLAIM // len(fronts))
     rows: list[Row] = []
     if family == "postgresql":
-        rows = for_listed(connection, _followers_of_all(), [front.seq for front in fronts], most=most)
+        rows = for_listed(connection, _followers_of_all(), [seq_of(front) for front in fronts], most=most)
     elif most >= _WORTH_A_QUERY:
         for front in fronts:
             rows += connection.execute(_followers_of_one(), {"lane": front.lane, "name": name, "most": most})
     runs: dict[int, list[Row]] = {}
     ended = set()
-    for row in sorted(rows, key=lambda row: row[0]):
-        *_, size, lane = row
-        if size > _MAX_FOLLOWER_SIZE:
+    for row in sorted(rows, key=seq_of):
+        lane = lane_of(row)
+        if size_of(row) > _MAX_FOLLOWER_SIZE:
             ended.add(lane)
         elif lane not in ended:
             runs.setdefault(lane, []).append(row)

@@ -1,6 +1,5 @@
 """One round of a worker's bookkeeping, in one transaction: renew, settle, dispatch, claim."""
 
-import uuid
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
@@ -8,7 +7,7 @@ import sqlalchemy as sa
 
 from seawall.calls.events import Event
 from seawall.durable import claims, leases, migrations
-from seawall.durable.claims import Choice, Demand
+from seawall.durable.claims import Choice, Demand, Lease
 from seawall.durable.consumer import Job
 from seawall.durable.dispatch import NOBODY_SUBSCRIBES, dispatch
 from seawall.durable.events import DeadLettered
@@ -89,19 +88,15 @@ def is_pending(connection: sa.Connection, names: Collection[str]) -> bool:
 
 
 def play(connection: sa.Connection, family: Family, request: Request) -> Round:
-    result, lease = Round(), round(request.lease * 1000)
+    result, lease_ms = Round(), round(request.lease * 1000)
     if request.renew is not None:
-        leases.renew_claims(connection, request.worker, request.renew, connection.scalars(_NOW).one() + lease)
+        leases.renew_claims(connection, request.worker, request.renew, connection.scalars(_NOW).one() + lease_ms)
     if request.finished:
         now = connection.scalars(_NOW).one() if any(job.failure for job in request.finished) else 0
         Settlement(connection, family, now, result.events).settle(request.finished)
-    seen, fed = survey(connection), set[str]()
-    if seen.published and request.dispatch:
-        dispatched = dispatch(connection, family, seen.stored, seen.now)
-        fed, result.more = dispatched.fed, dispatched.more
-        for topic, count in dispatched.unclaimed.items():
-            result.events.append(DeadLettered(UNCLAIMED, topic, NOBODY_SUBSCRIBES, count))
-    token = uuid.uuid4().hex
+    seen = survey(connection)
+    lease = Lease(until=seen.now + lease_ms)
+    fed = _dispatch(connection, family, request, seen, lease, result) if seen.published and request.dispatch else set()
     for demand in request.demands:
         consumer = demand.consumer
         if consumer.name not in seen.due and consumer.name not in fed:
@@ -115,13 +110,26 @@ def play(connection: sa.Connection, family: Family, request: Request) -> Round:
         result.saw_suspect |= choice.suspect is not None
         if choice.put_behind:
             result.crowded.add(consumer.name)
-        if choice.lease or choice.put_behind:
+        if runs := claims.take(connection, family, consumer, choice, lease, alone=alone):
             stored = seen.stored[consumer.name]
-            until = seen.now + lease
-            result.jobs += claims.lease(
-                connection, family, consumer, stored, choice, token=token, until=until, alone=alone
-            )
+            result.jobs += claims.jobs_of(connection, family, consumer, stored, runs, lease, alone=alone)
     return result
+
+
+def _dispatch(
+    connection: sa.Connection, family: Family, request: Request, seen: Survey, lease: Lease, result: Round
+) -> set[str]:
+    """Returns the subscriptions that were given rows which are yet to be claimed."""
+    demands = [] if request.suspect_only else request.demands
+    caught_up = {demand.consumer.name: demand for demand in demands if demand.consumer.name not in seen.due}
+    dispatched = dispatch(connection, family, seen.stored, seen.now, caught_up, lease)
+    result.more = dispatched.more
+    for topic, count in dispatched.unclaimed.items():
+        result.events.append(DeadLettered(UNCLAIMED, topic, NOBODY_SUBSCRIBES, count))
+    for name, fronts in dispatched.leased.items():
+        runs = [[front] for front in fronts]
+        result.jobs += claims.jobs_of(connection, family, caught_up[name].consumer, seen.stored[name], runs, lease)
+    return dispatched.fed
 
 
 def _choose(connection: sa.Connection, family: Family, demand: Demand, seen: Survey, result: Round) -> Choice:

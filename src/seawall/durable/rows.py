@@ -2,18 +2,22 @@
 
 import hashlib
 import json
+from operator import itemgetter
 from typing import Any
 
 import sqlalchemy as sa
 
 from seawall.durable.message import Message, check_name, dump_data, dump_headers
-from seawall.durable.schema import AT_ONCE, outbox, queue
+from seawall.durable.schema import AT_ONCE, MESSAGE_COLUMNS, outbox, queue
 from seawall.durable.sql import Now, Row, Write, constant, number, to_datetime
 
 _DELAY = number("delay")
 _DUE = sa.case((constant(0) < _DELAY, Now() + _DELAY), else_=constant(AT_ONCE))
 _PUBLISH = sa.insert(outbox).values(created_at=Now(), due_at=_DUE).inline()
 _ENQUEUE = sa.insert(queue).values(created_at=Now(), queued_at=Now() + _DELAY, due_at=_DUE).inline()
+
+# For rows of `delivery_columns`, where many pass: by name, a column takes over ten times as long to read.
+seq_of, size_of, lane_of = itemgetter(0), itemgetter(-2), itemgetter(-1)
 
 
 def publication(message: Message, *, max_bytes: int, delay: float = 0) -> Write:
@@ -42,8 +46,12 @@ def columns_of(message: Message, max_bytes: int) -> dict[str, Any]:
     }
 
 
+def delivery_columns(table: sa.FromClause) -> list[sa.ColumnElement[Any]]:
+    return [table.c[name] for name in ("seq", "attempts", "replays", *MESSAGE_COLUMNS)]
+
+
 def message_of(row: Row) -> Message:
-    """From a row that starts with `seq`, `attempts`, `replays` and the message's columns."""
+    """From a row that starts with the `delivery_columns`."""
     _, attempts, _, id, source, topic, key, payload, headers, created_at = row[:10]
     time = None if created_at is None else to_datetime(created_at)
     return Message(

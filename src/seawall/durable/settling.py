@@ -9,7 +9,7 @@ from seawall.calls.events import Event
 from seawall.durable import errors, lanes
 from seawall.durable.consumer import Consumer, Failure, Job
 from seawall.durable.events import DeadLettered, DeliveryFailed
-from seawall.durable.rows import message_of
+from seawall.durable.rows import delivery_columns, message_of, seq_of
 from seawall.durable.schema import ALONE, AT_ONCE, DEAD, DONE, FRONT, LEASED, NOT_DUE, READY, queue
 from seawall.durable.sql import Family, Select, delete_listed, for_listed, listed, number, through
 
@@ -18,7 +18,7 @@ WORKER_LOST = "the worker died, or lost its lease, while it had this message"
 _BY_SEQ = queue.c.seq == number("row")
 _UPDATE = sa.update(queue).where(_BY_SEQ)
 _HISTORY = sa.select(queue.c.errors).where(_BY_SEQ)
-_MESSAGE = sa.select(*lanes.delivery_columns(queue)).where(_BY_SEQ)
+_MESSAGE = sa.select(*delivery_columns(queue)).where(_BY_SEQ)
 
 
 class Settlement:
@@ -31,11 +31,11 @@ class Settlement:
         """Record the jobs of this worker. One whose lease has passed to another changes nothing."""
         # A handler that timed out may be committing just now, and the row lock waits to see.
         lock = any(job.consumer.handles and job.failure for job in jobs)
-        fronts = for_listed(self._connection, _holders(self._family, lock), [job.rows[0][0] for job in jobs])
+        fronts = for_listed(self._connection, _holders(self._family, lock), [seq_of(job.rows[0]) for job in jobs])
         holders = {seq: (lease, state) for seq, lease, state in fronts}
         passed: list[int] = []
         for job in jobs:
-            seqs = [row[0] for row in job.rows]
+            seqs = list(map(seq_of, job.rows))
             lease, state = holders.get(seqs[0], (None, None))
             if lease != job.token:
                 continue
@@ -68,12 +68,9 @@ class Settlement:
     def _fail(self, job: Job, failure: Failure) -> None:
         row = job.rows[job.done]
         attempts = row.attempts + failure.uses_attempt
-        history = None
+        history = self._connection.scalar(_HISTORY, {"row": row.seq}) if row.attempts or row.replays else None
         if failure.uses_attempt:
-            earlier = self._connection.scalar(_HISTORY, {"row": row.seq}) if row.attempts or row.replays else None
-            history = errors.append(earlier, self._now, failure.error, failure.traceback)
-        elif row.attempts or row.replays:
-            history = self._connection.scalar(_HISTORY, {"row": row.seq})
+            history = errors.append(history, self._now, failure.error, failure.traceback)
         if failure.retry_in is None:
             self._bury(job.consumer, row.seq, row.topic, attempts, history, failure.error)
         else:

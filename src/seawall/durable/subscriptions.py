@@ -20,10 +20,14 @@ class Subscription:
     patterns: tuple[str, ...]
 
     def takes(self, topic: str) -> bool:
-        return self.kind != LISTENER and any(matches(pattern, topic) for pattern in self.patterns)
+        return self.kind != LISTENER and _matches_any(self.patterns, topic)
 
 
 @lru_cache(maxsize=4096)
+def _matches_any(patterns: tuple[str, ...], topic: str) -> bool:
+    return any(matches(pattern, topic) for pattern in patterns)
+
+
 def matches(pattern: str, topic: str) -> bool:
     """`*` stands for any text, dots included. Nothing else is special."""
     return fnmatch.fnmatchcase(topic, re.sub(r"[?\[]", r"[\g<0>]", pattern))
