@@ -5,9 +5,10 @@ import signal
 from pathlib import Path
 
 from billing import app, book, store, tasks  # noqa: F401
+from celery import group
 from sqlalchemy import text
 
-import seawall
+import seawall.celery
 from seawall.durable import Store
 
 app.conf.result_backend = os.environ["BROKER_URL"]
@@ -29,7 +30,7 @@ def flaky(self, cents):
     return "done"
 
 
-@app.task(bind=True, once=True, store=store, reject_on_worker_lost=True)
+@app.task(bind=True, once=True, store=store, default_retry_delay=0)
 def dies(self, cents):
     write(self, cents)
     if not Path("died").exists():
@@ -69,6 +70,11 @@ def replaced(self, cents):
     raise self.replace(counted.s(cents))
 
 
+@app.task(bind=True, once=True, store=store)
+def fans_out(self, cents):
+    raise self.replace(group(counted.s(cents), counted.s(cents)))
+
+
 # Its database is down until its folder is made.
 late_store = Store("sqlite:///late/marks.db")
 
@@ -81,3 +87,40 @@ def patient():
 @app.task(store=late_store, max_retries=0, default_retry_delay=0.1)
 def plain_and_patient():
     return "ran"
+
+
+class Doomed(seawall.celery.Task):
+    """The first run of each call is killed `when` it says, before or after its commit, or else never commits."""
+
+    def new_transaction(self, store, timeout):
+        transaction = super().new_transaction(store, timeout)
+        if self.request.called_directly:  # the follow-up is asking
+            return transaction
+        commit, grave, when = transaction.commit, Path(f"died-{self.request.id}"), self.request.kwargs["when"]
+
+        def die():
+            if when == "never":
+                raise ConnectionError("the commit failed")
+            if when == "after":
+                commit()
+            grave.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        if not grave.exists():
+            transaction.commit = die
+        return transaction
+
+
+@app.task(base=Doomed, bind=True, once=True, store=store, default_retry_delay=0)
+def doomed(self, cents, when, replace=False):
+    write(self, cents)
+    if replace:
+        raise self.replace(logged.s(cents))
+    return cents
+
+
+@app.task
+def logged(value):
+    with open(f"logged-{value}", "a") as runs:
+        runs.write("x")
+    return value

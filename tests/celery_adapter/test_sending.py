@@ -9,12 +9,15 @@ import pytest
 import redis
 import sqlalchemy as sa
 from celery import Celery
+from celery.exceptions import Reject
 
 import seawall
 from seawall.celery import Outbox, Task
 from seawall.durable import InvalidMessage, Store
 from tests.support.processes import wait_until
 from tests.support.redis_server import redis_server
+
+MONEY = {"exchange": "", "routing_key": "money"}
 
 
 @pytest.fixture
@@ -131,6 +134,23 @@ def test_a_task_that_rolls_back_and_goes_on_is_still_marked(store):
 
     assert [careless.apply(task_id="t-1").state for _ in range(2)] == ["SUCCESS", "IGNORED"]
     assert runs == ["t-1"] and careless.acks_late
+
+
+def test_a_task_whose_callbacks_cannot_be_sent_is_rolled_back_and_comes_again(store, server):
+    app, add = make_app(server.url)
+    app.conf.task_publish_retry = False
+    task = app.task(name="linked", once=True, store=store, shared=False)(plus)
+
+    def deliver():
+        task.push_request(id="t-1", called_directly=False, callbacks=[add.s(1)], delivery_info=MONEY)
+        return task(1, 2)
+
+    server.kill()
+    with pytest.raises(Reject) as rejection:
+        deliver()
+    server.start()
+    assert rejection.value.requeue and deliver() == 3
+    assert [each["task"] for each in queued(server, "money")] == ["seawall.follow_up"]
 
 
 def test_an_eager_task_whose_database_is_down_fails_unrun(tmp_path):

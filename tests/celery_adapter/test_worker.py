@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import re
 import shutil
 import sys
 import uuid
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import pytest
 import sqlalchemy as sa
+from celery import chord, group
 from sqlalchemy.orm import Session
 
 from seawall.durable import Store, schema
@@ -129,6 +131,54 @@ def test_a_resend_is_dropped_without_any_option_but_a_retry_or_a_second_call_is_
 def test_a_task_that_replaces_itself_keeps_its_writes(project):
     assert outcome(sent(project, project.replaced.s(8))) == 8
     assert booked(project, 8) == 2
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("follower", ["link", "chain", "chord", "replacement"])
+def test_what_follows_a_task_that_is_killed_at_its_commit_runs_once(project, follower, when):
+    cents = uuid.uuid4().int % 10**9
+    task = project.doomed.s(cents, when=when, replace=follower == "replacement")
+    id, last, value = task.freeze().id, project.logged.s(), cents
+    if follower == "link":
+        task.link(last)
+        task.delay()
+    elif follower == "chain":
+        (task | project.counted.s() | last).delay()
+    elif follower == "chord":
+        chord([task, project.counted.s(-cents)])(last)
+        value = [cents, -cents]
+    else:
+        task.delay()
+    log = project.folder / f"logged-{value}"
+    wait_until(log.exists, timeout=60, what="what follows")
+    # A run that did not commit has its follow-up dropped. One that did is dropped itself, if Celery sends it again.
+    ends = ["nothing follows"] if when == "before" else ["dropped", "succeeded before the worker was lost"]
+    wait_until(lambda: re.search(rf"\[{id}\]:? ({'|'.join(ends)})", project.worker.output()), timeout=60)
+    assert outcome(project.app.AsyncResult(id)) == cents
+    assert (project.folder / f"died-{id}").exists() and log.read_text() == "x"
+    assert booked(project, cents) == 1 + (follower == "chain")
+
+
+def test_a_commit_that_fails_fails_the_chord(project):
+    result = chord([project.doomed.s(12, when="never")])(project.logged.s())
+    wait_until(result.ready, timeout=90)
+    assert result.failed() and booked(project, 12) == 0
+
+
+def test_copies_start_a_link_once_and_it_is_the_tasks_child(project):
+    signature = project.counted.s(9).set(task_id=(id := str(uuid.uuid4())), link=project.logged.s())
+    results = [signature.delay() for _ in range(3)]
+    wait_until(lambda: project.worker.output().count(f"[{id}]: dropped") == 2, timeout=90)
+    assert outcome(results[0]) == 9
+    assert [outcome(child) for child in results[0].children] == [9]
+    assert (project.folder / "logged-9").read_text() == "x"
+
+
+def test_links_may_be_chains_and_groups_and_a_replacement_a_group(project):
+    links = [project.logged.s() | project.counted.s(), group(project.counted.s(), project.counted.s())]
+    project.counted.s(10).set(link=links).delay()
+    wait_until(lambda: booked(project, 10) == 4, timeout=90)
+    assert outcome((project.fans_out.s(11) | project.echo.s()).delay()) == "[11, 11]"
 
 
 def test_an_outage_of_the_database_uses_no_retry(project):

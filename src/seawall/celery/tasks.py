@@ -1,19 +1,19 @@
 """Brokers deliver a task at least once. A mark that commits with the task's writes makes their effect happen once."""
 
 import contextlib
-import logging
 import uuid
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import celery
-from celery.exceptions import Ignore, Reject
+from celery.exceptions import Ignore
 
 from seawall.calls import deadlines
 from seawall.calls.trail import Trail
-from seawall.durable import Store, inbox
-from seawall.durable.errors import summarize
+from seawall.celery import follow_ups
+from seawall.celery.marks import SECONDS_TO_COMMIT, logger, mark_of, put_back_on_error
+from seawall.durable import Store
 from seawall.durable.sql import Write
 from seawall.durable.transactions import HandlerTransaction, SessionTransaction
 from seawall.policies import checks
@@ -23,14 +23,8 @@ if TYPE_CHECKING:
 else:
     _Base = celery.Task
 
-logger = logging.getLogger("seawall.celery")
-
-# The marks of all tasks are stored under this name, so it can never change.
-_MARKS = "(celery)"
 # How long the database keeps the transaction of a task that has no limit of its own.
 _LONGEST_SECONDS = 86_400.0
-_SECONDS_TO_COMMIT = 30
-_LONGEST_PAUSE_SECONDS = 10
 
 # The header that names one call of `Outbox.send`. Two calls may share a task id, and both must then run.
 SENDING = "seawall_sending"
@@ -53,9 +47,17 @@ class Task(_Base):
     def __init__(self) -> None:
         if self.deadline is not None:
             self.deadline = checks.seconds(f"{self.name}: deadline", self.deadline)
-        # Acknowledged early, a task whose worker dies would have its effect never.
-        if checks.flag(f"{self.name}: once", self.once) and "acks_late" not in vars(type(self)):
-            self.acks_late = True
+        # Without these, a task whose worker or child process dies would have its effect never.
+        if checks.flag(f"{self.name}: once", self.once):
+            chosen = vars(type(self))
+            self.acks_late = chosen.get("acks_late", True)
+            # Unlike a rejection, a retry is counted, so a task that kills every process comes to an end.
+            self.retry_on_worker_lost = chosen.get("retry_on_worker_lost", "reject_on_worker_lost" not in chosen)
+
+    @classmethod
+    def on_bound(cls, app: celery.Celery) -> None:
+        if cls.once:
+            follow_ups.register(app)
 
     @property
     def tx(self) -> Any:
@@ -123,12 +125,12 @@ class Task(_Base):
             return
         kept = {**headers, SENDING: sending}
         with (
-            self._put_back_on_error(kept),
-            deadlines.deadline(_SECONDS_TO_COMMIT),
-            contextlib.closing(self.new_transaction(store, _SECONDS_TO_COMMIT)) as transaction,
+            put_back_on_error(self, kept),
+            deadlines.deadline(SECONDS_TO_COMMIT),
+            contextlib.closing(self.new_transaction(store, SECONDS_TO_COMMIT)) as transaction,
         ):
             transaction.open()
-            is_new = transaction.execute(inbox.mark(store.database.family, _MARKS, SENDING, str(sending)))
+            is_new = transaction.execute(mark_of(store, SENDING, str(sending)))
             if is_new:
                 del kept[SENDING]  # a commit that fails may have worked, and the mark must not then stop the only copy
                 transaction.commit()
@@ -141,9 +143,9 @@ class Task(_Base):
         request = self.request
         # A retry keeps the id, and so does the task that `replace` sends, which is other work.
         work = f"{self.name} {getattr(request, 'replaced_task_nesting', 0) or 0}"
-        mark = inbox.mark(store.database.family, _MARKS, work, str(request.id or uuid.uuid4()))
+        mark = mark_of(store, work, str(request.id or uuid.uuid4()))
         with contextlib.ExitStack() as stack:
-            with self._put_back_on_error(request.headers), contextlib.ExitStack() as opening:
+            with put_back_on_error(self, request.headers), contextlib.ExitStack() as opening:
                 transaction = opening.enter_context(contextlib.closing(self.new_transaction(store, seconds)))
                 vars(request)["seawall_tx"] = transaction.open()
                 # First, so that a copy waits here, and repeats none of the task's calls to other services.
@@ -154,44 +156,20 @@ class Task(_Base):
             try:
                 result = self.run(*args, **kwargs)
             except Ignore:  # the task has ended well, and wants no result stored
-                if self.sends_in_transaction:
-                    self._send_replacement()
-                self._commit(transaction, mark)
-                stack.close()
-                self._send_replacement()
+                replacement = vars(request).pop("seawall_replacement", None)
+                self._commit(transaction, mark, follow_ups.commit_with_replacement, replacement)
                 raise
-            self._commit(transaction, mark)
+            self._commit(transaction, mark, follow_ups.commit_with_callbacks, result)
             return result
 
-    def _commit(self, transaction: HandlerTransaction, mark: Write) -> None:
+    def _commit(self, transaction: HandlerTransaction, mark: Write, commit: Callable[..., None], end: object) -> None:
         # `retry(throw=False)` returns, and the run that it has sent must not find a mark.
         if "seawall_retrying" not in vars(self.request):
-            with deadlines.detached(), deadlines.deadline(_SECONDS_TO_COMMIT):
+            with deadlines.detached(), deadlines.deadline(SECONDS_TO_COMMIT):
                 # Again, in case the task has rolled back, or has swallowed an error that failed the transaction.
                 transaction.execute(mark)
-                transaction.commit()
-
-    def _send_replacement(self) -> None:
-        if (replacement := vars(self.request).pop("seawall_replacement", None)) is not None:
-            replacement.delay()
+                commit(self, transaction, end)
 
     def _drop(self) -> NoReturn:
         logger.info("%s[%s]: dropped, it has run before", self.name, self.request.id)
         raise Ignore  # a return would store a result of None, and start the next task of a chain again
-
-    @contextlib.contextmanager
-    def _put_back_on_error(self, headers: Mapping[str, Any] | None) -> Iterator[None]:
-        """For before the task has run. `retry` would use up its attempts, and so lose it in a long outage."""
-        try:
-            yield
-        except Exception as error:
-            request = self.request
-            if request.called_directly or request.is_eager:
-                raise
-            logger.warning("%s[%s]: put back, its mark cannot be written: %s", self.name, request.id, summarize(error))
-            pause = min(self.default_retry_delay, _LONGEST_PAUSE_SECONDS)
-            try:
-                self.signature_from_request(countdown=pause, headers=headers).apply_async()
-            except Exception as refusal:
-                raise Reject(summarize(refusal), requeue=True) from None
-            raise Ignore from None

@@ -1,0 +1,43 @@
+"""The marks by which tasks know what has run, and what becomes of a task that cannot write its own."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from celery.exceptions import Ignore, Reject
+from kombu.exceptions import EncodeError
+
+from seawall.durable import Store, inbox
+from seawall.durable.errors import summarize
+from seawall.durable.sql import Write
+
+logger = logging.getLogger("seawall.celery")
+
+SECONDS_TO_COMMIT = 30
+# The marks of all tasks are stored under this name, so it can never change.
+_MARKS = "(celery)"
+_LONGEST_PAUSE_SECONDS = 10
+
+
+def mark_of(store: Store, kind: str, id: str) -> Write:
+    """Its row count is 0 if the mark exists. If another transaction is writing it, it waits for that to end."""
+    return inbox.mark(store.database.family, _MARKS, kind, id)
+
+
+@contextlib.contextmanager
+def put_back_on_error(task: Any, headers: Mapping[str, Any] | None) -> Iterator[None]:
+    """For before the task has run. `retry` would use up its attempts, and so lose it in a long outage."""
+    try:
+        yield
+    except Exception as error:
+        request = task.request
+        if request.called_directly or request.is_eager or isinstance(error, EncodeError):
+            raise
+        logger.warning("%s[%s]: put back, it cannot begin: %s", task.name, request.id, summarize(error))
+        pause = min(task.default_retry_delay, _LONGEST_PAUSE_SECONDS)
+        try:
+            task.signature_from_request(countdown=pause, headers=headers).apply_async()
+        except Exception as refusal:
+            raise Reject(summarize(refusal), requeue=True) from None
+        raise Ignore from None
