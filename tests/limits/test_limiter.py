@@ -129,7 +129,10 @@ async def test_waiters_go_in_turn_and_a_large_one_is_not_starved():
 @in_virtual_time
 async def test_other_keys_proceed_while_one_waits():
     limiter = RateLimiter("1/minute")
-    assert await asyncio.gather(turn(limiter), turn(limiter), turn(limiter, "other")) == [0, 60, 0]
+    line = asyncio.gather(turn(limiter), turn(limiter), turn(limiter, "other"))
+    await asyncio.sleep(1)
+    assert limiter.hit("third")
+    assert await line == [0, 60, 0]
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)

@@ -68,6 +68,11 @@ def test_each_setting_names_its_source(monkeypatch):
     assert found["transient"][:2] == ["KeyError", "code"]
 
 
+def test_a_burst_is_shown():
+    x = seawall.Dependency("x", timeout=1, rate_limit=seawall.RateLimit("100/minute", burst=5))
+    assert {each.name: each.value for each in settings_of(x)}["rate_limit"] == "100/minute token_bucket (burst 5)"
+
+
 @pytest.mark.parametrize("total", ["auto", 0.4, 1, 1.15, 1.5, 2.25, 3])
 @pytest.mark.parametrize("attempts", [1, 3, 5])
 def test_the_worst_case_is_what_a_real_call_does(total, attempts, seawall_clock, seawall_faults):

@@ -11,7 +11,7 @@ from seawall.calls.forks import after_fork
 from seawall.calls.ledgers import Ledger, LimitStore, LocalLedger
 from seawall.calls.turns import Lines, Turn
 from seawall.policies import checks
-from seawall.policies.rates import RateLimit
+from seawall.policies.rates import RateLimit, own_burst
 
 __all__ = ["Decision", "Key", "RateLimiter"]
 
@@ -110,8 +110,7 @@ def at_rates(limiter: RateLimiter, rates: Sequence[RateLimit]) -> RateLimiter:
     limits = []
     for rate in rates:
         model = min(limiter.limits, key=lambda limit: abs(math.log(limit.period / rate.period)))
-        burst = model.burst if model.algorithm == "token_bucket" and model.burst != model.count else None
-        limits.append(RateLimit(rate.count, per=rate.period, algorithm=model.algorithm, burst=burst))
+        limits.append(RateLimit(rate.count, per=rate.period, algorithm=model.algorithm, burst=own_burst(model)))
     return RateLimiter(limits, store=limiter._store, name=limiter._local.name, max_keys=limiter._max_keys)
 
 

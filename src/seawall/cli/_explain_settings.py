@@ -8,6 +8,7 @@ from seawall.calls.dependency import Dependency
 from seawall.calls.settings import Settings
 from seawall.policies.breaker import Breaker
 from seawall.policies.bulkhead import Bulkhead
+from seawall.policies.rates import RateLimit, own_burst
 from seawall.policies.retry import Retry
 
 _PARTS = ("retry", "breaker", "bulkhead")
@@ -59,7 +60,7 @@ def settings_of(dependency: Dependency) -> Iterator[Setting]:
             yield Setting(name, shown, source or "default", None)
     limits = dependency.limiter.limits if dependency.limiter else ()
     transient = [item.__name__ if isinstance(item, type) else str(item) for item in dependency.classifier.transient]
-    for name, items in (("rate_limit", [f"{each} {each.algorithm}" for each in limits]), ("transient", transient)):
+    for name, items in (("rate_limit", list(map(_shown_limit, limits))), ("transient", transient)):
         yield Setting(name, ", ".join(items) or "none", sources.get(name, "code" if items else "default"), None)
 
 
@@ -103,3 +104,7 @@ def _shown(name: str, value: object) -> str:
     if value is None or isinstance(value, bool):
         return "on" if value else "off"
     return exactly(value) if name in _DURATIONS and isinstance(value, int | float) else str(value)
+
+
+def _shown_limit(limit: RateLimit) -> str:
+    return f"{limit} {limit.algorithm}" + (f" (burst {limit.burst})" if own_burst(limit) else "")

@@ -77,6 +77,11 @@ class RateLimit:
         return f"RateLimit({str(self)!r}{'' if self.burst == self.count else f', burst={self.burst}'})"
 
 
+def own_burst(limit: RateLimit) -> int | None:
+    """The `burst=` that it takes to write this limit."""
+    return limit.burst if limit.algorithm == "token_bucket" and limit.burst != limit.count else None
+
+
 def _units(name: str, value: object) -> int:
     if (units := checks.count(name, value)) > MOST_UNITS:
         raise ValueError(f"{name} must be at most {MOST_UNITS:,}, not {units:,}")
