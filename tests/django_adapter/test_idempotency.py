@@ -128,6 +128,15 @@ def test_atomic_requests_still_rolls_back_and_a_404_is_replayed(database):
 
 
 @on_sqlite
+def test_many_views_share_a_few_threads(database):
+    views, before = [idempotent(scope=user)(create) for _ in range(20)], set(threading.enumerate())
+    for number, view in enumerate(views):
+        with serving(view):
+            assert post(f"k-{number}").status_code == 201
+    assert len(set(threading.enumerate()) - before) < len(views)
+
+
+@on_sqlite
 def test_inside_a_transaction_it_refuses_to_run(database):
     request = RequestFactory().post("/", headers={"Authorization": "ada", "Idempotency-Key": "k"})
     with pytest.raises(ImproperlyConfigured, match="inside a transaction"):

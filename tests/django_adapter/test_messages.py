@@ -143,7 +143,7 @@ def test_a_handlers_limits_do_not_stay_on_its_connection(database):
             return cursor.fetchone()
 
     before = limit()
-    with contextlib.closing(AtomicTransaction(seawall.django.store, 7)) as attempt:
+    with contextlib.closing(AtomicTransaction(7)) as attempt:
         attempt.open()
         assert database == "sqlite" or limit() != before
         attempt.commit()

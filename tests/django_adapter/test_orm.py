@@ -15,7 +15,7 @@ from django.test import AsyncClient, Client, override_settings
 
 import seawall
 import seawall.django
-from seawall.django import orm
+from seawall.django import drivers, orm
 from seawall.django.transactions import AtomicTransaction
 from seawall.durable.link import Link
 from tests.django_adapter import site
@@ -210,13 +210,23 @@ def test_a_frozen_mariadb_is_left_at_the_deadline(database):
 def test_a_worker_can_cut_a_connection_in_the_middle_of_a_statement(database, whose):
     with contextlib.ExitStack() as stack:
         if whose == "a handler's":
-            link = stack.enter_context(contextlib.closing(AtomicTransaction(seawall.django.store, 30)))
+            link = stack.enter_context(contextlib.closing(AtomicTransaction(30)))
             execute = link.open().cursor().execute
         else:
             execute = stack.enter_context(seawall.django.store.database.open("read", link := Link())).exec_driver_sql
         threading.Timer(0.2, link.cut).start()
         with pytest.raises((db.OperationalError, sa.exc.OperationalError, TimeoutError)):
             execute("SELECT SLEEP(5)")
+
+
+def test_a_socket_number_that_has_changed_hands_is_not_cut():
+    ours, anothers = socket.socketpair()
+    with ours, anothers:
+        fileno = drivers._while_same_socket(ours.fileno())
+        assert fileno() == ours.fileno()
+        os.dup2(anothers.fileno(), ours.fileno())
+        with pytest.raises(OSError, match="closed"):
+            fileno()
 
 
 def test_the_wait_for_djangos_pool_is_bounded(tmp_path):

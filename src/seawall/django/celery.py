@@ -14,7 +14,7 @@ from django.db import DEFAULT_DB_ALIAS, connections
 from django.db.transaction import on_commit
 
 import seawall.celery
-from seawall.django import conf, coroutines, orm
+from seawall.django import conf, coroutines, enclosing, orm
 from seawall.django.messages import send_task
 from seawall.django.stores import DjangoStore, get_outbox, get_store
 from seawall.django.transactions import AtomicTransaction
@@ -48,7 +48,7 @@ class Task(seawall.celery.Task):
         options.update(zip(("task_id", "producer", "link", "link_error", "shadow"), positional, strict=False))
         if _sending_at_once.get() or self.app.conf.task_always_eager:
             return super().apply_async(args, kwargs, **options)
-        if get_store().in_transaction:
+        if enclosing.is_open():
             if get_outbox().app != self.app:
                 raise ImproperlyConfigured(f"{self.name} is not of SEAWALL['CELERY'], so its broker may differ")
             return send_task(celery.signature(self.name, args, kwargs, options, app=self.app))
@@ -87,4 +87,4 @@ class Task(seawall.celery.Task):
         return get_store()
 
     def new_transaction(self, store: Store, timeout: float) -> HandlerTransaction:
-        return AtomicTransaction(get_store(), timeout, owns_thread=False)
+        return AtomicTransaction(timeout, owns_thread=False)

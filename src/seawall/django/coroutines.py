@@ -7,7 +7,7 @@ from typing import Any
 
 from asgiref.sync import async_to_sync
 
-from seawall.django.stores import get_store
+from seawall.django import enclosing
 
 
 @dataclass
@@ -22,7 +22,7 @@ _postponed: ContextVar[_Postponed | None] = ContextVar("seawall.postponed", defa
 
 def run_here(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The ORM's async calls come back to this thread, and so to its transaction. So does what is postponed."""
-    if not get_store().in_transaction:
+    if not enclosing.is_open():
         return async_to_sync(function)(*args, **kwargs)
     token = _postponed.set(postponed := _Postponed())
     try:

@@ -16,13 +16,13 @@ from django.db import connections, transaction
 from django.http import Http404, HttpRequest
 from django.http.multipartparser import MultiPartParserError
 
-from seawall.django import conf
+from seawall.django import conf, enclosing
 from seawall.django.contents import content_of
 from seawall.django.coroutines import run_here
 from seawall.django.stores import get_store
 from seawall.django.transactions import beginning_as
 from seawall.django.translation import api_view_of, request_of, response_of
-from seawall.django.view_keys import ViewKeys, is_in_a_test_case_alone
+from seawall.django.view_keys import ViewKeys
 from seawall.durable.idempotency.borrowed import Cursor
 from seawall.durable.idempotency.claim import current
 from seawall.durable.idempotency.endings import Ending, effect
@@ -83,14 +83,14 @@ def idempotent(
 
 def complete(json: object, **response: Any) -> None:
     """`Claim.complete` in the enclosing `transaction.atomic()`, for a view that is not `atomic=True`."""
-    with get_store().cursor() as cursor:
-        current().complete(Cursor(cursor, cursor.db.vendor), json, **response)
+    with _enclosing_tx() as tx:
+        current().complete(tx, json, **response)
 
 
 def undo(key: str) -> Undo:
     """`Claim.undo` in the enclosing `transaction.atomic()`."""
-    with get_store().cursor() as cursor:
-        return current().undo(Cursor(cursor, cursor.db.vendor), key)
+    with _enclosing_tx() as tx:
+        return current().undo(tx, key)
 
 
 class _Guard:
@@ -125,11 +125,11 @@ class _Guard:
         return response if lease.refusal is None else response_of(lease.refusal)
 
     def _begin(self, request: HttpRequest) -> Lease | Answer:
-        if get_store().in_transaction and not is_in_a_test_case_alone():
+        if enclosing.is_open() and not enclosing.is_a_test_case_alone():
             raise exceptions.ImproperlyConfigured(
                 "@idempotent is inside a transaction, which could roll back after the response was stored. Put it "
-                "outside @atomic. Under ATOMIC_REQUESTS, a class needs it on "
-                "`dispatch`, or else transaction.non_atomic_requests there"
+                "outside @atomic. Under ATOMIC_REQUESTS, a class needs it on `dispatch`, or else "
+                "transaction.non_atomic_requests there"
             )
         keys, seen = self._keys, request_of(request)
         if isinstance(lease := keys.screen(seen, self._scope(request)), Answer):
@@ -146,14 +146,20 @@ class _Guard:
             for alias in aliases:
                 transaction.set_rollback(True, alias)  # the key will be freed, so nothing may remain
         elif ending.status < 400 or not transaction.get_rollback(conf.store_alias()):
-            with get_store().cursor() as cursor:
-                lease.commit(Cursor(cursor, cursor.db.vendor), ending, effect(ending))
+            with _enclosing_tx() as tx:
+                lease.commit(tx, ending, effect(ending))
 
     def _ending(self, response: Any) -> Ending:
         cookies = [("set-cookie", cookie.OutputString()) for cookie in response.cookies.values()]
         kept = not response.streaming and len(response.content) <= self._keys.max_response_bytes
         body = (b"" if response.status_code in (204, 304) else response.content) if kept else None
         return Ending(response.status_code, [*response.items(), *cookies], body)
+
+
+@contextmanager
+def _enclosing_tx() -> Iterator[Cursor]:
+    with enclosing.cursor() as cursor:
+        yield Cursor(cursor, cursor.db.vendor)
 
 
 def _atomic_aliases(atomic: bool, opted_out: set[str]) -> list[str]:

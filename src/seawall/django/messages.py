@@ -1,19 +1,15 @@
 """The store's everyday calls without `tx`: Django knows which transaction a thread is in."""
 
-import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from django.db import connections
-
+from seawall.django import enclosing
 from seawall.django.coroutines import run_here
 from seawall.django.stores import get_outbox, get_store
 from seawall.django.transactions import AtomicTransaction, noting_outages
-from seawall.durable import Message, Saga, inbox
-from seawall.durable.message import check_name
+from seawall.durable import Message, Saga
 from seawall.durable.sagas.definition import is_async
-from seawall.durable.subscriptions import check_subscription_name
 from seawall.policies.checks import Duration
 
 F = TypeVar("F", bound=Callable[[Message], object])
@@ -29,24 +25,22 @@ def publish(
     delay: Duration = 0,
 ) -> str:
     """Add a message in the enclosing `transaction.atomic()`. Returns the message's id."""
-    return get_store().publish(_tx(), topic, data, key=key, id=id, headers=headers, delay=delay)
+    return get_store().publish(enclosing.connection(), topic, data, key=key, id=id, headers=headers, delay=delay)
 
 
 def start(saga: Saga, input: object = None, **options: Any) -> str:
     """Start a saga if the enclosing `transaction.atomic()` commits. The options are those of `Store.start`."""
-    return get_store().start(_tx(), saga, input, **options)
+    return get_store().start(enclosing.connection(), saga, input, **options)
 
 
 def send_task(signature: Any, *, key: str | None = None) -> Any:
     """Have a Celery task sent if the enclosing `transaction.atomic()` commits. Returns its `AsyncResult`."""
-    return get_outbox().send(_tx(), signature, key=key)
+    return get_outbox().send(enclosing.connection(), signature, key=key)
 
 
 def first_time(name: str, id: str, *, source: str = "") -> bool:
     """Mark `id` in the enclosing `transaction.atomic()`, and tell whether `name` is yet to handle it."""
-    store, source = get_store(), source and check_name("source", source)
-    mark = inbox.mark(store.database.family, check_subscription_name(name), source, check_name("id", id))
-    return bool(store.execute(mark))
+    return get_store().first_time(enclosing.connection(), name, id, source=source)
 
 
 def handler(topics: str | Sequence[str], *, name: str, **settings: Any) -> Callable[[F], F]:
@@ -64,12 +58,7 @@ def handler(topics: str | Sequence[str], *, name: str, **settings: Any) -> Calla
             with noting_outages():
                 return run_here(function, message) if is_async(function) else function(message)  # type: ignore[arg-type]
 
-        store = get_store()
-        store.handler(topics, name=name, transaction=functools.partial(AtomicTransaction, store), **settings)(run)
+        get_store().handler(topics, name=name, transaction=AtomicTransaction, **settings)(run)
         return function
 
     return register
-
-
-def _tx() -> Any:
-    return connections[get_store().alias]

@@ -8,14 +8,13 @@ from functools import cache, partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from django.core.exceptions import ImproperlyConfigured
-from django.db import connections
 from django.db.migrations.loader import MigrationLoader
-from django.db.transaction import TransactionManagementError
 
-from seawall.django import conf, engines, tables
+from seawall.django import conf, enclosing, engines, tables
 from seawall.django.transactions import AtomicTransaction, with_fresh_connections
-from seawall.durable import Saga, SagaError, SchemaError, Store, Worker, subscriptions
+from seawall.durable import Saga, SagaError, SchemaError, Store, Worker, inbox, subscriptions
 from seawall.durable.handlers import TransactionFactory
+from seawall.durable.message import check_name
 from seawall.durable.sql import Write
 from seawall.durable.transactions import SessionTransaction
 
@@ -27,16 +26,11 @@ class DjangoStore(Store):
     """A `Store` on one of Django's databases. As `tx` it also takes that database's Django connection."""
 
     def __init__(self, alias: str, **settings: Any) -> None:
-        self.alias = alias
-        self.tasks: Outbox | None = None
+        self._alias = alias
+        self._tasks: Outbox | None = None
         super().__init__(engines.url_of(alias), **settings)
         engines.connect_as_django_does(self.engine, alias)
         engines.queue_for_the_write_lock(alias)
-
-    @property
-    def in_transaction(self) -> bool:
-        connection = connections[self.alias]
-        return connection.in_atomic_block or not connection.settings_dict["AUTOCOMMIT"] or _is_manual(connection)
 
     @property
     def async_engine(self) -> NoReturn:
@@ -48,31 +42,16 @@ class DjangoStore(Store):
         factory = transaction or partial(SessionTransaction, self.engine)
         return super().handler(*args, transaction=factory, **settings)
 
-    def cursor(self) -> Any:
-        """A cursor in this thread's open transaction."""
-        if not self.in_transaction:
-            raise TransactionManagementError(
-                f"this must be inside transaction.atomic(using={self.alias!r}), together with the writes that it "
-                "belongs to: on its own it would commit whether they do or not"
-            )
-        return connections[self.alias].cursor()
-
-    def execute(self, write: Write) -> int:
-        """Run a statement in this thread's open transaction, and return its row count."""
-        with self.cursor() as cursor:
-            cursor.execute(*write.for_cursor(cursor.db.vendor))
-            return int(cursor.rowcount)
-
     def write(self, tx: Any, write: Write) -> None:
         if not self._is_djangos(tx):
             return super().write(tx, write)
-        self.execute(write)
+        enclosing.execute(write)
         if tx.in_atomic_block:
             tx.on_commit(self.wakers.wake)
 
     def register(self, saga: Saga, *, concurrency: int = 20, transaction: TransactionFactory | None = None) -> Saga:
         """Local steps run in `transaction.atomic()`. The others may use the ORM too, in autocommit."""
-        super().register(saga, concurrency=concurrency, transaction=transaction or partial(AtomicTransaction, self))
+        super().register(saga, concurrency=concurrency, transaction=transaction or AtomicTransaction)
         for name, step in saga.steps.items():
             if not step.planned.local:
                 forward, undo = with_fresh_connections(step.forward), step.undo and with_fresh_connections(step.undo)
@@ -83,39 +62,41 @@ class DjangoStore(Store):
         if not self._is_djangos(tx):
             return super().start(tx, saga, input, **options)
         start = self.sagas.starting(saga, input, **options)
-        if self.execute(start.writes[0]):
+        if enclosing.execute(start.writes[0]):
             self.write(tx, start.writes[1])
             return start.id
-        with self.cursor() as cursor:
+        with enclosing.cursor() as cursor:
             cursor.execute("SELECT name, input FROM seawall_sagas WHERE id = %s", [start.id])
             first, given = cursor.fetchone(), json.loads(start.writes[0].parameters["input"])
         if first and (first[0], json.loads(first[1])) != (saga.name, given):
             raise SagaError(f"the id {start.id!r} belongs to a saga with another name or input")
         return start.id
 
+    def first_time(self, tx: Any, name: str, id: str, *, source: str = "") -> bool:
+        if not self._is_djangos(tx):
+            return super().first_time(tx, name, id, source=source)
+        name, source = subscriptions.check_subscription_name(name), source and check_name("source", source)
+        return bool(enclosing.execute(inbox.mark(self.database.family, name, source, check_name("id", id))))
+
     def _is_djangos(self, tx: Any) -> bool:
-        if (is_djangos := hasattr(tx, "in_atomic_block")) and tx.alias != self.alias:
-            raise ValueError(f"the store is in the database {self.alias!r}, and this connection is to {tx.alias!r}")
+        if (is_djangos := hasattr(tx, "in_atomic_block")) and tx.alias != self._alias:
+            raise ValueError(f"the store is in the database {self._alias!r}, and this connection is to {tx.alias!r}")
         return is_djangos
 
     def worker(self, **settings: Any) -> Worker:
-        engines.refuse_memory(self.alias)
+        engines.refuse_memory(self._alias)
         return super().worker(**settings)
 
     def drain(self) -> None:
-        with self.briefly():
+        with self._briefly():
             super().drain()
 
     @contextlib.contextmanager
-    def briefly(self) -> Iterator[None]:
+    def _briefly(self) -> Iterator[None]:
         """A pooled connection would outlive a switch to the test database, and keep that from being dropped."""
         self.close()
         with contextlib.closing(self):
             yield
-
-
-def _is_manual(connection: Any) -> bool:
-    return connection.connection is not None and not connection.autocommit
 
 
 @cache
@@ -126,12 +107,12 @@ def get_store() -> DjangoStore:
         if app is not None:
             from seawall.celery import Outbox
 
-            store.tasks = Outbox(app, store)
+            store._tasks = Outbox(app, store)
     return store
 
 
 def get_outbox() -> "Outbox":
-    if (tasks := get_store().tasks) is None:
+    if (tasks := get_store()._tasks) is None:
         raise ImproperlyConfigured("sending tasks needs SEAWALL['CELERY'], the path of your app: 'shop.celery.app'")
     return tasks
 
@@ -145,7 +126,7 @@ def finish_migrating(connection: Any) -> None:
         return
     store = get_store()
     # Without the tables, this was `migrate` for another app or backwards.
-    with store.briefly(), contextlib.suppress(SchemaError):
+    with store._briefly(), contextlib.suppress(SchemaError):
         store.check()
         with store.database.open("write") as own:
             subscriptions.save(own, [consumer.subscription for consumer in store.consumers.values()])

@@ -2,8 +2,7 @@
 
 import json
 
-from django.db import connections
-
+from seawall.django import enclosing
 from seawall.django.stores import get_store
 from seawall.durable import Message, schema
 
@@ -12,7 +11,7 @@ __all__ = ["clear", "published"]
 
 def published() -> list[Message]:
     """What has been published and no worker has taken yet, oldest first."""
-    with connections[get_store().alias].cursor() as cursor:
+    with enclosing.connection().cursor() as cursor:
         cursor.execute(f"SELECT id, topic, payload, message_key, headers, source FROM {schema.outbox} ORDER BY seq")
         return [
             Message(id, topic, json.loads(payload), key, json.loads(headers or "{}"), source)
@@ -22,9 +21,8 @@ def published() -> list[Message]:
 
 def clear() -> None:
     """Delete all that the store holds. A `TransactionTestCase` empties only the tables of models."""
-    store = get_store()
-    store.close()
-    with connections[store.alias].cursor() as cursor:
+    get_store().close()
+    with enclosing.connection().cursor() as cursor:
         for table in reversed(schema.metadata.sorted_tables):
             if table is not schema.versions:
                 cursor.execute(f"DELETE FROM {table}")

@@ -3,20 +3,17 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django import db
 from django.db import transaction
 
-from seawall.django import orm
+from seawall.django import enclosing, orm
 from seawall.django.drivers import cuttable
 from seawall.durable.link import LIFT_MYSQL_LIMITS, Link, mysql_limits, postgresql_limits
 from seawall.durable.sagas.definition import is_async
 from seawall.durable.sql import Write
-
-if TYPE_CHECKING:
-    from seawall.django.stores import DjangoStore
 
 
 class AtomicTransaction:
@@ -25,17 +22,16 @@ class AtomicTransaction:
     Unless it `owns_thread`, it leaves old connections to whoever does: they may have a cursor open.
     """
 
-    def __init__(self, store: "DjangoStore", timeout: float, *, owns_thread: bool = True) -> None:
+    def __init__(self, timeout: float, *, owns_thread: bool = True) -> None:
         self.beginning = False
-        self._store, self._timeout, self._owns_thread = store, timeout, owns_thread
+        self._timeout, self._owns_thread = timeout, owns_thread
         self._link = Link()
         self._block: transaction.Atomic | None = None
         self._outermost = self._needs_write_lock = self._has_limits = False
 
     def open(self) -> Any:
         self.beginning = True
-        connection: Any = db.connections[self._store.alias]
-        self._connection = connection
+        connection = self._connection = enclosing.connection()
         # An eager task may run inside its caller's transaction, which is not ours to limit.
         self._outermost = not connection.in_atomic_block
         if self._owns_thread:
@@ -49,7 +45,7 @@ class AtomicTransaction:
 
     def execute(self, write: Write) -> int:
         with noting_outages():
-            return self._store.execute(write)
+            return enclosing.execute(write)
 
     def commit(self) -> None:
         self._link.leave_write_lock()
@@ -80,7 +76,7 @@ class AtomicTransaction:
         self._link.cut()
 
     def _begin(self) -> None:
-        connection, block = self._connection, transaction.atomic(self._store.alias)
+        connection, block = self._connection, transaction.atomic(self._connection.alias)
         self._needs_write_lock = self._outermost and connection.vendor == "sqlite"
         with beginning_as(connection, None):
             block.__enter__()

@@ -12,10 +12,9 @@ from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import sqlalchemy as sa
-from django.db import connections
 
 from seawall.calls.deadlines import detached
-from seawall.django import conf, engines
+from seawall.django import conf, enclosing, engines
 from seawall.durable.database import Database
 from seawall.durable.idempotency.errands import Errand
 from seawall.durable.idempotency.keeper import Keeper
@@ -26,16 +25,10 @@ from seawall.durable.sql import Write
 T = TypeVar("T")
 
 
-def is_in_a_test_case_alone() -> bool:
-    """The innermost transaction is that of a `TestCase`, which stands for none."""
-    connection: Any = connections[conf.store_alias()]
-    return bool(connection.atomic_blocks and connection.atomic_blocks[-1]._from_testcase)
-
-
 class ViewKeys(Keys):
     @property
     def keeper(self) -> Keeper:
-        if is_in_a_test_case_alone() or engines.in_memory(conf.store_alias()):
+        if enclosing.is_a_test_case_alone() or engines.in_memory(conf.store_alias()):
             return _InPlace(self._database)
         return _keeper_of(self._database, os.getpid())
 
@@ -73,7 +66,7 @@ class _DjangosConnection:
             yield self
 
     def execute(self, statement: Any, parameters: Mapping[str, Any]) -> SimpleNamespace:
-        with connections[conf.store_alias()].cursor() as cursor:
+        with enclosing.connection().cursor() as cursor:
             cursor.execute(*Write(statement, parameters).for_cursor(cursor.db.vendor))
             row = cursor.fetchone() if cursor.description else None
             return SimpleNamespace(rowcount=cursor.rowcount, first=lambda: row)

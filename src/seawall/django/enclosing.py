@@ -1,0 +1,41 @@
+"""The transaction that this thread has open on the store's database. It stays the application's to end."""
+
+from typing import Any
+
+from django.db import connections
+from django.db.transaction import TransactionManagementError
+
+from seawall.django import conf
+from seawall.durable.sql import Write
+
+
+def connection() -> Any:
+    return connections[conf.store_alias()]
+
+
+def is_open() -> bool:
+    own = connection()
+    is_manual = own.connection is not None and not own.autocommit
+    return bool(own.in_atomic_block or is_manual or not own.settings_dict["AUTOCOMMIT"])
+
+
+def is_a_test_case_alone() -> bool:
+    """The innermost transaction is that of a `TestCase`, which stands for none."""
+    blocks = connection().atomic_blocks
+    return bool(blocks and blocks[-1]._from_testcase)
+
+
+def cursor() -> Any:
+    if not is_open():
+        raise TransactionManagementError(
+            f"this must be inside transaction.atomic(using={conf.store_alias()!r}), together with the writes that it "
+            "belongs to: on its own it would commit whether they do or not"
+        )
+    return connection().cursor()
+
+
+def execute(write: Write) -> int:
+    """Returns the row count."""
+    with cursor() as own:
+        own.execute(*write.for_cursor(own.db.vendor))
+        return int(own.rowcount)
