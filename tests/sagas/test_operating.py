@@ -175,6 +175,28 @@ def test_a_row_that_cannot_be_read_is_stuck_and_a_dead_letter(store):
     assert (store.status().stuck_sagas, store.status().dead_letters) == (1, 1)
 
 
+@on_sqlite
+@pytest.mark.parametrize(
+    "damage", ["history = '[{'", """history = '[{"sort": 1}]'""", "plan = '7'", "input = ''", "headers = '{'"]
+)
+def test_a_damaged_row_is_listed_and_named_and_hinders_no_other(store, url, damage):
+    def run(verb, *arguments):
+        return CliRunner().invoke(sagas_command.command, [verb, url, *arguments])
+
+    saga = store.register(Calls().saga(pivot="a", b=[NO, NO]))
+    for id in ("damaged", "whole"):
+        start(store, saga, id=id)
+        store.drain()
+    with store.engine.begin() as tx:
+        tx.exec_driver_sql(f"UPDATE seawall_sagas SET {damage} WHERE id = 'damaged'")
+    listed = {each["id"]: each["reason"] for each in json.loads(run("list", "--json").stdout)}
+    assert "cannot be read" in listed["damaged"] and listed["whole"] == "b failed after the pivot: no"
+    assert "cannot be read" in run("list").stdout
+    shown, retried = run("show", "damaged"), run("retry", "--all")
+    assert (shown.exit_code, retried.exit_code, retried.stdout) == (2, 2, "whole is running.\n")
+    assert all("saga damaged cannot be read" in each.stderr for each in (shown, retried))
+
+
 def test_cancels_that_race_the_worker_leave_nothing_half_done(store):
     saga = store.register((calls := Calls()).saga())
     with store.engine.begin() as tx:

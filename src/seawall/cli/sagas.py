@@ -1,3 +1,5 @@
+"""`seawall sagas`: what an operator needs to find a stuck saga, see why, and send it on."""
+
 import json
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
@@ -5,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from seawall.calls.text import printable
+from seawall.cli._loading import CannotRun
 from seawall.cli._store import json_option, opened, print_json, print_table, store_argument
 
 if TYPE_CHECKING:
@@ -79,9 +82,17 @@ def retry(target: str, ids: tuple[str, ...], everything: bool, name: str | None)
     if bool(ids) == bool(everything or name):
         raise click.UsageError("say which: give their ids, or else --name or --all")
     with opened(target) as store:
-        chosen = ids or store.sagas.ids(state="stuck", name=name)
+        from seawall.durable import SagaError
+
+        chosen, refused = ids or store.sagas.ids(state="stuck", name=name), 0
         for id in chosen:
-            _report(store.sagas.retry(id))
+            try:
+                _report(store.sagas.retry(id))
+            except SagaError as error:
+                refused += 1
+                click.echo(printable(str(error)), err=True)
+    if refused:
+        raise CannotRun(f"{refused:,} of {len(chosen):,} could not be retried")
     if not chosen:
         click.echo("No saga is stuck.")
 

@@ -17,7 +17,7 @@ from seawall.calls.deadlines import deadline
 from seawall.durable import Saga, SagaRecord, StepContext, Store
 from seawall.durable.message import DEFAULT_MAX_BYTES, dump_data
 from seawall.durable.sagas import attempts, machine
-from seawall.durable.sagas.definition import context_for, is_async
+from seawall.durable.sagas.definition import context_for, is_async, plan_of, seal
 from seawall.durable.sagas.machine import Action, Entry, History
 from seawall.durable.sagas.records import sagas
 from seawall.durable.sql import Write
@@ -58,6 +58,8 @@ class BrokenSaga(AssertionError):
 
 @dataclass(frozen=True)
 class Exploration:
+    """How many schedules were run, and how they ended."""
+
     schedules: int
     completed: int
     compensated: int
@@ -83,10 +85,11 @@ async def aexplore_saga(
     `setup()` resets your fakes before each run. `invariant(saga)` gets the ended saga, and asserts or returns False.
     Local steps run in transactions on `store`.
     """
-    saga.seal()
+    seal(saga)
+    plan = plan_of(saga)
     input = json.loads(dump_data(input, store.max_bytes if store else DEFAULT_MAX_BYTES))
     checks.count("faults", faults)
-    if store is None and (local := [step.name for step in saga.plan if step.local]):
+    if store is None and (local := [step.name for step in plan if step.local]):
         raise ValueError(f"the step {local[0]!r} is local: give store=, on whose database it can run")
     waiting, ends, undone = deque[Schedule]([only or {}]), Counter[str](), set[str]()
     try:
@@ -108,8 +111,8 @@ async def aexplore_saga(
     finally:
         if store is not None:
             await store.database.close_async()
-    never_undone = [step for step in saga.plan if step.local and (step.pivot or step == saga.plan[-1])]
-    can_be_undone = [step.name for step in saga.plan if step.undo_attempts and step not in never_undone]
+    never_undone = [step for step in plan if step.local and (step.pivot or step == plan[-1])]
+    can_be_undone = [step.name for step in plan if step.undo_attempts and step not in never_undone]
     if only is None and (untested := [name for name in can_be_undone if name not in undone]):
         raise BrokenSaga(f"no schedule ran the undo of {', '.join(untested)}: give an input with which it can complete")
     return Exploration(ends.total(), ends["completed"], ends["compensated"])
@@ -139,7 +142,7 @@ class _Trial:
             yield from ({**self._schedule, call: fault} for fault in self._met[call])
 
     async def run(self) -> SagaRecord:
-        plan = self._saga.plan
+        plan = plan_of(self._saga)
         while (action := machine.decide(plan, self._history)).step is not None:
             if action.is_call:
                 await self._attempt(action)
@@ -157,9 +160,22 @@ class _Trial:
             raise self.broken(
                 f"the saga turned back, though no step was refused: {action.reason}"
             ) from self._last_error
-        now, results = datetime.now(UTC), machine.results(self._history)
-        about = self._id, self._saga.name, self._saga.version, action.state, action.reason, self._input, results
-        return SagaRecord(*about, plan, self._history, now, None, now, self._id)
+        now = datetime.now(UTC)
+        return SagaRecord(
+            id=self._id,
+            name=self._saga.name,
+            version=self._saga.version,
+            state=action.state,
+            reason=action.reason,
+            input=self._input,
+            results=machine.results(self._history),
+            plan=plan,
+            history=self._history,
+            started_at=now,
+            deadline=None,
+            ended_at=now,
+            key_prefix=self._id,
+        )
 
     async def check(self, invariant: Invariant, record: SagaRecord) -> None:
         try:

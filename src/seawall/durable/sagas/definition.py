@@ -13,7 +13,7 @@ from seawall.policies import checks
 from seawall.policies.checks import Duration
 from seawall.policies.retry import Retry
 
-MAX_STEPS = 100
+_MAX_STEPS = 100
 _LONGEST_BACKOFF = 300
 _LONGEST_DEADLINE = 100 * 365 * 86400
 # Names go into idempotency keys, and so into headers.
@@ -34,7 +34,7 @@ class StepFailed(Exception):
 
 
 class SagaError(ValueError):
-    """There is no such saga, or it is not in a state that allows this."""
+    """There is no such saga, its row cannot be read, or it is not in a state that allows this."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,9 +113,9 @@ class Saga:
             raise ValueError(f"the saga {self.name!r} is in use: add all its steps before you register it")
         if _check_name("a step", name) in self.steps:
             raise ValueError(f"the saga {self.name!r} has a step {name!r} already")
-        if len(self.steps) >= MAX_STEPS:
-            raise ValueError(f"a saga has at most {MAX_STEPS} steps")
-        if (pivot or undo) and (earlier := next((each.name for each in self.plan if each.pivot), None)):
+        if len(self.steps) >= _MAX_STEPS:
+            raise ValueError(f"a saga has at most {_MAX_STEPS} steps")
+        if (pivot or undo) and (earlier := next((each.name for each in plan_of(self) if each.pivot), None)):
             raise ValueError(f"{name!r} comes after the pivot {earlier!r}, so it can have no undo and be no pivot")
         _check_function(f"the step {name!r}", function)
         if undo is not None:
@@ -126,22 +126,25 @@ class Saga:
         self.steps[name] = Step(planned, function, undo, checks.seconds("timeout", timeout), retry)
         return self
 
-    @property
-    def plan(self) -> tuple[PlannedStep, ...]:
-        return tuple(step.planned for step in self.steps.values())
 
-    def seal(self) -> None:
-        if not self.steps:
-            raise ValueError(f"the saga {self.name!r} has no steps")
-        self._sealed = True
+def plan_of(saga: Saga) -> tuple[PlannedStep, ...]:
+    return tuple(step.planned for step in saga.steps.values())
 
-    def can_run(self, plan: machine.Plan) -> bool:
-        """Whether a saga that began with `plan` has these steps. Their attempts and timeouts may differ."""
 
-        def shape(steps: machine.Plan) -> list[object]:
-            return [(step.name, bool(step.undo_attempts), step.pivot, step.local) for step in steps]
+def seal(saga: Saga) -> None:
+    """It is about to be used, and takes no more steps."""
+    if not saga.steps:
+        raise ValueError(f"the saga {saga.name!r} has no steps")
+    saga._sealed = True
 
-        return shape(plan) == shape(self.plan)
+
+def can_run(saga: Saga, plan: machine.Plan) -> bool:
+    """Whether a saga that began with `plan` has these steps. Their attempts and timeouts may differ."""
+
+    def shape(steps: machine.Plan) -> list[object]:
+        return [(step.name, bool(step.undo_attempts), step.pivot, step.local) for step in steps]
+
+    return shape(plan) == shape(plan_of(saga))
 
 
 def context_for(saga: str, id: str, nonce: str, input: object, history: History, action: Action) -> StepContext:

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from seawall.durable import rows, schema
+from seawall.durable import errors, rows, schema
 from seawall.durable.message import DEFAULT_MAX_BYTES, Message, check_name, dump_data, dump_headers, to_json
 from seawall.durable.sagas import machine
-from seawall.durable.sagas.definition import Saga
+from seawall.durable.sagas.definition import Saga, SagaError, plan_of
 from seawall.durable.sagas.machine import Action, Entry, History, PlannedStep, State
 from seawall.durable.sql import (
     Family,
@@ -113,9 +113,21 @@ class Stored:
         return None if self.deadline_ms is None else self.started_at + self.deadline_ms
 
     def record(self) -> SagaRecord:
-        about = self.id, self.name, self.version, self.state, self.reason, self.input, machine.results(self.history)
-        deadline, ended_at = (None if time is None else to_datetime(time) for time in (self.deadline_at, self.ended_at))
-        return SagaRecord(*about, self.plan, self.history, to_datetime(self.started_at), deadline, ended_at, self.nonce)
+        return SagaRecord(
+            id=self.id,
+            name=self.name,
+            version=self.version,
+            state=self.state,
+            reason=self.reason,
+            input=self.input,
+            results=machine.results(self.history),
+            plan=self.plan,
+            history=self.history,
+            started_at=to_datetime(self.started_at),
+            deadline=None if self.deadline_at is None else to_datetime(self.deadline_at),
+            ended_at=None if self.ended_at is None else to_datetime(self.ended_at),
+            key_prefix=self.nonce,
+        )
 
 
 class Change(NamedTuple):
@@ -148,7 +160,7 @@ def start(
         "nonce": nonce,
         "input": dump_data(input, limit),
         "headers": dump_headers(headers),
-        "plan": _dump(saga.plan),
+        "plan": _dump(plan_of(saga)),
         "history": "[]",
         "state": "running",
         "revision": 0,
@@ -169,13 +181,27 @@ def read_all(connection: sa.Connection, family: Family, ids: Sequence[str]) -> l
 
 
 def decode(row: Row) -> Stored:
-    decoded = {
-        "input": json.loads(row.input),
-        "headers": json.loads(row.headers or "{}"),
-        "plan": tuple(PlannedStep(**step) for step in json.loads(row.plan)),
-        "history": tuple(Entry(**entry) for entry in json.loads(row.history)),
-    }
+    try:
+        decoded = {
+            "input": json.loads(row.input),
+            "headers": json.loads(row.headers or "{}"),
+            "plan": tuple(PlannedStep(**step) for step in json.loads(row.plan)),
+            "history": tuple(Entry(**entry) for entry in json.loads(row.history)),
+        }
+    except (ValueError, TypeError) as error:
+        raise SagaError(
+            f"the saga {row.id} cannot be read, so mend or delete its row in {sagas.name}: {errors.summarize(error)}"
+        ) from error
     return Stored(**row._asdict() | decoded)
+
+
+def for_listing(row: Row) -> SagaRecord:
+    """A damaged row is shown with what can be read of it, since a list is where an operator looks for it."""
+    try:
+        return decode(row).record()
+    except SagaError as error:
+        unread: dict[str, Any] = {"input": None, "headers": {}, "plan": (), "history": (), "reason": str(error)}
+        return Stored(**row._asdict() | unread).record()
 
 
 def change(

@@ -20,7 +20,7 @@ from seawall.durable.handlers import TransactionFactory
 from seawall.durable.message import InvalidMessage, check_name, dump_data
 from seawall.durable.sagas import machine, records
 from seawall.durable.sagas.attempts import MAX_RESULT_BYTES
-from seawall.durable.sagas.definition import Saga, SagaError, check_deadline, is_async
+from seawall.durable.sagas.definition import Saga, SagaError, check_deadline, is_async, seal
 from seawall.durable.sagas.events import announce
 from seawall.durable.sagas.machine import Action, Entry, State
 from seawall.durable.sagas.records import SagaRecord, Start, Stored, sagas
@@ -47,7 +47,7 @@ class Sagas:
     def register(self, saga: Saga, concurrency: int, transaction: TransactionFactory | None) -> None:
         if not isinstance(saga, Saga):
             raise TypeError(f"only a Saga can be registered, not a {type(saga).__name__}")
-        saga.seal()
+        seal(saga)
         for name, step in saga.steps.items():
             if transaction and step.planned.local and (is_async(step.forward) or is_async(step.function(undo=True))):
                 raise TypeError(f"the step {name!r} has a transaction of its own kind, so it must be a plain def")
@@ -113,9 +113,7 @@ class Sagas:
         """The latest first."""
         rows = records.SELECT.where(*_matching(state, name)).order_by(sagas.c.started_at.desc(), sagas.c.id)
         with self._database.open("read") as connection:
-            return [
-                records.decode(row).record() for row in connection.execute(rows.limit(checks.count("limit", limit)))
-            ]
+            return [records.for_listing(row) for row in connection.execute(rows.limit(checks.count("limit", limit)))]
 
     def ids(self, *, state: State | None = None, name: str | None = None) -> Sequence[str]:
         """The earliest first."""

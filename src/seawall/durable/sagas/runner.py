@@ -19,7 +19,7 @@ from seawall.durable.handlers import TransactionFactory
 from seawall.durable.message import Message
 from seawall.durable.sagas import attempts, machine, records
 from seawall.durable.sagas.bookkeeper import Bookkeeper
-from seawall.durable.sagas.definition import Saga, StepFunction, context_for, is_async
+from seawall.durable.sagas.definition import Saga, StepFunction, can_run, context_for, is_async
 from seawall.durable.sagas.events import SagaStepEnded, announce
 from seawall.durable.sagas.machine import Action, Entry
 from seawall.durable.sagas.records import Change, Stored
@@ -60,7 +60,7 @@ class SagaRunner(Consumer):
         if stored is None or stored.message_id != message.id or stored.state in records.ENDINGS:
             return
         saga, transaction = self.versions.get(stored.version, (None, None))
-        if saga is not None and saga.can_run(stored.plan):
+        if saga is not None and can_run(saga, stored.plan):
             await _Run(saga, transaction, stored, job.token, books, workplace).go()
             return
         reason = self._why_not(stored, message)
