@@ -12,8 +12,8 @@ import redis.asyncio
 
 from seawall.durable import Store
 from seawall.durable.brokers import NATS, BrokerUnavailable, Kafka, MessageRefused
-from tests.brokers.rigs import RedisRig, data_of, eventually, outgoing, peek, take
-from tests.support.brokers import PASSWORD
+from tests.brokers.rigs import NATSRig, RedisRig, data_of, eventually, outgoing, peek, take
+from tests.support.brokers import PASSWORD, nats_cluster
 from tests.support.redis_server import redis_server
 
 
@@ -236,6 +236,19 @@ def test_kafka_refuses_settings_that_would_lose_messages(name):
 def test_nats_refuses_bad_settings_when_made(setting):
     with pytest.raises(ValueError, match=next(iter(setting))):
         NATS("nats://127.0.0.1:1", **setting)
+
+
+async def test_in_a_nats_cluster_a_confirmed_message_outlives_the_server_that_led_its_stream(tmp_path):
+    with nats_cluster(tmp_path) as servers:
+        rig = NATSRig(servers["a"])
+        rig.broker, message = rig.make([server.url for server in servers.values()]), outgoing(0)
+        await eventually(lambda: rig.broker.send(message))
+        async with await nats.connect(rig.server.url) as client:
+            stream = await client.jetstream().stream_info(rig.name)
+        assert stream.config.num_replicas == 3
+        servers[stream.cluster.leader].kill()
+        assert data_of(await take(await rig.subscribe(), 1)) == [0]
+        await rig.close()
 
 
 class NotText(str):

@@ -66,12 +66,24 @@ class RabbitMQServer(Server):
         self.mapper.__exit__()
 
 
-def nats_server(folder):
+def nats_server(folder, *options):
     port = free_port()
-    command = [program("nats-server", package="nats-server"), "--addr", "127.0.0.1", "--port", port]
+    command = [program("nats-server", package="nats-server"), "--addr", "127.0.0.1", "--port", port, *options]
     server = Server([*command, "--jetstream", "--store_dir", folder, "--user", "seawall", "--pass", PASSWORD], port)
     server.url = f"nats://seawall:{PASSWORD}@127.0.0.1:{port}"
     return server
+
+
+@contextlib.contextmanager
+def nats_cluster(folder):
+    """Three servers, by name."""
+    routes = {name: f"nats://127.0.0.1:{free_port()}" for name in "abc"}
+    shared = ["--cluster_name", "tests", "--routes", ",".join(routes.values())]
+    with contextlib.ExitStack() as stack:
+        yield {
+            name: stack.enter_context(nats_server(Path(folder) / name, "--name", name, "--cluster", route, *shared))
+            for name, route in routes.items()
+        }
 
 
 def durable_redis_server(folder):

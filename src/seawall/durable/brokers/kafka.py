@@ -71,7 +71,7 @@ class Kafka(Adapter):
             raise ValueError(f"config cannot set {', '.join(fixed)}: safe delivery rests on Seawall's values")
         secrets = [str(value) for name, value in config.items() if name.endswith(("password", "secret", "pem"))]
         super().__init__(Address(str(Address.of([f"kafka://{each}" for each in servers], ["kafka"])), secrets))
-        self.topic, self.partitions = check_name("topic", topic), checks.count("partitions", partitions)
+        self._topic, self._partitions = check_name("topic", topic), checks.count("partitions", partitions)
         self._servers, self._config = ",".join(servers), config
 
     async def subscribe(self, topics: Sequence[str], group: str) -> Receiver:
@@ -94,13 +94,13 @@ class Kafka(Adapter):
         """Left to itself, Kafka would make a topic with one replica, which deletes unread messages after a week."""
         with AdminClient(self._settings({"allow.auto.create.topics": False})) as admin:
             cluster = admin.list_topics(timeout=_REQUEST_SECONDS)
-            if self.topic in cluster.topics:
+            if self._topic in cluster.topics:
                 return
             replicas = min(3, len(cluster.brokers))
             config = {"retention.ms": "-1", "retention.bytes": "-1", "min.insync.replicas": str(max(1, replicas - 1))}
-            wanted = NewTopic(self.topic, self.partitions, replicas, config=config)
+            wanted = NewTopic(self._topic, self._partitions, replicas, config=config)
             try:
-                admin.create_topics([wanted], request_timeout=_REQUEST_SECONDS)[self.topic].result()
+                admin.create_topics([wanted], request_timeout=_REQUEST_SECONDS)[self._topic].result()
             except KafkaException as error:
                 if (code := error.args[0].code()) in _MAY_NOT_CREATE:
                     self._leave_topic_to_cluster(error.args[0].str())
@@ -109,10 +109,10 @@ class Kafka(Adapter):
 
     def _leave_topic_to_cluster(self, why: str) -> None:
         with AdminClient(self._settings({"allow.auto.create.topics": True})) as admin:
-            error = admin.list_topics(self.topic, timeout=_REQUEST_SECONDS).topics[self.topic].error
+            error = admin.list_topics(self._topic, timeout=_REQUEST_SECONDS).topics[self._topic].error
         if error is not None:
-            raise BrokerUnavailable(f"the topic {self.topic!r} is missing ({error.str()}) and cannot be made: {why}")
-        logger.warning("%s made the topic %r with its own defaults: check retention.ms", self._address, self.topic)
+            raise BrokerUnavailable(f"the topic {self._topic!r} is missing ({error.str()}) and cannot be made: {why}")
+        logger.warning("%s made the topic %r with its own defaults: check retention.ms", self._address, self._topic)
 
 
 class _Outlet(Outlet):
@@ -140,7 +140,7 @@ class _Outlet(Outlet):
         try:
             on_delivery = partial(self._on_delivery, report)
             self._producer.produce(
-                self._broker.topic, outgoing.body, message.key, headers=headers, on_delivery=on_delivery
+                self._broker._topic, outgoing.body, message.key, headers=headers, on_delivery=on_delivery
             )
             error = await report
         except KafkaException as refusal:
@@ -178,7 +178,7 @@ class _Inlet(Inlet):
 
     def __init__(self, broker: Kafka, topics: Sequence[str], group: str) -> None:
         super().__init__(broker._address, topics, group)
-        self._broker, self._topic, self._threads = broker, broker.topic, Threads("kafka")
+        self._broker, self._topic, self._threads = broker, broker._topic, Threads("kafka")
         self._lock = threading.Lock()
         self._consumer: Any = None
         self._closed = False

@@ -19,7 +19,7 @@ with needs_extra("nats"):
     from nats.aio.msg import Msg
     from nats.errors import NoServersError
     from nats.js import api
-    from nats.js.errors import BadRequestError, NoStreamResponseError, NotFoundError
+    from nats.js.errors import APIError, BadRequestError, NoStreamResponseError, NotFoundError
 
 _OURS = "Made by Seawall, which deletes the old messages that every consumer has acknowledged."
 _WORD = r"[^\s.*>]+"
@@ -27,6 +27,8 @@ _SUBJECT = re.compile(rf"(?!\$){_WORD}(\.{_WORD})*")
 _HEADER_BYTES = 512
 _CONFIRM_SECONDS = 60
 _ACK_WAIT_SECONDS = 5
+_REPLICAS_IN_A_CLUSTER = 3
+_NOT_A_CLUSTER = 10074  # JetStream's code for more than one replica on a single server
 # The worker does the reconnecting. With no buffer limit the client never blocks in a call that ignores cancellation.
 _CLIENT = {"allow_reconnect": False, "pending_size": 0, "max_reconnect_attempts": 1, "reconnect_time_wait": 0}
 
@@ -35,7 +37,8 @@ class NATS(Adapter):
     """A message's subject is `prefix` and its topic; the prefix defaults to the stream's name and a dot.
 
     A stream that exists is used as it is. From one made here, a message is deleted once every consumer has
-    acknowledged it and it is older than `keep`; never, with None. `options` go to `nats.connect`.
+    acknowledged it and it is older than `keep`; never, with None. It has three `replicas` in a cluster, unless told
+    otherwise. `options` go to `nats.connect`.
     """
 
     def __init__(
@@ -44,18 +47,18 @@ class NATS(Adapter):
         *,
         stream: str = "seawall",
         prefix: str | None = None,
-        replicas: int = 1,
+        replicas: int | None = None,
         keep: checks.Duration | None = timedelta(days=1),
         **options: Any,
     ) -> None:
         super().__init__(Address.of(url, ["nats", "tls", "ws", "wss"]))
-        self.stream, self.prefix = stream, f"{stream}." if prefix is None else prefix
+        self._stream, self._prefix = stream, f"{stream}." if prefix is None else prefix
         if not re.fullmatch(r"[^\s.*>/\\]+", stream):
             raise ValueError(f"stream must be a name without spaces or any of . * > / \\, not {stream!r}")
-        if not re.fullmatch(rf"({_WORD}\.)*", self.prefix):
+        if not re.fullmatch(rf"({_WORD}\.)*", self._prefix):
             raise ValueError(f"prefix must be empty, or words that each end with a dot, not {prefix!r}")
-        self.replicas = checks.count("replicas", replicas)
-        self.keep = None if keep is None else checks.seconds("keep", keep, allow_zero=True)
+        self._replicas = None if replicas is None else checks.count("replicas", replicas)
+        self._keep = None if keep is None else checks.seconds("keep", keep, allow_zero=True)
         self._servers, self._options = [url] if isinstance(url, str) else list(url), options
 
     async def subscribe(self, topics: Sequence[str], group: str) -> Receiver:
@@ -79,23 +82,31 @@ class NATS(Adapter):
         except NoServersError as error:
             raise causes[0] if causes else error from None
         with contextlib.suppress(NotFoundError):
-            return await client.jetstream().stream_info(self.stream)
-        if not self.prefix:
-            raise BrokerUnavailable(f"there is no stream {self.stream!r}, and one is made only for a prefix")
+            return await client.jetstream().stream_info(self._stream)
+        if not self._prefix:
+            raise BrokerUnavailable(f"there is no stream {self._stream!r}, and one is made only for a prefix")
+        try:
+            return await self._make_stream(client, self._replicas or _REPLICAS_IN_A_CLUSTER)
+        except APIError as error:
+            if self._replicas or error.err_code != _NOT_A_CLUSTER:
+                raise
+        return await self._make_stream(client, 1)
+
+    async def _make_stream(self, client: Client, replicas: int) -> Any:
         # No limits: each would drop messages that are yet to be read. So would interest retention, with no consumer.
         return await client.jetstream().add_stream(
-            name=self.stream,
+            name=self._stream,
             description=_OURS,
-            subjects=[self.prefix + ">"],
+            subjects=[self._prefix + ">"],
             storage=api.StorageType.FILE,
             discard=api.DiscardPolicy.NEW,
-            num_replicas=self.replicas,
+            num_replicas=replicas,
         )
 
 
 class _Outlet(Outlet):
     def __init__(self, broker: NATS) -> None:
-        self._broker, self._stream, self._client = broker, broker.stream, Client()
+        self._broker, self._stream, self._client = broker, broker._stream, Client()
         self._jetstream: Any = self._client.jetstream()
         self._waits: set[asyncio.Timeout] = set()
         self._trimming: asyncio.Task[None] | None = None
@@ -108,10 +119,10 @@ class _Outlet(Outlet):
     async def open(self) -> None:
         stream = await self._broker._connect(self._client, closed_cb=self._end_waits)
         if stream.config.description == _OURS:
-            self._trimming = asyncio.create_task(trim_regularly(self._trim, self._broker.keep, self._broker._address))
+            self._trimming = asyncio.create_task(trim_regularly(self._trim, self._broker._keep, self._broker._address))
 
     async def send(self, outgoing: Outgoing) -> None:
-        subject = self._broker.prefix + outgoing.message.topic
+        subject = self._broker._prefix + outgoing.message.topic
         if not _SUBJECT.fullmatch(subject):
             raise MessageRefused(f"{subject!r} is no subject: it has a space, a wildcard, an empty word or a leading $")
         # The client leaves the headers out of its own check, and the server hangs up on everyone over the limit.
@@ -193,7 +204,7 @@ class _Inlet(Inlet):
 
     def __init__(self, broker: NATS, topics: Sequence[str], group: str) -> None:
         super().__init__(broker._address, topics, group)
-        self._broker, self._stream, self._client = broker, broker.stream, _TolerantClient()
+        self._broker, self._stream, self._client = broker, broker._stream, _TolerantClient()
         self._jetstream: Any = self._client.jetstream()
         self._name = group.replace(".", "~").replace("/", "+")
         self._pulled: dict[int, Msg] = {}
@@ -256,7 +267,7 @@ class _Inlet(Inlet):
         self._next = number + 1
         headers = {name: as_text(value) for name, value in (message.headers or {}).items()}
         said = {name.lower(): value for name, value in headers.items()}
-        topic, id = message.subject.removeprefix(self._broker.prefix), said.get("nats-msg-id")
+        topic, id = message.subject.removeprefix(self._broker._prefix), said.get("nats-msg-id")
         return [
             Incoming(
                 topic, message.data or b"", id or f"{self._origin}/{number}", None, said.get("content-type"), headers

@@ -36,7 +36,7 @@ class RabbitMQ(Adapter):
 
     def __init__(self, url: str, *, exchange: str = "seawall", **options: Any) -> None:
         super().__init__(Address.of([url], ["amqp", "amqps"]))
-        self.exchange = check_name("exchange", exchange)
+        self._exchange = check_name("exchange", exchange)
         self._url = URL(url).update_query({"heartbeat": _HEARTBEAT_SECONDS, **URL(url).query})
         self._options = options
 
@@ -64,7 +64,7 @@ async def _open_exchange(connection: aio_pika.Connection, name: str) -> Abstract
 
 class _Outlet(Outlet):
     def __init__(self, broker: RabbitMQ) -> None:
-        self._name, self._connection = broker.exchange, broker._connection()
+        self._name, self._connection = broker._exchange, broker._connection()
 
     @property
     def usable(self) -> bool:
@@ -109,7 +109,7 @@ class _Inlet(Inlet):
         self._connection = self._broker._connection()
         self._connection.kwargs["transport_factory"] = MendingTransport()
         await self._connection.connect()
-        exchange = await _open_exchange(self._connection, self._broker.exchange)
+        exchange = await _open_exchange(self._connection, self._broker._exchange)
         queue = await self._open_queue()
         for topic in self.topics:
             await queue.bind(exchange, topic + ".#" if topic.endswith("*") else topic)

@@ -44,10 +44,9 @@ class RedisStreams(Adapter):
         **options: Any,
     ) -> None:
         super().__init__(Address.of([url], ["redis", "rediss", "unix"]))
-        self.stream = check_name("stream", stream)
-        self.keep = None if keep is None else checks.seconds("keep", keep, allow_zero=True)
-        checks.flag("check_durability", check_durability)
-        self.check_durability = check_durability
+        self._stream = check_name("stream", stream)
+        self._keep = None if keep is None else checks.seconds("keep", keep, allow_zero=True)
+        self._check_durability = checks.flag("check_durability", check_durability)
         self._url, self._options = url, options
 
     async def subscribe(self, topics: Sequence[str], group: str) -> Receiver:
@@ -68,7 +67,7 @@ class _Outlet(Outlet):
     """The sends that gather during one round trip leave together in the next."""
 
     def __init__(self, broker: RedisStreams) -> None:
-        self._broker, self._stream, self._client = broker, broker.stream, broker._client()
+        self._broker, self._stream, self._client = broker, broker._stream, broker._client()
         self._waiting: dict[asyncio.Future[object], Outgoing] = {}
         self._leaving: dict[asyncio.Future[object], Outgoing] = {}
         self._wanted = asyncio.Event()
@@ -78,7 +77,7 @@ class _Outlet(Outlet):
 
     async def open(self) -> None:
         await self._check_durability()
-        trimming = trim_regularly(self._trim, self._broker.keep, self._broker._address)
+        trimming = trim_regularly(self._trim, self._broker._keep, self._broker._address)
         self._tasks = [asyncio.create_task(self._write()), asyncio.create_task(trimming)]
 
     async def send(self, outgoing: Outgoing) -> None:
@@ -139,7 +138,7 @@ class _Outlet(Outlet):
 
     async def _check_durability(self) -> None:
         """Again and again, since the client reconnects in silence, perhaps to a server with other settings."""
-        if not self._broker.check_durability or time.monotonic() < self._check_at:
+        if not self._broker._check_durability or time.monotonic() < self._check_at:
             return
         try:
             fault = _why_forgetful(await self._client.info())
@@ -161,7 +160,7 @@ def _why_forgetful(info: dict[str, Any]) -> str | None:
 class _Inlet(Inlet):
     def __init__(self, broker: RedisStreams, topics: Sequence[str], group: str) -> None:
         super().__init__(broker._address, topics, group)
-        self._stream, self._client = broker.stream, broker._client()
+        self._stream, self._client = broker._stream, broker._client()
 
     async def _open(self) -> None:
         try:
