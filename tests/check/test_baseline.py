@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from tests.support.docs import example
+
 FILE = "seawall-baseline.json"
 BAD = "import requests\n\ndef rates():\n    return requests.get('https://rates.example/')\n"
 ENTRY = {"path": "app.py", "rule": "timeout", "fingerprint": "ed94fcfbae8e99464914"}
@@ -81,6 +83,7 @@ def test_writing_it_drops_what_was_mended(project):
 def test_version_1_is_written_and_read(project):
     accept(project, {"app.py": BAD})
     assert json.loads((project.root / FILE).read_text()) == json.loads(stored(ENTRY))
+    assert json.loads(example("check.md", FILE)) == json.loads(stored(ENTRY))
     assert project.write({FILE: stored(ENTRY)}).run("check").exit_code == 0
 
 
@@ -133,11 +136,11 @@ def test_a_manifests_entry_does_not_depend_on_the_wording_of_its_finding(project
     ("content", "cause"),
     [
         ('{"version": 2, "accepted": {}}', "version 2 baseline, and this Seawall reads version 1; upgrade Seawall"),
-        (stored(version=True), "damaged baseline: it has no version number"),
-        (stored(version="1"), "no version number"),
-        (stored(version=0), "no version number"),
-        ('{"findings": []}', "no version number"),
-        ("[]", "no version number"),
+        (stored(version=True), "damaged baseline: its version must be a whole number"),
+        (stored(version="1"), "its version must be"),
+        (stored(version=0), "its version must be"),
+        ('{"findings": []}', "its version must be"),
+        ("[]", "its version must be"),
         ("", "damaged baseline: line 1"),
         (stored(ENTRY)[:-9], "damaged baseline: line 1"),
         ('{\n"version": 1,\n<<<<<<< HEAD', "damaged baseline: line 3"),

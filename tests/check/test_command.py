@@ -214,6 +214,13 @@ def test_the_pre_commit_hook_runs_the_checker(project):
     assert b"app.py:4" in run.stdout
 
 
+def test_the_manual_lists_every_json_key(project):
+    found = report(project.write({"app.py": BAD, "odd.py": "("}))
+    items = [found[key][0] for key in ("findings", "checklist", "dependencies", "questions", "skipped")]
+    page = (ROOT / "docs" / "check.md").read_text()
+    assert [key for each in (found, *items) for key in each if f"`{key}`" not in page] == []
+
+
 def test_the_manual_lists_every_rule():
     page = (ROOT / "docs" / "check.md").read_text()
     assert [name for name in RULES if f"`{name}`" not in page] == []

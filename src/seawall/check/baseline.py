@@ -52,7 +52,7 @@ def _entries(file: Path) -> list[Entry]:
     document = _document(file)
     version = document.get("version")
     if type(version) is not int or version < 1:
-        raise _damaged(file, "it has no version number")
+        raise _damaged(file, f"its version must be a whole number, such as {_VERSION}")
     if version > _VERSION:
         raise CannotCheck(
             f"{file} is a version {version} baseline, and this Seawall reads version {_VERSION}; upgrade Seawall"
