@@ -5,6 +5,7 @@ import logging
 import pickle
 import socket
 import threading
+import time
 
 import pytest
 import uvloop
@@ -12,7 +13,7 @@ import uvloop
 import seawall
 from tests.clients.helpers import api, only, promptly
 from tests.clients.kinds import SYNC
-from tests.support.http_server import drip, hang, reply
+from tests.support.http_server import chunks, drip, hang, reply
 
 SLOW_REPLIES = {
     "silence": hang,
@@ -31,6 +32,15 @@ async def test_a_slow_reply_ends_at_the_timeout(connect, server, slow):
     assert isinstance(caught.value, client.timeout_error)
     stats = dependency.stats()
     assert (stats.timeouts, stats.in_flight) == (1, 0)
+
+
+@pytest.mark.parametrize("kind", SYNC)
+async def test_a_last_byte_before_silence_does_not_start_the_timeout_afresh(connect, server):
+    server.script(chunks(1.8, b"x", hang))
+    client, began = connect(api(2, attempts=1)), time.monotonic()
+    with pytest.raises(seawall.AttemptTimeout):
+        await client.send("GET", server.url)
+    assert time.monotonic() - began < 3.7
 
 
 async def test_a_drip_over_tls_ends_at_the_timeout(connect, tls_server):
