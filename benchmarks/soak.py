@@ -1,7 +1,8 @@
 """The shop for ten minutes, under steady load and rolling faults: does anything grow? Linux only, for /proc.
 
-Records are kept for 90 s, and the stores' own chores run at each sample, not every ten minutes. No service is killed,
-since a restart would hide a leak. The exit status is 1 unless all is flat and the books agree.
+Records are kept for 90 s, and the stores' own chores run at each sample, not every ten minutes. Inventory is killed in
+each round, and its process is not measured, since a restart hides a leak: billing runs the same code of Seawall's.
+The exit status is 1 unless all is flat and the books agree.
 """
 
 import asyncio
@@ -9,6 +10,7 @@ import collections
 import contextlib
 import itertools
 import os
+import signal
 import statistics
 import sys
 import tempfile
@@ -28,6 +30,7 @@ ORDERS_A_SECOND = 4
 KEEP = 90
 SAMPLE_EVERY = 2.5
 FAULT_SECONDS, CALM_SECONDS = 6, 9
+KILLED = "inventory"
 FAULTS = [
     ("billing", "hang"),
     ("recommendations", "hang"),
@@ -46,10 +49,14 @@ ALLOWED = {"MiB": (1.02, 1), "threads": (1.1, 3), "sockets": (1.1, 5), "files": 
 Sample = dict[tuple[str, str, str], float]
 
 
+def pid_of(service: str) -> int:
+    return int((settings.DATA / f"{service}.pid").read_text())
+
+
 def sample(stores: dict[str, Store]) -> Sample:
     found: Sample = {}
-    for service in settings.SERVICES:
-        process = Path("/proc", (settings.DATA / f"{service}.pid").read_text())
+    for service in (each for each in settings.SERVICES if each != KILLED):
+        process = Path("/proc", str(pid_of(service)))
         status = dict(line.split(":", 1) for line in (process / "status").read_text().splitlines())
         sockets = []
         for descriptor in (process / "fd").iterdir():
@@ -75,6 +82,15 @@ async def roll_faults(checkout: Store) -> None:
         await asyncio.gather(asyncio.sleep(CALM_SECONDS), asyncio.to_thread(checkout.dead_letters.replay))
 
 
+async def kill_in_each_round(rounds: int) -> None:
+    """While it hangs, so that it dies with requests in hand. The shop starts it again."""
+    moment = FAULTS.index((KILLED, "hang")) * (FAULT_SECONDS + CALM_SECONDS) + FAULT_SECONDS / 2
+    for _ in range(rounds):
+        await asyncio.sleep(moment)
+        os.kill(pid_of(KILLED), signal.SIGKILL)
+        await asyncio.sleep(ROUND - moment)
+
+
 async def shop_steadily(seconds: float) -> collections.Counter[str]:
     answers = collections.Counter[str]()
 
@@ -97,6 +113,7 @@ async def soak(rounds: int, stores: dict[str, Store]) -> list[list[Sample]]:
     began = time.monotonic()
     async with asyncio.TaskGroup() as tasks:
         rolling = tasks.create_task(roll_faults(stores["checkout"]))
+        tasks.create_task(kill_in_each_round(rounds))
         load = tasks.create_task(shop_steadily(rounds * ROUND))
         while (index := int((time.monotonic() - began) / ROUND)) < rounds:
             samples[index].append(await asyncio.to_thread(sample, stores))
@@ -134,9 +151,9 @@ def main(rounds: int) -> None:
         wait_until(lambda: not (status := stores["checkout"].status()).sagas and not status.backlog, timeout=120)
         print(books := audit.audit())
         restarts = shop.output().count(" is starting on ") - len(settings.SERVICES)
-        print(f"{restarts} restarts, {shop.output().count('Traceback')} tracebacks in the log")
+        print(f"{rounds} kills, {restarts} restarts, {shop.output().count('Traceback')} tracebacks in the log")
     whole = books.orders == rounds * ROUND * ORDERS_A_SECOND and books.receipts == books.confirmed
-    passed = flat and whole and not books.problems and not restarts
+    passed = flat and whole and not books.problems and restarts == rounds
     print("All is flat, and the books agree." if passed else "FAILED")
     sys.exit(not passed)
 
