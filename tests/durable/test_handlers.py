@@ -67,6 +67,52 @@ def test_a_handler_may_roll_back_and_use_savepoints(store):
     assert effects_in(store) == ["kept"]
 
 
+def test_a_rollback_goes_back_to_the_handlers_last_commit_and_no_further(store):
+    @store.handler("order.paid", name="sync", attempts=2, backoff=0.01)
+    def plain(tx, message):
+        tx.execute(effect("sync: committed"))
+        tx.commit()
+        tx.execute(effect("sync: undone"))
+        tx.rollback()
+        tx.execute(effect("sync: last"))
+        assert message.attempt == 2
+
+    @store.handler("order.paid", name="async", attempts=1)
+    async def coroutine(tx, message):
+        async with tx.begin():
+            await tx.execute(effect("async: committed"))
+        with contextlib.suppress(ZeroDivisionError):
+            async with tx.begin():
+                await tx.execute(effect("async: undone"))
+                raise ZeroDivisionError
+
+    publish(store, 1)
+    store.drain()
+    assert sorted(effects_in(store)) == ["async: committed", "sync: committed", "sync: last"]
+
+
+def test_a_handler_that_swallows_a_failed_flush_has_not_handled_its_message(store):
+    """The failure rolls back all that it wrote before, so a mark would stand for nothing."""
+
+    class Effect:
+        def __init__(self, seq):
+            self.seq = seq
+
+    registry().map_imperatively(Effect, effects)
+
+    @store.handler("order.paid", name="books", attempts=1)
+    def books(tx, message):
+        tx.execute(effects.insert().values(seq=7, what="booked"))
+        with contextlib.suppress(sa.exc.IntegrityError):
+            tx.add(Effect(seq=7))
+            tx.flush()
+
+    publish(store, 1)
+    store.drain()
+    [letter] = store.dead_letters.list()
+    assert "begin_nested" in letter.errors[0].error and effects_in(store) == []
+
+
 async def test_two_handlers_two_copies_and_two_workers_have_each_effect_once(new_store, emitted):
     stores = [new_store(), new_store()]
     for store in stores:

@@ -1,6 +1,7 @@
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
@@ -28,6 +29,24 @@ def test_a_mark_goes_with_the_transaction_that_rolls_back(store):
         assert not store.first_time(tx, "loop", "m1")
         assert store.first_time(tx, "loop", "M1") and store.first_time(tx, "other", "m1")
         assert store.first_time(tx, "loop", "m1", source="billing")
+
+
+def test_no_mark_is_written_where_it_would_commit_ahead_of_its_effect(store):
+    autocommit = store.engine.execution_options(isolation_level="AUTOCOMMIT")
+    for open_tx in (autocommit.begin, lambda: Session(autocommit)):
+        with open_tx() as tx, pytest.raises(ValueError, match="AUTOCOMMIT"):
+            store.first_time(tx, "loop", "m1")
+    with store.engine.begin() as tx:
+        assert store.first_time(tx, "loop", "m1")
+
+
+@on_sqlite
+def test_an_engine_that_begins_its_transactions_in_sql_can_write_marks(store, url):
+    engine = sa.create_engine(url, isolation_level="AUTOCOMMIT", poolclass=sa.NullPool)
+    sa.event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN"))
+    for _ in range(2):
+        with engine.connect() as tx:
+            assert store.first_time(tx, "loop", "m1")
 
 
 def test_consumers_that_race_for_one_message_have_one_effect(store):
@@ -68,7 +87,7 @@ def test_a_mark_outlasts_a_copy_that_waits_behind_a_dead_letter(store):
     store.drain()
     age(store, 100)
     assert store.purge() == 0
-    store.dead_letters.discard()
+    store.dead_letters.discard(everything=True)
     store.drain()
     assert effects_in(store) == ["paid"] and store.purge() == 1
 

@@ -205,7 +205,7 @@ def test_the_statement_runs_on_a_plain_cursor(store):
 
 def test_a_row_addressed_to_one_consumer_passes_by_the_outbox(store):
     settings = {"attempts": 1, "backoff": 1, "timeout": 30, "concurrency": 5}
-    store.add_consumer(Handler(store.database, record, "steps", [], **settings))
+    store.consumers["steps"] = Handler(store.database, record, "steps", [], **settings)
     store.handler("*", name="everything")(record)
     with store.engine.begin() as tx:
         for step in range(3):

@@ -4,10 +4,23 @@ from collections.abc import Sequence
 from functools import cache
 
 import sqlalchemy as sa
+from sqlalchemy.orm import Session
 
+from seawall.durable.database import Database
 from seawall.durable.rows import digest
 from seawall.durable.schema import inbox, queue
-from seawall.durable.sql import BATCH, Family, Now, Select, Write, delete_listed, for_listed, insert_if_new, listed
+from seawall.durable.sql import (
+    BATCH,
+    Family,
+    Now,
+    Select,
+    Write,
+    autocommits,
+    delete_listed,
+    for_listed,
+    insert_if_new,
+    listed,
+)
 
 
 def mark(family: Family, handler: str, source: str, id: str, topic: str = "") -> Write:
@@ -18,6 +31,16 @@ def mark(family: Family, handler: str, source: str, id: str, topic: str = "") ->
     return Write(_mark(family), {"digest": digest(handler, source, id, topic), "handler": handler})
 
 
+def first_time(tx: Session | sa.Connection, mark: Write) -> bool:
+    """Write the mark in somebody else's transaction, and tell whether it is new."""
+    connection = tx.connection(bind_arguments={"clause": mark.statement}) if isinstance(tx, Session) else tx
+    if not connection.in_transaction():
+        connection.begin()  # as the first statement would, and with it the engine's `begin` hooks
+    if autocommits(connection):
+        raise ValueError("tx is in AUTOCOMMIT, so the mark would stay even if the work after it failed")
+    return bool(connection.execute(*mark).rowcount)
+
+
 def are_marked(
     connection: sa.Connection, family: Family, handler: str, messages: Sequence[tuple[str, str, str]]
 ) -> list[bool]:
@@ -26,7 +49,21 @@ def are_marked(
     return [each in found for each in digests]
 
 
-def cutoffs(connection: sa.Connection, keep: float) -> dict[str, int]:
+def purge(database: Database, keep: float) -> int:
+    """Delete the marks that are over `keep` seconds old, a batch to a transaction, and return how many."""
+    with database.open("read") as connection:
+        cutoffs = _cutoffs(connection, keep)
+    total = 0
+    for handler, cutoff in cutoffs.items():
+        purged = BATCH
+        while purged == BATCH:
+            with database.open("claim") as connection:
+                purged = _purge_batch(connection, database.family, handler, cutoff)
+            total += purged
+    return total
+
+
+def _cutoffs(connection: sa.Connection, keep: float) -> dict[str, int]:
     """For each handler, the time before which its marks may go.
 
     A copy may wait in the queue for months, behind a dead letter or as one. So age is counted back from the handler's
@@ -41,7 +78,7 @@ def cutoffs(connection: sa.Connection, keep: float) -> dict[str, int]:
     return found
 
 
-def purge_batch(connection: sa.Connection, family: Family, handler: str, cutoff: int) -> int:
+def _purge_batch(connection: sa.Connection, family: Family, handler: str, cutoff: int) -> int:
     old = sa.select(inbox.c.digest).where(inbox.c.handler == handler, inbox.c.marked_at < cutoff)
     digests = connection.scalars(old.order_by(inbox.c.marked_at).limit(BATCH)).all()
     for_listed(connection, delete_listed(inbox, family), digests)

@@ -32,6 +32,14 @@ def family_of(dialect: str) -> Family:
     return _FAMILIES[dialect]
 
 
+def autocommits(connection: sa.Connection) -> bool:
+    """Whether each statement commits by itself. On SQLite it is usual to turn that on, and then begin in SQL."""
+    pooled = connection.connection
+    if pooled.dbapi_connection is None or getattr(pooled.driver_connection, "in_transaction", False):
+        return False
+    return connection.dialect.detect_autocommit_setting(pooled.dbapi_connection)
+
+
 class Write(NamedTuple):
     """One plain statement, for a transaction that is not ours: `connection.execute(*write)`."""
 

@@ -60,8 +60,9 @@ class Store:
         self.database = Database(database, async_engine, checks.seconds("lease", lease))
         self.source = check_name("source", source)
         self.max_bytes = checks.count("max_bytes", max_bytes)
-        self.keep_marks = checks.seconds("keep_marks", keep_marks)
-        self.keep_sagas = checks.seconds("keep_sagas", keep_sagas)
+        self._keep_marks = checks.seconds("keep_marks", keep_marks)
+        self._keep_sagas = checks.seconds("keep_sagas", keep_sagas)
+        # These, `database` and `write` are for Seawall's own worker and adapters, and are no part of the API.
         self.consumers: dict[str, Consumer] = {}
         self.listeners: list[Listener] = []
         self.wakers = Wakers()
@@ -69,7 +70,7 @@ class Store:
         self.chores: list[Callable[[], object]] = [self.purge, self.purge_sagas, self.watch_sagas]
         self.chores.append(lambda: purge_keys(self.database))
         self.dead_letters = DeadLetters(self.database, self.wakers.wake)
-        self.sagas = Sagas(self.database, self.add_consumer, self.wakers.wake, self.max_bytes)
+        self.sagas = Sagas(self.database, self._add_consumer, self.wakers.wake, self.max_bytes)
 
     def __repr__(self) -> str:
         return f"<Store on {self.database.url.set(query={})!r}>"
@@ -160,7 +161,7 @@ class Store:
         settings = {"attempts": attempts, "backoff": backoff, "timeout": timeout, "concurrency": concurrency}
 
         def register(function: F) -> F:
-            self.add_consumer(Handler(self.database, function, name, patterns, transaction=transaction, **settings))
+            self._add_consumer(Handler(self.database, function, name, patterns, transaction=transaction, **settings))
             return function
 
         return register
@@ -181,7 +182,7 @@ class Store:
             raise TypeError(f"a route needs a broker with `send` and `close`, not a {type(broker).__name__}")
         name = type(broker).__name__.lower().strip("_") if name is None else name
         settings = {"attempts": attempts, "backoff": backoff, "timeout": timeout, "concurrency": concurrency}
-        self.add_consumer(Route(broker, name, _listed(topics), **settings))
+        self._add_consumer(Route(broker, name, _listed(topics), **settings))
 
     def listen(self, broker: Source, topics: str | Sequence[str], *, group: str) -> None:
         """Take these topics in for the store's handlers. `group` names this service's queue at the broker."""
@@ -234,16 +235,11 @@ class Store:
 
     def purge_sagas(self) -> int:
         """Delete the sagas that ended more than `keep_sagas` ago, and return how many. Workers call it."""
-        return upkeep.purge(self.database, self.keep_sagas)
+        return upkeep.purge(self.database, self._keep_sagas)
 
     def watch_sagas(self) -> None:
         """Log the stuck sagas again, those that no worker knows any more among them. Workers call it."""
         upkeep.watch(self.database, self.sagas.runners)
-
-    def add_consumer(self, consumer: Consumer) -> None:
-        if consumer.name in self.consumers:
-            raise ValueError(f"the name {consumer.name!r} is taken: give another name=, or one call a list of topics")
-        self.consumers[consumer.name] = consumer
 
     def unsubscribe(self, name: str, topic: str | None = None, *, discard: bool = False) -> None:
         """Remove a stored subscription, or one of its topics. It refuses to lose messages unless told to `discard`."""
@@ -254,24 +250,14 @@ class Store:
         """For a consumer loop of your own: mark the message in `tx`, and tell whether `name` is yet to handle it."""
         name = subscriptions.check_subscription_name(name)
         mark = inbox.mark(self.database.family, name, source and check_name("source", source), check_name("id", id))
-        result: Any = _unwrapped(tx).execute(*mark)
-        return bool(result.rowcount)
+        return inbox.first_time(_unwrapped(tx), mark)
 
     async def afirst_time(self, tx: AsyncTx, name: str, id: str, *, source: str = "") -> bool:
         return await run_sync(tx, self.first_time, name, id, source=source)
 
     def purge(self) -> int:
-        """Delete the marks older than `keep_marks`, a batch to a transaction, and return how many. Workers call it."""
-        with self.database.open("read") as connection:
-            cutoffs = inbox.cutoffs(connection, self.keep_marks)
-        total = 0
-        for handler, cutoff in cutoffs.items():
-            purged = BATCH
-            while purged == BATCH:
-                with self.database.open("claim") as connection:
-                    purged = inbox.purge_batch(connection, self.database.family, handler, cutoff)
-                total += purged
-        return total
+        """Delete the marks older than `keep_marks`, and return how many. Workers call it."""
+        return inbox.purge(self.database, self._keep_marks)
 
     def status(self) -> status.Status:
         with self.database.open("read") as connection:
@@ -297,6 +283,11 @@ class Store:
     async def aclose(self) -> None:
         await self.database.close_async()
         self.close()
+
+    def _add_consumer(self, consumer: Consumer) -> None:
+        if consumer.name in self.consumers:
+            raise ValueError(f"the name {consumer.name!r} is taken: give another name=, or one call a list of topics")
+        self.consumers[consumer.name] = consumer
 
 
 async def run_sync(tx: AsyncTx, function: Callable[..., T], *arguments: Any, **options: Any) -> T:

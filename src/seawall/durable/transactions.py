@@ -7,7 +7,7 @@ from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
 from seawall.durable.link import Link, lift_limits, limit_mysql, postgresql_limits
-from seawall.durable.sql import Write, family_of
+from seawall.durable.sql import Write, autocommits, family_of
 
 
 class HandlerTransaction(Protocol):
@@ -53,6 +53,11 @@ class SessionTransaction:
         return session
 
     def execute(self, write: Write) -> int:
+        if not self._session.is_active:
+            raise RuntimeError(
+                "a flush failed and rolled back the writes in tx, and its error was caught: "
+                "let it through, or make that write inside `with tx.begin_nested()`"
+            )
         self._session.flush()
         return self.connection().execute(*write).rowcount
 
@@ -96,8 +101,7 @@ class SessionTransaction:
 
     def _begin(self, connection: sa.Connection) -> None:
         family = family_of(connection.dialect.name)
-        driver = connection.connection.dbapi_connection
-        if family != "sqlite" and driver is not None and connection.dialect.detect_autocommit_setting(driver):
+        if family != "sqlite" and autocommits(connection):
             connection.execution_options(isolation_level="READ COMMITTED")
         connection.begin()
         # If this process freezes or loses its network, the server frees the handler's locks for the next worker.
@@ -123,3 +127,9 @@ class _HandlerSession(Session):
 
     def get_bind(self, *arguments: Any, **options: Any) -> sa.Connection:
         return self._owner.connection()
+
+
+@sa.event.listens_for(_HandlerSession, "after_commit")
+def _keep_what_was_committed(session: Session) -> None:
+    """Its `commit()` was not a real one, so from now on a `rollback()` must stop at a savepoint."""
+    session.join_transaction_mode = "create_savepoint"

@@ -75,14 +75,7 @@ class Worker:
     def stop(self) -> None:
         """Ask it to stop. Any thread or signal handler may call this."""
         self._stopping = True
-        self.wake()
-
-    def wake(self) -> None:
-        """Have it look for work now. Any thread may call this."""
-        self._urgent = True
-        if self._loop is not None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self._woken.set)
+        self._wake()
 
     async def __aenter__(self) -> Self:
         self._task = self._launch(drain=False)
@@ -101,6 +94,13 @@ class Worker:
     async def __aexit__(self, *exception: object) -> None:
         self.stop()
         await self._task
+
+    def _wake(self) -> None:
+        """Have it look for work now. Any thread may call this."""
+        self._urgent = True
+        if self._loop is not None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._woken.set)
 
     def _launch(self, drain: bool) -> asyncio.Task[None]:
         if self._loop is not None:
@@ -127,11 +127,11 @@ class Worker:
         self._id, self._threads = uuid.uuid4().hex, Threads("worker")
         self._stations = [Station(consumer, self._on_finish) for consumer in self._store.consumers.values()]
         background: list[asyncio.Task[None]] = []
-        self._store.wakers.add(self.wake)
+        self._store.wakers.add(self._wake)
         try:
             await self._until_it_works(self._register)
             self._started.set()
-            self._intakes = [Intake(listener, self._database, self.wake) for listener in self._store.listeners]
+            self._intakes = [Intake(listener, self._database, self._wake) for listener in self._store.listeners]
             runs = [self._housekeeping.run(), *(intake.run() for intake in self._intakes)]
             background = [asyncio.create_task(run) for run in runs]
             for task in background:
@@ -141,7 +141,7 @@ class Worker:
             give_up = time.monotonic() + self._grace
             await self._work(False, lambda: not self._in_hand() or time.monotonic() >= give_up)
         finally:
-            self._store.wakers.discard(self.wake)
+            self._store.wakers.discard(self._wake)
             await self._close(background)
 
     async def _register(self) -> None:
