@@ -40,13 +40,13 @@ class Database:
     def __init__(
         self, given: str | sa.URL | sa.Engine | AsyncEngine, async_engine: AsyncEngine | None, lease: float
     ) -> None:
-        self.url = given.url if isinstance(given, sa.Engine | AsyncEngine) else engines.parse(given)
+        self._given = given if isinstance(given, sa.Engine | AsyncEngine) else engines.parse(given)
+        self.url = self._given if isinstance(self._given, sa.URL) else self._given.url
         engines.check_durable(self.url)
         self.family = family_of(self.url.get_backend_name())
-        self.made_from_url = not isinstance(given, sa.Engine | AsyncEngine)
-        self._owns_engine = not isinstance(given, sa.Engine)
-        self.engine = given if isinstance(given, sa.Engine) else engines.sync_engine(self.url)
-        self._given_async = given if isinstance(given, AsyncEngine) else async_engine
+        self.made_from_url = isinstance(self._given, sa.URL)
+        self.engine = self._given if isinstance(self._given, sa.Engine) else engines.sync_engine(self._given)
+        self._given_async = async_engine
         self.lease = lease
         # How long a frozen worker may hold the lock, and how long the others wait for any answer.
         self._idle_limit = min(max(lease / 6, 1), 5)
@@ -54,7 +54,9 @@ class Database:
 
     @cached_property
     def async_engine(self) -> AsyncEngine:
-        return self._given_async or engines.async_engine(self.url)
+        if isinstance(self._given, AsyncEngine):
+            return self._given
+        return self._given_async or engines.async_engine(self._given)
 
     @cached_property
     def bookkeeping(self) -> sa.Engine:
@@ -103,12 +105,12 @@ class Database:
     def close(self) -> None:
         if "bookkeeping" in vars(self):
             self.bookkeeping.dispose()
-        if self._owns_engine:
+        if self.engine is not self._given:
             self.engine.dispose()
 
     async def close_async(self) -> None:
         """Async connections belong to their event loop, and must not outlive it in our pool."""
-        if "async_engine" in vars(self) and self._given_async is None:
+        if "async_engine" in vars(self) and self.async_engine not in (self._given, self._given_async):
             await self.async_engine.dispose()
 
     def _begin(self, connection: sa.Connection, mode: Mode) -> None:

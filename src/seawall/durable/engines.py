@@ -1,6 +1,8 @@
 """From what the application gives, a URL or an engine, to the sync and async engines that the store needs."""
 
+import inspect
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import sqlalchemy as sa
@@ -31,20 +33,22 @@ def check_durable(url: sa.URL) -> None:
         raise ValueError("a SQLite database in memory is private to one connection: give a file, sqlite:///app.db")
 
 
-def sync_engine(url: sa.URL) -> sa.Engine:
+def sync_engine(like: sa.URL | AsyncEngine) -> sa.Engine:
+    url, options = (like, {}) if isinstance(like, sa.URL) else _settings_of(like.sync_engine)
     family = family_of(url.get_backend_name())
     if "+" not in url.drivername or url.get_dialect().is_async:
         url = _with_driver(url, _SYNC_DRIVERS[family])
     with needs_extra(_EXTRAS[family]):
-        return _forgotten_on_fork(sa.create_engine(url, **_options(url)))
+        return _forgotten_on_fork(sa.create_engine(url, execution_options=options, **_options(url)))
 
 
-def async_engine(url: sa.URL) -> AsyncEngine:
+def async_engine(like: sa.URL | sa.Engine) -> AsyncEngine:
+    url, options = (like, {}) if isinstance(like, sa.URL) else _settings_of(like)
     family = family_of(url.get_backend_name())
     if "+" not in url.drivername or not url.get_dialect().is_async:
         url = _with_driver(url, _ASYNC_DRIVERS[family])
     with needs_extra(_EXTRAS[family]):
-        engine = create_async_engine(url, **_options(url))
+        engine = create_async_engine(url, execution_options=options, **_options(url))
     _forgotten_on_fork(engine.sync_engine)
     return engine
 
@@ -67,6 +71,23 @@ def bookkeeping_engine(engine: sa.Engine) -> sa.Engine:
     return _forgotten_on_fork(
         sa.Engine(pool, engine.dialect, engine.url, execution_options=options, hide_parameters=True)
     )
+
+
+def _settings_of(engine: sa.Engine) -> tuple[sa.URL, dict[str, Any]]:
+    """Its URL and execution options, which suit any driver. `connect_args` do not, and TLS must not get lost."""
+    _, from_url = engine.dialect.create_connect_args(engine.url)
+    if tls := [name for name in _connect_arguments(engine) if name.startswith("ssl") and name not in from_url]:
+        raise ValueError(
+            f"the engine has {', '.join(tls)} in connect_args, and the store needs both a sync and an async engine. "
+            "One made from the URL would connect without that: give both, as Store(engine, async_engine=...)"
+        )
+    return engine.url, dict(engine.get_execution_options())
+
+
+def _connect_arguments(engine: sa.Engine) -> Iterable[str]:
+    """SQLAlchemy keeps them nowhere but in the function with which the pool connects."""
+    connect = inspect.unwrap(engine.pool._creator)
+    return inspect.getclosurevars(connect).nonlocals.get("cparams", ()) if inspect.isfunction(connect) else ()
 
 
 def _with_driver(url: sa.URL, driver: str) -> sa.URL:

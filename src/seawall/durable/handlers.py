@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
@@ -13,6 +14,7 @@ from seawall.durable import errors, inbox
 from seawall.durable.consumer import Consumer, GiveUp, Job, LostLease, Postpone, Workplace
 from seawall.durable.database import Database
 from seawall.durable.message import Message
+from seawall.durable.rows import seq_of
 from seawall.durable.schema import DONE, HANDLER, queue
 from seawall.durable.sql import Row, Write, number
 from seawall.durable.threads import as_exception
@@ -55,13 +57,16 @@ class Handler(Consumer):
             inspect.signature(function).bind("tx", "message")
         except TypeError:
             raise TypeError(f"the handler {name!r} must take two arguments: tx and message") from None
+        # Made now: if it cannot be, the application fails to start, and no message pays for it.
+        engine = database.async_engine.sync_engine if self._is_async else database.engine
+        self._session = partial(SessionTransaction, engine)
 
     async def deliver(self, message: Message, row: Row, job: Job, workplace: Workplace) -> None:
         transaction: HandlerTransaction
         work: asyncio.Future[None]
         with deadline(self.timeout):
             if self._is_async:
-                transaction = SessionTransaction(self._database.async_engine.sync_engine, self.timeout)
+                transaction = self._session(self.timeout)
                 work = asyncio.create_task(self._run_async(transaction, message, job))
             else:
                 transaction = (self._transaction or self._session)(self.timeout)
@@ -83,9 +88,6 @@ class Handler(Consumer):
                 if isinstance(cause, Rejected) and not isinstance(error, GiveUp):
                     raise Postpone(errors.summarize(cause), cause.retry_after) from error
             raise
-
-    def _session(self, timeout: float) -> HandlerTransaction:
-        return SessionTransaction(self._database.engine, timeout)
 
     def _run(self, transaction: HandlerTransaction, message: Message, job: Job) -> None:
         try:
@@ -112,7 +114,7 @@ class Handler(Consumer):
         mark = inbox.mark(self._database.family, self.name, message.source, message.id, message.topic)
         if not transaction.execute(mark):
             return  # somebody else had the effect meanwhile, and ours is rolled back
-        if not transaction.execute(Write(_FENCE, {"row": job.rows[0].seq, "token": job.token})):
+        if not transaction.execute(Write(_FENCE, {"row": seq_of(job.rows[0]), "token": job.token})):
             raise LostLease
         transaction.commit()
 

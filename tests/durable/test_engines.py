@@ -1,0 +1,51 @@
+"""Given an engine of one kind, sync or async, the store makes the other."""
+
+import ssl
+
+import pytest
+import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import create_async_engine
+
+from seawall.durable import Store
+from tests.durable.support import on_postgresql
+
+
+async def nothing(tx, message): ...
+
+
+def test_no_sync_engine_is_made_without_the_tls_settings_of_the_async_one():
+    engine = create_async_engine("postgresql+asyncpg:///shop", connect_args={"ssl": ssl.create_default_context()})
+    with pytest.raises(ValueError, match=r"ssl in connect_args.*async_engine="):
+        Store(engine)
+    assert Store("postgresql:///shop?sslmode=verify-full", async_engine=engine).async_engine is engine
+
+
+def test_no_async_engine_is_made_without_the_tls_settings_of_the_sync_one():
+    store = Store(sa.create_engine("postgresql+psycopg:///shop", connect_args={"sslmode": "verify-full"}))
+    store.handler("order.paid", name="plain")(lambda tx, message: None)
+    with pytest.raises(ValueError, match="sslmode in connect_args"):
+        store.handler("order.paid", name="coroutine")(nothing)
+
+
+def test_tls_settings_in_the_url_go_to_the_other_engine():
+    store = Store(create_async_engine("postgresql+asyncpg:///shop?ssl=verify-full", connect_args={"timeout": 3}))
+    assert store.engine.url.query == {"sslmode": "verify-full"}
+
+
+@on_postgresql
+@pytest.mark.parametrize("create", [sa.create_engine, create_async_engine])
+async def test_both_engines_use_the_same_schema(empty_url, create):
+    engine = create(empty_url, execution_options={"schema_translate_map": {None: "tenant"}})
+    store = Store(engine)
+    store.handler("order.paid", name="books", attempts=1)(nothing)
+    with store.engine.begin() as tx:
+        tx.execute(sa.schema.CreateSchema("tenant"))
+    store.migrate()
+    async with store.async_engine.begin() as tx:
+        await store.apublish(tx, "order.paid", 1)
+    assert store.status().outbox == 1
+    await store.worker().run(drain=True)
+    assert (store.status().backlog, store.status().dead_letters) == (0, 0)
+    await store.async_engine.dispose()
+    store.engine.dispose()
+    store.close()
