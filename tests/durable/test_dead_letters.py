@@ -61,7 +61,7 @@ def test_a_replay_goes_first_in_its_key_with_fresh_attempts(store, broken):
 
 
 def test_a_discard_frees_the_key(store, broken):
-    assert store.dead_letters.discard(dry_run=True) == store.dead_letters.discard() == 1
+    assert store.dead_letters.discard(key="a", dry_run=True) == store.dead_letters.discard(everything=True) == 1
     store.drain()
     assert effects_in(store)[2:] == ["a2"] and store.status().dead_letters == 0
 
@@ -74,8 +74,23 @@ def test_filters(store, broken):
     assert store.dead_letters.count(**right, since=now - hour, until=now + hour) == 1
     for name, value in {**wrong, "since": now + hour, "until": now - hour}.items():
         assert store.dead_letters.discard(**{name: value}) == 0
-    with pytest.raises(TypeError, match="handler"):
-        store.dead_letters.discard(handler="books")
+
+
+@on_sqlite
+@pytest.mark.parametrize(
+    ("slip", "advice"),
+    [
+        ({}, "everything=True"),
+        ({"key": None}, "key=None"),
+        ({"subscription": "books", "id": None}, "id=None"),
+        ({"handler": "books"}, "by handler"),
+        ({"since": datetime(2020, 1, 1)}, "time zone"),
+    ],
+)
+def test_a_slip_in_a_filter_discards_nothing(store, broken, slip, advice):
+    with pytest.raises((TypeError, ValueError), match=advice):
+        store.dead_letters.discard(**slip)
+    assert store.dead_letters.count() == 1
 
 
 def test_messages_that_nobody_takes_stay_until_somebody_does(new_store):

@@ -34,6 +34,10 @@ def _filters(function: Callable[..., None]) -> Callable[..., None]:
     return function
 
 
+def _given(filters: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in filters.items() if value is not None}
+
+
 def _choice(function: Callable[..., None]) -> Callable[..., None]:
     function = click.option("--dry-run", is_flag=True, help="Count them, and change nothing.")(_filters(function))
     function = click.option("--all", "everything", is_flag=True, help="Every dead letter.")(function)
@@ -52,8 +56,9 @@ def command() -> None:
 @store_argument
 @click.option("--limit", type=click.IntRange(min=1), default=100, show_default=True)
 @_filters
-def list_(target: str, limit: int, as_json: bool, **conditions: Any) -> None:
+def list_(target: str, limit: int, as_json: bool, **filters: Any) -> None:
     """List dead letters, the first queued first."""
+    conditions = _given(filters)
     with opened(target) as store:
         letters, total = store.dead_letters.list(limit=limit, **conditions), store.dead_letters.count(**conditions)
     if as_json:
@@ -111,17 +116,20 @@ def discard(**options: Any) -> None:
 
 
 def _act(
-    verb: str, target: str, numbers: tuple[int, ...], everything: bool, dry_run: bool, as_json: bool, **conditions: Any
+    verb: str, target: str, numbers: tuple[int, ...], everything: bool, dry_run: bool, as_json: bool, **filters: Any
 ) -> None:
-    conditions["numbers"] = numbers or None
-    if not everything and all(value is None for value in conditions.values()):
+    conditions = _given({**filters, "numbers": numbers or None})
+    if not (conditions or everything):
         raise click.UsageError("say which: give their numbers, a filter, or --all")
     with opened(target) as store:
         for number in numbers:
             if not store.dead_letters.count(numbers=[number]):
                 raise CannotRun(f"there is no dead letter {number}. Nothing was changed")
         matched = store.dead_letters.count(**conditions)
-        count = getattr(store.dead_letters, verb)(dry_run=dry_run, **conditions)
+        if verb == "replay":
+            count = store.dead_letters.replay(dry_run=dry_run, **conditions)
+        else:
+            count = store.dead_letters.discard(everything=everything, dry_run=dry_run, **conditions)
     left = max(0, matched - count)
     if as_json:
         print_json({f"{verb}ed": count, "left": left, "dry_run": dry_run})

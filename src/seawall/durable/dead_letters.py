@@ -52,13 +52,13 @@ class DeadLetter:
 class Filter(TypedDict, total=False):
     """Every condition given must hold. In `topic`, `*` stands for any text."""
 
-    numbers: Collection[int] | None
-    subscription: str | None
-    topic: str | None
-    key: str | None
-    id: str | None
-    since: datetime | None
-    until: datetime | None
+    numbers: Collection[int]
+    subscription: str
+    topic: str
+    key: str
+    id: str
+    since: datetime
+    until: datetime
 
 
 class DeadLetters:
@@ -86,8 +86,10 @@ class DeadLetters:
         self._wake()
         return replayed
 
-    def discard(self, *, dry_run: bool = False, **conditions: Unpack[Filter]) -> int:
+    def discard(self, *, everything: bool = False, dry_run: bool = False, **conditions: Unpack[Filter]) -> int:
         """Delete them for good, so that their keys flow again, and return how many."""
+        if not (conditions or everything):
+            raise TypeError("say which dead letters to discard: give a filter, or everything=True")
 
         def remove(connection: sa.Connection, rows: Collection[Row]) -> int:
             lanes.remove_fronts(connection, self._database.family, [row.seq for row in rows])
@@ -138,8 +140,13 @@ class DeadLetters:
         return len(revived) + len(adopted)
 
     def _where(self, conditions: Filter) -> "Collection[sa.ColumnElement[bool]]":
-        if unknown := conditions.keys() - Filter.__annotations__.keys():
-            raise TypeError(f"dead letters cannot be chosen by {', '.join(sorted(unknown))}")
+        for name, value in conditions.items():
+            if name not in Filter.__annotations__:
+                raise TypeError(f"dead letters cannot be chosen by {name}")
+            if value is None:  # as in `key=message.key`, which must not come to mean every key
+                raise TypeError(f"{name}=None chooses nothing: leave it out to take any")
+            if isinstance(value, datetime) and value.utcoffset() is None:
+                raise ValueError(f"{name} needs a time zone, such as tzinfo=UTC")
         tests: dict[str, Callable[[Any], sa.ColumnElement[bool]]] = {
             "numbers": lambda numbers: queue.c.seq.in_([number for number in numbers if 0 < number < 2**63]),
             "subscription": lambda name: queue.c.subscription == name,
@@ -149,8 +156,7 @@ class DeadLetters:
             "since": lambda time: queue.c.dead_at >= to_milliseconds(time),
             "until": lambda time: queue.c.dead_at < to_milliseconds(time),
         }
-        given = [tests[name](value) for name, value in conditions.items() if value is not None]
-        return [queue.c.dead_at.is_not(None), *given]
+        return [queue.c.dead_at.is_not(None), *(tests[name](value) for name, value in conditions.items())]
 
     def _topics(self, pattern: str) -> Collection[str]:
         if "*" not in pattern:
