@@ -77,6 +77,8 @@ def test_migrate_stores_the_subscriptions_and_mistakes_get_one_line(tmp_path, mo
         output = run("status", target, code=2)
         assert advice in output and "secret" not in output and output.count("\n") == 1
     assert "not a URL" in run("worker", "sqlite:///app.db", code=2)
+    for option, address in {"--health": "8081", "--metrics": "127.0.0.1:65536"}.items():
+        assert "such as 0.0.0.0:8081" in run("worker", "app:store", option, address, code=2)
     assert "version 1" in run("db", "migrate", "app:store") and "books" in run("status", "app:store")
     assert "CREATE TABLE seawall_outbox" in run("db", "sql", "MySQL")
     del sys.modules["app"]

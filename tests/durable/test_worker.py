@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import signal
 import threading
 
@@ -217,6 +218,28 @@ def test_sigterm_lets_work_end_and_hands_back_the_rest(store, url, tmp_path):
     store.handler("order.paid", name="books")(lambda tx, message: attempts.append(message.attempt))
     store.drain()
     assert attempts == [1]
+
+
+@on_sqlite
+@pytest.mark.parametrize("instrumented", ["", "import seawall.prometheus; seawall.prometheus.instrument(store)"])
+def test_a_worker_process_serves_its_metrics(store, url, tmp_path, instrumented):
+    def page():
+        with contextlib.suppress(httpx2.ConnectError):
+            return httpx2.get(f"http://{address}/metrics", trust_env=False, timeout=30).text
+        return ""
+
+    write_app(tmp_path, url, f'store.handler("order.paid", name="books")(lambda tx, message: None)\n{instrumented}')
+    publish(store, 1)
+    address = f"127.0.0.1:{free_port()}"
+    with worker_process(tmp_path, "--metrics", address) as worker:
+        wait_until(
+            lambda: 'seawall_deliveries_total{outcome="delivered",subscription="books"} 1.0' in page(), timeout=60
+        )
+        wait_until(lambda: 'seawall_store_up{store="seawall"} 1.0' in page(), timeout=60)
+        with worker_process(tmp_path, "--metrics", address) as second:
+            assert second.wait(60) == 2 and f"cannot serve metrics at {address}" in second.log.read_text()
+        worker.terminate()
+        assert worker.wait(30) == 0
 
 
 @on_servers

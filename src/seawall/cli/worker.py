@@ -1,3 +1,5 @@
+"""`seawall worker`: a worker as a process, with its signals, probes and metrics."""
+
 import asyncio
 import contextlib
 import logging
@@ -6,7 +8,7 @@ import socket
 import threading
 from collections.abc import Callable, Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import click
 
@@ -15,9 +17,23 @@ from seawall.cli._store import opened, store_argument
 from seawall.serving.health import Health
 
 if TYPE_CHECKING:
-    from seawall.durable import Worker
+    from seawall.durable import Store, Worker
 
 logger = logging.getLogger("seawall")
+
+
+class _Address(NamedTuple):
+    host: str
+    port: int
+
+
+def _address(context: click.Context, option: click.Parameter, text: str | None) -> _Address | None:
+    if text is None:
+        return None
+    host, _, port = text.rpartition(":")
+    if not (host and port.isdecimal() and int(port) < 2**16):
+        raise click.BadParameter(f"write an address such as 0.0.0.0:8081, not {text!r}")
+    return _Address(host.strip("[]"), int(port))
 
 
 @click.command()
@@ -25,8 +41,11 @@ logger = logging.getLogger("seawall")
 @click.option("--drain", is_flag=True, help="Exit when no work is pending.")
 @click.option("--grace", default=20.0, show_default=True, help="Seconds that work in hand has after SIGTERM.")
 @click.option("--poll", default=0.1, show_default=True, help="Seconds between looks for work when idle.")
-@click.option("--health", "address", metavar="HOST:PORT", help="Answer /health/live and the other probes there.")
-def command(target: str, drain: bool, grace: float, poll: float, address: str | None) -> None:
+@click.option("--health", "health_at", callback=_address, metavar="HOST:PORT", help="Answer the health probes there.")
+@click.option("--metrics", "metrics_at", callback=_address, metavar="HOST:PORT", help="Serve Prometheus metrics there.")
+def command(
+    target: str, drain: bool, grace: float, poll: float, health_at: _Address | None, metrics_at: _Address | None
+) -> None:
     """Run a store's handlers, routes and listeners. Any number may run at once.
 
     STORE is module:attribute, and defaults to $SEAWALL_STORE.
@@ -39,10 +58,12 @@ def command(target: str, drain: bool, grace: float, poll: float, address: str | 
         logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
         if logger.level == logging.NOTSET:
             logger.setLevel(min(logger.getEffectiveLevel(), logging.INFO))
+        if metrics_at is not None:
+            _serve_metrics(store, metrics_at)
         health = Health()
         worker = store.worker(health=health, grace=grace, poll=poll)
         logger.info("worker: starting on %r for %s", store, ", ".join(store.consumers) or "listening only")
-        with _probes(health, address), contextlib.suppress(asyncio.CancelledError):
+        with _probes(health, health_at), contextlib.suppress(asyncio.CancelledError):
             asyncio.run(_run(worker, drain))
         logger.info("worker: stopped")
 
@@ -56,15 +77,22 @@ async def _run(worker: "Worker", drain: bool) -> None:
     await work
 
 
+def _serve_metrics(store: "Store", address: _Address) -> None:
+    from seawall.prometheus import instrument
+
+    metrics = instrument(store)
+    try:
+        metrics.serve(address.port, host=address.host)
+    except OSError as error:
+        raise CannotRun(f"cannot serve metrics at {address.host}:{address.port}: {error}") from error
+
+
 @contextlib.contextmanager
-def _probes(health: Health, address: str | None) -> Iterator[None]:
+def _probes(health: Health, address: _Address | None) -> Iterator[None]:
     """From a thread, so that a handler that blocks the event loop shows as a stale heartbeat."""
     if address is None:
         yield
         return
-    host, _, port = address.rpartition(":")
-    if not (host and port.isdecimal()):
-        raise CannotRun(f"--health must be like 0.0.0.0:8081, not {address!r}")
 
     class Probe(BaseHTTPRequestHandler):
         timeout = 5
@@ -83,13 +111,15 @@ def _probes(health: Health, address: str | None) -> Iterator[None]:
         def log_message(self, format: str, *arguments: object) -> None:
             pass
 
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+
     class Server(ThreadingHTTPServer):
-        address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        address_family = family
 
     try:
-        server = Server((host.strip("[]"), int(port)), Probe)
-    except (OSError, OverflowError) as error:
-        raise CannotRun(f"cannot answer probes at {address}: {error}") from error
+        server = Server(address, Probe)
+    except OSError as error:
+        raise CannotRun(f"cannot answer probes at {address.host}:{address.port}: {error}") from error
     health.started()
     threading.Thread(target=server.serve_forever, args=[0.1], daemon=True).start()
     with server, contextlib.ExitStack() as stack:
