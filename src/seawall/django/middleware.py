@@ -17,7 +17,7 @@ from seawall.django import conf
 from seawall.django.probes import configured_health
 from seawall.django.translation import request_of, response_of
 from seawall.http import problems
-from seawall.serving.admission import Admission, ServerStats
+from seawall.serving.admission import Admission
 from seawall.serving.clients import TrustedProxies
 from seawall.serving.failures import failure_of
 from seawall.serving.lifecycle import Lifecycle
@@ -56,9 +56,6 @@ class Middleware:
         if self._is_async:
             markcoroutinefunction(self)
         got_request_exception.connect(_note_uncaught)
-
-    def stats(self) -> ServerStats:
-        return self._admission.stats()
 
     def __call__(self, request: HttpRequest) -> Any:
         if self._is_async:
