@@ -12,6 +12,7 @@ import seawall.celery
 from seawall.durable import Store
 
 app.conf.result_backend = os.environ["BROKER_URL"]
+app.conf.result_extended = True
 
 
 def write(task, cents):

@@ -153,6 +153,18 @@ def test_a_task_whose_callbacks_cannot_be_sent_is_rolled_back_and_comes_again(st
     assert [each["task"] for each in queued(server, "money")] == ["seawall.follow_up"]
 
 
+@pytest.mark.parametrize(
+    ("backend", "ignored", "follow_ups"),
+    [(None, False, 0), ("cache+memory://", True, 0), ("cache+memory://", False, 1)],
+)
+def test_only_a_delivered_task_with_a_result_to_store_costs_a_follow_up(store, server, backend, ignored, follow_ups):
+    task = make_app(server.url, backend=backend)[0].task(name="once", once=True, store=store, shared=False)(plus)
+    assert task(1, 2) == task.apply([1, 2]).get() == 3
+    task.push_request(id="t-1", called_directly=False, ignore_result=ignored, delivery_info=MONEY)
+    assert task(1, 2) == 3
+    assert (len(queued(server, "money")), queued(server)) == (follow_ups, [])
+
+
 def test_an_eager_task_whose_database_is_down_fails_unrun(tmp_path):
     app, runs = make_app()[0], []
 

@@ -159,6 +159,11 @@ def test_what_follows_a_task_that_is_killed_at_its_commit_runs_once(project, fol
     assert booked(project, cents) == 1 + (follower == "chain")
 
 
+def test_the_result_of_a_task_that_is_killed_after_its_commit_is_stored(project):
+    assert outcome(result := project.doomed.delay(13, when="after")) == 13
+    assert (booked(project, 13), result.name, result.args) == (1, project.doomed.name, [13])
+
+
 def test_a_commit_that_fails_fails_the_chord(project):
     result = chord([project.doomed.s(12, when="never")])(project.logged.s())
     wait_until(result.ready, timeout=90)

@@ -1,4 +1,4 @@
-"""Celery starts a task's callbacks after it returns, so a worker that died just past the commit would lose them.
+"""Celery stores a result and starts callbacks after a task returns, so a crash just past the commit would lose them.
 
 A `once` task therefore hands them to a second task, which it sends before it commits. That follow-up waits for the
 transaction to end, and goes on only if the run that sent it has committed. Its name and arguments wait in brokers
@@ -11,6 +11,7 @@ from typing import Any
 
 import celery
 from celery.app.task import Context
+from celery.backends.base import DisabledBackend
 from celery.exceptions import Ignore, Reject
 from celery.result import result_from_tuple
 from kombu.exceptions import OperationalError
@@ -32,10 +33,12 @@ def register(app: Any) -> None:
     app.task(name=_NAME, base=celery.Task, bind=True, shared=False, ignore_result=True, **redelivered)(_follow_up)
 
 
-def commit_with_callbacks(task: Any, transaction: HandlerTransaction, result: object) -> None:
-    """Hand over the links, chain and chord of the running task, so that Celery starts none of them itself."""
+def commit_with_result(task: Any, transaction: HandlerTransaction, result: object) -> None:
+    """Celery is left to store the result, which does no harm twice, but to start no link, chain or chord itself."""
     request = task.request
-    if request.is_eager or not (request.callbacks or request.chain or request.chord):
+    is_stored = not (request.ignore_result or isinstance(task.backend, DisabledBackend))
+    has_followers = request.callbacks or request.chain or request.chord
+    if request.called_directly or request.is_eager or not (is_stored or has_followers):
         transaction.commit()
         return
     links = [task.app.signature(each) for each in request.callbacks or ()]

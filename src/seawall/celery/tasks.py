@@ -159,7 +159,7 @@ class Task(_Base):
                 replacement = vars(request).pop("seawall_replacement", None)
                 self._commit(transaction, mark, follow_ups.commit_with_replacement, replacement)
                 raise
-            self._commit(transaction, mark, follow_ups.commit_with_callbacks, result)
+            self._commit(transaction, mark, follow_ups.commit_with_result, result)
             return result
 
     def _commit(self, transaction: HandlerTransaction, mark: Write, commit: Callable[..., None], end: object) -> None:
