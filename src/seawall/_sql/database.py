@@ -9,7 +9,7 @@ from typing import NoReturn, TypeVar
 from seawall._sql.lines import Line
 from seawall._sql.plans import ConnectingPlan, LostError, OwnError, SqlPlan
 from seawall._sql.runners import Runner, Watch
-from seawall.calls.attempt import Attempt, current_attempt
+from seawall.calls.attempt import Attempt, attempt_at, current_attempt
 from seawall.calls.deadlines import time_left
 from seawall.calls.dependency import Dependency
 from seawall.calls.errors import AttemptTimeout, BulkheadFull, DeadlineExceeded
@@ -68,7 +68,7 @@ class Database:
 
     def no_free_connection(self, seconds: float, own_error: OwnError) -> NoReturn:
         """Refuse a caller who has waited in vain for the pool. That says nothing about the server."""
-        name, call = self.dependency.name, Attempt(SqlPlan(self.dependency, own_error, "the pool")).call
+        name, call = self.dependency.name, attempt_at(SqlPlan(self.dependency, own_error, "the pool"), None).call
         message = f"{name}: not called, all the pool's connections are in use and none came free in {duration(seconds)}"
         call.refused(BulkheadFull(message, dependency=name, retry_after=self.dependency.timeout))
         call.conclude()
@@ -97,7 +97,7 @@ class Database:
     def commit(self, line: Line, work: Callable[[], None]) -> None:
         """Never refused, and never interrupted: PostgreSQL would report a commit that no replica has as a success."""
         self._refuse_if_undone(line, also=line.failed)
-        attempt = Attempt(self._commit)
+        attempt = attempt_at(self._commit, None)
         self._commit_as(attempt, line, work)
         if attempt.owner is not None:
             attempt.owner.call.memo[COMMITTED] = True

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from seawall.calls import clock, overrides
 from seawall.calls.attempt import Attempt
+from seawall.calls.call import Call
 from seawall.calls.errors import BulkheadFull, CircuitOpen, DeadlineExceeded, RateLimited
 from seawall.calls.guard import Guard
 from seawall.calls.pauses import Latch, Pause, Until
@@ -20,25 +21,28 @@ _OBSERVED_ATTEMPT_SECONDS = 86_400.0
 _LOOK_AGAIN_SECONDS = 5.0
 
 
-def admission(attempt: Attempt) -> Iterator[Pause]:
-    """Yield the waits before the attempt, and then start it. Raises our error if it is refused.
+def admission(attempt: Attempt, call: Call) -> Iterator[Pause] | None:
+    """The waits before the attempt, which end by starting it or by raising our error. None if it is refused outright.
 
-    In an outage a refusal is the hot path, so the checks that need no wait come before any generator is made.
+    In an outage that is the hot path, so it makes no generator, and raises nothing yet.
     """
-    guard, call = attempt.guard, attempt.call
+    guard, name = attempt.guard, attempt.guard.settings.name
     if call.attempts:
         attempt.begin_at(attempt.started)
     if guard.settings.observe_only:
         return _observe(attempt)
     if attempt.allowed <= 0:
-        name = guard.settings.name
-        raise DeadlineExceeded(f"{name}: not called, the deadline has passed", dependency=name)
+        call.refused(DeadlineExceeded(f"{name}: not called, the deadline has passed"))
+        return None
     if attempt.owner is not None:
         return _enter_nested(attempt, attempt.owner)
-    forced = overrides.in_force(guard.settings.name, "breaker") if overrides.active else None
+    forced = overrides.in_force(name, "breaker") if overrides.active else None
     with guard.lock:
-        _refuse_if_open(attempt, forced)
-    return _enter(attempt)
+        refusal = _breaker_refusal(attempt, forced)
+    if refusal is None:
+        return _enter(attempt)
+    call.refused(refusal)
+    return None
 
 
 def _enter_nested(attempt: Attempt, owner: Attempt) -> Iterator[Pause]:
@@ -58,21 +62,22 @@ def _enter(attempt: Attempt) -> Iterator[Pause]:
     forced = overrides.in_force(guard.settings.name, "breaker")
     with guard.lock:
         # It may have opened during the waits, and a queue must not drain into a dependency that is down.
-        _refuse_if_open(attempt, forced)
+        if refusal := _breaker_refusal(attempt, forced):
+            raise refusal
         _take_tickets(attempt)
     attempt.run(attempt.allowed)
     guard.announce()
 
 
-def _refuse_if_open(attempt: Attempt, forced: overrides.Override | None) -> None:
-    name = attempt.guard.settings.name
+def _breaker_refusal(attempt: Attempt, forced: overrides.Override | None) -> CircuitOpen | None:
     if forced is None:
         wait, how = attempt.guard.breakers.refusal(attempt.started, attempt.allowed), "open"
     else:
         wait, how = min(forced.seconds_left, _LOOK_AGAIN_SECONDS) if forced.action == "open" else None, "forced open"
-    if wait is not None:
-        message = f"{name}: not called, the breaker is {how}; try again in {duration(wait)}"
-        raise CircuitOpen(message, dependency=name, retry_after=wait)
+    if wait is None:
+        return None
+    message = f"{attempt.guard.settings.name}: not called, the breaker is {how}; try again in {duration(wait)}"
+    return CircuitOpen(message, retry_after=wait)
 
 
 def _take_tickets(attempt: Attempt) -> None:
@@ -80,7 +85,7 @@ def _take_tickets(attempt: Attempt) -> None:
     guard, breakers = attempt.guard, attempt.guard.breakers
     welcome = breakers.refusal(attempt.started, attempt.allowed) is None and attempt.allowed > 0
     attempt.tickets = breakers.start(attempt.started, attempt.allowed) if welcome else NO_TICKETS
-    guard.attempts += 1
+    guard.other_attempts += 1
     guard.retries += attempt.call.attempts > 0
 
 

@@ -1,21 +1,23 @@
 """One try at a dependency: how long it may take, the slot and tickets that it holds, and what its end tells the guard.
 
-A healthy call runs only `__init__`, `start` and `returned`. They spell out their steps, since a call costs as much as
-the steps do. `admission.py` has the way in for all other cases, and `call.py` what follows a failure.
+A healthy call runs only `attempt_at`, `start` and `returned`. They spell out their steps, since a call costs as much
+as the steps do. `admission.py` has the way in for all other cases, and `call.py` what follows a failure.
 """
 
 from collections.abc import Callable
 from contextvars import Token
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from seawall.calls import clock, events, overrides
 from seawall.calls.call import Call
 from seawall.calls.call_events import AttemptEnded, CallEnded, TimedOut
 from seawall.calls.deadlines import NEVER, Scope, current, innermost
 from seawall.calls.errors import AttemptTimeout, DeadlineExceeded
+from seawall.calls.guard import Guard
 from seawall.calls.pauses import Latch
 from seawall.calls.plan import Plan
 from seawall.calls.text import duration
+from seawall.calls.timer import Alarm
 from seawall.calls.verdicts import FAILED, IGNORED, TIMED_OUT, UNAVAILABLE, Outcome, Verdict
 from seawall.policies.breaker_pair import Tickets
 
@@ -25,38 +27,32 @@ F = TypeVar("F", bound=Callable[..., Any])
 _NEAR_THE_END_SECONDS = 0.05
 _NEAR_THE_END_SHARE = 0.25
 
+# Python binds the method of an imported object anew for each call.
+_current_scope, _enter_scope, _leave_scope = current.get, current.set, current.reset
 
-class Attempt(Scope):
-    """Also the scope that `time_left()` reads while the function runs."""
 
-    __slots__ = (
-        "_call",
-        "_token",
-        "allowed",
-        "guard",
-        "holds",
-        "owner",
-        "plan",
-        "started",
-        "tickets",
-    )
+class Attempt(Alarm):
+    """Made by `attempt_at`. Also the scope that `time_left()` reads while the function runs."""
 
+    __slots__ = ("_call", "_token", "allowed", "guard", "holds", "owner", "plan", "started", "tickets")
+
+    plan: Plan
+    guard: Guard
     tickets: Tickets
+    started: float
+    allowed: float
+    # The attempt at the same dependency that this one runs inside. It has the slot, the breaker and the retries.
+    owner: "Attempt | None"
+    # The attempt itself, its thread and its stream each hold the slot. The last to end frees it.
+    holds: int
+    _call: Call | None
+    _token: Token[Scope | None] | None
 
-    def __init__(self, plan: Plan, call: Call | None = None) -> None:
-        self.plan = plan
-        self.guard = guard = plan.dependency.guard
-        self._call = call
-        self._token: Token[Scope | None] | None = None
-        # The attempt at the same dependency that this one runs inside. It has the slot, the breaker and the retries.
-        self.owner: Attempt | None = None
-        # The attempt itself, its thread and its stream each hold the slot. The last to end frees it.
-        self.holds = self.calls_inside = 0
-        self.started = now = clock.now()
-        self.allowed = guard.longest_attempt
-        self.outer = current.get()
-        if self.outer is not None:
-            self._look_around(now)
+    if TYPE_CHECKING:
+
+        def __init__(self) -> None: ...
+    else:
+        __init__ = object.__init__  # a constructor in Python costs twice what `attempt_at` does to call
 
     def start(self) -> bool:
         """Start, if nothing is in the way. Otherwise the driver must go through `admission`."""
@@ -65,23 +61,25 @@ class Attempt(Scope):
         guard = self.guard
         try:  # half the cost of `with`
             guard.lock.acquire()
-            guard.calls += 1
             tickets = guard.breakers.closed_tickets
-            if tickets is None or not guard.is_plain or overrides.active or self.allowed <= 0.0:
+            if tickets and guard.is_plain and not overrides.active and self.allowed > 0.0 and guard.slots.take():
+                self.holds = 1
+                self.tickets = tickets
+                guard.quick_starts += 1
+            else:
+                guard.other_calls += 1
                 return False
-            if not guard.slots.take():
-                return False
-            self.holds = 1
-            self.tickets = tickets
-            guard.attempts += 1
         finally:
             guard.lock.release()
-        self.run(self.allowed)
+        self.ends_at = self.started + self.allowed  # `run`, spelled out
+        self._token = _enter_scope(self)
+        if self.outer is not None:
+            self._count_in_outer_scopes(+1)
         return True
 
     def run(self, seconds: float) -> None:
         self.ends_at = self.started + seconds
-        self._token = current.set(self)
+        self._token = _enter_scope(self)
         if self.outer is not None:
             self._count_in_outer_scopes(+1)
 
@@ -93,11 +91,11 @@ class Attempt(Scope):
     def returned(self, result: object) -> bool:
         """Take the function's result. True if it goes straight to the caller; otherwise `call` says what follows."""
         now = clock.now()
-        if type(result) not in self.plan.plain_types or now > self.ends_at or self._call:
+        if type(result) not in self.plan.plain_types or now > self.ends_at or self._call is not None:
             self._end(result, self.plan.judge_result(result), raised=False)
             return False
         self.ends_at = NEVER
-        current.reset(self._token)  # type: ignore[arg-type]
+        _leave_scope(self._token)  # type: ignore[arg-type]
         self._token = None
         guard = self.guard
         try:
@@ -170,7 +168,7 @@ class Attempt(Scope):
     def call(self) -> Call:
         """The logical call that this is an attempt of. Made on first use: a healthy call never needs it."""
         if self._call is None:
-            self._call = Call(self.plan, self.guard, self.started, self.outer, nested=self.owner is not None)
+            self._call = Call(self.plan, self.guard, self.started, self.outer, self.owner is not None)
         return self._call
 
     @property
@@ -232,7 +230,7 @@ class Attempt(Scope):
         assert token is not None
         self.ends_at, self._token = NEVER, None
         try:  # noqa: SIM105
-            current.reset(token)
+            _leave_scope(token)
         except ValueError:  # an abandoned coroutine, closed by the garbage collector in some other context
             pass
         if verdict.unsent and self.calls_inside:
@@ -282,6 +280,22 @@ class Attempt(Scope):
             events.emit(TimedOut(name, target, seconds, self.allowed, self.is_short, overran))
         if events.listeners:
             events.emit(AttemptEnded(name, target, self.call.attempts, verdict.outcome, timed_out, seconds))
+
+
+def attempt_at(plan: Plan, call: Call | None) -> Attempt:
+    """The first attempt, or with `call` a later one. It holds nothing yet."""
+    attempt = Attempt()
+    attempt.plan = plan
+    attempt.guard = guard = plan.dependency.guard
+    attempt._call = call
+    attempt._token = attempt.owner = None
+    attempt.holds = attempt.calls_inside = 0
+    attempt.started = clock.now()
+    attempt.allowed = guard.longest_attempt
+    attempt.outer = outer = _current_scope()
+    if outer is not None:
+        attempt._look_around(attempt.started)
+    return attempt
 
 
 def current_attempt() -> Attempt:

@@ -12,7 +12,7 @@ from seawall.calls.marks import Mark, is_spent, leave_mark
 from seawall.calls.pauses import Latch, Pause, Sleep, Until
 from seawall.calls.plan import Plan
 from seawall.calls.text import duration
-from seawall.calls.verdicts import IGNORED, REJECTED, RETRYABLE, UNAVAILABLE, Outcome, Verdict
+from seawall.calls.verdicts import IGNORED, REJECTED, RETRYABLE, SUCCESS, UNAVAILABLE, Verdict
 
 # A retry needs as long as the last attempt took, or this share of the timeout if that is less.
 _LEAST_SHARE_FOR_A_RETRY = 0.1
@@ -24,31 +24,30 @@ Stop = tuple[str, str]  # a word for metrics, and a clause for people
 
 
 class Call:
-    attempts = 0
-    is_over = False
-    # Its attempt's place in the bulkhead's queue.
-    turn: Latch | None = None
-    # Opens when the thread of the last attempt ends.
-    thread_ended: Latch | None = None
-    # The verdict on the last call to the same dependency made inside the running attempt.
-    inner_verdict: Verdict | None = None
-    # What protected calls inside its attempts have done: runs of functions that must not run twice, and retries.
-    writes_inside = 0
-    retried_inside = False
-    _end: object = None
-    _raised = _reached = False
-    _verdict = IGNORED
-    _took = 0.0
-    _stop: Stop | None = None
-
-    def __init__(self, plan: Plan, guard: Guard, began: float, outer: Scope | None, *, nested: bool) -> None:
+    def __init__(self, plan: Plan, guard: Guard, began: float, outer: Scope | None, nested: bool) -> None:
         self._plan = plan
         self._guard = guard
         self._began = began
         self._outer = outer
         self._nested = nested
+        self.attempts = 0
+        self.is_over = False
+        # Its attempt's place in the bulkhead's queue.
+        self.turn: Latch | None = None
+        # Opens when the thread of the last attempt ends.
+        self.thread_ended: Latch | None = None
+        # The verdict on the last call to the same dependency made inside the running attempt.
+        self.inner_verdict: Verdict | None = None
+        # What protected calls inside its attempts have done: runs of functions that must not run twice, and retries.
+        self.writes_inside = 0
+        self.retried_inside = False
         # For adapters: what must stay the same across attempts, such as an idempotency key.
         self.memo: dict[Hashable, Any] = {}
+        self._end: object = None
+        self._raised = self._reached = False
+        self._verdict = IGNORED
+        self._took = 0.0
+        self._stop: Stop | None = None
 
     def seconds_left(self, now: float) -> float:
         """Worked out each time, since a deadline ends with its block, and this call may outlive that."""
@@ -102,15 +101,17 @@ class Call:
 
     def conclude(self) -> Any:
         """Return the last result or raise the last error, marked for the layers above."""
-        if self._verdict.outcome is not Outcome.SUCCESS:
+        if self._verdict.outcome is not SUCCESS.outcome:
             self._mark()
         self.report(self._verdict)
-        try:
-            if self._raised:
-                raise self._end  # type: ignore[misc]
-            return self._end
-        finally:
-            self._end = None  # the traceback refers to this call, and the cycle would outlive it
+        if self._raised:
+            raise self._hand_over()
+        return self._hand_over()
+
+    def _hand_over(self) -> Any:
+        """An error's traceback refers to this call, so keeping the error would make a cycle."""
+        end, self._end = self._end, None
+        return end
 
     def report(self, verdict: Verdict) -> None:
         if events.listeners and not self._nested:

@@ -103,6 +103,8 @@ class Refused(Event):
     reason: str
     explanation: str
 
+    level = logging.WARNING
+
     @property
     def log_group(self) -> Hashable:
         return self.dependency, self.reason

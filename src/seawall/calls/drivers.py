@@ -5,9 +5,8 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, ParamSpec, TypeVar
 
 from seawall.calls.admission import admission
-from seawall.calls.attempt import Attempt
+from seawall.calls.attempt import attempt_at
 from seawall.calls.plan import Plan
-from seawall.calls.timer import Alarm
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -17,15 +16,18 @@ def drive_sync(plan: Plan, function: Callable[P, R]) -> Callable[P, R]:
     """`function` is one attempt. Nothing interrupts it, so it must end by `time_left()`."""
 
     def protected(*args: P.args, **kwargs: P.kwargs) -> R:
-        attempt, run = Attempt(plan), function
+        attempt = attempt_at(plan, None)
+        run: Callable[..., R] = function
         try:
             while True:
                 try:
                     if not attempt.start():
-                        for pause in admission(attempt):
+                        if (pauses := admission(attempt, call := attempt.call)) is None:
+                            break
+                        for pause in pauses:
                             pause.block()
                         run = attempt.intercepted(function, is_async=False)
-                    result = run(*args, **kwargs)
+                    result = run(*args, **kwargs) if kwargs else run(*args)
                 except Exception as error:
                     attempt.raised(error)
                 else:
@@ -36,7 +38,7 @@ def drive_sync(plan: Plan, function: Callable[P, R]) -> Callable[P, R]:
                     pause.block()
                 if call.is_over:
                     break
-                attempt = Attempt(plan, call)
+                attempt = attempt_at(plan, call)
         except BaseException:
             attempt.abandon()
             raise
@@ -49,24 +51,28 @@ def drive_async(plan: Plan, function: Callable[P, Awaitable[R]]) -> Callable[P, 
     """`function` is one attempt, and is cancelled when its time is up."""
 
     async def protected(*args: P.args, **kwargs: P.kwargs) -> R:
-        attempt, run = Attempt(plan), function
+        attempt = attempt_at(plan, None)
+        run: Callable[..., Awaitable[R]] = function
         try:
             while True:
-                alarm = None
+                armed = False
                 try:
                     if not attempt.start():
-                        for pause in admission(attempt):
+                        if (pauses := admission(attempt, call := attempt.call)) is None:
+                            break
+                        for pause in pauses:
                             await pause.wait()
                         run = attempt.intercepted(function, is_async=True)
-                    alarm = Alarm(attempt)
+                    attempt.arm()
+                    armed = True
                     try:
-                        result = await run(*args, **kwargs)
+                        result = await (run(*args, **kwargs) if kwargs else run(*args))
                     finally:
-                        alarm.stop()
+                        attempt.disarm()
                 except (Exception, CancelledError) as error:
-                    if alarm is not None and alarm.rang and not alarm.cancelled_by_others:
+                    if armed and attempt.rang and not attempt.cancelled_by_others:
                         attempt.interrupted(error)
-                    elif isinstance(error, Exception) and not (alarm and alarm.is_cancellation_in_disguise(error)):
+                    elif isinstance(error, Exception) and not (armed and attempt.is_cancellation_in_disguise(error)):
                         attempt.raised(error)
                     else:
                         raise
@@ -78,7 +84,7 @@ def drive_async(plan: Plan, function: Callable[P, Awaitable[R]]) -> Callable[P, 
                     await pause.wait()
                 if call.is_over:
                     break
-                attempt = Attempt(plan, call)
+                attempt = attempt_at(plan, call)
         except BaseException:
             attempt.abandon()
             raise

@@ -15,8 +15,8 @@ class Rejected(SeawallError):
     reason = "rejected"
 
     def __init__(self, message: str = "", *, dependency: str | None = None, retry_after: float = 1.0) -> None:
-        super().__init__(message, dependency=dependency)
-        self.retry_after = retry_after
+        super(SeawallError, self).__init__(message)  # one call fewer, on the hot path of an outage
+        self.dependency, self.retry_after = dependency, retry_after
 
 
 class CircuitOpen(Rejected):

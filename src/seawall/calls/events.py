@@ -55,7 +55,8 @@ def subscribe(listener: Listener) -> Callable[[], None]:
 def emit(event: Event) -> None:
     """Never call this with a lock held: a listener may call back into Seawall."""
     if logger.isEnabledFor(level := event.level):
-        log(level, (type(event).__qualname__, event.log_group), event)
+        kind: type = type(event)
+        log(level, (kind, event.log_group), event)
     for listener in listeners:
         _tell(listener, event)
 
@@ -76,8 +77,12 @@ def _tell(listener: Listener, event: Event) -> None:
 
 def log(level: int, group: Hashable, message: object) -> None:
     """Write a line, unless its group has used its quota: in an outage, logging must not become the second outage."""
-    with _lock:
+    lock = _lock
+    try:  # half the cost of `with`
+        lock.acquire()
         skipped = _quota.take(group, clock.now())
+    finally:
+        lock.release()
     if skipped is not None:
         suffix = f" ({skipped} more like it were not logged)" if skipped else ""
         logger.log(level, "%s%s", printable(str(message)), suffix)

@@ -1,6 +1,5 @@
 """A stand-in answer can save a page during an outage. It must never hide a bug, pass for fresh, or fake a write."""
 
-import asyncio
 import copy
 import inspect
 import logging
@@ -14,7 +13,7 @@ from seawall.calls.call_events import FellBack
 from seawall.calls.marks import outcome_unknown
 from seawall.calls.plan import Plan
 from seawall.calls.text import describe_error
-from seawall.calls.timer import is_cancellation_in_disguise
+from seawall.calls.timer import cancellations, is_cancellation_in_disguise
 from seawall.calls.verdicts import UNAVAILABLE, Outcome
 from seawall.policies import checks
 from seawall.policies.stale import StaleResults
@@ -193,13 +192,12 @@ def fall_back_async(
 
     async def protected(*args: Any, **kwargs: Any) -> Any:
         rescue = _Rescue(fallback, plan, function, args, kwargs)
-        task = asyncio.current_task()
-        cancellations = task.cancelling() if task else 0
+        cancellations_before = cancellations()
         try:
             with _InnerTrail() as inner:
                 result = await driven(*args, **kwargs)
         except Exception as error:
-            if task and is_cancellation_in_disguise(error, task, cancellations):
+            if is_cancellation_in_disguise(error, cancellations_before):
                 raise
             if answer := rescue.stand_in(error, raised=True, fresh=False):
                 return await awaited(answer())

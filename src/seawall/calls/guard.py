@@ -62,10 +62,15 @@ class Guard:
         self.budget = Budget(settings.retry.budget) if settings.retry and settings.retry.budget else None
         self.threads = Threads(settings.name, (settings.bulkhead or Bulkhead()).ceiling)
         self.longest_attempt = min(settings.timeout, settings.total_timeout)
-        self.calls = self.attempts = self.retries = self.successes = self.failures = 0
-        self.timeouts = self.overruns = self.rejections = self.fallbacks = 0
+        # A quick start is both a call and an attempt, counted once.
+        self.quick_starts = self.other_calls = self.other_attempts = self.retries = 0
+        self.successes = self.failures = self.timeouts = self.overruns = self.rejections = self.fallbacks = 0
         self._would_have: Counter[str] = Counter()
         self.intercept_with(None)
+
+    @property
+    def calls(self) -> int:
+        return self.quick_starts + self.other_calls
 
     def intercept_with(self, intercept: Callable[[Any, Any, bool], Any] | None) -> None:
         """For scripted faults: `intercept(attempt, function, is_async)` gives what to call in the function's place."""
@@ -101,7 +106,7 @@ class Guard:
                 limit=self.slots.limit if self.settings.bulkhead else None,
                 budget=self.budget.left(clock.now(), self.calls) if self.budget else None,
                 calls=self.calls,
-                attempts=self.attempts,
+                attempts=self.quick_starts + self.other_attempts,
                 retries=self.retries,
                 successes=self.successes,
                 failures=self.failures,

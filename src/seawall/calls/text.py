@@ -3,12 +3,11 @@
 import re
 
 _LONGEST = 200
-_URL = re.compile(r"(?P<scheme>\b[a-z][a-z0-9+.-]{0,30}://)(?P<rest>\S*)", re.IGNORECASE)
-_HOST = re.compile(
-    r"(?:[^/?#]*@)?(?P<host>[\w.-]+|\[[0-9a-f:.]+\])(?P<port>:[0-9]+)?(?:[/?#'\"),][^@]*)?", re.IGNORECASE
-)
+# Left for `re` to compile on first use, which keeps the import quick.
+_URL = r"(?i)(?P<scheme>\b[a-z][a-z0-9+.-]{0,30}://)(?P<rest>\S*)"
+_HOST = r"(?i)(?:[^/?#]*@)?(?P<host>[\w.-]+|\[[0-9a-f:.]+\])(?P<port>:[0-9]+)?(?:[/?#'\"),][^@]*)?"
 # requests and urllib3 name a path apart from its host.
-_PATH_OR_QUERY = re.compile(r"(?<=url: )/\S*|\?\S*=\S*")
+_PATH_OR_QUERY = r"(?<=url: )/\S*|\?\S*=\S*"
 
 
 def printable(text: str) -> str:
@@ -23,13 +22,13 @@ def describe_error(error: BaseException) -> str:
     except Exception:
         message = ""
     line = message[: 10 * _LONGEST].strip().partition("\n")[0]
-    line = _PATH_OR_QUERY.sub("...", _URL.sub(_origin, line))
+    line = re.sub(_PATH_OR_QUERY, "...", re.sub(_URL, _origin, line))
     return f"{type(error).__name__}: {printable(line[:_LONGEST])}" if line else type(error).__name__
 
 
 def _origin(url: re.Match[str]) -> str:
     """With an `@` further on, the host cannot be told from a piece of a password, so none is shown."""
-    host = _HOST.fullmatch(url["rest"])
+    host = re.fullmatch(_HOST, url["rest"])
     closing_quote = url["rest"].rstrip(".,:)")[-1:]
     shown = f"{host['host']}{host['port'] or ''}" if host else "..."
     return url["scheme"] + shown + (closing_quote if closing_quote in ("'", '"') else "")

@@ -17,19 +17,19 @@ from seawall.calls.deadlines import NEVER, Scope
 _GRACE_FOR_INNER_CALLS = 0.005
 
 
-class Alarm:
-    """Cancels the current task at the end of `scope`, unless `stop` is called first."""
+class Alarm(Scope):
+    """A scope that can also cancel a task at its end."""
 
-    __slots__ = ("_cancellations_before", "_handle", "_scope", "_task", "_unwatched", "rang")
+    __slots__ = ("_cancellations_before", "_handle", "_task", "_unwatched", "rang")
 
-    def __init__(self, scope: Scope) -> None:
+    def arm(self) -> None:
+        """Cancel the current task at `ends_at`, unless `disarm` is called first."""
         loop = get_running_loop()
         task = current_task(loop)
         if task is None:
             raise RuntimeError("Seawall needs an asyncio task to bound an async call")
         self._task: asyncio.Task[Any] = task
         self._cancellations_before = task.cancelling()
-        self._scope = scope
         self._handle: asyncio.TimerHandle | None = None
         self.rang = False
         shared = _latest_timer
@@ -37,31 +37,33 @@ class Alarm:
             shared = _timer_of(loop)
         self._unwatched = shared.unwatched
         shared.unwatched.add(self)
-        if scope.ends_at < shared.due:
-            shared.set(scope.ends_at)
+        if self.ends_at < shared.due:
+            shared.set(self.ends_at)
 
-    def stop(self) -> None:
+    def disarm(self) -> None:
         """Call exactly once. Afterwards `rang` says whether the task was cancelled from here."""
         if self._handle is None:
             self._unwatched.discard(self)
-            return
-        self._handle.cancel()
-        if self.rang:
-            self._task.uncancel()
+        else:
+            self._handle.cancel()
+            if self.rang:
+                self._task.uncancel()
+        # Tasks started inside keep the scope. Through it, a task that starts its successor would never be freed.
+        del self._task
 
     @property
     def cancelled_by_others(self) -> bool:
-        """After `stop`: whether somebody else has cancelled the task too. That cancellation must pass through."""
-        return self._task.cancelling() > self._cancellations_before
+        """In the task, after `disarm`: whether somebody else has cancelled it too. That must pass through."""
+        return cancellations() > self._cancellations_before
 
     def is_cancellation_in_disguise(self, error: Exception) -> bool:
-        return is_cancellation_in_disguise(error, self._task, self._cancellations_before)
+        return is_cancellation_in_disguise(error, self._cancellations_before)
 
     def watch(self, now: float) -> None:
-        self._handle = self._task.get_loop().call_later(max(0.0, self._scope.ends_at - now), self._time_is_up)
+        self._handle = self._task.get_loop().call_later(max(0.0, self.ends_at - now), self._time_is_up)
 
     def _time_is_up(self) -> None:
-        if self._scope.calls_inside:
+        if self.calls_inside:
             self._handle = self._task.get_loop().call_later(_GRACE_FOR_INNER_CALLS, self._ring)
         else:
             self._ring()
@@ -71,9 +73,15 @@ class Alarm:
         self._task.cancel()
 
 
-def is_cancellation_in_disguise(error: Exception, task: "asyncio.Task[Any]", cancellations_before: int) -> bool:
+def cancellations() -> int:
+    """How many requests to cancel the current task stand."""
+    task = current_task()
+    return 0 if task is None else task.cancelling()
+
+
+def is_cancellation_in_disguise(error: Exception, cancellations_before: int) -> bool:
     """Whether a function turned somebody's cancellation into this error. It gets no retry and no fallback."""
-    return task.cancelling() > cancellations_before and isinstance(error.__context__, asyncio.CancelledError)
+    return cancellations() > cancellations_before and isinstance(error.__context__, asyncio.CancelledError)
 
 
 class _SharedTimer:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from seawall.calls import clock
-from seawall.calls.deadlines import Scope
 from seawall.calls.errors import Rejected
 from seawall.calls.timer import Alarm
 from seawall.durable import errors
@@ -31,12 +30,13 @@ class Route(Consumer):
     async def deliver(self, message: Message, row: Row, job: Job, workplace: Workplace) -> None:
         transport_id = digest(self.name, message.source, message.topic, message.id, str(row[2]))[:32]
         outgoing = Outgoing.of(message, transport_id)
-        alarm = Alarm(Scope(clock.now() + self.timeout))  # a quarter of the cost of `asyncio.timeout`
+        alarm = Alarm(clock.now() + self.timeout)  # a quarter of the cost of `asyncio.timeout`
+        alarm.arm()
         try:
             try:
                 await self.broker.send(outgoing)
             finally:
-                alarm.stop()
+                alarm.disarm()
         except (OSError, Rejected, asyncio.CancelledError) as error:
             cancelled = isinstance(error, asyncio.CancelledError)
             if cancelled and alarm.cancelled_by_others:

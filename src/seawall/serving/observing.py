@@ -8,7 +8,6 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from seawall.calls import clock, deadlines, events
-from seawall.calls.deadlines import Scope
 from seawall.calls.decision import Decision
 from seawall.calls.trail import Trail
 from seawall.policies.shed_queue import Priority
@@ -17,6 +16,7 @@ from seawall.policies.shedding import Ticket
 from seawall.serving.events import RequestObserved
 from seawall.serving.failures import failure_of
 from seawall.serving.gate import Gate
+from seawall.serving.lateness import HandlerAlarm
 from seawall.serving.quotas import client_in_logs
 from seawall.serving.visit import Lane, Refusal, Visit
 
@@ -61,7 +61,7 @@ class ObservedVisit(Visit):
         self._overrule(await super().aadmit())
 
     def __enter__(self) -> Visit:
-        self._scope = Scope(self.arrived + self._seconds)
+        self._scope = HandlerAlarm(self.arrived + self._seconds)
         self._token = deadlines.current.set(self._outer_scope)
         # `seawall.degraded()` still speaks of this request alone, while `trail`, which marks the response, stays empty.
         self._own_trail = Trail().__enter__()

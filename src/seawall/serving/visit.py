@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from seawall.calls import clock, deadlines, events
-from seawall.calls.deadlines import NEVER, Scope
+from seawall.calls.deadlines import NEVER
 from seawall.calls.decision import Decision
 from seawall.calls.limiter import Key
 from seawall.calls.pauses import Until
@@ -148,7 +148,7 @@ class Visit(Ticket):
         return True
 
     def __enter__(self) -> "Visit":
-        scope = self._scope = Scope(self.arrived + self._seconds)
+        scope = self._scope = HandlerAlarm(self.arrived + self._seconds)
         self._token = deadlines.current.set(scope)
         self.trail.__enter__()
         return self
@@ -159,7 +159,8 @@ class Visit(Ticket):
         `if_still_running` is called if that does not end it, as on a thread. It may answer with `late_failure`.
         """
         if self._scope.ends_at != NEVER:
-            alarm = self._alarm = HandlerAlarm(self._scope)
+            alarm = self._alarm = self._scope
+            alarm.arm()
             alarm.if_still_running = if_still_running
 
     def late_failure(self) -> Failure:
@@ -204,7 +205,7 @@ class Visit(Ticket):
             measured = False
         self._scope.ends_at = NEVER
         if (alarm := self._alarm) is not None:
-            alarm.stop()
+            alarm.disarm()
             alarm.if_still_running = None  # it leads back here, and would leave every request to the garbage collector
         if (gate := self._gate) is not None and gate.shedder.adaptive is not None:
             self._free_slot(gate, now, measured)
