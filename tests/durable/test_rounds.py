@@ -36,10 +36,10 @@ def books(store):
     store.migrate()
 
 
-def play(store, *finished, worker="one", renew=None):
+def play(store, *finished, worker="one", renew=None, suspect_only=False):
     """Settle these jobs, and return those claimed."""
     demands = [Demand(consumer, lanes=10, bytes=2**20, window=10) for consumer in store.consumers.values()]
-    request = rounds.Request(worker, 300, finished, renew, demands, dispatch=True)
+    request = rounds.Request(worker, 300, finished, renew, demands, dispatch=True, suspect_only=suspect_only)
     with store.database.open("claim") as connection:
         return rounds.play(connection, store.database.family, request).jobs
 
@@ -198,16 +198,12 @@ def test_only_a_claim_may_commit_ahead_of_the_disk(store):
             assert connection.scalar(sa.text("SHOW synchronous_commit")) == waits
 
 
-def statements_of(store, action):
-    statements = []
-    sa.event.listen(store.database.bookkeeping, "before_cursor_execute", lambda *call: statements.append(call[2]))
-    return action(), list(statements)
-
-
 @pytest.mark.parametrize("kind", ["sqlite", "postgresql"])
 def test_a_worker_that_has_caught_up_leases_new_messages_as_it_copies_them(store, books):
     publish(store, 1, 2)
-    jobs, statements = statements_of(store, lambda: play(store))
+    statements = []
+    sa.event.listen(store.database.bookkeeping, "before_cursor_execute", lambda *call: statements.append(call[2]))
+    jobs = play(store)
     assert sorted(data(jobs)) == [1, 2] and not any(statement.startswith("UPDATE") for statement in statements)
     assert play(store, worker="two") == []
     end_first_leases(store)
@@ -237,6 +233,20 @@ def test_a_new_message_does_not_overtake_one_that_no_worker_has_claimed_yet(stor
     assert data(play(store)) == ["first"]
 
 
-def test_no_more_is_leased_than_there_is_room_for(store, books):
-    publish(store, *range(11))
-    assert data(play(store)) == list(range(10))
+@on_sqlite
+@pytest.mark.parametrize(("messages", "taken"), [(range(11), 10), (["x" * 600_000] * 3, 2)])
+def test_no_more_is_leased_than_there_is_room_for(store, books, messages, taken):
+    publish(store, *messages)
+    assert len(play(store)) == taken
+
+
+@on_sqlite
+def test_no_new_message_is_leased_in_the_round_that_takes_a_suspect(store, books):
+    store.handler("order.shipped", name="mail")(record)
+    store.migrate()
+    publish(store, "suspect")
+    for _ in range(2):
+        assert data(play(store)) == ["suspect"]
+        end_first_leases(store)
+    publish(store, "new", topic="order.shipped")
+    assert data(play(store, suspect_only=True)) == ["suspect"]

@@ -1,3 +1,5 @@
+"""`seawall db`: what a deploy does to the store, before and after the code changes."""
+
 import click
 
 from seawall.cli._store import opened, store_argument

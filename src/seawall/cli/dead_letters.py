@@ -1,3 +1,5 @@
+"""`seawall dead-letters`: what an operator needs to see why a message failed, and to decide what becomes of it."""
+
 import json
 from collections.abc import Callable
 from datetime import UTC, datetime

@@ -1,3 +1,5 @@
+"""`seawall status`: whether work is flowing, read from the database alone, so that it needs no running worker."""
+
 from datetime import timedelta
 
 import click
