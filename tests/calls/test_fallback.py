@@ -9,7 +9,7 @@ import pytest
 import seawall
 from seawall import Dependency, Fallback
 from seawall.events import FellBack
-from seawall.testing import in_virtual_time
+from seawall.testing import faults, in_virtual_time
 from tests.calls.conftest import HANG, After, end_of
 
 
@@ -100,11 +100,12 @@ def test_a_write_cannot_be_faked(world, fallback):
 
 
 def test_a_write_falls_back_only_if_it_did_not_happen(world):
-    def charge(end, **options):
-        fallback = Fallback(call=lambda: "second provider", **options)
-        return end_of(world.script(recs(), end, idempotent=False, fallback=fallback))
+    def charge(end, fault="ok", **options):
+        dependency, fallback = recs(), Fallback(call=lambda: "second provider", **options)
+        with faults(dependency, fault):
+            return end_of(world.script(dependency, end, idempotent=False, fallback=fallback))
 
-    assert charge(ConnectionRefusedError) == "second provider"
+    assert charge("charged", fault="refuse") == "second provider"
     assert "the write may have happened" in charge(HANG).__notes__[-1]
     assert charge(HANG, even_if_unknown=True) == "second provider"
 

@@ -1,7 +1,9 @@
 import asyncio
 import contextlib
+import gc
 import multiprocessing
 import time
+import weakref
 from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
 
@@ -262,3 +264,21 @@ async def test_a_call_that_outlives_the_deadlines_block_retries_with_its_full_ti
 def test_a_worker_forked_inside_a_deadline_does_not_keep_it():
     with seawall.deadline(60), ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         assert pool.submit(seawall.time_left).result() is None
+
+
+@in_virtual_time
+async def test_a_task_that_starts_its_successor_inside_a_call_is_freed():
+    billing, tasks, done = Dependency("billing", timeout=1), [], asyncio.Event()
+
+    @billing.protect(idempotent=True)
+    async def poll():
+        if len(tasks) == 20:
+            done.set()
+            await asyncio.sleep(0.5)
+        else:
+            tasks.append(weakref.ref(asyncio.create_task(poll())))
+
+    await poll()
+    await done.wait()
+    gc.collect()
+    assert [task for task in tasks[:-1] if task() is not None] == []

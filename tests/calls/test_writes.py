@@ -1,20 +1,42 @@
 """A write must never run twice, nor be reported as not having happened when it may have."""
 
 import asyncio
+import socket
 
 import botocore.exceptions
 import httpx
 import pytest
 
 import seawall
+import seawall.httpx2
 from seawall import Dependency, Fallback
 from seawall.testing import in_virtual_time
 from tests.calls.conftest import HANG, end_of
 
 
 def unknown_after(function, billing=None):
-    billing = billing or Dependency("billing", timeout=9)
-    return seawall.outcome_unknown(end_of(billing.protect(idempotent=False, thread=False)(function)))
+    """For a function whose bare client is believed, as a write's never is."""
+    billing = billing or Dependency("billing", timeout=9, retry=None)
+    return seawall.outcome_unknown(end_of(billing.protect(idempotent=True, thread=False)(function)))
+
+
+def test_a_bare_clients_refusal_does_not_speak_for_a_write_before_it():
+    billing, charges = Dependency("billing", timeout=1), []
+
+    @billing.protect(idempotent=False, thread=False, fallback=Fallback(call=lambda: charges.append("second provider")))
+    def charge_and_fetch_the_receipt():
+        charges.append("first provider")
+        raise httpx.ConnectError("refused")
+
+    assert seawall.outcome_unknown(end_of(charge_and_fetch_the_receipt))
+    assert charges == ["first provider"]
+
+
+def test_a_bare_clients_refusal_is_believed_of_an_idempotent_function():
+    def balance():
+        raise httpx.ConnectError("refused")
+
+    assert not unknown_after(balance)
 
 
 @pytest.mark.parametrize("in_clean_up", [ConnectionRefusedError, seawall.CircuitOpen])
@@ -63,7 +85,7 @@ def test_another_dependencys_refusal_proves_nothing(world, seconds):
 
 @pytest.mark.parametrize("observe_only", [False, True])
 def test_a_detached_or_observed_write_is_not_forgotten(world, observe_only):
-    billing = Dependency("billing", timeout=1, observe_only=observe_only)
+    billing = Dependency("billing", timeout=1, retry=None, observe_only=observe_only)
     charge, receipt = world.script(billing, "charged"), world.script(billing, ConnectionRefusedError)
 
     def both():
@@ -116,3 +138,16 @@ async def test_an_inner_hang_is_counted_though_the_outer_timeout_ends_it():
             lambda: store.acall(slow_to_stop, idempotent=False), idempotent=True
         )
     assert (store.stats().attempts, store.stats().timeouts) == (1, 1)
+
+
+def test_a_write_through_our_own_client_falls_back_when_it_could_not_connect():
+    billing = Dependency("billing", timeout=5)
+
+    @billing.protect(idempotent=False, thread=False, fallback=Fallback(call=lambda: "second provider"))
+    def charge():
+        with seawall.httpx2.Client(billing) as client:
+            return client.post(f"http://127.0.0.1:{closed.getsockname()[1]}/charges")
+
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        assert charge() == "second provider"

@@ -71,4 +71,5 @@ class FunctionPlan(Plan):
                 return mark.by == id(self.dependency.guard) and not mark.reached
             if isinstance(link, Rejected):
                 return link.dependency == self.dependency.name
-        return tells_the_whole_story(error)
+        # A bare client shows only its last request. A write may have gone out in one before it.
+        return self.idempotent and tells_the_whole_story(error)

@@ -10,6 +10,7 @@ from typing import Any, Literal, get_args
 from seawall.calls import clock
 from seawall.calls.attempt import Attempt
 from seawall.calls.dependency import Dependency
+from seawall.calls.marks import Mark, leave_mark
 from seawall.calls.pauses import Latch
 
 Word = Literal["ok", "refuse", "fail", "hang", "commit_then_time_out"]
@@ -77,7 +78,9 @@ def _error(fault: Fault, attempt: Attempt) -> Exception | type[Exception]:
     if not isinstance(fault, str):
         return fault
     if fault == "refuse":
-        return attempt.plan.connection_error(ConnectionRefusedError("a scripted fault: the connection was refused"))
+        error = attempt.plan.connection_error(ConnectionRefusedError("a scripted fault: the connection was refused"))
+        leave_mark(error, Mark(id(attempt.guard), spent=False, reached=False, note=None))  # the function never ran
+        return error
     if fault == "fail":
         return attempt.plan.connection_error(ConnectionResetError("a scripted fault: the connection was lost"))
     return attempt.timeout_error()
