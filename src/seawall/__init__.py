@@ -34,11 +34,13 @@ _LATE = {
     "RateLimit": "seawall.policies.rates",
     "RateLimiter": "seawall.calls.limiter",
     "client_ip": "seawall.serving.clients",
+    "rate_headers": "seawall.http.rate_headers",
 }
 
 if TYPE_CHECKING:
     from seawall.calls.limiter import Decision, RateLimiter
     from seawall.http import Pool
+    from seawall.http.rate_headers import rate_headers
     from seawall.policies.rates import RateLimit
     from seawall.serving.clients import client_ip
     from seawall.serving.health import Health
@@ -84,5 +86,6 @@ __all__ = [
     "outcome_unknown",
     "override",
     "overrides",
+    "rate_headers",
     "time_left",
 ]

@@ -11,11 +11,11 @@ from seawall._clients.mixins import with_mixin
 from seawall.calls.client_errors import ClientErrors
 from seawall.calls.dependency import Dependency
 from seawall.calls.drivers import drive_async
+from seawall.calls.pool_usage import PoolUsage, measure_pool
 from seawall.calls.verdicts import Verdict
 from seawall.extras import needs_extra
 from seawall.http import keys, names, sdks
 from seawall.http.bodies import Body
-from seawall.http.connections import PoolUsage, measure_pool
 from seawall.http.exchange import MOST_FAILED_BODY, SWITCHING_PROTOCOLS, Exchange
 from seawall.http.options import ClientOptions, Limit, shortest
 from seawall.http.pool import Pool, most_connections

@@ -12,7 +12,7 @@ from seawall.serving.admission import Admission, Options, ServerStats
 from seawall.serving.failures import failure_of
 from seawall.serving.health import Health
 from seawall.serving.lifecycle import DrainFor, Lifecycle
-from seawall.serving.request import Request
+from seawall.serving.request import Request, route_path
 from seawall.serving.routes import EXEMPT, Route
 from seawall.serving.visit import Visit
 
@@ -55,7 +55,7 @@ class Middleware:
             if scope["type"] == "lifespan" and lifecycle is not None:
                 receive, send = _following_lifespan(lifecycle, receive, send)
             return await self.app(scope, receive, send)
-        method, path = scope["method"], _route_path(scope) if scope.get("root_path") else scope["path"]
+        method, path = scope["method"], route_path(scope) if scope.get("root_path") else scope["path"]
         if lifecycle is not None:
             if lifecycle.is_probe(method, path):
                 return await _answer(scope, send, problems.probe_answer(await lifecycle.health.aprobe(path)))
@@ -190,21 +190,14 @@ def _closing_connection(send: Send) -> Send:
     return send_last
 
 
-def _route_path(scope: Message) -> str:
-    """The path as the application's router sees it: servers put `root_path` in front."""
-    path: str = scope["path"]
-    rest = path.removeprefix(scope.get("root_path", "").rstrip("/"))
-    return (rest or "/") if rest[:1] in ("", "/") else path
-
-
 def _view(scope: Message) -> Request:
     peer = client[0] if (client := scope.get("client")) else None
-    return Request(scope["method"], _route_path(scope), _decoded(scope["headers"]), peer, scope)
+    return Request(scope["method"], route_path(scope), _decoded(scope["headers"]), peer, scope)
 
 
 def _marked(status: int, headers: list[tuple[bytes, bytes]], visit: Visit) -> list[tuple[bytes, bytes]]:
     if visit.trail.spent or visit.trail.degraded or b"ratelimit" in [name.lower() for name, _ in headers]:
-        return _encoded(problems.marked(status, _decoded(headers), visit))
+        return _encoded(problems.marked(status, _decoded(headers), visit.trail, visit.decision))
     # Only the quota is added, as to every response under a rate limit, so the rest need not be decoded.
     return headers + _encoded(problems.quota_headers(visit.decision))
 

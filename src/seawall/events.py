@@ -12,7 +12,16 @@ from seawall.calls.call_events import (
     TimedOut,
 )
 from seawall.calls.events import Event, subscribe
+from seawall.calls.ledgers import RateKeysCrowded
 from seawall.calls.overrides import OverrideChanged
+from seawall.serving.events import (
+    RequestEnded,
+    RequestFailed,
+    RequestObserved,
+    RequestRateLimited,
+    RequestShed,
+    SheddingChanged,
+)
 
 __all__ = [
     "AttemptEnded",
@@ -23,8 +32,15 @@ __all__ = [
     "GaveUp",
     "Observed",
     "OverrideChanged",
+    "RateKeysCrowded",
     "Refused",
+    "RequestEnded",
+    "RequestFailed",
+    "RequestObserved",
+    "RequestRateLimited",
+    "RequestShed",
     "Retrying",
+    "SheddingChanged",
     "TimedOut",
     "subscribe",
 ]

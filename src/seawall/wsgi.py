@@ -153,7 +153,7 @@ class _Exchange:
             (status, headers), visit = self._head, self._visit
             visit.responding(code := int(status[:3]))
             self.started = True
-            self._write = self._start_response(status, problems.marked(code, headers, visit))
+            self._write = self._start_response(status, problems.marked(code, headers, visit.trail, visit.decision))
         return self._write
 
 

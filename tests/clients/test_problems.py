@@ -1,7 +1,5 @@
 """What a server adds to its handler's headers."""
 
-from types import SimpleNamespace
-
 import pytest
 
 import seawall
@@ -14,7 +12,5 @@ from seawall.http import problems
 def test_a_degraded_response_keeps_no_header_that_a_cache_would_put_before_no_store(name):
     trail = seawall.Trail()
     trail.degraded.add("stock")
-    headers = problems.marked(
-        200, [(name, "max-age=600"), ("Own", "kept")], SimpleNamespace(trail=trail, decision=None)
-    )
+    headers = problems.marked(200, [(name, "max-age=600"), ("Own", "kept")], trail, None)
     assert headers == [("Own", "kept"), ("x-degraded", "stock"), ("cache-control", "no-store")]

@@ -1,14 +1,13 @@
 """Gauges are read from the live objects when asked for. One set by events would be wrong in an idle process."""
 
-import contextlib
 from collections.abc import Iterator
 
 from seawall._metrics import catalogue as m
 from seawall._metrics.catalogue import Labels, Metric
 from seawall.calls import overrides
 from seawall.calls.dependency import Dependency, dependencies
-from seawall.http.connections import pool_usages
-from seawall.serving.admission import Admission, admissions
+from seawall.calls.pool_usage import pool_usages
+from seawall.serving.admission import admissions
 
 Reading = tuple[Metric, Labels, float]
 
@@ -20,18 +19,12 @@ def read_process() -> Iterator[Reading]:
         yield m.POOL_IN_USE, (pool.dependency,), pool.in_use
         yield m.POOL_QUEUED, (pool.dependency,), pool.queued
         yield m.POOL_SATURATION, (pool.dependency,), pool.in_use / pool.limit if pool.limit else 0
-    for server in servers():
+    for server in admissions():
         stats = server.stats()
         yield m.SERVER_IN_FLIGHT, (stats.name,), stats.in_flight
         yield m.SERVER_QUEUED, (stats.name,), stats.queued
         if stats.limit is not None:
             yield m.SERVER_LIMIT, (stats.name,), stats.limit
-
-
-def servers() -> list[Admission]:
-    with contextlib.suppress(RuntimeError):  # another thread made one just then
-        return admissions()
-    return admissions()
 
 
 def _of_dependency(dependency: Dependency) -> Iterator[Reading]:

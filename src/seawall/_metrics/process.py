@@ -10,6 +10,7 @@ from seawall._metrics.tally import Sheet, Tally
 from seawall.calls.dependency import dependencies
 from seawall.calls.forks import after_fork
 from seawall.policies import checks
+from seawall.serving.admission import admissions
 
 if TYPE_CHECKING:
     from seawall._metrics.stores import StoreWatch
@@ -61,7 +62,7 @@ class Process:
         self.tally.start_at_zero((), ())
         for dependency in dependencies():
             self.tally.start_at_zero(m.DEPENDENCY, (dependency.name,))
-        for server in gauges.servers():
+        for server in admissions():
             for lane in server.lanes:
                 self.tally.start_at_zero(m.ROUTE, (lane.server, lane.route))
         for watch in self._watches.values():

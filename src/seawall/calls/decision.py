@@ -8,9 +8,9 @@ class Decision:
     """Truthy if the call is allowed. With several limits, the figures are those of the tightest, `limit`."""
 
     # No `__init__` and no `__bool__`: the two calls would be a third of the cost of allowing a request.
-    __slots__ = ("answer", "degraded", "limits")
+    __slots__ = ("_answer", "degraded", "limits")
 
-    answer: Answer
+    _answer: Answer
     limits: tuple[RateLimit, ...]
     degraded: bool  # the shared store could not be asked, so this process decided alone
 
@@ -21,21 +21,21 @@ class Decision:
     @property
     def retry_after(self) -> float:
         """Seconds until the same call would be allowed, if no other comes first. 0 if it was allowed."""
-        return self.answer[1] / SECOND
+        return self._answer[1] / SECOND
 
     @property
     def remaining(self) -> int:
         """The units that are left now."""
-        return self.answer[2]
+        return self._answer[2]
 
     @property
     def reset_after(self) -> float:
         """Seconds until the whole limit is available again."""
-        return self.answer[3] / SECOND
+        return self._answer[3] / SECOND
 
     @property
     def limit(self) -> RateLimit:
-        return self.answer[4]
+        return self._answer[4]
 
     def __repr__(self) -> str:
         figures = f"remaining={self.remaining}, retry_after={self.retry_after}, reset_after={self.reset_after}"
@@ -51,5 +51,5 @@ class _Refusal(Decision):
 
 def decision_from(answer: Answer, limits: tuple[RateLimit, ...]) -> Decision:
     decision = _Refusal() if answer[1] else Decision()
-    decision.answer, decision.limits, decision.degraded = answer, limits, False
+    decision._answer, decision.limits, decision.degraded = answer, limits, False
     return decision

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import os
-import weakref
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, TypeVarTuple, cast, overload
 
@@ -14,6 +13,7 @@ from seawall.calls.forks import after_fork
 from seawall.calls.guard import Guard, Stats
 from seawall.calls.offload import on_thread, on_thread_async
 from seawall.calls.plan import FunctionPlan
+from seawall.calls.registry import Registry
 from seawall.calls.settings import Settings
 from seawall.policies import checks
 from seawall.policies.breaker import Breaker
@@ -75,7 +75,7 @@ class Dependency:
         self.classifier = Classifier(name, arguments.pop("transient"), classify)
         self._settings = Settings(name, **arguments)
         self.reset()
-        _all[weakref.ref(self, _forget)] = None
+        _all.add(self)
 
     @property
     def settings(self) -> Settings:
@@ -262,17 +262,12 @@ def _refuse_if_unfit(function: Callable[..., Any], target: str) -> None:
         )
 
 
-# A dict, because a copy of one is safe while other threads add to it, and it keeps their order.
-_all: dict[weakref.ref[Dependency], None] = {}
-
-
-def _forget(reference: weakref.ref[Dependency], registry: dict[weakref.ref[Dependency], None] = _all) -> None:
-    registry.pop(reference, None)
+_all: Registry[Dependency] = Registry()
 
 
 def dependencies() -> list[Dependency]:
     """Every dependency alive in this process, oldest first."""
-    return [dependency for reference in _all.copy() if (dependency := reference()) is not None]
+    return _all.living()
 
 
 def reset_all() -> None:

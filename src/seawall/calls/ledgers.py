@@ -73,7 +73,7 @@ class LocalLedger:
             if state is not None:
                 self._states[key] = answer[0]
                 allowed = Decision()
-                allowed.answer, allowed.limits, allowed.degraded = answer, self.limits, False
+                allowed._answer, allowed.limits, allowed.degraded = answer, self.limits, False
                 return allowed
             forgotten = self._table.forgotten_early
             full = not self._table.add(key, answer[0], now)

@@ -2,13 +2,13 @@
 
 import hashlib
 import math
-import weakref
 from collections.abc import Sequence
 
 from seawall.calls.deadlines import time_left
 from seawall.calls.decision import Decision
 from seawall.calls.forks import after_fork
 from seawall.calls.ledgers import Ledger, LimitStore, LocalLedger
+from seawall.calls.registry import Registry
 from seawall.calls.turns import Lines, Turn
 from seawall.policies import checks
 from seawall.policies.rates import RateLimit, own_burst
@@ -139,11 +139,11 @@ def _as_limits(limits: RateLimit | str | Sequence[RateLimit | str]) -> tuple[Rat
     return tuple(dict.fromkeys(RateLimit(limit) if isinstance(limit, str) else limit for limit in given))
 
 
-_all: weakref.WeakSet[RateLimiter] = weakref.WeakSet()
+_all: Registry[RateLimiter] = Registry()
 
 
 def reset_all() -> None:
-    for limiter in list(_all):
+    for limiter in _all.living():
         limiter._reset()
 
 

@@ -15,6 +15,8 @@ _OUTCOMES = {
     529: Outcome.TRANSIENT,  # "overloaded", from Anthropic's API
 }
 _LONGEST_HEADER = 64
+# The attribute in which an adapter that has changed a response's headers keeps those that were sent.
+SERVERS_HEADERS = "_seawall_servers_headers"
 
 
 def judge_response(status: int, headers: Mapping[str, Any]) -> Verdict:
@@ -36,7 +38,7 @@ def judge_response(status: int, headers: Mapping[str, Any]) -> Verdict:
 def judge_if_response(candidate: object) -> Verdict | None:
     """The verdict on anything that has a status and headers, as the responses of all the clients do."""
     status = getattr(candidate, "status_code", None) or getattr(candidate, "status", None)
-    headers = getattr(candidate, "headers", None) or {}
+    headers = getattr(candidate, SERVERS_HEADERS, None) or getattr(candidate, "headers", None) or {}
     if not isinstance(status, int) or not 100 <= status <= 599 or not hasattr(headers, "get"):
         return None
     if type(headers) is dict:

@@ -10,7 +10,6 @@ from typing import Any
 import click
 from rich.markup import escape
 
-from seawall._metrics import gauges
 from seawall.calls.dependency import Dependency, dependencies
 from seawall.calls.errors import ConfigError
 from seawall.calls.text import printable
@@ -22,6 +21,7 @@ from seawall.cli._scrape import Samples, ScrapeFailed, Target
 from seawall.cli._store import json_option, print_json, print_table
 from seawall.policies import checks
 from seawall.policies.durations import parse_duration
+from seawall.serving.admission import admissions
 
 _GUESSES = "These timeouts are guesses: nothing was measured. Give --metrics URL for proposals from real latencies."
 
@@ -80,7 +80,7 @@ def _request_timeouts(modules: Sequence[ModuleType]) -> list[RequestTimeouts]:
         app.middleware_stack = app.middleware_stack or app.build_middleware_stack()
     found = [
         RequestTimeouts(each.name, each.timeout, {lane.route: lane.timeout for lane in each.lanes[1:]})
-        for each in gauges.servers()
+        for each in admissions()
     ]
     return list({repr(each): each for each in sorted(found, key=repr)}.values())
 

@@ -155,7 +155,7 @@ def _sent_off(response: HttpResponseBase, request: HttpRequest, visit: Visit) ->
             response[name] = value
     visit.responding(response.status_code)
     if visit.trail.spent or visit.trail.degraded or visit.decision is not None:
-        headers = problems.marked(response.status_code, response.items(), visit)
+        headers = problems.marked(response.status_code, response.items(), visit.trail, visit.decision)
         response.headers = type(response.headers)(dict(headers))
     if response.streaming and visit.holds_slot:
         _after_stream(response, request, functools.cache(visit.leave))

@@ -6,11 +6,10 @@ for each request the more connections they hold. Here each step is quick and can
 
 import sys
 import threading
-import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 from seawall.calls import clock
 from seawall.calls.deadlines import NEVER
@@ -18,6 +17,8 @@ from seawall.calls.dependency import Dependency
 from seawall.calls.errors import BulkheadFull
 from seawall.calls.forks import after_fork
 from seawall.calls.pauses import Latch, Until
+from seawall.calls.pool_usage import PoolUsage, measure_pool
+from seawall.calls.registry import Registry
 from seawall.calls.text import duration
 from seawall.http.exchange import Exchange, active
 from seawall.http.pool import Pool, most_connections, most_idle, retirement
@@ -33,33 +34,6 @@ def pool_full(dependency: Dependency, waited: float) -> BulkheadFull:
     name = dependency.name
     message = f"{name}: not called, all the connections are in use and none came free in {duration(waited)}"
     return BulkheadFull(message, dependency=name, retry_after=dependency.timeout / 2)
-
-
-class PoolUsage(NamedTuple):
-    dependency: str
-    in_use: int
-    queued: int
-    limit: int | None
-
-
-class _HasPool(Protocol):
-    def pool_usage(self) -> PoolUsage | None: ...
-
-
-# A dict, because a copy of one is safe while other threads add to it.
-_measured: dict[weakref.ref[_HasPool], None] = {}
-
-
-def measure_pool(owner: _HasPool) -> None:
-    """Have `pool_usages` ask `owner`, for as long as it lives. It may be asked from any thread."""
-    registry = _measured
-    registry[weakref.ref(owner, lambda reference: registry.pop(reference, None))] = None
-
-
-def pool_usages() -> list[PoolUsage]:
-    """How full each connection pool is, for metrics."""
-    owners = (reference() for reference in _measured.copy())
-    return [usage for owner in owners if owner is not None and (usage := owner.pool_usage())]
 
 
 class Pooled:
@@ -220,11 +194,11 @@ class Connections:
             del self._idle_by_key[pooled.key]
 
 
-_all: weakref.WeakSet[Connections] = weakref.WeakSet()
+_all: Registry[Connections] = Registry()
 
 
 def _forget_all() -> None:
-    for connections in _all:
+    for connections in _all.living():
         connections.forget()
 
 

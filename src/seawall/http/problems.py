@@ -89,9 +89,9 @@ def probe_answer(report: "Report") -> Answer:
     return Answer(report.status, [*headers, ("content-length", str(len(body)))], body)
 
 
-def marked(status: int, headers: Iterable[Header], visit: "Visit") -> list[Header]:
+def marked(status: int, headers: Iterable[Header], trail: Trail, decision: Decision | None) -> list[Header]:
     """A handler's headers, with what its caller must know of the calls that it made and of the quota that is left."""
-    headers, trail = list(headers), visit.trail
+    headers = list(headers)
     own = {name.lower() for name, _ in headers}
     if trail.spent and (status >= 500 or status == 429) and DO_NOT_RETRY[0] not in own:
         headers.append(DO_NOT_RETRY)
@@ -99,7 +99,7 @@ def marked(status: int, headers: Iterable[Header], visit: "Visit") -> list[Heade
         headers = [(name, value) for name, value in headers if not _allows_caching(name.lower())]
         headers += (DEGRADED.lower(), degraded_names(trail)), _NO_STORE
     if "ratelimit" not in own:
-        headers += quota_headers(visit.decision)
+        headers += quota_headers(decision)
     return headers
 
 

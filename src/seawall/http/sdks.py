@@ -3,13 +3,13 @@
 Their requests are known by a header that counts their retries. Other SDKs from the same generator send it too.
 """
 
-import functools
 import sys
 from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any
 
 from seawall.calls.errors import Rejected
+from seawall.calls.responses import SERVERS_HEADERS
 from seawall.calls.text import describe_error
 from seawall.calls.verdicts import UNAVAILABLE
 from seawall.http import names
@@ -32,23 +32,6 @@ def is_read_whole(request_headers: Mapping[str, str], response_headers: Mapping[
     """Anthropic's SDK asks for every response as a stream, even one that it reads at once."""
     is_json = response_headers.get("content-type", "").lower().startswith("application/json")
     return is_json and request_headers.get(_RAW_RESPONSE) != "stream"
-
-
-class _FalseForTheSdk(str):
-    """An SDK compares this and stops. Our classifier reads it through `str`, so an enclosing `protect` goes on."""
-
-    def __str__(self) -> str:
-        return ""
-
-
-@functools.cache
-def _telling_only_the_sdk(headers_class: Any) -> Any:
-    def get(headers: Any, key: str, default: object = None) -> object:
-        if key.lower() == names.SHOULD_RETRY.lower():
-            return _FalseForTheSdk("false")
-        return headers_class.get(headers, key, default)
-
-    return type(headers_class.__name__, (headers_class,), {"get": get})
 
 
 class SdkCall:
@@ -81,9 +64,9 @@ class SdkCall:
         if not would_retry or said == "false":
             return
         if self._exchange.is_nested:
-            response.headers = _telling_only_the_sdk(response.headers.__class__)(response.headers)
-        else:
-            response.headers[names.SHOULD_RETRY] = "false"
+            # The enclosing `protect` does the retrying, and must not take our word for the server's.
+            setattr(response, SERVERS_HEADERS, response.headers.copy())
+        response.headers[names.SHOULD_RETRY] = "false"
 
     def _final_error(self, error: Exception) -> Exception | None:
         """The SDK's own error, in a form that leaves its loop at once, and not after its backoff."""

@@ -13,7 +13,7 @@ from seawall.durable.idempotency.lease import Lease
 from seawall.durable.idempotency.recorder import STORE_WAIT, Recorder
 from seawall.http.problems import Answer, Header
 from seawall.serving.failures import failure_of
-from seawall.serving.request import Request
+from seawall.serving.request import Request, route_path
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
@@ -59,9 +59,7 @@ class ASGIMiddleware:
         await run.refuse()
 
     def _request_to_guard(self, scope: Message) -> Request | None:
-        path, root = scope["path"], scope.get("root_path", "").rstrip("/")
-        if path == root or path.startswith(f"{root}/"):
-            path = path[len(root) :] or "/"
+        path = route_path(scope)
         has_key = any(name.lower() == b"idempotency-key" for name, _ in scope["headers"])
         if not self._keys.applies_to(scope["method"], path, has_key=has_key):
             return None

@@ -4,7 +4,7 @@ import weakref
 from typing import Any
 
 from seawall.calls.dependency import Dependency
-from seawall.http.connections import PoolUsage, measure_pool
+from seawall.calls.pool_usage import PoolUsage, measure_pool
 
 
 class _Gauge:

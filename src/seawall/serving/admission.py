@@ -15,7 +15,6 @@ with visit:                           # the deadline and the trail
 
 import inspect
 import logging
-import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Required, TypedDict
@@ -23,6 +22,7 @@ from typing import Any, Required, TypedDict
 from seawall.calls import events
 from seawall.calls.deadlines import NEVER
 from seawall.calls.forks import after_fork
+from seawall.calls.registry import Registry
 from seawall.calls.text import describe_error
 from seawall.policies import checks
 from seawall.policies.shed_queue import PRIORITIES, Priority
@@ -196,12 +196,12 @@ class Admission:
         return None
 
 
-_all: weakref.WeakSet[Admission] = weakref.WeakSet()
+_all: Registry[Admission] = Registry()
 
 
 def admissions() -> list[Admission]:
     """Every live `Admission` in this process, for metrics."""
-    return list(_all)
+    return _all.living()
 
 
 def reset_all() -> None:

@@ -7,7 +7,6 @@ shared database, one outage would take every replica with it. So they speak of t
 import asyncio
 import inspect
 import json
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar, overload
 
@@ -15,6 +14,7 @@ from seawall.calls import clock
 from seawall.calls.dependency import dependencies
 from seawall.calls.forks import after_fork
 from seawall.calls.pauses import Latch, Pause, Until
+from seawall.calls.registry import Registry
 from seawall.policies import checks
 from seawall.serving.health_checks import Check
 
@@ -214,11 +214,11 @@ def _breakers() -> dict[str, dict[str, str]]:
     return {stats.name: {"breaker": stats.state} for stats in states}
 
 
-_all: weakref.WeakSet[Health] = weakref.WeakSet()
+_all: Registry[Health] = Registry()
 
 
 def _after_fork() -> None:
-    for health in list(_all):
+    for health in _all.living():
         health._after_fork()
 
 

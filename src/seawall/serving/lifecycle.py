@@ -9,11 +9,11 @@ import os
 import signal
 import threading
 import time
-import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Literal
 
+from seawall.calls.registry import Registry
 from seawall.policies import checks
 from seawall.serving.health import Health
 
@@ -89,10 +89,10 @@ def _signal_again(delay: float) -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
-_all: weakref.WeakSet[Lifecycle] = weakref.WeakSet()
+_all: Registry[Lifecycle] = Registry()
 
 
 def watch_all_for_sigterm() -> None:
     """For a server that sets its handlers only after it has loaded the application."""
-    for lifecycle in list(_all):
+    for lifecycle in _all.living():
         lifecycle.watch_unless_watching()

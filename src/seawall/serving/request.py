@@ -68,3 +68,10 @@ class Request:
 
     def __repr__(self) -> str:
         return f"Request({self.method!r}, {self.path!r})"
+
+
+def route_path(scope: Mapping[str, Any]) -> str:
+    """An ASGI request's path as the application's router sees it: servers put `root_path` in front."""
+    path: str = scope["path"]
+    rest = path.removeprefix(scope.get("root_path", "").rstrip("/"))
+    return (rest or "/") if rest[:1] in ("", "/") else path

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from sqlalchemy import QueuePool
 
-from seawall.http.connections import PoolUsage, measure_pool
+from seawall.calls.pool_usage import PoolUsage, measure_pool
 
 
 class PoolGauge:

@@ -4,8 +4,7 @@ import time
 import uuid
 from contextlib import suppress
 from contextvars import ContextVar
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self
 
 import sqlalchemy as sa
 
@@ -25,7 +24,6 @@ from seawall.serving.failures import failure_of
 
 if TYPE_CHECKING:
     from seawall.durable.idempotency.keys import Keys
-    from seawall.serving.visit import Visit
 
 current_lease: ContextVar["Lease | None"] = ContextVar("seawall.idempotency", default=None)
 # After so many, on a database that takes other writes, it is the body that does not fit.
@@ -154,5 +152,4 @@ class Lease:
         headers = ending.headers
         if self._trail.degraded:
             headers = [header for header in headers if header[0].lower() != names.DEGRADED.lower()]
-        visit = cast("Visit", SimpleNamespace(trail=self._trail, decision=None))
-        return ending._replace(headers=problems.marked(ending.status, headers, visit))
+        return ending._replace(headers=problems.marked(ending.status, headers, self._trail, None))
