@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Hashable
-from dataclasses import dataclass
 
 from seawall.calls.events import Event
 from seawall.calls.text import describe_error, duration
@@ -16,7 +15,6 @@ def describe_end(error: BaseException | None, status: int | None) -> str:
     return "a result that classify= called a failure" if error is None else describe_error(error)
 
 
-@dataclass(frozen=True)
 class AttemptEnded(Event):
     """`outcome` is "ignored" for a cancelled attempt too."""
 
@@ -30,7 +28,6 @@ class AttemptEnded(Event):
     level = logging.NOTSET
 
 
-@dataclass(frozen=True)
 class CallEnded(Event):
     """`seconds` includes queueing and backoff. A fallback, if any, comes after."""
 
@@ -44,7 +41,6 @@ class CallEnded(Event):
     level = logging.NOTSET
 
 
-@dataclass(frozen=True)
 class TimedOut(Event):
     """`overran` means that the function could not be stopped, and went on past its time."""
 
@@ -64,7 +60,6 @@ class TimedOut(Event):
         return f"{self.dependency}: {self.target} {what}"
 
 
-@dataclass(frozen=True)
 class Retrying(Event):
     dependency: str
     target: str
@@ -82,7 +77,6 @@ class Retrying(Event):
         )
 
 
-@dataclass(frozen=True)
 class GaveUp(Event):
     """`reason` is one of a few fixed words, and `explanation` the sentence for people."""
 
@@ -95,7 +89,6 @@ class GaveUp(Event):
         return f"{self.explanation} ({self.target})"
 
 
-@dataclass(frozen=True)
 class Refused(Event):
     """An attempt was not made: "circuit_open", "bulkhead_full", "rate_limited" or "deadline"."""
 
@@ -113,7 +106,6 @@ class Refused(Event):
         return self.explanation
 
 
-@dataclass(frozen=True)
 class BreakerChanged(Event):
     """With `short_deadlines`, it is the second breaker, which refuses only calls that have little time."""
 
@@ -135,7 +127,6 @@ class BreakerChanged(Event):
         return f"{self.dependency}: {which} is {self.after.replace('_', '-')}"
 
 
-@dataclass(frozen=True)
 class FellBack(Event):
     """`source` is "stale", "default" or "call"."""
 
@@ -150,7 +141,6 @@ class FellBack(Event):
         return f"{self.dependency}: {self.target} answered with {answer} after {describe_end(self.error, self.status)}"
 
 
-@dataclass(frozen=True)
 class Observed(Event):
     """In observe-only mode: `action` is "refuse", "delay", "retry", "cut_short" or "fall_back"."""
 

@@ -9,14 +9,13 @@ from seawall.calls import clock
 from seawall.calls.forks import after_fork
 from seawall.calls.text import describe_error, printable
 from seawall.policies.log_quota import LogQuota
+from seawall.policies.records import Record
 
 logger = logging.getLogger("seawall")
 
 
-class Event:
-    """Subclasses are frozen dataclasses. `str(event)` is the log line."""
-
-    __slots__ = ()
+class Event(Record):
+    """`str(event)` is the log line."""
 
     @property
     def level(self) -> int:

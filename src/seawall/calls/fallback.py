@@ -4,7 +4,6 @@ import copy
 import inspect
 import logging
 from collections.abc import Awaitable, Callable, Coroutine, Hashable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,6 +15,7 @@ from seawall.calls.text import describe_error
 from seawall.calls.timer import cancellations, is_cancellation_in_disguise
 from seawall.calls.verdicts import UNAVAILABLE, Outcome
 from seawall.policies import checks
+from seawall.policies.records import Frozen
 from seawall.policies.stale import StaleResults
 
 
@@ -28,8 +28,7 @@ _UNSET: Any = _Unset()
 _MOST_STALE_STORES = 1000
 
 
-@dataclass(frozen=True, init=False, eq=False)
-class Fallback:
+class Fallback(Frozen):
     """What to answer when the dependency fails: a result up to `stale_for` old, then `default` or `call`.
 
     `key` and `call` get the protected function's arguments. For a write, `call` runs only if the write certainly did
@@ -64,8 +63,7 @@ class Fallback:
         for name, function in (("key", key), ("call", call)):
             if function is not None and not callable(function):
                 raise TypeError(f"Fallback {name} must be a function, not {function!r}")
-        checks.freeze(
-            self,
+        super().__init__(
             stale_for=stale_for,
             key=key,
             default=default if default is _UNSET else copy.deepcopy(default),

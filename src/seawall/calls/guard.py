@@ -8,7 +8,6 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
 from seawall.calls import clock, events, overrides
@@ -20,6 +19,7 @@ from seawall.policies.breaker import Breaker, State
 from seawall.policies.breaker_pair import BreakerPair
 from seawall.policies.budget import Budget
 from seawall.policies.bulkhead import Bulkhead, Slots
+from seawall.policies.records import Frozen
 
 if TYPE_CHECKING:
     from seawall.calls.limiter import RateLimiter
@@ -27,8 +27,7 @@ if TYPE_CHECKING:
 _NO_BULKHEAD = Bulkhead(limit=sys.maxsize)
 
 
-@dataclass(frozen=True)
-class Stats:
+class Stats(Frozen):
     """A dependency at one moment, in this process. `successes` to `overruns` count attempts."""
 
     name: str

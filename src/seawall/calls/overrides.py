@@ -3,7 +3,6 @@
 import logging
 import threading
 from collections.abc import Hashable
-from dataclasses import dataclass
 from typing import Literal, get_args
 
 from seawall.calls import clock, events
@@ -11,6 +10,7 @@ from seawall.calls.forks import after_fork
 from seawall.calls.settings import checked_name
 from seawall.calls.text import duration
 from seawall.policies import checks
+from seawall.policies.records import Frozen
 
 Action = Literal["open", "closed", "no-retry"]
 
@@ -19,15 +19,14 @@ _LONGEST_REASON = 500
 _MOST_OVERRIDES = 10_000
 
 
-@dataclass(frozen=True)
-class Override:
+class Override(Frozen):
     """`source` is "code" or "fleet"."""
 
     dependency: str
     action: Action
     reason: str
     ends_at: float
-    source: str = "code"
+    source: str
 
     @property
     def seconds_left(self) -> float:
@@ -38,7 +37,6 @@ class Override:
         _remove(self, "was lifted")
 
 
-@dataclass(frozen=True)
 class OverrideChanged(events.Event):
     """`change` is "is set", "was lifted" or "has expired"."""
 
@@ -80,7 +78,9 @@ def checked_override(dependency: str, action: Action, lasting: checks.Duration, 
         raise ValueError("an override lasts at most 7 days: change the settings for anything longer")
     if not isinstance(reason, str) or not reason.strip() or len(reason) > _LONGEST_REASON:
         raise ValueError(f"an override needs a reason, of at most {_LONGEST_REASON} characters")
-    return Override(checked_name(dependency), action, reason, clock.now() + seconds, source)
+    return Override(
+        dependency=checked_name(dependency), action=action, reason=reason, ends_at=clock.now() + seconds, source=source
+    )
 
 
 def put(new: Override) -> Override:

@@ -1,11 +1,11 @@
 """A dependency's settings, checked and with "auto" worked out."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 from seawall.policies import checks
 from seawall.policies.breaker import Breaker
 from seawall.policies.bulkhead import Bulkhead
+from seawall.policies.records import Frozen
 from seawall.policies.retry import Retry
 
 
@@ -13,8 +13,7 @@ def checked_name(name: object) -> str:
     return checks.label("a dependency's name", name)
 
 
-@dataclass(frozen=True, init=False)
-class Settings:
+class Settings(Frozen):
     name: str
     timeout: float
     total_timeout: float
@@ -45,5 +44,12 @@ class Settings:
             total += (retry.room_for_waits() if retry else 0) + (bulkhead.longest_wait(timeout) if bulkhead else 0)
         else:
             total = checks.seconds(f"{name}: total_timeout", total_timeout)
-        checks.freeze(self, name=name, timeout=timeout, total_timeout=total, retry=retry, breaker=breaker)
-        checks.freeze(self, bulkhead=bulkhead, observe_only=checks.flag(f"{name}: observe_only", observe_only))
+        super().__init__(
+            name=name,
+            timeout=timeout,
+            total_timeout=total,
+            retry=retry,
+            breaker=breaker,
+            bulkhead=bulkhead,
+            observe_only=checks.flag(f"{name}: observe_only", observe_only),
+        )

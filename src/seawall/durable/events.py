@@ -2,12 +2,10 @@
 
 import logging
 from collections.abc import Hashable
-from dataclasses import dataclass
 
 from seawall.calls.events import Event
 
 
-@dataclass(frozen=True, slots=True)
 class MessageEvent(Event):
     subscription: str
     topic: str
@@ -22,7 +20,6 @@ class MessageEvent(Event):
         return f"{self.subscription}: message {self.id} ({self.topic})"
 
 
-@dataclass(frozen=True, slots=True)
 class Delivered(MessageEvent):
     """A handler committed, or a broker confirmed. It is emitted only while somebody subscribes to events."""
 
@@ -36,7 +33,6 @@ class Delivered(MessageEvent):
         return f"{self._about} was delivered in {self.seconds * 1000:.0f} ms"
 
 
-@dataclass(frozen=True, slots=True)
 class DuplicateDropped(MessageEvent):
     @property
     def level(self) -> int:
@@ -46,7 +42,6 @@ class DuplicateDropped(MessageEvent):
         return f"{self._about} had been handled before"
 
 
-@dataclass(frozen=True, slots=True)
 class DeliveryFailed(MessageEvent):
     attempt: int
     error: str
@@ -56,7 +51,6 @@ class DeliveryFailed(MessageEvent):
         return f"{self._about} failed attempt {self.attempt}, next in {self.retry_in:.1f} s: {self.error}"
 
 
-@dataclass(frozen=True, slots=True)
 class DeliveryPostponed(MessageEvent):
     """The fault is not the message's, so no attempt was used."""
 
@@ -67,13 +61,11 @@ class DeliveryPostponed(MessageEvent):
         return f"{self._about} waits {self.retry_in:.1f} s, with no attempt used: {self.error}"
 
 
-@dataclass(frozen=True, slots=True)
 class LeaseLost(MessageEvent):
     def __str__(self) -> str:
         return f"{self._about} outlasted this worker's lease, and another worker has it"
 
 
-@dataclass(frozen=True, slots=True)
 class DeadLettered(Event):
     subscription: str
     topic: str
@@ -95,7 +87,6 @@ class DeadLettered(Event):
         )
 
 
-@dataclass(frozen=True, slots=True)
 class WorkerTrouble(Event):
     """A part of the worker cannot reach the database or a broker. It keeps trying."""
 
@@ -110,7 +101,6 @@ class WorkerTrouble(Event):
         return f"worker: {self.part} failed: {self.error}"
 
 
-@dataclass(frozen=True, slots=True)
 class WorkerFailed(Event):
     error: str
 

@@ -1,20 +1,19 @@
 """How many connections a client keeps, and for how long."""
 
 import sys
-from dataclasses import dataclass
 from typing import Literal
 
 from seawall.calls import clock
 from seawall.calls.deadlines import NEVER
 from seawall.policies import checks
 from seawall.policies.bulkhead import Bulkhead
+from seawall.policies.records import Frozen
 
 # Connections that were opened together must not all be opened again together.
 _AGE_SPREAD = 0.2
 
 
-@dataclass(frozen=True, init=False)
-class Pool:
+class Pool(Frozen):
     """A client's connections. `"auto"` is as many as the dependency's bulkhead can admit, and `None` lifts a limit.
 
     `idle_timeout` should be shorter than the server's, which is 5 s in uvicorn and Node. `max_age` retires even a busy
@@ -37,8 +36,7 @@ class Pool:
             checks.count("Pool max_connections", max_connections)
         if max_idle not in ("auto", None):
             checks.count("Pool max_idle", max_idle, least=0)
-        checks.freeze(
-            self,
+        super().__init__(
             max_connections=max_connections,
             max_idle=max_idle,
             idle_timeout=None if idle_timeout is None else checks.seconds("Pool idle_timeout", idle_timeout),

@@ -6,10 +6,10 @@ closed --the trip rule--> open --the pause ends--> half_open --a good probe--> c
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Literal
 
 from seawall.policies import checks
+from seawall.policies.records import Frozen
 from seawall.policies.trips import Consecutive, FailureCount, FailureRate, Tally, Trip
 
 State = Literal["closed", "open", "half_open"]
@@ -22,8 +22,7 @@ _LONGEST_PAUSE = 30.0
 _PROBE_LOST_AFTER = 0.1
 
 
-@dataclass(frozen=True, init=False)
-class Breaker:
+class Breaker(Frozen):
     """When to stop calling (`trip`), for how long (`open_for`), and how many `probes` may then try at once."""
 
     trip: Trip
@@ -33,8 +32,7 @@ class Breaker:
     def __init__(self, trip: Trip = "auto", open_for: checks.Duration | Literal["auto"] = "auto", probes: int = 1):
         if trip != "auto" and not isinstance(trip, Consecutive | FailureCount | FailureRate):
             raise ValueError(f'Breaker trip must be "auto", Consecutive, FailureCount or FailureRate, not {trip!r}')
-        checks.freeze(
-            self,
+        super().__init__(
             trip=trip,
             open_for="auto" if open_for == "auto" else checks.seconds("Breaker open_for", open_for),
             probes=checks.count("Breaker probes", probes),

@@ -1,10 +1,10 @@
 """One slow dependency must not tie up every thread, task and connection of its caller."""
 
 from collections import OrderedDict
-from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
 
 from seawall.policies import checks
+from seawall.policies.records import Frozen
 
 Waiter = TypeVar("Waiter")
 
@@ -12,8 +12,7 @@ AUTOMATIC_FLOOR = 100
 AUTOMATIC_CEILING = 1000
 
 
-@dataclass(frozen=True, init=False)
-class Bulkhead:
+class Bulkhead(Frozen):
     """How many attempts may run at once (`limit`), how many may wait (`queue`), and for how long (`max_wait`)."""
 
     limit: int | Literal["auto"]
@@ -26,8 +25,7 @@ class Bulkhead:
         queue: int | None = 1000,
         max_wait: checks.Duration | Literal["auto"] = "auto",
     ) -> None:
-        checks.freeze(
-            self,
+        super().__init__(
             limit="auto" if limit == "auto" else checks.count("Bulkhead limit", limit),
             queue=0 if queue is None else checks.count("Bulkhead queue", queue, least=0),
             max_wait="auto" if max_wait == "auto" else checks.seconds("Bulkhead max_wait", max_wait),

@@ -49,9 +49,3 @@ def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, not {value!r}")
     return value
-
-
-def freeze(settings: object, **values: object) -> None:
-    """Store checked values on a frozen dataclass."""
-    for name, value in values.items():
-        object.__setattr__(settings, name, value)

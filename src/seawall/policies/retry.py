@@ -1,9 +1,9 @@
 """Callers that fail together come back together, unless each waits a growing, random time."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 from seawall.policies import checks
+from seawall.policies.records import Frozen
 
 Jitter = Literal["full", "additive"] | None
 
@@ -14,8 +14,7 @@ _ROOM_FOR_RETRY_AFTER = 1.25
 _MOST_DOUBLINGS = 64
 
 
-@dataclass(frozen=True, init=False)
-class Retry:
+class Retry(Frozen):
     """How often to try, and how long to wait in between. `attempts` includes the first.
 
     The wait doubles from `base` up to `cap`. Full jitter waits a random part of that; additive jitter waits all of it
@@ -37,8 +36,7 @@ class Retry:
         budget: float | None = 0.1,
     ) -> None:
         checks.one_of("Retry jitter", jitter, ("full", "additive", None))
-        checks.freeze(
-            self,
+        super().__init__(
             attempts=checks.count("Retry attempts", attempts),
             base=checks.seconds("Retry base", base),
             cap=checks.seconds("Retry cap", cap),

@@ -4,10 +4,10 @@ The shedder lets in as many as can finish in time, keeps the rest in a queue of 
 """
 
 import math
-from dataclasses import dataclass
 from typing import Literal
 
 from seawall.policies import checks
+from seawall.policies.records import Frozen
 from seawall.policies.shed_limit import CEILING, AdaptiveLimit
 from seawall.policies.shed_queue import Priority, WaitingRoom
 
@@ -21,16 +21,14 @@ _BUDGETS_AVERAGED = 16
 _BACKLOG_FACTORS: dict[Priority, float] = {"low": 0.5, "normal": 1.0, "high": 1.2, "critical": 1.4}
 
 
-@dataclass(frozen=True, init=False)
-class Shed:
+class Shed(Frozen):
     """How many requests may run at once (`limit`), and how many may wait for their turn (`queue`)."""
 
     limit: int | Literal["auto"]
     queue: int | Literal["auto"]
 
     def __init__(self, limit: int | Literal["auto"] = "auto", queue: int | Literal["auto"] | None = "auto") -> None:
-        checks.freeze(
-            self,
+        super().__init__(
             limit="auto" if limit == "auto" else checks.count("Shed limit", limit),
             queue="auto" if queue == "auto" else checks.count("Shed queue", 0 if queue is None else queue, least=0),
         )

@@ -1,43 +1,39 @@
 """The rules that say when a breaker opens."""
 
 from collections import deque
-from dataclasses import dataclass
 from typing import Literal, assert_never
 
 from seawall.policies import checks
+from seawall.policies.records import Frozen
 
 # (failures in a row, seconds since the first): the age keeps one bad instant at a high rate from opening the breaker.
 _AUTOMATIC_STREAKS = ((20, 0.5), (5, 5.0))
 _BUCKETS = 20
 
 
-@dataclass(frozen=True)
-class Consecutive:
+class Consecutive(Frozen):
     """Open after this many failures in a row."""
 
-    failures: int = 5
+    failures: int
 
-    def __post_init__(self) -> None:
-        checks.count("Consecutive failures", self.failures)
+    def __init__(self, failures: int = 5) -> None:
+        super().__init__(failures=checks.count("Consecutive failures", failures))
 
 
-@dataclass(frozen=True, init=False)
-class FailureCount:
+class FailureCount(Frozen):
     """Open after this many failures within `window`, whatever succeeded meanwhile."""
 
     failures: int
     window: float
 
     def __init__(self, failures: int = 5, window: checks.Duration = 30) -> None:
-        checks.freeze(
-            self,
+        super().__init__(
             failures=checks.count("FailureCount failures", failures),
             window=checks.seconds("FailureCount window", window),
         )
 
 
-@dataclass(frozen=True, init=False)
-class FailureRate:
+class FailureRate(Frozen):
     """Open when this share of at least `min_calls` attempts within `window` failed."""
 
     rate: float
@@ -45,8 +41,7 @@ class FailureRate:
     window: float
 
     def __init__(self, rate: float = 0.5, min_calls: int = 20, window: checks.Duration = 10) -> None:
-        checks.freeze(
-            self,
+        super().__init__(
             rate=checks.share("FailureRate rate", rate),
             min_calls=checks.count("FailureRate min_calls", min_calls),
             window=checks.seconds("FailureRate window", window),

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
 
 from seawall.calls.limiter import RateLimiter
 from seawall.policies import checks
 from seawall.policies.rates import RateLimit
+from seawall.policies.records import Frozen
 from seawall.policies.shed_queue import PRIORITIES, Priority
 from seawall.policies.shedding import Shed
 
@@ -18,8 +18,7 @@ _PATTERN = re.compile(r"(?:(?P<method>[A-Za-z]+)\s+)?(?P<path>/[^*?]*)(?P<rest>\
 _PARAMETER = re.compile(r"\{\w+\}|<\w+>")
 
 
-@dataclass(frozen=True, init=False)
-class Route:
+class Route(Frozen):
     """What differs for one pattern of `routes=`. None switches a part off; a `shed` or `rate_limit` is the route's own.
 
     A route with no timeout is never shed, since nothing says when it is late.
@@ -46,8 +45,9 @@ class Route:
         if timeout is None and isinstance(shed, Shed):
             raise ValueError("a Route with its own shed= needs a timeout, which bounds the wait for a slot")
         seconds = timeout if timeout in ("inherit", None) else checks.seconds("timeout", timeout)
-        checks.freeze(self, timeout=seconds, priority=priority, shed=shed, rate_limit=rate_limit)
-        checks.freeze(self, cost=checks.count("Route cost", cost))
+        super().__init__(
+            timeout=seconds, priority=priority, shed=shed, rate_limit=rate_limit, cost=checks.count("Route cost", cost)
+        )
 
 
 EXEMPT = Route(timeout=None, shed=None, rate_limit=None)

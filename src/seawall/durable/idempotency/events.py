@@ -2,12 +2,10 @@
 
 import logging
 from collections.abc import Hashable
-from dataclasses import dataclass
 
 from seawall.calls.events import Event
 
 
-@dataclass(frozen=True, slots=True)
 class KeyAnswered(Event):
     """The handler did not run. `reason` is "replayed", or that of the refusal."""
 
@@ -26,7 +24,6 @@ class KeyAnswered(Event):
         return f"idempotency: answered {self.status}, {self.reason}"
 
 
-@dataclass(frozen=True, slots=True)
 class ResponseNotKept(Event):
     status: int
 
@@ -34,7 +31,6 @@ class ResponseNotKept(Event):
         return f"idempotency: a {self.status} response broke off or is too large to store; a repeat gets 500"
 
 
-@dataclass(frozen=True, slots=True)
 class KeyOverrun(Event):
     @property
     def level(self) -> int:
@@ -47,7 +43,6 @@ class KeyOverrun(Event):
         )
 
 
-@dataclass(frozen=True, slots=True)
 class KeyTrouble(Event):
     doing: str
     error: str

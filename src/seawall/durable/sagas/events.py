@@ -2,13 +2,11 @@
 
 import logging
 from collections.abc import Hashable
-from dataclasses import dataclass
 
 from seawall.calls.events import Event, emit
 from seawall.durable.sagas.records import ENDINGS, Change
 
 
-@dataclass(frozen=True, slots=True)
 class SagaEvent(Event):
     saga: str
 
@@ -17,7 +15,6 @@ class SagaEvent(Event):
         return self.saga
 
 
-@dataclass(frozen=True, slots=True)
 class SagaStepEnded(SagaEvent):
     """One attempt. `outcome` is done, refused, failed, gave_up or postponed."""
 
@@ -37,7 +34,6 @@ class SagaStepEnded(SagaEvent):
         return f"saga {self.saga} {self.id}: {'undo of ' * self.undo}{self.step} {self.outcome}{error}"
 
 
-@dataclass(frozen=True, slots=True)
 class SagaEnded(SagaEvent):
     """`state` is completed or compensated, and `seconds` counts from the start."""
 
@@ -54,7 +50,6 @@ class SagaEnded(SagaEvent):
         return f"saga {self.saga} {self.id} {self.state}{f': {self.reason}' if self.reason else ''}"
 
 
-@dataclass(frozen=True, slots=True)
 class SagaStuck(SagaEvent):
     id: str
     reason: str
@@ -67,7 +62,6 @@ class SagaStuck(SagaEvent):
         return f"saga {self.saga} {self.id} is stuck: {self.reason}. See `seawall sagas show`"
 
 
-@dataclass(frozen=True, slots=True)
 class SagasStillStuck(SagaEvent):
     """Each worker repeats it about every ten minutes, until somebody acts."""
 
