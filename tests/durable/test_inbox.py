@@ -111,17 +111,18 @@ def test_each_handler_has_its_own_cutoff_which_a_delayed_message_cannot_move_ahe
 
 
 @on_sqlite
-def test_the_stored_digests_never_change(store):
+def test_the_stored_digests_never_change(new_store):
     def sha256(text):
         return hashlib.sha256(text.encode()).hexdigest()
 
+    store = new_store(source="shop")
     store.handler("order.paid", name="books")(record)
     publish(store, 1, id="m1")
     store.drain()
     with store.engine.begin() as tx:
         store.first_time(tx, "loop", "m1")
         stored = set(tx.scalars(sa.select(marks.c.digest)))
-    assert stored == {sha256("books\nseawall\nm1\norder.paid"), sha256("loop\n\nm1\n")}
+    assert stored == {sha256("books\nshop\nm1\norder.paid"), sha256("loop\n\nm1\n")}
     lanes = [store.publication("order.paid", 1, id="m1", key=key).parameters["lane"] for key in ("k", None)]
-    assert lanes == [int(sha256(text)[:16], 16) - 2**63 for text in ("k", "seawall\nm1")]
+    assert lanes == [int(sha256(text)[:16], 16) - 2**63 for text in ("k", "shop\nm1")]
     assert digest("books", "seawall", "m1") == "9510a83ceb047ccf97322a0567768d0791443664ae65837aa9d2e3de6d6ebf57"

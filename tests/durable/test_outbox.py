@@ -40,14 +40,25 @@ async def test_a_message_exists_only_if_the_callers_transaction_commits(store):
     ]
 
 
-def test_a_message_arrives_as_it_was_published(store):
-    got = []
+def test_stores_that_gave_no_source_are_told_apart_and_keep_theirs(new_store, tmp_path):
+    other, sources = new_store(f"sqlite:///{tmp_path}/other.db"), []
+    other.migrate()
+    for store in (new_store(), other, new_store()):
+        store.handler("order.paid", name="books")(lambda tx, message: sources.append(message.source))
+        publish(store, 7, topic="order.paid")
+        store.drain()
+    assert sources[0] == sources[2] != sources[1]
+    assert all(source.startswith("seawall/") for source in sources)
+
+
+def test_a_message_arrives_as_it_was_published(new_store):
+    store, got = new_store(source="shop"), []
     store.handler("ordre.*", name="books")(lambda tx, message: got.append(message))
     data = {"text": "🌊 \x00 '%s' \\ \u2028", "numbers": [2**70, 0.1, None, True], "large": "é" * 400_000}
     publish(store, data, topic="ordre.payé", key="k 🌊 ", id="Id-1", headers={"X-Tenant": "é\n"})
     store.drain()
     [message] = got
-    assert message == Message("Id-1", "ordre.payé", data, "k 🌊 ", {"X-Tenant": "é\n"}, "seawall", message.time, 1)
+    assert message == Message("Id-1", "ordre.payé", data, "k 🌊 ", {"X-Tenant": "é\n"}, "shop", message.time, 1)
     assert abs((datetime.now(UTC) - message.time).total_seconds()) < 120
 
 

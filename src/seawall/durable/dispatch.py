@@ -12,7 +12,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from seawall.durable import errors, lanes
+from seawall.durable import errors, lanes, own_source
 from seawall.durable.claims import Demand, Lease
 from seawall.durable.rows import delivery_columns, lane_of, seq_of, size_of
 from seawall.durable.schema import AT_ONCE, DEAD, FRONT, LEASED, MESSAGE_COLUMNS, NOT_DUE, UNCLAIMED, outbox, queue
@@ -124,7 +124,7 @@ def _copy_leased(family: Family) -> sa.Executable:
 
 def _copy(family: Family, *conditions: sa.ColumnElement[bool], **values: sa.ColumnElement[Any]) -> sa.Insert:
     values |= {name: outbox.c[name] for name in MESSAGE_COLUMNS}
-    values["subscription"] = _SUBSCRIPTION
+    values["source"], values["subscription"] = own_source.OF_OUTBOX_ROW, _SUBSCRIPTION
     values["queued_at"] = sa.case((outbox.c.due_at == constant(AT_ONCE), outbox.c.created_at), else_=outbox.c.due_at)
     source = sa.select(*values.values()).where(listed(outbox.c.seq, family), *conditions).order_by(outbox.c.seq)
     return sa.insert(queue).from_select(list(values), through("PRIMARY", source, outbox))

@@ -12,6 +12,7 @@ MAX_HEADER_BYTES = 16 * 1024
 MAX_DEPTH = 64
 # With its headers and envelope, a message of this size fits the 1 MB that NATS and Kafka allow by default.
 DEFAULT_MAX_BYTES = 900_000
+UNNAMED_SOURCE = "seawall"
 
 _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -30,7 +31,7 @@ class Message:
     data: Any
     key: str | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
-    source: str = "seawall"
+    source: str = UNNAMED_SOURCE
     time: datetime | None = None
     attempt: int = 1
 

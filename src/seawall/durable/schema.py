@@ -80,6 +80,8 @@ MESSAGE_COLUMNS = [column.name for column in _message_columns()]
 
 versions = table("schema", sa.Column("version", sa.Integer, primary_key=True, autoincrement=False))
 
+own_source = table("source", sa.Column("source", NAME, primary_key=True))  # one row, which the first worker writes
+
 outbox = table(
     "outbox",
     sa.Column("seq", SERIAL, primary_key=True),

@@ -18,7 +18,7 @@ from seawall.durable.dead_letters import DeadLetters
 from seawall.durable.handlers import Handler, HandlerFunction, TransactionFactory
 from seawall.durable.idempotency.table import purge as purge_keys
 from seawall.durable.intake import Listener
-from seawall.durable.message import DEFAULT_MAX_BYTES, Message, check_name
+from seawall.durable.message import DEFAULT_MAX_BYTES, UNNAMED_SOURCE, Message, check_name
 from seawall.durable.relay import Route
 from seawall.durable.sagas import upkeep
 from seawall.durable.sagas.definition import Saga
@@ -52,7 +52,7 @@ class Store:
         *,
         async_engine: AsyncEngine | None = None,
         lease: Duration = 30,
-        source: str = "seawall",
+        source: str = UNNAMED_SOURCE,
         max_bytes: int = DEFAULT_MAX_BYTES,
         keep_marks: Duration = timedelta(days=30),
         keep_sagas: Duration = timedelta(days=30),

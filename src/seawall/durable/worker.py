@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import sqlalchemy as sa
 
 from seawall.calls import events
-from seawall.durable import errors, migrations, rounds, subscriptions
+from seawall.durable import errors, migrations, own_source, rounds, subscriptions
 from seawall.durable.claims import Demand
 from seawall.durable.consumer import Job
 from seawall.durable.database import Mode
@@ -147,6 +147,7 @@ class Worker:
     async def _register(self) -> None:
         """Before anything is dispatched, so that no message passes by a subscription of this worker."""
         await self._call("read", migrations.check)
+        await self._call("write", own_source.choose_once)
         wanted = [station.consumer.subscription for station in self._stations]
         await self._call("write", partial(subscriptions.save, wanted=wanted))
 

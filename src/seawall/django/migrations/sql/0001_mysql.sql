@@ -103,6 +103,11 @@ CREATE TABLE seawall_schema (
 	PRIMARY KEY (version)
 )ENGINE=InnoDB CHARSET=utf8mb4 COLLATE utf8mb4_bin;
 
+CREATE TABLE seawall_source (
+	source VARCHAR(255) NOT NULL, 
+	PRIMARY KEY (source)
+)ENGINE=InnoDB CHARSET=utf8mb4 COLLATE utf8mb4_bin;
+
 CREATE TABLE seawall_subscriptions (
 	name VARCHAR(100) NOT NULL, 
 	pattern VARCHAR(255) NOT NULL, 

@@ -103,6 +103,11 @@ CREATE TABLE seawall_schema (
 	PRIMARY KEY (version)
 );
 
+CREATE TABLE seawall_source (
+	source VARCHAR(255) NOT NULL, 
+	PRIMARY KEY (source)
+);
+
 CREATE TABLE seawall_subscriptions (
 	name VARCHAR(100) NOT NULL, 
 	pattern VARCHAR(255) NOT NULL, 
