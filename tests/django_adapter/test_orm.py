@@ -15,7 +15,7 @@ from django.test import AsyncClient, Client, override_settings
 
 import seawall
 import seawall.django
-from seawall.django import drivers, orm
+from seawall.django import orm
 from seawall.django.transactions import AtomicTransaction
 from seawall.durable.link import Link
 from tests.django_adapter import site
@@ -217,16 +217,6 @@ def test_a_worker_can_cut_a_connection_in_the_middle_of_a_statement(database, wh
         threading.Timer(0.2, link.cut).start()
         with pytest.raises((db.OperationalError, sa.exc.OperationalError, TimeoutError)):
             execute("SELECT SLEEP(5)")
-
-
-def test_a_socket_number_that_has_changed_hands_is_not_cut():
-    ours, anothers = socket.socketpair()
-    with ours, anothers:
-        fileno = drivers._while_same_socket(ours.fileno())
-        assert fileno() == ours.fileno()
-        os.dup2(anothers.fileno(), ours.fileno())
-        with pytest.raises(OSError, match="closed"):
-            fileno()
 
 
 def test_the_wait_for_djangos_pool_is_bounded(tmp_path):

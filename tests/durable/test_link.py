@@ -1,4 +1,6 @@
 import contextlib
+import os
+import socket
 import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -6,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import sqlalchemy as sa
 
-from seawall.durable.link import Abandoned
+from seawall.durable.link import Abandoned, Link, _while_same_socket
 from seawall.durable.transactions import SessionTransaction
 
 
@@ -28,3 +30,29 @@ def test_a_cut_during_the_wait_for_sqlites_lock_freezes_nothing_and_keeps_no_loc
         holder.execute("BEGIN IMMEDIATE")  # though the handler has not ended
     transaction.close()
     engine.dispose()
+
+
+@pytest.mark.parametrize("kind", ["mariadb"])
+@pytest.mark.parametrize("driver", ["pymysql", "MySQLdb"])
+def test_a_cut_wakes_a_thread_that_waits_for_mariadb(url, driver):
+    pytest.importorskip(driver, reason="MySQLdb comes with the mysqlclient package")
+    engine, link = sa.create_engine(sa.make_url(url).set(drivername=f"mysql+{driver.lower()}", query={})), Link()
+    connection = link.connect(engine)
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(connection.exec_driver_sql, "SELECT SLEEP(15)")
+        time.sleep(0.3)
+        link.cut()
+        with pytest.raises(sa.exc.OperationalError):
+            waiting.result()
+    link.release(connection)
+    engine.dispose()
+
+
+def test_a_socket_number_that_has_changed_hands_is_not_cut():
+    ours, anothers = socket.socketpair()
+    with ours, anothers:
+        fileno = _while_same_socket(ours.fileno())
+        assert fileno() == ours.fileno()
+        os.dup2(anothers.fileno(), ours.fileno())
+        with pytest.raises(OSError, match="closed"):
+            fileno()

@@ -1,13 +1,11 @@
 """Which driver is behind a Django connection, and how one of its statements is stopped."""
 
-import errno
 import math
-import os
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from seawall._sql.lines import LINES, Line, Psycopg, PyMySQL
+from seawall.durable.link import cuttable
 
 
 class _Mysqlclient(PyMySQL):
@@ -33,23 +31,3 @@ def package_of(connection: Any) -> str:
 
 def line_kind(connection: Any) -> type[Line] | None:
     return _LINES.get(package_of(connection))
-
-
-def cuttable(driver: Any) -> Any:
-    """mysqlclient refuses `fileno()` while a statement runs, which is when a cut needs it. So it is asked before."""
-    if type(driver).__module__.startswith("MySQLdb.") and "fileno" not in vars(driver):
-        with suppress(OSError, driver.Error):  # it is closed, and its next statement will say so
-            driver.fileno = _while_same_socket(driver.fileno())
-    return driver
-
-
-def _while_same_socket(number: int) -> Callable[[], int]:
-    """After an error the driver closes its socket, and the number may soon be somebody else's."""
-    at_first = os.fstat(number)
-
-    def fileno() -> int:
-        if not os.path.samestat(os.fstat(number), at_first):
-            raise OSError(errno.EBADF, "the connection's socket is closed")
-        return number
-
-    return fileno

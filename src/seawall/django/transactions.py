@@ -10,7 +10,6 @@ from django import db
 from django.db import transaction
 
 from seawall.django import enclosing, orm
-from seawall.django.drivers import cuttable
 from seawall.durable.link import LIFT_MYSQL_LIMITS, Link, mysql_limits, postgresql_limits
 from seawall.durable.sagas.definition import is_async
 from seawall.durable.sql import Write
@@ -37,7 +36,7 @@ class AtomicTransaction:
         if self._owns_thread:
             close_old_connections()
         connection.ensure_connection()
-        self._link.hold(cuttable(connection.connection))
+        self._link.hold(connection.connection)
         self._begin()
         connection.execute_wrappers.append(self._before_statement)
         self.beginning = False

@@ -5,10 +5,12 @@ transaction by itself.
 """
 
 import contextlib
+import errno
 import math
 import os
 import socket
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import sqlalchemy as sa
@@ -34,7 +36,7 @@ class Link:
         connection = engine.connect()
         with self._lock:
             if not self._cut:
-                self._driver = connection.connection.driver_connection
+                self._driver = cuttable(connection.connection.driver_connection)
                 return connection
         connection.close()
         raise Abandoned("the time for this transaction was up before it had a connection")
@@ -42,7 +44,7 @@ class Link:
     def hold(self, driver: Any) -> None:
         """For a connection that is not SQLAlchemy's: the driver's own object, or None to let go."""
         with self._lock:
-            self._driver = driver
+            self._driver = cuttable(driver)
 
     def took_write_lock(self, driver: Any) -> None:
         """From now until `leave_write_lock`, a cut rolls this SQLite connection back from another thread.
@@ -93,6 +95,26 @@ class Link:
                     self._sqlite_writer.execute("PRAGMA query_only = ON")  # or its next write would take the lock again
                 finally:
                     self._sqlite_writer.rollback()
+
+
+def cuttable(driver: Any) -> Any:
+    """mysqlclient refuses `fileno()` while a statement runs, which is when a cut needs it. So it is asked before."""
+    if type(driver).__module__.startswith("MySQLdb.") and "fileno" not in vars(driver):
+        with contextlib.suppress(OSError, driver.Error):  # it is closed, and its next statement will say so
+            driver.fileno = _while_same_socket(driver.fileno())
+    return driver
+
+
+def _while_same_socket(number: int) -> Callable[[], int]:
+    """After an error the driver closes its socket, and the number may soon be somebody else's."""
+    at_first = os.fstat(number)
+
+    def fileno() -> int:
+        if not os.path.samestat(os.fstat(number), at_first):
+            raise OSError(errno.EBADF, "the connection's socket is closed")
+        return number
+
+    return fileno
 
 
 def postgresql_limits(*, idle: float, busy: float) -> str:
