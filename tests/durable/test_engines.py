@@ -6,6 +6,7 @@ import pytest
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import create_async_engine
 
+import seawall.sqlalchemy
 from seawall.durable import Store
 from tests.durable.support import on_postgresql
 
@@ -25,6 +26,13 @@ def test_no_async_engine_is_made_without_the_tls_settings_of_the_sync_one():
     store.handler("order.paid", name="plain")(lambda tx, message: None)
     with pytest.raises(ValueError, match="sslmode in connect_args"):
         store.handler("order.paid", name="coroutine")(nothing)
+
+
+def test_the_tls_settings_of_a_protected_engine_are_seen_too():
+    engine = create_async_engine("postgresql+asyncpg:///shop", connect_args={"ssl": ssl.create_default_context()})
+    seawall.sqlalchemy.protect(engine, seawall.Dependency("db", timeout=1))
+    with pytest.raises(ValueError, match="ssl in connect_args"):
+        Store(engine)
 
 
 def test_tls_settings_in_the_url_go_to_the_other_engine():

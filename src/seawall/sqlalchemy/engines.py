@@ -81,7 +81,12 @@ class _Hooks:
             hooks |= {"get_isolation_level": self._housekeeping, "set_isolation_level": self._housekeeping}
             if not self._is_async and self._database.enforcing:
                 hooks["connect"] = self._driver_connect
-            engine.pool._creator = self._connect
+
+            @functools.wraps(engine.pool._creator)  # a store looks there for the engine's TLS settings
+            def connect(connection_record: Any = None) -> Any:
+                return self._connect(connection_record)
+
+            engine.pool._creator = connect
         for name, hook in hooks.items():
             setattr(engine.dialect, name, functools.partial(hook, getattr(engine.dialect, name)))
         self._bound_pool_wait(engine)
