@@ -23,6 +23,9 @@ class _Unset:
     def __repr__(self) -> str:
         return "unset"
 
+    def __reduce__(self) -> str:
+        return "_UNSET"  # a copy of it would pass for a default, and be given as an answer
+
 
 _UNSET: Any = _Unset()
 _MOST_STALE_STORES = 1000
@@ -41,6 +44,9 @@ class Fallback(Frozen):
     call: Callable[..., Any] | None
     max_entries: int
     even_if_unknown: bool
+
+    # A default may be anything, so it cannot be compared or hashed.
+    __eq__, __hash__ = object.__eq__, object.__hash__
 
     def __init__(
         self,
