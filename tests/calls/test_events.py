@@ -1,10 +1,13 @@
 import asyncio
 import logging
+import signal
+import threading
 
 import pytest
 
 import seawall.events
 from seawall import Breaker, Consecutive, Dependency
+from seawall.calls import events
 from seawall.calls.text import describe_error
 from seawall.events import AttemptEnded, CallEnded
 from tests.calls.conftest import After, end_of
@@ -101,3 +104,28 @@ def test_an_errors_text_cannot_forge_a_line_or_fill_the_log():
 
 def test_a_url_keeps_its_origin():
     assert describe_error(OSError("for 'https://a:b@api.test:81/x?y=1'")) == "OSError: for 'https://api.test:81'"
+
+
+def test_a_signal_that_comes_while_another_thread_logs_passes_as_itself():
+    logging_now, done = threading.Event(), threading.Event()
+
+    class Group:
+        def __hash__(self):  # asked with the quota's lock held
+            if not logging_now.is_set():
+                logging_now.set()
+                done.wait(0.2)
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+                done.wait(30)
+            return 0
+
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    other = threading.Thread(target=events.log, args=[logging.INFO, Group(), "theirs"])
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            other.start()
+            logging_now.wait(30)
+            events.log(logging.INFO, "ours", "ours")
+    finally:
+        done.set()
+        other.join()
+        signal.signal(signal.SIGUSR1, before)

@@ -76,12 +76,8 @@ def _tell(listener: Listener, event: Event) -> None:
 
 def log(level: int, group: Hashable, message: object) -> None:
     """Write a line, unless its group has used its quota: in an outage, logging must not become the second outage."""
-    lock = _lock
-    try:  # half the cost of `with`
-        lock.acquire()
+    with _lock:
         skipped = _quota.take(group, clock.now())
-    finally:
-        lock.release()
     if skipped is not None:
         suffix = f" ({skipped} more like it were not logged)" if skipped else ""
         logger.log(level, "%s%s", printable(str(message)), suffix)
