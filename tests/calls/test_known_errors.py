@@ -5,6 +5,7 @@ import importlib
 import sqlite3
 import urllib.error
 import urllib.request
+from unittest import mock
 
 import aiohttp
 import anthropic
@@ -180,6 +181,11 @@ def test_every_name_in_the_table_exists(package):
 
     names = {kind.__name__ for kind in family(Exception) if kind.__module__.partition(".")[0] == package}
     assert set(_RULES[package]) <= names
+
+
+def test_the_headers_of_a_mock_response_are_read():
+    error = requests.HTTPError(response=mock.Mock(status_code=503, headers={"Retry-After": "5"}))
+    assert judge(error).retry_after == 5
 
 
 @given(st.text() | st.from_regex(r"\w{3}, \d{1,3} (Jan|Feb) \d{1,12} \d\d:\d\d:\d\d (GMT|[+-]\d{1,9})", fullmatch=True))

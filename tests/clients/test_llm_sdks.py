@@ -133,6 +133,15 @@ async def test_under_protect_the_function_is_retried_and_then_falls_back(sdk, se
     assert counts(server) == ["0"] * 3
 
 
+async def test_under_protect_a_failure_with_no_headers_at_all_is_retried(sdk):
+    asked, dependency = [], api()
+    transport = httpx2.MockTransport(lambda request: asked.append(request) or httpx2.Response(503))
+    sdk.connect(dependency, "http://127.0.0.1", transport=transport)
+    with pytest.raises(sdk.package.InternalServerError):
+        await dependency.acall(sdk.ask, idempotent=True)
+    assert len(asked) == 3
+
+
 async def test_a_stream_is_retried_before_its_first_event_and_never_after(sdk, server):
     go_on, dependency = threading.Event(), api()
     server.script(chunks(hang_up, headers=EVENTS), chunks(TOKEN, go_on, hang_up, headers=EVENTS), ANSWER)

@@ -38,7 +38,8 @@ def judge_response(status: int, headers: Mapping[str, Any]) -> Verdict:
 def judge_if_response(candidate: object) -> Verdict | None:
     """The verdict on anything that has a status and headers, as the responses of all the clients do."""
     status = getattr(candidate, "status_code", None) or getattr(candidate, "status", None)
-    headers = getattr(candidate, SERVERS_HEADERS, None) or getattr(candidate, "headers", None) or {}
+    # Not `getattr`, to which a mock would answer.
+    headers = getattr(candidate, "__dict__", {}).get(SERVERS_HEADERS, getattr(candidate, "headers", None)) or {}
     if not isinstance(status, int) or not 100 <= status <= 599 or not hasattr(headers, "get"):
         return None
     if type(headers) is dict:
