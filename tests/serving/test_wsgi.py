@@ -202,3 +202,23 @@ def test_sigterm_reaches_the_server_once_from_behind_two_middlewares(preloaded):
     child.start()
     child.join()
     assert child.exitcode == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_sigterm_reaches_the_server_in_a_child_that_inherits_a_handler_in_front_of_ours():
+    heard, before = [], signal.signal(signal.SIGTERM, lambda *_: heard.append("server"))
+
+    def worker():
+        Client(app).get("/health/ready")
+        signal.raise_signal(signal.SIGTERM)
+        assert heard == ["profiler", "server"]
+
+    try:
+        app = Middleware(hello, timeout=30, health=seawall.Health(), drain_for=0)
+        ours = signal.signal(signal.SIGTERM, lambda *arguments: (heard.append("profiler"), ours(*arguments)))
+        child = multiprocessing.get_context("fork").Process(target=worker)
+        child.start()
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    child.join()
+    assert child.exitcode == 0

@@ -10,6 +10,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from types import FrameType
 from typing import Literal
 
@@ -17,6 +18,7 @@ from seawall.calls.registry import Registry
 from seawall.policies import checks
 from seawall.serving.health import Health
 
+_Handler = Callable[[int, FrameType | None], object]
 DrainFor = checks.Duration | Literal["auto"] | None
 
 _AUTOMATIC_DRAIN = 5.0
@@ -34,8 +36,8 @@ class Lifecycle:
             self._drain_for = checks.seconds("drain_for", drain_for, allow_zero=True)
         self._mark_started = checks.flag("mark_started", mark_started)
         self._probed = self._signalled = False
-        self._servers_handler: Callable[[int, FrameType | None], object] | None = None
-        # The process in which it has stepped in front of that handler.
+        self._own_handler: _Handler | None = None
+        # The process in which it has stepped in front of the server's handler.
         self._watching_in: int | None = None
         _all.add(self)
 
@@ -55,7 +57,6 @@ class Lifecycle:
         return True
 
     def watch_unless_watching(self) -> None:
-        """A handler that was set after ours may call ours. In front of that one too, ours would call itself forever."""
         if self._watching_in != os.getpid():
             self.watch_for_sigterm()
 
@@ -64,14 +65,15 @@ class Lifecycle:
         if self._drain_for is None or threading.current_thread() is not threading.main_thread():
             return
         handler = signal.getsignal(signal.SIGTERM)
-        if callable(handler) and handler != self._on_sigterm:
-            self._servers_handler, self._watching_in = handler, os.getpid()
+        if callable(handler) and handler is not self._own_handler:
+            # That handler may call an earlier one of ours. Were the two the same, it would call itself forever.
+            self._own_handler, self._watching_in = partial(self._on_sigterm, handler), os.getpid()
             self._signalled = self.health.is_terminating = False
-            signal.signal(signal.SIGTERM, self._on_sigterm)
+            signal.signal(signal.SIGTERM, self._own_handler)
             if hasattr(signal, "siginterrupt"):
                 signal.siginterrupt(signal.SIGTERM, False)  # or it could break a request's system call
 
-    def _on_sigterm(self, number: int, frame: FrameType | None) -> None:
+    def _on_sigterm(self, servers_handler: _Handler, number: int, frame: FrameType | None) -> None:
         first, self._signalled = not self._signalled, True
         self.health.is_terminating = True
         self.health.drain()
@@ -80,8 +82,8 @@ class Lifecycle:
         if first and delay:
             # `threading` takes locks, which the code that this signal interrupted may hold.
             _thread.start_new_thread(_signal_again, (delay,))
-        elif self._servers_handler is not None:
-            self._servers_handler(number, frame)
+        else:
+            servers_handler(number, frame)
 
 
 def _signal_again(delay: float) -> None:
