@@ -68,6 +68,12 @@ def test_a_lower_rate_from_the_file_does_not_raise_the_burst(config):
     assert billing.limiter.limits == (RateLimit("50/minute", burst=5),)
 
 
+def test_a_rate_that_does_not_fit_the_codes_burst_names_its_source(monkeypatch):
+    monkeypatch.setenv("SEAWALL_BILLING__RATE_LIMIT", "1/day")
+    with pytest.raises(ConfigError, match=r"SEAWALL_BILLING__RATE_LIMIT: billing: rate_limit is wrong.*burst"):
+        Dependency("billing", timeout=1, rate_limit=RateLimit("1000/s", burst=50_000))
+
+
 def test_each_rate_from_the_file_is_like_the_codes_limit_of_the_nearest_period(config):
     config('[dependencies.billing]\nrate_limit = ["500/12h", "20/s"]')
     in_code = ["10/s", RateLimit("1000/day", algorithm="sliding_window")]

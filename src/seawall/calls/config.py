@@ -140,7 +140,10 @@ def configure(name: str, arguments: dict[str, Any], path: str, variables: Variab
     for _, key, value, source in own:
         part, _, field = key.partition(".")
         if part not in _PARTS:
-            arguments[key] = _merged(key, arguments[key], value)
+            try:
+                arguments[key] = _merged(key, arguments[key], value)
+            except ValueError as error:
+                raise ConfigError(f"{source}: {name}: {key} is wrong: {error}") from None
         elif field:
             arguments[part] = dataclasses.replace(arguments[part] or _PARTS[part](), **{field: value})
         else:
