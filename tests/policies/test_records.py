@@ -45,6 +45,11 @@ def test_a_misspelt_field_is_refused():
         dataclasses.replace(Dependency("billing", timeout=1).stats(), stat="open")
 
 
+def test_a_missing_field_is_refused():
+    with pytest.raises(TypeError, match="'state'"):
+        type(Dependency("billing", timeout=1).stats())(name="billing")
+
+
 def test_what_a_subclass_caches_is_no_field():
     class Ours(Retry):
         @functools.cached_property

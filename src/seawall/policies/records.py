@@ -42,6 +42,8 @@ class Frozen(Record):
             if name not in self._names:
                 raise TypeError(f"{type(self).__name__} has no field {name!r}")
             object.__setattr__(self, name, value)
+        if missing := [name for name in self._names if not hasattr(self, name)]:
+            raise TypeError(f"{type(self).__name__} needs {missing}")
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise FrozenInstanceError(f"cannot change {name}: make a new {type(self).__name__}")
