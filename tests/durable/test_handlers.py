@@ -79,6 +79,7 @@ def test_a_rollback_goes_back_to_the_handlers_last_commit_and_no_further(store):
 
     @store.handler("order.paid", name="async", attempts=1)
     async def coroutine(tx, message):
+        await tx.commit()  # before it has begun
         async with tx.begin():
             await tx.execute(effect("async: committed"))
         with contextlib.suppress(ZeroDivisionError):
@@ -89,6 +90,80 @@ def test_a_rollback_goes_back_to_the_handlers_last_commit_and_no_further(store):
     publish(store, 1)
     store.drain()
     assert sorted(effects_in(store)) == ["async: committed", "sync: committed", "sync: last"]
+
+
+@on_mariadb
+def test_a_deadlock_that_takes_what_the_handler_committed_fails_the_attempt(store):
+    """InnoDB rolls back the whole transaction, and a loop that repeats only its own block cannot know."""
+    publish(store, 1)
+    with store.engine.begin() as tx:
+        tx.execute(effects.insert(), [{"seq": seq, "what": "row"} for seq in (1, 2)])
+    has_second = threading.Event()
+
+    def lock(seq):
+        return effects.select().where(effects.c.seq == seq).with_for_update()
+
+    def cross():
+        with store.engine.connect() as tx:
+            tx.execute(effects.insert(), [{"what": "the lighter one is the victim"}] * 50)
+            tx.execute(lock(2))
+            has_second.set()
+            tx.execute(lock(1))
+
+    rival = threading.Thread(target=cross)
+
+    @store.handler("order.paid", name="books", attempts=2, backoff=0.01)
+    def books(tx, message):
+        with tx.begin():
+            tx.execute(effect("charged"))
+        for _ in range(2):
+            with contextlib.suppress(sa.exc.OperationalError), tx.begin():
+                tx.execute(lock(1))
+                if not has_second.is_set():
+                    rival.start()
+                    has_second.wait(30)
+                tx.execute(lock(2))
+                tx.execute(effect(f"booked {message.attempt}"))
+                return
+
+    store.drain()
+    rival.join()
+    assert effects_in(store)[2:] == ["charged", "booked 2"]
+
+
+@on_sqlite
+@pytest.mark.parametrize("goes_on", [True, False])
+def test_a_conflict_that_takes_what_the_handler_committed_fails_the_attempt(store, goes_on):
+    @store.handler("order.paid", name="books", attempts=2, backoff=0.01)
+    async def books(tx, message):
+        async with tx.begin():
+            await tx.execute(effects.insert().values(seq=1, what="charged"))
+        if message.attempt == 1:
+            with contextlib.suppress(sa.exc.DBAPIError):
+                async with tx.begin():
+                    await tx.execute(effects.insert().prefix_with("OR ROLLBACK").values(seq=1))
+        if goes_on:
+            async with tx.begin():
+                await tx.execute(effect("booked"))
+
+    publish(store, 1)
+    store.drain()
+    assert effects_in(store) == ["charged"] + ["booked"] * goes_on
+
+
+def test_a_savepoint_of_the_handler_is_no_commit(store):
+    @store.handler("order.paid", name="books", attempts=1)
+    def books(tx, message):
+        with tx.begin_nested():
+            tx.execute(effect("undone"))
+        tx.execute(effect("undone too"))
+        tx.rollback()
+        tx.execute(effect("kept"))
+        tx.close()
+
+    publish(store, 1)
+    store.drain()
+    assert effects_in(store) == ["kept"]
 
 
 def test_a_handler_that_swallows_a_failed_flush_has_not_handled_its_message(store):

@@ -9,6 +9,8 @@ from sqlalchemy.orm import Session
 from seawall.durable.link import Link, lift_limits, limit_mysql, postgresql_limits
 from seawall.durable.sql import Write, autocommits, family_of
 
+_ROLLED_BACK = "the database rolled back the writes that tx.commit() had kept, and its error was caught"
+
 
 class HandlerTransaction(Protocol):
     """One attempt's transaction, on the store's database. All but `cut` are called in the handler's thread."""
@@ -42,6 +44,7 @@ class SessionTransaction:
         self._engine, self._timeout = engine, timeout
         self._link = Link()
         self._connection: sa.Connection | None = None
+        self._has_witness = False
 
     def open(self) -> Session:
         self._session = _HandlerSession(self._engine, **self._session_options())
@@ -63,6 +66,13 @@ class SessionTransaction:
 
     def commit(self) -> None:
         connection = self.connection()
+        if self._has_witness:
+            try:
+                connection.exec_driver_sql("RELEASE SAVEPOINT seawall_witness")
+            except sa.exc.DBAPIError as error:
+                if error.connection_invalidated:
+                    raise
+                raise RuntimeError(_ROLLED_BACK) from error
         self._link.leave_write_lock()
         self._link.check()
         connection.commit()
@@ -93,7 +103,21 @@ class SessionTransaction:
             self._connection = self._connection or self._link.connect(self._engine)
             self._begin(self._connection)
             self.beginning = False
+        elif self._has_witness and _sqlite_has_rolled_back(self._connection):
+            raise RuntimeError(_ROLLED_BACK)  # now, or the release of the next savepoint would be a real commit
         return self._connection
+
+    def connection_after_commit(self) -> sa.Connection:
+        """A deadlock on MySQL ends the whole transaction, and so may an error on SQLite.
+
+        A handler that catches it and repeats its last block believes that its earlier ones have committed. The witness
+        is a savepoint that lasts only as long as they do.
+        """
+        connection = self.connection()
+        if not self._has_witness and family_of(connection.dialect.name) != "postgresql":
+            connection.exec_driver_sql("SAVEPOINT seawall_witness")
+            self._has_witness = True
+        return connection
 
     def _session_options(self) -> dict[str, Any]:
         # The handler's own `commit()` then only flushes, and cannot part its effect from the mark.
@@ -120,16 +144,24 @@ class SessionTransaction:
             self._link.took_write_lock(connection.connection.driver_connection)
 
 
+def _sqlite_has_rolled_back(connection: sa.Connection) -> bool:
+    driver = connection.connection.driver_connection
+    return connection.dialect.name == "sqlite" and not getattr(driver, "in_transaction", True)
+
+
 class _HandlerSession(Session):
     def __init__(self, *arguments: Any, owner: SessionTransaction, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._owner = owner
 
     def get_bind(self, *arguments: Any, **options: Any) -> sa.Connection:
+        if self.join_transaction_mode == "create_savepoint":
+            return self._owner.connection_after_commit()
         return self._owner.connection()
 
 
 @sa.event.listens_for(_HandlerSession, "after_commit")
 def _keep_what_was_committed(session: Session) -> None:
     """Its `commit()` was not a real one, so from now on a `rollback()` must stop at a savepoint."""
-    session.join_transaction_mode = "create_savepoint"
+    if not session.in_nested_transaction():
+        session.join_transaction_mode = "create_savepoint"
