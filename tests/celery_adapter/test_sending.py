@@ -136,6 +136,45 @@ def test_a_task_that_rolls_back_and_goes_on_is_still_marked(store):
     assert runs == ["t-1"] and careless.acks_late
 
 
+def test_a_task_that_rolls_back_and_goes_on_gives_way_to_a_copy_that_ran_meanwhile(store):
+    app, states = make_app()[0], []
+    with store.engine.begin() as tx:
+        tx.execute(sa.text("CREATE TABLE ledger (who TEXT)"))
+
+    @app.task(bind=True, once=True, store=store, shared=False)
+    def careless(self, who):
+        if who == "first":
+            self.tx.execute(sa.select(1))
+            self.tx.rollback()
+            states.append(self.apply(["copy"], task_id="t-1").state)
+        self.tx.execute(sa.text("INSERT INTO ledger VALUES (:who)"), {"who": who})
+
+    states.append(careless.apply(["first"], task_id="t-1").state)
+    with store.engine.connect() as tx:
+        assert (tx.scalars(sa.text("SELECT who FROM ledger")).all(), states) == (["copy"], ["SUCCESS", "IGNORED"])
+
+
+def test_a_task_may_return_the_result_of_another(store, server):
+    app, add = make_app(server.url, backend="cache+memory://")
+
+    @app.task(once=True, store=store, shared=False)
+    def task():
+        return add.delay(1, 2)
+
+    task.push_request(id="t-1", called_directly=False, delivery_info=MONEY)
+    assert [task().id] == [each["id"] for each in queued(server)]
+    assert [each["task"] for each in queued(server, "money")] == ["seawall.follow_up"]
+
+
+def test_a_task_that_is_sent_by_name_still_ignores_its_result(store, server):
+    app, _ = make_app(server.url, backend="cache+memory://")
+    task = app.task(name="quiet", once=True, store=store, ignore_result=True, shared=False)(plus)
+    app.send_task("quiet", [1, 2])
+    [sent] = queued(server)
+    task.push_request(id="t-1", called_directly=False, ignore_result=sent["ignore_result"], delivery_info=MONEY)
+    assert (task(1, 2), queued(server, "money")) == (3, [])
+
+
 def test_a_task_whose_callbacks_cannot_be_sent_is_rolled_back_and_comes_again(store, server):
     app, add = make_app(server.url)
     app.conf.task_publish_retry = False

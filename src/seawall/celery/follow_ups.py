@@ -6,7 +6,6 @@ through a deploy, so they can never change.
 """
 
 import contextlib
-import uuid
 from typing import Any
 
 import celery
@@ -18,13 +17,15 @@ from kombu.exceptions import OperationalError
 
 from seawall.calls import deadlines
 from seawall.celery.marks import SECONDS_TO_COMMIT, logger, mark_of, put_back_on_error
+from seawall.durable import Store
 from seawall.durable.errors import summarize
+from seawall.durable.sql import Write
 from seawall.durable.transactions import HandlerTransaction
 
 _NAME = "seawall.follow_up"
 _ROUTING = ("queue", "exchange", "routing_key", "priority")
 # What a result backend reads of a request, and what it reads too under `result_extended`.
-_FOR_BACKEND = ("id", "parent_id", "group", "group_index", "chord", "reply_to", "correlation_id", "ignore_result")
+_FOR_BACKEND = ("id", "parent_id", "group", "group_index", "chord", "reply_to", "correlation_id")
 _EXTENDED = ("task", "args", "kwargs", "hostname", "retries", "delivery_info", "stamps", "stamped_headers")
 
 
@@ -33,10 +34,16 @@ def register(app: Any) -> None:
     app.task(name=_NAME, base=celery.Task, bind=True, shared=False, ignore_result=True, **redelivered)(_follow_up)
 
 
-def commit_with_result(task: Any, transaction: HandlerTransaction, result: object) -> None:
+def mark_of_run(store: Store, run: str) -> Write:
+    """Copies of a task share its mark, and this one tells which of them committed."""
+    return mark_of(store, _NAME, run)
+
+
+def commit_with_result(task: Any, transaction: HandlerTransaction, run: str, result: object) -> None:
     """Celery is left to store the result, which does no harm twice, but to start no link, chain or chord itself."""
     request = task.request
-    is_stored = not (request.ignore_result or isinstance(task.backend, DisabledBackend))
+    is_ignored = task.ignore_result if request.ignore_result is None else request.ignore_result
+    is_stored = not (is_ignored or isinstance(task.backend, DisabledBackend))
     has_followers = request.callbacks or request.chain or request.chord
     if request.called_directly or request.is_eager or not (is_stored or has_followers):
         transaction.commit()
@@ -45,25 +52,24 @@ def commit_with_result(task: Any, transaction: HandlerTransaction, result: objec
     for link in links:
         task.add_trail(link.freeze())  # with an id of its own, a link that is sent twice is known for a copy
     fields = _FOR_BACKEND + _EXTENDED if task.app.conf.result_extended else _FOR_BACKEND
-    ended = {name: request.get(name) for name in fields} | {"children": [each.as_tuple() for each in request.children]}
+    ended = {name: request.get(name) for name in fields} | {"ignore_result": is_ignored}
+    ended["children"] = [each.as_tuple() for each in request.children]
     followers = {"link": links, "chain": request.chain, "link_error": request.errbacks}
-    _send(task, transaction, {"result": result, "ended": ended}, **followers)
+    _send(task, run, {"result": task.backend.prepare_value(result), "ended": ended}, **followers)
     transaction.commit()
     # Only now: if the commit fails, Celery must find them, to fail them too.
     request.callbacks = request.chain = request.chord = None
 
 
-def commit_with_replacement(task: Any, transaction: HandlerTransaction, replacement: Any) -> None:
+def commit_with_replacement(task: Any, transaction: HandlerTransaction, run: str, replacement: Any) -> None:
     if replacement is not None and task.sends_in_transaction:
         replacement.delay()
     elif replacement is not None:
-        _send(task, transaction, {"replacement": replacement})
+        _send(task, run, {"replacement": replacement})
     transaction.commit()
 
 
-def _send(task: Any, transaction: HandlerTransaction, work: dict[str, object], **options: Any) -> None:
-    run = uuid.uuid4().hex
-    transaction.execute(mark_of(task.store_of_marks(), _NAME, run))
+def _send(task: Any, run: str, work: dict[str, object], **options: Any) -> None:
     came_by = task.signature_from_request().options
     options |= {name: came_by[name] for name in _ROUTING if name in came_by}
     # Events and logs show a task's arguments, and these hold another's result.
@@ -102,4 +108,4 @@ def _has_committed(task: Any, run: str) -> bool:
         contextlib.closing(task.new_transaction(store, SECONDS_TO_COMMIT)) as transaction,
     ):
         transaction.open()
-        return not transaction.execute(mark_of(store, _NAME, run))
+        return not transaction.execute(mark_of_run(store, run))

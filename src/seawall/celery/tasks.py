@@ -14,7 +14,6 @@ from seawall.calls.trail import Trail
 from seawall.celery import follow_ups
 from seawall.celery.marks import SECONDS_TO_COMMIT, logger, mark_of, put_back_on_error
 from seawall.durable import Store
-from seawall.durable.sql import Write
 from seawall.durable.transactions import HandlerTransaction, SessionTransaction
 from seawall.policies import checks
 
@@ -144,31 +143,35 @@ class Task(_Base):
         # A retry keeps the id, and so does the task that `replace` sends, which is other work.
         work = f"{self.name} {getattr(request, 'replaced_task_nesting', 0) or 0}"
         mark = mark_of(store, work, str(request.id or uuid.uuid4()))
+        run = uuid.uuid4().hex
+        own_mark = follow_ups.mark_of_run(store, run)
+
+        def commit(how: Callable[..., None], end: object) -> None:
+            # `retry(throw=False)` returns, and the run that it has sent must not find a mark.
+            if "seawall_retrying" in vars(request):
+                return
+            with deadlines.detached(), deadlines.deadline(SECONDS_TO_COMMIT):
+                # Its marks are gone if the task has rolled back and gone on, and a copy may have run meanwhile.
+                if transaction.execute(own_mark) and not transaction.execute(mark):
+                    self._drop()
+                how(self, transaction, run, end)
+
         with contextlib.ExitStack() as stack:
             with put_back_on_error(self, request.headers), contextlib.ExitStack() as opening:
                 transaction = opening.enter_context(contextlib.closing(self.new_transaction(store, seconds)))
                 vars(request)["seawall_tx"] = transaction.open()
                 # First, so that a copy waits here, and repeats none of the task's calls to other services.
-                is_new = transaction.execute(mark)
+                is_new = transaction.execute(mark) and transaction.execute(own_mark)
                 stack.push(opening.pop_all())
             if not is_new:
                 self._drop()
             try:
                 result = self.run(*args, **kwargs)
             except Ignore:  # the task has ended well, and wants no result stored
-                replacement = vars(request).pop("seawall_replacement", None)
-                self._commit(transaction, mark, follow_ups.commit_with_replacement, replacement)
+                commit(follow_ups.commit_with_replacement, vars(request).pop("seawall_replacement", None))
                 raise
-            self._commit(transaction, mark, follow_ups.commit_with_result, result)
+            commit(follow_ups.commit_with_result, result)
             return result
-
-    def _commit(self, transaction: HandlerTransaction, mark: Write, commit: Callable[..., None], end: object) -> None:
-        # `retry(throw=False)` returns, and the run that it has sent must not find a mark.
-        if "seawall_retrying" not in vars(self.request):
-            with deadlines.detached(), deadlines.deadline(SECONDS_TO_COMMIT):
-                # Again, in case the task has rolled back, or has swallowed an error that failed the transaction.
-                transaction.execute(mark)
-                commit(self, transaction, end)
 
     def _drop(self) -> NoReturn:
         logger.info("%s[%s]: dropped, it has run before", self.name, self.request.id)
