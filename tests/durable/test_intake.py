@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from seawall.durable import Message, cloudevents, intake
 from seawall.durable.brokers.contract import Incoming
 from seawall.durable.events import WorkerTrouble
-from seawall.durable.schema import leases
+from seawall.durable.schema import leases, queue
 from tests.durable.support import (
     MemoryBroker,
     effects_in,
@@ -212,3 +212,29 @@ async def test_a_worker_stops_though_the_brokers_client_swallows_the_cancellatio
     async with asyncio.timeout(30), store.worker():
         await receiving.wait()
     assert not broker.receivers
+
+
+@on_sqlite
+@pytest.mark.parametrize("settings", [{}, {"source": "shop"}])
+async def test_a_message_that_comes_back_from_the_broker_waits_for_its_first_copy(new_store, settings):
+    store, broker, runs = new_store(**settings), MemoryBroker(), []
+
+    async def echo(outgoing):
+        broker.put(outgoing.body)
+
+    def lanes_of_both():
+        with store.engine.connect() as tx:
+            lanes = tx.scalars(sa.select(queue.c.lane).where(queue.c.subscription == "books")).all()
+        return len(lanes) == 2 and set(lanes)
+
+    @store.handler("order.paid", name="books", attempts=1)
+    async def books(tx, message):
+        runs.append(message.id)
+        assert len(await eventually(lanes_of_both)) == 1
+
+    broker.before_send = echo
+    store.route("order.paid", broker)
+    store.listen(broker, "order.paid", group="shop")
+    ids = publish(store, 1)
+    await store.worker().run(drain=True)
+    assert (runs, store.status().dead_letters) == (ids, 0)

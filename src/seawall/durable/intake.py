@@ -20,14 +20,14 @@ from typing import Any
 import sqlalchemy as sa
 
 from seawall.calls import events
-from seawall.durable import errors, leases, subscriptions
+from seawall.durable import errors, leases, own_source, subscriptions
 from seawall.durable.brokers.contract import Incoming, Receiver, Source
 from seawall.durable.consumer import LostLease
 from seawall.durable.database import Database
 from seawall.durable.dispatch import NOBODY_SUBSCRIBES
 from seawall.durable.events import DeadLettered, WorkerTrouble
-from seawall.durable.message import MAX_NAME_LENGTH, InvalidMessage, Message
-from seawall.durable.rows import columns_of, digest
+from seawall.durable.message import MAX_NAME_LENGTH, UNNAMED_SOURCE, InvalidMessage, Message
+from seawall.durable.rows import columns_of, digest, lane_for
 from seawall.durable.schema import (
     AT_ONCE,
     DEAD,
@@ -156,7 +156,10 @@ class Intake:
         alive = {"queued_at": now, "due_at": AT_ONCE, "state": READY, "dead_at": None, "errors": None}
         rows: list[dict[str, Any]] = []
         dead: Counter[tuple[str, str, str]] = Counter()
+        ours = own_source.read(connection)
         for columns, fault in read:
+            if columns["source"] == ours:  # it joins its first copy, whose lane was chosen before it had that source
+                columns["lane"] = lane_for(UNNAMED_SOURCE, columns["id"], columns["message_key"])
             if takers := [each.name for each in handlers if not fault and each.takes(columns["topic"])]:
                 rows += [{**columns, **alive, "subscription": name} for name in takers]
                 continue

@@ -16,7 +16,12 @@ _UNNAMED = sa.literal_column(f"'{UNNAMED_SOURCE}'", sa.String())
 OF_OUTBOX_ROW = sa.case((outbox.c.source == _UNNAMED, sa.func.coalesce(_OWN, outbox.c.source)), else_=outbox.c.source)
 
 
+def read(connection: sa.Connection) -> str | None:
+    source: str | None = connection.scalar(sa.select(_OWN))
+    return source
+
+
 def choose_once(connection: sa.Connection) -> None:
     """Call under the queue's lock."""
-    if connection.scalar(sa.select(_OWN)) is None:
+    if read(connection) is None:
         connection.execute(sa.insert(own_source).values(source=f"{UNNAMED_SOURCE}/{uuid.uuid4().hex[:16]}"))

@@ -42,7 +42,7 @@ def columns_of(message: Message, max_bytes: int) -> dict[str, Any]:
         "payload": payload,
         "headers": headers,
         "size": len(payload) + len(headers or ""),
-        "lane": _lane(message),
+        "lane": lane_for(message.source, message.id, message.key),
     }
 
 
@@ -64,7 +64,7 @@ def digest(*parts: str) -> str:
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()
 
 
-def _lane(message: Message) -> int:
+def lane_for(source: str, id: str, key: str | None) -> int:
     # Without a key, only copies of one message share a lane, so that they never run at the same time.
-    parts = (message.source, message.id) if message.key is None else (message.key,)
+    parts = (source, id) if key is None else (key,)
     return int(digest(*parts)[:16], 16) - 2**63
