@@ -4,9 +4,11 @@ import dataclasses
 import threading
 
 import httpx
+import httpx2
 import pytest
 
 import seawall
+import seawall.httpx2
 from seawall import Dependency, Fallback
 from seawall.events import FellBack
 from seawall.testing import faults, in_virtual_time
@@ -172,3 +174,17 @@ def test_an_error_that_is_frozen_passes_as_it_is(clock):
         raise Declined(7)
 
     assert end_of(recs().protect(idempotent=True, thread=True, fallback=Fallback(default=0))(charge)) == Declined(7)
+
+
+@pytest.mark.parametrize("same", [True, False])
+def test_the_body_of_a_failed_answer_is_not_kept_as_a_good_result(clock, same):
+    prices, answers = recs(), [httpx2.Response(200, json=5), httpx2.Response(503, json="down")]
+
+    def serve(request):
+        if not answers:
+            raise httpx2.ConnectError("refused")
+        return answers.pop(0)
+
+    client = seawall.httpx2.Client(prices if same else recs(), transport=httpx2.MockTransport(serve))
+    price = prices.protect(idempotent=True, thread=False, fallback=by_sku())(lambda sku: client.get("http://p/").json())
+    assert [price("hat") for _ in range(3)] == [5, "down", 5]

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextvars import Token
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from seawall.calls import clock, events, overrides
+from seawall.calls import clock, events, overrides, trail
 from seawall.calls.call import Call
 from seawall.calls.call_events import AttemptEnded, CallEnded, TimedOut
 from seawall.calls.deadlines import NEVER, Scope, current, innermost
@@ -70,7 +70,10 @@ class Attempt(Alarm):
                 guard.other_calls += 1
                 return False
         finally:
-            guard.lock.release()
+            try:  # noqa: SIM105
+                guard.lock.release()
+            except RuntimeError:  # a signal's exception ended the wait for the lock, and must pass as itself
+                pass
         self.ends_at = self.started + self.allowed  # `run`, spelled out
         self._token = _enter_scope(self)
         if self.outer is not None:
@@ -94,12 +97,12 @@ class Attempt(Alarm):
         if type(result) not in self.plan.plain_types or now > self.ends_at or self._call is not None:
             self._end(result, self.plan.judge_result(result), raised=False)
             return False
-        self.ends_at = NEVER
-        _leave_scope(self._token)  # type: ignore[arg-type]
-        self._token = None
         guard = self.guard
         try:
             guard.lock.acquire()
+            self.ends_at = NEVER
+            _leave_scope(self._token)  # type: ignore[arg-type]
+            self._token = None
             guard.successes += 1
             self.holds -= 1
             served = None if self.holds else guard.slots.free(True)
@@ -108,7 +111,10 @@ class Attempt(Alarm):
             elif served is None and not events.listeners:
                 return True
         finally:
-            guard.lock.release()
+            try:  # noqa: SIM105
+                guard.lock.release()
+            except RuntimeError:  # as in `start`
+                pass
         guard.announce(served)
         if events.listeners:
             for kind in (AttemptEnded, CallEnded):
@@ -245,6 +251,8 @@ class Attempt(Alarm):
         inner, call.inner_verdict = call.inner_verdict, None
         if inner is not None and inner.outcome is not Outcome.SUCCESS and verdict.outcome not in UNAVAILABLE:
             verdict = inner
+            if inner.outcome in UNAVAILABLE and not self.guard.settings.observe_only:
+                trail.mark_spent()
         self._tell_guard(verdict, now)
 
     def _tell_guard(self, verdict: Verdict, now: float) -> None:

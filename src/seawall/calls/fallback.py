@@ -162,9 +162,13 @@ class _Rescue:
 
 
 class _InnerTrail(trail.Trail):
-    """Shows whether a result was built on stand-ins, and so must not be kept as fresh."""
+    """Shows whether a result was built on stand-ins or on a failed answer, and so must not be kept as fresh."""
 
     __slots__ = ()
+
+    @property
+    def is_clean(self) -> bool:
+        return not (self.degraded or self.spent)
 
     def __exit__(self, *exception: object) -> None:
         super().__exit__()
@@ -182,7 +186,7 @@ def fall_back_sync(fallback: Fallback, plan: Plan, function: object, driven: Cal
             if answer := rescue.stand_in(error, raised=True, fresh=False):
                 return answer()
             raise
-        answer = rescue.stand_in(result, raised=False, fresh=not inner.degraded)
+        answer = rescue.stand_in(result, raised=False, fresh=inner.is_clean)
         return answer() if answer else result
 
     return protected
@@ -206,7 +210,7 @@ def fall_back_async(
             if answer := rescue.stand_in(error, raised=True, fresh=False):
                 return await awaited(answer())
             raise
-        answer = rescue.stand_in(result, raised=False, fresh=not inner.degraded)
+        answer = rescue.stand_in(result, raised=False, fresh=inner.is_clean)
         return await awaited(answer()) if answer else result
 
     return protected

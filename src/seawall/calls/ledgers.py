@@ -79,7 +79,10 @@ class LocalLedger:
             if tell:
                 self._quiet_until[full] = now + 10 * SECOND
         finally:
-            lock.release()
+            try:  # noqa: SIM105
+                lock.release()
+            except RuntimeError:  # a signal's exception ended the wait for the lock, and must pass as itself
+                pass
         if tell:
             events.emit(RateKeysCrowded(self.name, self._max_keys, full))
         return decision_from((None, SECOND, 0, SECOND, answer[4]) if full else answer, self.limits)

@@ -4,6 +4,7 @@ Degraded data must never pass for fresh, and a failure that was retried here mus
 """
 
 from contextvars import ContextVar
+from typing import Self
 
 
 class Trail:
@@ -15,7 +16,7 @@ class Trail:
         self.degraded: set[str] = set()
         self.spent = False
 
-    def __enter__(self) -> "Trail":
+    def __enter__(self) -> Self:
         self._outer = current.get()
         self._token = current.set(self)
         return self
