@@ -2,6 +2,7 @@ import asyncio
 import logging
 import signal
 import threading
+import time
 
 import pytest
 
@@ -104,6 +105,41 @@ def test_an_errors_text_cannot_forge_a_line_or_fill_the_log():
 
 def test_a_url_keeps_its_origin():
     assert describe_error(OSError("for 'https://a:b@api.test:81/x?y=1'")) == "OSError: for 'https://api.test:81'"
+    assert describe_error(OSError("redis://cache.test:81: full")) == "OSError: redis://cache.test:81 full"
+
+
+def test_a_functions_own_timeout_is_not_logged_as_ours(world, caplog):
+    end_of(world.script(Dependency("billing", timeout=1, retry=None), TimeoutError))
+    assert "timed out after 0 ms, by a limit of its own within the 1.0 s timeout" in caplog.text
+
+
+@pytest.mark.parametrize("at_the_end", [False, True])
+def test_a_signal_during_the_wait_for_a_dependencys_lock_passes_as_itself_and_keeps_no_slot(at_the_end):
+    billing, held = Dependency("billing", timeout=30), threading.Event()
+
+    def hold_and_interrupt():
+        with billing.guard.lock:
+            held.set()
+            time.sleep(0.2)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+            time.sleep(0.2)
+
+    def contend():
+        other.start()
+        held.wait(30)
+
+    other = threading.Thread(target=hold_and_interrupt)
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    billing.call(lambda: None, idempotent=True, thread=False)  # so that the next takes the quick way out
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            if not at_the_end:
+                contend()
+            billing.call(contend if at_the_end else int, idempotent=True, thread=False)
+    finally:
+        other.join()
+        signal.signal(signal.SIGUSR1, before)
+    assert billing.stats().in_flight == 0
 
 
 def test_a_signal_that_comes_while_another_thread_logs_passes_as_itself():

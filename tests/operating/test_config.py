@@ -139,7 +139,7 @@ def test_a_missing_file_or_a_misspelt_variable_stops_start_up(monkeypatch, tmp_p
 def test_a_nearly_matching_name_is_pointed_out(config, caplog):
     config("[dependencies.biling]\ntimeout = 9")
     assert Dependency("billing", timeout=1).timeout == 1
-    assert "has some for 'biling'" in caplog.text
+    assert "seawall.toml sets 'biling'" in caplog.text
 
 
 @pytest.mark.parametrize(("text", "seconds"), [("0.8", 0.8), (" 10M ", 600), ("1h 30min", 5400), (".5 ms", 0.0005)])

@@ -55,6 +55,8 @@ class TimedOut(Event):
         limit = f"the {duration(self.allowed)} {'that the deadline left' if self.cut_short else 'timeout'}"
         if self.overran:
             what = f"took {duration(self.seconds)}, overrunning {limit}; hand time_left() to its client"
+        elif self.seconds < self.allowed / 2:
+            what = f"timed out after {duration(self.seconds)}, by a limit of its own within {limit}"
         else:
             what = f"timed out after {duration(self.seconds)}, under {limit}"
         return f"{self.dependency}: {self.target} {what}"

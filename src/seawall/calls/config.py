@@ -256,5 +256,5 @@ def _warn_of_near_misses(name: str, every: tuple[Entry, ...]) -> None:
     known = {comparable(entry.dependency): entry for entry in every}
     for near in difflib.get_close_matches(comparable(name), known, n=1, cutoff=_NAME_LOOKS_MISSPELT):
         entry = known[near]
-        message = f"{name}: {entry.source} has no settings for it, but has some for {entry.dependency!r}. Misspelt?"
+        message = f"{name}: nothing is set for it, but {entry.source} sets {entry.dependency!r}. Misspelt?"
         events.log(logging.WARNING, ("config", name), message)

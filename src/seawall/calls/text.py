@@ -5,7 +5,7 @@ import re
 _LONGEST = 200
 # Left for `re` to compile on first use, which keeps the import quick.
 _URL = r"(?i)(?P<scheme>\b[a-z][a-z0-9+.-]{0,30}://)(?P<rest>\S*)"
-_HOST = r"(?i)(?:[^/?#]*@)?(?P<host>[\w.-]+|\[[0-9a-f:.]+\])(?P<port>:[0-9]+)?(?:[/?#'\"),][^@]*)?"
+_HOST = r"(?i)(?:[^/?#]*@)?(?P<host>[\w.-]+|\[[0-9a-f:.]+\])(?P<port>:[0-9]+)?(?::|[/?#'\"),][^@]*)?"
 # requests and urllib3 name a path apart from its host.
 _PATH_OR_QUERY = r"(?<=url: )/\S*|\?\S*=\S*"
 
