@@ -14,6 +14,8 @@ from werkzeug.test import Client, create_environ
 
 import seawall
 import seawall.flask
+from seawall.calls.registry import Registry
+from seawall.serving import lifecycle
 from seawall.testing import virtual_time
 from seawall.wsgi import Middleware, Route, Shed, post_worker_init
 
@@ -183,7 +185,9 @@ def test_a_forked_child_has_all_its_slots():
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 @pytest.mark.parametrize("preloaded", [False, True])
-def test_sigterm_reaches_the_server_once_from_behind_two_middlewares(preloaded):
+def test_sigterm_reaches_the_server_once_from_behind_two_middlewares(preloaded, monkeypatch):
+    monkeypatch.setattr(lifecycle, "_all", Registry())  # an earlier test's middleware would delay the signal
+
     def worker():
         heard, healths = [], [seawall.Health(), seawall.Health()]
 
@@ -220,5 +224,23 @@ def test_sigterm_reaches_the_server_in_a_child_that_inherits_a_handler_in_front_
         child.start()
     finally:
         signal.signal(signal.SIGTERM, before)
+    child.join()
+    assert child.exitcode == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("variable", [("SERVER_SOFTWARE", "gunicorn/27"), ("KUBERNETES_SERVICE_HOST", "cluster")])
+def test_a_deployed_worker_that_no_probe_has_reached_drains_too(variable, monkeypatch):
+    def worker():
+        heard, health = [], seawall.Health()
+        signal.signal(signal.SIGTERM, lambda *_: heard.append("server"))
+        post_worker_init(app := Middleware(hello, timeout=30, health=health))
+        signal.raise_signal(signal.SIGTERM)
+        assert health.is_draining and not heard and get(app).status_code == 200
+
+    monkeypatch.setenv(*variable)
+    monkeypatch.setattr(lifecycle, "_all", Registry())
+    child = multiprocessing.get_context("fork").Process(target=worker)
+    child.start()
     child.join()
     assert child.exitcode == 0

@@ -77,13 +77,19 @@ class Lifecycle:
         first, self._signalled = not self._signalled, True
         self.health.is_terminating = True
         self.health.drain()
-        # If nothing has ever probed, as on a developer's machine, nothing will notice a drain.
-        delay = (_AUTOMATIC_DRAIN if self._probed else 0.0) if self._drain_for == "auto" else self._drain_for
+        # On a developer's machine nothing probes, so nothing would notice a drain.
+        automatic = _AUTOMATIC_DRAIN if self._probed or _is_deployed() else 0.0
+        delay = automatic if self._drain_for == "auto" else self._drain_for
         if first and delay:
             # `threading` takes locks, which the code that this signal interrupted may hold.
             _thread.start_new_thread(_signal_again, (delay,))
         else:
             servers_handler(number, frame)
+
+
+def _is_deployed() -> bool:
+    """Of several workers, one may have missed every probe so far."""
+    return "KUBERNETES_SERVICE_HOST" in os.environ or os.environ.get("SERVER_SOFTWARE", "").startswith("gunicorn/")
 
 
 def _signal_again(delay: float) -> None:
