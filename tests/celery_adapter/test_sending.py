@@ -242,3 +242,10 @@ async def test_a_result_backend_that_is_down_uses_no_attempt(server, store, tmp_
         with backend:
             await asyncio.to_thread(wait_until, lambda: not store.status().backlog)
     assert [each["id"] for each in queued(server)] == [id]
+
+
+def test_a_once_task_cannot_be_acknowledged_early(store):
+    with pytest.raises(ValueError, match="needs acks_late"):
+        make_app()[0].task(
+            lambda: None, name="early", once=True, acks_late=False, store=store, shared=False, lazy=False
+        )

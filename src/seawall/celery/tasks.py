@@ -49,7 +49,9 @@ class Task(_Base):
         # Without these, a task whose worker or child process dies would have its effect never.
         if checks.flag(f"{self.name}: once", self.once):
             chosen = vars(type(self))
-            self.acks_late = chosen.get("acks_late", True)
+            if not chosen.get("acks_late", True):
+                raise ValueError(f"{self.name}: once=True needs acks_late, or a run that is rolled back would be lost")
+            self.acks_late = True
             # Unlike a rejection, a retry is counted, so a task that kills every process comes to an end.
             self.retry_on_worker_lost = chosen.get("retry_on_worker_lost", "reject_on_worker_lost" not in chosen)
 
