@@ -22,11 +22,13 @@ from seawall.serving.events import (
     RequestShed,
     SheddingChanged,
 )
+from seawall.serving.health_checks import CheckChanged
 
 __all__ = [
     "AttemptEnded",
     "BreakerChanged",
     "CallEnded",
+    "CheckChanged",
     "Event",
     "FellBack",
     "GaveUp",
