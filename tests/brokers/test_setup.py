@@ -6,7 +6,7 @@ import traceback
 
 import pytest
 
-from seawall.durable import brokers
+from seawall.durable import Store, brokers
 
 LIBRARIES = {
     "RabbitMQ": ("aio_pika", "rabbitmq"),
@@ -78,3 +78,8 @@ def test_a_bad_url_is_refused_without_being_quoted(name, url):
 )
 def test_the_repr_shows_only_where_the_broker_is(name, url, shown):
     assert repr(getattr(brokers, name)(url)) == f"<{name} at {shown}>"
+
+
+def test_a_pattern_that_no_broker_takes_is_refused_where_it_is_written():
+    with pytest.raises(ValueError, match="last word"):
+        Store().listen(brokers.RabbitMQ("amqp://127.0.0.1:1"), "order.*.paid", group="billing")

@@ -435,7 +435,7 @@ def test_the_applications_engine_works_at_any_isolation_level_and_is_left_as_it_
         assert message.attempt == 2
         time.sleep(0.5)  # the lease is renewed meanwhile
 
-    publish(store, 1)
+    publish(new_store(), 1)
     store.drain()
     assert effects_in(store) == ["2"]
     with engine.connect() as connection:
@@ -492,3 +492,31 @@ def test_context_follows_a_message_through_the_hooks(store, monkeypatch):
     publish(store, 1)
     store.drain()
     assert effects_in(store) == ["00-abc in books"]
+
+
+@on_sqlite
+def test_a_caught_conflict_that_takes_uncommitted_writes_fails_the_attempt(store):
+    @store.handler("order.paid", name="books", attempts=2, backoff=0.01)
+    def books(tx, message):
+        tx.execute(effects.insert().values(seq=1, what="charged"))
+        if message.attempt == 1:
+            with contextlib.suppress(sa.exc.DBAPIError):
+                tx.execute(effects.insert().prefix_with("OR ROLLBACK").values(seq=1))
+        tx.execute(effect("booked"))
+
+    publish(store, 1)
+    store.drain()
+    assert effects_in(store) == ["charged", "booked"]
+
+
+def test_a_handler_cannot_commit_its_connection_ahead_of_the_mark(store):
+    @store.handler("order.paid", name="books", attempts=2, backoff=0.01)
+    def books(tx, message):
+        tx.execute(effect(f"booked {message.attempt}"))
+        if message.attempt == 1:
+            tx.connection().commit()
+            raise OSError
+
+    publish(store, 1)
+    store.drain()
+    assert effects_in(store) == ["booked 2"]

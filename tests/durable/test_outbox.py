@@ -8,7 +8,7 @@ import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session, registry, scoped_session, sessionmaker
 
-from seawall.durable import InvalidMessage, Message, Store, rounds, rows
+from seawall.durable import InvalidMessage, Message, Saga, Store, rounds, rows
 from seawall.durable.handlers import Handler
 from tests.durable.support import (
     effects,
@@ -224,3 +224,20 @@ def test_a_row_addressed_to_one_consumer_passes_by_the_outbox(store):
     assert store.status().outbox == 0
     store.drain()
     assert effects_in(store) == ["0", "1", "2"]
+
+
+def test_nothing_is_published_or_started_where_it_could_not_roll_back(store):
+    saga = Saga("checkout", version=1)
+    saga.step("reserve", lambda context: None, undo=None)
+    store.register(saga)
+    autocommit = store.engine.execution_options(isolation_level="AUTOCOMMIT")
+    for open_tx in (autocommit.begin, lambda: Session(autocommit)):
+        for write in (lambda tx: store.publish(tx, "order.paid", 1), lambda tx: store.start(tx, saga, id="s")):
+            with open_tx() as tx, pytest.raises(ValueError, match="AUTOCOMMIT"):
+                write(tx)
+    assert store.status().backlog == 0 and not list(store.sagas.list())
+
+
+async def test_drain_in_async_code_names_what_to_await(store):
+    with pytest.raises(RuntimeError, match=r"await store\.worker"):
+        store.drain()

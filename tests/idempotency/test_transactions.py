@@ -308,3 +308,9 @@ def test_a_workers_chores_purge_keys(new_site, store):
     for chore in store.chores:
         chore()
     assert column(store, "digest") == []
+
+
+def test_a_key_is_not_written_where_it_would_commit_apart_from_the_effect(store):
+    autocommit = store.engine.execution_options(isolation_level="AUTOCOMMIT")
+    with autocommit.begin() as tx, pytest.raises(ValueError, match="AUTOCOMMIT"):
+        idempotency.undo(store, tx, "ada", "k")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
@@ -15,11 +16,11 @@ from seawall.durable.sql import (
     Now,
     Select,
     Write,
-    autocommits,
     delete_listed,
     for_listed,
     insert_if_new,
     listed,
+    refuse_autocommit,
 )
 
 
@@ -33,12 +34,9 @@ def mark(family: Family, handler: str, source: str, id: str, topic: str = "") ->
 
 def first_time(tx: Session | sa.Connection, mark: Write) -> bool:
     """Write the mark in somebody else's transaction, and tell whether it is new."""
-    connection = tx.connection(bind_arguments={"clause": mark.statement}) if isinstance(tx, Session) else tx
-    if not connection.in_transaction():
-        connection.begin()  # as the first statement would, and with it the engine's `begin` hooks
-    if autocommits(connection):
-        raise ValueError("tx is in AUTOCOMMIT, so the mark would stay even if the work after it failed")
-    return bool(connection.execute(*mark).rowcount)
+    refuse_autocommit(tx, mark.statement, "the mark")
+    written: Any = tx.execute(*mark)
+    return bool(written.rowcount)
 
 
 def are_marked(

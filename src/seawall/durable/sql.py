@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.orm import Session
 from sqlalchemy.sql.compiler import SQLCompiler
 
 Family = Literal["postgresql", "mysql", "sqlite"]
@@ -38,6 +39,15 @@ def autocommits(connection: sa.Connection) -> bool:
     if pooled.dbapi_connection is None or getattr(pooled.driver_connection, "in_transaction", False):
         return False
     return connection.dialect.detect_autocommit_setting(pooled.dbapi_connection)
+
+
+def refuse_autocommit(tx: Session | sa.Connection, statement: sa.ClauseElement, what: str) -> None:
+    """For a write that must share the fate of the caller's own."""
+    connection = tx.connection(bind_arguments={"clause": statement}) if isinstance(tx, Session) else tx
+    if not connection.in_transaction():
+        connection.begin()  # as the first statement would, and with it the engine's `begin` hooks
+    if autocommits(connection):
+        raise ValueError(f"tx is in AUTOCOMMIT, so {what} would not commit or roll back with your own writes")
 
 
 class Write(NamedTuple):

@@ -11,7 +11,7 @@ from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, AsyncSession, a
 from sqlalchemy.orm import Session, scoped_session
 
 from seawall.durable import hooks, inbox, migrations, rows, status, subscriptions
-from seawall.durable.brokers.contract import Sender, Source
+from seawall.durable.brokers.contract import Sender, Source, broker_topics
 from seawall.durable.consumer import Consumer
 from seawall.durable.database import Database
 from seawall.durable.dead_letters import DeadLetters
@@ -24,7 +24,7 @@ from seawall.durable.sagas import upkeep
 from seawall.durable.sagas.definition import Saga
 from seawall.durable.sagas.records import SagaRecord
 from seawall.durable.sagas.registry import Sagas
-from seawall.durable.sql import BATCH, Write
+from seawall.durable.sql import BATCH, Write, refuse_autocommit
 from seawall.durable.waking import Wakers
 from seawall.durable.worker import Worker
 from seawall.policies import checks
@@ -140,6 +140,7 @@ class Store:
     def write(self, tx: Tx, write: Write) -> None:
         """Run a statement that adds a message, and have this process's workers look when `tx` commits."""
         tx = _unwrapped(tx)
+        refuse_autocommit(tx, write.statement, "the message")
         if isinstance(tx, Session) and write.parameters["message_key"] is not None:
             tx.flush()  # a key's writers take turns by their row locks, which must come before the message's number
         tx.execute(*write)
@@ -188,7 +189,8 @@ class Store:
         """Take these topics in for the store's handlers. `group` names this service's queue at the broker."""
         if not isinstance(broker, Source):
             raise TypeError(f"listening needs a broker with `subscribe` and `close`, not a {type(broker).__name__}")
-        listener = Listener(broker, _listed(topics), subscriptions.check_subscription_name(group, "group"))
+        group = subscriptions.check_subscription_name(group, "group")
+        listener = Listener(broker, broker_topics(_listed(topics)), group)
         if any(other.turn == listener.turn for other in self.listeners):
             raise ValueError(f"the group {group!r} listens already: give one call a list of topics")
         self.listeners.append(listener)
@@ -274,6 +276,12 @@ class Store:
 
     def drain(self) -> None:
         """Work until nothing is pending. For scripts and tests; in async code, `await worker.run(drain=True)`."""
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            pass
+        else:
+            raise RuntimeError("drain() would block this event loop: await store.worker().run(drain=True)")
         asyncio.run(self.worker().run(drain=True))
 
     def close(self) -> None:

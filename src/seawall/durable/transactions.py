@@ -9,7 +9,7 @@ from sqlalchemy.orm import Session
 from seawall.durable.link import Link, lift_limits, limit_mysql, postgresql_limits
 from seawall.durable.sql import Write, autocommits, family_of
 
-_ROLLED_BACK = "the database rolled back the writes that tx.commit() had kept, and its error was caught"
+_ROLLED_BACK = "the database rolled back the earlier writes in tx, and its error was caught"
 
 
 class HandlerTransaction(Protocol):
@@ -75,7 +75,7 @@ class SessionTransaction:
                 raise RuntimeError(_ROLLED_BACK) from error
         self._link.leave_write_lock()
         self._link.check()
-        connection.commit()
+        sa.Connection.commit(connection)
 
     def close(self) -> None:
         connection = self._connection
@@ -101,17 +101,20 @@ class SessionTransaction:
             self.beginning = True
             self._link.leave_write_lock()
             self._connection = self._connection or self._link.connect(self._engine)
+            self._connection.commit = _refuse_commit  # type: ignore[method-assign]
+            # A rollback that the handler asked for has lost nothing, unless it had called `commit()` before.
+            self._has_witness = self._has_witness and self._session.has_committed
             self._begin(self._connection)
             self.beginning = False
         elif self._has_witness and _sqlite_has_rolled_back(self._connection):
             raise RuntimeError(_ROLLED_BACK)  # now, or the release of the next savepoint would be a real commit
         return self._connection
 
-    def connection_after_commit(self) -> sa.Connection:
+    def witnessed_connection(self) -> sa.Connection:
         """A deadlock on MySQL ends the whole transaction, and so may an error on SQLite.
 
-        A handler that catches it and repeats its last block believes that its earlier ones have committed. The witness
-        is a savepoint that lasts only as long as they do.
+        A handler that catches it and repeats its last block believes that its earlier ones stand. The witness is a
+        savepoint that lasts only as long as they do.
         """
         connection = self.connection()
         if not self._has_witness and family_of(connection.dialect.name) != "postgresql":
@@ -144,6 +147,10 @@ class SessionTransaction:
             self._link.took_write_lock(connection.connection.driver_connection)
 
 
+def _refuse_commit() -> None:
+    raise RuntimeError("committing tx's connection would part the handler's writes from its mark: just return")
+
+
 def _sqlite_has_rolled_back(connection: sa.Connection) -> bool:
     driver = connection.connection.driver_connection
     return connection.dialect.name == "sqlite" and not getattr(driver, "in_transaction", True)
@@ -155,9 +162,11 @@ class _HandlerSession(Session):
         self._owner = owner
 
     def get_bind(self, *arguments: Any, **options: Any) -> sa.Connection:
-        if self.join_transaction_mode == "create_savepoint":
-            return self._owner.connection_after_commit()
-        return self._owner.connection()
+        return self._owner.witnessed_connection()
+
+    @property
+    def has_committed(self) -> bool:
+        return self.join_transaction_mode == "create_savepoint"
 
 
 @sa.event.listens_for(_HandlerSession, "after_commit")

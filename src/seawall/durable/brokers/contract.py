@@ -132,3 +132,11 @@ class Source(Protocol):
 
     async def close(self) -> None:
         """As `Sender.close`. Receivers are closed first."""
+
+
+def broker_topics(topics: Sequence[str]) -> tuple[str, ...]:
+    """The topics, if each is one that `Source.subscribe` takes."""
+    for topic in topics:
+        if topic != "*" and "*" in topic.removesuffix(".*"):
+            raise ValueError(f"a broker takes * only as the last word of a topic, as in 'order.*', not {topic!r}")
+    return tuple(topics)

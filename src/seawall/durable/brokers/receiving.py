@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Self
 
 from seawall.durable.brokers.address import Address
-from seawall.durable.brokers.contract import Incoming
+from seawall.durable.brokers.contract import Incoming, broker_topics
 from seawall.durable.brokers.sending import close_quietly, open_or_close
 
 WAIT_SECONDS = 1
@@ -21,10 +21,7 @@ class Inlet(ABC):
     """One group's connection for receiving."""
 
     def __init__(self, address: Address, topics: Sequence[str], group: str) -> None:
-        for topic in topics:
-            if topic != "*" and "*" in topic.removesuffix(".*"):
-                raise ValueError(f"a broker takes * only as the last word of a topic, as in 'order.*', not {topic!r}")
-        self.address, self.topics, self.group = address, tuple(topics), group
+        self.address, self.topics, self.group = address, broker_topics(topics), group
         self._prefixes = tuple(topic[:-1] for topic in topics if topic.endswith("*"))
         self._taken: Sequence[Incoming] = ()
 

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session, scoped_session
 
 from seawall.durable.idempotency import table
-from seawall.durable.sql import Write
+from seawall.durable.sql import Write, refuse_autocommit
 from seawall.durable.store import Tx
 
 
@@ -34,4 +34,5 @@ def _run(tx: Tx | Cursor, statement: Any, parameters: Mapping[str, Any]) -> Any:
         return tx.cursor
     if not isinstance(tx, Session | scoped_session | sa.Connection):
         raise TypeError(f"tx must be a Session or Connection, not a {type(tx).__name__}: await acomplete or aundo")
+    refuse_autocommit(tx() if isinstance(tx, scoped_session) else tx, statement, "the key")
     return tx.execute(statement, parameters)

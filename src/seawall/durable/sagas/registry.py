@@ -26,6 +26,7 @@ from seawall.durable.sagas.machine import Action, Entry, State
 from seawall.durable.sagas.records import SagaRecord, Start, Stored, sagas
 from seawall.durable.sagas.runner import SagaRunner
 from seawall.durable.schema import queue
+from seawall.durable.sql import refuse_autocommit
 from seawall.policies import checks
 from seawall.policies.checks import Duration
 
@@ -84,6 +85,7 @@ class Sagas:
     def insert(self, tx: Session | sa.Connection, start: Start) -> bool:
         """Run the first of the two. False if this saga has been started before."""
         values = start.writes[0].parameters
+        refuse_autocommit(tx, start.writes[0].statement, "the saga")
         inserted: Any = tx.execute(*start.writes[0])
         if inserted.rowcount:
             return True
