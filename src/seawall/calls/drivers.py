@@ -6,6 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from seawall.calls.admission import admission
 from seawall.calls.attempt import attempt_at
+from seawall.calls.call import Call
 from seawall.calls.plan import Plan
 
 P = ParamSpec("P")
@@ -16,14 +17,17 @@ def drive_sync(plan: Plan, function: Callable[P, R]) -> Callable[P, R]:
     """`function` is one attempt. Nothing interrupts it, so it must end by `time_left()`."""
 
     def protected(*args: P.args, **kwargs: P.kwargs) -> R:
-        attempt = attempt_at(plan, None)
+        call: Call | None = None
         run: Callable[..., R] = function
-        try:
-            while True:
+        while True:
+            if call is not None and call.is_over:
+                return call.conclude()  # type: ignore[no-any-return]
+            attempt = attempt_at(plan, call)
+            try:
                 try:
                     if not attempt.start():
                         if (pauses := admission(attempt, call := attempt.call)) is None:
-                            break
+                            continue
                         for pause in pauses:
                             pause.block()
                         run = attempt.intercepted(function, is_async=False)
@@ -33,16 +37,11 @@ def drive_sync(plan: Plan, function: Callable[P, R]) -> Callable[P, R]:
                 else:
                     if attempt.returned(result):
                         return result
-                call = attempt.call
-                for pause in () if call.is_over else call.pauses_before_retry():
+                for pause in (call := attempt.call).pauses_before_retry():
                     pause.block()
-                if call.is_over:
-                    break
-                attempt = attempt_at(plan, call)
-        except BaseException:
-            attempt.abandon()
-            raise
-        return call.conclude()  # type: ignore[no-any-return]
+            except BaseException:
+                attempt.abandon()
+                raise
 
     return protected
 
@@ -51,15 +50,17 @@ def drive_async(plan: Plan, function: Callable[P, Awaitable[R]]) -> Callable[P, 
     """`function` is one attempt, and is cancelled when its time is up."""
 
     async def protected(*args: P.args, **kwargs: P.kwargs) -> R:
-        attempt = attempt_at(plan, None)
+        call: Call | None = None
         run: Callable[..., Awaitable[R]] = function
-        try:
-            while True:
-                armed = False
+        while True:
+            if call is not None and call.is_over:
+                return call.conclude()  # type: ignore[no-any-return]
+            attempt, armed = attempt_at(plan, call), False
+            try:
                 try:
                     if not attempt.start():
                         if (pauses := admission(attempt, call := attempt.call)) is None:
-                            break
+                            continue
                         for pause in pauses:
                             await pause.wait()
                         run = attempt.intercepted(function, is_async=True)
@@ -79,15 +80,10 @@ def drive_async(plan: Plan, function: Callable[P, Awaitable[R]]) -> Callable[P, 
                 else:
                     if attempt.returned(result):
                         return result
-                call = attempt.call
-                for pause in () if call.is_over else call.pauses_before_retry():
+                for pause in (call := attempt.call).pauses_before_retry():
                     await pause.wait()
-                if call.is_over:
-                    break
-                attempt = attempt_at(plan, call)
-        except BaseException:
-            attempt.abandon()
-            raise
-        return call.conclude()  # type: ignore[no-any-return]
+            except BaseException:
+                attempt.abandon()
+                raise
 
     return protected
