@@ -245,7 +245,7 @@ async def test_a_result_backend_that_is_down_uses_no_attempt(server, store, tmp_
 
 
 def test_a_once_task_cannot_be_acknowledged_early(store):
+    def early(): ...
+
     with pytest.raises(ValueError, match="needs acks_late"):
-        make_app()[0].task(
-            lambda: None, name="early", once=True, acks_late=False, store=store, shared=False, lazy=False
-        )
+        make_app()[0].task(early, once=True, acks_late=False, store=store, shared=False, lazy=False)
