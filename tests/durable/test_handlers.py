@@ -520,3 +520,104 @@ def test_a_handler_cannot_commit_its_connection_ahead_of_the_mark(store):
     publish(store, 1)
     store.drain()
     assert effects_in(store) == ["booked 2"]
+
+
+def test_a_handler_may_roll_back_and_then_commit_nothing(store):
+    @store.handler("order.paid", name="books", attempts=1)
+    def books(tx, message):
+        tx.execute(effect("undone"))
+        tx.rollback()
+        tx.commit()
+        tx.execute(effect("booked"))
+
+    publish(store, 1)
+    store.drain()
+    assert effects_in(store) == ["booked"]
+
+
+def test_a_handler_may_roll_its_connection_back_and_go_on_with_it(store):
+    @store.handler("order.paid", name="books", attempts=1)
+    def books(tx, message):
+        connection = tx.connection()
+        connection.execute(effect("undone"))
+        connection.rollback()
+        connection.execute(effect("booked"))
+
+    publish(store, 1)
+    store.drain()
+    assert effects_in(store) == ["booked"]
+
+
+@on_mariadb
+@pytest.mark.parametrize(
+    "statement",
+    ["DROP TABLE IF EXISTS absent", "/* nightly */ analyze table effects", "DROP  TEMPORARY TABLE IF EXISTS absent"],
+)
+def test_a_statement_that_commits_by_itself_is_not_taken_for_a_rollback(store, statement):
+    @store.handler("order.paid", name="books", attempts=2, backoff=0.01)
+    def books(tx, message):
+        tx.execute(effect("charged"))
+        with tx.begin_nested() if "TEMPORARY" in statement else contextlib.nullcontext():
+            tx.execute(sa.text(statement))
+        tx.execute(effect("booked"))
+
+    publish(store, 1)
+    store.drain()
+    assert effects_in(store) == ["charged", "booked"]
+
+
+@on_mariadb
+@pytest.mark.parametrize(
+    "steps", [("ROLLBACK", "DROP TABLE IF EXISTS absent"), ("DROP TABLE IF EXISTS absent", "ROLLBACK")]
+)
+def test_a_statement_that_commits_by_itself_hides_no_rollback(store, steps):
+    @store.handler("order.paid", name="books", attempts=1)
+    def books(tx, message):
+        for statement in steps:
+            tx.execute(sa.text(statement))
+        tx.execute(effect("booked"))
+
+    publish(store, 1)
+    store.drain()
+    assert effects_in(store) == []
+
+
+@on_sqlite
+def test_first_time_answers_before_the_sessions_pending_objects_are_flushed(store):
+    class Effect:
+        def __init__(self):
+            self.seq, self.what = 1, "booked"
+
+    sa.orm.registry().map_imperatively(Effect, effects)
+    for _ in range(2):
+        with sa.orm.Session(store.engine) as tx:
+            tx.add(Effect())
+            if store.first_time(tx, "books", "7"):
+                tx.commit()
+    assert effects_in(store) == ["booked"]
+
+
+@on_mariadb
+@pytest.mark.parametrize(
+    ("before", "body", "left"),
+    [
+        ("DO 0", "COMMIT; SELECT 1", ["charged", "booked"]),
+        ("DO 0", "ROLLBACK; SIGNAL SQLSTATE '40001'", []),
+        ("ROLLBACK", "COMMIT", []),
+    ],
+)
+def test_a_procedure_may_commit_but_hides_no_rollback(store, before, body, left):
+    with store.engine.begin() as connection:
+        connection.exec_driver_sql(f"CREATE OR REPLACE PROCEDURE settle() BEGIN {body}; END")
+
+    @store.handler("order.paid", name="books", attempts=2, backoff=0.01)
+    def books(tx, message):
+        tx.execute(effect("charged"))
+        tx.execute(sa.text(before))
+        with contextlib.suppress(sa.exc.DBAPIError):
+            tx.execute(sa.text("CALL settle()"))
+        tx.execute(effect("booked"))
+
+    publish(store, 1)
+    store.drain()
+    assert effects_in(store) == left
