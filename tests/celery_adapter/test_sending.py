@@ -249,3 +249,12 @@ def test_a_once_task_cannot_be_acknowledged_early(store):
 
     with pytest.raises(ValueError, match="needs acks_late"):
         make_app()[0].task(early, once=True, acks_late=False, store=store, shared=False, lazy=False)
+
+
+def test_a_once_task_that_is_a_class_can_be_made_again_after_celery_has_bound_it():
+    class Charge(Task):
+        name, once = "charge", True
+
+    for _ in range(2):
+        task = make_app()[0].register_task(Charge())
+        assert task.acks_late and task.retry_on_worker_lost

@@ -48,12 +48,15 @@ class Task(_Base):
             self.deadline = checks.seconds(f"{self.name}: deadline", self.deadline)
         # Without these, a task whose worker or child process dies would have its effect never.
         if checks.flag(f"{self.name}: once", self.once):
-            chosen = vars(type(self))
+            # On the class, where Celery would otherwise put the app's defaults, to pass for a choice next time.
+            task = type(self)
+            chosen = vars(task)
             if not chosen.get("acks_late", True):
                 raise ValueError(f"{self.name}: once=True needs acks_late, or a run that is rolled back would be lost")
-            self.acks_late = True
+            task.acks_late = self.acks_late = True
             # Unlike a rejection, a retry is counted, so a task that kills every process comes to an end.
-            self.retry_on_worker_lost = chosen.get("retry_on_worker_lost", "reject_on_worker_lost" not in chosen)
+            retries = chosen.get("retry_on_worker_lost", "reject_on_worker_lost" not in chosen)
+            task.retry_on_worker_lost = self.retry_on_worker_lost = retries
 
     @classmethod
     def on_bound(cls, app: celery.Celery) -> None:
