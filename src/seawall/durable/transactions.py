@@ -1,6 +1,5 @@
 """The transaction in which a handler runs. `HandlerTransaction` is the seam for an ORM other than SQLAlchemy."""
 
-import re
 from typing import Any, Protocol
 
 import sqlalchemy as sa
@@ -9,15 +8,7 @@ from sqlalchemy.orm import Session
 
 from seawall.durable.link import Link, lift_limits, limit_mysql, postgresql_limits
 from seawall.durable.sql import Write, autocommits, family_of
-
-_ROLLED_BACK = "the database rolled back the earlier writes in tx, and its error was caught"
-_COMMENTS = r"(?is)(?:\s|/\*.*?\*/|(?:--|#)[^\n]*)*+"
-_CALL = re.compile(_COMMENTS + r"call\b")
-# MySQL commits before each of these, which ends the savepoints as a rollback does.
-_COMMITS_BY_ITSELF = re.compile(
-    _COMMENTS + r"(?!(?:create|create\s+or\s+replace|drop)\s+temporary\b)"
-    r"(?:create|drop|alter|rename|truncate|grant|revoke|lock|flush|(?:analyze|check|optimize|repair)\s+tables?)\b"
-)
+from seawall.durable.witness import Witness
 
 
 class HandlerTransaction(Protocol):
@@ -52,8 +43,7 @@ class SessionTransaction:
         self._engine, self._timeout = engine, timeout
         self._link = Link()
         self._connection: sa.Connection | None = None
-        # The transaction in which the witness was set.
-        self._witnessed: sa.RootTransaction | None = None
+        self.witness = Witness()
 
     def open(self) -> Session:
         self._session = _HandlerSession(self._engine, **self._session_options())
@@ -75,7 +65,7 @@ class SessionTransaction:
 
     def commit(self) -> None:
         connection = self.connection()
-        self._release_witness(connection)
+        self.witness.release(connection)
         self._link.leave_write_lock()
         self._link.check()
         sa.Connection.commit(connection)
@@ -100,64 +90,21 @@ class SessionTransaction:
 
     def connection(self) -> sa.Connection:
         self._link.check()
-        self.excuse_own_rollback()
+        self.witness.excuse_own_rollback()
         if self._connection is None or not self._connection.in_transaction():
             self.beginning = True
             self._link.leave_write_lock()
             self._connection = self._connection or self._connect()
             self._begin(self._connection)
             self.beginning = False
-        elif self._witnessed and _sqlite_has_rolled_back(self._connection):
-            raise RuntimeError(_ROLLED_BACK)  # now, or the release of the next savepoint would be a real commit
+        else:
+            self.witness.check_sqlite(self._connection)
         return self._connection
-
-    def witnessed_connection(self) -> sa.Connection:
-        """A deadlock on MySQL ends the whole transaction, and so may an error on SQLite.
-
-        A handler that catches it and repeats its last block believes that its earlier ones stand. The witness is a
-        savepoint that lasts only as long as they do.
-        """
-        connection = self.connection()
-        if not self._witnessed and family_of(connection.dialect.name) != "postgresql":
-            connection.exec_driver_sql("SAVEPOINT seawall_witness")
-            self._witnessed = connection.get_transaction()
-        return connection
-
-    def excuse_own_rollback(self) -> None:
-        """A rollback that the handler asked for has lost nothing, unless it had called `commit()` before."""
-        if self._witnessed and not self._witnessed.is_active and not self._session.has_committed:
-            self._witnessed = None
-
-    def _release_witness(self, connection: sa.Connection) -> None:
-        if not self._witnessed:
-            return
-        try:
-            connection.exec_driver_sql("RELEASE SAVEPOINT seawall_witness")
-        except sa.exc.DBAPIError as error:
-            if error.connection_invalidated:
-                raise
-            raise RuntimeError(_ROLLED_BACK) from error
-        self._witnessed = None
-
-    def _before_mysql_statement(self, connection: sa.Connection, cursor: object, statement: str, *_: object) -> None:
-        if _COMMITS_BY_ITSELF.match(statement):
-            self.excuse_own_rollback()
-            self._release_witness(connection)
-        elif _may_commit(connection, statement):
-            self.excuse_own_rollback()
-            self._release_witness(connection)
-            self.witnessed_connection()
-
-    def _after_mysql_statement(self, connection: sa.Connection, cursor: object, statement: str, *_: object) -> None:
-        if _may_commit(connection, statement):
-            self._witnessed = None  # it did not fail, so if it ended the transaction, it meant to
 
     def _connect(self) -> sa.Connection:
         connection = self._link.connect(self._engine)
         connection.commit = _refuse_commit  # type: ignore[method-assign]
-        if family_of(connection.dialect.name) == "mysql":
-            sa.event.listen(connection, "before_cursor_execute", self._before_mysql_statement)
-            sa.event.listen(connection, "after_cursor_execute", self._after_mysql_statement)
+        self.witness.follow(connection)
         return connection
 
     def _session_options(self) -> dict[str, Any]:
@@ -189,33 +136,21 @@ def _refuse_commit() -> None:
     raise RuntimeError("committing tx's connection would part the handler's writes from its mark: just return")
 
 
-def _may_commit(connection: sa.Connection, statement: str) -> bool:
-    """A stored procedure may. Not so within a savepoint, which the release of the witness would end too."""
-    return bool(_CALL.match(statement)) and not connection.in_nested_transaction()
-
-
-def _sqlite_has_rolled_back(connection: sa.Connection) -> bool:
-    driver = connection.connection.driver_connection
-    return connection.dialect.name == "sqlite" and not getattr(driver, "in_transaction", True)
-
-
 class _HandlerSession(Session):
     def __init__(self, *arguments: Any, owner: SessionTransaction, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._owner = owner
 
     def get_bind(self, *arguments: Any, **options: Any) -> sa.Connection:
-        return self._owner.witnessed_connection()
+        connection = self._owner.connection()
+        self._owner.witness.place(connection)
+        return connection
 
     def keep_what_was_committed(self) -> None:
         """Its `commit()` was not a real one, so from now on a `rollback()` must stop at a savepoint."""
         if not self.in_nested_transaction():
-            self._owner.excuse_own_rollback()
+            self._owner.witness.handler_committed()
             self.join_transaction_mode = "create_savepoint"
-
-    @property
-    def has_committed(self) -> bool:
-        return self.join_transaction_mode == "create_savepoint"
 
 
 sa.event.listen(_HandlerSession, "after_commit", _HandlerSession.keep_what_was_committed)
