@@ -1,5 +1,6 @@
 """`seawall drill`: break real servers on loopback, and compare how they fare with Seawall and without it."""
 
+import asyncio
 import json
 import math
 import os
@@ -81,8 +82,7 @@ def command(
 
     files = _files_to_write(html, svg)
     console, errors = Console(highlight=False), Console(stderr=True)
-    # An orderly exit gives the terminal its cursor back.
-    handler_before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    handler_before = signal.signal(signal.SIGTERM, _exit_in_order)
     try:
         scale = Scale(call_time, callers, fault_for, watch_for)
         comparisons = _run(names or (_FIRST,), scale, None if as_json else console, errors)
@@ -114,6 +114,14 @@ def _files_to_write(html: Path | None, svg: Path | None) -> list[tuple[Path, Cal
     from seawall.drill.page import page
 
     return [(path, render) for path, render in ((html, page), (svg, sheet)) if path is not None]
+
+
+def _exit_in_order(number: int, frame: object) -> None:
+    """An orderly exit gives the terminal its cursor back. Raised inside a task, it would print a traceback."""
+    try:
+        asyncio.get_running_loop().call_soon_threadsafe(sys.exit, 128 + number)
+    except RuntimeError:
+        sys.exit(128 + number)
 
 
 def _run(names: Sequence[str], scale: Scale, results: Console | None, progress: Console) -> list["Comparison"]:
