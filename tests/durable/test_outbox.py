@@ -1,5 +1,6 @@
 import asyncio
 import math
+import sys
 import time
 from datetime import UTC, datetime
 
@@ -241,3 +242,11 @@ def test_nothing_is_published_or_started_where_it_could_not_roll_back(store):
 async def test_drain_in_async_code_names_what_to_await(store):
     with pytest.raises(RuntimeError, match=r"await store\.worker"):
         store.drain()
+
+
+@on_sqlite
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="sqlite3 has no autocommit setting yet")
+def test_sqlites_own_autocommit_is_refused_too(store, url):
+    engine = sa.create_engine(url, connect_args={"autocommit": True}, poolclass=sa.NullPool)
+    with engine.begin() as tx, pytest.raises(ValueError, match="AUTOCOMMIT"):
+        store.publish(tx, "order.paid", 1)

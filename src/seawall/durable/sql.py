@@ -38,7 +38,9 @@ def autocommits(connection: sa.Connection) -> bool:
     pooled = connection.connection
     if pooled.dbapi_connection is None or getattr(pooled.driver_connection, "in_transaction", False):
         return False
-    return connection.dialect.detect_autocommit_setting(pooled.dbapi_connection)
+    # SQLAlchemy does not look at the `autocommit` that sqlite3 has had since Python 3.12.
+    set_on_driver = getattr(pooled.driver_connection, "autocommit", None) is True
+    return set_on_driver or connection.dialect.detect_autocommit_setting(pooled.dbapi_connection)
 
 
 def refuse_autocommit(tx: Session | sa.Connection, statement: sa.ClauseElement, what: str) -> None:
