@@ -15,7 +15,6 @@ from seawall.calls.errors import (
     Rejected,
     SeawallError,
 )
-from seawall.calls.fallback import Fallback
 from seawall.calls.guard import Stats
 from seawall.calls.marks import outcome_unknown
 from seawall.calls.overrides import Override, override, overrides
@@ -29,6 +28,7 @@ from seawall.policies.trips import Consecutive, FailureCount, FailureRate
 # Imported on first use, so that a program pays only for the parts that it has.
 _LATE = {
     "Decision": "seawall.calls.limiter",
+    "Fallback": "seawall.calls.fallback",
     "Health": "seawall.serving.health",
     "Pool": "seawall.http",
     "RateLimit": "seawall.policies.rates",
@@ -38,6 +38,7 @@ _LATE = {
 }
 
 if TYPE_CHECKING:
+    from seawall.calls.fallback import Fallback
     from seawall.calls.limiter import Decision, RateLimiter
     from seawall.http import Pool
     from seawall.http.rate_headers import rate_headers

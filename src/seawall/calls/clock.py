@@ -3,7 +3,7 @@
 Use it as `clock.now()`: a name imported from here would keep the real clock.
 """
 
-import random
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -23,6 +23,11 @@ class Source(Protocol):
     def work_began(self) -> Callable[[], None]: ...
 
 
+def _draw() -> float:
+    """From the system: replicas that all call `random.seed(1)`, or were forked, must not share their jitter."""
+    return int.from_bytes(os.urandom(4)) / 2**32
+
+
 def _acquire(lock: threading.Lock, seconds: float) -> bool:
     return lock.acquire(timeout=min(max(0.0, seconds), threading.TIMEOUT_MAX))
 
@@ -33,8 +38,7 @@ def _work_began() -> Callable[[], None]:
 
 now: Callable[[], float] = time.monotonic
 sleep: Callable[[float], None] = time.sleep
-# The system's generator: replicas that all call `random.seed(1)`, or were forked, must not share their jitter.
-draw: Callable[[], float] = random.SystemRandom().random
+draw: Callable[[], float] = _draw
 acquire: Callable[[threading.Lock, float], bool] = _acquire
 # Called on handing work to another thread, which calls the result when done. Virtual time stands still in between.
 work_began: Callable[[], Callable[[], None]] = _work_began

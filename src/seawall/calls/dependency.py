@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, TypeVarTuple, cast, ove
 
 from seawall.calls.classifier import Classifier, Classify, Transient
 from seawall.calls.drivers import drive_async, drive_sync
-from seawall.calls.fallback import Fallback, fall_back_async, fall_back_sync
 from seawall.calls.forks import after_fork
 from seawall.calls.guard import Guard, Stats
 from seawall.calls.offload import on_thread, on_thread_async
@@ -19,11 +18,12 @@ from seawall.policies import checks
 from seawall.policies.breaker import Breaker
 from seawall.policies.bulkhead import Bulkhead
 from seawall.policies.retry import Retry
-from seawall.policies.stale import StaleResults
 
 if TYPE_CHECKING:
+    from seawall.calls.fallback import Fallback
     from seawall.calls.limiter import RateLimiter
     from seawall.policies.rates import RateLimit
+    from seawall.policies.stale import StaleResults
 
 F = TypeVar("F", bound=Callable[..., Any])
 R = TypeVar("R")
@@ -105,7 +105,7 @@ class Dependency:
         self.stale_results: dict[object, StaleResults] = {}
 
     def protect(
-        self, *, idempotent: bool, thread: bool | None = None, fallback: Fallback | None = None
+        self, *, idempotent: bool, thread: bool | None = None, fallback: "Fallback | None" = None
     ) -> Callable[[F], F]:
         """Decorate a function that calls the dependency. Only an `idempotent` one is retried.
 
@@ -128,7 +128,7 @@ class Dependency:
         *args: *Args,
         idempotent: bool,
         thread: bool,
-        fallback: Fallback | None = None,
+        fallback: "Fallback | None" = None,
         **kwargs: Any,
     ) -> R:
         """Call a plain function that you cannot decorate. Other arguments are passed on to it."""
@@ -145,7 +145,7 @@ class Dependency:
         *args: *Args,
         idempotent: bool,
         thread: None = None,
-        fallback: Fallback | None = None,
+        fallback: "Fallback | None" = None,
         **kwargs: Any,
     ) -> R: ...
 
@@ -157,7 +157,7 @@ class Dependency:
         *args: *Args,
         idempotent: bool,
         thread: Literal[True],
-        fallback: Fallback | None = None,
+        fallback: "Fallback | None" = None,
         **kwargs: Any,
     ) -> R: ...
 
@@ -168,7 +168,7 @@ class Dependency:
         *args: Any,
         idempotent: bool,
         thread: bool | None = None,
-        fallback: Fallback | None = None,
+        fallback: "Fallback | None" = None,
         **kwargs: Any,
     ) -> Any:
         """Await an async function that you cannot decorate, or with `thread=True` a plain one."""
@@ -183,7 +183,7 @@ class Dependency:
         is_async: bool,
         idempotent: bool,
         thread: bool | None,
-        fallback: Fallback | None,
+        fallback: "Fallback | None",
     ) -> Callable[..., Any]:
         target = _target(function)
         _refuse_if_unfit(function, target)
@@ -200,6 +200,8 @@ class Dependency:
             driven = drive_sync(plan, on_thread(function) if thread else function)
         if fallback is None:
             return driven
+        from seawall.calls.fallback import Fallback, fall_back_async, fall_back_sync
+
         if not isinstance(fallback, Fallback):
             raise TypeError(f"fallback must be seawall.Fallback(...), not {fallback!r}")
         fallback.check_fits(idempotent=idempotent, is_async=is_async)
@@ -240,9 +242,9 @@ def _is_async(function: object) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
-def _refuse_if_never_stale(function: object, fallback: Fallback | None) -> None:
+def _refuse_if_never_stale(function: object, fallback: "Fallback | None") -> None:
     made_for_this_call = isinstance(function, functools.partial) or _target(function) == "<lambda>"
-    if made_for_this_call and isinstance(fallback, Fallback) and fallback.stale_for is not None:
+    if made_for_this_call and getattr(fallback, "stale_for", None) is not None:
         raise TypeError(
             "stale results are kept for each function, and a lambda or partial is a new one each time: "
             "pass the function itself and its arguments, or use protect"
