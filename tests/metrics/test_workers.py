@@ -94,9 +94,10 @@ def test_gauges_and_counts_are_right_while_workers_idle_and_die(tmp_path, option
 
         os.kill(idle, signal.SIGKILL)
         service.wait_for(2, m.BREAKER_STATE, "billing", "main", "closed")
+        # A new worker may publish its gauges before it has made its warm-up call.
+        service.wait_for(20 + (1 if options else 4), m.CALLS, "billing", "success")
         now = service.scrape()
         assert now.get(m.BREAKER_STATE, "billing", "main", "open") == 0
-        assert now.get(m.CALLS, "billing", "success") == 20 + (1 if options else 4)
         assert now.get(m.CALLS, "billing", "transient") == 1
 
 
