@@ -621,3 +621,15 @@ def test_a_procedure_may_commit_but_hides_no_rollback(store, before, body, left)
     publish(store, 1)
     store.drain()
     assert effects_in(store) == left
+
+
+def test_a_commit_written_in_sql_does_not_repeat_the_handler(store):
+    @store.handler("order.paid", name="books", attempts=2, backoff=0.01)
+    def books(tx, message):
+        tx.execute(effect("charged"))
+        tx.execute(sa.text("COMMIT"))
+        tx.execute(effect("booked"))
+
+    publish(store, 1)
+    store.drain()
+    assert effects_in(store) == ["charged", "booked"]

@@ -13,6 +13,7 @@ from seawall.durable.sql import family_of
 _ROLLED_BACK = "the database rolled back the earlier writes in tx, and its error was caught"
 _COMMENTS = r"(?is)(?:\s|/\*.*?\*/|(?:--|#)[^\n]*)*+"
 _CALL = re.compile(_COMMENTS + r"call\b")
+_COMMIT = re.compile(_COMMENTS + r"(?:commit|end)\b")
 # MySQL commits before each of these, which ends the savepoints as a rollback does.
 _COMMITS_BY_ITSELF = re.compile(
     _COMMENTS + r"(?!(?:create|create\s+or\s+replace|drop)\s+temporary\b)"
@@ -26,7 +27,10 @@ class Witness:
         self._handler_committed = False
 
     def follow(self, connection: sa.Connection) -> None:
-        if family_of(connection.dialect.name) == "mysql":
+        family = family_of(connection.dialect.name)
+        if family != "postgresql":
+            sa.event.listen(connection, "before_cursor_execute", self._before_statement)
+        if family == "mysql":
             sa.event.listen(connection, "before_cursor_execute", self._before_mysql_statement)
             sa.event.listen(connection, "after_cursor_execute", self._after_mysql_statement)
 
@@ -61,6 +65,11 @@ class Witness:
                 raise
             raise RuntimeError(_ROLLED_BACK) from error
         self._placed_in = None
+
+    def _before_statement(self, connection: sa.Connection, cursor: object, statement: str, *_: object) -> None:
+        if _COMMIT.match(statement):  # taken for a rollback, it would have every attempt commit and then fail
+            self.excuse_own_rollback()
+            self.release(connection)
 
     def _before_mysql_statement(self, connection: sa.Connection, cursor: object, statement: str, *_: object) -> None:
         may_commit = _may_commit(connection, statement)
