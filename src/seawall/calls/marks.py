@@ -38,6 +38,11 @@ def leave_mark(end: object, mark: Mark) -> None:
             attributes["__notes__"] = notes
 
 
+def mark_unsent(error: BaseException, guard: object) -> None:
+    """Vouch that nothing reached the dependency with this guard, where the error alone would not prove it."""
+    leave_mark(error, Mark(id(guard), spent=False, reached=False, note=None))
+
+
 def mark_on(end: object) -> Mark | None:
     mark = getattr(end, _ATTRIBUTE, None)
     return mark if isinstance(mark, Mark) else None

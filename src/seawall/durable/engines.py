@@ -1,7 +1,6 @@
 """From what the application gives, a URL or an engine, to the sync and async engines that the store needs."""
 
 import inspect
-import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,6 +8,7 @@ import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
 from seawall.calls.forks import after_fork
+from seawall.calls.registry import Registry
 from seawall.durable.sql import family_of
 from seawall.extras import needs_extra
 
@@ -16,7 +16,7 @@ _SYNC_DRIVERS = {"postgresql": "psycopg", "mysql": "pymysql", "sqlite": "pysqlit
 _ASYNC_DRIVERS = {"postgresql": "psycopg", "mysql": "aiomysql", "sqlite": "aiosqlite"}
 _EXTRAS = {"postgresql": "postgresql", "mysql": "mysql", "sqlite": "durable"}
 
-_made_here: weakref.WeakSet[sa.Engine] = weakref.WeakSet()
+_made_here: Registry[sa.Engine] = Registry()
 
 
 def parse(url: str | sa.URL) -> sa.URL:
@@ -114,7 +114,7 @@ def _forgotten_on_fork(engine: sa.Engine) -> sa.Engine:
 
 
 def _forget_connections() -> None:
-    for engine in list(_made_here):
+    for engine in _made_here.living():
         engine.dispose(close=False)
 
 

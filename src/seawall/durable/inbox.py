@@ -34,8 +34,7 @@ def mark(family: Family, handler: str, source: str, id: str, topic: str = "") ->
 def first_time(tx: Session | sa.Connection, mark: Write) -> bool:
     """Write the mark in somebody else's transaction, and tell whether it is new."""
     # Not through the session, whose flush of a duplicate's objects could fail before it is known for a duplicate.
-    connection = tx.connection(bind_arguments={"clause": mark.statement}) if isinstance(tx, Session) else tx
-    refuse_autocommit(connection, mark.statement, "the mark")
+    connection = refuse_autocommit(tx, mark.statement, "the mark")
     return bool(connection.execute(*mark).rowcount)
 
 

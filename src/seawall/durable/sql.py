@@ -43,13 +43,14 @@ def autocommits(connection: sa.Connection) -> bool:
     return set_on_driver or connection.dialect.detect_autocommit_setting(pooled.dbapi_connection)
 
 
-def refuse_autocommit(tx: Session | sa.Connection, statement: sa.ClauseElement, what: str) -> None:
-    """For a write that must share the fate of the caller's own."""
+def refuse_autocommit(tx: Session | sa.Connection, statement: sa.ClauseElement, what: str) -> sa.Connection:
+    """For a write that must share the fate of the caller's own. Returns the connection that it would run on."""
     connection = tx.connection(bind_arguments={"clause": statement}) if isinstance(tx, Session) else tx
     if not connection.in_transaction():
         connection.begin()  # as the first statement would, and with it the engine's `begin` hooks
     if autocommits(connection):
         raise ValueError(f"tx is in AUTOCOMMIT, so {what} would not commit or roll back with your own writes")
+    return connection
 
 
 class Write(NamedTuple):

@@ -12,7 +12,7 @@ from seawall.calls import clock
 from seawall.calls.deadlines import time_left
 from seawall.calls.dependency import Dependency
 from seawall.calls.errors import AttemptTimeout, DeadlineExceeded
-from seawall.calls.marks import Mark, leave_mark
+from seawall.calls.marks import mark_unsent
 from seawall.calls.text import duration
 from seawall.redis import errors
 from seawall.redis.commands import Command, Wait, name_of
@@ -73,5 +73,5 @@ class BlockingCommand(Errand):
 
     def _nothing_happened(self) -> Exception:
         error = self._timeout(by_deadline=True)
-        leave_mark(error, Mark(id(self._dependency.guard), spent=False, reached=False, note=None))
+        mark_unsent(error, self._dependency.guard)
         return error

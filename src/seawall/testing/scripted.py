@@ -10,7 +10,7 @@ from typing import Any, Literal, get_args
 from seawall.calls import clock
 from seawall.calls.attempt import Attempt
 from seawall.calls.dependency import Dependency
-from seawall.calls.marks import Mark, leave_mark
+from seawall.calls.marks import mark_unsent
 from seawall.calls.pauses import Latch
 
 Word = Literal["ok", "refuse", "fail", "hang", "commit_then_time_out"]
@@ -79,7 +79,7 @@ def _error(fault: Fault, attempt: Attempt) -> Exception | type[Exception]:
         return fault
     if fault == "refuse":
         error = attempt.plan.connection_error(ConnectionRefusedError("a scripted fault: the connection was refused"))
-        leave_mark(error, Mark(id(attempt.guard), spent=False, reached=False, note=None))  # the function never ran
+        mark_unsent(error, attempt.guard)  # the function never ran
         return error
     if fault == "fail":
         return attempt.plan.connection_error(ConnectionResetError("a scripted fault: the connection was lost"))
