@@ -165,3 +165,15 @@ def test_a_signal_that_comes_while_another_thread_logs_passes_as_itself():
         done.set()
         other.join()
         signal.signal(signal.SIGUSR1, before)
+
+
+def test_ending_one_subscription_keeps_another_of_the_same_function():
+    heard = []
+    listener = heard.append
+    end_first, end_second = seawall.events.subscribe(listener), seawall.events.subscribe(listener)
+    end_first()
+    end_first()
+    seawall.Dependency("api", timeout=1).call(int, idempotent=True, thread=False)
+    end_second()
+    assert heard
+    assert len(heard) == len({id(event) for event in heard})

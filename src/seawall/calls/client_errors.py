@@ -1,8 +1,10 @@
 """Our errors, raised by a client, are that client's errors too, so that existing `except` clauses keep working."""
 
+import functools
 from typing import Any
 
 from seawall.calls.errors import BulkheadFull, Rejected, SeawallError
+from seawall.calls.marks import attributes_to_pickle
 
 
 class ClientErrors:
@@ -39,13 +41,20 @@ class ClientErrors:
         theirs = [self._connection if issubclass(kind, Rejected) else self._timeout]
         if issubclass(kind, BulkheadFull) and self._pool is not None:
             theirs.append(self._pool)
+        return _blended_class(kind, *theirs)
 
-        def reduce(error: SeawallError) -> tuple[Any, ...]:
-            # Task queues send errors between processes, where this class has no name to be found by.
-            kept = {name: value for name, value in vars(error).items() if "request" not in name}
-            return kind, (str(error),), kept
 
-        return type(kind.__name__, (kind, *theirs), {"__module__": kind.__module__, "__reduce__": reduce})
+@functools.cache
+def _blended_class(ours: type[SeawallError], *theirs: type[Exception]) -> type[SeawallError]:
+    def reduce(error: SeawallError) -> tuple[Any, ...]:
+        # Pickle cannot find this class by its name, so the receiver builds it again from its bases.
+        return _unpickle, (str(error), ours, *theirs), attributes_to_pickle(error)
+
+    return type(ours.__name__, (ours, *theirs), {"__module__": ours.__module__, "__reduce__": reduce})
+
+
+def _unpickle(message: str, ours: type[SeawallError], *theirs: type[Exception]) -> SeawallError:
+    return _blended_class(ours, *theirs)(message)
 
 
 def _with(error: Exception, attributes: dict[str, object]) -> Exception:

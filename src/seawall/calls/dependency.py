@@ -11,6 +11,7 @@ from seawall.calls.drivers import drive_async, drive_sync
 from seawall.calls.forks import after_fork
 from seawall.calls.guard import Guard, Stats
 from seawall.calls.offload import on_thread, on_thread_async
+from seawall.calls.per_process import PerProcess
 from seawall.calls.plan import FunctionPlan
 from seawall.calls.registry import Registry
 from seawall.calls.settings import Settings
@@ -37,7 +38,7 @@ _NEEDS_THREAD = (
 )
 
 
-class Dependency:
+class Dependency(PerProcess):
     """Give it a `timeout` for one attempt. Retry, budget, breaker and bulkhead are on; `None` switches one off.
 
     With `observe_only`, it changes nothing and counts what it would have done.
@@ -69,12 +70,14 @@ class Dependency:
         # The code's own settings are checked even where others override them, as those may be taken away.
         self.settings_in_code = Settings(name, **arguments)
         arguments |= {"rate_limit": _limiter(rate_limit), "transient": Classifier(name, transient, classify).transient}
+        in_code = arguments | {"name": name, "classify": classify, "rate_limit": rate_limit}
         # For each setting that a file or a variable overrides, which one.
         self.sources = _configure(name, arguments)
         self.limiter = _limiter(arguments.pop("rate_limit"))
         self.classifier = Classifier(name, arguments.pop("transient"), classify)
         self._settings = Settings(name, **arguments)
         self.reset()
+        self._remember_arguments(**in_code)
         _all.add(self)
 
     @property

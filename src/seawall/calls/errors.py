@@ -1,5 +1,7 @@
 """The errors that Seawall itself raises. A dependency's own errors pass through as they are."""
 
+from typing import Any
+
 
 class SeawallError(Exception):
     """A call was refused or timed out. `dependency` is the name of the dependency, if it concerned one."""
@@ -7,6 +9,11 @@ class SeawallError(Exception):
     def __init__(self, message: str = "", *, dependency: str | None = None) -> None:
         super().__init__(message)
         self.dependency = dependency
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from seawall.calls.marks import attributes_to_pickle
+
+        return type(self), self.args, attributes_to_pickle(self)
 
 
 class Rejected(SeawallError):

@@ -31,6 +31,7 @@ Listener = Callable[[Event], object]
 
 # Replaced whole, never changed, so it is read without a lock. Hot paths skip routine events while it is empty.
 listeners: tuple[Listener, ...] = ()
+_subscriptions: dict[object, Listener] = {}
 
 _busy_listeners: ContextVar[tuple[Listener, ...]] = ContextVar("seawall.busy_listeners", default=())
 _lock = threading.RLock()
@@ -40,13 +41,16 @@ _quota = LogQuota()
 def subscribe(listener: Listener) -> Callable[[], None]:
     """Call `listener` with every event, in the thread and context where it happens. Returns the way to stop."""
     global listeners
+    subscription = object()  # one function may be subscribed several times
     with _lock:
-        listeners = (*listeners, listener)
+        _subscriptions[subscription] = listener
+        listeners = tuple(_subscriptions.values())
 
     def unsubscribe() -> None:
         global listeners
         with _lock:
-            listeners = tuple(other for other in listeners if other is not listener)
+            _subscriptions.pop(subscription, None)
+            listeners = tuple(_subscriptions.values())
 
     return unsubscribe
 

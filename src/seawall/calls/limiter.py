@@ -8,6 +8,7 @@ from seawall.calls.deadlines import time_left
 from seawall.calls.decision import Decision
 from seawall.calls.forks import after_fork
 from seawall.calls.ledgers import Ledger, LimitStore, LocalLedger
+from seawall.calls.per_process import PerProcess
 from seawall.calls.registry import Registry
 from seawall.calls.turns import Lines, Turn
 from seawall.policies import checks
@@ -22,7 +23,7 @@ _MAX_WAIT = 60.0
 _ONE = 1  # compared by identity, which is the cheapest way to tell it from 1.0 and True
 
 
-class RateLimiter:
+class RateLimiter(PerProcess):
     """Several limits are taken all or none. It may be used at once from threads and event loops.
 
     The counts are this process's own, unless a `store` shares them. Limiters share counts in a store if they have the
@@ -46,6 +47,7 @@ class RateLimiter:
         self._narrowest = min(self.limits, key=lambda limit: limit.largest_cost)
         self._largest_cost = self._narrowest.largest_cost
         self._lines = Lines()
+        self._remember_arguments(limits=self.limits, store=store, name=name, max_keys=max_keys)
         _all.add(self)
 
     @property

@@ -72,6 +72,28 @@ def outcome_unknown(error: object) -> bool:
     return True
 
 
+def attributes_to_pickle(error: BaseException) -> dict[str, object]:
+    """An error's attributes, without those that cannot be pickled, such as a request whose body is an open file.
+
+    Pickling drops an error's causes, so what their marks say is folded into the error's own mark.
+    """
+    attributes = {name: value for name, value in vars(error).items() if _can_pickle(value)}
+    if any(_marks_around(error, contexts=True)):
+        own = mark_on(error) or Mark(0, spent=False, reached=False, note=None)
+        attributes[_ATTRIBUTE] = own._replace(spent=is_spent(error), reached=outcome_unknown(error))
+    return attributes
+
+
+def _can_pickle(value: object) -> bool:
+    import pickle
+
+    try:
+        pickle.dumps(value)
+    except Exception:
+        return False
+    return True
+
+
 def tells_the_whole_story(error: BaseException) -> bool:
     """Whether a client's "could not connect" speaks for all that the client and its caller did."""
     chain = list(causes(error))

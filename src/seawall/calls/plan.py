@@ -1,6 +1,7 @@
 """What the drivers need to know of the thing that they call. An adapter subclasses this to speak for its client."""
 
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from seawall.calls.classifier import causes
 from seawall.calls.errors import Rejected, SeawallError
@@ -59,6 +60,11 @@ class FunctionPlan(Plan):
         super().__init__(dependency, target=target, idempotent=idempotent)
         self.runs_once = not idempotent
         self.is_threaded = is_threaded
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """cloudpickle sends this with a protected function. The types that it has seen so far stay behind."""
+        remake = partial(FunctionPlan, target=self.target, idempotent=self.idempotent, is_threaded=self.is_threaded)
+        return remake, (self.dependency,)
 
     def judge_error(self, error: Exception) -> Verdict:
         verdict = super().judge_error(error)

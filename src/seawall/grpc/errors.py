@@ -6,6 +6,7 @@ from typing import Any
 import grpc
 
 from seawall.calls.client_errors import ClientErrors
+from seawall.calls.marks import attributes_to_pickle
 
 
 class LocalError(grpc.aio.AioRpcError):
@@ -21,6 +22,9 @@ class LocalError(grpc.aio.AioRpcError):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({str(self)!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (type(self), str(self)), attributes_to_pickle(self)
 
     def details(self) -> str:
         return str(self)
@@ -48,6 +52,10 @@ class LocalError(grpc.aio.AioRpcError):
 
 
 grpc.Call.register(LocalError)
+
+
+def _unpickle(kind: type[LocalError], message: str) -> LocalError:
+    return kind.__new__(kind, message)
 
 
 class Cancelled(LocalError):

@@ -13,6 +13,7 @@ from seawall.calls import deadlines, events, trail
 from seawall.calls.decision import Decision, decision_from
 from seawall.calls.ledgers import Ledger, LocalLedger
 from seawall.calls.limiter import fingerprint
+from seawall.calls.per_process import PerProcess
 from seawall.calls.text import describe_error
 from seawall.policies import checks
 from seawall.policies.buckets import Bucket
@@ -49,7 +50,7 @@ class LimitStoreRecovered(events.Event):
         return f"rate limiter {self.limiter}: Redis answers again, and the limit is shared"
 
 
-class RedisLimits:
+class RedisLimits(PerProcess):
     """A `store=` for `RateLimiter`. `url` is a Redis, or any node of a Redis Cluster. It connects on first use.
 
     Other keyword arguments go to redis-py's connections, as `ssl_ca_certs=` does.
@@ -61,6 +62,7 @@ class RedisLimits:
         self._prefix = prefix
         new_node = partial(Node, "rate-limit-store", checks.seconds("timeout", timeout), checked_url(url), settings)
         self._script = Script(SOURCE, Routes(new_node))
+        self._remember_arguments(url=url, timeout=timeout, prefix=prefix, **settings)
 
     def ledger(self, local: LocalLedger) -> Ledger:
         return _SharedLedger(self._script, self._prefix, local)
