@@ -103,9 +103,17 @@ class Exchange(Plan):
         self._write.sends += 1
         return self._write.key
 
+    def sends_key_to(self, origin: str) -> bool:
+        """Whether a hop to `origin` keeps the request's idempotency key.
+
+        The caller's own key follows every redirect, since it may be all that stops the caller's next try from
+        repeating the write. A key that we generated is only for the server that the client was set up for.
+        """
+        return not self.needs_key or _is_same_server(self.origin, origin)
+
     def note_destination(self, method: str, origin: str) -> None:
-        """Before a hop that a redirect may have led to. Another origin gets no key, so it cannot know a repeat."""
-        if origin != self.origin and method not in _IDEMPOTENT_METHODS and not self.options.idempotent:
+        """Call before each hop. Another server may not honour idempotency keys, so a write to it is not retried."""
+        if not (_is_same_server(self.origin, origin) or method in _IDEMPOTENT_METHODS or self.options.idempotent):
             self.idempotent = False
 
     def begin_hop(self) -> None:
@@ -223,6 +231,14 @@ class Exchange(Plan):
         if self._write is not None and is_final:
             self._write.settle()
         return verdict
+
+
+def _is_same_server(origin: str, destination: str) -> bool:
+    """Whether `destination` is `origin`, or its upgrade from HTTP to HTTPS on the default ports."""
+    if destination == origin:
+        return True
+    host = origin.removeprefix("http://").removesuffix(":80")
+    return destination.removesuffix(":443") == f"https://{host}"
 
 
 def bounded(timeout: float | None) -> float | None:
