@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import sqlalchemy as sa
 
-from seawall.durable.link import Abandoned, Link, _while_same_socket
+from seawall._sql.driver_hooks import _while_same_socket
+from seawall.durable.link import Abandoned, Link
 from seawall.durable.transactions import SessionTransaction
 
 

@@ -10,16 +10,17 @@ import time
 import pytest
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import create_async_engine
-from sqlalchemy.util import await_, greenlet_spawn
 
 import seawall
 import seawall.sqlalchemy
 from seawall._sql import database
+from seawall.sqlalchemy.private_hooks import await_, greenlet_spawn
 from tests.support.databases import shared_server
 from tests.support.processes import wait_until
 
 DRIVERS = {
     "psycopg": ("postgresql", "postgresql+psycopg", False),
+    "psycopg2": ("postgresql", "postgresql+psycopg2", False),
     "psycopg_async": ("postgresql", "postgresql+psycopg", True),
     "asyncpg": ("postgresql", "postgresql+asyncpg", True),
     "pymysql": ("mariadb", "mysql+pymysql", False),
@@ -27,7 +28,7 @@ DRIVERS = {
     "pysqlite": ("sqlite", "sqlite+pysqlite", False),
     "aiosqlite": ("sqlite", "sqlite+aiosqlite", True),
 }
-POSTGRESQL = ["psycopg", "psycopg_async", "asyncpg"]
+POSTGRESQL = ["psycopg", "psycopg2", "psycopg_async", "asyncpg"]
 SERVERS = [*POSTGRESQL, "pymysql", "aiomysql"]
 SQLITE = ["pysqlite", "aiosqlite"]
 ASYNC = [name for name, (_, _, is_async) in DRIVERS.items() if is_async]

@@ -6,10 +6,10 @@ import time
 import pytest
 import sqlalchemy as sa
 from sqlalchemy import orm
-from sqlalchemy.util import await_
 
 import seawall
 import seawall.sqlalchemy
+from seawall.sqlalchemy.private_hooks import await_
 from tests.sql.conftest import ASYNC, COUNT_FOREVER, DRIVERS, POSTGRESQL, SERVERS, SQLITE, ask, gives_up, on
 from tests.support.processes import free_port, wait_until
 

@@ -7,10 +7,10 @@ import pytest
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import async_sessionmaker
 from sqlalchemy.orm import sessionmaker
-from sqlalchemy.util import await_
 
 import seawall
 from seawall.sqlalchemy import transaction
+from seawall.sqlalchemy.private_hooks import await_
 from tests.sql.conftest import DRIVERS, POSTGRESQL, SERVERS, SQLITE, gives_up, in_transaction, on, result_of
 from tests.support.processes import free_port
 

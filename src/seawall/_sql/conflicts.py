@@ -6,7 +6,7 @@ from seawall.calls.verdicts import BUSY
 
 # By the package that defines the errors. aiomysql raises those of PyMySQL.
 _MYSQL = {"pymysql", "MySQLdb"}
-_SERVERS = _MYSQL | {"psycopg", "asyncpg"}
+_SERVERS = _MYSQL | {"psycopg", "psycopg2", "asyncpg"}
 _NO_SUCH_SAVEPOINT = 1305
 
 

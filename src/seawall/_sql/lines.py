@@ -4,13 +4,13 @@ A server-side timeout setting is no use here. A frozen server does not enforce i
 has none for writes, and outside a transaction it would stay behind for a pooler's next client.
 """
 
-import asyncio
 import math
-import socket
 import weakref
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Any, ClassVar
+
+from seawall._sql import driver_hooks, libpq
 
 # A request to stop outlives the caller's wait by this much: it still spares a slow server the rest of the work.
 LONGEST_INTERRUPT_SECONDS = 5.0
@@ -34,7 +34,7 @@ class Line:
         wait: Callable[[Awaitable[Any]], Any] | None = None,
     ) -> None:
         self.connection = connection
-        self.driver = connection if driver is None else driver
+        self.driver = driver_hooks.cuttable(connection if driver is None else driver)
         self._connect = connect
         self._wait: Any = wait
         # It was cut, and the adapter must discard it.
@@ -75,7 +75,7 @@ class Line:
                 self.hang_up()
 
     def hang_up(self) -> None:
-        raise NotImplementedError
+        driver_hooks.shut_down_socket(self.driver)
 
     def _ask(self, sql: str, connection: Any = None) -> tuple[Any, ...]:
         with closing((connection or self.connection).cursor()) as cursor:
@@ -89,30 +89,38 @@ class _PostgreSQL(Line):
         self.failed = not self.connection.autocommit
 
 
-class Psycopg(_PostgreSQL):
+class _Libpq(_PostgreSQL):
     @classmethod
     def limit_connecting(cls, arguments: dict[str, Any], seconds: float) -> Callable[[Any], None]:
         arguments.setdefault("connect_timeout", math.ceil(seconds))
         return super().limit_connecting(arguments, seconds)
 
+
+class Psycopg(_Libpq):
     def interrupt(self) -> None:
         request = self.driver.cancel_safe(timeout=LONGEST_INTERRUPT_SECONDS)
         if request is not None:
             self._wait(request)
 
-    def hang_up(self) -> None:
-        # Closing would free what the waiting thread is using, and would not wake it.
-        borrowed = socket.socket(fileno=self.driver.fileno())
-        try:
-            borrowed.shutdown(socket.SHUT_RDWR)
-        finally:
-            borrowed.detach()
+
+class Psycopg2(_Libpq):
+    _cancel_request: libpq.CancelRequest | None = None
+
+    @contextmanager
+    def prepared(self, seconds: float, sql: str) -> Iterator[None]:
+        self._cancel_request = self._cancel_request or libpq.cancel_request(self.driver)
+        yield
+
+    def interrupt(self) -> None:
+        if self._cancel_request is None:
+            self.cut()
+        else:
+            self._cancel_request.send()
 
 
 class Asyncpg(_PostgreSQL):
     def interrupt(self) -> None:
-        # The public way is to cancel the task, which can leave a BEGIN that nobody knows of.
-        self._wait(self.driver._cancel(asyncio.get_running_loop().create_future()))
+        self._wait(driver_hooks.cancel_asyncpg_statement(self.driver))
 
     def hang_up(self) -> None:
         self.driver.terminate()
@@ -144,16 +152,19 @@ class PyMySQL(_MySQL):
         # Its connect_timeout leaves out the greeting and the login, and it has no public way to lift read_timeout.
         own = arguments.get("read_timeout")
         arguments["read_timeout"] = own or seconds
-        return lambda connection: setattr(connection, "_read_timeout", own)
+        return lambda connection: driver_hooks.set_pymysql_read_timeout(connection, own)
 
-    def hang_up(self) -> None:
-        # Not the TLS socket's own method, which would take the TLS state from under the reader.
-        socket.socket.shutdown(self.driver._sock, socket.SHUT_RDWR)
+
+class Mysqlclient(_MySQL):
+    @classmethod
+    def limit_connecting(cls, arguments: dict[str, Any], seconds: float) -> Callable[[Any], None]:
+        arguments.setdefault("connect_timeout", math.ceil(seconds))
+        return super().limit_connecting(arguments, seconds)
 
 
 class Aiomysql(_MySQL):
     def hang_up(self) -> None:
-        self.driver._writer.transport.abort()
+        driver_hooks.abort_aiomysql(self.driver)
 
 
 class Sqlite(Line):
@@ -211,8 +222,10 @@ def _sqlite_name(error: BaseException) -> str:
 # By the name of the driver's package.
 LINES: dict[str, type[Line]] = {
     "psycopg": Psycopg,
+    "psycopg2": Psycopg2,
     "asyncpg": Asyncpg,
     "pymysql": PyMySQL,
+    "MySQLdb": Mysqlclient,
     "aiomysql": Aiomysql,
     "sqlite3": Sqlite,
     "aiosqlite": Sqlite,

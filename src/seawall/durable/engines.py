@@ -1,7 +1,6 @@
 """From what the application gives, a URL or an engine, to the sync and async engines that the store needs."""
 
-import inspect
-from collections.abc import Iterable
+from importlib.util import find_spec
 from typing import Any
 
 import sqlalchemy as sa
@@ -11,9 +10,11 @@ from seawall.calls.forks import after_fork
 from seawall.calls.registry import Registry
 from seawall.durable.sql import family_of
 from seawall.extras import needs_extra
+from seawall.sqlalchemy.private_hooks import connect_argument_names
 
-_SYNC_DRIVERS = {"postgresql": "psycopg", "mysql": "pymysql", "sqlite": "pysqlite"}
-_ASYNC_DRIVERS = {"postgresql": "psycopg", "mysql": "aiomysql", "sqlite": "aiosqlite"}
+# For a URL that names no driver, or one of the other kind. The first that is installed is used.
+_SYNC_DRIVERS = {"postgresql": ["psycopg", "psycopg2"], "mysql": ["pymysql"], "sqlite": ["pysqlite"]}
+_ASYNC_DRIVERS = {"postgresql": ["psycopg", "asyncpg"], "mysql": ["aiomysql"], "sqlite": ["aiosqlite"]}
 _EXTRAS = {"postgresql": "postgresql", "mysql": "mysql", "sqlite": "durable"}
 
 _made_here: Registry[sa.Engine] = Registry()
@@ -76,7 +77,8 @@ def bookkeeping_engine(engine: sa.Engine) -> sa.Engine:
 def _settings_of(engine: sa.Engine) -> tuple[sa.URL, dict[str, Any]]:
     """Its URL and execution options, which suit any driver. `connect_args` do not, and TLS must not get lost."""
     _, from_url = engine.dialect.create_connect_args(engine.url)
-    if tls := [name for name in _connect_arguments(engine) if name.startswith("ssl") and name not in from_url]:
+    names = connect_argument_names(engine.pool)
+    if tls := [name for name in names if name.startswith("ssl") and name not in from_url]:
         raise ValueError(
             f"the engine has {', '.join(tls)} in connect_args, and the store needs both a sync and an async engine. "
             "One made from the URL would connect without that: give both, as Store(engine, async_engine=...)"
@@ -84,15 +86,12 @@ def _settings_of(engine: sa.Engine) -> tuple[sa.URL, dict[str, Any]]:
     return engine.url, dict(engine.get_execution_options())
 
 
-def _connect_arguments(engine: sa.Engine) -> Iterable[str]:
-    """SQLAlchemy keeps them nowhere but in the function with which the pool connects."""
-    connect = inspect.unwrap(engine.pool._creator)
-    return inspect.getclosurevars(connect).nonlocals.get("cparams", ()) if inspect.isfunction(connect) else ()
-
-
-def _with_driver(url: sa.URL, driver: str) -> sa.URL:
-    if url.drivername.endswith("+asyncpg") and "ssl" in url.query:
-        url = url.difference_update_query(["ssl"]).update_query_dict({"sslmode": str(url.query["ssl"])})
+def _with_driver(url: sa.URL, drivers: list[str]) -> sa.URL:
+    driver = next(filter(find_spec, drivers), drivers[0])
+    # asyncpg has its own name for libpq's `sslmode`.
+    old, new = ("sslmode", "ssl") if driver == "asyncpg" else ("ssl", "sslmode")
+    if (driver == "asyncpg" or url.drivername.endswith("+asyncpg")) and old in url.query:
+        url = url.difference_update_query([old]).update_query_dict({new: str(url.query[old])})
     if driver == "aiomysql":  # it has no such setting, and uses TLS only when asked
         url = url.difference_update_query(["ssl_disabled"])
     return url.set(drivername=f"{url.get_backend_name()}+{driver}")

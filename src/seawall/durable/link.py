@@ -5,15 +5,13 @@ transaction by itself.
 """
 
 import contextlib
-import errno
 import math
-import os
-import socket
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import sqlalchemy as sa
+
+from seawall._sql.driver_hooks import cuttable, shut_down_socket
 
 LIFT_MYSQL_LIMITS = "SET wait_timeout = @seawall_idle, innodb_lock_wait_timeout = @seawall_busy"
 
@@ -84,37 +82,13 @@ class Link:
 
     def _sever(self) -> None:
         with self._lock, contextlib.suppress(Exception):
-            driver = self._driver
-            if hasattr(driver, "fileno") or hasattr(driver, "_sock"):
-                number = driver.fileno() if hasattr(driver, "fileno") else driver._sock.fileno()
-                with socket.socket(fileno=os.dup(number)) as copy:
-                    copy.shutdown(socket.SHUT_RDWR)
-            elif self._sqlite_writer is not None:
+            shut_down_socket(self._driver)
+            if self._sqlite_writer is not None:
                 self._sqlite_writer.interrupt()
                 try:
                     self._sqlite_writer.execute("PRAGMA query_only = ON")  # or its next write would take the lock again
                 finally:
                     self._sqlite_writer.rollback()
-
-
-def cuttable(driver: Any) -> Any:
-    """mysqlclient refuses `fileno()` while a statement runs, which is when a cut needs it. So it is asked before."""
-    if type(driver).__module__.startswith("MySQLdb.") and "fileno" not in vars(driver):
-        with contextlib.suppress(OSError, driver.Error):  # it is closed, and its next statement will say so
-            driver.fileno = _while_same_socket(driver.fileno())
-    return driver
-
-
-def _while_same_socket(number: int) -> Callable[[], int]:
-    """After an error the driver closes its socket, and the number may soon be somebody else's."""
-    at_first = os.fstat(number)
-
-    def fileno() -> int:
-        if not os.path.samestat(os.fstat(number), at_first):
-            raise OSError(errno.EBADF, "the connection's socket is closed")
-        return number
-
-    return fileno
 
 
 def postgresql_limits(*, idle: float, busy: float) -> str:

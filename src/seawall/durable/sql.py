@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from functools import cache
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
@@ -12,9 +12,15 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.orm import Session
 from sqlalchemy.sql.compiler import SQLCompiler
 
+from seawall._sql.autocommit import in_autocommit
+
+if TYPE_CHECKING:
+    Row = sa.Row[*tuple[Any, ...]]
+    Select = sa.Select[*tuple[Any, ...]]
+else:  # SQLAlchemy 2.0 takes other type arguments.
+    Row, Select = sa.Row, sa.Select
+
 Family = Literal["postgresql", "mysql", "sqlite"]
-Row = sa.Row[*tuple[Any, ...]]
-Select = sa.Select[*tuple[Any, ...]]
 T = TypeVar("T")
 
 # The most rows that one statement names. From 1,000 on, MariaDB turns a list into a join.
@@ -34,13 +40,9 @@ def family_of(dialect: str) -> Family:
 
 
 def autocommits(connection: sa.Connection) -> bool:
-    """Whether each statement commits by itself. On SQLite it is usual to turn that on, and then begin in SQL."""
+    """Whether each statement commits by itself."""
     pooled = connection.connection
-    if pooled.dbapi_connection is None or getattr(pooled.driver_connection, "in_transaction", False):
-        return False
-    # SQLAlchemy does not look at the `autocommit` that sqlite3 has had since Python 3.12.
-    set_on_driver = getattr(pooled.driver_connection, "autocommit", None) is True
-    return set_on_driver or connection.dialect.detect_autocommit_setting(pooled.dbapi_connection)
+    return pooled.dbapi_connection is not None and in_autocommit(pooled.dbapi_connection, pooled.driver_connection)
 
 
 def refuse_autocommit(tx: Session | sa.Connection, statement: sa.ClauseElement, what: str) -> sa.Connection:

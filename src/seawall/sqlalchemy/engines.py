@@ -1,7 +1,8 @@
 """Hands each step of an engine to `Database`.
 
-SQLAlchemy has no event around a commit, a ping or the wait for the pool. So the methods are wrapped on this engine's
-own dialect and pool objects; no class and no other engine is touched.
+The documented methods of this engine's own dialect object are wrapped, and so is its pool. No class and no other engine
+is touched. Events would not do: there is none around a commit, a ping or the wait for the pool, and a `do_execute`
+listener that runs the statement silences the listeners that the application adds after it.
 """
 
 import functools
@@ -14,9 +15,6 @@ from weakref import WeakKeyDictionary
 from sqlalchemy import Dialect, Engine, QueuePool, event, exc
 from sqlalchemy.engine import ExceptionContext
 from sqlalchemy.ext.asyncio import AsyncEngine
-from sqlalchemy.util import await_, greenlet_spawn
-from sqlalchemy.util.concurrency import in_greenlet
-from sqlalchemy.util.queue import Empty
 
 from seawall._sql.cursors import BoundedCursor
 from seawall._sql.database import GRACE_SECONDS, LEAST_SECONDS_TO_FINISH, Database
@@ -25,12 +23,14 @@ from seawall._sql.runners import Tasks, Threads
 from seawall.calls.deadlines import time_left
 from seawall.calls.dependency import Dependency
 from seawall.calls.errors import BulkheadFull, SeawallError
+from seawall.sqlalchemy import private_hooks
 from seawall.sqlalchemy.errors import connection_error, own_error, pool_timeout
 from seawall.sqlalchemy.pool_gauge import PoolGauge
+from seawall.sqlalchemy.private_hooks import Empty, await_, greenlet_spawn, in_greenlet
 
 AnyEngine = TypeVar("AnyEngine", Engine, AsyncEngine)
 
-_PACKAGES = {"pysqlite": "sqlite3", "psycopg_async": "psycopg"}
+_PACKAGES = {"pysqlite": "sqlite3", "psycopg_async": "psycopg", "mysqldb": "MySQLdb"}
 _LINE, _END_SETUP = "seawall.line", "seawall.end_setup"
 
 # By dialect, which an engine shares with the copies that `execution_options()` makes.
@@ -59,13 +59,20 @@ def dependency_of(engine: Engine | AsyncEngine) -> Dependency | None:
     return _dependencies.get(engine.dialect)
 
 
+def _streams(context: Any) -> bool:
+    """Whether the statement's rows stay on the server until they are fetched."""
+    dialect = context.dialect
+    by_default = dialect.server_side_cursors and not context.is_crud
+    return bool(dialect.supports_server_side_cursors and context.execution_options.get("stream_results", by_default))
+
+
 class _Hooks:
     def __init__(self, engine: Engine, dependency: Dependency, kind: type[Line]) -> None:
         self._is_async = engine.dialect.is_async
         runner = Tasks(greenlet_spawn, await_) if self._is_async else Threads()
         self._database = Database(dependency, runner, own_error, exc.PendingRollbackError, connection_error)
         self._kind = kind
-        self._create: Callable[[Any], Any] = engine.pool._invoke_creator
+        self._create = private_hooks.connect_function(engine.pool)
         self._plain_rollback = engine.dialect.do_rollback
 
     def install(self, engine: Engine) -> None:
@@ -81,12 +88,7 @@ class _Hooks:
             hooks |= {"get_isolation_level": self._housekeeping, "set_isolation_level": self._housekeeping}
             if not self._is_async and self._database.enforcing:
                 hooks["connect"] = self._driver_connect
-
-            @functools.wraps(engine.pool._creator)  # a store looks there for the engine's TLS settings
-            def connect(connection_record: Any = None) -> Any:
-                return self._connect(connection_record)
-
-            engine.pool._creator = connect
+            private_hooks.replace_connect_function(engine.pool, self._connect)
         for name, hook in hooks.items():
             setattr(engine.dialect, name, functools.partial(hook, getattr(engine.dialect, name)))
         self._bound_pool_wait(engine)
@@ -96,9 +98,10 @@ class _Hooks:
 
     def _bound_pool_wait(self, engine: Engine) -> None:
         if isinstance(engine.pool, QueuePool):
-            queue, gauge = engine.pool._pool, PoolGauge(self._database.dependency.name, engine.pool)
+            queue = private_hooks.idle_connections(engine.pool)
+            gauge = PoolGauge(self._database.dependency.name, engine.pool)
             take = functools.partial(self._take_from_pool, queue.get)
-            queue.get = gauge.waiting()(take)  # type: ignore[method-assign]
+            queue.get = gauge.waiting()(take)
 
     def _take_from_pool(self, get: Callable[..., Any], block: bool = True, timeout: float | None = None) -> Any:
         # This wait takes no slot of the bulkhead: those who have the connections need the slots to get done.
@@ -146,7 +149,7 @@ class _Hooks:
         def work() -> None:
             execute(cursor, sql, *args, **kwargs)
             is_lazy = line.embedded and not self._is_async and not context.is_crud and cursor.description
-            if self._database.enforcing and context.cursor is cursor and (is_lazy or context._is_server_side):
+            if self._database.enforcing and context.cursor is cursor and (is_lazy or _streams(context)):
                 context.cursor = BoundedCursor(cursor, self._database, line)
                 if is_lazy:
                     context.cursor.read()
@@ -199,8 +202,7 @@ class _Hooks:
         connection = getattr(proxy, "dbapi_connection", proxy)
         if connection is proxy:
             return self._new_line(connection, None)
-        # A detached connection has no record, and the proxy that a first connection is set up through has no info.
-        record = proxy._connection_record
+        record = private_hooks.record_of(proxy)
         info = (record or proxy).info
         line: Line | None = info.get(_LINE)
         if line is None or line.connection is not connection:

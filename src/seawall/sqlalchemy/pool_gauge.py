@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from sqlalchemy import QueuePool
 
 from seawall.calls.pool_usage import PoolUsage, measure_pool
+from seawall.sqlalchemy.private_hooks import most_connections
 
 
 class PoolGauge:
@@ -25,6 +26,4 @@ class PoolGauge:
             self._waiting.discard(caller)
 
     def pool_usage(self) -> PoolUsage:
-        pool = self._pool
-        limit = None if pool._max_overflow < 0 else pool.size() + pool._max_overflow
-        return PoolUsage(self._dependency, pool.checkedout(), len(self._waiting), limit)
+        return PoolUsage(self._dependency, self._pool.checkedout(), len(self._waiting), most_connections(self._pool))

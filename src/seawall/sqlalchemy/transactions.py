@@ -10,6 +10,7 @@ from sqlalchemy import Connection, Engine, exc
 from sqlalchemy.ext.asyncio import AsyncEngine, async_sessionmaker
 from sqlalchemy.orm import Session, sessionmaker
 
+from seawall._sql.autocommit import in_autocommit
 from seawall._sql.conflicts import is_conflict
 from seawall._sql.database import COMMITTED
 from seawall._sql.plans import SqlPlan
@@ -106,9 +107,6 @@ def _plan(source: Any, name: str) -> _TransactionPlan:
 
 
 def _refuse_autocommit(opened: Connection | Session) -> None:
-    connection = opened.connection() if isinstance(opened, Session) else opened
-    dialect, raw = connection.dialect, connection.connection.dbapi_connection
-    # SQLite's driver is commonly put in autocommit so that a listener can send the BEGIN.
-    in_driver = dialect.name != "sqlite" and raw is not None and dialect.detect_autocommit_setting(raw)
-    if in_driver or connection._is_autocommit_isolation():
+    pooled = (opened.connection() if isinstance(opened, Session) else opened).connection
+    if in_autocommit(pooled.dbapi_connection, pooled.driver_connection):
         raise ValueError("this engine is in autocommit, where running the function again would repeat its writes")
