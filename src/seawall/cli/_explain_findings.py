@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from seawall.calls import config
+from seawall.calls.deadline_only import has_own_timeout
 from seawall.calls.dependency import Dependency, outside_settings
 from seawall.cli._explain_settings import exactly, most_attempts
 from seawall.policies.trips import FailureCount, FailureRate
@@ -42,6 +43,8 @@ def unmatched_settings(dependencies: Sequence[Dependency]) -> list[dict[str, str
 
 
 def _against_requests(dependency: Dependency, servers: Sequence[RequestTimeouts]) -> Iterator[Finding]:
+    if not has_own_timeout(dependency):
+        return
     attempt = min(dependency.timeout, dependency.total_timeout)
     for server, timeout, routes in servers:
         subject = f"timeout is {exactly(attempt)}, but a request to {server!r} has {exactly(timeout)}"

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from seawall.calls.deadline_only import DeadlineOnlyDependency, has_own_timeout
 from seawall.calls.dependency import Dependency
 from seawall.calls.settings import Settings
 from seawall.policies.breaker import Breaker
@@ -42,11 +43,15 @@ def settings_of(dependency: Dependency) -> Iterator[Setting]:
     defaults = _values(Settings(dependency.name, 1, "auto", Retry(), Breaker(), Bulkhead(), False))
     del defaults["timeout"]
     defaults["total_timeout"] = _automatic_total(dependency.settings_in_code)
+    if isinstance(dependency, DeadlineOnlyDependency):
+        defaults |= {name: in_code[name] for name in ("timeout", "bulkhead")}
     for name, value in now.items():
         shown = _shown(name, value)
         if name in sources:
             was = _shown(name, in_code[name]) if name in in_code else "off" if "." in name else "on"
             yield Setting(name, shown, sources[name], was)
+        elif name in ("timeout", "total_timeout") and not has_own_timeout(dependency):
+            yield Setting(name, "until the deadline", "default", None)
         elif (
             name == "total_timeout"
             and in_code[name] == defaults[name]

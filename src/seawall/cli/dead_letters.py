@@ -8,8 +8,9 @@ from typing import Any
 import click
 
 from seawall.calls.text import printable
+from seawall.cli._listing import print_listing
 from seawall.cli._loading import CannotRun
-from seawall.cli._store import json_option, opened, print_json, print_table, store_argument
+from seawall.cli._store import json_option, opened, print_json, store_argument
 
 _TIME = "%Y-%m-%d %H:%M:%S"
 
@@ -72,7 +73,7 @@ def list_(target: str, limit: int, as_json: bool, **filters: Any) -> None:
         for letter in letters:
             what = [letter.number, letter.subscription, letter.message.topic, letter.message.key]
             rows.append([*what, letter.attempts, f"{letter.died_at:{_TIME}}", letter.errors[-1].error])
-        print_table(["Number", "Subscription", "Topic", "Key", "Attempts", "Died (UTC)", "Last error"], rows)
+        print_listing(["Number", "Subscription", "Topic", "Key", "Attempts", "Died (UTC)", "Last error"], rows)
     if total > len(letters):
         click.echo(f"{total - len(letters):,} more: raise --limit, or filter.", err=True)
 

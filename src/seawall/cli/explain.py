@@ -10,6 +10,7 @@ from typing import Any
 import click
 from rich.markup import escape
 
+from seawall.calls.deadline_only import has_own_timeout
 from seawall.calls.dependency import Dependency, dependencies
 from seawall.calls.errors import ConfigError
 from seawall.calls.text import printable
@@ -103,6 +104,7 @@ def _report(
     return {
         "name": dependency.name,
         "settings": [setting._asdict() for setting in settings_of(dependency)],
+        "has_own_timeout": has_own_timeout(dependency),
         "worst_case": worst_case(dependency.settings)._asdict() | {"request_timeout": request if servers else None},
         "contradictions": [finding.text for finding in found if finding.contradiction],
         "notes": [finding.text for finding in found if not finding.contradiction],
@@ -124,8 +126,13 @@ def _print(report: dict[str, Any]) -> None:
     sooner = (
         f" Inside a request, its {exactly(request)} end it sooner." if request and request < worst["seconds"] else ""
     )
-    _say(f"  Worst case: {attempts(worst['attempts'])} and {exactly(worst['seconds'])}, all waits included.{sooner}")
-    _say(f"  If it hangs: {attempts(worst['attempts_if_hung'])} in {exactly(worst['seconds_if_hung'])}.")
+    if report["has_own_timeout"]:
+        longest = f"{attempts(worst['attempts'])} and {exactly(worst['seconds'])}"
+        _say(f"  Worst case: {longest}, all waits included.{sooner}")
+        _say(f"  If it hangs: {attempts(worst['attempts_if_hung'])} in {exactly(worst['seconds_if_hung'])}.")
+    else:
+        in_request = f", up to {exactly(request)} in a request" if request else ""
+        _say(f"  Worst case: all the time that its caller has left{in_request}.")
     for text in report["contradictions"]:
         _say(f"  Contradiction: {text}.", "red")
     for text in report["notes"]:

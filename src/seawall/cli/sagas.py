@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from seawall.calls.text import printable
+from seawall.cli._listing import print_listing
 from seawall.cli._loading import CannotRun
 from seawall.cli._store import json_option, opened, print_json, print_table, store_argument
 
@@ -40,7 +41,7 @@ def list_(target: str, limit: int, as_json: bool, **conditions: Any) -> None:
         print_json(sagas)
     elif sagas:
         rows = [[each.id, each.name, each.version, each.state, _time(each.started_at), each.reason] for each in sagas]
-        print_table(["Id", "Saga", "Version", "State", "Started (UTC)", "Reason"], rows)
+        print_listing(["Id", "Saga", "Version", "State", "Started (UTC)", "Reason"], rows)
     else:
         click.echo("No sagas.")
     if total > len(sagas):

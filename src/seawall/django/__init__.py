@@ -1,8 +1,10 @@
 """Seawall for Django: an app, a middleware and the `SEAWALL` setting. It only translates; other modules decide.
 
 `store` and `health` are made from the settings when they are first asked for, so `settings.py` may import from here.
+The names that use the store are imported on first use too, since only they need SQLAlchemy.
 """
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from seawall.extras import needs_extra
@@ -10,12 +12,12 @@ from seawall.policies.shedding import Shed
 from seawall.serving.routes import EXEMPT, Route
 
 with needs_extra("django"):
-    from seawall.django.messages import first_time, handler, publish, send_task, start
     from seawall.django.middleware import Middleware
     from seawall.django.probes import get_health
-    from seawall.django.stores import DjangoStore, get_store
 
 if TYPE_CHECKING:
+    from seawall.django.messages import first_time, handler, publish, send_task, start
+    from seawall.django.stores import DjangoStore
     from seawall.serving.health import Health
 
     health: Health
@@ -37,8 +39,14 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
+    if name in ("first_time", "handler", "publish", "send_task", "start"):
+        return getattr(import_module("seawall.django.messages"), name)
     if name == "store":
-        return get_store()
+        return import_module("seawall.django.stores").get_store()
     if name == "health":
         return get_health()
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,5 +1,6 @@
 """What the entry in `INSTALLED_APPS` does. Nothing here opens a connection."""
 
+import sys
 from typing import Any
 
 from django.apps import AppConfig
@@ -7,10 +8,11 @@ from django.core import checks
 from django.core.signals import request_started, setting_changed
 from django.db import connections
 from django.db.backends.signals import connection_created
+from django.db.migrations.loader import MigrationLoader
 from django.db.models.signals import post_migrate
 from django.utils.module_loading import autodiscover_modules
 
-from seawall.django import conf, orm, probes, stores
+from seawall.django import conf, orm, probes, tables
 from seawall.django.checks import check_project
 
 
@@ -39,5 +41,13 @@ def _read_again(setting: str, **signal: Any) -> None:
 
 def _after_migrate(using: str, **signal: Any) -> None:
     # Data migrations send this signal too, in a transaction that the store's own connection would wait for.
-    if using == conf.store_alias() and not connections[using].in_atomic_block:
-        stores.finish_migrating(connections[using])
+    if using != conf.store_alias() or connections[using].in_atomic_block:
+        return
+    if MigrationLoader.migrations_module("seawall")[0] is None:
+        # A test run with migrations turned off makes tables from models, and ours have none.
+        tables.create_all(connections[using])
+    # A project that does not use the store has no subscriptions, and may not have SQLAlchemy.
+    if conf.get("CELERY") or "seawall.django.stores" in sys.modules:
+        from seawall.django.stores import save_subscriptions
+
+        save_subscriptions(connections[using])

@@ -3,7 +3,7 @@
 import copy
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import celery
 from django.core.exceptions import ImproperlyConfigured
 from django.db import DEFAULT_DB_ALIAS, connections
-from django.db.transaction import on_commit
+from django.db.transaction import atomic, on_commit
 
 import seawall.celery
 from seawall.django import conf, coroutines, enclosing, orm
@@ -51,7 +51,9 @@ class Task(seawall.celery.Task):
         if enclosing.is_open():
             if get_outbox().app != self.app:
                 raise ImproperlyConfigured(f"{self.name} is not of SEAWALL['CELERY'], so its broker may differ")
-            return send_task(celery.signature(self.name, args, kwargs, options, app=self.app))
+            # Under a `TestCase` every task goes to the outbox, where the test can see it and needs no broker.
+            with atomic(conf.store_alias()) if enclosing.is_a_test_case_alone() else nullcontext():
+                return send_task(celery.signature(self.name, args, kwargs, options, app=self.app))
         # A transaction in a database without the outbox can at least be waited for.
         elsewhere = [each.on_commit for each in connections.all(initialized_only=True) if each.in_atomic_block]
         if (postpone := elsewhere[0] if elsewhere else coroutines.postponer()) is None:

@@ -26,6 +26,6 @@ def check_project(**arguments: Any) -> list[checks.CheckMessage]:
     for alias in orm.dependencies():
         if connections[alias].vendor != "unknown" and drivers.line_kind(connections[alias]) is None:
             message = f"Queries on the database {alias!r} ignore the deadline: Seawall cannot stop its driver."
-            hint = f"Use psycopg 3, mysqlclient, PyMySQL or SQLite, or set SEAWALL['DATABASES'] = {{{alias!r}: None}}."
+            hint = f"Use psycopg, mysqlclient, PyMySQL or SQLite, or set SEAWALL['DATABASES'] = {{{alias!r}: None}}."
             found.append(checks.Warning(message, hint, id="seawall.W002"))
     return found

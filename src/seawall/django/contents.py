@@ -6,6 +6,7 @@ from typing import Any
 
 from django.http import HttpRequest, RawPostDataException, UnreadablePostError
 
+from seawall.django import private_api
 from seawall.django.translation import api_view_of
 from seawall.durable.idempotency.keys import declared_length
 
@@ -17,10 +18,9 @@ def content_of(request: HttpRequest) -> bytes | None:
     except UnreadablePostError:
         return None
     declared = declared_length(request.META.get("CONTENT_LENGTH")) or 0
-    own = vars(getattr(request, "_request", request))  # REST framework wraps Django's request
-    # Only WSGI's stream counts what was read. Under ASGI, Django has the whole body before it calls anything.
-    arrived = len(own["_body"]) if "_body" in own else getattr(own.get("_stream"), "_pos", declared)
-    return content if arrived >= declared else None
+    # There is no count under ASGI, where Django has the whole body before it calls anything.
+    arrived = private_api.body_bytes_read(request)
+    return content if arrived is None or arrived >= declared else None
 
 
 def _read(request: HttpRequest) -> bytes:

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 from seawall._sql.lines import LINES, Line, Psycopg, PyMySQL
-from seawall.durable.link import cuttable
 
 
 class _Mysqlclient(PyMySQL):
     def __init__(self, connection: Any, connect: Callable[[], Any]) -> None:
+        from seawall.durable.link import cuttable
+
         super().__init__(cuttable(connection), connect)
 
     @classmethod

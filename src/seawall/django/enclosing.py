@@ -5,7 +5,7 @@ from typing import Any
 from django.db import connections
 from django.db.transaction import TransactionManagementError
 
-from seawall.django import conf
+from seawall.django import conf, private_api
 from seawall.durable.sql import Write
 
 
@@ -20,13 +20,14 @@ def is_open() -> bool:
 
 
 def is_a_test_case_alone() -> bool:
-    """The innermost transaction is that of a `TestCase`, which stands for none."""
+    """Whether the only transactions are a `TestCase`'s own, so that in production there would be none."""
     blocks = connection().atomic_blocks
-    return bool(blocks and blocks[-1]._from_testcase)
+    return bool(blocks and private_api.is_from_test_case(blocks[-1]))
 
 
 def cursor() -> Any:
-    if not is_open():
+    """Raises outside a transaction. A `TestCase`'s own does not count, so that tests fail where production will."""
+    if not is_open() or (is_a_test_case_alone() and connection().settings_dict["AUTOCOMMIT"]):
         raise TransactionManagementError(
             f"this must be inside transaction.atomic(using={conf.store_alias()!r}), together with the writes that it "
             "belongs to: on its own it would commit whether they do or not"

@@ -20,7 +20,7 @@ def url_of(alias: str) -> sa.URL:
     if (family := family_of(connection.vendor)) == "sqlite":
         # Publishing works in memory too, and only a worker needs a file.
         return sa.URL.create("sqlite", database="(in memory)" if in_memory(alias) else str(given["NAME"]))
-    driver = "psycopg" if family == "postgresql" else package_of(connection).lower()
+    driver = package_of(connection).lower()
     host, port = given["HOST"] or None, int(given["PORT"]) if str(given["PORT"]).isdecimal() else None
     return sa.URL.create(
         f"{family}+{driver}", given["USER"] or None, given["PASSWORD"] or None, host, port, given["NAME"] or None
@@ -38,7 +38,8 @@ def connect_as_django_does(engine: sa.Engine, alias: str) -> None:
         kept = {name: from_url[name] for name in ("context", "connect_timeout", "timeout") if name in from_url}
         driver = dialect.loaded_dbapi.connect(**kept | given)
         if role := django.settings_dict["OPTIONS"].get("assume_role"):
-            driver.execute("SELECT set_config('role', %s, false)", [role])
+            with driver.cursor() as cursor:
+                cursor.execute("SELECT set_config('role', %s, false)", [role])
             driver.commit()
         return cuttable(driver)
 

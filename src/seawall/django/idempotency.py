@@ -16,7 +16,8 @@ from django.db import connections, transaction
 from django.http import Http404, HttpRequest
 from django.http.multipartparser import MultiPartParserError
 
-from seawall.django import conf, enclosing
+import seawall.django.requires_durable  # noqa: F401
+from seawall.django import conf, enclosing, private_api
 from seawall.django.contents import content_of
 from seawall.django.coroutines import run_here
 from seawall.django.stores import get_store
@@ -57,7 +58,7 @@ def idempotent(
     guard = _Guard(ViewKeys(get_store(), scope=scope, atomic=atomic, **options), scope)  # type: ignore[arg-type]
 
     def decorate(view: Any) -> Any:
-        opted_out = set(getattr(view, "_non_atomic_requests", ()))
+        opted_out = private_api.non_atomic_aliases(view)
 
         def guarded(request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
             plain = functools.partial(run_here, view) if iscoroutinefunction(view) else view
@@ -75,7 +76,7 @@ def idempotent(
 
         decorated: Any = functools.wraps(view)(async_guarded if iscoroutinefunction(view) else guarded)
         # The response must be stored after the commit, so the transactions of ATOMIC_REQUESTS begin further in.
-        decorated._non_atomic_requests = set(connections)
+        private_api.set_non_atomic_aliases(decorated, set(connections))
         return decorated
 
     return decorate

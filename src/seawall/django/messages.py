@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+import seawall.django.requires_durable  # noqa: F401
 from seawall.django import enclosing
 from seawall.django.coroutines import run_here
 from seawall.django.stores import get_outbox, get_store

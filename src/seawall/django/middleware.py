@@ -1,19 +1,17 @@
 """The inbound side, for WSGI and ASGI alike. It only translates; `serving` decides."""
 
 import functools
-import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction
 from django.core.exceptions import ImproperlyConfigured
 from django.core.handlers.asgi import ASGIRequest
-from django.core.signals import got_request_exception
 from django.http import HttpRequest, HttpResponse
 from django.http.response import HttpResponseBase
 
 from seawall.calls import clock, deadlines
-from seawall.django import conf
+from seawall.django import conf, failures, private_api
 from seawall.django.probes import configured_health
 from seawall.django.translation import request_of, response_of
 from seawall.http import problems
@@ -24,9 +22,6 @@ from seawall.serving.lifecycle import Lifecycle
 from seawall.serving.uploads import Upload
 from seawall.serving.visit import Visit
 from seawall.wsgi import Entrance
-
-# Where a request keeps the error that Django made a response of.
-_UNCAUGHT = "_seawall_uncaught"
 
 
 def configured_admission() -> Admission:
@@ -55,7 +50,7 @@ class Middleware:
         self._is_async = iscoroutinefunction(get_response)
         if self._is_async:
             markcoroutinefunction(self)
-        got_request_exception.connect(_note_uncaught)
+        failures.install()
 
     def __call__(self, request: HttpRequest) -> Any:
         if self._is_async:
@@ -66,7 +61,7 @@ class Middleware:
         if (refusal := visit.admit()) is not None:
             return _response(problems.refusal_answer(refusal, visit))
         if request.META.get("CONTENT_LENGTH") and "wsgi.input" in request.META:
-            vars(request)["_stream"] = Upload(vars(request)["_stream"], visit)
+            private_api.wrap_body_stream(request, lambda stream: Upload(stream, visit))
         visit.__enter__()
         try:
             return _sent_off(self.get_response(request), request, visit)
@@ -109,11 +104,13 @@ class Middleware:
         """Under ASGI this runs in a thread, so the visit hears of it afterwards."""
         if self._admission.observe_only or (failure := failure_of(exception)) is None:
             return None
-        vars(request)[_UNCAUGHT] = exception
+        failures.note(request, exception)
         return _response(problems.failure_answer(failure))
 
     def _arrive(self, request: HttpRequest) -> Visit:
         visit = self._entrance.arrive(request.method or "", request.path_info, request.META, request)
+        if not self._admission.observe_only:
+            failures.watch(request)
         if request.method in ("GET", "HEAD"):
             visit.trail.degraded = _KeepsPageOutOfCache(request)
         return visit
@@ -127,25 +124,21 @@ class _KeepsPageOutOfCache(set[str]):
 
     def add(self, dependency: str) -> None:
         super().add(dependency)
-        vars(self._request)["_cache_update_cache"] = False
+        private_api.keep_out_of_cache(self._request)
 
 
 def _response(answer: problems.Answer) -> HttpResponse:
     response = response_of(answer)
     # Seawall has logged it, within a quota. Django would mail the administrators for each request that is shed.
-    vars(response)["_has_been_logged"] = True
+    private_api.mark_as_logged(response)
     return response
 
 
-def _note_uncaught(request: HttpRequest | None = None, **signal: Any) -> None:
-    """An error in another middleware, as in loading a session, reaches no `process_exception`."""
-    if request is not None and (error := sys.exception()) is not None and failure_of(error) is not None:
-        vars(request)[_UNCAUGHT] = error
-
-
 def _sent_off(response: HttpResponseBase, request: HttpRequest, visit: Visit) -> HttpResponseBase:
-    error = vars(request).pop(_UNCAUGHT, None)
+    error = failures.take(request)
     failure = visit.failure(error) if error is not None and response.status_code >= 500 else None
+    if failure is not None:
+        private_api.mark_as_logged(response)
     if failure is not None and response.status_code == 500 and isinstance(response, HttpResponse):
         # In place, which keeps the headers that other middleware has set, such as those of CORS.
         answer = problems.failure_answer(failure)
@@ -165,7 +158,7 @@ def _sent_off(response: HttpResponseBase, request: HttpRequest, visit: Visit) ->
 
 
 def _after_stream(response: Any, request: HttpRequest, leave_once: Callable[[], None]) -> None:
-    response._resource_closers.append(leave_once)
+    private_api.call_on_close(response, leave_once)
     if not isinstance(request, ASGIRequest):
         return
     # Under ASGI, Django does not close a response whose stream has raised.

@@ -18,15 +18,14 @@ from seawall._sql.database import Database
 from seawall._sql.lines import LONGEST_INTERRUPT_SECONDS, Line
 from seawall._sql.runners import Threads
 from seawall.calls.client_errors import ClientErrors
+from seawall.calls.deadline_only import DeadlineOnlyDependency
 from seawall.calls.deadlines import detached, time_left
 from seawall.calls.dependency import Dependency
 from seawall.calls.errors import SeawallError
-from seawall.django import conf, drivers
+from seawall.django import conf, drivers, private_api
 
 R = TypeVar("R")
 
-# The default leaves it to the deadline to say how long a statement may take.
-_DEFAULT_TIMEOUT = 3600
 # Ours are Django's too, so that `except OperationalError` and the rollback in `atomic()` keep working.
 _ERRORS = ClientErrors(timeout=db.OperationalError, connection=db.OperationalError)
 
@@ -52,8 +51,8 @@ def name_of(alias: str) -> str:
 
 @functools.cache
 def _default_dependency(alias: str, observe_only: bool) -> Dependency:
-    # A thread has one connection, so the server's threads are the bulkhead.
-    return Dependency(name_of(alias), timeout=_DEFAULT_TIMEOUT, bulkhead=None, observe_only=observe_only)
+    # It needs no bulkhead: a thread has one connection, so the server's threads limit the calls.
+    return DeadlineOnlyDependency(name_of(alias), observe_only=observe_only)
 
 
 def protect_all(**signal: Any) -> None:
@@ -78,17 +77,17 @@ class _Hooks:
         self._connection, self._database, self._kind = connection, _database_of(dependency), kind
         self._line: Line | None = None
         self._plain_open = connection.get_new_connection
-        hooks: dict[str, Callable[..., Any]] = {"_commit": self._commit, "_rollback": self._rollback}
+        hooks: dict[str, Callable[..., Any]] = {private_api.COMMIT: self._commit, private_api.ROLLBACK: self._rollback}
         if not kind.embedded:
             hooks |= {"connect": self._connect, "get_new_connection": self._open, "is_usable": self._ping}
-            hooks |= {"init_connection_state": self._housekeeping, "_set_autocommit": self._housekeeping}
+            hooks |= {"init_connection_state": self._housekeeping, private_api.SET_AUTOCOMMIT: self._housekeeping}
         for name, hook in hooks.items():
-            setattr(connection, name, functools.partial(hook, getattr(connection, name)))
+            private_api.wrap_method(connection, name, hook)
         # First, because `execute_wrapper()` takes the last one off when its block ends.
         connection.execute_wrappers.insert(0, self._execute)
 
     def _bounded_line(self) -> Line | None:
-        """None if the step is none of our business. A transaction that we have stopped stays so until its rollback."""
+        """None if the step runs unprotected. After a timeout, steps are protected until the transaction rolls back."""
         driver, line = self._connection.connection, self._line
         if driver is None:
             return None

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from asgiref.sync import sync_to_async
 from django.core.exceptions import ImproperlyConfigured
-from django.db.migrations.loader import MigrationLoader
 
-from seawall.django import conf, enclosing, engines, tables
+import seawall.django.requires_durable  # noqa: F401
+from seawall.django import conf, enclosing, engines
 from seawall.django.transactions import AtomicTransaction, with_fresh_connections
 from seawall.durable import Saga, SagaError, SchemaError, Store, Worker, inbox, subscriptions
 from seawall.durable.handlers import TransactionFactory
@@ -24,6 +25,10 @@ if TYPE_CHECKING:
 
 class DjangoStore(Store):
     """A `Store` on one of Django's databases. As `tx` it also takes that database's Django connection."""
+
+    # `explore_saga` looks for these two, so that it calls steps in the way that the ORM needs.
+    local_step_transaction = AtomicTransaction
+    to_async = staticmethod(sync_to_async)
 
     def __init__(self, alias: str, **settings: Any) -> None:
         self._alias = alias
@@ -51,7 +56,7 @@ class DjangoStore(Store):
 
     def register(self, saga: Saga, *, concurrency: int = 20, transaction: TransactionFactory | None = None) -> Saga:
         """Local steps run in `transaction.atomic()`. The others may use the ORM too, in autocommit."""
-        super().register(saga, concurrency=concurrency, transaction=transaction or AtomicTransaction)
+        super().register(saga, concurrency=concurrency, transaction=transaction or self.local_step_transaction)
         for name, step in saga.steps.items():
             if not step.planned.local:
                 forward, undo = with_fresh_connections(step.forward), step.undo and with_fresh_connections(step.undo)
@@ -117,11 +122,8 @@ def get_outbox() -> "Outbox":
     return tasks
 
 
-def finish_migrating(connection: Any) -> None:
+def save_subscriptions(connection: Any) -> None:
     """Store the subscriptions, so that from now on their messages are kept even by workers of the last release."""
-    if MigrationLoader.migrations_module("seawall")[0] is None:
-        # A test run with migrations turned off makes tables from models, and ours have none.
-        tables.create_all(connection)
     if engines.in_memory(connection.alias) or not (conf.get("CELERY") or get_store.cache_info().currsize):
         return
     store = get_store()

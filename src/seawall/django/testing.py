@@ -2,6 +2,7 @@
 
 import json
 
+import seawall.django.requires_durable  # noqa: F401
 from seawall.django import enclosing
 from seawall.django.stores import get_store
 from seawall.durable import Message, schema

@@ -4,6 +4,7 @@ The steps are the user's own, and the decisions are those of the worker's state 
 """
 
 import asyncio
+import contextvars
 import inspect
 import json
 import uuid
@@ -11,17 +12,18 @@ from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 from seawall.calls.deadlines import deadline
 from seawall.durable import Saga, SagaRecord, StepContext, Store
 from seawall.durable.message import DEFAULT_MAX_BYTES, dump_data
 from seawall.durable.sagas import attempts, machine
-from seawall.durable.sagas.definition import context_for, is_async, plan_of, seal
+from seawall.durable.sagas.definition import StepFunction, context_for, is_async, plan_of, seal
 from seawall.durable.sagas.machine import Action, Entry, History
 from seawall.durable.sagas.records import sagas
 from seawall.durable.sql import Write
-from seawall.durable.transactions import SessionTransaction
+from seawall.durable.transactions import HandlerTransaction, SessionTransaction
 from seawall.extras import needs_extra
 from seawall.policies import checks
 
@@ -66,8 +68,18 @@ class Exploration:
 
 
 def explore_saga(saga: Saga, input: object = None, **options: Any) -> Exploration:
-    """As `aexplore_saga`, for a test that is not async."""
-    return asyncio.run(aexplore_saga(saga, input, **options))
+    """As `aexplore_saga`, for a test that is not async.
+
+    Plain functions run in the test's thread with no event loop running, which Django's ORM requires.
+    """
+    with asyncio.Runner() as runner:
+        # This coroutine never suspends, since `_BlockingCalls` completes each awaitable on the runner's loop.
+        exploring = _explore(_BlockingCalls(runner), saga, input, **options)
+        try:
+            exploring.send(None)
+        except StopIteration as ended:
+            exploration: Exploration = ended.value
+    return exploration
 
 
 async def aexplore_saga(
@@ -85,6 +97,52 @@ async def aexplore_saga(
     `setup()` resets your fakes before each run. `invariant(saga)` gets the ended saga, and asserts or returns False.
     Local steps run in transactions on `store`.
     """
+    return await _explore(
+        _Calls(store), saga, input, setup=setup, invariant=invariant, faults=faults, store=store, only=only
+    )
+
+
+class _Calls:
+    """Calls the user's functions from an async test."""
+
+    def __init__(self, store: Store | None) -> None:
+        # A Django project's store moves plain functions off the event loop, where the ORM refuses to run.
+        self._to_async = getattr(store, "to_async", None)
+
+    async def call(self, function: Callable[[], Any]) -> Any:
+        """The result of a plain or an async function."""
+        if self._to_async is None or inspect.iscoroutinefunction(function):
+            result = function()
+        else:
+            result = await self._to_async(function)()
+        return await self._wait_for(result) if inspect.isawaitable(result) else result
+
+    async def _wait_for(self, awaitable: Awaitable[Any]) -> Any:
+        return await awaitable
+
+
+class _BlockingCalls(_Calls):
+    """Calls the user's functions from a plain test. The event loop runs only while an async one does."""
+
+    def __init__(self, runner: asyncio.Runner) -> None:
+        super().__init__(None)
+        self._runner = runner
+
+    async def _wait_for(self, awaitable: Awaitable[Any]) -> Any:
+        return self._runner.run(super()._wait_for(awaitable), context=contextvars.copy_context())
+
+
+async def _explore(
+    calls: _Calls,
+    saga: Saga,
+    input: object,
+    *,
+    setup: Callable[[], object],
+    invariant: Invariant,
+    faults: int = 2,
+    store: Store | None = None,
+    only: Schedule | None = None,
+) -> Exploration:
     seal(saga)
     plan = plan_of(saga)
     input = json.loads(dump_data(input, store.max_bytes if store else DEFAULT_MAX_BYTES))
@@ -94,8 +152,8 @@ async def aexplore_saga(
     waiting, ends, undone = deque[Schedule]([only or {}]), Counter[str](), set[str]()
     try:
         while waiting:
-            await _awaited(setup())
-            trial = _Trial(saga, input, schedule := waiting.popleft(), store)
+            await calls.call(setup)
+            trial = _Trial(saga, input, schedule := waiting.popleft(), store, calls)
             record = await trial.run()
             if unused := schedule.items() - trial.possible:
                 if only is not None:
@@ -110,7 +168,7 @@ async def aexplore_saga(
                 raise ValueError(f"faults={faults} makes over {MAX_SCHEDULES:,} schedules for this saga: ask for fewer")
     finally:
         if store is not None:
-            await store.database.close_async()
+            await calls.call(store.database.close_async)
     never_undone = [step for step in plan if step.local and (step.pivot or step == plan[-1])]
     can_be_undone = [step.name for step in plan if step.undo_attempts and step not in never_undone]
     if only is None and (untested := [name for name in can_be_undone if name not in undone]):
@@ -121,7 +179,8 @@ async def aexplore_saga(
 class _Trial:
     """One run of the saga. Where a fault leaves it stuck, this plays the operator who mends the fault and retries."""
 
-    def __init__(self, saga: Saga, input: object, schedule: Schedule, store: Store | None) -> None:
+    def __init__(self, saga: Saga, input: object, schedule: Schedule, store: Store | None, calls: _Calls) -> None:
+        self._calls = calls
         self._saga, self._input, self._schedule, self._store = saga, input, schedule, store
         self._id, self._faults = uuid.uuid4().hex, dict(schedule)
         self._history: History = ()
@@ -179,7 +238,7 @@ class _Trial:
 
     async def check(self, invariant: Invariant, record: SagaRecord) -> None:
         try:
-            holds = await _awaited(invariant(record))
+            holds = await self._calls.call(partial(invariant, record))
         except Exception as error:
             raise self.broken(f"the saga is {record.state}, and the invariant raised {error!r}") from error
         if holds is not None and not holds:
@@ -237,16 +296,12 @@ class _Trial:
         step = self._saga.steps[context.step]
         function, local = step.function(action.undo), None
         if step.planned.local and self._store is not None:
-            engine = self._store.async_engine.sync_engine if is_async(function) else self._store.engine
-            transaction = SessionTransaction(engine, step.timeout)
+            transaction = _transaction_for(self._store, self._saga, function, step.timeout)
             local = attempts.Local(transaction, lambda _: _commit(transaction) if commit else None)
         try:
             with deadline(step.timeout):
-                if is_async(function):
-                    async with asyncio.timeout(step.timeout):
-                        result = await attempts.call_async(function, context, local)
-                else:
-                    result = attempts.call(function, context, local)
+                call = partial(_call_async, step.timeout) if is_async(function) else attempts.call
+                result = await self._calls.call(partial(call, function, context, local))
         except AssertionError as error:  # a fake's own check, which must not pass for a failure of the step
             raise self.broken(f"{_name(action)} raised {error!r}") from error
         except Exception as error:
@@ -266,11 +321,21 @@ def _name(action: Action) -> str:
     return f"{'undo ' * action.undo}{action.step.name if action.step else ''}"
 
 
-def _commit(transaction: SessionTransaction) -> None:
+async def _call_async(timeout: float, function: Any, context: StepContext, local: attempts.Local | None) -> object:
+    async with asyncio.timeout(timeout):
+        return await attempts.call_async(function, context, local)
+
+
+def _transaction_for(store: Store, saga: Saga, function: StepFunction, timeout: float) -> HandlerTransaction:
+    """The kind of transaction in which a worker would run this local step."""
+    runner = store.sagas.runners.get(saga.name)
+    _, factory = runner.versions.get(saga.version, (None, None)) if runner else (None, None)
+    if factory := factory or getattr(store, "local_step_transaction", None):
+        return factory(timeout)
+    return SessionTransaction(store.async_engine.sync_engine if is_async(function) else store.engine, timeout)
+
+
+def _commit(transaction: HandlerTransaction) -> None:
     """As a worker does, it writes the progress last. Here that changes no row, and only flushes the session."""
     transaction.execute(Write(sa.update(sagas).where(sa.false()), {"revision": 0}))
     transaction.commit()
-
-
-async def _awaited(value: object | Awaitable[object]) -> object:
-    return await value if inspect.isawaitable(value) else value

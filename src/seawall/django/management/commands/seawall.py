@@ -2,11 +2,12 @@
 
 import argparse
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
-from seawall.extras import needs_extra
+from seawall.extras import MissingExtra, needs_extra
 
 with needs_extra("cli"):
     import click
@@ -28,6 +29,8 @@ class Command(BaseCommand):
             code = seawall.main(_with_store([command, *arguments]), "manage.py seawall", standalone_mode=False)
         except click.ClickException as error:
             raise CommandError(error.format_message(), returncode=error.exit_code) from error
+        except MissingExtra as error:
+            raise CommandError(str(error), returncode=2) from error
         except click.Abort as error:
             raise CommandError("stopped") from error
         if code:
@@ -41,4 +44,6 @@ def _with_store(words: Sequence[str]) -> list[str]:
         command = command.get_command(click.Context(command), words[depth])
         depth += 1
     takes_store = command is not None and any(each.envvar == "SEAWALL_STORE" for each in command.params)
+    if takes_store and "--help" not in words:
+        import_module("seawall.django.requires_durable")
     return [*words[:depth], *([_STORE] if takes_store else []), *words[depth:]]
