@@ -2,12 +2,12 @@ import re
 from textwrap import dedent
 
 import pytest
-from click.testing import CliRunner
 
 from seawall.check.reading.settings import read_settings
 from seawall.check.rules import RULES
 from seawall.check.run import check
 from seawall.cli._group import seawall
+from tests.support.cli import CliRunner
 
 
 class Project:

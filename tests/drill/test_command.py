@@ -10,7 +10,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from click.testing import CliRunner
 
 import seawall.drill
 from seawall.cli.drill import command
@@ -19,6 +18,7 @@ from seawall.drill.comparison import compare
 from seawall.drill.scale import Scale
 from seawall.drill.scenarios import Trial
 from tests.drill.made_up import run_of, storm
+from tests.support.cli import CliRunner
 from tests.support.processes import free_port, program, wait_until
 
 BRIEFLY = ["--fault-for", "1", "--watch-for", "1"]

@@ -2,11 +2,11 @@ import json
 import sys
 
 import pytest
-from click.testing import CliRunner
 
 from seawall.cli._group import seawall
 from seawall.durable import GiveUp
 from tests.durable.support import effects_in, on_sqlite, publish, record, write_app
+from tests.support.cli import CliRunner
 
 
 def run(*arguments, code=0, **options):

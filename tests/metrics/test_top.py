@@ -4,7 +4,6 @@ import io
 import re
 
 import pytest
-from click.testing import CliRunner
 from rich.console import Console
 
 import seawall
@@ -15,6 +14,7 @@ from seawall.cli._top_view import screen
 from seawall.cli._top_window import Fleet, Recent, Window
 from seawall.durable import Saga
 from tests.metrics.support import call, page, scrape
+from tests.support.cli import CliRunner
 from tests.support.http_server import HttpServer, drip, hang, reply
 from tests.support.processes import free_port, wait_until
 
@@ -177,7 +177,7 @@ def test_a_page_that_hangs_does_not_hold_up_the_others():
     [
         (reply(404), "answered 404"),
         (reply(body=b"<html>"), "has no Seawall metrics"),
-        (reply(body=b"seawall_calls_total{"), "cannot be read"),
+        (reply(body=b"seawall_calls_total many"), "cannot be read"),
         (reply(body=b"seawall_worker_errors_total " + b"9" * 400), "cannot be read"),
         (drip(b"\x1b[2J\r\n\r\n"), r"BadStatusLine: \\x1b"),
         (reply(body=b"\xff\xfe"), "cannot be read"),

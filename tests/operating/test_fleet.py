@@ -7,11 +7,11 @@ import time
 
 import pytest
 import redis
-from click.testing import CliRunner
 
 import seawall
 from seawall.cli.override import command
 from seawall.redis import FleetOverrides
+from tests.support.cli import CliRunner
 from tests.support.docs import example
 from tests.support.processes import free_port, wait_until
 from tests.support.redis_server import redis_server

@@ -2,7 +2,6 @@ import json
 import threading
 
 import pytest
-from click.testing import CliRunner
 
 import seawall
 from seawall.cli import sagas as sagas_command
@@ -12,6 +11,7 @@ from seawall.durable.sagas import runner, upkeep
 from seawall.durable.sagas.events import SagasStillStuck, SagaStuck
 from tests.durable.support import effect, effects_in, eventually, of_type, on_sqlite
 from tests.sagas.support import DOWN, NO, SHUT, Calls, finish, start
+from tests.support.cli import CliRunner
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,12 @@ import subprocess
 
 import httpx2
 import pytest
-from click.testing import CliRunner
 
 from examples.shop import __main__ as commands
 from examples.shop import audit, customers, faults, settings
 from seawall.durable import Store
 from tests.shop.support import SHOP, running_shop
+from tests.support.cli import CliRunner
 from tests.support.docs import ROOT
 from tests.support.processes import wait_until
 
