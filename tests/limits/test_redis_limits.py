@@ -179,7 +179,7 @@ def test_keys_are_followed_to_their_node_and_through_a_migration(tmp_path_factor
             decisions = [limiter.hit("k"), runner.run(limiter.ahit("k"))]
             runner.run(store.aclose())
         assert [(each.allowed, each.degraded) for each in decisions] == [(True, False), (False, False)]
-        assert on_a.info("errorstats")["errorstat_MOVED"]["count"] == 1
+        assert on_a.info("errorstats")["errorstat_MOVED"] in ({"count": 1}, "count=1")  # redis-py 5.0 gives the text
 
 
 @pytest.mark.parametrize(("url", "settings"), [("host:6379", {}), (None, {}), ("redis://h", {"prefix": "{a}"})])

@@ -83,6 +83,12 @@ async def done(result):
     return await result if inspect.isawaitable(result) else result
 
 
+async def close(client):
+    """Either client, on any release: redis-py 5.0.0 has no `aclose`, and its blocking `close` leaves the pool open."""
+    await done(getattr(client, "aclose", client.close)())
+    await done(client.connection_pool.disconnect())
+
+
 @pytest.fixture(params=[Redis, AsyncRedis])
 def kind(request):
     return request.param
@@ -102,7 +108,7 @@ async def connect(kind, wire):
 
     yield connect
     for client in clients:
-        await done(client.aclose() if kind is AsyncRedis else client.close())
+        await close(client)
     await asyncio.sleep(0)
 
 

@@ -12,7 +12,7 @@ import trustme
 import seawall
 from seawall.redis import AsyncRedis, Redis
 from seawall.redis.commands import is_repeatable
-from tests.redis_client.conftest import done, raises_soon
+from tests.redis_client.conftest import close, done, raises_soon
 from tests.support.docs import example
 from tests.support.processes import free_port, wait_until
 from tests.support.redis_server import redis_server
@@ -112,11 +112,12 @@ async def test_a_write_that_may_have_run_is_not_repeated(kind, wire, admin):
     assert admin.get("n") == b"1"
     assert seawall.outcome_unknown(caught.value)
     assert "INCRBY may have run" in caught.value.__notes__[0]
+    await close(client)
 
 
 async def test_a_write_that_never_left_is_retried(connect, wire, admin):
     wire.spoil("HELLO", "drop", times=2)
-    assert await done(connect().incr("n")) == 1
+    assert await done(connect(protocol=3).incr("n")) == 1
     refused = connect(f"redis://127.0.0.1:{free_port()}")
     with pytest.raises(redis.ConnectionError) as caught:
         await done(refused.incr("n"))
@@ -333,7 +334,7 @@ async def test_a_single_connection_client_keeps_its_connection(connect):
     assert await done(client.client_id()) == await done(client.client_id())
     assert client.connection is not None
     assert client.dependency.stats().calls == 2
-    await done(client.aclose() if isinstance(client, AsyncRedis) else client.close())
+    await close(client)
 
 
 def test_the_wait_for_a_single_connection_ends_with_the_deadline(server, admin):

@@ -9,7 +9,7 @@ import redis.asyncio
 import seawall
 from seawall.redis import AsyncRedis
 from seawall.testing import faults
-from tests.redis_client.conftest import done
+from tests.redis_client.conftest import close, done
 from tests.support.processes import wait_until
 
 
@@ -54,7 +54,7 @@ async def test_observing_keeps_the_settings_and_pools_of_redis_py(kind, server):
         assert ours.connection_kwargs[setting] == theirs.connection_kwargs[setting]
     client = kind.from_pool(cache, library.BlockingConnectionPool.from_url(server.url, retry_on_timeout=True))
     assert await done(client.ping()) and cache.stats().attempts == 1
-    await done(client.aclose() if kind is AsyncRedis else client.close())
+    await close(client)
 
 
 async def test_scripted_faults_are_redis_errors_and_follow_the_same_rules(connect, admin):

@@ -1,5 +1,6 @@
 """`redis.asyncio.Redis` under a dependency."""
 
+import asyncio
 from functools import partial
 from typing import Any, Self
 
@@ -8,7 +9,9 @@ import redis.asyncio
 from seawall.calls.dependency import Dependency
 from seawall.policies import checks
 from seawall.redis.commands import name_of, wait_of
+from seawall.redis.connections import ain_time
 from seawall.redis.errands import BlockingCommand
+from seawall.redis.exchanges import current_exchange
 from seawall.redis.pipelines import AsyncPipeline
 from seawall.redis.plans import RedisPlan
 from seawall.redis.pool_gauge import measure
@@ -21,8 +24,11 @@ class AsyncRedis(redis.asyncio.Redis):
     def __init__(self, dependency: Dependency, *, idempotent: bool = False, **settings: Any) -> None:
         self.dependency, self._idempotent = dependency, checks.flag("idempotent", idempotent)
         super().__init__(**settings_for(dependency, settings))
+        self._connection_lock: asyncio.Lock | None = None
         if not dependency.settings.observe_only:
             take_over(self.connection_pool)
+            # redis-py has such a lock too, but we could not tell that a command had timed out waiting for it.
+            self._connection_lock = asyncio.Lock() if self.single_connection_client else None
         measure(self.connection_pool, dependency)
 
     @classmethod
@@ -47,6 +53,8 @@ class AsyncRedis(redis.asyncio.Redis):
 
     async def execute_command(self, *args: Any, **options: Any) -> Any:
         name, send = name_of(args), partial(super().execute_command, **options)
+        if self._connection_lock is not None:
+            send = partial(_send_in_turn, self._connection_lock, send)
         if (wait := wait_of(name, args)) is None:
             return await RedisPlan(self.dependency, name, [args], idempotent=self._idempotent).arun(
                 partial(send, *args)
@@ -57,3 +65,10 @@ class AsyncRedis(redis.asyncio.Redis):
         async with blocking.abounded():
             reply = await send(*blocking.command)
         return blocking.checked(reply)
+
+
+async def _send_in_turn(lock: asyncio.Lock, send: Any, *command: Any) -> Any:
+    if (exchange := current_exchange.get()) is None:
+        return await send(*command)
+    async with ain_time(lock, exchange):
+        return await send(*command)

@@ -1,5 +1,6 @@
-"""`redis.Redis` under a dependency. Left alone, redis-py repeats any command ten times, INCR and LPUSH too."""
+"""`redis.Redis` under a dependency. Left alone, redis-py 6 and later repeats any command, INCR and LPUSH too."""
 
+import threading
 from functools import partial
 from typing import Any, Self
 
@@ -10,6 +11,8 @@ from seawall.policies import checks
 from seawall.redis.commands import name_of, wait_of
 from seawall.redis.connections import in_time
 from seawall.redis.errands import BlockingCommand
+from seawall.redis.exchanges import current_exchange
+from seawall.redis.internals import get_connection
 from seawall.redis.pipelines import Pipeline
 from seawall.redis.plans import RedisPlan
 from seawall.redis.pool_gauge import measure
@@ -22,16 +25,17 @@ class Redis(redis.Redis):
     def __init__(self, dependency: Dependency, *, idempotent: bool = False, **settings: Any) -> None:
         self.dependency, self._idempotent = dependency, checks.flag("idempotent", idempotent)
         settings = settings_for(dependency, settings)
+        self._connection_lock: threading.RLock | None = None
         if dependency.settings.observe_only:
             super().__init__(**settings)
             measure(self.connection_pool, dependency)
             return
-        is_single = settings.pop("single_connection_client", False)
+        # Given this setting, redis-py would connect here and now, outside any attempt.
+        if settings.pop("single_connection_client", False):
+            self._connection_lock = threading.RLock()
         super().__init__(**settings)
         take_over(self.connection_pool)
         measure(self.connection_pool, dependency)
-        # redis-py would connect here and now, outside any attempt.
-        self._single_connection_client = is_single
 
     @classmethod
     def from_url(cls, dependency: Dependency, url: str, *, idempotent: bool = False, **settings: Any) -> Self:  # type: ignore[override]
@@ -70,8 +74,8 @@ class Redis(redis.Redis):
 
     def _send(self, command: Any, options: dict[str, Any]) -> Any:
         send = partial(super().execute_command, *command, **options)
-        if not self._single_connection_client:
+        if self._connection_lock is None or (exchange := current_exchange.get()) is None:
             return send()
-        with in_time(self.single_connection_lock):
-            self.connection = self.connection or self.connection_pool.get_connection()
+        with in_time(self._connection_lock, exchange):
+            self.connection = self.connection or get_connection(self.connection_pool)
             return send()

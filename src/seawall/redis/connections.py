@@ -1,45 +1,24 @@
-"""Connections that end by the clock, and know whether a command has left.
+"""Connections that end by the clock, and tell the current exchange when a command leaves.
 
 redis-py's timeouts hold for each read, so a dripping reply or a hung name look-up outlasts them. These subclasses
 leave the protocol to redis-py, which closes a connection on any timeout: a late reply can reach no other command.
 """
 
+import asyncio
 import math
 import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
 import redis
 
 from seawall.calls import clock
-from seawall.calls.dependency import Dependency
 from seawall.calls.opening import open_in_time
+from seawall.redis import internals
+from seawall.redis.exchanges import BeforeSending, Exchange, current_exchange
 
-
-class Exchange:
-    """`with Exchange(...)` bounds all that the block does on our connections."""
-
-    __slots__ = ("_token", "connecting", "dependency", "ends_at", "sent")
-
-    def __init__(self, dependency: Dependency, ends_at: float) -> None:
-        self.dependency, self.ends_at = dependency, ends_at
-        self.sent = self.connecting = False
-
-    def __enter__(self) -> None:
-        self._token = _exchange.set(self)
-
-    def __exit__(self, *exception: object) -> None:
-        _exchange.reset(self._token)
-
-    def seconds_left(self) -> float | None:
-        if (seconds := self.ends_at - clock.now()) <= 0:
-            raise TimeoutError("timed out")
-        return None if seconds == math.inf else seconds
-
-
-_exchange: ContextVar[Exchange | None] = ContextVar("seawall.redis.exchange", default=None)
+_A_YEAR = 365 * 24 * 3600
 
 
 class _BoundedSocket:
@@ -66,12 +45,10 @@ class _BoundedSocket:
         # Not the socket's own `sendall`: over TLS it starts the timeout afresh for each piece.
         rest = memoryview(data).cast("B")
         while rest:
-            sock = self._armed()
-            _note_sending()
-            rest = rest[sock.send(rest) :]
+            rest = rest[self._armed().send(rest) :]
 
     def _armed(self) -> socket.socket:
-        exchange = _exchange.get()
+        exchange = current_exchange.get()
         # A timeout of 0 is redis-py looking whether anything has come.
         seconds = self._timeout if exchange is None or self._timeout == 0 else exchange.seconds_left()
         if seconds:
@@ -82,68 +59,94 @@ class _BoundedSocket:
         return self._socket
 
 
-def _note_sending() -> None:
-    if (exchange := _exchange.get()) is not None and not exchange.connecting:
-        exchange.sent = True
-
-
-def _note_connecting(connecting: bool) -> None:
-    if (exchange := _exchange.get()) is not None:
-        exchange.connecting = connecting
-
-
 @contextmanager
-def in_time(lock: Any) -> Iterator[None]:
+def in_time(lock: Any, exchange: Exchange) -> Iterator[None]:
     """Hold a lock that another thread may keep for the whole of a blocking command."""
-    seconds = math.inf if (exchange := _exchange.get()) is None else exchange.ends_at - clock.now()
-    if not lock.acquire(timeout=-1 if seconds == math.inf else max(0.0, seconds)):
-        raise redis.TimeoutError("Timeout waiting for the client's single connection")
+    seconds = exchange.ends_at - clock.now()
+    with BeforeSending(exchange):
+        if not lock.acquire(timeout=-1 if seconds == math.inf else max(0.0, seconds)):
+            raise redis.TimeoutError("Timeout waiting for the client's single connection")
     try:
         yield
     finally:
         lock.release()
 
 
-class BoundedConnection:
+@asynccontextmanager
+async def ain_time(lock: asyncio.Lock, exchange: Exchange) -> AsyncIterator[None]:
+    """As `in_time`. The wait ends when the attempt is cancelled."""
+    with BeforeSending(exchange):
+        await lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+class BoundedConnection(internals.SocketHook):
     """Goes before any of redis-py's connection classes."""
 
-    _sock: object
-
-    def _connect(self) -> _BoundedSocket:
-        connect, exchange = super()._connect, _exchange.get()  # type: ignore[misc]
-        if exchange is None:
+    def open_socket(self, connect: Any) -> _BoundedSocket:
+        if (exchange := current_exchange.get()) is None:
             return _BoundedSocket(connect())
         threads = exchange.dependency.guard.threads
         return _BoundedSocket(open_in_time(threads, connect, exchange.seconds_left(), TimeoutError))
 
-    def connect_check_health(self, *args: Any, **kwargs: Any) -> None:
-        if self._sock:
-            return
-        _note_connecting(True)
-        try:
-            super().connect_check_health(*args, **kwargs)  # type: ignore[misc]
-        finally:
-            _note_connecting(False)
+    def send_packed_command(self: Any, command: Any, check_health: bool = True) -> None:
+        if (exchange := current_exchange.get()) is not None and not exchange.preparing:
+            if not internals.is_connected(self) or self.health_check_interval:
+                with BeforeSending(exchange):
+                    self.connect()
+                    if check_health:
+                        self.check_health()
+            exchange.sent, check_health = True, False
+        super().send_packed_command(command, check_health)  # type: ignore[misc]
+
+    if internals.IS_BEFORE_8:
+
+        def read_response(self, *args: Any, **options: Any) -> Any:
+            """As in 8.0, a subscriber may wait for any length of time, and a cluster's errors have their classes."""
+            if sock := internals.socket_of(self) if options.get("push_request") else None:
+                usual = sock.gettimeout()
+                sock.settimeout(None)
+            try:
+                return super().read_response(*args, **options)  # type: ignore[misc]
+            except redis.ResponseError as error:
+                internals.raise_cluster_error(error)
+                raise
+            finally:
+                if sock:
+                    sock.settimeout(usual)
 
 
-class AsyncBoundedConnection:
+class AsyncBoundedConnection(internals.NoticesClosing):
     """An exchange is ended by cancelling it. redis-py's own timer is off meanwhile: it can swallow a cancellation."""
 
     @property
     def socket_timeout(self) -> float | None:
-        return self._socket_timeout if _exchange.get() is None else None
+        return self._socket_timeout if current_exchange.get() is None else None
 
     @socket_timeout.setter
     def socket_timeout(self, seconds: float | None) -> None:
         self._socket_timeout = seconds
 
-    async def connect_check_health(self, *args: Any, **kwargs: Any) -> None:
-        _note_connecting(True)
-        try:
-            await super().connect_check_health(*args, **kwargs)  # type: ignore[misc]
-        finally:
-            _note_connecting(False)
+    async def send_packed_command(self: Any, command: Any, check_health: bool = True) -> None:
+        if (exchange := current_exchange.get()) is not None and not exchange.preparing:
+            if not self.is_connected or self.health_check_interval:
+                with BeforeSending(exchange):
+                    await self.connect()
+                    if check_health:
+                        await self.check_health()
+            exchange.sent, check_health = True, False
+        await super().send_packed_command(command, check_health)  # type: ignore[misc]
 
-    async def _send_packed_command(self, command: Any) -> None:
-        _note_sending()
-        await super()._send_packed_command(command)  # type: ignore[misc]
+    if internals.IS_BEFORE_8:
+
+        async def read_response(self, *args: Any, **options: Any) -> Any:
+            if options.get("push_request") and options.get("timeout") is None:
+                options["timeout"] = _A_YEAR  # None would mean `socket_timeout`.
+            try:
+                return await super().read_response(*args, **options)  # type: ignore[misc]
+            except redis.ResponseError as error:
+                internals.raise_cluster_error(error)
+                raise

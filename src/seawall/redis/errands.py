@@ -16,7 +16,7 @@ from seawall.calls.marks import mark_unsent
 from seawall.calls.text import duration
 from seawall.redis import errors
 from seawall.redis.commands import Command, Wait, name_of
-from seawall.redis.connections import Exchange
+from seawall.redis.exchanges import Exchange
 
 R = TypeVar("R")
 

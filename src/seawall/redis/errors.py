@@ -1,13 +1,14 @@
 """Seawall's errors, as redis-py's too, so that existing `except` clauses keep working."""
 
 import redis
-from redis.exceptions import ExceptionType
 
 from seawall.calls.client_errors import ClientErrors
 from seawall.calls.errors import SeawallError
 
 ERRORS = ClientErrors(timeout=redis.TimeoutError, connection=redis.ConnectionError)
+# Newer releases give each error attributes, such as `error_type`, which its `repr` reads.
+_ATTRIBUTES = vars(redis.ConnectionError())
 
 
 def as_redis_error(error: SeawallError) -> Exception:
-    return ERRORS.blend(error, error_type=ExceptionType.NETWORK, status_code=None)
+    return ERRORS.blend(error, **_ATTRIBUTES)

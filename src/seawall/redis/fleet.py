@@ -93,7 +93,7 @@ class FleetOverrides:
             self._thread.join(4 * _REDIS_SECONDS)
             self._thread = None
         self._apply({})
-        self._client.close()
+        self._client.connection_pool.disconnect()
 
     def _follow(self) -> None:
         stop, reachable = self._stop, True

@@ -23,8 +23,9 @@ from seawall.calls.verdicts import FAILURE, Verdict
 from seawall.policies.breaker import Breaker
 from seawall.policies.bulkhead import Bulkhead
 from seawall.policies.trips import Consecutive
-from seawall.redis.connections import Exchange
+from seawall.redis import internals
 from seawall.redis.errors import as_redis_error
+from seawall.redis.exchanges import Exchange
 from seawall.redis.pools import settings_for, take_over
 
 Address = tuple[str, int]
@@ -53,6 +54,21 @@ class _StorePlan(Plan):
         return as_redis_error(error)
 
 
+def _was_closed(connection: Any) -> bool:
+    """An idle connection has nothing to read, unless the server has closed it. The next send connects again."""
+    try:
+        return internals.is_connected(connection) and connection.can_read()
+    except (redis.ConnectionError, OSError):
+        return True
+
+
+async def _awas_closed(connection: Any) -> bool:
+    try:
+        return connection.is_connected and await internals.can_read(connection)
+    except (redis.ConnectionError, OSError):
+        return True
+
+
 class Node:
     """It has its own breaker, so that a dead shard does not cut off the others.
 
@@ -67,7 +83,7 @@ class Node:
             breaker=Breaker(trip=Consecutive(3), open_for=1),
             bulkhead=Bulkhead(limit=_CONNECTIONS, queue=10_000, max_wait=timeout),
         )
-        settings = settings_for(self._dependency, {"protocol": 2, "driver_info": None, **settings})
+        settings = settings_for(self._dependency, {"protocol": 2, **internals.ANONYMOUS, **settings})
         self._pools = [kind.ConnectionPool.from_url(url, **settings) for kind in (redis, redis.asyncio)]
         for pool in self._pools:
             if address is not None:
@@ -93,8 +109,8 @@ class Node:
         reply: Reply
         with Exchange(self._dependency, attempt.ends_at):
             try:
-                if is_stale:
-                    self._pools[0].ensure_connection(connection)
+                if is_stale and _was_closed(connection):
+                    connection.disconnect()
                 for command in commands:
                     connection.send_packed_command([command], check_health=False)
                     reply = connection.read_response()
@@ -112,8 +128,8 @@ class Node:
         reply: Reply
         with Exchange(self._dependency, attempt.ends_at):
             try:
-                if is_stale:
-                    await self._pools[1].ensure_connection(connection)
+                if is_stale and await _awas_closed(connection):
+                    await connection.disconnect(nowait=True)
                 for command in commands:
                     await connection.send_packed_command(command, check_health=False)
                     reply = await connection.read_response()

@@ -12,6 +12,7 @@ import redis.client
 from seawall.calls.dependency import Dependency
 from seawall.redis.commands import Command, name_of
 from seawall.redis.errands import Errand
+from seawall.redis.internals import is_connected
 from seawall.redis.plans import RedisPlan
 
 
@@ -32,7 +33,7 @@ class _UnderDependency:
 
     def _plan(self, target: str, commands: list[Command]) -> RedisPlan:
         # redis-py would connect again, and go on as if the keys were still watched.
-        if self._enforcing and (self._watch_is_lost or (self.watching and not self.connection.is_connected)):
+        if self._enforcing and (self._watch_is_lost or (self.watching and not is_connected(self.connection))):
             self._watch_is_lost = self.watching = False
             raise redis.WatchError("The connection was closed, so the keys are no longer watched")
         return RedisPlan(self._dependency, target, commands, idempotent=self._idempotent, watching=self.watching)

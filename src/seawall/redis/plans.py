@@ -15,7 +15,7 @@ from seawall.calls.plan import Plan
 from seawall.calls.verdicts import Verdict
 from seawall.redis import errors
 from seawall.redis.commands import Command, is_repeatable, name_of, reads_before_writing
-from seawall.redis.connections import Exchange
+from seawall.redis.exchanges import Exchange
 
 R = TypeVar("R")
 
@@ -56,8 +56,9 @@ class RedisPlan(Plan):
             return verdict
         # Of several commands, or a script, some part may have run before the server turned the rest away.
         is_whole = len(self._commands) == 1 and name_of(self._commands[0]) not in _SCRIPTS
-        unsent = not exchange.sent or (is_whole and isinstance(error, _TURNED_AWAY))
-        return verdict._replace(unsent=unsent)
+        was_turned_away = is_whole and isinstance(error, _TURNED_AWAY)
+        was_not_encoded = isinstance(error, redis.DataError) and not exchange.sent
+        return verdict._replace(unsent=exchange.is_proved_unsent or was_turned_away or was_not_encoded)
 
     def why_unsafe(self, end: object, verdict: Verdict) -> str | None:
         if self._watching:
@@ -96,7 +97,8 @@ class RedisPlan(Plan):
 
     def _fail(self, error: Exception) -> NoReturn:
         # redis-py calls a lost reply to EXEC a WatchError, on which callers run the transaction a second time.
-        if isinstance(error, redis.WatchError) and str(error).endswith("while watching one or more keys"):
+        # So only the message that we know to mean a conflict passes as one.
+        if isinstance(error, redis.WatchError) and not str(error).startswith("Watched variable changed"):
             cause = error.__context__
             error = cause if isinstance(cause, redis.RedisError) else redis.ConnectionError(str(error))
         if isinstance(error, redis.TimeoutError) and clock.now() >= current_attempt().ends_at:

@@ -5,6 +5,7 @@ from typing import Any
 
 from seawall.calls.dependency import Dependency
 from seawall.calls.pool_usage import PoolUsage, measure_pool
+from seawall.redis.internals import connections_in_use
 
 
 class _Gauge:
@@ -15,7 +16,7 @@ class _Gauge:
     def pool_usage(self) -> PoolUsage | None:
         if (pool := self._pool()) is None:
             return None
-        return PoolUsage(self._dependency, len(getattr(pool, "_in_use_connections", ())), 0, pool.max_connections)
+        return PoolUsage(self._dependency, connections_in_use(pool), 0, pool.max_connections)
 
 
 _gauges: weakref.WeakKeyDictionary[Any, _Gauge] = weakref.WeakKeyDictionary()

@@ -1,5 +1,8 @@
 """Sets up a redis-py pool for a dependency, and refuses what would wait or retry out of its sight."""
 
+import weakref
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import redis
@@ -13,6 +16,8 @@ from seawall._clients.mixins import with_mixin
 from seawall.calls.dependency import Dependency
 from seawall.http.options import checked_dependency
 from seawall.redis.connections import AsyncBoundedConnection, BoundedConnection
+from seawall.redis.exchanges import BeforeSending, current_exchange
+from seawall.redis.internals import has_connections
 
 # Subscriptions and blocking commands hold connections outside the bulkhead.
 _SPARE_CONNECTIONS = 100
@@ -49,8 +54,31 @@ def take_over(pool: Any) -> None:
     mixin = AsyncBoundedConnection if is_async else BoundedConnection
     if issubclass(pool.connection_class, mixin):
         return
-    if any(count for count, _ in pool.get_connection_count()):
+    if has_connections(pool):
         raise ValueError("this pool already has connections, which no deadline would bound: give a new pool")
     pool.connection_class = with_mixin(mixin, pool.connection_class)
     never = (redis.asyncio.retry if is_async else redis.retry).Retry(NoBackoff(), 0)
     pool.connection_kwargs.update(retry=never, retry_on_error=[], retry_on_timeout=False)
+    # The reference is weak so that a pool which is dropped closes its connections at once.
+    pool.get_connection = partial(_aget_connection if is_async else _get_connection, weakref.ref(pool))
+
+
+def _get_connection(reference: Any, *args: Any, **options: Any) -> Any:
+    pool = reference()
+    with _first_checkout():
+        return type(pool).get_connection(pool, *args, **options)
+
+
+async def _aget_connection(reference: Any, *args: Any, **options: Any) -> Any:
+    pool = reference()
+    with _first_checkout():
+        return await type(pool).get_connection(pool, *args, **options)
+
+
+def _first_checkout() -> AbstractContextManager[None]:
+    """An attempt that fails to get its first connection has had nothing to send on."""
+    exchange = current_exchange.get()
+    if exchange is None or exchange.had_connection:
+        return nullcontext()
+    exchange.had_connection = True
+    return BeforeSending(exchange)

@@ -98,7 +98,7 @@ class _Outlet(Outlet):
             task.cancel()
         for reply in self._waiting | self._leaving:
             reply.cancel()
-        await self._client.aclose()
+        await self._client.connection_pool.disconnect()
 
     async def _write(self) -> None:
         while not self._closed:
@@ -181,7 +181,7 @@ class _Inlet(Inlet):
         await self._client.xack(self._stream, self.group, *(incoming.receipt for incoming in taken))
 
     async def _close(self) -> None:
-        await self._client.aclose()
+        await self._client.connection_pool.disconnect()
 
     def _wants(self, incoming: Incoming) -> bool:
         return incoming.topic == self._stream or self.listens_to(incoming.topic)
