@@ -70,7 +70,7 @@ def get(channel, request=b"", method="Get", **options):
 
 
 async def ending(call):
-    return await call.code(), dict(await call.trailing_metadata()).get(PUSHBACK)
+    return await call.code(), dict(tuple(await call.trailing_metadata())).get(PUSHBACK)
 
 
 def time_left(request=None, context=None):

@@ -9,6 +9,7 @@ from celery import Celery
 from celery.canvas import Signature
 from kombu.utils import json as celerys_json
 
+from seawall.celery import internals
 from seawall.celery.sender import CelerySender
 from seawall.celery.tasks import SENDING, outbox_stores
 from seawall.durable import InvalidMessage, Store
@@ -55,12 +56,10 @@ class Outbox:
         args, kwargs, options = signature.args, signature.kwargs, dict(signature.options)
         task: Any = self.app.tasks.get(signature.task)
         if task is not None:
-            if task.typing and hasattr(task, "__header__"):
-                task.__header__(*args, **kwargs)
+            internals.check_arguments(task, args, kwargs)
             options["shadow"] = options.get("shadow") or task.shadow_name(args, kwargs, options)
-            options = {**task._get_exec_options(), "ignore_result": task.ignore_result, **options}
-            if task._dump_pydantic_arguments is not None:
-                args, kwargs = task._dump_pydantic_arguments(args, kwargs)
+            options = {**internals.default_options(task), **options}
+            args, kwargs = internals.dump_models(task, args, kwargs)
         if parent := self.app.current_worker_task:
             options["parent_id"] = options.get("parent_id") or parent.request.id
             options["root_id"] = options.get("root_id") or parent.request.root_id or parent.request.id

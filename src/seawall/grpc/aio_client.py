@@ -10,6 +10,7 @@ import grpc
 from seawall.calls.dependency import Dependency
 from seawall.calls.drivers import drive_async
 from seawall.grpc.errors import Cancelled, as_status
+from seawall.grpc.internals import WritingFlag
 from seawall.grpc.rpc import END, ClientSettings, Reply, Rpc
 from seawall.http.options import Limit
 
@@ -106,7 +107,7 @@ class _Attempts:
         return reply
 
 
-class _Call(grpc.aio.UnaryStreamCall, grpc.aio.StreamUnaryCall, grpc.aio.StreamStreamCall):  # type: ignore[type-arg]
+class _Call(WritingFlag, grpc.aio.UnaryStreamCall, grpc.aio.StreamUnaryCall, grpc.aio.StreamStreamCall):  # type: ignore[type-arg]
     """Stands for whichever attempt is the last. They run in a task, since nobody can write until this is returned."""
 
     def __init__(self, attempts: _Attempts) -> None:
@@ -171,10 +172,8 @@ class _Call(grpc.aio.UnaryStreamCall, grpc.aio.StreamUnaryCall, grpc.aio.StreamS
     async def read(self) -> Any:
         return await anext(self, grpc.aio.EOF)
 
-    # The channel turns a caller's writes into the iterator of requests, and asks for this flag on the way.
-    @property
-    def _done_writing_flag(self) -> bool:
-        return bool(getattr(self._attempts.call, "_done_writing_flag", False))
+    def current_call(self) -> Any:
+        return self._attempts.call
 
     async def write(self, request: Any) -> None:
         raise grpc.aio.UsageError("an interceptor writes through the iterator of requests")

@@ -13,6 +13,7 @@ from seawall.durable.brokers.receiving import WAIT_SECONDS, Inlet, as_text
 from seawall.durable.brokers.sending import Adapter, Outlet, logger, trim_regularly
 from seawall.extras import needs_extra
 from seawall.policies import checks
+from seawall.private_hooks import require
 
 with needs_extra("nats"):
     from nats.aio.client import Client
@@ -20,6 +21,9 @@ with needs_extra("nats"):
     from nats.errors import NoServersError
     from nats.js import api
     from nats.js.errors import APIError, BadRequestError, NoStreamResponseError, NotFoundError
+
+# The one private name of nats-py that we rely on. `_TolerantClient` overrides it.
+require("nats-py", Client, "_build_message")
 
 _OURS = "Made by Seawall, which deletes the old messages that every consumer has acknowledged."
 _WORD = r"[^\s.*>]+"
