@@ -1,8 +1,10 @@
 """A requests session, with every request under a `Dependency`."""
 
+import functools
 from collections.abc import Hashable
 from contextlib import suppress
-from typing import Any
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from seawall.calls.client_errors import ClientErrors
@@ -16,16 +18,21 @@ from seawall.http.connections import Connections
 from seawall.http.exchange import active
 from seawall.http.options import ClientOptions, Limit, shortest
 from seawall.http.pool import Pool
+from seawall.http.problems import SAFE_METHODS
 
 with needs_extra("requests"):
     import requests
+    from urllib3.exceptions import EmptyPoolError
 
-    from seawall._clients import requests_streams, urllib3_pool
+    from seawall._clients import requests_auth, requests_streams, urllib3_pool
 
 __all__ = ["Session"]
 
 _ERRORS = ClientErrors(timeout=requests.ReadTimeout, connection=requests.ConnectionError)
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
+
+# The session whose `request` is preparing a request, which it will send at once.
+_about_to_send: ContextVar["Session | None"] = ContextVar("seawall.requests.about_to_send", default=None)
 
 
 class _Exchange(urllib3_pool.Urllib3Exchange):
@@ -40,12 +47,12 @@ class _Exchange(urllib3_pool.Urllib3Exchange):
         self.request = request
         self.connections = connections
         self._timeout = timeout
+        self._requests = requests_auth.AttemptRequests(request)
 
     def first_request(self) -> requests.PreparedRequest:
-        """A copy, so that our headers stay out of any later send of the caller's."""
-        request = self.error_attributes["request"] = self.request.copy()
-        if self.needs_key:
-            request.headers[names.IDEMPOTENCY_KEY] = self.key(self._identify)
+        """The request for an attempt's first hop."""
+        request = self._requests.next(self.key(self._identify) if self.needs_key else None)
+        self.error_attributes["request"] = request
         return request
 
     def hop_timeout(self) -> Any:
@@ -59,7 +66,7 @@ class _Exchange(urllib3_pool.Urllib3Exchange):
         return shortest(connect, self.options.connect_timeout, left), shortest(self.read_timeout, left)
 
     def _identify(self) -> Hashable:
-        request = self.request
+        request = self._requests.unsigned
         return keys.identity(str(request.method), request.url, [request.body], str(request.headers.get("content-type")))
 
 
@@ -72,8 +79,8 @@ def _origin(url: str | None) -> str:
 class Session(requests.Session):
     """`Session(dependency)`. Adapters that are mounted on it keep their settings, but not their own retries."""
 
-    # What a copy of a session is given.
-    __attrs__ = [*requests.Session.__attrs__, "dependency", "_options", "_connections"]  # noqa: RUF012
+    # What a copy or a pickle of a session holds.
+    __attrs__ = [*requests.Session.__attrs__, "dependency", "_settings"]  # noqa: RUF012
 
     def __init__(
         self,
@@ -85,17 +92,52 @@ class Session(requests.Session):
         idle_timeout: Limit = "auto",
         pool: Pool | None = None,
     ) -> None:
-        self._options = ClientOptions(
-            dependency, _ERRORS, idempotent, idempotency_keys, connect_timeout, idle_timeout, pool
-        )
         self.dependency = dependency
-        self._connections = Connections(self._options.pool, dependency)
+        self._settings = idempotent, idempotency_keys, connect_timeout, idle_timeout, pool
+        self._apply_settings()
         super().__init__()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy starts with an empty pool of its own."""
+        super().__setstate__(state)
+        self._apply_settings()
+
+    def _apply_settings(self) -> None:
+        self._options = ClientOptions(self.dependency, _ERRORS, *self._settings)
+        self._connections = Connections(self._options.pool, self.dependency)
+
     def mount(self, prefix: str | bytes, adapter: requests.adapters.BaseAdapter) -> None:
+        super().mount(prefix, self._adopted(adapter))
+
+    def get_adapter(self, url: str) -> requests.adapters.BaseAdapter:
+        # An adapter that was unpickled, or put straight into `adapters`, has not been through `mount`.
+        return self._adopted(super().get_adapter(url))
+
+    def _adopted(self, adapter: requests.adapters.BaseAdapter) -> requests.adapters.BaseAdapter:
         if self._options.enforcing:
             urllib3_pool.adopt(adapter)
-        super().mount(prefix, adapter)
+        return adapter
+
+    if not TYPE_CHECKING:  # Type checkers keep the signature of requests.
+
+        @functools.wraps(requests.Session.request, assigned=["__doc__"])
+        def request(self, *args, **options):
+            token = _about_to_send.set(self)
+            try:
+                return super().request(*args, **options)
+            finally:
+                _about_to_send.reset(token)
+
+    def prepare_request(self, request: requests.Request) -> requests.PreparedRequest:
+        auth = self.auth if request.auth is None else request.auth
+        if not callable(auth):  # A name and password come out the same each time.
+            return super().prepare_request(request)
+        return requests_auth.prepare(super().prepare_request, request, auth, self._auth_waits_for_key)
+
+    def _auth_waits_for_key(self, request: requests.PreparedRequest) -> bool:
+        """The idempotency key is made in `send`, and the auth must see it."""
+        lacks_key = request.method not in SAFE_METHODS and not request.headers.get(names.IDEMPOTENCY_KEY)
+        return self._options.idempotency_keys and lacks_key and _about_to_send.get() is self
 
     def close(self) -> None:
         super().close()
@@ -116,9 +158,9 @@ class Session(requests.Session):
     def rebuild_auth(self, prepared_request: requests.PreparedRequest, response: requests.Response) -> None:
         super().rebuild_auth(prepared_request, response)  # type: ignore[no-untyped-call]
         prepared_request.headers.pop(names.TIMEOUT, None)
-        if _origin(prepared_request.url) != _origin(response.request.url):
-            prepared_request.headers.pop(names.IDEMPOTENCY_KEY, None)
         if isinstance(exchange := active.get(), _Exchange):
+            if not exchange.sends_key_to(_origin(prepared_request.url)):
+                prepared_request.headers.pop(names.IDEMPOTENCY_KEY, None)
             exchange.sent, exchange.redirect = True, prepared_request
 
     def _attempt(self, exchange: _Exchange, options: dict[str, Any]) -> requests.Response:
@@ -132,6 +174,10 @@ class Session(requests.Session):
                 if error.response is not None:  # raised by a hook, before the body was read
                     with suppress(requests.ConnectionError):
                         requests_streams.drain(error.response, exchange)
+                raise
+            except EmptyPoolError as error:  # from an adapter's own pool
+                if isinstance(error.__cause__, SeawallError):
+                    raise error.__cause__ from None
                 raise
             except (requests.Timeout, requests.ConnectionError) as error:
                 if error.args and isinstance(error.args[0], SeawallError):

@@ -2,13 +2,18 @@
 
 import copy
 import io
+import pickle
+import uuid
 
 import pytest
 import requests
+import responses
 import urllib3
+import vcr
 
 import seawall
 import seawall.requests
+from seawall._clients import urllib3_pool
 from seawall.http import Pool
 from tests.clients.helpers import api, promptly
 from tests.support.http_server import chunks, drip, hang, reply
@@ -105,3 +110,137 @@ def test_a_copy_of_a_session_is_protected_too(server):
     server.script(reply(503), reply())
     with seawall.requests.Session(api()) as session:
         assert copy.copy(session).get(server.url).status_code == 200
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda session: pickle.loads(pickle.dumps(session))])
+def test_a_duplicate_of_a_used_session_keeps_its_settings_and_its_bounds(session, server, duplicate):
+    session.headers["Team"] = "billing"
+    session.get(server.url)
+    with duplicate(session) as twin:
+        server.script(reply(503), reply())
+        assert twin.post(server.url).status_code == 200
+        assert server.header("Team")[-1] == "billing"
+        server.script(drip(b"HTTP/1.1 200 OK\r\nX: "))
+        with promptly(), seawall.deadline(0.1), pytest.raises(seawall.DeadlineExceeded):
+            twin.get(server.url)
+
+
+class Signature:
+    """Adds a nonce to the URL, and signs the idempotency key."""
+
+    calls = 0
+
+    def __call__(self, request):
+        self.calls += 1
+        request.url += f"?nonce={self.calls}"
+        request.headers["Signed"] = request.headers.get("Idempotency-Key", "no key")
+        return request
+
+
+@pytest.mark.parametrize("method", ["GET", "POST"])
+def test_auth_runs_once_for_each_attempt_on_the_callers_own_request(session, server, method):
+    session.auth = Signature()
+    server.script(reply(503), reply(503), reply())
+    assert session.request(method, server.url).url == f"{server.url}/?nonce=3"
+    assert server.header("Signed") == [key or "no key" for key in server.header("Idempotency-Key")]
+    assert len(set(server.header("Signed"))) == 1
+
+
+def test_a_prepared_request_is_signed_again_and_keeps_the_callers_edits(session, server):
+    request = session.prepare_request(requests.Request("GET", server.url, auth=Signature()))
+    assert pickle.loads(pickle.dumps(request)).url.endswith("?nonce=1")
+    request.headers["Signed"] = "by the caller"
+    server.script(reply(503), reply())
+    assert session.send(request.copy()).url.endswith("/?nonce=2")
+    assert server.header("Signed") == ["by the caller"] * 2
+
+
+def test_digest_auth_answers_its_challenge_in_each_attempt(session, server):
+    challenge = reply(401, headers={"WWW-Authenticate": 'Digest realm="r", nonce="n"'})
+    server.script(challenge, reply(503), challenge, reply())
+    assert session.get(server.url, auth=requests.auth.HTTPDigestAuth("u", "p")).status_code == 200
+
+
+@pytest.mark.parametrize("keys", [False, True])
+def test_an_auth_that_makes_up_keys_and_reads_the_body_still_sends_one_write(server, keys):
+    def auth(request):
+        request.headers["Idempotency-Key"] = str(uuid.uuid4())
+        if isinstance(request.body, io.BytesIO):
+            request.body = request.body.read()
+        return request
+
+    for body in b"pay", io.BytesIO(b"pay"):
+        server.script(reply(503), reply())
+        with seawall.requests.Session(api(), idempotency_keys=keys) as session:
+            assert session.post(server.url, data=body, auth=auth).status_code == 200
+        assert len(set(server.header("Idempotency-Key")[-2:])) == 1
+        assert [request.body for request in server.requests[-2:]] == [b"pay"] * 2
+
+
+class OwnPool(requests.adapters.HTTPAdapter):
+    def __init__(self, url):
+        super().__init__(max_retries=urllib3.Retry(3, status_forcelist=[503], allowed_methods=None))
+        self.pool = urllib3.connection_from_url(url, maxsize=1, block=True)
+
+    def get_connection(self, *args, **options):
+        return self.pool
+
+    get_connection_with_tls_context = get_connection
+
+
+def test_an_adapter_with_its_own_pool_is_bounded_and_makes_no_retries(server):
+    with seawall.requests.Session(api()) as session:
+        session.adapters["http://"] = OwnPool(server.url)
+        server.script(reply(503))
+        assert session.post(server.url).status_code == 503
+        assert len(server.requests) == 1
+        server.script(drip(b"HTTP/1.1 200 OK\r\nX: "))
+        with promptly(), seawall.deadline(0.1), pytest.raises(seawall.DeadlineExceeded):
+            session.get(server.url)
+        server.script(chunks(hang))
+        with session.get(server.url, stream=True), seawall.deadline(0.3), pytest.raises(seawall.BulkheadFull) as caught:
+            session.post(server.url)
+        assert not seawall.outcome_unknown(caught.value)
+
+
+@pytest.mark.parametrize(
+    "hook", ["_Connection.request", "_Connection.connect", "_SharedPool._get_conn", "_SharedPool.urlopen", "adopt"]
+)
+def test_a_hook_that_is_never_called_cannot_repeat_a_write(server, monkeypatch, hook):
+    def lose_the_reply(request):
+        raise ConnectionAbortedError
+
+    if hook == "adopt":
+        monkeypatch.setattr(urllib3_pool, "adopt", lambda adapter: None)
+    else:
+        monkeypatch.delattr(f"{urllib3_pool.__name__}.{hook}")
+    server.script(lose_the_reply)
+    with seawall.requests.Session(api()) as session, pytest.raises(requests.ConnectionError) as caught:
+        session.post(server.url, data=b"pay")
+    assert len(server.requests) == 1
+    assert seawall.outcome_unknown(caught.value)
+
+
+def test_a_session_that_is_in_use_records_and_replays_a_cassette(session, server, tmp_path):
+    cassette = str(tmp_path / "cassette.yaml")
+    server.script(reply(200, b"real"))
+    session.get(server.url)
+    for mode in "once", "none":
+        with vcr.use_cassette(cassette, record_mode=mode):
+            assert session.post(server.url, data=b"pay").content == b"real"
+    with (
+        vcr.use_cassette(cassette, record_mode="none"),
+        pytest.raises(vcr.errors.CannotOverwriteExistingCassetteException),
+    ):
+        session.post(f"{server.url}/other")
+    assert len(server.requests) == 2
+    session.get(server.url)
+    assert len(server.requests) == 3
+
+
+def test_responses_stands_in_for_the_server(session, server):
+    with responses.RequestsMock() as mock:
+        mock.post(server.url, status=503)
+        mock.post(server.url, body=b"mocked")
+        assert session.post(server.url, stream=True).content == b"mocked"
+    assert server.requests == []

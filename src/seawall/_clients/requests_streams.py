@@ -7,15 +7,13 @@ from typing import Any
 import requests
 import urllib3
 
-from seawall._clients.urllib3_pool import BoundedReader, Urllib3Exchange
+from seawall._clients.urllib3_pool import Urllib3Exchange, reader_of
 from seawall.http.exchange import MOST_FAILED_BODY
 
 
 def keep_open(response: requests.Response, exchange: Urllib3Exchange) -> None:
     """The caller will read the body, after the attempt."""
-    buffered = getattr(getattr(response.raw, "_original_response", None), "fp", None)
-    reader = getattr(buffered, "raw", None)
-    if not isinstance(reader, BoundedReader):
+    if (reader := reader_of(response.raw)) is None:
         return
     exchange.streaming = True
     reader.on_close = exchange.attempt.keep_slot()
