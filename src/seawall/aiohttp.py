@@ -12,11 +12,10 @@ from seawall.calls.client_errors import ClientErrors
 from seawall.calls.dependency import Dependency
 from seawall.calls.drivers import drive_async
 from seawall.calls.pool_usage import PoolUsage, measure_pool
-from seawall.calls.verdicts import Verdict
 from seawall.extras import needs_extra
 from seawall.http import keys, names, sdks
 from seawall.http.bodies import Body
-from seawall.http.exchange import MOST_FAILED_BODY, SWITCHING_PROTOCOLS, Exchange
+from seawall.http.exchange import MOST_FAILED_BODY, SWITCHING_PROTOCOLS
 from seawall.http.options import ClientOptions, Limit, shortest
 from seawall.http.pool import Pool, most_connections
 
@@ -24,8 +23,9 @@ with needs_extra("aiohttp"):
     import aiohttp
     import attr
     from aiohttp.typedefs import StrOrURL
+    from yarl import URL
 
-    from seawall._clients import aiohttp_hops, aiohttp_streams
+    from seawall._clients import aiohttp_hops, aiohttp_private, aiohttp_streams
     from seawall._clients.aiohttp_bodies import KeptPayload
 
 __all__ = ["ClientSession"]
@@ -33,13 +33,6 @@ __all__ = ["ClientSession"]
 _ERRORS = ClientErrors(timeout=aiohttp.SocketTimeoutError, connection=aiohttp.ClientConnectionError)
 # aiohttp's timer needs a number.
 _A_YEAR = 365 * 24 * 3600.0
-
-
-class _Exchange(Exchange):
-    tracks_upload = False
-
-    def why_unsafe(self, end: object, verdict: Verdict) -> str | None:
-        return "its upload_tracker serves one attempt" if self.tracks_upload else super().why_unsafe(end, verdict)
 
 
 class _Gauge:
@@ -53,18 +46,11 @@ class _Gauge:
         session = self._session()
         if session is None or (connector := session.connector) is None or connector.closed:
             return None
-        queued = sum(map(len, connector._waiters.copy().values()))
-        return PoolUsage(self._dependency, len(connector._acquired), queued, connector.limit or None)
+        in_use, queued = aiohttp_private.connections_in_use(connector), aiohttp_private.waiting_requests(connector)
+        return PoolUsage(self._dependency, in_use, queued, connector.limit or None)
 
 
-class _Subclassable:
-    """aiohttp warns of subclasses. Ours keeps `isinstance` true, for the libraries that are handed a session."""
-
-    def __init_subclass__(cls) -> None:
-        pass
-
-
-class ClientSession(_Subclassable, aiohttp.ClientSession):
+class ClientSession(aiohttp_private.HookedSession):
     """`ClientSession(dependency, base_url=...)`. It takes all the arguments of `aiohttp.ClientSession` too.
 
     A response's body arrives within the attempt, unless it is an event stream or was asked for with `stream`.
@@ -84,7 +70,6 @@ class ClientSession(_Subclassable, aiohttp.ClientSession):
         pool: Pool | None = None,
         **options: Any,
     ) -> None:
-        self._connector = None  # `__del__` looks at it, even if a setting is refused
         self._options = ClientOptions(
             dependency, _ERRORS, idempotent, idempotency_keys, connect_timeout, idle_timeout, pool
         )
@@ -102,8 +87,8 @@ class ClientSession(_Subclassable, aiohttp.ClientSession):
         if enforcing and not options.keys() & {"timeout", "read_timeout", "conn_timeout"}:
             options["timeout"] = aiohttp.ClientTimeout()  # aiohttp's five minutes in all would end a long stream
         super().__init__(base_url, **options)
-        # aiohttp repeats a dropped request by itself, out of sight of the budget and the breaker.
-        self._retry_connection = not enforcing
+        if enforcing:
+            self._stop_own_retries()
         self._gauge = _Gauge(dependency.name, self)
 
     def stream(self, method: str, url: StrOrURL, **options: Any) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
@@ -111,40 +96,34 @@ class ClientSession(_Subclassable, aiohttp.ClientSession):
         options["stream"] = True
         return self.request(method, url, **options)
 
-    async def _request(
-        self, method: str, str_or_url: StrOrURL, *, stream: bool = False, **options: Any
-    ) -> aiohttp.ClientResponse:
-        try:
-            url = self._build_url(str_or_url)
-        except ValueError as error:
-            raise aiohttp.InvalidUrlClientError(str_or_url) from error
-        method, data, kept = method.upper(), options.get("data"), None
-        if data is not None and not isinstance(data, bytes | str):
-            kept = options["data"] = KeptPayload(data)
-        headers = options["headers"] = self._prepare_headers(options.get("headers"))
-        exchange = _Exchange(
-            self._options, method, aiohttp_hops.origin(url), headers, Body(kept.sources() if kept else ())
+    async def _protect(self, method: str, url: URL, options: dict[str, Any]) -> aiohttp.ClientResponse:
+        stream, data = options.pop("stream", False), options.get("data")
+        kept = None if data is None or isinstance(data, bytes | str) else KeptPayload(data)
+        body = Body(kept.sources() if kept else ())
+        exchange = aiohttp_hops.AiohttpExchange(
+            self._options, method, aiohttp_hops.origin(url), options["headers"], body
         )
-        exchange.tracks_upload = options.get("upload_tracker") is not None
-        theirs = self._middlewares if options.get("middlewares") is None else options["middlewares"]
-        if self._options.enforcing:
-            options["middlewares"] = *(theirs or ()), aiohttp_hops.wait_for_the_pool
+        exchange.kept, exchange.tracks_upload = kept, options.get("upload_tracker") is not None
+        outermost = [aiohttp_hops.before_their_middlewares] if options["middlewares"] else []
+        options["middlewares"] = *outermost, *options["middlewares"], aiohttp_hops.send_hop
         options["timeout"] = self._with_connect_timeout(options.get("timeout", aiohttp.helpers.sentinel))
         try:
             response = await drive_async(exchange, self._attempt)(exchange, method, url, stream, options)
         finally:
             if kept is not None:
-                await kept.inner.close()
+                await kept.close_files()
         exchange.deliver(response)
         return response
 
     async def _attempt(
-        self, exchange: Exchange, method: str, url: StrOrURL, stream: bool, options: dict[str, Any]
+        self, exchange: aiohttp_hops.AiohttpExchange, method: str, url: URL, stream: bool, options: dict[str, Any]
     ) -> aiohttp.ClientResponse:
         with exchange:
             if exchange.needs_key:
-                options["headers"][names.IDEMPOTENCY_KEY] = exchange.key(lambda: self._identify(method, url, options))
-            response = await super()._request(method, url, **options)
+                key = exchange.key(lambda: self._identify(method, url, options, exchange.kept))
+                options["headers"][names.IDEMPOTENCY_KEY] = key
+            exchange.begin_hop()
+            response = await self._send_unprotected(method, url, options)
             if response.status == SWITCHING_PROTOCOLS:
                 return response
             try:
@@ -161,19 +140,17 @@ class ClientSession(_Subclassable, aiohttp.ClientSession):
 
     def _with_connect_timeout(self, asked: Any) -> aiohttp.ClientTimeout:
         if asked is aiohttp.helpers.sentinel:
-            asked = self._timeout
+            asked = self.timeout
         timeout = asked if isinstance(asked, aiohttp.ClientTimeout) else aiohttp.ClientTimeout(total=asked)
         if self._options.connect_timeout >= self.dependency.timeout:
             return timeout
         return attr.evolve(timeout, connect=shortest(timeout.connect, self._options.connect_timeout))
 
-    def _identify(self, method: str, url: StrOrURL, options: dict[str, Any]) -> Hashable:
-        content = options.get("data")
-        if isinstance(content, KeptPayload):
-            content = content.sources()
-        elif options.get("json") is not None:
-            content = (self._json_serialize_bytes or self._json_serialize)(options["json"])
-        return keys.identity(method, self._build_url(url).extend_query(options.get("params") or {}), [content], None)
+    def _identify(self, method: str, url: URL, options: dict[str, Any], kept: KeptPayload | None) -> Hashable:
+        content = options.get("data") if kept is None else kept.sources()
+        if options.get("json") is not None:
+            content = self._json_body(options["json"])
+        return keys.identity(method, url.extend_query(options.get("params") or {}), [content], None)
 
 
 def _connector(options: ClientOptions, loop: Any) -> aiohttp.TCPConnector:

@@ -2,16 +2,19 @@
 
 import asyncio
 import gc
+import io
 import subprocess
 import sys
 import threading
 
 import aiohttp
 import pytest
+import vcr
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 import seawall
+from seawall._clients import aiohttp_hops
 from seawall.aiohttp import ClientSession
 from seawall.http import Pool
 from tests.clients.helpers import api
@@ -73,6 +76,7 @@ async def test_a_file_is_closed_after_the_last_attempt_as_aiohttp_would(server, 
     assert server.header("Content-Length") == ["7"]
 
 
+@pytest.mark.skipif(not hasattr(aiohttp, "UploadTracker"), reason="this aiohttp has no UploadTracker")
 async def test_a_tracked_upload_is_not_repeated(server):
     server.script(reply(503), reply())
     async with ClientSession(api()) as session:
@@ -110,3 +114,55 @@ async def test_read_bufsize_still_sets_the_longest_line(server):
     server.script(chunks(bytes(300_000), 0.02, b"\nend"))
     async with seawall.aiohttp.ClientSession(api(), read_bufsize=2**20) as session, session.get(server.url) as response:
         assert [len(line) async for line in response.content] == [300_001, 3]
+
+
+async def test_digest_auth_answers_its_challenge_in_each_attempt(server):
+    challenge = reply(401, headers={"WWW-Authenticate": 'Digest realm="r", nonce="n"'})
+    server.script(challenge, reply(503), challenge, reply())
+    async with ClientSession(api(), middlewares=[aiohttp.DigestAuthMiddleware("u", "p")]) as session:
+        assert (await session.put(server.url, data=io.BytesIO(b"pay"))).status == 200
+    assert [request.body for request in server.requests] == [b"pay"] * 4
+
+
+async def test_a_middleware_that_fails_before_the_request_leaves_has_sent_nothing(server):
+    async def fetch_token(request, send):
+        raise aiohttp.ServerDisconnectedError
+
+    async with ClientSession(api(), middlewares=[fetch_token]) as session:
+        with pytest.raises(aiohttp.ServerDisconnectedError) as caught:
+            await session.post(server.url)
+    assert not seawall.outcome_unknown(caught.value)
+
+
+@pytest.mark.parametrize("hook", ["send", "send_hop"])
+async def test_a_hook_that_is_never_called_cannot_repeat_a_write(server, monkeypatch, hook):
+    def lose_the_reply(request):
+        raise ConnectionAbortedError
+
+    if hook == "send":
+        monkeypatch.delattr(aiohttp_hops.WatchedRequest, "send")
+    else:
+        monkeypatch.setattr(aiohttp_hops, "send_hop", lambda request, send: send(request))
+    server.script(lose_the_reply)
+    async with ClientSession(api()) as session:
+        with pytest.raises(aiohttp.ClientConnectionError) as caught:
+            await session.post(server.url, data=b"pay")
+    assert len(server.requests) == 1
+    assert seawall.outcome_unknown(caught.value)
+
+
+@pytest.mark.parametrize("body", [{"json": {"cents": 5}}, {"data": {"cents": "5"}}, {"data": b"pay"}], ids=str)
+async def test_a_session_that_is_in_use_records_and_replays_a_cassette(server, tmp_path, body):
+    cassette = str(tmp_path / "cassette.yaml")
+    server.script(reply(200, b"real"))
+    async with ClientSession(api(), server.url, idempotency_keys=True) as session:
+        await session.get("/")
+        for mode in "once", "none":
+            with vcr.use_cassette(cassette, record_mode=mode, match_on=["method", "uri", "body"]):
+                assert await (await session.post("/", **body)).read() == b"real"
+        with (
+            vcr.use_cassette(cassette, record_mode="none"),
+            pytest.raises(vcr.errors.CannotOverwriteExistingCassetteException),
+        ):
+            await session.post("/other")
+    assert len(server.requests) == 2

@@ -6,9 +6,14 @@ from typing import Any
 from aiohttp import FormData, MultipartWriter, payload
 from aiohttp.abc import AbstractStreamWriter
 
+from seawall._clients.aiohttp_private import SelfClosingPayload, replace_source, source_of
 
-class KeptPayload(payload.Payload):
-    _autoclose = True
+# aiohttp 3.12.0 closes a file as part of writing it. Later releases close it in `Payload.close`.
+_WRITING_CLOSES_FILES = not hasattr(payload.Payload, "close")
+
+
+class KeptPayload(SelfClosingPayload):
+    """The payload for a request's `data`, shared by all its attempts."""
 
     def __init__(self, data: Any) -> None:
         made: Any = data() if isinstance(data, FormData) else data
@@ -17,10 +22,24 @@ class KeptPayload(payload.Payload):
         except payload.LookupError:
             self.inner = FormData(made)()
         super().__init__(None, headers=self.inner.headers)
+        self.data = data
+        self._whole_size = self.inner.size  # aiohttp 3.12 measures a file from where it stands.
+        self._files: list[Any] = []
+        if _WRITING_CLOSES_FILES:
+            for part in _parts(self.inner):
+                if isinstance(part, payload.IOBasePayload):
+                    self._files.append(source_of(part))
+                    replace_source(part, _KeptOpen(source_of(part)))
+
+    async def close_files(self) -> None:
+        if not _WRITING_CLOSES_FILES:
+            await self.inner.close()
+        for file in self._files:
+            file.close()
 
     @property
     def size(self) -> int | None:
-        return self.inner.size
+        return self._whole_size
 
     @property
     def consumed(self) -> bool:
@@ -39,13 +58,30 @@ class KeptPayload(payload.Payload):
         await self.inner.write_with_length(writer, content_length)
 
     def sources(self) -> list[object]:
-        return list(_sources(self.inner))
+        """What the body is made of: the name and the content of each part."""
+        sources: list[object] = []
+        for part in _parts(self.inner):
+            if part is not self.inner:
+                sources.append(part.headers.get("Content-Disposition"))
+            if not isinstance(part, MultipartWriter):
+                has_source = isinstance(part, payload.BytesPayload | payload.IOBasePayload)
+                sources.append(source_of(part) if has_source else part)
+        return sources
 
 
-def _sources(part: payload.Payload) -> Iterator[object]:
-    if isinstance(part, MultipartWriter):
-        for inner, _, _ in part:
-            yield inner.headers.get("Content-Disposition")
-            yield from _sources(inner)
-    else:
-        yield part._value if isinstance(part, payload.BytesPayload | payload.IOBasePayload) else part
+class _KeptOpen:
+    def __init__(self, file: object) -> None:
+        self._file = file
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+    def close(self) -> None:
+        pass
+
+
+def _parts(whole: payload.Payload) -> Iterator[payload.Payload]:
+    yield whole
+    if isinstance(whole, MultipartWriter):
+        for part, _, _ in whole:
+            yield from _parts(part)

@@ -1,18 +1,19 @@
 """aiohttp returns every response before its body. These read the body within the attempt, or else guard the stream."""
 
 import asyncio
-import weakref
+from collections.abc import Awaitable
 from typing import Any
 
 from aiohttp import ClientPayloadError, ClientResponse, StreamReader
 from aiohttp.base_protocol import BaseProtocol
 
+from seawall._clients.aiohttp_private import HookedReader, let_be_collected
 from seawall.http.exchange import Exchange
 
 
 async def read_ahead(response: ClientResponse, exchange: Exchange, most: float) -> None:
     """Free the connection, and leave the body for the caller to read in any of the usual ways."""
-    if response.content.is_eof():
+    if response.content is None or response.content.is_eof():  # A mocked response may have none.
         return
     loop = asyncio.get_running_loop()
     # The limit follows from `read_bufsize`, and sets the longest line.
@@ -29,15 +30,11 @@ async def read_ahead(response: ClientResponse, exchange: Exchange, most: float) 
 
 def keep_open(response: ClientResponse, exchange: Exchange) -> None:
     """The caller will read the body, after the attempt."""
-    reader = response.content
-    if response.connection is None or reader.is_eof():
+    if response.connection is None or response.content.is_eof():
         return
     response.connection.add_callback(exchange.attempt.keep_slot())
-    # The socket refers to the response through this callback, so a dropped stream would never be collected.
-    at_eof = weakref.WeakMethod(response._response_eof)
-    reader._eof_callbacks[:] = [call for call in reader._eof_callbacks if call != at_eof()]
-    reader.on_eof(lambda: call() if (call := at_eof()) else None)
-    response.content = _GuardedReader(reader, response, exchange)
+    let_be_collected(response)  # A stream that the caller drops must give up its slot.
+    response.content = _GuardedReader(response.content, response, exchange)
 
 
 class _NoConnection(BaseProtocol):
@@ -48,7 +45,7 @@ class _NoConnection(BaseProtocol):
         pass
 
 
-class _GuardedReader(StreamReader):
+class _GuardedReader(HookedReader):
     """Works on the state of the socket's own reader. It keeps the response alive for a caller who holds only this."""
 
     def __init__(self, reader: StreamReader, response: ClientResponse, exchange: Exchange) -> None:
@@ -60,9 +57,9 @@ class _GuardedReader(StreamReader):
     def __setattr__(self, name: str, value: object) -> None:
         setattr(self._reader, name, value)
 
-    async def _wait(self, func_name: str) -> None:
+    async def _guard(self, wait: Awaitable[None]) -> None:
         try:
-            await self._exchange.within_idle_timeout(super()._wait(func_name))
+            await self._exchange.within_idle_timeout(wait)
         except Exception as error:
             self.set_exception(error)
             self._response.close()
