@@ -83,6 +83,19 @@ def second_database(folder, **more):
         del connections["second"], connections.settings["second"]
 
 
+@contextlib.contextmanager
+def inside(base):
+    """As in a test of a class with that base."""
+    case = type("Case", (base,), {})
+    case.setUpClass()
+    try:
+        yield
+    finally:
+        case.tearDownClass()
+        case.doClassCleanups()
+    assert not case.tearDown_exceptions
+
+
 def serving(view, middleware=(), **seawall):
     """Settings under which every path is this view."""
     urls = types.ModuleType("urls")

@@ -87,10 +87,29 @@ def test_a_dependencys_failure_in_a_view_or_a_middleware_is_503(ask, path):
     assert path == "/session" or response["Access-Control-Allow-Origin"] == "*"
 
 
-def test_a_bug_is_still_djangos_500(ask):
+def logged_by_django(caplog):
+    return [record.status_code for record in caplog.records if record.name == "django.request"]
+
+
+@pytest.mark.parametrize("path", ["/", "/session"])
+@pytest.mark.parametrize("observing", [False, True])
+def test_django_logs_a_dependencys_failure_only_if_seawall_does_not_answer_it(ask, caplog, path, observing):
+    with serving(lambda request: refused(), [f"{__name__}.cors"], OBSERVE_ONLY=observing):
+        assert ask(path).status_code == (500 if observing else 503)
+    assert logged_by_django(caplog) == ([500] if observing else [])
+
+
+def test_a_failure_in_a_middleware_further_out_is_still_djangos_to_log(ask, caplog):
+    with serving(time_left), override_settings(MIDDLEWARE=[f"{__name__}.cors", "seawall.django.Middleware"]):
+        assert ask("/session").status_code == 500
+    assert logged_by_django(caplog) == [500]
+
+
+def test_a_bug_is_still_djangos_500(ask, caplog):
     with serving(lambda request: 1 / 0):
         response = ask()
     assert response.status_code == 500 and "X-Should-Retry" not in response
+    assert logged_by_django(caplog) == [500]
 
 
 def test_a_degraded_response_is_marked_and_keeps_its_cookies(ask):

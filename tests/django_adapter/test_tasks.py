@@ -10,14 +10,14 @@ from celery.signals import before_task_publish
 from django.core.exceptions import ImproperlyConfigured
 from django.db import transaction
 from django.http import HttpResponse
-from django.test import RequestFactory, override_settings
+from django.test import RequestFactory, TestCase, override_settings
 
 from seawall.django import send_task
 from seawall.django.idempotency import idempotent
 from seawall.django.stores import get_store
 from seawall.django.testing import published
 from tests.django_adapter.shop.models import Order
-from tests.django_adapter.site import on_sqlite, second_database
+from tests.django_adapter.site import inside, on_sqlite, second_database
 
 
 def make_app():
@@ -130,3 +130,10 @@ def test_a_replacement_commits_with_the_writes_of_the_task_that_it_replaces(note
         first()
     assert [(each.id, each.topic) for each in published()] == [("t-1", "celery.note")]
     assert (Order.objects.count(), at_the_broker) == (1, [])
+
+
+@on_sqlite
+def test_under_a_test_case_a_task_needs_no_broker(note, at_the_broker):
+    with inside(TestCase):
+        note.delay("outside atomic")
+        assert len(published()) == 1 and not at_the_broker

@@ -1,28 +1,8 @@
-"""Which driver is behind a Django connection, and how one of its statements is stopped."""
+"""Finds the driver behind a Django connection, and the class that can stop its statements."""
 
-import math
-from collections.abc import Callable
 from typing import Any
 
-from seawall._sql.lines import LINES, Line, Psycopg, PyMySQL
-
-
-class _Mysqlclient(PyMySQL):
-    def __init__(self, connection: Any, connect: Callable[[], Any]) -> None:
-        from seawall.durable.link import cuttable
-
-        super().__init__(cuttable(connection), connect)
-
-    @classmethod
-    def limit_connecting(cls, arguments: dict[str, Any], seconds: float) -> Callable[[Any], None]:
-        arguments.setdefault("connect_timeout", math.ceil(seconds))
-        return lambda connection: None
-
-    # Like libpq, it shows only the number of its socket.
-    hang_up = Psycopg.hang_up
-
-
-_LINES: dict[str, type[Line]] = {**LINES, "MySQLdb": _Mysqlclient}
+from seawall._sql.lines import LINES, Line
 
 
 def package_of(connection: Any) -> str:
@@ -31,4 +11,4 @@ def package_of(connection: Any) -> str:
 
 
 def line_kind(connection: Any) -> type[Line] | None:
-    return _LINES.get(package_of(connection))
+    return LINES.get(package_of(connection))

@@ -6,8 +6,8 @@ import sqlalchemy as sa
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections
 
+from seawall._sql.driver_hooks import cuttable
 from seawall.django.drivers import package_of
-from seawall.durable.link import cuttable
 from seawall.durable.sql import family_of
 
 # What Django gives its driver in order to convert values in its own way.
