@@ -34,7 +34,9 @@ def reflected(url):
 
     with sa.create_engine(url, poolclass=sa.NullPool).connect() as own:
         look = sa.inspect(own)
-        parts = (look.get_columns, look.get_pk_constraint, look.get_indexes, look.get_table_options)
+        parts = [look.get_columns, look.get_pk_constraint, look.get_indexes]
+        if own.dialect.name == "mysql" or not sa.__version__.startswith("2.0."):  # 2.0 reflects only MySQL's.
+            parts.append(look.get_table_options)
         names = [name for name in look.get_table_names() if name.startswith("seawall_")]
         found = {name: [plain(part(name)) for part in parts] for name in names}
         return found, found and own.execute(sa.select(schema.versions)).all()
