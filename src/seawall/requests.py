@@ -99,7 +99,7 @@ class Session(requests.Session):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy starts with an empty pool of its own."""
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[misc]
         self._apply_settings()
 
     def _apply_settings(self) -> None:
@@ -150,6 +150,7 @@ class Session(requests.Session):
             return self._hop(exchange, request, options)
         if not isinstance(request, requests.PreparedRequest):
             raise ValueError("You can only send PreparedRequests.")
+        _about_to_send.set(None)  # What a hook prepares from here on is signed at once.
         exchange = _Exchange(self._options, request, self._connections, options.get("timeout"))
         response = drive_sync(exchange, self._attempt)(exchange, options)
         exchange.deliver(response)
