@@ -1,18 +1,23 @@
-"""The clients of httpx and of httpx2, which differ in little but their name. These go before theirs as bases."""
+"""The base classes of the httpx and httpx2 clients, which differ only in the library that they are mixed with.
+
+`send` is the retry loop. Each attempt runs the library's own `send`, whose hops pass through `httpx_transports`.
+"""
 
 from types import ModuleType
 from typing import Any, ClassVar
 
-from seawall._clients.httpx_exchange import HttpxExchange, origin_of
-from seawall._clients.httpx_pool import AsyncPool, SyncPool
+from seawall._clients import httpx_private
+from seawall._clients.httpx_exchange import HttpxExchange
+from seawall._clients.httpx_pool import AsyncPool, PoolSwitch, SyncPool
 from seawall._clients.httpx_streams import AsyncStream, SyncStream
+from seawall._clients.httpx_transports import AsyncTransport, SyncTransport
 from seawall.calls.client_errors import ClientErrors
 from seawall.calls.dependency import Dependency
 from seawall.calls.drivers import drive_async, drive_sync
 from seawall.calls.errors import SeawallError
-from seawall.http import names, sdks
+from seawall.http import sdks
 from seawall.http.connections import Connections
-from seawall.http.exchange import SWITCHING_PROTOCOLS, active
+from seawall.http.exchange import SWITCHING_PROTOCOLS
 from seawall.http.options import ClientOptions, Limit, shortest
 from seawall.http.pool import Pool
 
@@ -24,6 +29,7 @@ class Library:
     """httpx with httpcore, or httpx2 with httpcore2."""
 
     def __init__(self, httpx: ModuleType, core: ModuleType) -> None:
+        httpx_private.check(httpx, core)
         self.httpx = httpx
         self.core = core
         self.errors = ClientErrors(
@@ -31,6 +37,10 @@ class Library:
         )
         self.sync_stream: type[SyncStream] = type("Stream", (SyncStream, httpx.SyncByteStream), {})
         self.async_stream: type[AsyncStream] = type("Stream", (AsyncStream, httpx.AsyncByteStream), {})
+        self.transports = {
+            SyncPool: type("Transport", (SyncTransport, httpx.BaseTransport), {}),
+            AsyncPool: type("Transport", (AsyncTransport, httpx.AsyncBaseTransport), {}),
+        }
 
 
 def _has_body_to_come(response: Any) -> bool:
@@ -60,30 +70,20 @@ class _Client:
         self._options = ClientOptions(
             dependency, self._library.errors, idempotent, idempotency_keys, connect_timeout, idle_timeout, pool
         )
-        if not self._options.enforcing:
-            super().__init__(**options)
-            return
-        # The library's five seconds for each read would cut a longer timeout short.
-        options.setdefault("timeout", None)
+        if self._options.enforcing:
+            # The library's five seconds for each read would cut a longer timeout short.
+            options.setdefault("timeout", None)
         super().__init__(**options)
-        client: Any = self
-        for transport in (client._transport, *client._mounts.values()):
-            self._adopt(transport, pool)
+        wrapper = self._library.transports[self._pool_class]
+        httpx_private.wrap_transports(self, lambda transport: wrapper(transport, self._pool_for(transport, pool)))
 
-    def _adopt(self, transport: Any, pool: Pool | None) -> None:
-        core, theirs = self._library.core, getattr(transport, "_pool", None)
-        if not isinstance(theirs, core.ConnectionPool | core.AsyncConnectionPool):
-            return
-        limits = theirs._max_connections, theirs._max_keepalive_connections, theirs._keepalive_expiry
+    def _pool_for(self, transport: Any, pool: Pool | None) -> SyncPool | AsyncPool | None:
+        core = self._library.core
+        if not self._options.enforcing or (switch := PoolSwitch.install(transport, core)) is None:
+            return None
+        limits = httpx_private.limits_of(switch.original)
         pool = pool or (Pool() if limits == _LIBRARY_LIMITS else _as_pool(*limits))
-        theirs._keepalive_expiry = None
-        transport._pool = self._pool_class(theirs, core, Connections(pool, self.dependency))
-
-    def _redirect_headers(self, request: Any, url: Any, method: str) -> Any:
-        headers = super()._redirect_headers(request, url, method)  # type: ignore[misc]
-        if origin_of(url) != origin_of(request.url):
-            headers.pop(names.IDEMPOTENCY_KEY, None)
-        return headers
+        return self._pool_class(switch, core, Connections(pool, self.dependency))
 
 
 def _as_pool(most: int | None, most_idle: int | None, idle_timeout: float | None) -> Pool:
@@ -128,25 +128,11 @@ class SyncClient(_Client):
                 return
             least = exchange.bytes_within_attempt(response)
             idle = max(exchange.options.idle_timeout, exchange.seconds_left() if least else 0)
-            exchange.timeouts["read"] = shortest(exchange.request.extensions["timeout"].get("read"), idle)
+            exchange.timeouts["read"] = shortest(exchange.request.extensions.get("timeout", {}).get("read"), idle)
             body.read_ahead(least)
             body.keep_slot()
         except BaseException:
             response.close()
-            raise
-
-    def _send_single_request(self, request: Any) -> Any:
-        exchange = active.get()
-        assert isinstance(exchange, HttpxExchange)
-        wire = exchange.wire_request(request)
-        # For a transport whose sockets are out of our reach, this is the only bound.
-        left = exchange.longest_wait()
-        for phase in ("connect", "read", "write", "pool"):
-            exchange.timeouts[phase] = shortest(exchange.timeouts.get(phase), left)
-        try:
-            return exchange.answered(request, super()._send_single_request(wire))  # type: ignore[misc]
-        except self._library.httpx.RequestError as error:
-            error.request = request
             raise
 
 
@@ -185,14 +171,4 @@ class AsyncClient(_Client):
             body.keep_slot()
         except BaseException:
             await response.aclose()
-            raise
-
-    async def _send_single_request(self, request: Any) -> Any:
-        exchange = active.get()
-        assert isinstance(exchange, HttpxExchange)
-        wire = exchange.wire_request(request)
-        try:
-            return exchange.answered(request, await super()._send_single_request(wire))  # type: ignore[misc]
-        except self._library.httpx.RequestError as error:
-            error.request = request
             raise

@@ -1,94 +1,135 @@
-"""Stands in for the httpcore pool inside an httpx transport. That pool still makes the connections."""
+"""A client's own connection pool, which takes the place of httpcore's inside an `HTTPTransport`.
+
+Several clients can share a transport. So the transport gets a `PoolSwitch`, which sends each request to the pool of the
+client that made it. httpcore still makes the connections, with the transport's TLS and proxy settings.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator, Hashable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from types import ModuleType
-from typing import Any, Self
+from typing import Any, ClassVar
 
+from seawall._clients import httpx_private
 from seawall._clients.httpx_network import BoundedBackend
-from seawall.http import names
+from seawall._clients.httpx_trace import Trace, start_sending
 from seawall.http.connections import Connections, Pooled
-from seawall.http.exchange import active
+from seawall.http.exchange import Exchange, active
 
-_TIMEOUT = names.TIMEOUT.encode()
+_chosen: ContextVar["_Pool | None"] = ContextVar("seawall.httpx_pool", default=None)
+
+
+@contextmanager
+def chosen_pool(pool: "_Pool | None") -> Iterator[None]:
+    """Within the block, the transport that `pool` was made for sends through `pool`."""
+    token = _chosen.set(pool)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # the garbage collector closed an abandoned coroutine in another context
+            _chosen.reset(token)
+
+
+class PoolSwitch:
+    """Stands in for a transport's httpcore pool. A plain client that shares the transport still gets that pool."""
+
+    def __init__(self, original: Any) -> None:
+        self.original = original
+
+    @classmethod
+    def install(cls, transport: Any, core: ModuleType) -> "PoolSwitch | None":
+        """The transport's switch, or None if it has no httpcore pool."""
+        pool = httpx_private.pool_of(transport)
+        if isinstance(pool, core.ConnectionPool | core.AsyncConnectionPool):
+            httpx_private.set_pool(transport, pool := cls(pool))
+        return pool if isinstance(pool, cls) else None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "original"), name)
+
+    def handle_request(self, request: Any) -> Any:
+        return self._pool().handle_request(request)
+
+    def handle_async_request(self, request: Any) -> Any:
+        return self._pool().handle_async_request(request)
+
+    def _pool(self) -> Any:
+        pool = _chosen.get()
+        return pool if pool is not None and pool.switch is self and active.get() else self.original
 
 
 class _Hop:
-    """Tells the exchange when a request's first byte goes out, and only then fixes the time that the server has."""
+    """One request's way through the pool. It counts as sent from the moment that a connection has it."""
 
-    def __init__(self, request: Any, core: ModuleType) -> None:
+    def __init__(self, exchange: Exchange, request: Any, core: ModuleType) -> None:
         if request.url.scheme not in (b"http", b"https", b"ws", b"wss"):
             raise core.UnsupportedProtocol("The request's URL must begin with 'http://' or 'https://'.")
         self.request = request
-        self._core = core
         self.key: Hashable = request.url.scheme, request.url.host, request.url.port
         self.pool_timeout = request.extensions.get("timeout", {}).get("pool")
-        # A socket that is not yet any connection's to close.
-        self.half_open: Any = None
-        self._their_trace = request.extensions.get("trace")
-        self._exchange = exchange = active.get()
-        if exchange is not None:
-            exchange.watch_hop()
-        self._sent_before = exchange is not None and exchange.sent
+        self._core = core
+        self._exchange = exchange
+        self._trace: Trace | None = None
+        exchange.sent = self._sent_before = bool(exchange.sent)
 
-    def begin(self, connection: Any, trace: object) -> None:
+    @property
+    def half_open(self) -> Any:
+        return self._trace and self._trace.half_open
+
+    def begin(self, connection: Any, *, is_async: bool) -> None:
+        self._exchange.sent = True
         # Tracing costs time, so only a connection that has yet to connect is traced.
         if connection.is_idle():
-            self._sending(self.request)
-        else:
-            self.request.extensions = {**self.request.extensions, "trace": trace}
+            start_sending(self._exchange, self.request)
+        elif self._trace is None:
+            self._trace = Trace(self._exchange, self.request, is_async=is_async)
+
+    def failed(self, error: BaseException) -> None:
+        """Count the request as unsent, if there is proof that it failed while connecting."""
+        core = self._core
+        was_connecting = self._trace is not None and self._trace.connect_failure is not None
+        if was_connecting or isinstance(error, core.ConnectError | core.ConnectTimeout | core.ProxyError):
+            self._exchange.sent = self._sent_before
 
     def not_taken(self, connection: Any) -> None:
         """The connection turned the request away unprocessed, and another will be tried."""
         exchange = self._exchange
-        if exchange is None:
-            return
         # An HTTP/2 server can do so after some of the body was read. Only a new attempt rewinds that.
         if exchange.sent and not exchange.body.is_in_memory and "HTTP/2" in connection.info():
             raise self._core.RemoteProtocolError("The server closed the connection during the upload.")
         exchange.sent = self._sent_before
 
-    def trace(self, event: str, info: dict[str, Any]) -> Any:
-        if event.endswith("connect_tcp.complete"):
-            self.half_open = info["return_value"]
-        elif event.startswith(("http11.", "http2.")):
-            self.half_open = None
-            if event.endswith("send_request_headers.started") and info["request"].method != b"CONNECT":
-                self._sending(info["request"])
-        return self._their_trace(event, info) if self._their_trace else None
-
-    async def atrace(self, event: str, info: dict[str, Any]) -> None:
-        if (theirs := self.trace(event, info)) is not None:
-            await theirs
-
-    def _sending(self, request: Any) -> None:
-        if self._exchange is None:
-            return
-        self._exchange.sent = True
-        for index, (name, _) in enumerate(request.headers):
-            if name == _TIMEOUT:
-                request.headers[index] = name, self._exchange.timeout_header().encode()
-
 
 class _Pool:
-    def __init__(self, theirs: Any, core: ModuleType, connections: Connections) -> None:
-        theirs._retries = 0
-        self._theirs = theirs
+    _send_method: ClassVar[str]
+
+    def __init__(self, switch: PoolSwitch, core: ModuleType, connections: Connections) -> None:
+        self.switch = switch
         self._core = core
         self._connections = connections
+        self._factory = httpx_private.connection_factory(switch.original, self._wrap_backend)
+        self._allows_http2 = httpx_private.allows_http2(switch.original)
 
-    @property
-    def connections(self) -> list[Any]:
-        return self._connections.held()
+    def _wrap_backend(self, backend: Any) -> Any:
+        return backend
+
+    def _is_intercepted(self) -> bool:
+        """Whether a mock such as respx, or a subclass, has replaced the httpcore pool's method for sending.
+
+        The request must then go through that method, or a test would send it to the real server.
+        """
+        send = getattr(self._factory, self._send_method)
+        defined_in: str = getattr(send, "__globals__", {}).get("__name__", "")
+        return not defined_in.startswith(f"{self._core.__name__}.")
 
     def _shared(self, hop: _Hop) -> Pooled | None:
-        if not self._theirs._http2:
+        if not self._allows_http2:
             return None
         return self._connections.share(hop.key, lambda connection: connection.is_available())
 
     def _take(self, hop: _Hop) -> Pooled:
-        return self._connections.take(hop.key, lambda: self._theirs.create_connection(hop.request.url.origin))
+        return self._connections.take(hop.key, lambda: self._factory.create_connection(hop.request.url.origin))
 
     def _check(self, connection: Any) -> None:
         # httpcore 1 finds out here that the server has hung up.
@@ -101,12 +142,18 @@ class _Pool:
 
 
 class SyncPool(_Pool):
-    def __init__(self, theirs: Any, core: ModuleType, connections: Connections) -> None:
-        super().__init__(theirs, core, connections)
-        theirs._network_backend = BoundedBackend(theirs._network_backend, core)
+    _send_method = "handle_request"
+
+    def _wrap_backend(self, backend: Any) -> Any:
+        return BoundedBackend(backend, self._core)
 
     def handle_request(self, request: Any) -> Any:
-        hop = _Hop(request, self._core)
+        exchange = active.get()
+        assert exchange is not None
+        if self._is_intercepted():
+            Trace(exchange, request, is_async=False)
+            return self._factory.handle_request(request)
+        hop = _Hop(exchange, request, self._core)
         while True:
             pooled = self._shared(hop)
             if pooled is None:
@@ -117,9 +164,10 @@ class SyncPool(_Pool):
             try:
                 self._close_retired()
                 self._check(pooled.connection)
-                hop.begin(pooled.connection, hop.trace)
+                hop.begin(pooled.connection, is_async=False)
                 response = pooled.connection.handle_request(request)
             except BaseException as error:
+                hop.failed(error)
                 self.release(pooled, intact=False)
                 if not isinstance(error, self._core.ConnectionNotAvailable):
                     if hop.half_open is not None:
@@ -137,21 +185,23 @@ class SyncPool(_Pool):
     def close(self) -> None:
         self._connections.retire_all(busy_too=True)
         self._close_retired()
+        self._factory.close()
 
     def _close_retired(self) -> None:
         for connection in self._connections.to_close():
             connection.close()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
 
 class AsyncPool(_Pool):
+    _send_method = "handle_async_request"
+
     async def handle_async_request(self, request: Any) -> Any:
-        hop = _Hop(request, self._core)
+        exchange = active.get()
+        assert exchange is not None
+        if self._is_intercepted():
+            Trace(exchange, request, is_async=True)
+            return await self._factory.handle_async_request(request)
+        hop = _Hop(exchange, request, self._core)
         hop.key = hop.key, asyncio.get_running_loop()
         while True:
             pooled = self._shared(hop)
@@ -164,9 +214,10 @@ class AsyncPool(_Pool):
                 if self._connections.retired:
                     await self._close_retired()
                 self._check(pooled.connection)
-                hop.begin(pooled.connection, hop.atrace)
+                hop.begin(pooled.connection, is_async=True)
                 response = await pooled.connection.handle_async_request(request)
             except BaseException as error:
+                hop.failed(error)
                 await self.release(pooled, intact=False)
                 if not isinstance(error, self._core.ConnectionNotAvailable):
                     if hop.half_open is not None:
@@ -185,17 +236,12 @@ class AsyncPool(_Pool):
     async def aclose(self) -> None:
         self._connections.retire_all(busy_too=True)
         await self._close_retired()
+        await self._factory.aclose()
 
     async def _close_retired(self) -> None:
         for connection in self._connections.to_close():
             with suppress(RuntimeError):  # its event loop has been closed
                 await connection.aclose()
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        await self.aclose()
 
 
 class _Body:
