@@ -6,6 +6,7 @@ import os
 import time
 from email.utils import formatdate
 
+import httpx2
 import pytest
 
 import seawall
@@ -126,9 +127,11 @@ async def test_a_file_is_sent_again_whole(connect, server, tmp_path, first):
 
 
 @only(["httpx2-sync", "requests", "aiohttp"])
-async def test_a_file_is_sent_again_from_where_it_stood(connect, server):
+async def test_a_file_is_sent_again_from_where_it_stood(connect, kind, server):
     file = io.BytesIO(b"skip-rest")
     file.seek(5)
+    if kind == "httpx2-sync" and httpx2.Request("PUT", server.url, content=file).headers["Content-Length"] != "4":
+        pytest.skip("this release of httpx2 declares the whole file's length, so it cannot send a part of one")
     server.script(reply(503), reply(200))
     await connect(api()).send("PUT", server.url, file)
     assert [request.body for request in server.requests] == [b"rest", b"rest"]
