@@ -215,12 +215,6 @@ async def test_a_key_follows_an_upgrade_to_https_and_the_write_is_retried(connec
     assert keys == [headers.get(KEY, keys[0])] * 4
 
 
-async def test_the_callers_key_follows_a_redirect_to_another_origin(connect, server, elsewhere):
-    server.script(reply(307, headers={"Location": elsewhere.url}))
-    await connect(api(), idempotency_keys=True).send("POST", server.url, b"pay", headers={KEY: "mine"})
-    assert elsewhere.header(KEY) == ["mine"]
-
-
 async def test_a_redirect_that_the_caller_follows_has_no_generated_key(connect, server, elsewhere):
     server.script(reply(307, headers={"Location": elsewhere.url}))
     answer = await connect(api(), idempotency_keys=True).send("POST", server.url, follow_redirects=False)

@@ -167,7 +167,7 @@ async def test_another_origin_gets_neither_our_timeout_nor_a_generated_key(conne
     assert (generated, mine) == (same, ["mine", "mine"])
     assert all(server.header("X-Request-Timeout-Ms"))
     assert [request.body for request in elsewhere.requests] == [b"pay", b"pay"]
-    assert elsewhere.header(KEY)[0] is None
+    assert elsewhere.header(KEY) == [None, "mine"]
     assert elsewhere.header("X-Request-Timeout-Ms") == [None, None]
 
 
