@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from seawall.calls.opening import open_in_time
-from seawall.calls.threads import Threads
+from seawall.calls.threads import ThreadPool
 from tests.support.processes import wait_until
 
 tenant = contextvars.ContextVar("tenant")
@@ -16,7 +16,7 @@ tenant = contextvars.ContextVar("tenant")
 def test_a_connection_that_opens_after_its_caller_has_left_is_closed():
     release, connection = threading.Event(), io.BytesIO()
     with pytest.raises(LookupError):
-        open_in_time(Threads("test", 1), lambda: release.wait(30) and connection, 0.01, LookupError)
+        open_in_time(ThreadPool("test", 1), lambda: release.wait(30) and connection, 0.01, LookupError)
     release.set()
     wait_until(lambda: connection.closed, timeout=10)
 
@@ -27,4 +27,4 @@ def test_the_opener_has_the_callers_context_and_its_own_timeout_passes_as_itself
 
     tenant.set("ada")
     with pytest.raises(TimeoutError, match="ada"):
-        open_in_time(Threads("test", 1), time_out, 30, LookupError)
+        open_in_time(ThreadPool("test", 1), time_out, 30, LookupError)

@@ -1,8 +1,7 @@
 """Retrying a bug wastes time, and counting a bad request opens the breaker for everyone. So each end is judged."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
-from types import CoroutineType
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from typing import Any
 
 from seawall.calls import events
@@ -58,7 +57,7 @@ class Classifier:
         kind = type(result)
         if kind in self.plain_types:
             return SUCCESS
-        if isinstance(result, CoroutineType):
+        if isinstance(result, Coroutine):
             result.close()
             raise TypeError(
                 f"{self._name}: the function returned a coroutine, which would run unprotected. "
@@ -66,7 +65,7 @@ class Classifier:
             )
         if any((base.__module__.partition(".")[0], base.__name__) in _RESPONSE_CLASSES for base in kind.__mro__):
             return self.amend(result, judge_if_response(result) or SUCCESS)
-        if self._classify is None and len(self.plain_types) < _MOST_PLAIN_TYPES:
+        if self._classify is None and len(self.plain_types) < _MOST_PLAIN_TYPES and not isinstance(result, Awaitable):
             self.plain_types.add(kind)
         return self.amend(result, SUCCESS)
 

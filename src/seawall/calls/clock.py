@@ -4,10 +4,12 @@ Use it as `clock.now()`: a name imported from here would keep the real clock.
 """
 
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Protocol
 
 
@@ -28,6 +30,10 @@ def _draw() -> float:
     return int.from_bytes(os.urandom(4)) / 2**32
 
 
+def _sleep(seconds: float) -> None:
+    time.sleep(seconds)  # looked up each time, since gevent and eventlet may replace it after this import
+
+
 def _acquire(lock: threading.Lock, seconds: float) -> bool:
     return lock.acquire(timeout=min(max(0.0, seconds), threading.TIMEOUT_MAX))
 
@@ -36,8 +42,14 @@ def _work_began() -> Callable[[], None]:
     return lambda: None
 
 
-now: Callable[[], float] = time.monotonic
-sleep: Callable[[float], None] = time.sleep
+# `time.monotonic`, in a form that freezegun and time-machine do not replace. Their clock is decades ahead of the real
+# one, so a limit or a breaker that had read it would stay shut after the test.
+real_now: Callable[[], float] = partial(time.monotonic)
+if sys.platform == "linux":
+    real_now = partial(time.clock_gettime, time.CLOCK_MONOTONIC)
+
+now: Callable[[], float] = real_now
+sleep: Callable[[float], None] = _sleep
 draw: Callable[[], float] = _draw
 acquire: Callable[[threading.Lock, float], bool] = _acquire
 # Called on handing work to another thread, which calls the result when done. Virtual time stands still in between.

@@ -195,7 +195,7 @@ class Dependency(PerProcess):
         elif not is_async:
             raise TypeError(_NEEDS_THREAD.format(target=target))
         checks.flag("idempotent", idempotent)
-        plan = FunctionPlan(self, target=target, idempotent=idempotent, is_threaded=bool(thread))
+        plan = FunctionPlan(self, target=target, idempotent=idempotent, thread=thread)
         driven: Callable[..., Any]
         if is_async:
             driven = drive_async(plan, on_thread_async(function) if thread else function)

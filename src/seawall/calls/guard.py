@@ -14,11 +14,11 @@ from seawall.calls import clock, events, overrides
 from seawall.calls.call_events import BreakerChanged, Observed
 from seawall.calls.pauses import Latch
 from seawall.calls.settings import Settings
-from seawall.calls.threads import Threads
+from seawall.calls.threads import ThreadPool
 from seawall.policies.breaker import Breaker, State
 from seawall.policies.breaker_pair import BreakerPair
 from seawall.policies.budget import Budget
-from seawall.policies.bulkhead import Bulkhead, Slots
+from seawall.policies.bulkhead import AUTOMATIC_CEILING, Bulkhead, Slots
 from seawall.policies.records import Frozen
 
 if TYPE_CHECKING:
@@ -59,7 +59,8 @@ class Guard:
         self.breakers = BreakerPair(settings.breaker or Breaker(), settings.timeout)
         self.slots: Slots[Latch] = Slots(settings.bulkhead or _NO_BULKHEAD)
         self.budget = Budget(settings.retry.budget) if settings.retry and settings.retry.budget else None
-        self.threads = Threads(settings.name, (settings.bulkhead or Bulkhead()).ceiling)
+        # A call nested in another to the same dependency shares its slot, but needs a thread of its own.
+        self.threads = ThreadPool(settings.name, max(AUTOMATIC_CEILING, 2 * (settings.bulkhead or Bulkhead()).ceiling))
         self.longest_attempt = min(settings.timeout, settings.total_timeout)
         # A quick start is both a call and an attempt, counted once.
         self.quick_starts = self.other_calls = self.other_attempts = self.retries = 0

@@ -1,39 +1,35 @@
 """Nothing can interrupt a name look-up, so a blocking client opens its connection on a thread that can be left."""
 
-import contextvars
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import partial
 from typing import Any, TypeVar
 
-from seawall.calls.threads import Threads
+from seawall.calls.threads import ThreadPool
 
-Connection = TypeVar("Connection")
+T = TypeVar("T")
 
 
 def open_in_time(
-    threads: Threads, open_connection: Callable[[], Connection], seconds: float | None, late: Callable[[], Exception]
-) -> Connection:
+    threads: ThreadPool, open_connection: Callable[[], T], seconds: float | None, late: Callable[[], Exception]
+) -> T:
     """Raises `late()` after that long. A connection that opens once its caller has left is closed."""
-    opened: Future[Connection] = Future()
-    context = contextvars.copy_context()
-
-    def work() -> Callable[[], None]:
-        try:
-            return partial(opened.set_result, context.run(open_connection))
-        except BaseException as error:
-            return partial(opened.set_exception, error)
-
-    if not threads.start(work):
+    opened: Future[T] = Future()
+    if not threads.run_into(opened, open_connection):
         raise ConnectionError("no thread is free to connect on")
     try:
-        opened.exception(seconds)
-    except BaseException as error:
+        return result_in_time(opened, seconds, late)
+    except BaseException:
         opened.add_done_callback(_close)
-        if isinstance(error, TimeoutError):
-            raise late() from None
         raise
-    return opened.result()
+
+
+def result_in_time(future: Future[T], seconds: float | None, late: Callable[[], Exception]) -> T:
+    """Raises `late()` after that long, and leaves the work running. The work's own `TimeoutError` passes as it is."""
+    try:
+        future.exception(seconds)
+    except TimeoutError:
+        raise late() from None
+    return future.result()
 
 
 def _close(opened: Future[Any]) -> None:

@@ -7,6 +7,19 @@ from typing import NamedTuple, Protocol
 
 from seawall.calls import clock
 
+NEEDS_ASYNCIO = (
+    "Seawall's async code needs asyncio, and no asyncio event loop is running. It does not support trio: "
+    "use anyio's asyncio backend, or your server's asyncio or uvloop worker"
+)
+
+
+def running_loop() -> asyncio.AbstractEventLoop:
+    """Like `asyncio.get_running_loop`, with an error that says what is wrong under another async library."""
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        raise RuntimeError(NEEDS_ASYNCIO) from None
+
 
 class Pause(Protocol):
     def block(self) -> None: ...
@@ -21,6 +34,7 @@ class Sleep(NamedTuple):
         clock.sleep(self.seconds)
 
     async def wait(self) -> None:
+        running_loop()
         await asyncio.sleep(self.seconds)
 
 
@@ -47,7 +61,7 @@ class Latch:
             clock.acquire(self._shut, seconds)
 
     async def wait(self, seconds: float) -> None:
-        loop = asyncio.get_running_loop()
+        loop = running_loop()
         # Published before `is_open` is read, so that `open` on another thread cannot slip between the two.
         future = self._future = loop.create_future()
         if self.is_open:

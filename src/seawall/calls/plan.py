@@ -1,5 +1,6 @@
 """What the drivers need to know of the thing that they call. An adapter subclasses this to speak for its client."""
 
+import inspect
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -54,17 +55,26 @@ class Plan:
 
 
 class FunctionPlan(Plan):
-    """For a user's function, of which we see only the end."""
+    """For a user's function, of which we see only the end. `thread` is None for an async one."""
 
-    def __init__(self, dependency: "Dependency", *, target: str, idempotent: bool, is_threaded: bool) -> None:
+    def __init__(self, dependency: "Dependency", *, target: str, idempotent: bool, thread: bool | None) -> None:
         super().__init__(dependency, target=target, idempotent=idempotent)
         self.runs_once = not idempotent
-        self.is_threaded = is_threaded
+        self.is_threaded, self._thread = bool(thread), thread
 
     def __reduce__(self) -> tuple[Any, ...]:
         """cloudpickle sends this with a protected function. The types that it has seen so far stay behind."""
-        remake = partial(FunctionPlan, target=self.target, idempotent=self.idempotent, is_threaded=self.is_threaded)
+        remake = partial(FunctionPlan, target=self.target, idempotent=self.idempotent, thread=self._thread)
         return remake, (self.dependency,)
+
+    def judge_result(self, result: object) -> Verdict:
+        verdict = super().judge_result(result)
+        if self._thread is not None and inspect.isawaitable(result) and not self.dependency.settings.observe_only:
+            raise TypeError(
+                f"{self.dependency.name}: {self.target} returned an awaitable, whose work would run unprotected. "
+                "Protect an `async def` that awaits it, or use acall()"
+            )
+        return verdict
 
     def judge_error(self, error: Exception) -> Verdict:
         verdict = super().judge_error(error)

@@ -12,9 +12,12 @@ from typing import Any
 
 from seawall.calls import clock
 from seawall.calls.deadlines import NEVER, Scope
+from seawall.calls.pauses import NEEDS_ASYNCIO, running_loop
 
 # Calls inside a scope share its limit. They get this long to report their own timeout, or to fall back, first.
 _GRACE_FOR_INNER_CALLS = 0.005
+# An event loop whose clock is further than this from ours is in a test's frozen time.
+_MOST_CLOCK_SKEW = 3600.0
 
 
 class Alarm(Scope):
@@ -24,7 +27,10 @@ class Alarm(Scope):
 
     def arm(self) -> None:
         """Cancel the current task at `ends_at`, unless `disarm` is called first."""
-        loop = get_running_loop()
+        try:
+            loop = get_running_loop()
+        except RuntimeError:
+            raise RuntimeError(NEEDS_ASYNCIO) from None
         task = current_task(loop)
         if task is None:
             raise RuntimeError("Seawall needs an asyncio task to bound an async call")
@@ -75,7 +81,7 @@ class Alarm(Scope):
 
 def cancellations() -> int:
     """How many requests to cancel the current task stand."""
-    task = current_task()
+    task = current_task(running_loop())
     return 0 if task is None else task.cancelling()
 
 
@@ -94,9 +100,14 @@ class _SharedTimer:
     def set(self, due: float) -> None:
         if self._handle is not None:
             self._handle.cancel()
+        now = clock.now()
+        if abs(self.loop.time() - now) > _MOST_CLOCK_SKEW:
+            # A timer set now would not go off once real time is back, and later calls would rely on it in vain.
+            self._go_off()
+            return
         self.due = due
         # An empty context, so that the timer does not keep one request's variables alive.
-        self._handle = self.loop.call_later(max(0.0, due - clock.now()), self._go_off, context=Context())
+        self._handle = self.loop.call_later(max(0.0, due - now), self._go_off, context=Context())
 
     def _go_off(self) -> None:
         self.due, self._handle = NEVER, None

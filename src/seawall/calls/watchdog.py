@@ -5,10 +5,10 @@ It starts on first use and ends when idle. Nearly every timer is cancelled long 
 
 import math
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from seawall.calls.clock import real_now
 from seawall.calls.forks import after_fork
 
 _IDLE_SECONDS = 5.0
@@ -16,21 +16,17 @@ _IDLE_SECONDS = 5.0
 
 class _Watchdog:
     def __init__(self) -> None:
-        self.start_afresh()
-
-    def start_afresh(self) -> None:
         self._changed = threading.Condition()
         self._timers: dict[object, tuple[float, Callable[[], None]]] = {}
         self._wakes_at = math.inf  # while there is no thread
         self._last_used = -math.inf
 
     def later(self, seconds: float, action: Callable[[], None]) -> Callable[[], None]:
-        """Run `action`, which must not block, after that long. Once the result has been called, it will not run."""
-        key, due = object(), time.monotonic() + seconds
+        key, due = object(), real_now() + seconds
         with self._changed:
             if self._wakes_at == math.inf:
                 threading.Thread(target=self._watch, name="seawall-watchdog", daemon=True).start()
-            self._timers[key], self._last_used = (due, action), time.monotonic()
+            self._timers[key], self._last_used = (due, action), real_now()
             if due < self._wakes_at:
                 self._wakes_at = due
                 self._changed.notify()
@@ -43,12 +39,12 @@ class _Watchdog:
 
     def _watch(self) -> None:
         with self._changed:
-            while self._timers or time.monotonic() < self._last_used + _IDLE_SECONDS:
+            while self._timers or real_now() < self._last_used + _IDLE_SECONDS:
                 for key, (due, action) in self._timers.copy().items():
-                    if due <= time.monotonic() and self._timers.pop(key, None) is not None:
+                    if due <= real_now() and self._timers.pop(key, None) is not None:
                         with suppress(RuntimeError):  # no thread could be started: the cut that follows needs none
                             action()
-                now = time.monotonic()
+                now = real_now()
                 # Keeping the time of a timer that is gone spares the next one from waking this thread.
                 latest = self._wakes_at if self._wakes_at > now else now + _IDLE_SECONDS
                 self._wakes_at = min([latest, *(due for due, _ in self._timers.copy().values())])
@@ -56,7 +52,12 @@ class _Watchdog:
             self._wakes_at = math.inf
 
 
-_watchdog = _Watchdog()
-later = _watchdog.later
+# By the kind of lock in use. Once gevent or eventlet has replaced `threading.Lock`, greenlets need one of their own.
+_watchdogs: dict[object, _Watchdog] = {}
+after_fork(_watchdogs.clear)
 
-after_fork(_watchdog.start_afresh)
+
+def later(seconds: float, action: Callable[[], None]) -> Callable[[], None]:
+    """Run `action`, which must not block, after that long. Once the result has been called, it will not run."""
+    watchdog = _watchdogs.get(threading.Lock) or _watchdogs.setdefault(threading.Lock, _Watchdog())
+    return watchdog.later(seconds, action)

@@ -1,27 +1,22 @@
-"""Threads for blocking work that may never end. The standard pool would wait for them when the process exits."""
+"""The core's thread pool, for code on an event loop."""
 
 import asyncio
 import contextlib
 import contextvars
-import queue
-import threading
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from seawall.calls.threads import ThreadPool
+
 T = TypeVar("T")
 
-_IDLE_SECONDS = 30
 
-
-class Threads:
-    """Starts a thread when none is idle. The caller bounds how much work it hands over."""
+class Threads(ThreadPool):
+    """The caller bounds how much work it hands over."""
 
     def __init__(self, name: str) -> None:
-        self._name = f"seawall-{name}"
-        self._lock = threading.Lock()
-        self._idle: list[queue.SimpleQueue[Callable[[], Callable[[], None]] | None]] = []
-        self._closed = False
-        self.busy = 0
+        super().__init__(name, sys.maxsize)
 
     def run(self, function: Callable[[], T]) -> asyncio.Future[T]:
         """Call `function` with the caller's context variables."""
@@ -45,44 +40,9 @@ class Threads:
 
             return report
 
-        with self._lock:
-            mailbox = self._idle.pop() if self._idle else self._start()
-            self.busy += 1
-        mailbox.put(work)
+        if not self.start(work):
+            raise RuntimeError("can't start new thread")
         return future
-
-    def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            while self._idle:
-                self._idle.pop().put(None)
-
-    def _start(self) -> "queue.SimpleQueue[Any]":
-        mailbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        threading.Thread(target=self._serve, args=[mailbox], name=self._name, daemon=True).start()
-        return mailbox
-
-    def _serve(self, mailbox: "queue.SimpleQueue[Any]") -> None:
-        while True:
-            try:
-                work = mailbox.get(timeout=_IDLE_SECONDS)
-            except queue.Empty:
-                with self._lock:
-                    if mailbox in self._idle:
-                        self._idle.remove(mailbox)
-                        return
-                continue
-            if work is None:
-                return
-            report = work()
-            with self._lock:
-                self.busy -= 1
-                if self._closed:
-                    mailbox.put(None)
-                else:
-                    self._idle.append(mailbox)
-            report()
-            del work, report
 
 
 def as_exception(error: BaseException) -> Exception:

@@ -6,12 +6,15 @@ connection, and callers who want the same name share one look-up, so a resolver 
 
 import ipaddress
 import socket
-import threading
-import time
 from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
 from typing import TypeVar
 
+from seawall.calls.clock import real_now
 from seawall.calls.forks import after_fork
+from seawall.calls.opening import result_in_time
+from seawall.calls.threads import ThreadPool
 
 Connection = TypeVar("Connection")
 
@@ -33,9 +36,9 @@ def dial(
     """Call `connect(address, seconds)` for each of the host's addresses, until one raises none of the `failures`."""
     if timeout is None or _is_address(host):
         return connect(host, timeout)
-    ends_at = time.monotonic() + timeout
+    ends_at = real_now() + timeout
     addresses = _look_up(host, port, timeout)
-    while (left := ends_at - time.monotonic()) > 0:
+    while (left := ends_at - real_now()) > 0:
         seconds = min(left, max(left / len(addresses), _LEAST_SECONDS_FOR_AN_ADDRESS))
         try:
             return connect(addresses.pop(0), seconds)
@@ -53,40 +56,37 @@ def _is_address(host: str) -> bool:
     return True
 
 
-class _Lookup:
-    def __init__(self) -> None:
-        self.done = threading.Event()
-        self.addresses: list[str] = []
-        self.error_args: tuple[object, ...] = (socket.EAI_NONAME, "the name has no address")
-
-    def run(self, host: str, port: int) -> None:
-        try:
-            found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-            self.addresses = list(dict.fromkeys(str(address[0]) for *_, address in found))
-        except (OSError, UnicodeError) as error:
-            self.error_args = error.args if isinstance(error, OSError) else (socket.EAI_NONAME, str(error))
-        finally:
-            _under_way.pop((host, port), None)
-            self.done.set()
-
-
-_under_way: dict[tuple[str, int], _Lookup] = {}
-after_fork(_under_way.clear)
-
-
 def _look_up(host: str, port: int, timeout: float) -> list[str]:
-    if len(_under_way) >= _MOST_LOOKUPS and (host, port) not in _under_way:
-        raise socket.gaierror(socket.EAI_AGAIN, f"{_MOST_LOOKUPS} other names are still being looked up")
-    new = _Lookup()
+    new: Future[list[str]] = Future()
     lookup = _under_way.setdefault((host, port), new)
     if lookup is new:
-        try:
-            threading.Thread(target=new.run, args=(host, port), name="seawall-lookup", daemon=True).start()
-        except RuntimeError as error:
-            del _under_way[host, port]
-            raise socket.gaierror(socket.EAI_AGAIN, f"no thread is to be had for looking up {host}") from error
-    if not lookup.done.wait(timeout):
-        raise TimeoutError(f"looking up {host} timed out")
-    if not lookup.addresses:
-        raise socket.gaierror(*lookup.error_args)
-    return list(lookup.addresses)
+        new.add_done_callback(lambda _: _under_way.pop((host, port), None))
+        if not _threads.run_into(new, partial(_addresses, host, port)):
+            new.set_exception(socket.gaierror(socket.EAI_AGAIN, f"no thread is free for looking up {host}"))
+    try:
+        return list(result_in_time(lookup, timeout, lambda: TimeoutError(f"looking up {host} timed out")))
+    except socket.gaierror as error:
+        raise socket.gaierror(*error.args) from None  # each caller needs an error object of its own
+
+
+def _addresses(host: str, port: int) -> list[str]:
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except OSError as error:
+        raise socket.gaierror(*error.args) from None
+    except UnicodeError as error:
+        raise socket.gaierror(socket.EAI_NONAME, str(error)) from None
+    if not found:
+        raise socket.gaierror(socket.EAI_NONAME, "the name has no address")
+    return list(dict.fromkeys(str(address[0]) for *_, address in found))
+
+
+def _forget_lookups() -> None:
+    global _threads
+    _threads = ThreadPool("lookup", _MOST_LOOKUPS)
+    _under_way.clear()
+
+
+_threads = ThreadPool("lookup", _MOST_LOOKUPS)
+_under_way: dict[tuple[str, int], Future[list[str]]] = {}
+after_fork(_forget_lookups)

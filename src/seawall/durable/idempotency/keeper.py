@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, TypeVar
 import sqlalchemy as sa
 
 from seawall.calls import events
+from seawall.calls.clock import real_now
 from seawall.durable import errors
 from seawall.durable.database import Database
 from seawall.durable.idempotency import table
@@ -48,15 +49,21 @@ class Keeper:
         return Errand(self._for_requests, self._database, work)
 
     def hold(self, lease: "Lease") -> None:
-        now = time.monotonic()
+        now = real_now()
         with self._lock:
             self._held[lease] = now
-            if not self._running:
-                threading.Thread(target=self._keep, name="seawall-keys-leases", daemon=True).start()
-                self._running = True
-            if now >= self._purge_at:
+            must_start, self._running = not self._running, True
+            if must_purge := now >= self._purge_at:
                 self._purge_at = now + _PURGE_EVERY
-                threading.Thread(target=self._purge, name="seawall-keys-purge", daemon=True).start()
+        # Under gevent, starting a thread lets other greenlets run, and one that met the lock could freeze them all.
+        if must_start:
+            try:
+                threading.Thread(target=self._keep, name="seawall-keys-leases", daemon=True).start()
+            except RuntimeError:
+                self._running = False
+                raise
+        if must_purge:
+            threading.Thread(target=self._purge, name="seawall-keys-purge", daemon=True).start()
 
     def settle(self, lease: "Lease") -> Errand[None]:
         """Write the lease's ending. Until that works it is tried again, and the lease stays held."""
@@ -84,7 +91,7 @@ class Keeper:
                 if not self._held:
                     self._running = False
                     return
-            renew = partial(self._renew, time.monotonic() - seconds / 3)
+            renew = partial(self._renew, real_now() - seconds / 3)
             for doing, step in (("renewing leases", renew), ("storing a response", self._settle_again)):
                 try:
                     step()
@@ -101,7 +108,7 @@ class Keeper:
             errand.result()
 
     def _write_renewals(self, due: list["Lease"], connection: sa.Connection) -> None:
-        began = time.monotonic()
+        began = real_now()
         free = table.unlocked(connection, self._database.family, [lease.digest for lease in due])
         if due := [lease for lease in due if lease.digest in free]:
             connection.execute(table.RENEW, [lease.renewal for lease in due])
