@@ -5,6 +5,7 @@ import sys
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping, Sequence
 from typing import Any, Unpack
 
+from seawall.calls.pauses import running_loop
 from seawall.http import problems
 from seawall.http.deadline_headers import DEADLINE_HEADERS, patience
 from seawall.policies.shedding import Shed
@@ -15,6 +16,7 @@ from seawall.serving.lifecycle import DrainFor, Lifecycle
 from seawall.serving.request import Request, route_path
 from seawall.serving.routes import EXEMPT, Route
 from seawall.serving.visit import Visit
+from seawall.serving.wrapped_app import free_streams_from_deadline, note_root_path, own_root_path
 
 __all__ = ["EXEMPT", "Middleware", "Request", "Route", "Shed"]
 
@@ -43,6 +45,8 @@ class Middleware:
         **options: Unpack[Options],
     ) -> None:
         self.app = app
+        # None until the first request, by when the application has all its middlewares.
+        self._root_path: str | None = None
         self.admission = Admission(**options)
         self._lifecycle = None if health is None else Lifecycle(health, drain_for, mark_started)
 
@@ -50,11 +54,17 @@ class Middleware:
         return self.admission.stats()
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
+        running_loop()
         lifecycle = self._lifecycle
         if scope["type"] != "http":
             if scope["type"] == "lifespan" and lifecycle is not None:
                 receive, send = _following_lifespan(lifecycle, receive, send)
             return await self.app(scope, receive, send)
+        if self._root_path is None:
+            self._root_path = own_root_path(self.app)
+            free_streams_from_deadline(self.app)
+        if self._root_path:
+            note_root_path(scope, self._root_path)
         method, path = scope["method"], route_path(scope) if scope.get("root_path") else scope["path"]
         if lifecycle is not None:
             if lifecycle.is_probe(method, path):

@@ -24,7 +24,8 @@ def hold():
 
 
 def options():
-    return {"timeout": float(os.environ.get("TIMEOUT", 60)), "health": seawall.Health(), "drain_for": 60}
+    timeout, drain_for = (float(os.environ.get(name, 60)) for name in ("TIMEOUT", "DRAIN_FOR"))
+    return {"timeout": timeout, "health": seawall.Health(), "drain_for": drain_for}
 
 
 def fastapi_site():
@@ -51,6 +52,6 @@ def briefly_draining_site():
 def flask_site():
     app = Flask(__name__)
     app.wsgi_app = seawall.wsgi.Middleware(app.wsgi_app, **options())
-    app.post("/hold")(hold)
+    app.post("/hold")(seawall.Dependency("held", timeout=60).protect(idempotent=False, thread=True)(hold))
     app.get("/block")(lambda: time.sleep(0.04) or "")
     return app

@@ -1,4 +1,4 @@
-"""Under real uvicorn and gunicorn."""
+"""Under real servers."""
 
 import asyncio
 import os
@@ -16,6 +16,9 @@ from tests.support.processes import Server, free_port, wait_until
 
 UVICORN = "uvicorn --port {port} --factory tests.serving.sites:fastapi_site"
 GUNICORN = "gunicorn --bind 127.0.0.1:{port} --threads 2 tests.serving.sites:flask_site()"
+GRANIAN = "granian --interface asgi --host 127.0.0.1 --port {port} --factory tests.serving.sites:fastapi_site"
+HYPERCORN = "hypercorn --bind 127.0.0.1:{port} tests.serving.sites:fastapi_site()"
+PRELOADED = f"{GUNICORN} --preload --config python:seawall.wsgi"
 
 
 @contextmanager
@@ -34,7 +37,7 @@ def running(command, folder, **variables):
 
 @pytest.mark.parametrize(
     "command",
-    [UVICORN, GUNICORN, f"{GUNICORN} --preload --config python:seawall.wsgi"],
+    [UVICORN, GUNICORN, PRELOADED],
     ids=["uvicorn", "gunicorn", "preload"],
 )
 def test_sigterm_fails_readiness_first_and_requests_finish(command, tmp_path):
@@ -48,6 +51,30 @@ def test_sigterm_fails_readiness_first_and_requests_finish(command, tmp_path):
         (tmp_path / "release").touch()
         assert "done" in held.result().text
         server.process.wait(25)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        f"{GRANIAN} --loop asyncio",
+        f"{GRANIAN} --loop uvloop",
+        HYPERCORN,
+        f"{HYPERCORN} --workers 0",
+        f"{PRELOADED} --worker-class gevent",
+    ],
+    ids=["granian", "granian-uvloop", "hypercorn", "hypercorn-alone", "gevent"],
+)
+def test_other_servers_drain_and_then_stop_by_themselves(command, tmp_path):
+    with ThreadPoolExecutor() as threads, running(command, tmp_path, DRAIN_FOR="1.5") as (server, client):
+        held = threads.submit(client.post, "/hold")
+        wait_until((tmp_path / "begun").exists)
+        server.process.terminate()
+        wait_until(lambda: client.get("/health/ready").status_code == 503, what="readiness to fail")
+        assert client.get("/block").status_code == 200
+        (tmp_path / "release").touch()
+        assert "done" in held.result().text
+        assert server.process.wait(25) == 0
+        assert "Traceback" not in server.output()
 
 
 def test_a_warm_up_that_ends_after_sigterm_does_not_bring_traffic_back(tmp_path):

@@ -14,6 +14,7 @@ from seawall.durable.idempotency.recorder import STORE_WAIT, Recorder
 from seawall.http.problems import Answer, Header
 from seawall.serving.failures import failure_of
 from seawall.serving.request import Request, route_path
+from seawall.serving.wrapped_app import note_root_path, own_root_path
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
@@ -29,6 +30,7 @@ class ASGIMiddleware:
     def __init__(self, app: Callable[[Message, Receive, Send], Awaitable[None]], **options: Unpack[Options]) -> None:
         self.app = app
         self._keys = Keys(**options)
+        self._root_path = own_root_path(app)
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or (request := self._request_to_guard(scope)) is None:
@@ -59,6 +61,8 @@ class ASGIMiddleware:
         await run.refuse()
 
     def _request_to_guard(self, scope: Message) -> Request | None:
+        if self._root_path:
+            note_root_path(scope, self._root_path)
         path = route_path(scope)
         has_key = any(name.lower() == b"idempotency-key" for name, _ in scope["headers"])
         if not self._keys.applies_to(scope["method"], path, has_key=has_key):

@@ -5,6 +5,7 @@ readiness, and reaches the server only after that time. The server then finishes
 """
 
 import _thread
+import asyncio
 import os
 import signal
 import threading
@@ -16,6 +17,7 @@ from typing import Literal
 
 from seawall.calls.registry import Registry
 from seawall.policies import checks
+from seawall.serving import stop_signals
 from seawall.serving.health import Health
 
 _Handler = Callable[[int, FrameType | None], object]
@@ -39,6 +41,8 @@ class Lifecycle:
         self._own_handler: _Handler | None = None
         # The process in which it has stepped in front of the server's handler.
         self._watching_in: int | None = None
+        self._watched_loop: asyncio.AbstractEventLoop | None = None
+        self._delays_hypercorn = False
         _all.add(self)
 
     def started(self) -> None:
@@ -57,12 +61,18 @@ class Lifecycle:
         return True
 
     def watch_unless_watching(self) -> None:
-        if self._watching_in != os.getpid():
+        if self._watching_in != os.getpid() or stop_signals.loop_with_stop_handlers() is not None:
             self.watch_for_sigterm()
 
     def watch_for_sigterm(self) -> None:
         """Step in front of the server's own handler. Only the main thread can, and only once the server has one."""
         if self._drain_for is None or threading.current_thread() is not threading.main_thread():
+            return
+        self._delays_hypercorn = self._delays_hypercorn or stop_signals.delay_hypercorn_worker(self._begin_drain)
+        if self._delays_hypercorn:
+            return
+        if (loop := stop_signals.loop_with_stop_handlers()) is not None:
+            self._watch_on_loop(loop)
             return
         handler = signal.getsignal(signal.SIGTERM)
         if callable(handler) and handler is not self._own_handler:
@@ -73,13 +83,25 @@ class Lifecycle:
             if hasattr(signal, "siginterrupt"):
                 signal.siginterrupt(signal.SIGTERM, False)  # or it could break a request's system call
 
-    def _on_sigterm(self, servers_handler: _Handler, number: int, frame: FrameType | None) -> None:
-        first, self._signalled = not self._signalled, True
+    def _watch_on_loop(self, loop: asyncio.AbstractEventLoop) -> None:
+        """A loop has one handler for a signal, and does not give it out. So the server is stopped with SIGINT."""
+        if loop is not self._watched_loop:
+            self._watched_loop = loop
+            self._signalled = self.health.is_terminating = False
+            handler = _loop_handlers[loop] = partial(self._on_sigterm, _loop_handlers.get(loop, _interrupt))
+            loop.add_signal_handler(signal.SIGTERM, handler, signal.SIGTERM, None)
+
+    def _begin_drain(self) -> float:
+        """Fail readiness. Returns for how many seconds the server should go on accepting requests."""
         self.health.is_terminating = True
         self.health.drain()
         # On a developer's machine nothing probes, so nothing would notice a drain.
         automatic = _AUTOMATIC_DRAIN if self._probed or _is_deployed() else 0.0
-        delay = automatic if self._drain_for == "auto" else self._drain_for
+        return automatic if self._drain_for == "auto" else self._drain_for or 0.0
+
+    def _on_sigterm(self, servers_handler: _Handler, number: int, frame: FrameType | None) -> None:
+        first, self._signalled = not self._signalled, True
+        delay = self._begin_drain()
         if first and delay:
             # `threading` takes locks, which the code that this signal interrupted may hold.
             _thread.start_new_thread(_signal_again, (delay,))
@@ -92,12 +114,18 @@ def _is_deployed() -> bool:
     return "KUBERNETES_SERVICE_HOST" in os.environ or os.environ.get("SERVER_SOFTWARE", "").startswith("gunicorn/")
 
 
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    signal.raise_signal(signal.SIGINT)
+
+
 def _signal_again(delay: float) -> None:
     time.sleep(delay)
     os.kill(os.getpid(), signal.SIGTERM)
 
 
 _all: Registry[Lifecycle] = Registry()
+# Our latest handler on each loop, for the next middleware in the process to call.
+_loop_handlers: dict[asyncio.AbstractEventLoop, _Handler] = {}
 
 
 def watch_all_for_sigterm() -> None:
