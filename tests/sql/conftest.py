@@ -89,6 +89,8 @@ class Rig:
     def public_engine(self, dependency=None, url=None, **options):
         self.db = dependency or seawall.Dependency("db", timeout=20)
         create = create_async_engine if self.is_async else sa.create_engine
+        if self.driver == "aiosqlite":
+            options.setdefault("poolclass", sa.AsyncAdaptedQueuePool)  # the default from SQLAlchemy 2.0.38 on
         engine = seawall.sqlalchemy.protect(create(url or self.url, **options), self.db)
         self.engines.append(getattr(engine, "sync_engine", engine))
         return engine

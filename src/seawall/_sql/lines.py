@@ -4,6 +4,7 @@ A server-side timeout setting is no use here. A frozen server does not enforce i
 has none for writes, and outside a transaction it would stay behind for a pooler's next client.
 """
 
+import inspect
 import math
 import weakref
 from collections.abc import Awaitable, Callable, Iterator
@@ -90,26 +91,37 @@ class _PostgreSQL(Line):
 
 
 class _Libpq(_PostgreSQL):
+    _make_cancel_request: ClassVar[Callable[[Any], libpq.CancelRequest | None]]
+    _cancel_request: libpq.CancelRequest | None = None
+    _is_prepared = False
+
     @classmethod
     def limit_connecting(cls, arguments: dict[str, Any], seconds: float) -> Callable[[Any], None]:
         arguments.setdefault("connect_timeout", math.ceil(seconds))
         return super().limit_connecting(arguments, seconds)
 
+    @contextmanager
+    def prepared(self, seconds: float, sql: str) -> Iterator[None]:
+        if not self._is_prepared:
+            self._cancel_request, self._is_prepared = type(self)._make_cancel_request(self.driver), True
+        yield
+
 
 class Psycopg(_Libpq):
+    _make_cancel_request = libpq.for_psycopg
+
     def interrupt(self) -> None:
-        request = self.driver.cancel_safe(timeout=LONGEST_INTERRUPT_SECONDS)
-        if request is not None:
-            self._wait(request)
+        if self._cancel_request is None:
+            if (request := self.driver.cancel_safe(timeout=LONGEST_INTERRUPT_SECONDS)) is not None:
+                self._wait(request)
+        elif inspect.iscoroutinefunction(self.driver.cancel_safe):
+            self._wait(self._cancel_request.send_from_thread())
+        else:
+            self._cancel_request.send()
 
 
 class Psycopg2(_Libpq):
-    _cancel_request: libpq.CancelRequest | None = None
-
-    @contextmanager
-    def prepared(self, seconds: float, sql: str) -> Iterator[None]:
-        self._cancel_request = self._cancel_request or libpq.cancel_request(self.driver)
-        yield
+    _make_cancel_request = libpq.for_psycopg2
 
     def interrupt(self) -> None:
         if self._cancel_request is None:

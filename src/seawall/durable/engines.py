@@ -49,7 +49,7 @@ def async_engine(like: sa.URL | sa.Engine) -> AsyncEngine:
     if "+" not in url.drivername or not url.get_dialect().is_async:
         url = _with_driver(url, _ASYNC_DRIVERS[family])
     with needs_extra(_EXTRAS[family]):
-        engine = create_async_engine(url, execution_options=options, **_options(url))
+        engine = create_async_engine(url, execution_options=options, **_async_options(url))
     _forgotten_on_fork(engine.sync_engine)
     return engine
 
@@ -105,6 +105,13 @@ def _options(url: sa.URL) -> dict[str, Any]:
         name = "timeout"
     connect_args = {} if name in url.query else {name: seconds}
     return {"pool_size": 12, "max_overflow": 28, "pool_pre_ping": not on_sqlite, "connect_args": connect_args}
+
+
+def _async_options(url: sa.URL) -> dict[str, Any]:
+    if url.get_backend_name() == "sqlite" and sa.__version__.startswith("2.0."):
+        # Most of these releases cannot stop the thread of a pooled aiosqlite connection, so the process never exits.
+        return {"poolclass": sa.NullPool, "connect_args": _options(url)["connect_args"]}
+    return _options(url)
 
 
 def _forgotten_on_fork(engine: sa.Engine) -> sa.Engine:
