@@ -219,3 +219,16 @@ def test_a_bad_pool_setting_is_refused_by_name(setting):
 async def test_a_bad_client_setting_is_refused_by_name(connect, setting):
     with pytest.raises((TypeError, ValueError), match=next(iter(setting))):
         connect(api(), **setting)
+
+
+@pytest.mark.parametrize(("status", "attempts"), [(407, 1), (403, 1), (503, 3)])
+async def test_a_proxy_that_refuses_the_tunnel_is_asked_again_only_if_it_is_unavailable(
+    connect, server, refusing_url, status, attempts
+):
+    server.script(reply(status))
+    dependency = api()
+    client = connect(dependency, proxy=server.url)
+    with pytest.raises(client.any_error):
+        await client.send("GET", refusing_url.replace("http:", "https:"))
+    assert len(server.requests) == attempts
+    assert dependency.stats().failures == (attempts if status == 503 else 0)

@@ -6,7 +6,7 @@ from typing import Any
 
 from seawall.calls import events
 from seawall.calls.errors import Rejected
-from seawall.calls.known_errors import judge_if_known
+from seawall.calls.known_errors import is_refusal_by_proxy, judge_if_known
 from seawall.calls.responses import judge_if_response
 from seawall.calls.text import describe_error
 from seawall.calls.verdicts import BROKEN, IGNORED, RETRYABLE, SUCCESS, UNAVAILABLE, Outcome, Verdict
@@ -77,7 +77,9 @@ class Classifier:
         verdict = known[0] if known else IGNORED
         if verdict.outcome is Outcome.REJECTED or any(isinstance(link, Rejected) for link in chain):
             return Verdict(Outcome.REJECTED, unsent=True)
-        if verdict == BROKEN and len(known) > 1:
+        if verdict == BROKEN and any(map(is_refusal_by_proxy, chain)):
+            verdict = IGNORED
+        elif verdict == BROKEN and len(known) > 1:
             # A wrapper only says "connection error"; what it wraps says which.
             verdict = verdict._replace(
                 unsent=any(other.unsent for other in known), timed_out=any(other.timed_out for other in known)

@@ -14,6 +14,7 @@ from seawall.calls.verdicts import (
     FAILURE,
     IGNORED,
     REJECTED,
+    RETRYABLE,
     TIMED_OUT,
     UNREACHABLE,
     Outcome,
@@ -23,6 +24,9 @@ from seawall.calls.verdicts import (
 Rule = Verdict | Callable[[Any], Verdict | None]
 
 _NO_ROUTE = {errno.ENETUNREACH, errno.EHOSTUNREACH, errno.ENETDOWN, errno.EHOSTDOWN}
+
+# The clients give a proxy's status only in words: http.client after a prefix, and httpcore with none.
+_TUNNEL_REFUSED = re.compile(r"(?:Tunnel connection failed: )?(4\d\d) ")
 
 _GRPC_CODES = {
     "UNAVAILABLE": BROKEN,
@@ -206,6 +210,13 @@ def _rule_for(kind: type) -> Rule | None:
         if rule := _RULES.get(base.__module__.partition(".")[0], {}).get(base.__name__):
             return rule
     return None
+
+
+def is_refusal_by_proxy(error: BaseException) -> bool:
+    """Whether a proxy answered CONNECT with a status such as 407, which it would give to every attempt."""
+    from_tunnel = type(error).__name__ == "ProxyError" or (type(error) is OSError and "Tunnel" in str(error))
+    found = _TUNNEL_REFUSED.match(str(error)) if from_tunnel else None
+    return found is not None and judge_response(int(found[1]), {}).outcome not in RETRYABLE
 
 
 def judge_if_known(error: BaseException) -> Verdict | None:
