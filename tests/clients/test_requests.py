@@ -164,7 +164,7 @@ def test_digest_auth_answers_its_challenge_in_each_attempt(session, server):
 @pytest.mark.parametrize("keys", [False, True])
 def test_an_auth_that_makes_up_keys_and_reads_the_body_still_sends_one_write(server, keys):
     def auth(request):
-        request.headers["Idempotency-Key"] = str(uuid.uuid4())
+        request.headers["Idempotency-Key"] = request.headers["Signed"] = str(uuid.uuid4())
         if isinstance(request.body, io.BytesIO):
             request.body = request.body.read()
         return request
@@ -174,6 +174,7 @@ def test_an_auth_that_makes_up_keys_and_reads_the_body_still_sends_one_write(ser
         with seawall.requests.Session(api(), idempotency_keys=keys) as session:
             assert session.post(server.url, data=body, auth=auth).status_code == 200
         assert len(set(server.header("Idempotency-Key")[-2:])) == 1
+        assert server.header("Signed") == server.header("Idempotency-Key")
         assert [request.body for request in server.requests[-2:]] == [b"pay"] * 2
 
 

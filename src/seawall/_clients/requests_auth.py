@@ -30,7 +30,7 @@ class Signer:
         return self._body.rewind()
 
     def sign(self, key: Any = None) -> PreparedRequest:
-        """A signed copy of the request, with this idempotency key."""
+        """A signed copy of the request, in which the auth finds this idempotency key."""
         if not self.can_sign():
             raise UnrewindableBodyError("auth has read the request's body, which cannot be read again")
         request = self.unsigned.copy()
@@ -40,8 +40,6 @@ class Signer:
         request.hooks = default_hooks()
         request.prepare_auth(self.auth)
         request.prepare_hooks(self.unsigned.hooks)
-        if key:  # An auth that makes up a new key each time would turn a retry into a second write.
-            request.headers[names.IDEMPOTENCY_KEY] = key
         self._body.used = request.body is not self.unsigned.body
         return request
 
@@ -89,7 +87,7 @@ class AttemptRequests:
         self._request = request
         self._signer: Signer | None = getattr(request, "signer", None)
         self._as_signed: PreparedRequest | None = getattr(request, "as_signed", None)
-        self._is_first = True
+        self._first: PreparedRequest | None = None
         if self._signer is not None and self._as_signed is None:
             self._signer = Signer(self._signer.auth, PreparedRequest.copy(request))
         elif self._as_signed is not None and _all_but_headers(self._as_signed) != _all_but_headers(request):
@@ -98,8 +96,19 @@ class AttemptRequests:
         self.unsigned = request if self._signer is None else self._signer.unsigned
 
     def next(self, generated_key: str | None) -> PreparedRequest:
-        is_first, self._is_first = self._is_first, False
-        has_fresh_signature = is_first and self._as_signed is not None and generated_key is None
+        first = self._first
+        request = self._make(generated_key)
+        if first is None:
+            self._first = request
+        elif (key := first.headers.get(names.IDEMPOTENCY_KEY)) and request.headers.get(names.IDEMPOTENCY_KEY) != key:
+            # The auth makes up a key each time, and a new key would be a second write. So repeat the first request.
+            fresh_body, request = request.body, first.copy()
+            if not Body([request.body]).is_in_memory:
+                request.body = fresh_body
+        return request
+
+    def _make(self, generated_key: str | None) -> PreparedRequest:
+        has_fresh_signature = self._first is None and self._as_signed is not None and generated_key is None
         if self._signer is None or has_fresh_signature:
             request = PreparedRequest.copy(self._request)
             if generated_key is not None:
