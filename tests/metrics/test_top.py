@@ -177,8 +177,9 @@ def test_a_page_that_hangs_does_not_hold_up_the_others():
     [
         (reply(404), "answered 404"),
         (reply(body=b"<html>"), "has no Seawall metrics"),
-        (reply(body=b"seawall_calls_total many"), "cannot be read"),
-        (reply(body=b"seawall_worker_errors_total " + b"9" * 400), "cannot be read"),
+        (reply(body=b"seawall_calls_total{"), "cannot be read"),
+        # Older parsers read this number as infinity, which is skipped.
+        (reply(body=b"seawall_worker_errors_total " + b"9" * 400), "cannot be read|has no Seawall metrics"),
         (drip(b"\x1b[2J\r\n\r\n"), r"BadStatusLine: \\x1b"),
         (reply(body=b"\xff\xfe"), "cannot be read"),
         (reply(body=b"#" * 2000), "larger than"),
