@@ -192,3 +192,13 @@ def test_the_examples_in_the_docs(server, name, monkeypatch, capsys, tmp_path):
     (path := tmp_path / name).write_text(example("llm-sdks.md", name))
     runpy.run_path(path)
     assert capsys.readouterr().out == "hi\n"
+
+
+def test_an_older_openai_sdk_that_retries_its_own_errors_sends_nothing_more(server):
+    server.script(*[hang_up] * 3)
+    with seawall.httpx2.Client(api(), verify=False) as client:
+        for count, error in enumerate([openai.APIConnectionError, httpx2.TransportError, httpx2.TransportError]):
+            headers = {"User-Agent": "OpenAI/Python 1.58.1", "X-Stainless-Retry-Count": str(count)}
+            with pytest.raises(error):
+                client.post(server.url, headers=headers)
+    assert len(server.requests) == 1

@@ -54,9 +54,10 @@ class SdkCall:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if not isinstance(error, Exception):
             return
+        # Older releases of the SDKs retry even their own errors, so the repeat must be refused in every case.
+        _given_up.set((self._address, error))
         if (final := self._final_error(error)) is not None:
             raise final from error
-        _given_up.set((self._address, error))
 
     def forbid_retry(self, response: Any) -> None:
         status, said = response.status_code, response.headers.get(names.SHOULD_RETRY)
@@ -81,7 +82,8 @@ class SdkCall:
             else sdk.APIConnectionError(message=describe_error(error), request=self._request)
         )
         if name == "anthropic":
-            not_to_retry = getattr(sdk._base_client, "errors_not_to_retry", None)
+            # This private name only saves the SDK's backoff. Without it, the repeats are still refused.
+            not_to_retry = getattr(getattr(sdk, "_base_client", None), "errors_not_to_retry", None)
             if not_to_retry is None:
                 return None
             not_to_retry[id(final)] = final
