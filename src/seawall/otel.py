@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from typing import TYPE_CHECKING
+import inspect
+from typing import TYPE_CHECKING, Any
 
 from seawall._metrics.background import Role
 from seawall._metrics.catalogue import ALL, BUCKETS, Labels, Metric
@@ -81,9 +82,7 @@ class _Instruments:
         for metric in ALL.values():
             name, unit, about = metric.otel_name, "s" if metric.in_seconds else "", metric.description
             if metric.kind == "histogram":
-                self._histograms[metric] = meter.create_histogram(
-                    name, unit, about, explicit_bucket_boundaries_advisory=BUCKETS
-                )
+                self._histograms[metric] = meter.create_histogram(name, unit, about, **_bucket_advice(meter))
             elif metric.kind == "counter":
                 meter.create_observable_counter(name, [functools.partial(self._observations, metric)], unit, about)
             else:
@@ -107,3 +106,9 @@ class _Instruments:
             metrics.Observation(value, dict(zip(metric.labels, labels, strict=True)))
             for labels, (value,) in sheet.series(metric)
         ]
+
+
+def _bucket_advice(meter: metrics.Meter) -> dict[str, Any]:
+    """OpenTelemetry lets a library suggest a histogram's buckets from release 1.30 on."""
+    option = "explicit_bucket_boundaries_advisory"
+    return {option: BUCKETS} if option in inspect.signature(meter.create_histogram).parameters else {}

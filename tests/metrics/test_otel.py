@@ -1,5 +1,6 @@
 import asyncio
 import contextlib
+from importlib.metadata import version
 
 import pytest
 from opentelemetry import baggage, context
@@ -9,6 +10,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from opentelemetry.trace import StatusCode
+from packaging.version import Version
 
 import seawall
 import seawall.otel
@@ -56,7 +58,9 @@ def test_it_reports_what_prometheus_does(sdk, metrics, name, seawall_clock):
     assert len(plain) > 50 and sum(plain.values()) > 10
     assert plain == {key: points[m.ALL[key[0]].otel_name, *key[1]].value for key in plain}
     durations = points["seawall.call.duration", name]
-    assert durations.count == 2 and tuple(durations.explicit_bounds) == m.BUCKETS
+    assert durations.count == 2
+    if Version(version("opentelemetry-api")) >= Version("1.30"):
+        assert tuple(durations.explicit_bounds) == m.BUCKETS
 
 
 def test_a_store_is_reported(sdk, store):

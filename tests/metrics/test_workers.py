@@ -124,8 +124,9 @@ def test_workers_that_drop_root_after_the_fork_still_share():
             service.wait_for(2, m.BREAKER_STATE, "billing", "main", "closed")
 
 
-def test_uvicorns_workers_share_too(tmp_path):
-    command = ["uvicorn", "--port={port}", "--workers=2", "--lifespan=off", "--timeout-worker-healthcheck=60"]
+def test_uvicorns_workers_share_too(tmp_path, monkeypatch):
+    monkeypatch.setenv("UVICORN_TIMEOUT_WORKER_HEALTHCHECK", "60")
+    command = ["uvicorn", "--port={port}", "--workers=2", "--lifespan=off"]
     with Service(tmp_path, *command, "service:asgi") as service:
         service.wait_for(2, m.CALLS, "billing", "success")
 
