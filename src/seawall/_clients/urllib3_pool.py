@@ -84,9 +84,13 @@ def reader_of(raw: object) -> "BoundedReader | None":
     return reader if isinstance(reader, BoundedReader) else None
 
 
+def _needs_mixin(pool_class: object) -> bool:
+    return isinstance(pool_class, type) and not issubclass(pool_class, _BoundedPool)
+
+
 def _adopt_manager(manager: Any) -> None:
     manager.pool_classes_by_scheme = {
-        scheme: with_mixin(_SharedPool, kind) if isinstance(kind, type) and not issubclass(kind, _BoundedPool) else kind
+        scheme: with_mixin(_SharedPool, kind) if _needs_mixin(kind) else kind
         for scheme, kind in manager.pool_classes_by_scheme.items()
     }
     manager.clear()
@@ -111,8 +115,9 @@ class _PoolAdopter:
         self._replaced = vars(adapter).get("cert_verify")
 
     def __call__(self, conn: Any, *args: Any, **options: Any) -> Any:
-        if isinstance(conn, urllib3.HTTPConnectionPool) and not isinstance(conn, _BoundedPool):
-            conn.__class__ = with_mixin(_BoundedPool, conn.__class__)
+        pool_class = conn.__class__
+        if isinstance(conn, urllib3.HTTPConnectionPool) and _needs_mixin(pool_class):
+            conn.__class__ = with_mixin(_BoundedPool, pool_class)
         if self._replaced is not None:
             return self._replaced(conn, *args, **options)
         adapter: Any = self._adapter()
