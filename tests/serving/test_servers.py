@@ -56,16 +56,16 @@ def test_sigterm_fails_readiness_first_and_requests_finish(command, tmp_path):
 @pytest.mark.parametrize(
     "command",
     [
-        f"{GRANIAN} --loop asyncio",
-        f"{GRANIAN} --loop uvloop",
+        GRANIAN,
+        GRANIAN.replace("asgi", "wsgi").replace("fastapi", "flask"),
         HYPERCORN,
         f"{HYPERCORN} --workers 0",
         f"{PRELOADED} --worker-class gevent",
     ],
-    ids=["granian", "granian-uvloop", "hypercorn", "hypercorn-alone", "gevent"],
+    ids=["granian", "granian-wsgi", "hypercorn", "hypercorn-alone", "gevent"],
 )
 def test_other_servers_drain_and_then_stop_by_themselves(command, tmp_path):
-    with ThreadPoolExecutor() as threads, running(command, tmp_path, DRAIN_FOR="1.5") as (server, client):
+    with ThreadPoolExecutor() as threads, running(command, tmp_path, DRAIN_FOR="1") as (server, client):
         held = threads.submit(client.post, "/hold")
         wait_until((tmp_path / "begun").exists)
         server.process.terminate()

@@ -8,9 +8,9 @@ import _thread
 import asyncio
 import os
 import signal
-import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from types import FrameType
 from typing import Literal
@@ -66,22 +66,32 @@ class Lifecycle:
 
     def watch_for_sigterm(self) -> None:
         """Step in front of the server's own handler. Only the main thread can, and only once the server has one."""
-        if self._drain_for is None or threading.current_thread() is not threading.main_thread():
+        if self._drain_for is None:
             return
-        self._delays_hypercorn = self._delays_hypercorn or stop_signals.delay_hypercorn_worker(self._begin_drain)
-        if self._delays_hypercorn:
-            return
-        if (loop := stop_signals.loop_with_stop_handlers()) is not None:
-            self._watch_on_loop(loop)
-            return
-        handler = signal.getsignal(signal.SIGTERM)
-        if callable(handler) and handler is not self._own_handler:
-            # That handler may call an earlier one of ours. Were the two the same, it would call itself forever.
-            self._own_handler, self._watching_in = partial(self._on_sigterm, handler), os.getpid()
-            self._signalled = self.health.is_terminating = False
-            signal.signal(signal.SIGTERM, self._own_handler)
-            if hasattr(signal, "siginterrupt"):
+        # `signal` raises this on other threads. `threading` cannot be asked, since eventlet changes its answer.
+        with suppress(ValueError):
+            self._delays_hypercorn = self._delays_hypercorn or stop_signals.delay_hypercorn_worker(self._begin_drain)
+            if self._delays_hypercorn:
+                return
+            if (loop := stop_signals.loop_with_stop_handlers()) is not None:
+                self._watch_on_loop(loop)
+            elif stop_signals.is_granian_worker():
+                # Its main thread only waits, and the signal must interrupt that wait for any handler to run.
+                stop_signals.after_granian_sets_wsgi_handlers(self._wrap_handler)
+            elif self._wrap_handler() and hasattr(signal, "siginterrupt"):
                 signal.siginterrupt(signal.SIGTERM, False)  # or it could break a request's system call
+
+    def _wrap_handler(self) -> bool:
+        """False if there is no handler to step in front of."""
+        handler = signal.getsignal(signal.SIGTERM)
+        if not callable(handler) or handler is self._own_handler:
+            return False
+        # That handler may call an earlier one of ours. Were the two the same, it would call itself forever.
+        own_handler = partial(self._on_sigterm, handler)
+        signal.signal(signal.SIGTERM, own_handler)
+        self._own_handler, self._watching_in = own_handler, os.getpid()
+        self._signalled = self.health.is_terminating = False
+        return True
 
     def _watch_on_loop(self, loop: asyncio.AbstractEventLoop) -> None:
         """A loop has one handler for a signal, and does not give it out. So the server is stopped with SIGINT."""
