@@ -1,6 +1,5 @@
 """Our errors, raised by a client, are that client's errors too, so that existing `except` clauses keep working."""
 
-import functools
 from typing import Any
 
 from seawall.calls.errors import BulkheadFull, Rejected, SeawallError
@@ -44,13 +43,16 @@ class ClientErrors:
         return _blended_class(kind, *theirs)
 
 
-@functools.cache
+_classes: dict[tuple[type[Exception], ...], type[SeawallError]] = {}
+
+
 def _blended_class(ours: type[SeawallError], *theirs: type[Exception]) -> type[SeawallError]:
     def reduce(error: SeawallError) -> tuple[Any, ...]:
         # Pickle cannot find this class by its name, so the receiver builds it again from its bases.
         return _unpickle, (str(error), ours, *theirs), attributes_to_pickle(error)
 
-    return type(ours.__name__, (ours, *theirs), {"__module__": ours.__module__, "__reduce__": reduce})
+    bases, namespace = (ours, *theirs), {"__module__": ours.__module__, "__reduce__": reduce}
+    return _classes.get(bases) or _classes.setdefault(bases, type(ours.__name__, bases, namespace))
 
 
 def _unpickle(message: str, ours: type[SeawallError], *theirs: type[Exception]) -> SeawallError:
