@@ -119,7 +119,7 @@ class BoundedConnection(internals.SocketHook):
                     sock.settimeout(usual)
 
 
-class AsyncBoundedConnection(internals.NoticesClosing):
+class AsyncBoundedConnection:
     """An exchange is ended by cancelling it. redis-py's own timer is off meanwhile: it can swallow a cancellation."""
 
     @property

@@ -37,17 +37,6 @@ class SocketHook:
         return self.open_socket(super()._connect)  # type: ignore[misc]
 
 
-class NoticesClosing:
-    """Goes before an async connection class. Before 8.0 a pool would hand out one that the server had closed."""
-
-    _reader: Any
-
-    async def can_read_destructive(self) -> bool:
-        if self._reader is not None and self._reader.at_eof():
-            return True
-        return bool(await super().can_read_destructive())  # type: ignore[misc]
-
-
 def raise_cluster_error(error: redis.ResponseError) -> None:
     """Raise a cluster's error reply as its own class. Older releases do that only in their cluster client."""
     code, _, rest = str(error).partition(" ")
@@ -66,9 +55,14 @@ def is_connected(connection: Any) -> bool:
     return socket_of(connection) is not None if connected is None else connected
 
 
-async def can_read(connection: Any) -> bool:
-    """Whether an async connection has unread data, or has been closed. The method was renamed in 8.0."""
-    return bool(await (connection.can_read if hasattr(connection, "can_read") else connection.can_read_destructive)())
+async def disconnect_if_closed(connection: Any) -> None:
+    """If the server has closed an idle async connection, close our end too, so that the next send connects again.
+
+    Before 8.2, a pool hands out such a connection as it is.
+    """
+    reader = connection._reader
+    if reader is not None and (reader.at_eof() or reader.exception() is not None):
+        await connection.disconnect(nowait=True)
 
 
 def get_connection(pool: Any) -> Any:

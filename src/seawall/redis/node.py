@@ -62,13 +62,6 @@ def _was_closed(connection: Any) -> bool:
         return True
 
 
-async def _awas_closed(connection: Any) -> bool:
-    try:
-        return connection.is_connected and await internals.can_read(connection)
-    except (redis.ConnectionError, OSError):
-        return True
-
-
 class Node:
     """It has its own breaker, so that a dead shard does not cut off the others.
 
@@ -128,8 +121,8 @@ class Node:
         reply: Reply
         with Exchange(self._dependency, attempt.ends_at):
             try:
-                if is_stale and await _awas_closed(connection):
-                    await connection.disconnect(nowait=True)
+                if is_stale:
+                    await internals.disconnect_if_closed(connection)
                 for command in commands:
                     await connection.send_packed_command(command, check_health=False)
                     reply = await connection.read_response()

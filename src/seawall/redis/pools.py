@@ -17,7 +17,7 @@ from seawall.calls.dependency import Dependency
 from seawall.http.options import checked_dependency
 from seawall.redis.connections import AsyncBoundedConnection, BoundedConnection
 from seawall.redis.exchanges import BeforeSending, current_exchange
-from seawall.redis.internals import has_connections
+from seawall.redis.internals import disconnect_if_closed, has_connections
 
 # Subscriptions and blocking commands hold connections outside the bulkhead.
 _SPARE_CONNECTIONS = 100
@@ -72,7 +72,9 @@ def _get_connection(reference: Any, *args: Any, **options: Any) -> Any:
 async def _aget_connection(reference: Any, *args: Any, **options: Any) -> Any:
     pool = reference()
     with _first_checkout():
-        return await type(pool).get_connection(pool, *args, **options)
+        connection = await type(pool).get_connection(pool, *args, **options)
+    await disconnect_if_closed(connection)
+    return connection
 
 
 def _first_checkout() -> AbstractContextManager[None]:
