@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import re
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
@@ -10,7 +11,7 @@ from typing import Any
 from seawall.durable.brokers.address import Address
 from seawall.durable.brokers.contract import BrokerUnavailable, Incoming, MessageRefused, Outgoing, Receiver
 from seawall.durable.brokers.receiving import WAIT_SECONDS, Inlet, as_text
-from seawall.durable.brokers.sending import Adapter, Outlet, logger, trim_regularly
+from seawall.durable.brokers.sending import CONNECT_SECONDS, Adapter, Outlet, logger, trim_regularly
 from seawall.extras import needs_extra
 from seawall.policies import checks
 from seawall.private_hooks import require
@@ -185,7 +186,7 @@ class _Outlet(Outlet):
         probe = await self._jetstream.add_consumer(
             self._stream,
             deliver_policy=api.DeliverPolicy.BY_START_TIME,
-            opt_start_time=datetime.now(UTC) - timedelta(seconds=keep),
+            opt_start_time=(datetime.now(UTC) - timedelta(seconds=keep)).isoformat(),  # Older releases need text.
             inactive_threshold=_ACK_WAIT_SECONDS,
         )
         await self._jetstream.delete_consumer(self._stream, probe.name)
@@ -218,7 +219,7 @@ class _Inlet(Inlet):
     async def _open(self) -> None:
         stream = await self._broker._connect(self._client)
         # A stream that is made again counts from 1 again, and its messages must not pass for copies.
-        self._origin = f"{self._stream}/{stream.created:%Y%m%dT%H%M%S.%f}"
+        self._origin = f"{self._stream}/{await self._created():%Y%m%dT%H%M%S.%f}"
         try:
             consumer = await self._jetstream.consumer_info(self._stream, self._name)
         except NotFoundError:
@@ -230,6 +231,11 @@ class _Inlet(Inlet):
         self._next = max(consumer.ack_floor.stream_seq + 1, stream.state.first_seq)
         self._handed_out = consumer.delivered.stream_seq
         self._subscription = await self._jetstream.pull_subscribe_bind(self._name, self._stream)
+
+    async def _created(self) -> datetime:
+        """When the stream was made. Older releases of nats-py leave that out of its info."""
+        reply = await self._client.request(f"{api.DEFAULT_PREFIX}.STREAM.INFO.{self._stream}", timeout=CONNECT_SECONDS)
+        return datetime.fromisoformat(json.loads(reply.data)["created"]).astimezone(UTC)
 
     async def _take(self, limit: int) -> Sequence[Incoming]:
         batch: list[Incoming] = []
