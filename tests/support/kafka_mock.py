@@ -4,16 +4,27 @@ This is the cluster behind `test.mock.num.brokers`. It is driven through the C A
 """
 
 import ctypes
+import os
 import signal
 import sys
 from importlib.metadata import files
 from pathlib import Path
 
+
+def load_library():
+    """`KAFKA_MOCK_LIBRARY` may name a newer librdkafka than the client's, since an old mock cannot create topics."""
+    [own] = [file.locate() for file in files("confluent-kafka") if file.match("librdkafka*.so*")]
+    return ctypes.CDLL(os.environ.get("KAFKA_MOCK_LIBRARY") or str(own))
+
+
+def can_create_topics():
+    return "KAFKA_MOCK_LIBRARY" in os.environ or hasattr(load_library(), "rd_kafka_mock_set_controller_id")
+
+
 if __name__ == "__main__":
     signals = {signal.SIGUSR1, signal.SIGUSR2}
     signal.pthread_sigmask(signal.SIG_BLOCK, signals)
-    [path] = [file.locate() for file in files("confluent-kafka") if file.match("librdkafka*.so*")]
-    library = ctypes.CDLL(str(path))
+    library = load_library()
     library.rd_kafka_new.restype = library.rd_kafka_mock_cluster_new.restype = ctypes.c_void_p
     library.rd_kafka_mock_cluster_bootstraps.restype = ctypes.c_char_p
     owner = ctypes.c_void_p(library.rd_kafka_new(0, None, ctypes.create_string_buffer(512), ctypes.c_size_t(512)))

@@ -90,9 +90,14 @@ class Kafka(Adapter):
             **self._config,
         }
 
+    def _admin(self, *, may_create_topics: bool) -> contextlib.AbstractContextManager[Any]:
+        admin: Any = AdminClient(self._settings({"allow.auto.create.topics": may_create_topics}))
+        # In older releases it is no context manager, and closes when it is dropped.
+        return admin if hasattr(admin, "__exit__") else contextlib.nullcontext(admin)
+
     def _make_topic(self) -> None:
         """Left to itself, Kafka would make a topic with one replica, which deletes unread messages after a week."""
-        with AdminClient(self._settings({"allow.auto.create.topics": False})) as admin:
+        with self._admin(may_create_topics=False) as admin:
             cluster = admin.list_topics(timeout=_REQUEST_SECONDS)
             if self._topic in cluster.topics:
                 return
@@ -108,7 +113,7 @@ class Kafka(Adapter):
                     raise
 
     def _leave_topic_to_cluster(self, why: str) -> None:
-        with AdminClient(self._settings({"allow.auto.create.topics": True})) as admin:
+        with self._admin(may_create_topics=True) as admin:
             error = admin.list_topics(self._topic, timeout=_REQUEST_SECONDS).topics[self._topic].error
         if error is not None:
             raise BrokerUnavailable(f"the topic {self._topic!r} is missing ({error.str()}) and cannot be made: {why}")
