@@ -16,6 +16,7 @@ from celery.result import result_from_tuple
 from kombu.exceptions import OperationalError
 
 from seawall.calls import deadlines
+from seawall.celery.internals import ignores_result
 from seawall.celery.marks import SECONDS_TO_COMMIT, logger, mark_of, put_back_on_error
 from seawall.durable import Store
 from seawall.durable.errors import summarize
@@ -42,7 +43,7 @@ def mark_of_run(store: Store, run: str) -> Write:
 def commit_with_result(task: Any, transaction: HandlerTransaction, run: str, result: object) -> None:
     """Celery is left to store the result, which does no harm twice, but to start no link, chain or chord itself."""
     request = task.request
-    is_ignored = task.ignore_result if request.ignore_result is None else request.ignore_result
+    is_ignored = ignores_result(task)
     is_stored = not (is_ignored or isinstance(task.backend, DisabledBackend))
     has_followers = request.callbacks or request.chain or request.chord
     if request.called_directly or request.is_eager or not (is_stored or has_followers):

@@ -1,12 +1,22 @@
-"""The private names of Celery that we rely on. With them the outbox prepares a call as `apply_async` would."""
+"""The private names of Celery that we rely on, and the places where its releases from 5.4 on differ."""
 
 from typing import Any
 
 from celery import Task
+from celery.app import task as celerys_tasks
 
 from seawall.private_hooks import require
 
 require("celery", Task, "_get_exec_options")
+
+# Older releases can only put back a task whose process has died, and do not count how often.
+CAN_RETRY_ON_WORKER_LOST = hasattr(Task, "retry_on_worker_lost")
+
+
+def ignores_result(task: Any) -> bool:
+    """Whether Celery will drop the running task's result. Older releases go by the task alone, and not the call."""
+    decide = getattr(celerys_tasks, "get_actual_ignore_result", None)
+    return bool(task.ignore_result if decide is None else decide(task, task.request))
 
 
 def check_arguments(task: Any, args: Any, kwargs: Any) -> None:

@@ -11,7 +11,7 @@ from celery.exceptions import Ignore
 
 from seawall.calls import deadlines
 from seawall.calls.trail import Trail
-from seawall.celery import follow_ups
+from seawall.celery import follow_ups, internals
 from seawall.celery.marks import SECONDS_TO_COMMIT, logger, mark_of, put_back_on_error
 from seawall.durable import Store
 from seawall.durable.transactions import HandlerTransaction, SessionTransaction
@@ -57,6 +57,8 @@ class Task(_Base):
             # Unlike a rejection, a retry is counted, so a task that kills every process comes to an end.
             retries = chosen.get("retry_on_worker_lost", "reject_on_worker_lost" not in chosen)
             task.retry_on_worker_lost = self.retry_on_worker_lost = retries
+            if retries and not internals.CAN_RETRY_ON_WORKER_LOST:
+                task.reject_on_worker_lost = self.reject_on_worker_lost = True
 
     @classmethod
     def on_bound(cls, app: celery.Celery) -> None:

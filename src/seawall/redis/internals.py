@@ -10,7 +10,7 @@ from redis.exceptions import AskError, ClusterDownError, MovedError, TryAgainErr
 
 from seawall.private_hooks import require
 
-require("redis", redis.Connection(), "_connect", "_sock")
+require("redis", redis.Connection(), "_connect", "_sock")  # type: ignore[no-untyped-call]
 require("redis", redis.asyncio.Connection(), "_reader")
 for _pool in (redis.ConnectionPool(), redis.asyncio.ConnectionPool()):
     require("redis", _pool, "_available_connections", "_in_use_connections")
