@@ -102,10 +102,10 @@ class BoundedConnection(internals.SocketHook):
             exchange.sent, check_health = True, False
         super().send_packed_command(command, check_health)  # type: ignore[misc]
 
-    if internals.IS_BEFORE_8:
+    if internals.IS_BEFORE_8_1:
 
         def read_response(self, *args: Any, **options: Any) -> Any:
-            """As in 8.0, a subscriber may wait for any length of time, and a cluster's errors have their classes."""
+            """As in 8.1, a subscriber may wait for any length of time, and a cluster's errors have their classes."""
             if sock := internals.socket_of(self) if options.get("push_request") else None:
                 usual = sock.gettimeout()
                 sock.settimeout(None)
@@ -140,7 +140,7 @@ class AsyncBoundedConnection:
             exchange.sent, check_health = True, False
         await super().send_packed_command(command, check_health)  # type: ignore[misc]
 
-    if internals.IS_BEFORE_8:
+    if internals.IS_BEFORE_8_1:
 
         async def read_response(self, *args: Any, **options: Any) -> Any:
             if options.get("push_request") and options.get("timeout") is None:

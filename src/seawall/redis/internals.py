@@ -23,7 +23,7 @@ ANONYMOUS: dict[str, None] = (
     if "driver_info" in inspect.signature(AbstractConnection.__init__).parameters
     else {"lib_name": None, "lib_version": None}
 )
-IS_BEFORE_8 = _VERSION < (8, 0)
+IS_BEFORE_8_1 = _VERSION < (8, 1)
 _CLUSTER_ERRORS = {"ASK": AskError, "MOVED": MovedError, "TRYAGAIN": TryAgainError, "CLUSTERDOWN": ClusterDownError}
 
 
