@@ -5,6 +5,7 @@ import json
 import signal
 from datetime import UTC, datetime
 
+import celery.app.task
 import pytest
 import redis
 import sqlalchemy as sa
@@ -199,6 +200,8 @@ def test_a_task_whose_callbacks_cannot_be_sent_is_rolled_back_and_comes_again(st
 def test_only_a_delivered_task_with_a_result_to_store_costs_a_follow_up(store, server, backend, ignored, follow_ups):
     task = make_app(server.url, backend=backend)[0].task(name="once", once=True, store=store, shared=False)(plus)
     assert task(1, 2) == task.apply([1, 2]).get() == 3
+    if not hasattr(celery.app.task, "get_actual_ignore_result"):
+        task.ignore_result = ignored  # Older releases store a result whatever the call says.
     task.push_request(id="t-1", called_directly=False, ignore_result=ignored, delivery_info=MONEY)
     assert task(1, 2) == 3
     assert (len(queued(server, "money")), queued(server)) == (follow_ups, [])
