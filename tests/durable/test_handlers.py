@@ -15,6 +15,7 @@ import seawall.calls.deadlines
 from seawall.calls.errors import CircuitOpen
 from seawall.durable import GiveUp, hooks
 from seawall.durable.events import DuplicateDropped
+from seawall.durable.sql import autocommits
 from seawall.durable.transactions import SessionTransaction
 from tests.durable.support import (
     effect,
@@ -440,7 +441,7 @@ def test_the_applications_engine_works_at_any_isolation_level_and_is_left_as_it_
     assert effects_in(store) == ["2"]
     with engine.connect() as connection:
         assert connection.exec_driver_sql(setting).scalar() == before
-        assert engine.dialect.detect_autocommit_setting(connection.connection) == (level == "AUTOCOMMIT")
+        assert autocommits(connection) == (level == "AUTOCOMMIT")
     engine.dispose()
 
 
