@@ -15,7 +15,7 @@ from sqlalchemy.util import greenlet_spawn
 import seawall
 import seawall.grpc
 import seawall.sqlalchemy
-from tests.grpc_adapter.servers import DIRECT, aio_server, blocking_server, path
+from tests.grpc.servers import DIRECT, aio_server, blocking_server, path
 from tests.sql.conftest import DRIVERS, SLOW
 from tests.support.databases import fresh_database
 

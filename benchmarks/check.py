@@ -17,8 +17,8 @@ import time
 from importlib.util import find_spec
 from pathlib import Path
 
-from seawall.check.reading.files import find_files
-from seawall.check.reading.settings import Settings
+from seawall._check.reading.files import find_files
+from seawall._check.reading.settings import Settings
 
 LINES = 100_000
 

@@ -8,9 +8,9 @@ import argparse
 import sys
 import time
 
-from seawall.drill.runner import run_trial
-from seawall.drill.scale import Scale
-from seawall.drill.scenarios import SCENARIOS, trials
+from seawall._drill.runner import run_trial
+from seawall._drill.scale import Scale
+from seawall._drill.scenarios import SCENARIOS, trials
 
 SCALES = {
     "default": Scale(),

@@ -18,8 +18,8 @@ import limits.storage
 import limits.strategies
 import redis.asyncio
 
-from seawall.calls.limiter import RateLimiter
-from seawall.policies.rates import RateLimit
+from seawall._calls.rate_limiter.limiter import RateLimiter
+from seawall._policies.rate_limit.rates import RateLimit
 from seawall.redis import RedisLimits
 from tests.support.redis_server import redis_server
 

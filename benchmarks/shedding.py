@@ -18,9 +18,9 @@ from typing import NamedTuple
 
 from fastapi import FastAPI
 
+from seawall._drill.load import send
 from seawall.asgi import Middleware
-from seawall.drill.load import send
-from tests.serving.simulation import poisson
+from tests.server.simulation import poisson
 from tests.support.processes import Server, free_port
 
 TIMEOUT = 1.0
@@ -99,7 +99,7 @@ def load(row, loop, bare):
     phases = [(WARM_UP, min(rate, row.capacity / 2)), (0, row.burst), (3 if row.burst else OVERLOAD, rate)]
     with Server(command, port, env={**os.environ, "BARE": "1" if bare else ""}) as server:
         began, starved = time.monotonic(), seconds_starved(server.process.pid)
-        samples = asyncio.run(send([port], poisson(random.Random(0), *phases), patience=TIMEOUT, path=row.path))
+        samples = asyncio.run(send([port], poisson(random.Random(0), *phases), timeout=TIMEOUT, path=row.path))
         return samples, (seconds_starved(server.process.pid) - starved) / (time.monotonic() - began)
 
 

@@ -1,7 +1,8 @@
 """The shop for ten minutes, under steady load and rolling faults: does anything grow? Linux only, for /proc.
 
-Records are kept for 90 s, and the stores' own chores run at each sample, not every ten minutes. Inventory is killed in
-each round, and its process is not measured, since a restart hides a leak: billing runs the same code of Seawall's.
+Records are kept for 90 s, and the stores' own maintenance tasks run at each sample, not every ten minutes. Inventory is
+killed in each round, and its process is not measured, since a restart hides a leak: billing runs the same code of
+Seawall's.
 The exit status is 1 unless all is flat and the books agree.
 """
 
@@ -23,7 +24,7 @@ import sqlalchemy as sa
 
 from examples.shop import audit, customers, faults, settings
 from seawall.durable import Store, metadata
-from tests.shop.support import running_shop
+from tests.examples.support import running_shop
 from tests.support.processes import wait_until
 
 ORDERS_A_SECOND = 4
@@ -66,9 +67,9 @@ def sample(stores: dict[str, Store]) -> Sample:
         found[service, "", "threads"] = int(status["Threads"])
         found[service, "", "sockets"], found[service, "", "files"] = sockets.count(True), sockets.count(False)
     for service, store in stores.items():
-        for chore in store.chores:
-            chore()
-        with store.database.open("read") as connection:
+        for maintenance_task in store._maintenance_tasks:
+            maintenance_task()
+        with store._database.open("read") as connection:
             for name, table in metadata.tables.items():
                 found[service, name, "rows"] = connection.scalar(sa.select(sa.func.count()).select_from(table))
     return found

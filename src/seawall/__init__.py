@@ -1,11 +1,10 @@
 """Give one timeout, and your service survives faults and overload untuned."""
 
-import importlib
-from typing import TYPE_CHECKING
-
-from seawall.calls.deadlines import deadline, detached, time_left
-from seawall.calls.dependency import Dependency
-from seawall.calls.errors import (
+from seawall._calls.classify.retry_info import outcome_unknown
+from seawall._calls.classify.verdicts import Outcome
+from seawall._calls.deadlines import deadline, detached, time_left
+from seawall._calls.dependency import Dependency
+from seawall._calls.errors import (
     AttemptTimeout,
     BulkheadFull,
     CircuitOpen,
@@ -15,44 +14,22 @@ from seawall.calls.errors import (
     Rejected,
     SeawallError,
 )
-from seawall.calls.guard import Stats
-from seawall.calls.marks import outcome_unknown
-from seawall.calls.overrides import Override, override, overrides
-from seawall.calls.trail import Trail, degraded
-from seawall.calls.verdicts import Outcome
-from seawall.policies.breaker import Breaker
-from seawall.policies.bulkhead import Bulkhead
-from seawall.policies.retry import Retry
-from seawall.policies.trips import Consecutive, FailureCount, FailureRate
-
-# Imported on first use, so that a program pays only for the parts that it has.
-_LATE = {
-    "Decision": "seawall.calls.limiter",
-    "Fallback": "seawall.calls.fallback",
-    "Health": "seawall.serving.health",
-    "Pool": "seawall.http",
-    "RateLimit": "seawall.policies.rates",
-    "RateLimiter": "seawall.calls.limiter",
-    "client_ip": "seawall.serving.clients",
-    "rate_headers": "seawall.http.rate_headers",
-}
-
-if TYPE_CHECKING:
-    from seawall.calls.fallback import Fallback
-    from seawall.calls.limiter import Decision, RateLimiter
-    from seawall.http import Pool
-    from seawall.http.rate_headers import rate_headers
-    from seawall.policies.rates import RateLimit
-    from seawall.serving.clients import client_ip
-    from seawall.serving.health import Health
-else:
-
-    def __getattr__(name: str) -> object:
-        if name not in _LATE:
-            raise AttributeError(f"module 'seawall' has no attribute {name!r}")
-        value = globals()[name] = getattr(importlib.import_module(_LATE[name]), name)
-        return value
-
+from seawall._calls.fallback import Fallback
+from seawall._calls.overrides import Override, override, overrides
+from seawall._calls.rate_limiter.decision import Decision
+from seawall._calls.rate_limiter.limiter import RateLimiter
+from seawall._calls.state import Stats
+from seawall._calls.trail import Trail, degraded
+from seawall._http_client.pool import Pool
+from seawall._policies.breaker import Breaker
+from seawall._policies.bulkhead import Bulkhead
+from seawall._policies.rate_limit.rates import RateLimit
+from seawall._policies.retry import Retry
+from seawall._policies.trips import Consecutive, FailureCount, FailureRate
+from seawall._server.clients import client_ip
+from seawall._server.health.probes import Health
+from seawall._server.rate_headers import rate_headers
+from seawall._util.exports import export_errors
 
 __all__ = [
     "AttemptTimeout",
@@ -90,3 +67,6 @@ __all__ = [
     "rate_headers",
     "time_left",
 ]
+
+export_errors(__name__, SeawallError, Rejected, CircuitOpen, BulkheadFull, RateLimited)
+export_errors(__name__, AttemptTimeout, DeadlineExceeded, ConfigError)

@@ -1,4 +1,4 @@
-from seawall.cli import main
+from seawall._cli import main
 
 if __name__ == "__main__":
     main()

@@ -7,17 +7,18 @@ from collections.abc import Hashable
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
-from seawall._clients.mixins import with_mixin
-from seawall.calls.client_errors import ClientErrors
-from seawall.calls.dependency import Dependency
-from seawall.calls.drivers import drive_async
-from seawall.calls.pool_usage import PoolUsage, measure_pool
-from seawall.extras import needs_extra
-from seawall.http import keys, names, sdks
-from seawall.http.bodies import Body
-from seawall.http.exchange import MOST_FAILED_BODY, SWITCHING_PROTOCOLS
-from seawall.http.options import ClientOptions, Limit, shortest
-from seawall.http.pool import Pool, most_connections
+from seawall._calls.classify.client_errors import ClientErrors
+from seawall._calls.dependency import Dependency
+from seawall._calls.executor import execute_async
+from seawall._calls.pool_usage import PoolUsage, measure_pool
+from seawall._headers import names
+from seawall._http_client import keys, sdks
+from seawall._http_client.bodies import Body
+from seawall._http_client.exchange import MOST_FAILED_BODY, SWITCHING_PROTOCOLS
+from seawall._http_client.mixins import with_mixin
+from seawall._http_client.options import ClientOptions, Limit, shortest
+from seawall._http_client.pool import Pool, most_connections
+from seawall._util.extras import needs_extra
 
 with needs_extra("aiohttp"):
     import aiohttp
@@ -25,8 +26,8 @@ with needs_extra("aiohttp"):
     from aiohttp.typedefs import StrOrURL
     from yarl import URL
 
-    from seawall._clients import aiohttp_hops, aiohttp_private, aiohttp_streams
-    from seawall._clients.aiohttp_bodies import KeptPayload
+    from seawall._http_client.aiohttp import hops, private_names, streams
+    from seawall._http_client.aiohttp.bodies import KeptPayload
 
 __all__ = ["ClientSession"]
 
@@ -46,11 +47,11 @@ class _Gauge:
         session = self._session()
         if session is None or (connector := session.connector) is None or connector.closed:
             return None
-        in_use, queued = aiohttp_private.connections_in_use(connector), aiohttp_private.waiting_requests(connector)
+        in_use, queued = private_names.connections_in_use(connector), private_names.waiting_requests(connector)
         return PoolUsage(self._dependency, in_use, queued, connector.limit or None)
 
 
-class ClientSession(aiohttp_private.HookedSession):
+class ClientSession(private_names.HookedSession):
     """`ClientSession(dependency, base_url=...)`. It takes all the arguments of `aiohttp.ClientSession` too.
 
     A response's body arrives within the attempt, unless it is an event stream or was asked for with `stream`.
@@ -80,8 +81,8 @@ class ClientSession(aiohttp_private.HookedSession):
         elif enforcing and pool is not None and pool != Pool(max_idle=pool.max_idle, max_age=pool.max_age):
             raise TypeError("with connector=, give max_connections and idle_timeout as its limit and keepalive_timeout")
         for option, mixin, usual in (
-            ("request_class", aiohttp_hops.WatchedRequest, aiohttp.ClientRequest),
-            ("response_class", aiohttp_hops.MarkedResponse, aiohttp.ClientResponse),
+            ("request_class", hops.WatchedRequest, aiohttp.ClientRequest),
+            ("response_class", hops.MarkedResponse, aiohttp.ClientResponse),
         ):
             options[option] = with_mixin(mixin, options.get(option, usual))
         if enforcing and not options.keys() & {"timeout", "read_timeout", "conn_timeout"}:
@@ -100,15 +101,13 @@ class ClientSession(aiohttp_private.HookedSession):
         stream, data = options.pop("stream", False), options.get("data")
         kept = None if data is None or isinstance(data, bytes | str) else KeptPayload(data)
         body = Body(kept.sources() if kept else ())
-        exchange = aiohttp_hops.AiohttpExchange(
-            self._options, method, aiohttp_hops.origin(url), options["headers"], body
-        )
+        exchange = hops.AiohttpExchange(self._options, method, hops.origin(url), options["headers"], body)
         exchange.kept, exchange.tracks_upload = kept, options.get("upload_tracker") is not None
-        outermost = [aiohttp_hops.before_their_middlewares] if options["middlewares"] else []
-        options["middlewares"] = *outermost, *options["middlewares"], aiohttp_hops.send_hop
+        outermost = [hops.before_their_middlewares] if options["middlewares"] else []
+        options["middlewares"] = *outermost, *options["middlewares"], hops.send_hop
         options["timeout"] = self._with_connect_timeout(options.get("timeout", aiohttp.helpers.sentinel))
         try:
-            response = await drive_async(exchange, self._attempt)(exchange, method, url, stream, options)
+            response = await execute_async(exchange, self._attempt)(exchange, method, url, stream, options)
         finally:
             if kept is not None:
                 await kept.close_files()
@@ -116,7 +115,7 @@ class ClientSession(aiohttp_private.HookedSession):
         return response
 
     async def _attempt(
-        self, exchange: aiohttp_hops.AiohttpExchange, method: str, url: URL, stream: bool, options: dict[str, Any]
+        self, exchange: hops.AiohttpExchange, method: str, url: URL, stream: bool, options: dict[str, Any]
     ) -> aiohttp.ClientResponse:
         with exchange:
             if exchange.needs_key:
@@ -128,11 +127,11 @@ class ClientSession(aiohttp_private.HookedSession):
                 return response
             try:
                 if self._options.enforcing and not (stream or sdks.is_event_stream(response.headers)):
-                    await aiohttp_streams.read_ahead(response, exchange, math.inf)
+                    await streams.read_ahead(response, exchange, math.inf)
                 elif exchange.may_be_retried(response):
-                    await aiohttp_streams.read_ahead(response, exchange, MOST_FAILED_BODY)
+                    await streams.read_ahead(response, exchange, MOST_FAILED_BODY)
                 else:
-                    aiohttp_streams.keep_open(response, exchange)
+                    streams.keep_open(response, exchange)
             except BaseException:
                 response.close()
                 raise

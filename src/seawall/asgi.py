@@ -5,18 +5,19 @@ import sys
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping, Sequence
 from typing import Any, Unpack
 
-from seawall.calls.pauses import running_loop
-from seawall.http import problems
-from seawall.http.deadline_headers import DEADLINE_HEADERS, patience
-from seawall.policies.shedding import Shed
-from seawall.serving.admission import Admission, Options, ServerStats
-from seawall.serving.failures import failure_of
-from seawall.serving.health import Health
-from seawall.serving.lifecycle import DrainFor, Lifecycle
-from seawall.serving.request import Request, route_path
-from seawall.serving.routes import EXEMPT, Route
-from seawall.serving.visit import Visit
-from seawall.serving.wrapped_app import free_streams_from_deadline, note_root_path, own_root_path
+from seawall._headers.names import SAFE_METHODS
+from seawall._policies.shedding.shedder import Shed
+from seawall._server import problems
+from seawall._server.admission import Admission, Options, ServerStats
+from seawall._server.context import RequestContext
+from seawall._server.deadline_headers import DEADLINE_HEADERS, client_timeout
+from seawall._server.failures import failure_of
+from seawall._server.health.lifecycle import DrainFor, Lifecycle
+from seawall._server.health.probes import Health
+from seawall._server.request import Request, route_path
+from seawall._server.routes import EXEMPT, Route
+from seawall._server.wrapped_app import free_streams_from_deadline, note_root_path, own_root_path
+from seawall._util.pauses import running_loop
 
 __all__ = ["EXEMPT", "Middleware", "Request", "Route", "Shed"]
 
@@ -71,31 +72,31 @@ class Middleware:
                 return await _answer(scope, send, problems.probe_answer(await lifecycle.health.aprobe(path)))
             if lifecycle.health.is_draining and scope.get("http_version") == "1.1":
                 send = _closing_connection(send)
-        safe, asked = method in problems.SAFE_METHODS, None
+        safe, asked = method in SAFE_METHODS, None
         has_body = not safe
         for name, value in scope["headers"]:
             if name in _WATCHED_HEADERS:
                 if name in _BODY_HEADERS:
                     has_body = value != b"0"
                 else:
-                    asked = patience(_DEADLINE_HEADERS[name], value.decode("latin-1"), asked)
-        visit = self.admission.arrive(method, path, _view, scope, safe=safe, asked=asked)
-        if not visit.start_at_once() and (refusal := await visit.aadmit()) is not None:
-            return await _answer(scope, send, problems.refusal_answer(refusal, visit))
-        exchange = _Exchange(visit, scope, receive, send)
-        with visit:
+                    asked = client_timeout(_DEADLINE_HEADERS[name], value.decode("latin-1"), asked)
+        request_context = self.admission.arrive(method, path, _view, scope, safe=safe, asked=asked)
+        if not request_context.start_at_once() and (refusal := await request_context.aadmit()) is not None:
+            return await _answer(scope, send, problems.refusal_answer(refusal, request_context))
+        exchange = _RequestCycle(request_context, scope, receive, send)
+        with request_context:
             try:
                 if safe:
-                    visit.cancel_when_late(exchange.answer_late)
+                    request_context.cancel_when_late(exchange.answer_late)
                 await self.app(scope, exchange.receive if has_body else receive, exchange.send)
             except BaseException as error:
                 if exchange.late_answer is not None:
-                    visit.responding()
-                    if visit.was_cancelled(error) or failure_of(error) is not None:
+                    request_context.responding()
+                    if request_context.was_cancelled(error) or failure_of(error) is not None:
                         return
-                if exchange.started and not visit.was_cancelled(error):
+                if exchange.started and not request_context.was_cancelled(error):
                     raise
-                if (failure := visit.failure(error)) is None:
+                if (failure := request_context.failure(error)) is None:
                     if isinstance(error, Exception):
                         await exchange.flush()
                     raise
@@ -109,13 +110,13 @@ class Middleware:
                     await exchange.late_answer
 
 
-class _Exchange:
+class _RequestCycle:
     """Stands between the handler and the server for one request."""
 
-    __slots__ = ("_receive", "_scope", "_send", "_uploading", "_visit", "held", "late_answer", "started")
+    __slots__ = ("_receive", "_request_context", "_scope", "_send", "_uploading", "held", "late_answer", "started")
 
-    def __init__(self, visit: Visit, scope: Message, receive: Receive, send: Send) -> None:
-        self._visit, self._scope = visit, scope
+    def __init__(self, request_context: RequestContext, scope: Message, receive: Receive, send: Send) -> None:
+        self._request_context, self._scope = request_context, scope
         self._receive, self._send = receive, send
         self.late_answer: asyncio.Task[None] | None = None
         self._uploading = True
@@ -125,11 +126,11 @@ class _Exchange:
     async def receive(self) -> Message:
         if not self._uploading:
             return await self._receive()
-        began = self._visit.step_aside()
+        began = self._request_context.suspend()
         try:
             message = await self._receive()
         finally:
-            self._visit.step_back(began)
+            self._request_context.resume(began)
         self._uploading = message.get("more_body", False)
         return message
 
@@ -139,11 +140,11 @@ class _Exchange:
             return self._send(message)
         if message["type"] != "http.response.start":
             return self._hold(message) if self.held else self._send(message)
-        visit, status = self._visit, message["status"]
-        visit.responding(status)
-        trail = visit.trail
-        if trail.spent or trail.degraded or visit.decision is not None:
-            message = {**message, "headers": _marked(status, list(message.get("headers", ())), visit)}
+        request_context, status = self._request_context, message["status"]
+        request_context.responding(status)
+        trail = request_context.trail
+        if trail.retries_exhausted or trail.degraded or request_context.decision is not None:
+            message = {**message, "headers": _marked(status, list(message.get("headers", ())), request_context)}
         # Starlette sends its own 500 while it handles an error, and raises that error only afterwards.
         if status == 500 and (error := sys.exception()) is not None and failure_of(error) is not None:
             return self._hold(message)
@@ -154,12 +155,12 @@ class _Exchange:
         """The handler runs on past its deadline, on a thread. Its caller hears so now, and nothing of it later."""
         # The server closes the connection if the handler then raises, so no other request may be on it.
         send = _closing_connection(self._send) if self._scope.get("http_version") == "1.1" else self._send
-        answer = problems.failure_answer(self._visit.late_failure())
+        answer = problems.failure_answer(self._request_context.late_failure())
         self.late_answer = asyncio.create_task(_answer(self._scope, send, answer))
         self._send, self.started = self._drop, True
 
     async def _drop(self, message: Message) -> None:
-        self._visit.cancel_now()
+        self._request_context.cancel_now()
         await asyncio.sleep(0)
 
     async def _hold(self, message: Message) -> None:
@@ -205,11 +206,17 @@ def _view(scope: Message) -> Request:
     return Request(scope["method"], route_path(scope), _decoded(scope["headers"]), peer, scope)
 
 
-def _marked(status: int, headers: list[tuple[bytes, bytes]], visit: Visit) -> list[tuple[bytes, bytes]]:
-    if visit.trail.spent or visit.trail.degraded or b"ratelimit" in [name.lower() for name, _ in headers]:
-        return _encoded(problems.marked(status, _decoded(headers), visit.trail, visit.decision))
+def _marked(
+    status: int, headers: list[tuple[bytes, bytes]], request_context: RequestContext
+) -> list[tuple[bytes, bytes]]:
+    if (
+        request_context.trail.retries_exhausted
+        or request_context.trail.degraded
+        or b"ratelimit" in [name.lower() for name, _ in headers]
+    ):
+        return _encoded(problems.marked(status, _decoded(headers), request_context.trail, request_context.decision))
     # Only the quota is added, as to every response under a rate limit, so the rest need not be decoded.
-    return headers + _encoded(problems.quota_headers(visit.decision))
+    return headers + _encoded(problems.quota_headers(request_context.decision))
 
 
 def _decoded(headers: Iterable[tuple[bytes, bytes]]) -> list[problems.Header]:

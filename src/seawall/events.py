@@ -1,6 +1,6 @@
 """Everything that Seawall decides, as a stream of typed events: `seawall.events.subscribe(listener)`."""
 
-from seawall.calls.call_events import (
+from seawall._calls.call_events import (
     AttemptEnded,
     BreakerChanged,
     CallEnded,
@@ -11,10 +11,9 @@ from seawall.calls.call_events import (
     Retrying,
     TimedOut,
 )
-from seawall.calls.events import Event, subscribe
-from seawall.calls.ledgers import RateKeysCrowded
-from seawall.calls.overrides import OverrideChanged
-from seawall.serving.events import (
+from seawall._calls.overrides import OverrideChanged
+from seawall._calls.rate_limiter.storage import RateKeysCrowded
+from seawall._server.events import (
     RequestEnded,
     RequestFailed,
     RequestObserved,
@@ -22,7 +21,8 @@ from seawall.serving.events import (
     RequestShed,
     SheddingChanged,
 )
-from seawall.serving.health_checks import CheckChanged
+from seawall._server.health.checks import CheckChanged
+from seawall._util.events import Event, subscribe
 
 __all__ = [
     "AttemptEnded",

@@ -1,10 +1,10 @@
 """Flask turns every uncaught error into its own 500, so a WSGI middleware never sees one. This hook does."""
 
-from seawall.calls.errors import SeawallError
-from seawall.extras import needs_extra
-from seawall.http import problems
-from seawall.serving.environs import VISIT
-from seawall.serving.failures import failure_of
+from seawall._calls.errors import SeawallError
+from seawall._server import problems
+from seawall._server.environs import REQUEST_CONTEXT
+from seawall._server.failures import failure_of
+from seawall._util.extras import needs_extra
 
 with needs_extra("flask"):
     from flask import Flask, Response, got_request_exception, request
@@ -40,8 +40,8 @@ def _replace_if_spent(response: Response) -> Response:
 
 def _answer(error: Exception, response: Response) -> Response:
     """Changes the response in place, which keeps the headers that other hooks have set, such as those of CORS."""
-    visit = request.environ.get(VISIT)
-    if (failure := failure_of(error) if visit is None else visit.failure(error)) is not None:
+    request_context = request.environ.get(REQUEST_CONTEXT)
+    if (failure := failure_of(error) if request_context is None else request_context.failure(error)) is not None:
         answer = problems.failure_answer(failure)
         response.status_code, response.data = answer.status, answer.body
         response.headers.remove("content-encoding")

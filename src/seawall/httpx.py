@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from seawall._clients import httpx_clients
-from seawall.extras import needs_extra
+from seawall._http_client.httpx import clients
+from seawall._util.extras import needs_extra
 
 with needs_extra("httpx"):
     import httpx
@@ -11,10 +11,10 @@ with needs_extra("httpx"):
 
 __all__ = ["AsyncClient", "Client"]
 
-_LIBRARY = httpx_clients.Library(httpx, httpcore)
+_LIBRARY = clients.Library(httpx, httpcore)
 
 
-class Client(httpx_clients.SyncClient, httpx.Client):
+class Client(clients.SyncClient, httpx.Client):
     """`Client(dependency, base_url=...)`. It takes all the arguments of `httpx.Client` too."""
 
     _library = _LIBRARY
@@ -22,7 +22,7 @@ class Client(httpx_clients.SyncClient, httpx.Client):
         send = httpx.Client.send  # type: ignore[assignment]
 
 
-class AsyncClient(httpx_clients.AsyncClient, httpx.AsyncClient):
+class AsyncClient(clients.AsyncClient, httpx.AsyncClient):
     """`AsyncClient(dependency, base_url=...)`. It takes all the arguments of `httpx.AsyncClient` too."""
 
     _library = _LIBRARY

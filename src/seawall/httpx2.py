@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from seawall._clients import httpx_clients
-from seawall.extras import needs_extra
+from seawall._http_client.httpx import clients
+from seawall._util.extras import needs_extra
 
 with needs_extra("httpx2"):
     import httpx2
@@ -11,10 +11,10 @@ with needs_extra("httpx2"):
 
 __all__ = ["AsyncClient", "Client"]
 
-_LIBRARY = httpx_clients.Library(httpx2, httpcore2)
+_LIBRARY = clients.Library(httpx2, httpcore2)
 
 
-class Client(httpx_clients.SyncClient, httpx2.Client):
+class Client(clients.SyncClient, httpx2.Client):
     """`Client(dependency, base_url=...)`. It takes all the arguments of `httpx2.Client` too."""
 
     _library = _LIBRARY
@@ -22,7 +22,7 @@ class Client(httpx_clients.SyncClient, httpx2.Client):
         send = httpx2.Client.send  # type: ignore[assignment]
 
 
-class AsyncClient(httpx_clients.AsyncClient, httpx2.AsyncClient):
+class AsyncClient(clients.AsyncClient, httpx2.AsyncClient):
     """`AsyncClient(dependency, base_url=...)`. It takes all the arguments of `httpx2.AsyncClient` too."""
 
     _library = _LIBRARY

@@ -9,9 +9,9 @@ from seawall._metrics.background import Role
 from seawall._metrics.catalogue import ALL, BUCKETS, Labels, Metric
 from seawall._metrics.process import Process
 from seawall._metrics.recording import record
-from seawall.calls import events
-from seawall.extras import MissingExtra, needs_extra
-from seawall.policies.checks import Duration
+from seawall._util import events
+from seawall._util.extras import MissingExtra, needs_extra
+from seawall._util.validation import Duration
 
 with needs_extra("otel"):
     from opentelemetry import metrics, trace
@@ -101,10 +101,10 @@ class _Instruments:
     def _observations(self, metric: Metric, options: metrics.CallbackOptions) -> list[metrics.Observation]:
         if self._stopped:
             return []
-        sheet = self._process.gauges() if metric.kind == "gauge" else self._process.counts(metric)
+        snapshot = self._process.gauges() if metric.kind == "gauge" else self._process.counts(metric)
         return [
             metrics.Observation(value, dict(zip(metric.labels, labels, strict=True)))
-            for labels, (value,) in sheet.series(metric)
+            for labels, (value,) in snapshot.series(metric)
         ]
 
 

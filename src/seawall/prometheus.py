@@ -13,10 +13,10 @@ from seawall._metrics.background import Repeater, Role, warn
 from seawall._metrics.catalogue import ALL, BUCKETS, Metric
 from seawall._metrics.process import Process
 from seawall._metrics.recording import record
-from seawall._metrics.tally import Sheet
-from seawall.calls import events
-from seawall.extras import needs_extra
-from seawall.policies.checks import Duration
+from seawall._metrics.tally import Snapshot
+from seawall._util import events
+from seawall._util.extras import needs_extra
+from seawall._util.validation import Duration
 
 with needs_extra("prometheus"):
     import prometheus_client
@@ -24,7 +24,7 @@ with needs_extra("prometheus"):
     from prometheus_client.multiprocess import MultiProcessCollector
 
 if TYPE_CHECKING:
-    from seawall._metrics.folder import Folder
+    from seawall._metrics.multiprocess import MultiprocessStore
     from seawall.durable import Store
 
 __all__ = ["Metrics", "instrument"]
@@ -91,17 +91,17 @@ class Metrics:
             self._folder = None
 
     def describe(self) -> Iterator[core.Metric]:
-        return (_family(metric, Sheet()) for metric in ALL.values())
+        return (_family(metric, Snapshot()) for metric in ALL.values())
 
     def collect(self) -> Iterator[core.Metric]:
         self._write()
-        sheet = self._process.sheet() if self._folder is None else self._folder.read()
-        return (_family(metric, sheet) for metric in ALL.values())
+        snapshot = self._process.snapshot() if self._folder is None else self._folder.read()
+        return (_family(metric, snapshot) for metric in ALL.values())
 
     def _write(self) -> None:
         try:
             if self._folder is not None:
-                self._folder.write(self._process.sheet)
+                self._folder.write(self._process.snapshot)
         except OSError as error:
             warn("sharing with the other workers", error)
 
@@ -112,27 +112,27 @@ class Metrics:
         return _WRITE_EVERY
 
 
-def _shared_folder(role: Role) -> "Folder | None":
+def _shared_folder(role: Role) -> "MultiprocessStore | None":
     named = os.environ.get(_VARIABLE)
     if os.name != "posix" or (not named and role.master is None):
         return None
-    from seawall._metrics.folder import Folder, temporary_path
+    from seawall._metrics.multiprocess import MultiprocessStore, temporary_path
 
     try:
-        return Folder(Path(named).absolute().resolve if named else partial(temporary_path, role.master or 0))
+        return MultiprocessStore(Path(named).absolute().resolve if named else partial(temporary_path, role.master or 0))
     except OSError as error:
         advice = f"set {_VARIABLE} to a folder that they can write to"
         raise OSError(f"the workers cannot share their metrics ({error}): {advice}") from error
 
 
-def _family(metric: Metric, sheet: Sheet) -> core.Metric:
+def _family(metric: Metric, snapshot: Snapshot) -> core.Metric:
     if metric.kind == "histogram":
         histogram = core.HistogramMetricFamily(metric.name, metric.description, labels=metric.labels)
-        for labels, (*counts, total) in sheet.series(metric):
+        for labels, (*counts, total) in snapshot.series(metric):
             histogram.add_metric(labels, list(zip(_BOUNDS, accumulate(counts), strict=True)), total)
         return histogram
     kind = core.CounterMetricFamily if metric.kind == "counter" else core.GaugeMetricFamily
     family = kind(metric.name, metric.description, labels=metric.labels)
-    for labels, (value,) in sheet.series(metric):
+    for labels, (value,) in snapshot.series(metric):
         family.add_metric(labels, value)
     return family

@@ -7,24 +7,25 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
-from seawall.calls.client_errors import ClientErrors
-from seawall.calls.dependency import Dependency
-from seawall.calls.drivers import drive_sync
-from seawall.calls.errors import SeawallError
-from seawall.extras import needs_extra
-from seawall.http import keys, names
-from seawall.http.bodies import Body
-from seawall.http.connections import Connections
-from seawall.http.exchange import active
-from seawall.http.options import ClientOptions, Limit, shortest
-from seawall.http.pool import Pool
-from seawall.http.problems import SAFE_METHODS
+from seawall._calls.classify.client_errors import ClientErrors
+from seawall._calls.dependency import Dependency
+from seawall._calls.errors import SeawallError
+from seawall._calls.executor import execute_sync
+from seawall._headers import names
+from seawall._headers.names import SAFE_METHODS
+from seawall._http_client import keys
+from seawall._http_client.bodies import Body
+from seawall._http_client.connections import Connections
+from seawall._http_client.exchange import active
+from seawall._http_client.options import ClientOptions, Limit, shortest
+from seawall._http_client.pool import Pool
+from seawall._util.extras import needs_extra
 
 with needs_extra("requests"):
     import requests
     from urllib3.exceptions import EmptyPoolError
 
-    from seawall._clients import requests_auth, requests_streams, urllib3_pool
+    from seawall._http_client.requests import pool, signing, streams
 
 __all__ = ["Session"]
 
@@ -35,7 +36,7 @@ _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 _about_to_send: ContextVar["Session | None"] = ContextVar("seawall.requests.about_to_send", default=None)
 
 
-class _Exchange(urllib3_pool.Urllib3Exchange):
+class _Exchange(pool.Urllib3Exchange):
     # requests follows a redirect by calling `send` again with this.
     redirect: requests.PreparedRequest | None = None
 
@@ -47,7 +48,7 @@ class _Exchange(urllib3_pool.Urllib3Exchange):
         self.request = request
         self.connections = connections
         self._timeout = timeout
-        self._requests = requests_auth.AttemptRequests(request)
+        self._requests = signing.AttemptRequests(request)
 
     def first_request(self) -> requests.PreparedRequest:
         """The request for an attempt's first hop."""
@@ -115,7 +116,7 @@ class Session(requests.Session):
 
     def _adopted(self, adapter: requests.adapters.BaseAdapter) -> requests.adapters.BaseAdapter:
         if self._options.enforcing:
-            urllib3_pool.adopt(adapter)
+            pool.adopt(adapter)
         return adapter
 
     if not TYPE_CHECKING:  # Type checkers keep the signature of requests.
@@ -132,7 +133,7 @@ class Session(requests.Session):
         auth = self.auth if request.auth is None else request.auth
         if not callable(auth):  # A name and password come out the same each time.
             return super().prepare_request(request)
-        return requests_auth.prepare(super().prepare_request, request, auth, self._auth_waits_for_key)
+        return signing.prepare(super().prepare_request, request, auth, self._auth_waits_for_key)
 
     def _auth_waits_for_key(self, request: requests.PreparedRequest) -> bool:
         """The idempotency key is made in `send`, and the auth must see it."""
@@ -142,7 +143,7 @@ class Session(requests.Session):
     def close(self) -> None:
         super().close()
         self._connections.retire_all(busy_too=False)
-        urllib3_pool.close_retired(self._connections)
+        pool.close_retired(self._connections)
 
     def send(self, request: requests.PreparedRequest, **options: Any) -> requests.Response:
         exchange = active.get()
@@ -152,7 +153,7 @@ class Session(requests.Session):
             raise ValueError("You can only send PreparedRequests.")
         _about_to_send.set(None)  # What a hook prepares from here on is signed at once.
         exchange = _Exchange(self._options, request, self._connections, options.get("timeout"))
-        response = drive_sync(exchange, self._attempt)(exchange, options)
+        response = execute_sync(exchange, self._attempt)(exchange, options)
         exchange.deliver(response)
         return response
 
@@ -174,7 +175,7 @@ class Session(requests.Session):
             except requests.HTTPError as error:
                 if error.response is not None:  # raised by a hook, before the body was read
                     with suppress(requests.ConnectionError):
-                        requests_streams.drain(error.response, exchange)
+                        streams.drain(error.response, exchange)
                 raise
             except EmptyPoolError as error:  # from an adapter's own pool
                 if isinstance(error.__cause__, SeawallError):
@@ -205,6 +206,6 @@ class Session(requests.Session):
 def _hand_over(exchange: _Exchange, response: requests.Response) -> None:
     exchange.sent = True
     if exchange.may_be_retried(response):
-        requests_streams.drain(response, exchange)
+        streams.drain(response, exchange)
     else:
-        requests_streams.keep_open(response, exchange)
+        streams.keep_open(response, exchange)

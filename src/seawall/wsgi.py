@@ -9,20 +9,20 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Unpack
 from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
-from seawall.http import problems
-from seawall.http.deadline_headers import DEADLINE_HEADERS, REQUEST_START, patience, time_waited
-from seawall.policies.shedding import Shed
-from seawall.serving import environs
-from seawall.serving.admission import Admission, Options, ServerStats
-from seawall.serving.clients import TrustedProxies
-from seawall.serving.environs import send_answer
-from seawall.serving.health import Health
-from seawall.serving.lifecycle import DrainFor, Lifecycle, watch_all_for_sigterm
-from seawall.serving.request import Request
-from seawall.serving.routes import EXEMPT, Route
-from seawall.serving.socket_wait import time_in_socket
-from seawall.serving.uploads import Upload
-from seawall.serving.visit import Visit
+from seawall._headers.names import SAFE_METHODS
+from seawall._policies.shedding.shedder import Shed
+from seawall._server import environs, problems
+from seawall._server.admission import Admission, Options, ServerStats
+from seawall._server.clients import TrustedProxies
+from seawall._server.context import RequestContext
+from seawall._server.deadline_headers import DEADLINE_HEADERS, REQUEST_START, client_timeout, time_waited
+from seawall._server.environs import send_answer
+from seawall._server.health.lifecycle import DrainFor, Lifecycle, watch_all_for_sigterm
+from seawall._server.health.probes import Health
+from seawall._server.request import Request
+from seawall._server.routes import EXEMPT, Route
+from seawall._server.socket_wait import time_in_socket
+from seawall._server.uploads import Upload
 
 __all__ = ["EXEMPT", "Middleware", "Request", "Route", "Shed", "post_worker_init"]
 
@@ -50,7 +50,7 @@ class Middleware:
     ) -> None:
         self.app = app
         self._admission = Admission(**options)
-        self._entrance = Entrance(self._admission, TrustedProxies(trusted_proxies), environs.request_of)
+        self._wsgi_admission = WSGIAdmission(self._admission, TrustedProxies(trusted_proxies), environs.request_of)
         self._lifecycle = None if health is None else Lifecycle(health, drain_for, mark_started)
         if self._lifecycle is not None:
             self._lifecycle.watch_for_sigterm()
@@ -62,50 +62,50 @@ class Middleware:
         method, path = environ["REQUEST_METHOD"].upper(), environs.path_of(environ)
         if self._lifecycle is not None and self._lifecycle.is_probe(method, path):
             return send_answer(environ, start_response, problems.probe_answer(self._lifecycle.health.probe(path)))
-        visit = self._entrance.arrive(method, path, environ, environ)
-        if (refusal := visit.admit()) is not None:
-            return send_answer(environ, start_response, problems.refusal_answer(refusal, visit))
-        environ[environs.VISIT] = visit
+        request_context = self._wsgi_admission.arrive(method, path, environ, environ)
+        if (refusal := request_context.admit()) is not None:
+            return send_answer(environ, start_response, problems.refusal_answer(refusal, request_context))
+        environ[environs.REQUEST_CONTEXT] = request_context
         if environ.get("CONTENT_LENGTH") or "HTTP_TRANSFER_ENCODING" in environ:
-            environ["wsgi.input"] = Upload(environ["wsgi.input"], visit)
-        exchange = _Exchange(visit, start_response)
-        visit.__enter__()
+            environ["wsgi.input"] = Upload(environ["wsgi.input"], request_context)
+        exchange = _RequestCycle(request_context, start_response)
+        request_context.__enter__()
         try:
             return exchange.run(self.app, environ)
         except BaseException as error:
-            failure = None if exchange.started else visit.failure(error)
+            failure = None if exchange.started else request_context.failure(error)
             exchange.close()
             if failure is None:
                 raise
             return send_answer(environ, start_response, problems.failure_answer(failure))
         finally:
-            visit.detach()
+            request_context.detach()
 
 
-class Entrance:
+class WSGIAdmission:
     """Brings a request to an `Admission`, with how long it will wait and has waited. Django's adapter uses it too."""
 
     def __init__(self, admission: Admission, proxies: TrustedProxies, view: Callable[[Any], Request]) -> None:
         self._admission, self._proxies, self._view = admission, proxies, view
 
-    def arrive(self, method: str, path: str, environ: WSGIEnvironment, raw: object) -> Visit:
+    def arrive(self, method: str, path: str, environ: WSGIEnvironment, raw: object) -> RequestContext:
         asked = by_proxy = None
         for key, name in _DEADLINE_KEYS.items():
             if key in environ:
-                asked = patience(name, environ[key], asked)
-        safe = method in problems.SAFE_METHODS
-        visit = self._admission.arrive(method, path, self._view, raw, safe=safe, asked=asked)
+                asked = client_timeout(name, environ[key], asked)
+        safe = method in SAFE_METHODS
+        request_context = self._admission.arrive(method, path, self._view, raw, safe=safe, asked=asked)
         if _REQUEST_START_KEY in environ and environ.get("REMOTE_ADDR") in self._proxies:
             by_proxy = time_waited(environ[_REQUEST_START_KEY], time.time())
-        visit.waited_before(time_in_socket(environ.get("gunicorn.socket")), by_proxy=by_proxy)
-        return visit
+        request_context.waited_before(time_in_socket(environ.get("gunicorn.socket")), by_proxy=by_proxy)
+        return request_context
 
 
-class _Exchange:
+class _RequestCycle:
     """Keeps the status back until the application has returned, since until then an error can still replace it."""
 
-    def __init__(self, visit: Visit, start_response: StartResponse) -> None:
-        self._visit = visit
+    def __init__(self, request_context: RequestContext, start_response: StartResponse) -> None:
+        self._request_context = request_context
         self._start_response = start_response
         self._head: tuple[str, list[problems.Header]] | None = None
         self._write: Callable[[bytes], object] | None = None
@@ -120,10 +120,10 @@ class _Exchange:
             chunks = iter(body)
             self._chunks = itertools.chain(list(itertools.islice(chunks, 1)), chunks)
         self._start()
-        if self._chunks is not body or self._visit.holds_slot:
+        if self._chunks is not body or self._request_context.holds_slot:
             return self
         # Unwrapped, so that the server still knows a file when it sees one.
-        self._visit.leave()
+        self._request_context.leave()
         return body
 
     def __iter__(self) -> Iterator[bytes]:
@@ -136,7 +136,7 @@ class _Exchange:
                 if hasattr(self._body, "close"):
                     self._body.close()
             finally:
-                self._visit.leave()
+                self._request_context.leave()
 
     def _take_head(
         self, status: str, headers: list[problems.Header], exc_info: Any = None
@@ -150,10 +150,12 @@ class _Exchange:
         if self._write is None:
             if self._head is None:
                 raise RuntimeError("the WSGI application did not call start_response")
-            (status, headers), visit = self._head, self._visit
-            visit.responding(code := int(status[:3]))
+            (status, headers), request_context = self._head, self._request_context
+            request_context.responding(code := int(status[:3]))
             self.started = True
-            self._write = self._start_response(status, problems.marked(code, headers, visit.trail, visit.decision))
+            self._write = self._start_response(
+                status, problems.marked(code, headers, request_context.trail, request_context.decision)
+            )
         return self._write
 
 

@@ -23,8 +23,8 @@ import threading
 import time
 
 import seawall
-from seawall.calls import watchdog
-from seawall.http.dialling import dial
+from seawall._http_client.connecting import connect_in_time
+from seawall._util import watchdog
 
 api = seawall.Dependency("api", timeout=5, bulkhead=seawall.Bulkhead(limit=20))
 hasty = seawall.Dependency("hasty", timeout=0.05, retry=None)
@@ -87,4 +87,4 @@ assert lets_others_run(lambda: api.call(fail_once, idempotent=True, thread=False
 assert lets_others_run(lambda: [limiter.acquire() for _ in range(3)])
 assert together(lambda: health.probe("/health/ready").status, 3) == [200] * 3
 socket.getaddrinfo = lambda *arguments, **options: time.sleep(0.01) or [(0, 0, 0, "", ("127.0.0.1", 0))]
-assert together(lambda: dial("api.test", 80, 5, lambda address, _: address, ()), 3) == ["127.0.0.1"] * 3
+assert together(lambda: connect_in_time("api.test", 80, 5, lambda address, _: address, ()), 3) == ["127.0.0.1"] * 3

@@ -10,7 +10,7 @@ import pytest
 
 import seawall
 from seawall import AttemptTimeout, Breaker, Bulkhead, BulkheadFull, CircuitOpen, Consecutive, Dependency, Retry
-from seawall.calls import pauses
+from seawall._util import pauses
 from seawall.testing import in_virtual_time
 from tests.calls.conftest import HANG, After, end_of
 

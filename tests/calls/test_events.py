@@ -8,8 +8,8 @@ import pytest
 
 import seawall.events
 from seawall import Breaker, Consecutive, Dependency
-from seawall.calls import events
-from seawall.calls.text import describe_error
+from seawall._util import events
+from seawall._util.text import describe_error
 from seawall.events import AttemptEnded, CallEnded
 from tests.calls.conftest import After, end_of
 
@@ -118,7 +118,7 @@ def test_a_signal_during_the_wait_for_a_dependencys_lock_passes_as_itself_and_ke
     billing, held = Dependency("billing", timeout=30), threading.Event()
 
     def hold_and_interrupt():
-        with billing.guard.lock:
+        with billing._state.lock:
             held.set()
             time.sleep(0.2)
             signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)

@@ -25,9 +25,9 @@ import urllib3
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seawall.calls.classifier import Classifier
-from seawall.calls.known_errors import _RULES
-from seawall.calls.responses import retry_after
+from seawall._calls.classify.classifier import Classifier
+from seawall._calls.classify.known_errors import _RULES
+from seawall._calls.classify.responses import retry_after
 from tests.support.processes import free_port
 
 judge = Classifier("billing", (), None).judge_error
@@ -163,7 +163,11 @@ def test_grpc_pushback():
     def pushback(value):
         return judge(rpc_error(grpc.StatusCode.UNAVAILABLE, ("grpc-retry-pushback-ms", value)))
 
-    assert (pushback("250").retry_after, pushback("250").spent, pushback("-1").spent) == (0.25, False, True)
+    assert (pushback("250").retry_after, pushback("250").retries_exhausted, pushback("-1").retries_exhausted) == (
+        0.25,
+        False,
+        True,
+    )
 
 
 def test_a_cause_that_loops_ends():

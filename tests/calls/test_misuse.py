@@ -13,7 +13,7 @@ import pytest
 
 import seawall
 from seawall import Breaker, Bulkhead, Consecutive, Dependency, FailureCount, FailureRate, Fallback, Retry
-from seawall.extras import needs_extra
+from seawall._util.extras import needs_extra
 
 billing = Dependency("billing", timeout=1)
 

@@ -13,7 +13,7 @@ import trio
 import seawall
 import seawall.asgi
 import seawall.httpx
-from seawall.calls import clock, watchdog
+from seawall._util import clock, watchdog
 from tests.support.processes import wait_until
 
 

@@ -11,7 +11,7 @@ import pytest
 import requests
 
 import seawall
-from seawall.calls.client_errors import ClientErrors
+from seawall._calls.classify.client_errors import ClientErrors
 
 
 def pickled(value):
@@ -93,16 +93,17 @@ def test_an_error_keeps_the_unknown_outcome_that_only_its_context_showed(duplica
 
 @pytest.mark.parametrize("ours", [seawall.AttemptTimeout, seawall.BulkheadFull])
 @pytest.mark.parametrize(
-    ("module", "function"), [("grpc", "own_error"), ("sqlalchemy", "own_error"), ("redis", "as_redis_error")]
+    ("module", "function"),
+    [("grpc._errors", "own_error"), ("sqlalchemy._errors", "own_error"), ("redis._client.errors", "as_redis_error")],
 )
 def test_each_adapters_errors_can_be_pickled(module, function, ours):
-    error = getattr(importlib.import_module(f"seawall.{module}.errors"), function)(ours("no", dependency="api"))
+    error = getattr(importlib.import_module(f"seawall.{module}"), function)(ours("no", dependency="api"))
     twin = pickled(error)
     assert (type(twin), str(twin), vars(twin).keys()) == (type(error), "no", vars(error).keys())
 
 
 def test_a_cancelled_rpc_can_be_pickled():
-    error = importlib.import_module("seawall.grpc.errors").Cancelled()
+    error = importlib.import_module("seawall.grpc._errors").Cancelled()
     assert (pickled(error).code(), pickled(error).details()) == (error.code(), error.details())
 
 

@@ -13,7 +13,7 @@ import pytest
 
 import seawall
 from seawall import Breaker, Bulkhead, Consecutive, Dependency, Retry
-from seawall.policies import budget
+from seawall._policies import budget
 from seawall.testing import virtual_time
 from tests.support.processes import wait_until
 
@@ -58,7 +58,7 @@ def test_tasks_and_threads_in_virtual_time(seed):
         watched, probes = Watched(dependency), []
 
         async def request():
-            circuit = dependency.guard.breakers.main
+            circuit = dependency._state.breakers.main
             is_probe = circuit.state == "half_open"
             assert circuit.state != "open"
             assert not (is_probe and probes), "two probes at once"

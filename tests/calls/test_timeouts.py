@@ -12,7 +12,7 @@ import uvloop
 
 import seawall
 from seawall import AttemptTimeout, DeadlineExceeded, Dependency, Retry
-from seawall.calls import deadlines
+from seawall._calls import deadlines
 from seawall.events import TimedOut
 from seawall.testing import in_virtual_time
 from tests.calls.conftest import HANG, After, end_of

@@ -3,10 +3,10 @@ from textwrap import dedent
 
 import pytest
 
-from seawall.check.reading.settings import read_settings
-from seawall.check.rules import RULES
-from seawall.check.run import check
-from seawall.cli._group import seawall
+from seawall._check.reading.settings import read_settings
+from seawall._check.rules import RULES
+from seawall._check.run import check
+from seawall._cli._group import seawall
 from tests.support.cli import CliRunner
 
 

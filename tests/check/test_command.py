@@ -10,7 +10,7 @@ import jsonschema
 import pytest
 import yaml
 
-from seawall.check.rules import RULES
+from seawall._check.rules import RULES
 from tests.support.docs import ROOT, example
 
 BAD = "import requests\n\ndef rates():\n    return requests.get('https://rates.example/')\n"

@@ -1,6 +1,6 @@
 import pytest
 
-from seawall.check.rules import RULES
+from seawall._check.rules import RULES
 
 HEADER = """
 import asyncio, boto3, celery, confluent_kafka, fastapi, logging, pika, queue, redis, requests, seawall, threading

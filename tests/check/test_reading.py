@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seawall.check.reading.newer_syntax import lowered
+from seawall._check.reading.newer_syntax import lowered
 
 BAD = "import requests\nrequests.get(url)\n"
 NEWER = [

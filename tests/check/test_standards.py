@@ -1,7 +1,7 @@
 import pytest
 
-from seawall.check.rules import RULES
-from seawall.check.standards import DEFAULTS, resolve_standards
+from seawall._check.rules import RULES
+from seawall._check.standards import DEFAULTS, resolve_standards
 from tests.support.docs import example
 
 CONFIG = {".msskills/config.yaml": "language: python\npaths:\n  testing: other.md\n  resilience: team.md\n"}

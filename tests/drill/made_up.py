@@ -1,10 +1,10 @@
 """Runs with known answers, for testing what is made of them."""
 
-from seawall.drill.comparison import compare
-from seawall.drill.load import Sample, evenly
-from seawall.drill.measures import Run
-from seawall.drill.scale import Scale
-from seawall.drill.scenarios import Trial
+from seawall._drill.comparison import compare
+from seawall._drill.load import Sample, evenly
+from seawall._drill.measures import Run
+from seawall._drill.scale import Scale
+from seawall._drill.scenarios import Trial
 
 SLOW = Trial("slow", Scale())  # healthy until 2 s, broken until 7 s, watched until 15 s
 FLAKY = Trial("flaky", Scale())

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from seawall.drill.backend import Backend
+from seawall._drill.backend import Backend
 from seawall.testing import in_virtual_time
 
 

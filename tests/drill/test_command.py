@@ -11,12 +11,12 @@ from pathlib import Path
 
 import pytest
 
-import seawall.drill
-from seawall.cli.drill import command
-from seawall.drill import runner
-from seawall.drill.comparison import compare
-from seawall.drill.scale import Scale
-from seawall.drill.scenarios import Trial
+import seawall._drill
+from seawall._cli.drill import command
+from seawall._drill import runner
+from seawall._drill.comparison import compare
+from seawall._drill.scale import Scale
+from seawall._drill.scenarios import Trial
 from tests.drill.made_up import run_of, storm
 from tests.support.cli import CliRunner
 from tests.support.processes import free_port, program, wait_until
@@ -150,11 +150,11 @@ def test_bad_arguments_are_refused_before_anything_runs(arguments, cause):
 
 def test_only_the_public_api_is_used():
     imported = set()
-    for path in Path(seawall.drill.__file__).parent.glob("*.py"):
+    for path in Path(seawall._drill.__file__).parent.glob("*.py"):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import):
                 imported |= {alias.name for alias in node.names}
             elif isinstance(node, ast.ImportFrom):
                 imported.add(node.module)
-    ours = {name for name in imported if name.startswith("seawall") and not name.startswith("seawall.drill")}
-    assert ours == {"seawall", "seawall.asgi", "seawall.events", "seawall.extras", "seawall.httpx2"}
+    ours = {name for name in imported if name.startswith("seawall") and not name.startswith("seawall._drill")}
+    assert ours == {"seawall", "seawall.asgi", "seawall.events", "seawall._util.extras", "seawall.httpx2"}

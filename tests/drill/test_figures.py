@@ -3,11 +3,11 @@ import math
 
 import pytest
 
-from seawall.drill.comparison import compare
-from seawall.drill.figures import Figure, Target, in_words
-from seawall.drill.measures import Measures, percentile
-from seawall.drill.scale import Scale
-from seawall.drill.scenarios import Trial
+from seawall._drill.comparison import compare
+from seawall._drill.figures import Figure, Target, in_words
+from seawall._drill.measures import Measures, percentile
+from seawall._drill.scale import Scale
+from seawall._drill.scenarios import Trial
 from tests.drill.made_up import FLAKY, SLOW, flood, run_of, storm
 
 

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from seawall.drill.load import evenly, send
+from seawall._drill.load import evenly, send
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
 
@@ -46,14 +46,14 @@ async def test_requests_leave_while_earlier_ones_are_unanswered():
         return OK
 
     async with serving(reply) as (port, _):
-        samples = await send([port], evenly((0.1, 200)), patience=30)
+        samples = await send([port], evenly((0.1, 200)), timeout=30)
     assert [sample.status for sample in samples] == [200] * 20
     assert samples[0].latency >= 0.09
 
 
 async def test_a_late_sender_counts_its_own_delay():
     async with serving(always(OK)) as (port, _):
-        [sample] = await send([port], [0], patience=30, origin=time.monotonic() - 2)
+        [sample] = await send([port], [0], timeout=30, origin=time.monotonic() - 2)
     assert sample.ok
     assert 2 <= sample.lag <= sample.latency
 
@@ -61,7 +61,7 @@ async def test_a_late_sender_counts_its_own_delay():
 async def test_ports_take_turns():
     busy = b"HTTP/1.1 503 Busy\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
     async with serving(always(OK)) as (first, _), serving(always(busy)) as (second, _):
-        samples = await send([first, second], evenly((0.1, 40)), patience=30)
+        samples = await send([first, second], evenly((0.1, 40)), timeout=30)
     assert [sample.status for sample in samples] == [200, 503, 200, 503]
 
 
@@ -74,14 +74,14 @@ async def test_an_idle_connection_is_used_again():
 
     async with serving(always(OK)) as (port, connections):
         origin = time.monotonic()
-        samples = await send([port], schedule(), patience=30, origin=origin, on_sample=answered.append)
+        samples = await send([port], schedule(), timeout=30, origin=origin, on_sample=answered.append)
     assert len(connections) < len(samples)
 
 
 @pytest.mark.parametrize("answer", [b"", b"not HTTP at all\r\n\r\n"])
 async def test_silence_and_nonsense_are_no_answer(answer):
     async with serving(always(answer)) as (port, _):
-        [sample] = await send([port], [0], patience=0.2)
+        [sample] = await send([port], [0], timeout=0.2)
     assert sample.status is None
     assert sample.latency < 10
 
@@ -89,5 +89,5 @@ async def test_silence_and_nonsense_are_no_answer(answer):
 async def test_a_refused_connection_is_no_answer():
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))
-        [sample] = await send([unheard.getsockname()[1]], [0], patience=1)
+        [sample] = await send([unheard.getsockname()[1]], [0], timeout=1)
     assert not sample.ok

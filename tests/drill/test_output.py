@@ -7,13 +7,13 @@ from xml.etree import ElementTree
 import pytest
 from rich.console import Console
 
-from seawall.drill import terminal, with_seawall, with_tenacity
-from seawall.drill.charts import sheet
-from seawall.drill.comparison import compare
-from seawall.drill.page import page
-from seawall.drill.progress import watching
-from seawall.drill.scale import Scale
-from seawall.drill.scenarios import Trial
+from seawall._drill import terminal, with_seawall, with_tenacity
+from seawall._drill.charts import sheet
+from seawall._drill.comparison import compare
+from seawall._drill.page import page
+from seawall._drill.progress import watching
+from seawall._drill.scale import Scale
+from seawall._drill.scenarios import Trial
 from tests.drill.made_up import SLOW, flood, run_of, storm
 from tests.support.docs import example
 

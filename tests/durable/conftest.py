@@ -3,9 +3,9 @@ import shutil
 
 import pytest
 
-from seawall.calls import events
+from seawall._util import events
 from seawall.durable import Store, metadata
-from seawall.durable.schema import VERSION, versions
+from seawall.durable._db.schema import VERSION, versions
 from tests.durable.support import tables
 from tests.support.databases import KINDS, fresh_database, quick_to_connect, shared_server
 

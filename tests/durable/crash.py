@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 import redis
 import sqlalchemy as sa
 
-from seawall.durable import Store, cloudevents
+from seawall.durable import Store, _cloudevents
 from seawall.durable.brokers import RedisStreams
 from tests.durable.support import effect, effects, effects_in, record, tables
 from tests.support.brokers import durable_redis_server
@@ -131,7 +131,7 @@ def run(kind, folder, *, messages, rounds, seed):
                 timeout=120,
             )
         with redis.Redis.from_url(broker.url) as client:
-            sent = [cloudevents.decode(fields[b"body"], topic="-").data for _, fields in client.xrange("seawall")]
+            sent = [_cloudevents.decode(fields[b"body"], topic="-").data for _, fields in client.xrange("seawall")]
         wrong = audit(committed, sent, [int(what) for what in effects_in(ledger)], rolled_back)
         wrong["dead letters"] = sum(store.status().dead_letters for store in stores)
         wrong["workers that ended by themselves"] = sum(not worker.is_alive() for worker in workers)

@@ -9,7 +9,7 @@ import time
 import pytest
 import sqlalchemy as sa
 
-from seawall.durable.brokers.contract import Incoming
+from seawall.durable.brokers._contract import Incoming
 from tests.support.docs import ROOT
 
 on_sqlite = pytest.mark.parametrize("kind", ["sqlite"])

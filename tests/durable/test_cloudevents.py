@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seawall.durable import InvalidMessage, Message
-from seawall.durable.cloudevents import decode, encode
+from seawall.durable._cloudevents import decode, encode
 
 names = st.text(st.characters(exclude_categories=["Cc", "Cs"]), min_size=1, max_size=30)
 values = st.recursive(

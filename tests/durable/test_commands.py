@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from seawall.cli._group import seawall
+from seawall._cli._group import seawall
 from seawall.durable import GiveUp
 from tests.durable.support import effects_in, on_sqlite, publish, record, write_app
 from tests.support.cli import CliRunner

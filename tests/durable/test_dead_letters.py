@@ -3,8 +3,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from seawall.durable import GiveUp
+from seawall.durable._db.schema import outbox
 from seawall.durable.events import DeadLettered, DeliveryPostponed
-from seawall.durable.schema import outbox
 from tests.durable.support import (
     MemoryBroker,
     effect,
@@ -172,7 +172,7 @@ def test_a_consumer_can_take_the_place_of_its_dead_letter(store):
         return False
 
     store.handler("order.paid", name="steps")(gives_up)
-    store.consumers["steps"].keeps_dead_letter = instead
+    store._consumers["steps"].keeps_dead_letter = instead
     publish(store, 1, 2, key="k")
     store.drain()
     assert effects_in(store) == ["1: GiveUp: no stock", "2: GiveUp: no stock"] and not store.status().dead_letters

@@ -11,12 +11,12 @@ import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.orm import registry
 
-import seawall.calls.deadlines
-from seawall.calls.errors import CircuitOpen
+import seawall
+from seawall._calls.errors import CircuitOpen
 from seawall.durable import GiveUp, hooks
+from seawall.durable._db.sql import autocommits
+from seawall.durable._worker.transactions import SessionTransaction
 from seawall.durable.events import DuplicateDropped
-from seawall.durable.sql import autocommits
-from seawall.durable.transactions import SessionTransaction
 from tests.durable.support import (
     effect,
     effects,
@@ -270,7 +270,7 @@ async def test_a_key_with_a_long_queue_does_not_hold_up_another(store):
 def test_a_step_along_a_long_key_reads_only_a_few_rows(store):
     """Counted on the database that counts them, and whose planner is the likeliest to scan."""
     last = 0
-    store.chores.clear()  # the purge reads the whole queue once, at a moment of its own
+    store._maintenance_tasks.clear()  # the purge reads the whole queue once, at a moment of its own
 
     @store.handler("order.paid", name="books")
     def books(tx, message):
@@ -317,12 +317,12 @@ def test_an_async_handler_is_cancelled_at_its_timeout_and_knows_its_deadline(sto
 
     @store.handler("order.paid", name="books", timeout=0.3, attempts=1)
     async def books(tx, message):
-        left.append(seawall.calls.deadlines.time_left())
+        left.append(seawall.time_left())
         await tx.execute(effect("never"))
         await asyncio.sleep(60)
 
     publish(store, 1)
-    with seawall.calls.deadlines.deadline(0):
+    with seawall.deadline(0):
         store.drain()
     [letter] = store.dead_letters.list()
     assert "timeout of 0.3 s" in letter.errors[0].error and 0 < max(left) <= 0.3
@@ -347,7 +347,7 @@ def test_a_rejection_uses_no_attempt_and_its_wait_is_kept(store):
 
 @on_sqlite
 def test_a_retry_waits_for_its_backoff(store, monkeypatch):
-    monkeypatch.setattr("seawall.durable.station.random", SimpleNamespace(random=lambda: 1))
+    monkeypatch.setattr("seawall.durable._worker.runner.random", SimpleNamespace(random=lambda: 1))
     calls = []
 
     @store.handler("order.paid", name="books", attempts=3, backoff=0.1)

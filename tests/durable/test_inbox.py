@@ -5,10 +5,11 @@ import pytest
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
-from seawall.durable import GiveUp, inbox
-from seawall.durable.rows import digest
-from seawall.durable.schema import inbox as marks
-from seawall.durable.schema import queue
+from seawall.durable import GiveUp
+from seawall.durable._db.schema import inbox as marks
+from seawall.durable._db.schema import queue
+from seawall.durable._queue import inbox
+from seawall.durable._queue.rows import digest
 from tests.durable.support import effect, effects_in, on_sqlite, publish, record
 
 DAY = 86_400_000
@@ -61,7 +62,7 @@ def test_consumers_that_race_for_one_message_have_one_effect(store):
 
 
 def test_only_old_marks_are_purged_and_in_bounded_batches(store):
-    writes = [inbox.mark(store.database.family, "loop", "", str(number)) for number in range(1100)]
+    writes = [inbox.dedup_record(store._database.dialect, "loop", "", str(number)) for number in range(1100)]
     with store.engine.begin() as tx:
         tx.execute(writes[0].statement, [write.parameters for write in writes])
     age(store, 2)
@@ -69,7 +70,7 @@ def test_only_old_marks_are_purged_and_in_bounded_batches(store):
         store.first_time(tx, "loop", "younger")
     age(store, 29)
     commits = []
-    sa.event.listen(store.database.bookkeeping, "before_cursor_execute", lambda *call: commits.append(call[2]))
+    sa.event.listen(store._database.bookkeeping, "before_cursor_execute", lambda *call: commits.append(call[2]))
     assert store.purge() == 1100 and commits.count("COMMIT") == 3
     with store.engine.begin() as tx:
         assert not store.first_time(tx, "loop", "younger")

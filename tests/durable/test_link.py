@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import sqlalchemy as sa
 
-from seawall._sql.driver_hooks import _while_same_socket
-from seawall.durable.link import Abandoned, Link
-from seawall.durable.transactions import SessionTransaction
+from seawall._sql.private_names import _while_same_socket
+from seawall.durable._db.link import Abandoned, Link
+from seawall.durable._worker.transactions import SessionTransaction
 
 
 def test_a_cut_during_the_wait_for_sqlites_lock_freezes_nothing_and_keeps_no_lock(tmp_path):

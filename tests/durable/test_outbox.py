@@ -9,8 +9,9 @@ import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session, registry, scoped_session, sessionmaker
 
-from seawall.durable import InvalidMessage, Message, Saga, Store, rounds, rows
-from seawall.durable.handlers import Handler
+from seawall.durable import InvalidMessage, Message, Saga, Store
+from seawall.durable._queue import poll_cycle, rows
+from seawall.durable._worker.handlers import Handler
 from tests.durable.support import (
     effects,
     effects_in,
@@ -139,8 +140,10 @@ async def test_a_row_that_commits_after_a_later_one_is_delivered(store):
 @on_servers
 def test_a_round_in_progress_never_blocks_a_publisher(store):
     publish(store, 1, 2, 3)
-    with store.database.open("claim") as connection:
-        rounds.play(connection, store.database.family, rounds.Request("worker", 30, [], None, [], dispatch=True))
+    with store._database.open("claim") as connection:
+        poll_cycle.run(
+            connection, store._database.dialect, poll_cycle.CycleRequest("worker", 30, [], None, [], dispatch=True)
+        )
         publish(store, 4)  # it would wait for the round, whose idle transaction the server would then end
     assert (store.status().outbox, store.status().dead_letters) == (1, 3)
 
@@ -150,8 +153,10 @@ def test_large_messages_are_dispatched_a_few_to_a_transaction(store):
     publish(store, *["x" * 850_000] * 12)
     rounds_played = []
     for _ in range(2):
-        with store.database.open("claim") as connection:
-            result = rounds.play(connection, "sqlite", rounds.Request("worker", 30, [], None, [], dispatch=True))
+        with store._database.open("claim") as connection:
+            result = poll_cycle.run(
+                connection, "sqlite", poll_cycle.CycleRequest("worker", 30, [], None, [], dispatch=True)
+            )
         rounds_played.append((store.status().outbox, result.more))
     assert rounds_played == [(2, True), (0, False)]
 
@@ -183,7 +188,7 @@ async def test_a_commit_wakes_the_worker_without_notify(store):
 
     async with store.worker():
         woken = []
-        store.wakers.add(lambda: woken.append(True))
+        store._wakers.add(lambda: woken.append(True))
         with Session(store.engine) as tx, tx.begin():
             store.publish(tx, "order.paid", 1)
             assert not woken and len(statements) == 1 and "notify" not in statements[0].lower()
@@ -217,11 +222,11 @@ def test_the_statement_runs_on_a_plain_cursor(store):
 
 def test_a_row_addressed_to_one_consumer_passes_by_the_outbox(store):
     settings = {"attempts": 1, "backoff": 1, "timeout": 30, "concurrency": 5}
-    store.consumers["steps"] = Handler(store.database, record, "steps", [], **settings)
+    store._consumers["steps"] = Handler(store._database, record, "steps", [], **settings)
     store.handler("*", name="everything")(record)
     with store.engine.begin() as tx:
         for step in range(3):
-            store.write(tx, rows.addressed_to("steps", Message(str(step), "step", step, "saga"), max_bytes=100))
+            store._write(tx, rows.addressed_to("steps", Message(str(step), "step", step, "saga"), max_bytes=100))
     assert store.status().outbox == 0
     store.drain()
     assert effects_in(store) == ["0", "1", "2"]

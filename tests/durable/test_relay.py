@@ -4,7 +4,7 @@ import json
 import pytest
 import sqlalchemy as sa
 
-from seawall.durable.brokers.contract import BrokerUnavailable, MessageRefused
+from seawall.durable.brokers._contract import BrokerUnavailable, MessageRefused
 from seawall.durable.events import DeliveryPostponed
 from tests.durable.support import (
     MemoryBroker,
@@ -132,7 +132,7 @@ async def test_thousands_on_one_key_stay_in_order_with_two_workers(new_store, ki
     publish_many(stores[0], [("x" * 20_000 if number == 77 else number, "hot") for number in range(count)])
     for store in stores:
         store.route("order.*", broker)
-        sa.event.listen(store.database.bookkeeping, "before_cursor_execute", lambda *call: statements.append(call[2]))
+        sa.event.listen(store._database.bookkeeping, "before_cursor_execute", lambda *call: statements.append(call[2]))
     await asyncio.gather(*(store.worker().run(drain=True) for store in stores))
     assert broker.data == [*range(77), "x" * 20_000, *range(78, count)]
     assert sum(statement.startswith(("UPDATE", "DELETE")) for statement in statements) < count / 20

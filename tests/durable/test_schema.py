@@ -8,8 +8,8 @@ from alembic.autogenerate import compare_metadata, produce_migrations, render_py
 from alembic.migration import MigrationContext
 
 from seawall.durable import SchemaError, Store, metadata
-from seawall.durable.migrations import script
-from seawall.durable.schema import VERSION, versions
+from seawall.durable._db.migrations import script
+from seawall.durable._db.schema import VERSION, versions
 from tests.durable.support import effects_in, eventually, on_postgresql, on_sqlite, publish, record, tables
 
 
@@ -96,7 +96,7 @@ def test_tables_that_were_made_by_hand_are_refused_if_a_column_is_missing(store)
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_forked_child_uses_connections_of_its_own(store):
     def backend():
-        with store.database.open("read") as ours, store.engine.connect() as theirs:
+        with store._database.open("read") as ours, store.engine.connect() as theirs:
             return {each.scalar(sa.text("SELECT pg_backend_pid()")) for each in (ours, theirs)}
 
     parents = backend()

@@ -7,10 +7,10 @@ import httpx2
 import pytest
 import sqlalchemy as sa
 
+from seawall._server.health.probes import Health
 from seawall.durable import SchemaError, Store
+from seawall.durable._db.schema import queue
 from seawall.durable.events import LeaseLost, WorkerTrouble
-from seawall.durable.schema import queue
-from seawall.serving.health import Health
 from tests.durable.support import (
     effects_in,
     eventually,
@@ -142,7 +142,7 @@ def test_a_worker_frozen_with_the_queues_lock_loses_it(new_store):
     frozen, other = new_store(lease=1), new_store()
     other.handler("order.paid", name="books")(record)
     publish(other, 1)
-    round = frozen.database.open("claim")
+    round = frozen._database.open("claim")
     round.__enter__()
     other.drain()
     assert effects_in(other) == ["1"]
@@ -262,7 +262,7 @@ async def test_a_connection_that_goes_silent_is_noticed_and_replaced(new_store, 
 
     proxy = await asyncio.start_server(forward, "127.0.0.1", 0)
     store, heart = new_store(target.set(port=proxy.sockets[0].getsockname()[1])), Heart()
-    store.database.patience = 0.5
+    store._database.timeout = 0.5
     store.handler("order.paid", name="books")(record)
     async with store.worker(health=heart):
         await eventually(lambda: heart.beats > 2)

@@ -15,7 +15,7 @@ import seawall.asgi
 import seawall.flask
 import seawall.wsgi
 from seawall import idempotency
-from seawall.durable.idempotency import table
+from seawall.durable._idempotency import table
 from tests.durable.support import effect
 
 on_asgi = pytest.mark.parametrize("protocol", ["asgi"])

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import seawall
 from seawall import idempotency
 from seawall.durable import Store
-from seawall.durable.idempotency import identity, table
-from seawall.durable.idempotency.events import KeyTrouble, ResponseNotKept
+from seawall.durable._idempotency import identity, table
+from seawall.durable._idempotency.events import KeyTrouble, ResponseNotKept
 from tests.durable.support import of_type, on_sqlite
 from tests.idempotency.sites import Gate, Site, by_user, is_replay, refusal
 from tests.support.processes import free_port

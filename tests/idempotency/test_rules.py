@@ -6,12 +6,12 @@ import pytest
 import sqlalchemy as sa
 
 from seawall import idempotency
-from seawall.durable.idempotency import table
-from seawall.durable.idempotency.endings import Ending
-from seawall.durable.idempotency.errands import Errand
-from seawall.durable.idempotency.keys import Keys
-from seawall.durable.idempotency.lease import Lease
-from seawall.serving.request import Request
+from seawall._server.request import Request
+from seawall.durable._idempotency import table
+from seawall.durable._idempotency.database_task import DatabaseTask
+from seawall.durable._idempotency.endings import Ending
+from seawall.durable._idempotency.keys import Keys
+from seawall.durable._idempotency.lease import Lease
 from tests.durable.support import on_sqlite
 from tests.idempotency.sites import Gate, by_user, column, set_every_key
 from tests.support.processes import wait_until
@@ -28,13 +28,13 @@ def new_keys():
 
     def make(store):
         made.append(keys := Keys(store, scope=by_user))
-        keys.keeper._purge_at = float("inf")
+        keys.renewer._purge_at = float("inf")
         return keys
 
     yield make
     for keys in made:
-        with keys.keeper._lock:
-            keys.keeper._held.clear()
+        with keys.renewer._lock:
+            keys.renewer._held.clear()
 
 
 @pytest.fixture
@@ -131,7 +131,7 @@ def test_an_expired_key_keeps_nothing_of_its_earlier_life(keys, store):
 def test_a_key_is_kept_for_thirty_days(keys, store, how):
     how(keys, store)
     [expires_at], [written_at] = column(store, "expires_at"), column(store, "leased_until")
-    assert (expires_at - written_at, table.purge(store.database)) == (30 * 86_400_000, 0)
+    assert (expires_at - written_at, table.purge(store._database)) == (30 * 86_400_000, 0)
 
 
 def test_a_key_that_is_claimed_anew_during_a_purge_stays(keys, store):
@@ -139,12 +139,12 @@ def test_a_key_that_is_claimed_anew_during_a_purge_stays(keys, store):
     set_every_key(store, expires_at=0)
     claims = []
 
-    @sa.event.listens_for(store.database.bookkeeping, "before_cursor_execute")
+    @sa.event.listens_for(store._database.bookkeeping, "before_cursor_execute")
     def claim_first(connection, cursor, statement, *rest):
         if statement.startswith("DELETE"):
             claims.append(begin(keys))
 
-    assert (table.purge(store.database), column(store, "holder")) == (0, [claims[0].token])
+    assert (table.purge(store._database), column(store, "holder")) == (0, [claims[0].token])
 
 
 def test_a_response_that_breaks_off_leaves_the_committed_one(keys, store):
@@ -190,7 +190,7 @@ def test_a_claim_that_its_adapter_has_dropped_runs_out(new_store, new_keys):
 def test_leases_are_renewed_again_after_a_time_with_none(new_store, new_keys):
     keys = new_keys(store := new_store(lease=0.2))
     end(first := begin(keys), 503)  # kept, so that it is its end which lets it go
-    wait_until(lambda: not keys.keeper._running, timeout=10)
+    wait_until(lambda: not keys.renewer._running, timeout=10)
     second = begin(keys)
     [lease] = column(store, "leased_until")
     wait_until(lambda: column(store, "leased_until") != [lease], timeout=10)
@@ -204,7 +204,7 @@ def test_leases_are_still_renewed_after_no_thread_could_be_started(new_store, ne
         refusals.append(True)
         raise RuntimeError("can't start new thread")
 
-    monkeypatch.setattr(keys.keeper, "_settle_again", refuse)
+    monkeypatch.setattr(keys.renewer, "_settle_again", refuse)
     claim = begin(keys)
     wait_until(lambda: len(refusals) > 1, timeout=10)
     end(claim, 201)
@@ -212,8 +212,8 @@ def test_leases_are_still_renewed_after_no_thread_could_be_started(new_store, ne
 
 def test_a_key_that_is_granted_after_its_request_gave_up_is_freed(keys, store, monkeypatch):
     claim, gate = keys.screen(REQUEST, "ada"), Gate()
-    monkeypatch.setattr(Errand, "block", lambda *_: gate.wait())
-    monkeypatch.setattr(keys.keeper, "hold", lambda claim: gate.stop())
+    monkeypatch.setattr(DatabaseTask, "block", lambda *_: gate.wait())
+    monkeypatch.setattr(keys.renewer, "hold", lambda claim: gate.stop())
     assert keys.begin(claim, REQUEST, "", b"").status == 503
     assert column(store, "holder") == [claim.token]
     gate.open()
@@ -222,8 +222,8 @@ def test_a_key_that_is_granted_after_its_request_gave_up_is_freed(keys, store, m
 
 def test_a_forked_child_renews_leases_with_threads_of_its_own(new_store, new_keys):
     keys = new_keys(store := new_store(lease=0.2))
-    # What a child inherits: a keeper that takes its thread for running.
-    keys.keeper._running, keys.keeper.pid = True, -1
+    # What a child inherits: a renewer that takes its thread for running.
+    keys.renewer._running, keys.renewer.pid = True, -1
     claim = begin(keys)
     [lease] = column(store, "leased_until")
     wait_until(lambda: column(store, "leased_until") != [lease], timeout=10)

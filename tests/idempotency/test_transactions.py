@@ -9,10 +9,10 @@ import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
 from seawall import idempotency
-from seawall.durable.idempotency import table
-from seawall.durable.idempotency.events import KeyOverrun, KeyTrouble
-from seawall.durable.idempotency.lease import Lease
-from seawall.durable.sql import BATCH
+from seawall.durable._db.sql import BATCH
+from seawall.durable._idempotency import table
+from seawall.durable._idempotency.events import KeyOverrun, KeyTrouble
+from seawall.durable._idempotency.lease import Lease
 from tests.durable.support import effect, effects, effects_in, of_type, on_servers, on_sqlite
 from tests.idempotency.sites import Gate, charge, column, is_replay, on_asgi, on_wsgi, refusal, set_every_key
 from tests.support.processes import wait_until
@@ -250,7 +250,7 @@ def test_a_drivers_cursor_can_complete_and_undo(new_site, store):
 def test_expired_keys_are_new_again_and_purged_but_a_running_one_is_not(new_site, store):
     gate = Gate()
     site = new_site(lambda path, body: (path == "slow" and gate.stop()) or (body, 200, []))
-    site.keys.keeper._purge_at = math.inf  # or its own purge would race this one
+    site.keys.renewer._purge_at = math.inf  # or its own purge would race this one
     site.post()
     set_every_key(store, expires_at=0)
     assert [site.post(body=b"new").content for _ in range(2)] == [b"new"] * 2
@@ -260,7 +260,7 @@ def test_expired_keys_are_new_again_and_purged_but_a_running_one_is_not(new_site
         old = {"state": "done", "effect": "none", "holder": "", "leased_until": 0, "expires_at": 0}
         tx.execute(sa.insert(table.keys), [{"digest": str(number), **old} for number in range(BATCH + 1)])
     set_every_key(store, expires_at=0)
-    assert table.purge(store.database) == BATCH + 2
+    assert table.purge(store._database) == BATCH + 2
     gate.open()
     slow.result()
     assert is_replay(site.post("slow", path="/slow"))
@@ -305,8 +305,8 @@ def test_misuse_is_named(new_site, store):
 def test_a_workers_chores_purge_keys(new_site, store):
     new_site().post()
     set_every_key(store, expires_at=0)
-    for chore in store.chores:
-        chore()
+    for maintenance_task in store._maintenance_tasks:
+        maintenance_task()
     assert column(store, "digest") == []
 
 

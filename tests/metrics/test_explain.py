@@ -6,9 +6,9 @@ import pytest
 
 import seawall
 from seawall import Breaker, Bulkhead, FailureRate, Retry
-from seawall.cli._explain_findings import RequestTimeouts, findings
-from seawall.cli._explain_proposal import propose
-from seawall.cli._explain_settings import settings_of, worst_case
+from seawall._cli._explain_findings import RequestTimeouts, findings
+from seawall._cli._explain_proposal import propose
+from seawall._cli._explain_settings import settings_of, worst_case
 from tests.metrics.support import call, page, run, scrape
 from tests.support.docs import example
 from tests.support.http_server import HttpServer, reply

@@ -11,8 +11,8 @@ import pytest
 import yaml
 
 from seawall._metrics.catalogue import ALL
+from tests.examples.support import four_free_ports
 from tests.metrics.support import run
-from tests.shop.support import four_free_ports
 from tests.support.docs import ROOT
 from tests.support.processes import Server, accepts, free_port, program, wait_until
 from tests.support.redis_server import redis_server

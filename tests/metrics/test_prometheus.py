@@ -18,12 +18,12 @@ import seawall.aiohttp
 import seawall.asgi
 import seawall.httpx2
 import seawall.prometheus
+from seawall._http_client.pool import Pool
 from seawall._metrics import catalogue as m
 from seawall._metrics import recording
 from seawall._metrics.tally import OTHER
-from seawall.calls import events
+from seawall._util import events
 from seawall.durable import GiveUp, Store
-from seawall.http.pool import Pool
 from tests.metrics.support import call, get, page, saga_that_gets_stuck, scrape
 from tests.support.docs import ROOT
 from tests.support.http_server import HttpServer, hang
@@ -32,7 +32,7 @@ from tests.support.processes import free_port, program, wait_until
 
 def test_nothing_listens_or_runs_until_it_is_switched_on():
     code = (
-        "import threading, seawall.prometheus, seawall.otel; from seawall.calls import events;"
+        "import threading, seawall.prometheus, seawall.otel; from seawall._util import events;"
         "assert not events.listeners and threading.active_count() == 1;"
         "seawall.prometheus.instrument(); assert events.listeners and threading.active_count() == 1"
     )
@@ -73,7 +73,7 @@ def test_every_series_is_there_at_zero_before_its_first_event(metrics, name, sto
 
 
 def test_the_catalogue_knows_every_reason_for_not_retrying():
-    source = (ROOT / "src/seawall/calls/call.py").read_text()
+    source = (ROOT / "src/seawall/_calls/call.py").read_text()
     reasons = set(re.findall(r'(?:return|_stop =|or \() ?"(\w+)", ', source))
     assert len(reasons) > 5 and reasons <= set(m.GIVE_UPS.choices["reason"])
 
@@ -237,14 +237,14 @@ def test_a_forked_child_does_not_report_its_parents_counts(metrics, name):
 
 
 async def test_a_scrape_needs_neither_the_event_loop_nor_its_threads(metrics, monkeypatch):
-    loop, sheet, loop_ran = asyncio.get_running_loop(), metrics._process.sheet, threading.Event()
+    loop, snapshot, loop_ran = asyncio.get_running_loop(), metrics._process.snapshot, threading.Event()
 
-    def slow_sheet():
+    def slow_snapshot():
         loop.call_soon_threadsafe(loop_ran.set)
         assert loop_ran.wait(10)
-        return sheet()
+        return snapshot()
 
-    monkeypatch.setattr(metrics._process, "sheet", slow_sheet)
+    monkeypatch.setattr(metrics._process, "snapshot", slow_snapshot)
     await loop.shutdown_default_executor()
     async with httpx2.AsyncClient(transport=httpx2.ASGITransport(metrics.asgi_app)) as client:
         response = await client.get("http://shop/metrics")

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
+from seawall._cli._scrape import Samples, Target
 from seawall._metrics import catalogue as m
-from seawall._metrics.folder import Folder, temporary_path
-from seawall._metrics.tally import OTHER, Sheet
-from seawall.cli._scrape import Samples, Target
+from seawall._metrics.multiprocess import MultiprocessStore, temporary_path
+from seawall._metrics.tally import OTHER, Snapshot
 from tests.metrics.support import get
 from tests.support.docs import example
 from tests.support.processes import Server, free_port, wait_until
@@ -139,28 +139,28 @@ def test_the_manuals_flask_service_reports_its_store_from_every_worker(tmp_path)
         assert all(Target(service.url).scrape().get(m.BACKLOG, "shop", m.OUTBOX) == 0 for _ in range(6))
 
 
-def sheet(calls):
-    return Sheet({(m.CALLS, ("billing", "success")): [calls], (m.IN_FLIGHT, ("billing",)): [1]})
+def snapshot(calls):
+    return Snapshot({(m.CALLS, ("billing", "success")): [calls], (m.IN_FLIGHT, ("billing",)): [1]})
 
 
 def test_the_folder_survives_being_emptied_and_a_broken_file(tmp_path):
-    folder = Folder(lambda: tmp_path)
-    folder.write(lambda: sheet(1))
+    folder = MultiprocessStore(lambda: tmp_path)
+    folder.write(lambda: snapshot(1))
     [inner] = tmp_path.iterdir()
     for path in inner.iterdir():
         path.unlink()
     for name in ("cut.json", "cut.alive"):
         (inner / name).touch()
-    folder.write(lambda: sheet(2))
-    assert folder.read() == sheet(2)
+    folder.write(lambda: snapshot(2))
+    assert folder.read() == snapshot(2)
     folder.fold_in_the_dead()
-    assert folder.read() == sheet(2) and not list(tmp_path.glob("*/cut.*"))
+    assert folder.read() == snapshot(2) and not list(tmp_path.glob("*/cut.*"))
     folder.close()
 
 
 def test_a_frozen_process_keeps_its_counts_and_loses_its_gauges(tmp_path):
-    folder = Folder(lambda: tmp_path)
-    folder.write(lambda: sheet(3))
+    folder = MultiprocessStore(lambda: tmp_path)
+    folder.write(lambda: snapshot(3))
     [file] = tmp_path.glob("*/*.json")
     os.utime(file, (time.time() - 60,) * 2)
     assert folder.read().values == {(m.CALLS, ("billing", "success")): [3]}
@@ -169,10 +169,10 @@ def test_a_frozen_process_keeps_its_counts_and_loses_its_gauges(tmp_path):
 
 def test_workers_that_each_bring_new_names_do_not_grow_the_page(tmp_path, monkeypatch):
     monkeypatch.setattr("seawall._metrics.tally.MOST_NAMES", 3)
-    survivor, seen = Folder(lambda: tmp_path), []
+    survivor, seen = MultiprocessStore(lambda: tmp_path), []
     for number in range(10):
-        counts = Sheet({(m.RETRIES, (name,)): [1] for name in ("billing", f"tenant-{number}")})
-        worker = Folder(lambda: tmp_path)
+        counts = Snapshot({(m.RETRIES, (name,)): [1] for name in ("billing", f"tenant-{number}")})
+        worker = MultiprocessStore(lambda: tmp_path)
         worker.write(lambda counts=counts: counts)
         worker.close()
         seen.append(survivor.read())
@@ -193,8 +193,8 @@ def test_a_name_that_another_user_took_neither_stops_it_nor_gets_its_files(tmp_p
     assert temporary_path(1) != temporary_path(2)
     shutil.rmtree(temporary_path(1).parent)
     locate = (lambda: shared) if named else (lambda: temporary_path(1))
-    running = Folder(locate)
-    running.write(lambda: sheet(1))
+    running = MultiprocessStore(locate)
+    running.write(lambda: snapshot(1))
     [ours] = shared.iterdir()
     assert ours.stat().st_mode & 0o777 == 0o700
 
@@ -204,9 +204,9 @@ def test_a_name_that_another_user_took_neither_stops_it_nor_gets_its_files(tmp_p
     else:
         ours.touch() if planted == "file" else ours.mkdir()
         ours.chmod(0o777)
-    starting = Folder(locate)
+    starting = MultiprocessStore(locate)
     for folder in (running, starting):
-        folder.write(lambda: sheet(2))
+        folder.write(lambda: snapshot(2))
     assert starting.read().values[m.CALLS, ("billing", "success")] == [4]
     assert not list(theirs.iterdir()) and not list(ours.glob("*"))
     running.close()

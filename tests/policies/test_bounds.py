@@ -1,10 +1,10 @@
 import pytest
 
 from seawall import Bulkhead, Retry
-from seawall.policies.budget import Budget
-from seawall.policies.bulkhead import Slots
-from seawall.policies.log_quota import LogQuota
-from seawall.policies.stale import StaleResults
+from seawall._policies.budget import Budget
+from seawall._policies.bulkhead import Slots
+from seawall._policies.stale import StaleResults
+from seawall._util.log_quota import LogQuota
 
 
 def test_the_budget_earns_each_second_once_even_if_threads_bring_times_out_of_order():
@@ -17,7 +17,7 @@ def test_retry_after_does_not_shorten_the_backoff():
 
 
 def test_room_for_a_billion_attempts_is_worked_out_at_once():
-    assert Retry(attempts=10**9, base=5).room_for_waits() == pytest.approx(5e9)
+    assert Retry(attempts=10**9, base=5)._room_for_waits() == pytest.approx(5e9)
 
 
 def test_with_no_queue_there_is_no_wait():

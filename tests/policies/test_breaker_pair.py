@@ -3,7 +3,7 @@
 import pytest
 
 from seawall import Breaker, Consecutive
-from seawall.policies.breaker_pair import BreakerPair
+from seawall._policies.breaker_pair import BreakerPair
 
 FULL = 1.0
 

@@ -2,8 +2,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from seawall import Breaker, Bulkhead, Consecutive, FailureCount, FailureRate
-from seawall.policies.breaker import Circuit
-from seawall.policies.bulkhead import Slots
+from seawall._policies.breaker import Circuit
+from seawall._policies.bulkhead import Slots
 
 MOVES = {("closed", "open"), ("open", "half_open"), ("half_open", "open"), ("half_open", "closed")}
 

@@ -14,7 +14,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 import seawall
 import seawall.sqlalchemy
 from seawall._sql import database
-from seawall.sqlalchemy.private_hooks import await_, greenlet_spawn
+from seawall.sqlalchemy._private_names import await_, greenlet_spawn
 from tests.support.databases import shared_server
 from tests.support.processes import wait_until
 

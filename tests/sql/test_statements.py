@@ -9,7 +9,7 @@ from sqlalchemy import orm
 
 import seawall
 import seawall.sqlalchemy
-from seawall.sqlalchemy.private_hooks import await_
+from seawall.sqlalchemy._private_names import await_
 from tests.sql.conftest import ASYNC, COUNT_FOREVER, DRIVERS, POSTGRESQL, SERVERS, SQLITE, ask, gives_up, on
 from tests.support.processes import free_port, wait_until
 

@@ -10,7 +10,7 @@ from sqlalchemy.orm import sessionmaker
 
 import seawall
 from seawall.sqlalchemy import transaction
-from seawall.sqlalchemy.private_hooks import await_
+from seawall.sqlalchemy._private_names import await_
 from tests.sql.conftest import DRIVERS, POSTGRESQL, SERVERS, SQLITE, gives_up, in_transaction, on, result_of
 from tests.support.processes import free_port
 

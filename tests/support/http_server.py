@@ -78,7 +78,7 @@ def hang(request):
     request.pause(FOREVER)
 
 
-def hang_up(request):
+def abort(request):
     raise ConnectionAbortedError
 
 

@@ -8,9 +8,9 @@ import traceback
 from collections.abc import Callable
 from typing import NamedTuple
 
-from seawall.calls import events
-from seawall.calls.forks import after_fork
-from seawall.calls.text import describe_error
+from seawall._util import events
+from seawall._util.forks import after_fork
+from seawall._util.text import describe_error
 
 _WORKER_FRAMES = {("gunicorn.arbiter", "spawn_worker"), ("uvicorn._subprocess", "subprocess_started")}
 _PAUSE_AFTER_ERROR = 1.0

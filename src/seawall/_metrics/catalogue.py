@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from operator import add
 from typing import Literal, get_args
 
-from seawall.calls.overrides import Action
-from seawall.policies.shed_queue import PRIORITIES
+from seawall._calls.overrides import Action
+from seawall._policies.shedding.queue import PRIORITIES
 
 Labels = tuple[str, ...]
 Kind = Literal["counter", "gauge", "histogram"]

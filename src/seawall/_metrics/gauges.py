@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from seawall._calls import overrides
+from seawall._calls.dependency import Dependency, dependencies
+from seawall._calls.pool_usage import pool_usages
 from seawall._metrics import catalogue as m
 from seawall._metrics.catalogue import Labels, Metric
-from seawall.calls import overrides
-from seawall.calls.dependency import Dependency, dependencies
-from seawall.calls.pool_usage import pool_usages
-from seawall.serving.admission import admissions
+from seawall._server.admission import admissions
 
 Reading = tuple[Metric, Labels, float]
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from opentelemetry import baggage, context, propagate, trace
 
-from seawall.durable import Message, errors, hooks
-from seawall.durable.message import InvalidMessage, dump_headers
-from seawall.durable.sagas import attempts
-from seawall.durable.sagas.definition import StepContext
+from seawall.durable import Message, hooks
+from seawall.durable._message import InvalidMessage, dump_headers
+from seawall.durable._queue import failure_history
+from seawall.durable.sagas._definition import StepContext
 
 
 @contextlib.contextmanager
@@ -18,7 +18,7 @@ def following(tracer: trace.Tracer) -> Iterator[None]:
     added: list[tuple[list[Any], Any]] = [
         (hooks.on_publish, _inject),
         (hooks.around_delivery, partial(_around_delivery, tracer)),
-        (attempts.around_step, partial(_around_step, tracer)),
+        (hooks.around_step, partial(_around_step, tracer)),
     ]
     with contextlib.ExitStack() as undo:
         for others, hook in added:
@@ -69,7 +69,7 @@ def _span(
     except Exception as error:
         # Not `record_exception`: an error's whole text may hold a URL's secrets or a statement's parameters.
         span.set_attribute("error.type", type(error).__qualname__)
-        span.set_status(trace.StatusCode.ERROR, errors.summarize(error))
+        span.set_status(trace.StatusCode.ERROR, failure_history.summarize(error))
         raise
     finally:
         context.detach(token)

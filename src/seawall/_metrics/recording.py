@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol
 
+from seawall._calls import call_events as calls
+from seawall._calls.classify.verdicts import Outcome
 from seawall._metrics import catalogue as m
 from seawall._metrics.catalogue import Labels, Metric
-from seawall.calls import call_events as calls
-from seawall.calls.events import Event
-from seawall.calls.verdicts import Outcome
-from seawall.serving import events as serving
+from seawall._server import events as serving
+from seawall._util.events import Event
 
 if TYPE_CHECKING:
     from seawall.durable import events as durable

@@ -5,10 +5,10 @@ from typing import Any
 
 from opentelemetry import trace
 
-from seawall.calls import call_events as calls
-from seawall.calls.events import Event
-from seawall.calls.text import describe_error
-from seawall.serving import events as serving
+from seawall._calls import call_events as calls
+from seawall._server import events as serving
+from seawall._util.events import Event
+from seawall._util.text import describe_error
 
 _NAMES: dict[type[Any], str] = {
     calls.Retrying: "seawall.retry",

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator
 from seawall._metrics import catalogue as m
 from seawall._metrics.background import Repeater, Role, warn
 from seawall._metrics.gauges import Reading
-from seawall.durable import Status, Store, errors, status
-from seawall.durable.sagas.records import subscription_of
-from seawall.durable.sagas.upkeep import SagaStatus
-from seawall.durable.threads import Threads
+from seawall.durable import Status, Store
+from seawall.durable._queue import failure_history, status
+from seawall.durable._worker.threads import Threads
+from seawall.durable.sagas._maintenance import SagaStatus
+from seawall.durable.sagas._records import subscription_of
 
 # The query reads every queued row. However long the backlog, it takes at most this share of the time.
 _MOST_SHARE_OF_TIME = 0.1
@@ -37,7 +38,7 @@ class StoreWatch:
 
     def owners(self) -> Iterator[tuple[m.Labels, str]]:
         """The subscriptions and sagas that this process can count for."""
-        for name, consumer in self.store.consumers.copy().items():
+        for name, consumer in self.store._consumers.copy().items():
             yield m.SUBSCRIPTION, name
             if consumer.kind == "saga":
                 yield m.SAGA, name.removeprefix(subscription_of(""))
@@ -66,10 +67,10 @@ class StoreWatch:
         began = time.monotonic()
         try:
             # `call` cuts a connection that has gone silent, where `store.status()` would wait for ever.
-            self._status = asyncio.run(self.store.database.call(self._threads, "read", status.read))
+            self._status = asyncio.run(self.store._database.call(self._threads, "read", status.read))
         except Exception as error:
             self._fresh_until = 0.0
-            warn(f"reading the store {self.store.source!r}", errors.summarize(error))
+            warn(f"reading the store {self.store.source!r}", failure_history.summarize(error))
             return self._every
         took = time.monotonic() - began
         pause = max(self._every, min(_LONGEST_PAUSE, took / _MOST_SHARE_OF_TIME))

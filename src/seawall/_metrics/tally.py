@@ -1,4 +1,4 @@
-"""The numbers themselves: a sheet of values that can be added to another, and one process's running counts."""
+"""The numbers themselves: a snapshot of values that can be added to another, and one process's running counts."""
 
 import threading
 from bisect import bisect_left
@@ -15,7 +15,7 @@ OTHER = "(other)"
 
 
 @dataclass
-class Sheet:
+class Snapshot:
     """A counter or a gauge is one number. A histogram is the count in each bucket, that above them, and the sum."""
 
     values: dict[tuple[Metric, Labels], list[float]] = field(default_factory=dict)
@@ -24,10 +24,10 @@ class Sheet:
         held = self.values.get((metric, labels))
         self.values[metric, labels] = list(numbers if held is None else map(metric.combine, held, numbers))
 
-    def absorb(self, others: Iterable[tuple["Sheet", bool]], *, for_good: bool) -> None:
-        """Add each sheet's counts, and its gauges if it comes with True.
+    def absorb(self, others: Iterable[tuple["Snapshot", bool]], *, for_good: bool) -> None:
+        """Add each snapshot's counts, and its gauges if it comes with True.
 
-        Each new worker may bring new names, so once this sheet has its fill of them, further counts share one.
+        Each new worker may bring new names, so once this snapshot has its fill of them, further counts share one.
         Only names that are added `for_good` fill it, or a live worker's would come and go with the order of reading.
         """
         names = Names()
@@ -101,9 +101,9 @@ class Tally:
         with self._lock:
             return self._names.bounded(metric, labels)
 
-    def sheet(self, only: Metric | None = None) -> Sheet:
+    def snapshot(self, only: Metric | None = None) -> Snapshot:
         with self._lock:
-            return Sheet({key: each.copy() for key, each in self._values.copy().items() if only in (None, key[0])})
+            return Snapshot({key: each.copy() for key, each in self._values.copy().items() if only in (None, key[0])})
 
     def _new(self, metric: Metric, labels: Labels) -> list[float]:
         return self._values.setdefault((metric, self.bounded(metric, labels)), [0] * width(metric))

@@ -1,1 +1,4 @@
-"""How to bound work on a DB-API connection, free of any ORM. An adapter makes a `Database` and hands it each step."""
+"""How to bound work on a DB-API connection, free of any ORM.
+
+An adapter makes a `ProtectedDatabase` and hands it each step.
+"""

@@ -1,8 +1,8 @@
 """The errors by which a healthy database says: this transaction lost to another, so run all of it again."""
 
-from seawall.calls.classifier import causes
-from seawall.calls.known_errors import judge_if_known
-from seawall.calls.verdicts import BUSY
+from seawall._calls.classify.classifier import causes
+from seawall._calls.classify.known_errors import judge_if_known
+from seawall._calls.classify.verdicts import BUSY
 
 # By the package that defines the errors. aiomysql raises those of PyMySQL.
 _MYSQL = {"pymysql", "MySQLdb"}

@@ -3,8 +3,8 @@
 from collections import deque
 from typing import Any
 
-from seawall._sql.database import Database
-from seawall._sql.lines import Line
+from seawall._sql.database import ProtectedDatabase
+from seawall._sql.drivers import DriverConnection
 
 _ROWS_AHEAD = 1000
 
@@ -12,11 +12,11 @@ _ROWS_AHEAD = 1000
 class BoundedCursor:
     """Stands in for a cursor whose statement has run. Each fetch that reaches the database is a call of its own."""
 
-    def __init__(self, cursor: Any, database: Database, line: Line) -> None:
-        self._cursor, self._database, self._line = cursor, database, line
+    def __init__(self, cursor: Any, database: ProtectedDatabase, driver_connection: DriverConnection) -> None:
+        self._cursor, self._database, self._driver_connection = cursor, database, driver_connection
         self._rows: deque[Any] = deque()
         self._exhausted = self._abandoned = False
-        line.readers.add(self)
+        driver_connection.readers.add(self)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._cursor, name)
@@ -33,7 +33,7 @@ class BoundedCursor:
     def fetchmany(self, size: int | None = None) -> list[Any]:
         size = self._cursor.arraysize if size is None else size
         if (missing := size - len(self._rows)) > 0:
-            self._fetch(max(missing, _ROWS_AHEAD) if self._line.embedded else missing)
+            self._fetch(max(missing, _ROWS_AHEAD) if self._driver_connection.embedded else missing)
         return [self._rows.popleft() for _ in range(min(size, len(self._rows)))]
 
     def fetchall(self) -> list[Any]:
@@ -46,15 +46,15 @@ class BoundedCursor:
             self._cursor.close()
 
     def close(self) -> None:
-        self._line.readers.discard(self)
+        self._driver_connection.readers.discard(self)
         self._rows.clear()
-        if self._line.embedded:
+        if self._driver_connection.embedded:
             self._cursor.close()
-        elif not self._line.lost:
-            self._database.finish(self._line, self._cursor.close, prepare=False)
+        elif not self._driver_connection.lost:
+            self._database.finish(self._driver_connection, self._cursor.close, prepare=False)
 
     def _fetch(self, count: int | None) -> None:
         if self._abandoned:
             raise self._database.ended_result_error()
         if not self._exhausted:
-            self._database.execute(self._line, "FETCH", lambda: self.read(count))
+            self._database.execute(self._driver_connection, "FETCH", lambda: self.read(count))

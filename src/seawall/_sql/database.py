@@ -6,14 +6,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import NoReturn, TypeVar
 
-from seawall._sql.lines import Line
-from seawall._sql.plans import ConnectingPlan, LostError, OwnError, SqlPlan
+from seawall._calls.attempt import Attempt, attempt_at, current_attempt
+from seawall._calls.deadlines import time_left
+from seawall._calls.dependency import Dependency
+from seawall._calls.errors import AttemptTimeout, BulkheadFull, DeadlineExceeded
+from seawall._sql.adapters import ConnectAdapter, LostError, OwnError, SqlAdapter
+from seawall._sql.drivers import DriverConnection
 from seawall._sql.runners import Runner, Watch
-from seawall.calls.attempt import Attempt, attempt_at, current_attempt
-from seawall.calls.deadlines import time_left
-from seawall.calls.dependency import Dependency
-from seawall.calls.errors import AttemptTimeout, BulkheadFull, DeadlineExceeded
-from seawall.calls.text import duration
+from seawall._util.text import duration
 
 R = TypeVar("R")
 
@@ -32,7 +32,7 @@ COMMITTED = "seawall.sql.committed"
 _ENDS_WORK = re.compile(r"\s*(?:XA\s+)?(?:(?P<rollback>ROLLBACK)|COMMIT|RELEASE|END)\b", re.IGNORECASE)
 
 
-class Database:
+class ProtectedDatabase:
     """`own_error` turns one of our errors into one that is also the adapter's, and `undone_error` makes the error for
     work in a transaction that no longer exists. After any error, an adapter discards a line that is `lost`.
     `connection_error` does as `own_error` for a scripted fault.
@@ -52,9 +52,9 @@ class Database:
         self.enforcing = not dependency.settings.observe_only
         self.runner = runner
         self._own_error, self._undone_error = own_error, undone_error
-        self._connecting = ConnectingPlan(dependency, own_error, connection_error)
-        self._statement = SqlPlan(dependency, own_error, "a statement", connection_error)
-        self._commit = SqlPlan(dependency, own_error, "the commit", connection_error)
+        self._connecting = ConnectAdapter(dependency, own_error, connection_error)
+        self._statement = SqlAdapter(dependency, own_error, "a statement", connection_error)
+        self._commit = SqlAdapter(dependency, own_error, "the commit", connection_error)
 
     def seconds_left(self) -> float:
         left = time_left()
@@ -68,25 +68,25 @@ class Database:
 
     def no_free_connection(self, seconds: float, own_error: OwnError) -> NoReturn:
         """Refuse a caller who has waited in vain for the pool. That says nothing about the server."""
-        name, call = self.dependency.name, attempt_at(SqlPlan(self.dependency, own_error, "the pool"), None).call
+        name, call = self.dependency.name, attempt_at(SqlAdapter(self.dependency, own_error, "the pool"), None).call
         message = f"{name}: not called, all the pool's connections are in use and none came free in {duration(seconds)}"
         call.refused(BulkheadFull(message, dependency=name, retry_after=self.dependency.timeout))
         call.conclude()
         raise AssertionError("a refused call raises")
 
-    def execute(self, line: Line, sql: str, work: Callable[[], R]) -> R:
+    def execute(self, driver_connection: DriverConnection, sql: str, work: Callable[[], R]) -> R:
         """Run a statement, or fetch more of its rows. It is never retried."""
         if ending := _ENDS_WORK.match(sql):
             if not ending["rollback"]:
-                self._refuse_if_undone(line, also=line.failed)
-            elif line.undone:
+                self._refuse_if_undone(driver_connection, also=driver_connection.failed)
+            elif driver_connection.undone:
                 return None  # type: ignore[return-value]  # its savepoints went with the transaction
-            result = self.finish(line, work)
-            line.failed = False
+            result = self.finish(driver_connection, work)
+            driver_connection.failed = False
             return result
-        self._refuse_if_undone(line)
+        self._refuse_if_undone(driver_connection)
         results: list[R] = []
-        self.runner.drive(self._statement, lambda: results.append(self._attempt(line, sql, work)))
+        self.runner.drive(self._statement, lambda: results.append(self._attempt(driver_connection, sql, work)))
         return results[0]
 
     def ended_result_error(self) -> Exception:
@@ -94,23 +94,23 @@ class Database:
         message = f"{name}: a statement timed out, and stopping it ended this result before its last row"
         return self._own_error(AttemptTimeout(message, dependency=name))
 
-    def commit(self, line: Line, work: Callable[[], None]) -> None:
+    def commit(self, driver_connection: DriverConnection, work: Callable[[], None]) -> None:
         """Never refused, and never interrupted: PostgreSQL would report a commit that no replica has as a success."""
-        self._refuse_if_undone(line, also=line.failed)
+        self._refuse_if_undone(driver_connection, also=driver_connection.failed)
         attempt = attempt_at(self._commit, None)
-        self._commit_as(attempt, line, work)
+        self._commit_as(attempt, driver_connection, work)
         if attempt.owner is not None:
             attempt.owner.call.memo[COMMITTED] = True
 
-    def _commit_as(self, attempt: Attempt, line: Line, work: Callable[[], None]) -> None:
+    def _commit_as(self, attempt: Attempt, driver_connection: DriverConnection, work: Callable[[], None]) -> None:
         if not self.enforcing or (attempt.owner is None and self._meets_scripted_faults()):
-            return self.runner.drive(self._commit, lambda: self.finish(line, work, "the commit"))
+            return self.runner.drive(self._commit, lambda: self.finish(driver_connection, work, "the commit"))
         # With anything in the way, the commit goes ahead uncounted.
         if not attempt.start():
-            return self.finish(line, work, "the commit")
+            return self.finish(driver_connection, work, "the commit")
         try:
             try:
-                self.finish(line, work, "the commit")
+                self.finish(driver_connection, work, "the commit")
             except Exception as error:
                 attempt.raised(error)
             else:
@@ -123,35 +123,42 @@ class Database:
         attempt.call.conclude()
         return None
 
-    def rollback(self, line: Line, work: Callable[[], None]) -> None:
+    def rollback(self, driver_connection: DriverConnection, work: Callable[[], None]) -> None:
         """Never refused. If the server does not answer, losing the connection rolls back just as well."""
-        line.undone = line.failed = False
+        driver_connection.undone = driver_connection.failed = False
         try:
-            self.finish(line, work, prepare=False)
+            self.finish(driver_connection, work, prepare=False)
         except Exception:
-            if not line.lost:
+            if not driver_connection.lost:
                 raise
 
-    def finish(self, line: Line, work: Callable[[], R], what: str = "the server", *, prepare: bool = True) -> R:
+    def finish(
+        self,
+        driver_connection: DriverConnection,
+        work: Callable[[], R],
+        what: str = "the server",
+        *,
+        prepare: bool = True,
+    ) -> R:
         """Run what must not be refused, but must not hang either."""
         if not self.enforcing:
             return work()
         left = self.seconds_left()
-        watch = Watch(line, max(left, LEAST_SECONDS_TO_FINISH))
+        watch = Watch(driver_connection, max(left, LEAST_SECONDS_TO_FINISH))
 
         def timeout_error() -> Exception:
             kind = DeadlineExceeded if left < self.dependency.timeout - _HEAD_START_SECONDS else AttemptTimeout
-            name, limit = self.dependency.name, duration(left if line.embedded else watch.seconds)
+            name, limit = self.dependency.name, duration(left if driver_connection.embedded else watch.seconds)
             return self._own_error(kind(f"{name}: {what} did not answer in {limit}", dependency=name))
 
         return self._watched(watch, left, "" if prepare else None, work, timeout_error)
 
-    def _attempt(self, line: Line, sql: str, work: Callable[[], R]) -> R:
+    def _attempt(self, driver_connection: DriverConnection, sql: str, work: Callable[[], R]) -> R:
         if not self.enforcing:
             return work()
         attempt, left = current_attempt(), self.seconds_left()
         seconds = left - min(_HEAD_START_SECONDS, _HEAD_START_SHARE * left)
-        watch = Watch(line, seconds, GRACE_SECONDS, interruptible=True)
+        watch = Watch(driver_connection, seconds, GRACE_SECONDS, interruptible=True)
         result = self._watched(watch, seconds, sql, work, attempt.timeout_error)
         if watch.fired:
             # Not to be trusted: MySQL's SLEEP() and GET_LOCK() answer an interrupt with a value.
@@ -164,27 +171,27 @@ class Database:
         def prepared_work() -> R:
             if sql is None:
                 return work()
-            with watch.line.prepared(seconds, sql):
+            with watch.driver_connection.prepared(seconds, sql):
                 return work()
 
         began = time.monotonic()
         try:
             return self.runner.run(watch, prepared_work)
         except Exception as error:
-            if watch.fired or watch.line.ran_out_of_time(error, time.monotonic() - began, seconds):
+            if watch.fired or watch.driver_connection.ran_out_of_time(error, time.monotonic() - began, seconds):
                 raise timeout() from error
             raise
         finally:
             if watch.fired and watch.interruptible:
-                watch.line.was_stopped()
+                watch.driver_connection.was_stopped()
 
     def _meets_scripted_faults(self) -> bool:
         """They lie on the driver's way in, which would also refuse a commit that is late or finds the breaker open."""
         return bool(
-            self.dependency.guard.intercept and self.seconds_left() and self.dependency.stats().state == "closed"
+            self.dependency._state.intercept and self.seconds_left() and self.dependency.stats().state == "closed"
         )
 
-    def _refuse_if_undone(self, line: Line, *, also: bool = False) -> None:
-        if line.undone or also:
+    def _refuse_if_undone(self, driver_connection: DriverConnection, *, also: bool = False) -> None:
+        if driver_connection.undone or also:
             why = "a statement timed out, and stopping it undid the whole transaction"
             raise self._undone_error(f"{self.dependency.name}: {why}; roll back before going on")

@@ -10,13 +10,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
-from seawall._sql.lines import LONGEST_INTERRUPT_SECONDS, Line
-from seawall.calls import watchdog
-from seawall.calls.attempt import current_attempt
-from seawall.calls.deadlines import time_left
-from seawall.calls.drivers import drive_async, drive_sync
-from seawall.calls.opening import open_in_time
-from seawall.calls.plan import Plan
+from seawall._calls.adapter import CallAdapter
+from seawall._calls.attempt import current_attempt
+from seawall._calls.deadlines import time_left
+from seawall._calls.executor import execute_async, execute_sync
+from seawall._calls.opening import open_in_time
+from seawall._sql.drivers import LONGEST_INTERRUPT_SECONDS, DriverConnection
+from seawall._util import watchdog
 
 R = TypeVar("R")
 
@@ -28,19 +28,19 @@ _REPEAT_SECONDS = 0.05
 class Watch:
     """Interrupt the work after `seconds`, if it is `interruptible`, and cut its line `grace` seconds after that."""
 
-    line: Line
+    driver_connection: DriverConnection
     seconds: float
     grace: float = 0.0
     interruptible: bool = False
     fired: bool = False
 
     def cut(self) -> None:
-        self.fired = self.fired or not self.line.embedded
-        self.line.cut()
+        self.fired = self.fired or not self.driver_connection.embedded
+        self.driver_connection.cut()
 
 
 class Runner(Protocol):
-    def drive(self, plan: Plan, attempt: Callable[[], R]) -> R: ...
+    def drive(self, adapter: CallAdapter, attempt: Callable[[], R]) -> R: ...
 
     def later(self, seconds: float, action: Callable[[], None]) -> Callable[[], None]: ...
 
@@ -54,8 +54,8 @@ class Runner(Protocol):
 class Threads:
     """For blocking drivers. Statements run on the caller's thread."""
 
-    def drive(self, plan: Plan, attempt: Callable[[], R]) -> R:
-        return drive_sync(plan, attempt)()
+    def drive(self, adapter: CallAdapter, attempt: Callable[[], R]) -> R:
+        return execute_sync(adapter, attempt)()
 
     def later(self, seconds: float, action: Callable[[], None]) -> Callable[[], None]:
         return watchdog.later(seconds, action)
@@ -63,7 +63,7 @@ class Threads:
     def connect(self, open_connection: Callable[[], R]) -> R:
         # On a thread, since a name look-up has no timeout and libpq's is two seconds at the least.
         attempt = current_attempt()
-        return open_in_time(attempt.guard.threads, open_connection, time_left(), attempt.timeout_error)
+        return open_in_time(attempt.state.threads, open_connection, time_left(), attempt.timeout_error)
 
     def run(self, watch: Watch, work: Callable[[], R]) -> R:
         cut_at = time.monotonic() + watch.seconds + watch.grace
@@ -71,10 +71,10 @@ class Threads:
 
         def begin_interrupting() -> None:
             watch.fired, ended = True, threading.Event()
-            interrupters.append((ended, _start_interrupting(watch.line, ended)))
+            interrupters.append((ended, _start_interrupting(watch.driver_connection, ended)))
 
         timers = [self.later(watch.seconds, begin_interrupting)] if watch.interruptible else []
-        if not watch.line.embedded:
+        if not watch.driver_connection.embedded:
             timers.append(self.later(watch.seconds + watch.grace, watch.cut))
         try:
             return work()
@@ -83,28 +83,31 @@ class Threads:
                 cancel()
             for ended, thread in interrupters:
                 ended.set()
-                thread.join(None if watch.line.embedded else max(0.0, cut_at - time.monotonic()))
+                thread.join(None if watch.driver_connection.embedded else max(0.0, cut_at - time.monotonic()))
                 if thread.is_alive():
                     watch.cut()
 
 
-def _start_interrupting(line: Line, ended: threading.Event) -> threading.Thread:
+def _start_interrupting(driver_connection: DriverConnection, ended: threading.Event) -> threading.Thread:
     in_context = contextvars.copy_context().run
     thread = threading.Thread(
-        target=in_context, args=[_keep_interrupting, line, ended], name="seawall-sql-interrupt", daemon=True
+        target=in_context,
+        args=[_keep_interrupting, driver_connection, ended],
+        name="seawall-sql-interrupt",
+        daemon=True,
     )
     thread.start()
     return thread
 
 
-def _keep_interrupting(line: Line, ended: threading.Event) -> None:
+def _keep_interrupting(driver_connection: DriverConnection, ended: threading.Event) -> None:
     while not ended.is_set():
         with suppress(Exception):  # the cut deals with a server that cannot be asked
-            line.interrupt()
+            driver_connection.interrupt()
         ended.wait(_REPEAT_SECONDS)
 
 
-class Tasks:
+class TaskRunner:
     """For async drivers that are called as plain code: `spawn` runs such code, and inside it `wait` awaits."""
 
     def __init__(
@@ -113,8 +116,8 @@ class Tasks:
         self._spawn, self._wait = spawn, wait
         self._tasks: set[asyncio.Task[Any]] = set()
 
-    def drive(self, plan: Plan, attempt: Callable[[], R]) -> R:
-        return self._wait(drive_async(plan, self._spawn)(attempt))  # type: ignore[no-any-return]
+    def drive(self, adapter: CallAdapter, attempt: Callable[[], R]) -> R:
+        return self._wait(execute_async(adapter, self._spawn)(attempt))  # type: ignore[no-any-return]
 
     def later(self, seconds: float, action: Callable[[], None]) -> Callable[[], None]:
         return asyncio.get_running_loop().call_later(seconds, action).cancel
@@ -147,17 +150,17 @@ class Tasks:
         pending, seconds = [working], max(0.0, stop_at - asyncio.get_running_loop().time())
         if watch.interruptible:
             watch.fired, seconds = True, 0.0
-            pending.append(self._start(self._keep_interrupting(watch.line, working)))
+            pending.append(self._start(self._keep_interrupting(watch.driver_connection, working)))
         _, late = await asyncio.wait(pending, timeout=seconds + watch.grace)
         if late:
             watch.cut()
-            await asyncio.wait(late if watch.line.embedded else [working])
+            await asyncio.wait(late if watch.driver_connection.embedded else [working])
 
-    async def _keep_interrupting(self, line: Line, working: "asyncio.Task[Any]") -> None:
+    async def _keep_interrupting(self, driver_connection: DriverConnection, working: "asyncio.Task[Any]") -> None:
         while not working.done():
             with suppress(Exception):  # the cut deals with a server that cannot be asked
                 async with asyncio.timeout(LONGEST_INTERRUPT_SECONDS):
-                    await self._spawn(line.interrupt)
+                    await self._spawn(driver_connection.interrupt)
             await asyncio.wait([working], timeout=_REPEAT_SECONDS)
 
     def _start(self, job: Coroutine[Any, Any, R]) -> "asyncio.Task[R]":

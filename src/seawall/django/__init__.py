@@ -7,18 +7,18 @@ The names that use the store are imported on first use too, since only they need
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from seawall.extras import needs_extra
-from seawall.policies.shedding import Shed
-from seawall.serving.routes import EXEMPT, Route
+from seawall._policies.shedding.shedder import Shed
+from seawall._server.routes import EXEMPT, Route
+from seawall._util.extras import needs_extra
 
 with needs_extra("django"):
-    from seawall.django.middleware import Middleware
-    from seawall.django.probes import get_health
+    from seawall.django._middleware import Middleware
+    from seawall.django._probes import get_health
 
 if TYPE_CHECKING:
-    from seawall.django.messages import first_time, handler, publish, send_task, start
-    from seawall.django.stores import DjangoStore
-    from seawall.serving.health import Health
+    from seawall._server.health.probes import Health
+    from seawall.django._messages import first_time, handler, publish, send_task, start
+    from seawall.django._stores import DjangoStore
 
     health: Health
     store: DjangoStore
@@ -40,13 +40,9 @@ __all__ = [
 
 def __getattr__(name: str) -> object:
     if name in ("first_time", "handler", "publish", "send_task", "start"):
-        return getattr(import_module("seawall.django.messages"), name)
+        return getattr(import_module("seawall.django._messages"), name)
     if name == "store":
-        return import_module("seawall.django.stores").get_store()
+        return import_module("seawall.django._stores").get_store()
     if name == "health":
         return get_health()
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})

@@ -12,8 +12,8 @@ from django.db.migrations.loader import MigrationLoader
 from django.db.models.signals import post_migrate
 from django.utils.module_loading import autodiscover_modules
 
-from seawall.django import conf, orm, probes, tables
-from seawall.django.checks import check_project
+from seawall.django import _conf, _orm, _probes, _tables
+from seawall.django._checks import check_project
 
 
 class SeawallConfig(AppConfig):
@@ -23,10 +23,10 @@ class SeawallConfig(AppConfig):
 
     def ready(self) -> None:
         # Servers do not run the system checks, so a wrong setting is raised here.
-        orm.dependencies()
-        conf.store_alias()
-        request_started.connect(orm.protect_all)
-        connection_created.connect(orm.protect)
+        _orm.dependencies()
+        _conf.store_alias()
+        request_started.connect(_orm.protect_all)
+        connection_created.connect(_orm.protect)
         setting_changed.connect(_read_again)
         post_migrate.connect(_after_migrate, sender=self)
         checks.register(check_project)
@@ -35,19 +35,19 @@ class SeawallConfig(AppConfig):
 
 def _read_again(setting: str, **signal: Any) -> None:
     if setting == "SEAWALL":
-        for cached in (conf.given, orm.dependencies, probes.configured_health):
+        for cached in (_conf.given, _orm.dependencies, _probes.configured_health):
             cached.cache_clear()
 
 
 def _after_migrate(using: str, **signal: Any) -> None:
     # Data migrations send this signal too, in a transaction that the store's own connection would wait for.
-    if using != conf.store_alias() or connections[using].in_atomic_block:
+    if using != _conf.store_alias() or connections[using].in_atomic_block:
         return
     if MigrationLoader.migrations_module("seawall")[0] is None:
         # A test run with migrations turned off makes tables from models, and ours have none.
-        tables.create_all(connections[using])
+        _tables.create_all(connections[using])
     # A project that does not use the store has no subscriptions, and may not have SQLAlchemy.
-    if conf.get("CELERY") or "seawall.django.stores" in sys.modules:
-        from seawall.django.stores import save_subscriptions
+    if _conf.get("CELERY") or "seawall.django._stores" in sys.modules:
+        from seawall.django._stores import save_subscriptions
 
         save_subscriptions(connections[using])

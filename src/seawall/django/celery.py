@@ -14,12 +14,12 @@ from django.db import DEFAULT_DB_ALIAS, connections
 from django.db.transaction import atomic, on_commit
 
 import seawall.celery
-from seawall.django import conf, coroutines, enclosing, orm
-from seawall.django.messages import send_task
-from seawall.django.stores import DjangoStore, get_outbox, get_store
-from seawall.django.transactions import AtomicTransaction
+from seawall.django import _conf, _coroutines, _enclosing, _orm
+from seawall.django._messages import send_task
+from seawall.django._stores import DjangoStore, get_outbox, get_store
+from seawall.django._transactions import AtomicTransaction
 from seawall.durable import Store
-from seawall.durable.transactions import HandlerTransaction
+from seawall.durable._worker.transactions import HandlerTransaction
 
 __all__ = ["Task"]
 
@@ -38,25 +38,25 @@ def _at_once() -> Iterator[None]:
 class Task(seawall.celery.Task):
     """Inside a transaction it is sent through the outbox. With `once=True` it runs in `transaction.atomic()`."""
 
-    sends_in_transaction = True
+    _sends_in_transaction = True
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        orm.protect_all()
+        _orm.protect_all()
         return super().__call__(*args, **kwargs)
 
     def apply_async(self, args: Any = None, kwargs: Any = None, *positional: Any, **options: Any) -> Any:
         options.update(zip(("task_id", "producer", "link", "link_error", "shadow"), positional, strict=False))
         if _sending_at_once.get() or self.app.conf.task_always_eager:
             return super().apply_async(args, kwargs, **options)
-        if enclosing.is_open():
+        if _enclosing.is_open():
             if get_outbox().app != self.app:
                 raise ImproperlyConfigured(f"{self.name} is not of SEAWALL['CELERY'], so its broker may differ")
             # Under a `TestCase` every task goes to the outbox, where the test can see it and needs no broker.
-            with atomic(conf.store_alias()) if enclosing.is_a_test_case_alone() else nullcontext():
+            with atomic(_conf.store_alias()) if _enclosing.is_a_test_case_alone() else nullcontext():
                 return send_task(celery.signature(self.name, args, kwargs, options, app=self.app))
         # A transaction in a database without the outbox can at least be waited for.
         elsewhere = [each.on_commit for each in connections.all(initialized_only=True) if each.in_atomic_block]
-        if (postpone := elsewhere[0] if elsewhere else coroutines.postponer()) is None:
+        if (postpone := elsewhere[0] if elsewhere else _coroutines.postponer()) is None:
             return super().apply_async(args, kwargs, **options)
         # A group's producer will be back in its pool by then.
         options |= {"task_id": options.get("task_id") or str(uuid.uuid4()), "producer": None}
@@ -68,10 +68,10 @@ class Task(seawall.celery.Task):
 
     def apply_async_on_commit(self, *args: Any, **kwargs: Any) -> None:
         send = partial(self.apply_async, *args, **kwargs)
-        if conf.store_alias() != DEFAULT_DB_ALIAS and connections[DEFAULT_DB_ALIAS].in_atomic_block:
+        if _conf.store_alias() != DEFAULT_DB_ALIAS and connections[DEFAULT_DB_ALIAS].in_atomic_block:
             on_commit(send)
         elif self.app.conf.task_always_eager:
-            on_commit(send, using=conf.store_alias())
+            on_commit(send, using=_conf.store_alias())
         else:
             send()
 
@@ -85,8 +85,8 @@ class Task(seawall.celery.Task):
         with _at_once():
             return super().replace(sig)
 
-    def store_of_marks(self) -> DjangoStore:
+    def _store_of_records(self) -> DjangoStore:
         return get_store()
 
-    def new_transaction(self, store: Store, timeout: float) -> HandlerTransaction:
+    def _new_transaction(self, store: Store, timeout: float) -> HandlerTransaction:
         return AtomicTransaction(timeout, owns_thread=False)

@@ -16,23 +16,23 @@ from django.db import connections, transaction
 from django.http import Http404, HttpRequest
 from django.http.multipartparser import MultiPartParserError
 
-import seawall.django.requires_durable  # noqa: F401
-from seawall.django import conf, enclosing, private_api
-from seawall.django.contents import content_of
-from seawall.django.coroutines import run_here
-from seawall.django.stores import get_store
-from seawall.django.transactions import beginning_as
-from seawall.django.translation import api_view_of, request_of, response_of
-from seawall.django.view_keys import ViewKeys
-from seawall.durable.idempotency.borrowed import Cursor
-from seawall.durable.idempotency.claim import current
-from seawall.durable.idempotency.endings import Ending, effect
-from seawall.durable.idempotency.keys import Keys
-from seawall.durable.idempotency.lease import Lease
-from seawall.durable.idempotency.recorder import STORE_WAIT
-from seawall.durable.idempotency.undoing import Undo
-from seawall.http.names import IDEMPOTENCY_KEY
-from seawall.http.problems import Answer
+import seawall.django._requires_durable  # noqa: F401
+from seawall._headers.names import IDEMPOTENCY_KEY
+from seawall._server.problems import Answer
+from seawall.django import _conf, _enclosing, _private_names
+from seawall.django._contents import content_of
+from seawall.django._coroutines import run_here
+from seawall.django._stores import get_store
+from seawall.django._transactions import beginning_as
+from seawall.django._translation import api_view_of, request_of, response_of
+from seawall.django._view_keys import ViewKeys
+from seawall.durable._idempotency.caller_transaction import Cursor
+from seawall.durable._idempotency.claim import current
+from seawall.durable._idempotency.endings import Ending, effect
+from seawall.durable._idempotency.keys import Keys
+from seawall.durable._idempotency.lease import Lease
+from seawall.durable._idempotency.recorder import STORE_WAIT
+from seawall.durable._idempotency.undoing import Undo
 
 __all__ = ["complete", "current", "idempotent", "undo"]
 
@@ -58,7 +58,7 @@ def idempotent(
     guard = _Guard(ViewKeys(get_store(), scope=scope, atomic=atomic, **options), scope)  # type: ignore[arg-type]
 
     def decorate(view: Any) -> Any:
-        opted_out = private_api.non_atomic_aliases(view)
+        opted_out = _private_names.non_atomic_aliases(view)
 
         def guarded(request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
             plain = functools.partial(run_here, view) if iscoroutinefunction(view) else view
@@ -76,7 +76,7 @@ def idempotent(
 
         decorated: Any = functools.wraps(view)(async_guarded if iscoroutinefunction(view) else guarded)
         # The response must be stored after the commit, so the transactions of ATOMIC_REQUESTS begin further in.
-        private_api.set_non_atomic_aliases(decorated, set(connections))
+        _private_names.set_non_atomic_aliases(decorated, set(connections))
         return decorated
 
     return decorate
@@ -126,7 +126,7 @@ class _Guard:
         return response if lease.refusal is None else response_of(lease.refusal)
 
     def _begin(self, request: HttpRequest) -> Lease | Answer:
-        if enclosing.is_open() and not enclosing.is_a_test_case_alone():
+        if _enclosing.is_open() and not _enclosing.is_a_test_case_alone():
             raise exceptions.ImproperlyConfigured(
                 "@idempotent is inside a transaction, which could roll back after the response was stored. Put it "
                 "outside @atomic. Under ATOMIC_REQUESTS, a class needs it on `dispatch`, or else "
@@ -146,7 +146,7 @@ class _Guard:
         if ending.is_failure:
             for alias in aliases:
                 transaction.set_rollback(True, alias)  # the key will be freed, so nothing may remain
-        elif ending.status < 400 or not transaction.get_rollback(conf.store_alias()):
+        elif ending.status < 400 or not transaction.get_rollback(_conf.store_alias()):
             with _enclosing_tx() as tx:
                 lease.commit(tx, ending, effect(ending))
 
@@ -159,13 +159,13 @@ class _Guard:
 
 @contextmanager
 def _enclosing_tx() -> Iterator[Cursor]:
-    with enclosing.cursor() as cursor:
+    with _enclosing.cursor() as cursor:
         yield Cursor(cursor, cursor.db.vendor)
 
 
 def _atomic_aliases(atomic: bool, opted_out: set[str]) -> list[str]:
     """Where the view runs in a transaction. The store's is first, so that the key commits last."""
-    ours = conf.store_alias()
+    ours = _conf.store_alias()
     found = {alias for alias, given in connections.settings.items() if given["ATOMIC_REQUESTS"]} - opted_out
     return sorted(found | {ours} if atomic else found, key=lambda alias: (alias != ours, alias))
 

@@ -3,7 +3,19 @@
 import logging
 from collections.abc import Hashable
 
-from seawall.calls.events import Event
+from seawall._util.events import Event
+
+__all__ = [
+    "DeadLettered",
+    "Delivered",
+    "DeliveryFailed",
+    "DeliveryPostponed",
+    "DuplicateDropped",
+    "LeaseLost",
+    "MessageEvent",
+    "WorkerFailed",
+    "WorkerTrouble",
+]
 
 
 class MessageEvent(Event):
@@ -12,7 +24,7 @@ class MessageEvent(Event):
     id: str
 
     @property
-    def log_group(self) -> Hashable:
+    def _log_group(self) -> Hashable:
         return self.subscription
 
     @property
@@ -77,7 +89,7 @@ class DeadLettered(Event):
         return logging.ERROR
 
     @property
-    def log_group(self) -> Hashable:
+    def _log_group(self) -> Hashable:
         return self.subscription
 
     def __str__(self) -> str:
@@ -94,7 +106,7 @@ class WorkerTrouble(Event):
     error: str
 
     @property
-    def log_group(self) -> Hashable:
+    def _log_group(self) -> Hashable:
         return self.part
 
     def __str__(self) -> str:

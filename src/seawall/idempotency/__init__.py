@@ -1,17 +1,23 @@
 """`Idempotency-Key` for inbound HTTP: a request that is sent twice has its effect once."""
 
-from seawall.durable.idempotency.borrowed import Cursor
-from seawall.durable.idempotency.claim import Claim, current
-from seawall.durable.idempotency.lease import KeyLost
-from seawall.durable.idempotency.undoing import StillRunning, Undo, aundo, undo
-from seawall.idempotency.asgi import ASGIMiddleware
-from seawall.idempotency.wsgi import WSGIMiddleware
+from seawall._util.exports import export_errors
+from seawall.durable._idempotency.caller_transaction import Cursor
+from seawall.durable._idempotency.claim import Claim, current
+from seawall.durable._idempotency.events import KeyAnswered, KeyOverrun, KeyTrouble, ResponseNotKept
+from seawall.durable._idempotency.lease import KeyLost
+from seawall.durable._idempotency.undoing import StillRunning, Undo, aundo, undo
+from seawall.idempotency._asgi import ASGIMiddleware
+from seawall.idempotency._wsgi import WSGIMiddleware
 
 __all__ = [
     "ASGIMiddleware",
     "Claim",
     "Cursor",
+    "KeyAnswered",
     "KeyLost",
+    "KeyOverrun",
+    "KeyTrouble",
+    "ResponseNotKept",
     "StillRunning",
     "Undo",
     "WSGIMiddleware",
@@ -19,3 +25,5 @@ __all__ = [
     "current",
     "undo",
 ]
+
+export_errors(__name__, KeyLost, StillRunning)

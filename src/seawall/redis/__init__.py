@@ -1,11 +1,11 @@
 """redis-py clients under a dependency, and the rate limits and overrides that machines share."""
 
-from seawall.extras import needs_extra
+from seawall._util.extras import needs_extra
 
 with needs_extra("redis"):
-    from seawall.redis.async_client import AsyncRedis
-    from seawall.redis.client import Redis
-    from seawall.redis.fleet import FleetOverrides
-    from seawall.redis.limits import LimitStoreDown, LimitStoreRecovered, RedisLimits
+    from seawall.redis._client.asynchronous import AsyncRedis
+    from seawall.redis._client.blocking import Redis
+    from seawall.redis._overrides import FleetOverrides
+    from seawall.redis._rate_limits.limits import LimitStoreDown, LimitStoreRecovered, RedisLimits
 
 __all__ = ["AsyncRedis", "FleetOverrides", "LimitStoreDown", "LimitStoreRecovered", "Redis", "RedisLimits"]

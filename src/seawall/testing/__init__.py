@@ -3,20 +3,20 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from seawall.testing.scripted import Script, ScriptedAttempt, faults
-from seawall.testing.state import reset
-from seawall.testing.virtual import VirtualClock, in_virtual_time, virtual_time
+from seawall.testing._scripted import Script, ScriptedAttempt, faults
+from seawall.testing._state import reset
+from seawall.testing._virtual import VirtualClock, in_virtual_time, virtual_time
 
 if TYPE_CHECKING:
-    from seawall.testing.sagas import BrokenSaga as BrokenSaga
-    from seawall.testing.sagas import aexplore_saga as aexplore_saga
-    from seawall.testing.sagas import explore_saga as explore_saga
+    from seawall.testing._sagas import BrokenSaga as BrokenSaga
+    from seawall.testing._sagas import aexplore_saga as aexplore_saga
+    from seawall.testing._sagas import explore_saga as explore_saga
 else:
 
     def __getattr__(name: str) -> Any:
         """The saga explorer needs the `durable` extra, so it is loaded on first use and is not in `__all__`."""
         if name in ("BrokenSaga", "aexplore_saga", "explore_saga"):
-            return getattr(importlib.import_module("seawall.testing.sagas"), name)
+            return getattr(importlib.import_module("seawall.testing._sagas"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -6,10 +6,10 @@ from contextlib import ExitStack
 
 import pytest
 
-from seawall.calls.dependency import Dependency
-from seawall.testing.scripted import Fault, Script, faults
-from seawall.testing.state import reset
-from seawall.testing.virtual import VirtualClock, virtual_time
+from seawall._calls.dependency import Dependency
+from seawall.testing._scripted import Fault, Script, faults
+from seawall.testing._state import reset
+from seawall.testing._virtual import VirtualClock, virtual_time
 
 
 @pytest.fixture

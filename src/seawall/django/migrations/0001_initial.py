@@ -1,6 +1,6 @@
 from django.db import migrations
 
-from seawall.django.tables import ShippedSQL
+from seawall.django._tables import ShippedSQL
 
 
 class Migration(migrations.Migration):

@@ -3,7 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from seawall.durable.brokers.contract import (
+from seawall._util.exports import export_errors
+from seawall.durable.brokers._contract import (
     BrokerUnavailable,
     Incoming,
     MessageRefused,
@@ -14,11 +15,11 @@ from seawall.durable.brokers.contract import (
 )
 
 if TYPE_CHECKING:
-    from seawall.durable.brokers.kafka import Kafka as Kafka
-    from seawall.durable.brokers.nats import NATS as NATS
-    from seawall.durable.brokers.rabbitmq import RabbitMQ as RabbitMQ
-    from seawall.durable.brokers.redis import RedisStreams as RedisStreams
-    from seawall.durable.brokers.webhook import Webhook as Webhook
+    from seawall.durable.brokers._kafka import Kafka as Kafka
+    from seawall.durable.brokers._nats import NATS as NATS
+    from seawall.durable.brokers._rabbitmq import RabbitMQ as RabbitMQ
+    from seawall.durable.brokers._redis import RedisStreams as RedisStreams
+    from seawall.durable.brokers._webhook import Webhook as Webhook
 
 # Without the adapters, or `import *` would need every library.
 __all__ = ["BrokerUnavailable", "Incoming", "MessageRefused", "Outgoing", "Receiver", "Sender", "Source"]
@@ -29,4 +30,7 @@ _MODULES = {"Kafka": "kafka", "NATS": "nats", "RabbitMQ": "rabbitmq", "RedisStre
 def __getattr__(name: str) -> object:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+    return getattr(import_module(f"{__name__}._{_MODULES[name]}"), name)
+
+
+export_errors(__name__, BrokerUnavailable, MessageRefused)

@@ -7,27 +7,26 @@ import inspect
 import json
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
-from seawall.calls.deadlines import deadline
-from seawall.calls.errors import Rejected
-from seawall.calls.known_errors import judge_if_known
-from seawall.calls.marks import outcome_unknown
-from seawall.calls.verdicts import Outcome
-from seawall.durable import errors
-from seawall.durable.consumer import GiveUp, Workplace
-from seawall.durable.message import InvalidMessage, dump_data
-from seawall.durable.sagas.definition import StepContext, StepFailed, StepFunction, is_async
-from seawall.durable.sagas.machine import Action, Entry
-from seawall.durable.threads import as_exception
-from seawall.durable.transactions import HandlerTransaction, SessionTransaction
+from seawall._calls.classify.known_errors import judge_if_known
+from seawall._calls.classify.retry_info import outcome_unknown
+from seawall._calls.classify.verdicts import Outcome
+from seawall._calls.deadlines import deadline
+from seawall._calls.errors import Rejected
+from seawall.durable._message import InvalidMessage, dump_data
+from seawall.durable._queue import failure_history
+from seawall.durable._queue.consumer import GiveUp, RunnerResources
+from seawall.durable._worker.threads import as_exception
+from seawall.durable._worker.transactions import HandlerTransaction, SessionTransaction
+from seawall.durable.hooks import around_step
+from seawall.durable.sagas._definition import StepContext, StepFailed, StepFunction, is_async
+from seawall.durable.sagas._machine import Action, Entry
+
+__all__ = ["around_step"]
 
 MAX_RESULT_BYTES = 64 * 1024
 _LONGEST_POSTPONEMENT = 3600
-
-# Each is entered around one attempt of a step or an undo, inside `hooks.around_delivery`. For the whole process.
-around_step: list[Callable[[StepContext], AbstractContextManager[object]]] = []
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -39,7 +38,7 @@ class Local:
 
 
 async def attempt(
-    function: StepFunction, context: StepContext, timeout: float, workplace: Workplace, local: Local | None
+    function: StepFunction, context: StepContext, timeout: float, resources: RunnerResources, local: Local | None
 ) -> object:
     """What the step returned, as it will read back from the database."""
     work: asyncio.Future[object]
@@ -49,12 +48,12 @@ async def attempt(
         if is_async(function):
             work = asyncio.create_task(call_async(function, context, local))
         else:
-            work = workplace.threads.run(lambda: call(function, context, local))
+            work = resources.threads.run(lambda: call(function, context, local))
         try:
             await asyncio.wait([work], timeout=timeout)
         finally:
             if not work.done():
-                _abandon(work, workplace, local)
+                _abandon(work, resources, local)
         if not work.done():
             raise TimeoutError(f"the step did not end within {timeout:.3g} s")
         return work.result()
@@ -90,7 +89,7 @@ async def call_async(function: Callable[[StepContext], Any], context: StepContex
 
 def judge(action: Action, error: Exception) -> tuple[Entry, float]:
     """The entry for an attempt that raised, and the least wait before the next."""
-    summary = errors.summarize(error)
+    summary = failure_history.summarize(error)
     if isinstance(error, StepFailed) and (error.final or not _hides_a_lost_answer(error)):
         refusal = action.entry("refused", detail=summary.removeprefix("StepFailed: "))
         return dataclasses.replace(refusal, final=error.final), 0
@@ -120,11 +119,11 @@ def _storable(result: object) -> object:
         raise GiveUp(f"what the step returned cannot be kept: {error}") from error
 
 
-def _abandon(work: asyncio.Future[object], workplace: Workplace, local: Local | None) -> None:
+def _abandon(work: asyncio.Future[object], resources: RunnerResources, local: Local | None) -> None:
     if local is not None:
         local.transaction.cut()
     if isinstance(work, asyncio.Task):
         work.cancel()
-    workplace.stuck.add(work)
-    work.add_done_callback(workplace.stuck.discard)
+    resources.stuck.add(work)
+    work.add_done_callback(resources.stuck.discard)
     work.add_done_callback(lambda _: work.cancelled() or work.exception())

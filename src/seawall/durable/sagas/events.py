@@ -3,15 +3,17 @@
 import logging
 from collections.abc import Hashable
 
-from seawall.calls.events import Event, emit
-from seawall.durable.sagas.records import ENDINGS, Change
+from seawall._util.events import Event, emit
+from seawall.durable.sagas._records import ENDINGS, Change
+
+__all__ = ["SagaEnded", "SagaEvent", "SagaStepEnded", "SagaStuck", "SagasStillStuck"]
 
 
 class SagaEvent(Event):
     saga: str
 
     @property
-    def log_group(self) -> Hashable:
+    def _log_group(self) -> Hashable:
         return self.saga
 
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from django.core.management.base import BaseCommand, CommandError, CommandParser
 
-from seawall.extras import MissingExtra, needs_extra
+from seawall._util.extras import MissingExtra, needs_extra
 
 with needs_extra("cli"):
     import click
 
-    from seawall.cli._group import seawall
+    from seawall._cli._group import seawall
 
 _STORE = "seawall.django:store"
 
@@ -45,5 +45,5 @@ def _with_store(words: Sequence[str]) -> list[str]:
         depth += 1
     takes_store = command is not None and any(each.envvar == "SEAWALL_STORE" for each in command.params)
     if takes_store and "--help" not in words:
-        import_module("seawall.django.requires_durable")
+        import_module("seawall.django._requires_durable")
     return [*words[:depth], *([_STORE] if takes_store else []), *words[depth:]]

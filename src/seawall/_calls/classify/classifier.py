@@ -1,0 +1,118 @@
+"""Retrying a bug wastes time, and counting a bad request opens the breaker for everyone. So each end is judged."""
+
+import logging
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+from typing import Any
+
+from seawall._calls.classify.known_errors import is_refusal_by_proxy, judge_if_known
+from seawall._calls.classify.responses import judge_if_response
+from seawall._calls.classify.verdicts import BROKEN, IGNORED, RETRYABLE, SUCCESS, UNAVAILABLE, Outcome, Verdict
+from seawall._calls.errors import Rejected
+from seawall._util import events
+from seawall._util.text import describe_error
+
+Classify = Callable[[Any], Outcome | None]
+Transient = type[Exception] | int
+
+_DEEPEST_CAUSE = 16
+_RESPONSE_CLASSES = {
+    ("httpx", "Response"),
+    ("httpx2", "Response"),
+    ("requests", "Response"),
+    ("urllib3", "BaseHTTPResponse"),
+    ("aiohttp", "ClientResponse"),
+}
+_MOST_PLAIN_TYPES = 1024
+
+
+def causes(error: BaseException) -> Iterator[BaseException]:
+    """The error, and the errors that it wraps, outermost first."""
+    for _ in range(_DEEPEST_CAUSE):
+        yield error
+        # requests wraps in `args`, and urllib in `reason`.
+        wrapped = error.__cause__ or getattr(error, "reason", None) or (error.args[0] if error.args else None)
+        if not isinstance(wrapped, BaseException):
+            return
+        error = wrapped
+
+
+class Classifier:
+    """The built-in knowledge, with one dependency's `transient=` and `classify=` laid over it."""
+
+    def __init__(self, name: str, transient: Iterable[Transient] | Transient, classify: Classify | None) -> None:
+        self.transient = tuple(transient) if isinstance(transient, Iterable) else (transient,)
+        for item in self.transient:
+            is_status = isinstance(item, int) and 400 <= item <= 599
+            if not is_status and not (isinstance(item, type) and issubclass(item, BaseException)):
+                raise TypeError(f"transient takes exception types and HTTP statuses from 400 to 599, not {item!r}")
+        if classify is not None and not callable(classify):
+            raise TypeError(f"classify must be a function, not {classify!r}")
+        self._name = name
+        self._types = tuple(item for item in self.transient if isinstance(item, type))
+        self._classify = classify
+        # Types whose every value is a success, so that a good call skips the rest.
+        self.plain_types: set[type] = set()
+
+    def judge_result(self, result: object) -> Verdict:
+        kind = type(result)
+        if kind in self.plain_types:
+            return SUCCESS
+        if isinstance(result, Coroutine):
+            result.close()
+            raise TypeError(
+                f"{self._name}: the function returned a coroutine, which would run unprotected. "
+                "Protect an `async def` that awaits it, or use acall()"
+            )
+        if any((base.__module__.partition(".")[0], base.__name__) in _RESPONSE_CLASSES for base in kind.__mro__):
+            return self.amend(result, judge_if_response(result) or SUCCESS)
+        if self._classify is None and len(self.plain_types) < _MOST_PLAIN_TYPES and not isinstance(result, Awaitable):
+            self.plain_types.add(kind)
+        return self.amend(result, SUCCESS)
+
+    def judge_error(self, error: BaseException) -> Verdict:
+        if isinstance(error, ExceptionGroup):
+            return self.amend(error, _judge_together([self.judge_error(member) for member in error.exceptions]))
+        chain = list(causes(error))
+        known = [verdict for link in chain if (verdict := judge_if_known(link))]
+        verdict = known[0] if known else IGNORED
+        if verdict.outcome is Outcome.REJECTED or any(isinstance(link, Rejected) for link in chain):
+            return Verdict(Outcome.REJECTED, unsent=True)
+        if verdict == BROKEN and any(map(is_refusal_by_proxy, chain)):
+            verdict = IGNORED
+        elif verdict == BROKEN and len(known) > 1:
+            # A wrapper only says "connection error"; what it wraps says which.
+            verdict = verdict._replace(
+                unsent=any(other.unsent for other in known), timed_out=any(other.timed_out for other in known)
+            )
+        if any(isinstance(link, self._types) for link in chain):
+            verdict = verdict._replace(outcome=Outcome.TRANSIENT)
+        return self.amend(error, verdict)
+
+    def amend(self, end: object, verdict: Verdict) -> Verdict:
+        """Apply the user's statuses and function to the built-in verdict on a result or an error."""
+        if verdict.status is not None and verdict.status in self.transient:
+            verdict = verdict._replace(outcome=Outcome.TRANSIENT)
+        if self._classify is None:
+            return verdict
+        try:
+            outcome = self._classify(end)
+            return verdict if outcome is None else verdict._replace(outcome=Outcome(outcome))
+        except Exception as error:
+            # Raising would lose the result of a call that has already had its effect.
+            message = f"{self._name}: classify= failed, so the built-in rules apply: {describe_error(error)}"
+            events.log(logging.ERROR, ("classify", self._name), message)
+            return verdict
+
+
+def _judge_together(verdicts: list[Verdict]) -> Verdict:
+    """A group is the dependency's fault, or worth a retry, only if all its members are."""
+    if any(verdict.outcome not in UNAVAILABLE for verdict in verdicts):
+        return IGNORED
+    deciding = next((verdict for verdict in verdicts if verdict.outcome not in RETRYABLE), verdicts[0])
+    waits = [verdict.retry_after for verdict in verdicts if verdict.retry_after is not None]
+    # Tasks that the group cancelled may have sent something, so there is never proof that nothing was.
+    return deciding._replace(
+        unsent=False,
+        retries_exhausted=any(verdict.retries_exhausted for verdict in verdicts),
+        retry_after=max(waits, default=None),
+    )

@@ -1,0 +1,132 @@
+"""What a call leaves on the error or response that it ends with, for the layers above to read.
+
+Three layers of three attempts make 27 calls, unless each can see that the one below has already tried.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from seawall._calls.classify.classifier import causes
+from seawall._calls.classify.known_errors import judge_if_known
+
+_ATTRIBUTE = "_seawall_mark"
+_MOST_LINKS = 1000
+# Their error is that of their last try. urllib3 is one of them, but not as requests sets it up.
+_RETRY_BY_THEMSELVES = frozenset({"openai", "anthropic", "botocore", "redis"})
+
+
+class RetryInfo(NamedTuple):
+    by: int  # id() of the dependency: an error object that is raised again in a later call starts afresh there
+    retries_exhausted: bool
+    reached: bool
+    note: str | None
+
+
+def attach_retry_info(result_or_error: object, info: RetryInfo) -> None:
+    try:
+        attributes = vars(result_or_error)
+        earlier = attributes.get(_ATTRIBUTE)
+        if earlier is not None and earlier.by != info.by:
+            info = info._replace(
+                retries_exhausted=info.retries_exhausted or earlier.retries_exhausted,
+                reached=info.reached or earlier.reached,
+            )
+        attributes[_ATTRIBUTE] = info
+    except TypeError:
+        return  # a plain value, such as a dict that `classify=` called a failure
+    if isinstance(result_or_error, BaseException) and (info.note or earlier):
+        outdated = earlier.note if earlier and earlier.by == info.by else None
+        notes = [note for note in attributes.pop("__notes__", ()) if note not in (outdated, info.note)]
+        if notes := notes + ([info.note] if info.note else []):
+            attributes["__notes__"] = notes
+
+
+def record_unsent(error: BaseException, state: object) -> None:
+    """Vouch that nothing reached the dependency that owns `state`, where the error alone would not prove it."""
+    attach_retry_info(error, RetryInfo(id(state), retries_exhausted=False, reached=False, note=None))
+
+
+def retry_info_of(result_or_error: object) -> RetryInfo | None:
+    info = getattr(result_or_error, _ATTRIBUTE, None)
+    return info if isinstance(info, RetryInfo) else None
+
+
+def are_retries_exhausted(result_or_error: object, *, asking: int = 0) -> bool:
+    """Whether some layer, other than the one `asking`, has given up on this error or response."""
+    return any(info.retries_exhausted and info.by != asking for info in _infos_around(result_or_error, contexts=False))
+
+
+def outcome_unknown(error: object) -> bool:
+    """Whether any attempt of the call that ended with this error or response may have reached the dependency.
+
+    False means that the write certainly did not happen.
+    """
+    if any(info.reached for info in _infos_around(error, contexts=True)):
+        return True
+    if not isinstance(error, BaseException):
+        return retry_info_of(error) is None
+    for link in causes(error):
+        if retry_info_of(link) is not None:
+            return False
+        if isinstance(link, BaseExceptionGroup):
+            return True
+        if (verdict := judge_if_known(link)) and (verdict.unsent or verdict.status is not None):
+            return not (verdict.unsent and tells_the_whole_story(error))
+    return True
+
+
+def attributes_to_pickle(error: BaseException) -> dict[str, object]:
+    """An error's attributes, without those that cannot be pickled, such as a request whose body is an open file.
+
+    Pickling drops an error's causes, so what their marks say is folded into the error's own mark.
+    """
+    attributes = {name: value for name, value in vars(error).items() if _can_pickle(value)}
+    if any(_infos_around(error, contexts=True)):
+        own = retry_info_of(error) or RetryInfo(0, retries_exhausted=False, reached=False, note=None)
+        attributes[_ATTRIBUTE] = own._replace(
+            retries_exhausted=are_retries_exhausted(error), reached=outcome_unknown(error)
+        )
+    return attributes
+
+
+def _can_pickle(value: object) -> bool:
+    import pickle
+
+    try:
+        pickle.dumps(value)
+    except Exception:
+        return False
+    return True
+
+
+def tells_the_whole_story(error: BaseException) -> bool:
+    """Whether a client's "could not connect" speaks for all that the client and its caller did."""
+    chain = list(causes(error))
+    packages = [type(link).__module__.partition(".")[0] for link in chain]
+    if packages[0] == "urllib3" or not _RETRY_BY_THEMSELVES.isdisjoint(packages):
+        return False
+    # It may come from a look-up or clean-up, made while the failure of the real request was being handled.
+    return not any(
+        link not in chain and (verdict := judge_if_known(link)) and not verdict.unsent
+        for link in _links(error, contexts=True)
+        if isinstance(link, BaseException)
+    )
+
+
+def _infos_around(result_or_error: object, *, contexts: bool) -> Iterator[RetryInfo]:
+    return (info for link in _links(result_or_error, contexts=contexts) if (info := retry_info_of(link)))
+
+
+def _links(result_or_error: object, *, contexts: bool) -> Iterator[object]:
+    seen: set[int] = set()
+    pending = [result_or_error]
+    while pending and len(seen) < _MOST_LINKS:
+        link = pending.pop()
+        if link is None or id(link) in seen:
+            continue
+        seen.add(id(link))
+        yield link
+        if isinstance(link, BaseException):
+            pending += link.__cause__, getattr(link, "response", None), link.__context__ if contexts else None
+        if isinstance(link, BaseExceptionGroup):
+            pending += link.exceptions

@@ -1,0 +1,115 @@
+"""Work that goes on after its caller has left is waste. A deadline tells every call below how long is left.
+
+A deadline only publishes the time: cancelling arbitrary code could split a write. Protected calls enforce it.
+"""
+
+import math
+from contextlib import suppress
+from contextvars import ContextVar
+from datetime import timedelta
+
+from seawall._util import clock, validation
+from seawall._util.forks import after_fork
+
+NEVER = math.inf
+
+
+class Scope:
+    """A time limit, linked to those around it.
+
+    Tasks started inside keep a reference, so a scope ends by setting `ends_at` to NEVER and not by being dropped.
+    """
+
+    __slots__ = ("calls_inside", "ends_at", "outer")
+
+    def __init__(self, ends_at: float) -> None:
+        self.ends_at = ends_at
+        self.outer = innermost()
+        # Attempts made inside this scope that may have reached their dependency.
+        self.calls_inside = 0
+
+
+current: ContextVar[Scope | None] = ContextVar("seawall.scope", default=None)
+
+
+def innermost() -> Scope | None:
+    """The nearest open scope. Ended ones are unlinked, or a task that starts its successor would chain them forever."""
+    first = current.get()
+    while first is not None and first.ends_at == NEVER:
+        first = first.outer
+    scope = first
+    while scope is not None and (outer := scope.outer) is not None:
+        if outer.ends_at == NEVER:
+            scope.outer = outer.outer
+        else:
+            scope = outer
+    return first
+
+
+def time_left() -> float | None:
+    """Seconds until the nearest deadline, never below 0, or None outside any. An attempt's timeout is a deadline."""
+    ends_at, scope = NEVER, current.get()
+    while scope is not None:
+        if scope.ends_at < ends_at:
+            ends_at = scope.ends_at
+        scope = scope.outer
+    return None if ends_at == NEVER else max(0.0, ends_at - clock.now())
+
+
+class within:
+    """Makes a scope the current one for a block. A class, as `contextmanager` fails on exceptions that are frozen."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+
+    def __enter__(self) -> None:
+        self._token = current.set(self._scope)
+
+    def __exit__(self, *exception: object) -> None:
+        self._scope.ends_at = NEVER
+        # Frameworks enter and leave a generator's block in different contexts. The scope has ended either way.
+        with suppress(ValueError):
+            current.reset(self._token)
+
+
+class deadline:
+    """`with deadline(2.0):` gives the protected calls in the block two seconds between them. It only ever shortens."""
+
+    def __init__(self, seconds: validation.Duration) -> None:
+        # What is left of another deadline can be negative, and then means "no time".
+        retries_exhausted = (
+            seconds < timedelta(0)
+            if isinstance(seconds, timedelta)
+            else isinstance(seconds, int | float) and seconds < 0
+        )
+        self._seconds = 0.0 if retries_exhausted else validation.seconds("deadline", seconds, allow_zero=True)
+        self._block: within | None = None
+
+    def __enter__(self) -> None:
+        if self._block is not None:
+            raise RuntimeError("this deadline is in use: write `with seawall.deadline(...)` afresh for each block")
+        self._block = within(Scope(clock.now() + self._seconds))
+        self._block.__enter__()
+
+    def __exit__(self, *exception: object) -> None:
+        block, self._block = self._block, None
+        assert block is not None
+        block.__exit__()
+
+
+class detached:
+    """`with detached():` leaves every deadline for the block, as background work and clean-up need to."""
+
+    def __enter__(self) -> None:
+        # The scopes around cannot see what the block calls, so they must take it that it reached something.
+        scope = current.get()
+        while scope is not None:
+            scope.calls_inside, scope = scope.calls_inside + 1, scope.outer
+        self._token = current.set(None)
+
+    def __exit__(self, *exception: object) -> None:
+        current.reset(self._token)
+
+
+# A pool's worker that is forked inside a request never leaves that request's block.
+after_fork(lambda: current.set(None))

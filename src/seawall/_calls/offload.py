@@ -1,0 +1,86 @@
+"""Python cannot interrupt a blocking call. With `thread=True` the call runs elsewhere, so its caller can leave."""
+
+import contextvars
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import Any, Generic, ParamSpec, TypeVar
+
+from seawall._calls import trail
+from seawall._calls.attempt import current_attempt
+from seawall._calls.deadlines import Scope, within
+from seawall._calls.errors import BulkheadFull
+from seawall._util import clock
+from seawall._util.pauses import Latch, Until
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def on_thread(function: Callable[P, R]) -> Callable[P, R]:
+    def attempt(*args: P.args, **kwargs: P.kwargs) -> R:
+        job = _Job(partial(function, *args, **kwargs))
+        job.start().block()
+        return job.result()
+
+    return attempt
+
+
+def on_thread_async(function: Callable[P, R]) -> Callable[P, Coroutine[Any, Any, R]]:
+    async def attempt(*args: P.args, **kwargs: P.kwargs) -> R:
+        job = _Job(partial(function, *args, **kwargs))
+        await job.start().wait()
+        return job.result()
+
+    return attempt
+
+
+class _Job(Generic[R]):
+    _value: R
+    _error: BaseException | None = None
+
+    def __init__(self, function: Callable[[], R]) -> None:
+        self._function = function
+        self._attempt = current_attempt()
+        self._context = contextvars.copy_context()
+        # The attempt's own scope ends when the caller leaves, but the work must go on seeing that its time is up.
+        self._scope = Scope(self._attempt.ends_at)
+        self._ended = Latch()
+
+    def start(self) -> Until:
+        attempt = self._attempt
+        self._let_go = attempt.keep_slot()
+        self._work_ended = clock.work_began()
+        if not attempt.state.threads.start(self._work):
+            self._finish()
+            name = attempt.state.settings.name
+            raise attempt.adapter.own_error(BulkheadFull(f"{name}: not called, no thread is free", dependency=name))
+        attempt.call.thread_ended = self._ended
+        return Until(self._ended, attempt.ends_at - clock.now())
+
+    def result(self) -> R:
+        if not self._ended.is_open:
+            raise self._attempt.timeout_error()
+        for name in self._context.run(trail.degraded):
+            trail.mark_degraded(name)
+        if self._error is None:
+            return self._value
+        try:
+            raise self._error
+        finally:
+            self._error = None
+
+    def _work(self) -> Callable[[], None]:
+        self._context.run(self._run)
+        return self._finish
+
+    def _run(self) -> None:
+        try:
+            with within(self._scope):
+                self._value = self._function()
+        except BaseException as error:
+            self._error = error
+
+    def _finish(self) -> None:
+        self._let_go()
+        self._ended.open()
+        self._work_ended()

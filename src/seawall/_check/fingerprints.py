@@ -1,0 +1,48 @@
+"""What identifies a finding whatever its line, layout and wording.
+
+Teams keep these in their baselines. A change to any fingerprint needs a new version of that file.
+"""
+
+import ast
+import hashlib
+import os
+from collections import Counter
+from pathlib import Path
+
+from seawall._check.model.scopes import scope_of
+from seawall._check.model.syntax import FUNCTIONS, last_name, parent
+from seawall._check.rules.contract import Line, Verdict
+
+DIGITS = 20
+
+
+class Fingerprints:
+    def __init__(self, home: Path) -> None:
+        self._home = home
+        self._seen: Counter[str] = Counter()
+
+    def next(self, rule: str, verdict: Verdict) -> str:
+        """Findings that look alike are numbered, so ask once for each, in the order of their file."""
+        at = verdict.at
+        if isinstance(at, Line):
+            path, owner, shape = at.path, at.container, ""
+        else:
+            path, owner, shape = scope_of(at).source.path, _owner(at), _shape(at)
+        kind = rule if verdict.level == "defect" else f"{rule} review"  # Or a review could take a defect's number.
+        identity = "\n".join([kind, Path(os.path.relpath(path, self._home)).as_posix(), owner, shape])
+        self._seen[identity] += 1
+        return hashlib.sha256(f"{identity}\n{self._seen[identity]}".encode(errors="replace")).hexdigest()[:DIGITS]
+
+
+def _owner(node: ast.AST) -> str:
+    """The function or class that holds the node, or that it decorates."""
+    name, above = scope_of(node).qualified_name, parent(node)
+    return f"{name}.{getattr(above, 'name', '')}" if node in getattr(above, "decorator_list", ()) else name
+
+
+def _shape(node: ast.AST) -> str:
+    """The names in it, or in a loop's header. Literals are left out, since they may be secret."""
+    if isinstance(node, FUNCTIONS):
+        return node.name
+    header = getattr(node, "test", None) or getattr(node, "iter", None) or node
+    return " ".join(sorted(last_name(each) for each in ast.walk(header) if isinstance(each, (ast.Name, ast.Attribute))))

@@ -1,0 +1,154 @@
+"""Everything that the rules may ask about a project. Each part is worked out once, when first asked for."""
+
+import ast
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cached_property
+
+from seawall._check.model import entries
+from seawall._check.model.celery_retries import celery_retries
+from seawall._check.model.database import Database
+from seawall._check.model.declared_retries import helper_retries, seawall_retries, seawall_retry
+from seawall._check.model.guards import Guard, Guards
+from seawall._check.model.imports import Imports
+from seawall._check.model.intent import is_run_by_hand
+from seawall._check.model.libraries import import_names
+from seawall._check.model.outbound import Outbound, Outbounds, Reach
+from seawall._check.model.reader import Reader
+from seawall._check.model.retry import Retry
+from seawall._check.model.retry_doubts import doubt_about
+from seawall._check.model.scopes import Scope
+from seawall._check.model.syntax import last_name
+from seawall._check.model.timeouts import Timeouts, Wait
+from seawall._check.model.written_retries import WrittenRetries
+from seawall._check.reading.files import find_files
+from seawall._check.reading.manifests import Container
+from seawall._check.reading.settings import Settings
+from seawall._check.reading.sources import Text, Unreadable, read_text
+from seawall._check.reading.versions import Versions
+from seawall._check.standards import Numbers
+
+
+class Codebase:
+    def __init__(
+        self,
+        scopes: list[Scope],
+        containers: list[Container],
+        files: Iterable[Text],
+        versions: Versions,
+        numbers: Numbers,
+        settings: Settings,
+    ) -> None:
+        self.scopes = scopes
+        self.containers = containers
+        self.numbers = numbers
+        self._settings = settings
+        modules = [scope for scope in scopes if scope.outer is None]
+        self._texts = [file.text for file in files]
+        self.run_by_hand = {module for module in modules if is_run_by_hand(module, settings.root)}
+        self._found_anywhere: dict[str, bool] = {}
+        names = (b.name for scope in scopes for each in scope.bindings.values() for b in each if b.kind == "import")
+        self.imported = {".".join(name.split(".")[:parts]) for name in names for parts in (1, 2)}
+        self.reader = Reader(scopes, Imports(modules, import_names()))
+        self.outbounds = Outbounds(scopes, self.reader, versions, self.imported)
+        self.guards = Guards(scopes, self.reader)
+        self.database = Database(scopes, self.reader, self.imported)
+
+    def calls(self) -> Iterator[ast.Call]:
+        return (call for scope in self.scopes for call in scope.calls)
+
+    def calls_named(self, *names: str) -> Iterator[ast.Call]:
+        return (call for call in self.calls() if last_name(call) in names)
+
+    def anywhere(self, pattern: str) -> bool:
+        """Whether any source file or manifest has this text, outside a comment."""
+        if pattern not in self._found_anywhere:
+            matches = (match for text in self._texts for match in re.finditer(pattern, text))
+            self._found_anywhere[pattern] = not all(map(_is_commented, matches))
+        return self._found_anywhere[pattern]
+
+    @cached_property
+    def guard(self) -> dict[Outbound, Guard]:
+        return {each: guard for each in self.outbounds.at.values() if (guard := self.guards.dependency(each))}
+
+    def dependency(self, outbound: Outbound) -> str:
+        return self.guard[outbound].name if outbound in self.guard else outbound.dependency
+
+    @cached_property
+    def _uses(self) -> dict[ast.Call, list[Outbound]]:
+        """The calls that each client makes."""
+        uses: dict[ast.Call, list[Outbound]] = {}
+        for outbound in self.outbounds.calls:
+            for client in outbound.clients:
+                uses.setdefault(client, []).append(outbound)
+        return uses
+
+    @cached_property
+    def methods_used(self) -> dict[ast.Call, set[str]]:
+        """For each client, the methods called on it, whether or not they leave the process."""
+        used: dict[ast.Call, set[str]] = {}
+        for call in self.calls():
+            for value in self.reader.foreign(call.func):
+                for made in value.calls:
+                    if made in self.outbounds.at and (method := value.path.rpartition("().")[2]):
+                        used.setdefault(made, set()).add(method)
+        return used
+
+    @cached_property
+    def waits(self) -> dict[Outbound, list[Wait]]:
+        timeouts = Timeouts(self.scopes, self.reader, self.guards, self._uses, self.anywhere)
+        return {outbound: timeouts.of(outbound) for outbound in self.outbounds.at.values()}
+
+    @cached_property
+    def retries(self) -> dict[Retry, list[Reach]]:
+        """Each retry, and the outbound calls that it repeats."""
+        found = [
+            *helper_retries(self.scopes, self.reader),
+            *(celery_retries(self.scopes, self.reader) if "celery" in self.imported else ()),
+            *seawall_retries(self.guards, self.reader),
+            *WrittenRetries(self.scopes, self.reader, self.outbounds),
+        ]
+        inside: dict[ast.Call, Retry] = {}
+        for outbound, guard in self.guard.items():
+            is_stub = outbound.library.kind == "rpc" and not guard.wraps_function
+            if outbound.makes_client and (outbound.library.protected or is_stub) and guard.has("retry"):
+                inside.setdefault(guard.use, seawall_retry(guard, self.reader, [])).clients.append(outbound.call)
+        reaches = {retry: self._repeated_by(retry) for retry in (*found, *inside.values()) if not retry.waits_its_turn}
+        for retry, reached in reaches.items():
+            retry.doubt = doubt_about(retry, reached, self.reader)
+        return {retry: reached for retry, reached in reaches.items() if reached or not retry.is_local}
+
+    def _repeated_by(self, retry: Retry) -> list[Reach]:
+        uses = (use for client in retry.clients for use in self._uses.get(client, []))
+        return self.outbounds.reached(retry.body) + [Reach(use.call, use) for use in uses]
+
+    def retried_dependency(self, retry: Retry) -> str:
+        return next((self.dependency(reach.outbound) for reach in self.retries[retry]), "")
+
+    @cached_property
+    def routes(self) -> list[entries.Route]:
+        return list(entries.routes(self.scopes, self.reader))
+
+    @cached_property
+    def consumers(self) -> list[entries.Consumer]:
+        late_acks = self.anywhere(r"""(acks_late|ACKS_LATE)["']?\]?\s*[=:] True""")
+        return list(entries.consumers(self.scopes, self.reader, self.outbounds, late_acks))
+
+    @cached_property
+    def handlers(self) -> set[Scope]:
+        """The functions that run for each request or message."""
+        return {route.handler for route in self.routes} | {consumer.scope for consumer in self.consumers}
+
+    @cached_property
+    def test_texts(self) -> list[str]:
+        texts = []
+        for path in find_files([self._settings.root], self._settings).tests:
+            with suppress(Unreadable):
+                texts.append(read_text(path))
+        return texts
+
+
+def _is_commented(match: re.Match[str]) -> bool:
+    before = match.string[max(0, match.start() - 200) : match.start()].rpartition("\n")[2]
+    return re.search(r"(^|\s)#", before) is not None

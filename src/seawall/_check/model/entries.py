@@ -1,0 +1,126 @@
+"""Where work comes in: HTTP routes, gRPC methods, background tasks and message consumers."""
+
+import ast
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from seawall._check.model.celery_retries import task_option
+from seawall._check.model.libraries import VERBS
+from seawall._check.model.outbound import Outbounds
+from seawall._check.model.reader import Reader
+from seawall._check.model.scopes import Scope, scope_of
+from seawall._check.model.syntax import LOOPS, argument, enclosing, last_name, mentions, parent, receiver
+from seawall._check.model.values import Instance
+
+_RELAY = r"outbox|(?<![a-z])relay|unpublished|unsent"
+_SUBSCRIBERS = ("subscriber", "agent")
+_ROUTING = ("path", "re_path", "url", "add_get", "add_route", "add_api_route", "add_url_rule", "Route", "add_resource")
+_CONSUMER_OBJECT = r"(aio)?kafka\.\w*Consumer\(\)|aio_pika\..*iterator\(\)|.*\.pubsub\(\)\.listen\(\)"
+
+
+@dataclass(frozen=True)
+class Route:
+    path: str
+    handler: Scope
+    at: ast.AST
+
+
+@dataclass(frozen=True)
+class Consumer:
+    at: ast.AST
+    body: list[ast.stmt]
+    broker: str
+    subscription: ast.Call | None = None
+    redelivers: bool = True
+    has_inbox: bool = False
+    """Seawall makes what it does in its transaction happen once."""
+
+    @property
+    def scope(self) -> Scope:
+        return scope_of(self.body[0])
+
+
+def routes(scopes: list[Scope], reader: Reader) -> Iterator[Route]:
+    for scope in scopes:
+        for decorator in scope.decorators:
+            if isinstance(decorator, ast.Call) and last_name(decorator) in (*VERBS, "route", "api_route"):
+                paths = reader.strings(argument(decorator, "path", 0))
+                prefix = _prefix(decorator, reader)
+                yield from (Route(prefix + path, scope, decorator) for path in paths if path.startswith("/"))
+        for call in scope.calls:
+            if last_name(call) in _ROUTING or reader.path(call.func) == "aiohttp.web.get":
+                given = [
+                    *call.args[:3],
+                    *(k.value for k in call.keywords if k.arg in ("view_func", "endpoint", "view")),
+                ]
+                paths = [text for each in given for text in reader.strings(each) if text.lower() not in VERBS]
+                for handler in (handler for each in given for handler in _handlers(each, reader) if paths):
+                    yield Route("/" + paths[0].strip("^$/?"), handler, handler.node)
+
+
+def _prefix(decorator: ast.Call, reader: Reader) -> str:
+    routers = [value.calls[0] for value in reader.foreign(receiver(decorator)) if value.calls]
+    return next((reader.text(argument(each, "prefix") or argument(each, "url_prefix")) for each in routers), "")
+
+
+def _handlers(view: ast.expr, reader: Reader) -> Iterator[Scope]:
+    if isinstance(view, ast.Call) and isinstance(view.func, ast.Attribute) and view.func.attr == "as_view":
+        view = view.func.value
+    for value in reader.values(view):
+        members = reader.member(Instance(value), "get") if isinstance(value, Scope) and value.is_class else [value]
+        yield from (member for member in members if isinstance(member, Scope) and member.is_function)
+
+
+def is_task(scope: Scope) -> bool:
+    return scope.is_function and any(map(makes_task, scope.decorators))
+
+
+def makes_task(decorator: ast.expr) -> bool:
+    return last_name(decorator) in ("task", "actor", "job") or last_name(decorator).endswith("_task")
+
+
+def is_relay(scope: Scope) -> bool:
+    """Whether it sends stored messages, and so will come back to one that fails."""
+    return bool(re.search(_RELAY, f"{scope.source.path.stem} {scope.qualified_name}".lower())) or scope.mentions(_RELAY)
+
+
+def is_grpc_method(scope: Scope) -> bool:
+    owner = scope.owner.node if scope.owner else None
+    bases = owner.bases if isinstance(owner, ast.ClassDef) else []
+    return len(scope.positional) == 2 and scope.name[:1].isupper() and mentions(bases, "servicer$")
+
+
+def consumers(scopes: list[Scope], reader: Reader, outbounds: Outbounds, late_acks: bool) -> Iterator[Consumer]:
+    for scope in scopes:
+        for decorator in scope.decorators if scope.is_function else []:
+            path, name = reader.path(decorator), last_name(decorator)
+            call = decorator if isinstance(decorator, ast.Call) else None
+            if name == "handler" and path.startswith("seawall."):
+                yield Consumer(decorator, scope.node.body, "Seawall", has_inbox=True)
+            elif name in _SUBSCRIBERS and path.startswith(("faststream", "faust")):
+                yield Consumer(decorator, scope.node.body, path.partition(".")[0], call)
+            elif makes_task(decorator):
+                late = task_option(decorator, "acks_late", reader)
+                once = reader.is_only(task_option(decorator, "once", reader), True)
+                again = name == "actor" or (reader.is_only(late, True) if late else late_acks)
+                yield Consumer(decorator, scope.node.body, "task queue", call, again or once, has_inbox=once)
+        for call in scope.calls:
+            if last_name(call) == "Consumer" and (given := argument(call, "callbacks") or argument(call, "on_message")):
+                for callback in (f for each in reader.elements(given) for f in reader.functions(each)):
+                    yield Consumer(callback.node, callback.node.body, "Kombu", call)
+        for loop in scope.loops:
+            if not isinstance(loop, ast.While) and re.fullmatch(_CONSUMER_OBJECT, path := reader.path(loop.iter)):
+                yield Consumer(loop, loop.body, path.partition(".")[0], redelivers="pubsub" not in path)
+    seen: set[ast.AST] = set()
+    for outbound in (each for each in outbounds.calls if each.receives):
+        call, broker = outbound.call, outbound.library.name
+        callbacks = [f for each in (*call.args, *(k.value for k in call.keywords)) for f in reader.functions(each)]
+        for callback in callbacks:
+            yield Consumer(callback.node, callback.node.body, broker, call)
+        if not callbacks and last_name(call) not in ("iterator", "subscribe", "basic_consume"):
+            direct = parent(call) if isinstance(parent(call), ast.For) else None
+            around = direct or enclosing(call, LOOPS) or next(iter(outbound.scope.loops), None)
+            if isinstance(around, LOOPS) and around not in seen:
+                seen.add(around)
+                yield Consumer(call, around.body, broker, call)

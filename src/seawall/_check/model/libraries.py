@@ -1,0 +1,126 @@
+"""The table in `data/libraries.toml`, and look-ups in it."""
+
+import math
+import re
+import sys
+import tomllib
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, lru_cache
+from importlib.resources import files
+from typing import Any, Literal
+
+from packaging.version import Version
+
+_NOTHING = "(?!)"
+VERBS = ("get", "post", "put", "patch", "delete", "head", "options")
+
+
+@dataclass(frozen=True, eq=False)
+class Library:
+    name: str
+    kind: str
+    modules: list[str]
+    """Its import names. Any exception from one of them is a remote failure."""
+    client: str = _NOTHING
+    calls: str = _NOTHING
+    """The calls that leave the process."""
+    methods: list[str] = field(default_factory=list)
+    """Names distinctive enough to count on an unknown object, in a project that imports the library."""
+    receivers: str = ""
+    """If the names are common ones, what that object must be called."""
+    set_on: Literal["client", "call", "either", "setter", "settings", "unknown"] = "client"
+    """Where a timeout is given."""
+    timeout_options: list[str] = field(default_factory=lambda: ["timeout"])
+    timeout_position: int | None = None
+    holders: list[str] = field(default_factory=list)
+    """Arguments that hold further options; `*` is any positional one."""
+    default_timeout: float = math.inf
+    bounded_by: str = ""
+    """Text anywhere in the project that sets a timeout for every call."""
+    maybe_bounded_by: str = ""
+    configured_by: str = ""
+    """Text which shows that the project's settings for this library were among the files read."""
+    local: str = ""
+    """Text in a client's arguments which shows that it waits for no server."""
+    retries: int = 0
+    retry_options: list[str] = field(default_factory=list)
+    attempt_options: list[str] = field(default_factory=list)
+    """Keys inside a retry option that count the first attempt too."""
+    retries_in: str = ""
+    """The argument that holds `retry_options`, for a client that retries only when asked."""
+    raises_os_error: bool = False
+    writes: str = _NOTHING
+    """Methods whose repeat has a second effect."""
+    publishes: str = _NOTHING
+    receives: str = _NOTHING
+    reports_later: bool = False
+    """A failed publish is reported through a future or a callback, not raised."""
+    shares_pool: bool = False
+    """One client has one limit on connections for all hosts."""
+    protected: bool = False
+    guessed: bool = False
+    """It is not in the table; it only looks like a client."""
+    package: str = ""
+    since: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """The keys that changed, by the first version of `package` that has the change."""
+
+    @cached_property
+    def call_pattern(self) -> re.Pattern[str]:
+        return re.compile(self.calls.replace("@", rf"(?:{self.client})\(\)").replace("VERB", "|".join(VERBS)))
+
+    def at(self, version: Version | None) -> "Library":
+        library = self
+        for first, changes in self.since.items():
+            if version and version >= Version(first):
+                library = replace(library, **changes)
+        return library
+
+
+@cache
+def table() -> dict[str, Any]:
+    return tomllib.loads((files("seawall._check") / "data" / "libraries.toml").read_text(encoding="utf-8"))
+
+
+@cache
+def libraries() -> list[Library]:
+    return [Library(**entry) for entry in table()["library"]]
+
+
+@cache
+def import_names() -> frozenset[str]:
+    clients = {module.partition(".")[0] for library in libraries() for module in library.modules}
+    return frozenset(clients | {"tenacity", "backoff", "stamina", "retrying", "fastapi", "flask"})
+
+
+def library_of(path: str) -> tuple[Library, bool] | None:
+    """The library that has this call, and whether the call makes a client."""
+    return _library_of(path) if path.partition(".")[0] in import_names() or "_grpc." in path else None
+
+
+@lru_cache(maxsize=20_000)
+def _library_of(path: str) -> tuple[Library, bool] | None:
+    for library in libraries():
+        if re.fullmatch(library.client, path):
+            return library, True
+        if library.call_pattern.fullmatch(path):
+            return library, False
+    return None
+
+
+@cache
+def unlisted_library(module: str) -> Library | None:
+    if module in import_names() or module in sys.stdlib_module_names or is_one_of("not_sdks", module):
+        return None
+    return Library(module, "api", [], set_on="unknown", guessed=True)
+
+
+def raiser_of(error: str) -> Library | None:
+    """The library whose remote failure this exception type is."""
+    if is_one_of("ordinary_errors", error) and not is_one_of("status_errors", error):
+        return None
+    clients = (each for each in libraries() if not each.methods or each.client != _NOTHING)
+    return next((each for each in clients if any(error.startswith(f"{m}.") for m in each.modules)), None)
+
+
+def is_one_of(group: str, path: str) -> bool:
+    return re.fullmatch(table()["names"][group], path) is not None

@@ -1,0 +1,340 @@
+"""Follows a name to what it holds: through imports, variables, `self`, `with`, factories, parameters and callers."""
+
+import ast
+import builtins
+import os
+import re
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator
+
+from seawall._check.model.imports import Imports
+from seawall._check.model.scopes import Binding, Scope, binding_of, defined_by, is_lambda_parameter, scope_of
+from seawall._check.model.syntax import (
+    FUNCTIONS,
+    LOOPS,
+    ancestors,
+    argument,
+    block_of,
+    enclosing,
+    holds,
+    is_constant,
+    last_name,
+    parent,
+    receiver,
+    start,
+)
+from seawall._check.model.values import MOST_VALUES, UNKNOWN, Foreign, Instance, Package, Value, Values, union
+
+_MOST_STEPS = 40
+_SEQUENCES = (ast.List, ast.Tuple, ast.Set)
+_WRAPPING_TYPES = ("Optional", "Annotated", "Union", "Final", "ClassVar", "Iterator", "AsyncIterator", "Generator")
+
+
+class Resolver:
+    def __init__(self, scopes: list[Scope], imports: Imports) -> None:
+        self._imports = imports
+        self._values: dict[object, Values] = {}
+        self._steps = 0
+        self._methods: dict[str, list[Scope]] = defaultdict(list)
+        self._app_state: dict[str, list[Binding]] = defaultdict(list)
+        self._settings = [s for s in scopes if not s.outer and "settings" in "/".join(s.source.path.parts[-2:])][:20]
+        self.callers: dict[Scope, list[ast.Call]] = {}
+        self.targets: dict[ast.Call, list[Scope]] = {}
+        for scope in scopes:
+            if scope.owner and scope.is_function:
+                self._methods[scope.name].append(scope)
+            for store in scope.stores:
+                if slot := _slot(store):
+                    self._app_state[slot].append(binding_of(store))
+        for _ in range(2):  # The second round knows the callers, and so what the parameters hold.
+            self._values.clear()
+            self._link([call for scope in scopes for call in scope.calls])
+
+    def _link(self, calls: list[ast.Call]) -> None:
+        self.targets = {call: found for call in calls if (found := self.functions(call.func) or self._by_name(call))}
+        self.callers = {}
+        for call, functions in self.targets.items():
+            for function in functions:
+                self.callers.setdefault(function, []).append(call)
+
+    def functions(self, expression: ast.expr | None) -> list[Scope]:
+        """The project's functions that run when this is called."""
+        found: list[Value] = []
+        for value in self.values(expression) if expression else ():
+            if isinstance(value, Scope):
+                found += self.member(Instance(value), "__init__") if value.is_class else [value]
+        return [value for value in found if isinstance(value, Scope) and value.is_function]
+
+    def _by_name(self, call: ast.Call) -> list[Scope]:
+        """An unknown object's method, where the name is distinctive and one class alone has it."""
+        name, target = last_name(call), receiver(call)
+        methods = self._methods.get(name, [])
+        distinctive = len(methods) == 1 and "_" in name.strip("_")
+        return methods if distinctive and target and self.values(target) == (UNKNOWN,) else []
+
+    def foreign(self, expression: ast.expr | None) -> list[Foreign]:
+        return [value for value in self.values(expression) if isinstance(value, Foreign)] if expression else []
+
+    def path(self, expression: ast.expr | None) -> str:
+        return next((value.path for value in self.foreign(expression)), "")
+
+    def values(self, subject: ast.expr | Binding) -> Values:
+        if (known := self._values.get(subject)) is not None:
+            return known
+        if self._steps > _MOST_STEPS:
+            return (UNKNOWN,)
+        self._values[subject] = (UNKNOWN,)  # What a cycle sees.
+        self._steps += 1
+        found = self._values[subject] = self._bound(subject) if isinstance(subject, Binding) else self._of(subject)
+        self._steps -= 1
+        return found
+
+    def _of(self, node: ast.expr) -> Values:
+        match node:
+            case ast.Name() if is_lambda_parameter(node):
+                return (UNKNOWN,)
+            case ast.Name():
+                bindings = self.bindings(node)
+                return union(map(self.values, bindings)) if bindings else self._unbound(node.id, scope_of(node).module)
+            case ast.Attribute() | ast.Subscript() if (slot := _slot(node)) in self._app_state:
+                return union(map(self.values, self._app_state[slot][:MOST_VALUES]))
+            case ast.Attribute(value=owner, attr=name):
+                return union(self.member(value, name) for value in self.values(owner))
+            case ast.Call():
+                return self._special(node) or union(self._called(value, node) for value in self.values(node.func))
+            case ast.Await(value=inner) | ast.NamedExpr(value=inner):
+                return self.values(inner)
+            case ast.IfExp(body=one, orelse=other):
+                return union(map(self.values, (one, other)))
+            case ast.BoolOp(values=[*earlier, last]):
+                truthy = (v for each in earlier for v in self.values(each) if not is_constant(v, None))
+                return union([truthy, self.values(last)])
+            case ast.Subscript(value=owner, slice=key):
+                return union(self._item(value, key) for value in self.values(owner))
+        return (node,)
+
+    def bindings(self, name: ast.Name) -> list[Binding]:
+        """The assignments that may have given this name its value."""
+        home = scope_of(name)
+        scope: Scope | None = home
+        while scope and (name.id not in scope.bindings or (scope.is_class and scope is not home)):
+            scope = scope.outer
+        bindings = scope.bindings[name.id] if scope else []
+        if scope is not home or len(bindings) == 1:
+            return bindings[-MOST_VALUES:]
+        around, found = {name, *ancestors(name)}, []
+        end = bisect_left(bindings, start(name), key=lambda binding: start(binding.at))
+        for binding in reversed(bindings[max(0, end - MOST_VALUES) : end]):
+            if binding.at not in around:
+                found.append(binding)
+                if isinstance(binding.at, ast.stmt) and holds(block_of(binding.at), name):
+                    break  # It always runs first, so it hides the earlier ones.
+                if isinstance(item := parent(binding.at), ast.withitem) and parent(item) in around:
+                    break
+        loop = enclosing(name, LOOPS)
+        if loop and not any(start(binding.at) > start(loop) for binding in found):  # The last round may have set it.
+            found += [each for each in bindings[end : end + MOST_VALUES] if start(each.at)[0] <= (loop.end_lineno or 0)]
+        return found or bindings[-MOST_VALUES:]
+
+    def _unbound(self, name: str, module: Scope) -> Values:
+        for star in module.bindings.get("*", []):
+            if (key := (module, name, star)) not in self._values and self._steps <= _MOST_STEPS:
+                self._values[key] = (UNKNOWN,)
+                self._steps += 1
+                self._values[key] = self._imported(star.name[:-1] + name, module)
+                self._steps -= 1
+            found = self._values.get(key, (UNKNOWN,))
+            ours = self._imports.locate(star.name, module.source.path)
+            if found != (UNKNOWN,) and (ours or not hasattr(builtins, name)):
+                return found
+        return (Foreign(name),) if hasattr(builtins, name) else (UNKNOWN,)
+
+    def _bound(self, binding: Binding) -> Values:
+        if binding.kind == "definition":
+            return (defined_by(binding.at),)
+        if binding.kind == "import":
+            return self._imported(binding.name, scope_of(binding.at))
+        if binding.kind == "parameter":
+            return self._or_declared(self._passed(binding), binding.annotation)
+        found = self.values(binding.value) if binding.value else (UNKNOWN,)
+        if binding.kind == "item":
+            return union(self._item(value, None) for value in found)
+        return self._or_declared(found, binding.annotation)
+
+    def _imported(self, name: str, importer: Scope) -> Values:
+        located = self._imports.locate(name, importer.source.path)
+        if located is None:
+            return (Foreign(name),)
+        found: Values = (Package(located[0]),)
+        for position, step in enumerate(located[1], 1):
+            inner = os.path.join(found[0].location, step) if isinstance(found[0], Package) else ""
+            is_module = position < len(located[1]) and self._imports.exists(inner)
+            found = (Package(inner),) if is_module else union(self.member(value, step) for value in found)
+        return found
+
+    def function_of(self, parameter: Binding) -> Scope:
+        return defined_by(parent(parent(parameter.at) or parameter.at) or parameter.at)
+
+    def given(self, parameter: Binding, call: ast.Call) -> ast.expr | None:
+        names = self.function_of(parameter).positional
+        return argument(call, parameter.name, names.index(parameter.name) if parameter.name in names else None)
+
+    def _passed(self, parameter: Binding) -> Values:
+        function = self.function_of(parameter)
+        if function.owner and parameter.name in ("self", "cls"):
+            return (Instance(function.owner) if parameter.name == "self" else function.owner,)
+        calls = self.callers.get(function, [])
+        given = [self.given(parameter, call) or parameter.value for call in calls[: 2 * MOST_VALUES]]
+        open_ended = not calls or len(calls) > len(given) or any(k.arg is None for c in calls for k in c.keywords)
+        found = [self.values(each) if each else (UNKNOWN,) for each in given or [parameter.value]]
+        return union([*found, [UNKNOWN] * open_ended])
+
+    def _or_declared(self, found: Values, annotation: ast.expr | None) -> Values:
+        if annotation is None or any(map(_was_seen_made, found)):
+            declared = self._instances(annotation) if annotation and last_name(annotation)[:1].isupper() else ()
+            roots = {v.path.partition(".")[0] for v in found if isinstance(v, Foreign)}
+            return union([found, (v for v in declared if isinstance(v, Foreign) and v.path.split(".")[0] not in roots)])
+        return union([self._instances(annotation), found])
+
+    def _instances(self, annotation: ast.expr) -> Values:
+        match annotation:
+            case ast.BinOp(left=left, right=right):
+                return (*self._instances(left), *self._instances(right))[:MOST_VALUES]
+            case ast.Subscript(value=generic, slice=inner) if last_name(generic) in _WRAPPING_TYPES:
+                parts = inner.elts if isinstance(inner, ast.Tuple) else [inner]
+                provided = [v for part in parts if isinstance(part, ast.Call) for v in self._special(part) or ()]
+                return self._or_declared(tuple(provided), parts[0]) if parts else ()
+            case ast.Subscript(value=generic):
+                return self._instances(generic)
+            case ast.Constant(value=str(text)) if text.replace(".", "").isidentifier():
+                first, *rest = text.split(".")
+                types = self._global(scope_of(annotation).module, first)
+                for step in rest:
+                    types = union(self.member(value, step) for value in types)
+            case ast.Name() if (alias := self.bindings(annotation)) and isinstance(alias[0].value, ast.Subscript):
+                key = (alias[0], "alias")
+                if key not in self._values:
+                    self._values[key] = ()
+                    self._values[key] = self._instances(alias[0].value)
+                return self._values[key]
+            case _:
+                types = self.values(annotation)
+        classes = [Instance(v) for v in types if isinstance(v, Scope) and v.is_class]
+        libraries = [v for v in types if isinstance(v, Foreign) and "." in v.path and not v.path.startswith("typing")]
+        return (*classes, *(value.then("()") for value in libraries))
+
+    def _global(self, module: Scope, name: str) -> Values:
+        if name in module.bindings:
+            return union(map(self.values, module.bindings[name][-MOST_VALUES:]))
+        return self._unbound(name, module) if "*" in module.bindings else (UNKNOWN,)
+
+    def member(self, owner: Value, name: str) -> Values:
+        if isinstance(owner, Foreign):
+            if owner.path == "django.conf.settings":
+                return union(self._global(module, name) for module in self._settings if name in module.bindings)
+            return (owner.then(f".{name}"),)
+        if isinstance(owner, Package):
+            module, location = self._imports.modules.get(owner.location), os.path.join(owner.location, name)
+            found = self._global(module, name) if module else (UNKNOWN,)
+            if found == (UNKNOWN,) and self._imports.exists(location):
+                return (Package(location),)
+            return (Foreign(name),) if name.endswith("_pb2_grpc") else found
+        if isinstance(owner, Scope) and owner.is_class:
+            return self._of_instance(Instance(owner), name)
+        return self._of_instance(owner, name) if isinstance(owner, Instance) else (UNKNOWN,)
+
+    def lineage(self, cls: Scope) -> Iterator[Scope | Foreign]:
+        line: list[Scope | Foreign] = [cls]
+        for each in line:
+            yield each
+            if isinstance(each, Scope) and isinstance(each.node, ast.ClassDef) and len(line) < 30:
+                bases = (value for base in each.node.bases for value in self.values(base))
+                line += [base for base in bases if isinstance(base, (Scope, Foreign)) and base not in line]
+
+    def _of_instance(self, instance: Instance, name: str) -> Values:
+        inherited: list[Value] = []
+        for cls in list(self.lineage(instance.of))[instance.inherited_only :]:
+            if isinstance(cls, Foreign):
+                if "." in cls.path and not cls.path.startswith(("typing", "abc.")):
+                    base = Foreign(cls.path, subclass=instance.of).then("()", instance.call)
+                    inherited += self.member(base, name)
+            elif bindings := [*cls.attributes.get(name, [])[:MOST_VALUES], *cls.bindings.get(name, [])[-2:]]:
+                found = union(self._read(value) for binding in bindings for value in self.values(binding))
+                field = argument(instance.call, name) if instance.call and "__init__" not in cls.bindings else None
+                return self.values(field) if field else found
+        return union([inherited])
+
+    def _read(self, value: Value) -> Values:
+        if isinstance(value, Scope) and value.decorated("property", "cached_property"):
+            return self.returned(value)
+        if isinstance(value, Scope) and value.owner and value.decorated("abstractmethod"):
+            namesakes = self._methods[value.name]
+            if len(namesakes) <= 4:
+                return tuple(m for m in namesakes if m.owner and value.owner in self.lineage(m.owner))
+        return (value,)
+
+    def returned(self, function: Scope) -> Values:
+        annotation = function.node.returns if isinstance(function.node, FUNCTIONS) else None
+        return self._or_declared(union(map(self.values, function.results[:MOST_VALUES])), annotation)
+
+    def _called(self, callee: Value, call: ast.Call | None) -> Values:
+        if isinstance(callee, Foreign):
+            return (callee.then("()", call),)
+        if isinstance(callee, Scope):
+            return (Instance(callee, call),) if callee.is_class else self.returned(callee)
+        return (UNKNOWN,)
+
+    def _special(self, call: ast.Call) -> Values | None:
+        """Calls that hand on one of their arguments."""
+        match last_name(call), call.args:
+            case "super", _ if owner := scope_of(call).owner:
+                return (Instance(owner, inherited_only=True),)
+            case "getattr", [target, name, *_]:
+                names = [str(v.value) if isinstance(v, ast.Constant) else "_" for v in self.values(name)]
+                return union(self.member(value, each) for value in self.values(target) for each in names)
+            case ("cast", [_, inner]) | ("enter_context" | "enter_async_context" | "closing", [inner]):
+                return self.values(inner)
+            case "sync_to_async" | "async_to_sync", [inner]:
+                return self.values(inner)
+            case "partial", [inner, *_]:
+                found = self.values(inner)
+                return tuple(v.then("", call) if isinstance(v, Foreign) else v for v in found)
+            case "protect", [engine, _] if self.path(call.func) == "seawall.sqlalchemy.protect":
+                return self.values(engine)
+            case "field" | "Field", [] if factory := argument(call, "default_factory"):
+                if isinstance(factory, ast.Lambda):
+                    return self.values(factory.body)
+                return union(self._called(value, call) for value in self.values(factory))
+            case "delay" | "apply_async", _ if self.functions(receiver(call)):
+                return (Foreign("celery.result.AsyncResult()", (call,)),)
+            case "Depends", [provider]:
+                return union(self._called(value, None) for value in self.values(provider))
+        return None
+
+    def _item(self, owner: Value, key: ast.expr | None) -> Values:
+        if isinstance(owner, ast.Dict) and isinstance(key, ast.Constant):
+            pairs = zip(owner.keys, owner.values, strict=True)
+            return union(self.values(v) for k, v in pairs if isinstance(k, ast.Constant) and k.value == key.value)
+        if isinstance(owner, _SEQUENCES):
+            return union(map(self.values, owner.elts[: MOST_VALUES + 1]))
+        if isinstance(owner, Foreign):
+            is_generic_class = re.search(r"\.[A-Z][a-z]\w*$", owner.path)
+            return (owner if is_generic_class else owner.then("[]"),)
+        return (owner,) if isinstance(owner, Scope) and owner.is_class else (UNKNOWN,)
+
+
+def _slot(node: ast.Attribute | ast.Subscript) -> str:
+    """Its name, if this is something that a framework keeps for the whole application, as in `app.state.client`."""
+    if isinstance(node, ast.Attribute):
+        return node.attr if last_name(node.value) in ("state", "ctx", "g") else ""
+    if last_name(node.value) not in ("app", "ctx", "extensions"):
+        return ""
+    return str(node.slice.value) if isinstance(node.slice, ast.Constant) else last_name(node.slice)
+
+
+def _was_seen_made(value: Value) -> bool:
+    """Such a value tells more than an annotation does. What a context variable holds tells nothing."""
+    if isinstance(value, Foreign):
+        return bool(value.calls) and not value.path.startswith("contextvars.")
+    return isinstance(value, Instance)

@@ -1,0 +1,56 @@
+"""One description for every kind of retry, so that the rules need not know how it was written."""
+
+import ast
+import re
+from dataclasses import dataclass, field
+from typing import Literal
+
+from seawall._check.model.libraries import is_one_of
+
+Pause = Literal["none", "fixed", "growing", "jittered", "unknown"]
+
+JITTER = r"random|jitter|uniform|randint|randrange"
+NOT_YET = (
+    r"NotFound|NoResult|DoesNotExist|Lock|InProgress|Pending|NotReady|Stale|Dedup|Duplicate|InUse|Conflict|Exists|Yet"
+)
+"""Errors after which going round again is waiting one's turn, not retrying a failure."""
+STATUS = r"status|^code$|^ok$|is_success|is_error"
+
+
+@dataclass(eq=False)
+class Retry:
+    at: ast.AST
+    tool: str
+    body: list[ast.AST] = field(default_factory=list)
+    """What runs again."""
+    bounded: bool | None = True
+    """None where what ends it cannot be seen."""
+    attempts: float | None = None
+    pause: Pause = "unknown"
+    catches: list[str] = field(default_factory=list)
+    """The exception types after which it tries again."""
+    selective: bool = False
+    """Some test of the error stands between catching it and trying again."""
+    statuses: set[float] = field(default_factory=set)
+    """The HTTP statuses that it names for a retry; 400 stands for "any but success"."""
+    has_budget: bool = False
+    resends_posts: bool = False
+    clients: list[ast.Call] = field(default_factory=list)
+    """The clients inside which it sits."""
+    doubt: str = ""
+    """Why it may be no retry of a remote call at all."""
+
+    @property
+    def is_local(self) -> bool:
+        """Whether it retries only errors that no other process causes, such as a locked file."""
+        return bool(self.catches) and all(is_one_of("local_errors", name) for name in self.catches)
+
+    @property
+    def waits_its_turn(self) -> bool:
+        return bool(self.catches) and all(re.search(NOT_YET, name) for name in self.catches)
+
+    def describe(self) -> str:
+        bound = {True: "limited", False: "no limit", None: "limit not visible"}[self.bounded]
+        limit = f"{self.attempts:g} attempts" if self.attempts else bound
+        wait = {"none": "no wait", "unknown": "wait not visible"}.get(self.pause, f"{self.pause} wait")
+        return f"{self.tool}, {limit}, {wait}"

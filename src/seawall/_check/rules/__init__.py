@@ -1,0 +1,40 @@
+"""The rules, in the order of the checks that they serve."""
+
+from seawall._check.rules.breaker import breaker
+from seawall._check.rules.compensation import compensation
+from seawall._check.rules.consumers import dead_letter, idempotent_consumer
+from seawall._check.rules.deadline import deadline
+from seawall._check.rules.dual_write import dual_write
+from seawall._check.rules.fire_and_forget import fire_and_forget
+from seawall._check.rules.isolation import isolation, unbounded_queue
+from seawall._check.rules.nested_retry import nested_retry
+from seawall._check.rules.probe import probe
+from seawall._check.rules.retry_classification import retry_classification
+from seawall._check.rules.retry_safety import retry_safety
+from seawall._check.rules.retry_shape import jitter, retry_budget, unbounded_retry
+from seawall._check.rules.silent_fallback import silent_fallback
+from seawall._check.rules.timeout import timeout
+
+RULES = {
+    rule.name: rule
+    for rule in (
+        timeout,
+        deadline,
+        retry_safety,
+        jitter,
+        unbounded_retry,
+        retry_budget,
+        retry_classification,
+        nested_retry,
+        breaker,
+        isolation,
+        unbounded_queue,
+        silent_fallback,
+        idempotent_consumer,
+        dead_letter,
+        dual_write,
+        fire_and_forget,
+        compensation,
+        probe,
+    )
+}

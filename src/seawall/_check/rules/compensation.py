@@ -1,0 +1,117 @@
+"""Check 12: a workflow across services can undo its steps, and a test shows it."""
+
+import ast
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+from seawall._check.model.codebase import Codebase
+from seawall._check.model.failures import is_log
+from seawall._check.model.outbound import Reach, host_of
+from seawall._check.model.scopes import Scope, scope_of
+from seawall._check.model.syntax import argument, can_both_run, enclosing, find, last_name, receiver, start
+from seawall._check.model.values import Instance
+from seawall._check.rules.contract import Verdict, rule
+
+_COMMITS = (
+    r"charge|payment|(?<![a-z])pay(?![a-z])|reserv|debit|withdraw|transfer|booking|(?<![a-z])book(?![a-z])|provision"
+)
+_UNDOES = r"undo|compensat|rollback|roll_back|revert|refund|release|cancel|void|delete|restore"
+_FLOW = """
+    import requests
+
+    def checkout(order):
+        requests.post("https://stock.example/reservations", json=order, timeout=2).raise_for_status()
+        {}
+"""
+_CHARGE = 'requests.post("https://pay.example/charges", json=order, timeout=2).raise_for_status()'
+
+
+@rule(
+    "compensation",
+    check="Compensation",
+    section="Sagas",
+    why="When a later step fails, the earlier ones stay done: stock stays reserved, or a customer stays charged.",
+    fix="Give each step an undo, run the undos in reverse when a step fails, and test that path.",
+    bad=_FLOW.format(_CHARGE),
+    good=_FLOW.format(f"""try:
+            {_CHARGE}
+        except requests.RequestException:
+            requests.delete(f"https://stock.example/reservations/{{order['id']}}", timeout=2)
+            raise"""),
+)
+def compensation(code: Codebase) -> Iterator[Verdict]:
+    sagas: dict[ast.Call, list[ast.Call]] = defaultdict(list)
+    for call in code.calls_named("step"):
+        for saga in code.reader.foreign(receiver(call)):
+            if saga.path.startswith("seawall.") and saga.calls:
+                sagas[saga.calls[0]].append(call)
+    for saga_call, steps in sagas.items():
+        yield from _declared(saga_call, sorted(steps, key=lambda step: (step.end_lineno, step.end_col_offset)), code)
+    for scope in code.scopes:
+        if scope.is_function:
+            yield from _written(scope, code)
+
+
+def _declared(saga: ast.Call, steps: list[ast.Call], code: Codebase) -> Iterator[Verdict]:
+    name = code.reader.text(argument(saga, "name", 0))
+    for step in steps:
+        if code.reader.is_only(argument(step, "pivot"), True):
+            return  # From here on the saga only goes forward.
+        undo, action = argument(step, "undo"), argument(step, "function", 1)
+        at = argument(step, "name", 0) or step if isinstance(receiver(step), ast.Call) else step  # A chain starts once.
+        if undo and not code.reader.is_only(undo, None):
+            yield _tested(at, [last_name(undo)], name, code)
+            continue
+        bodies = [statement for each in code.reader.functions(action) for statement in each.node.body]
+        changes = any(map(code.outbounds.is_write, code.outbounds.reached(bodies)))
+        changes = changes or any(map(code.database.writes, find(bodies, ast.Call)))
+        if changes and step is not steps[-1]:
+            yield Verdict("defect", at, "This step changes something, and has no undo.", f"saga {name}")
+        else:
+            yield Verdict("review", at, "A step has no undo; it may need none.", f"saga {name}")
+
+
+def _tested(at: ast.AST, undos: list[str], workflow: str, code: Codebase) -> Verdict:
+    about = [text for text in code.test_texts if workflow in text]
+    if any(sign in text for sign in (*undos, "compensated", "explore_saga") if sign for text in about):
+        return Verdict("pass", at)
+    return Verdict("review", at, "No test was seen to reach its undo.", f"saga {workflow}")
+
+
+def _written(function: Scope, code: Codebase) -> Iterator[Verdict]:
+    reaches = [r for call in function.calls for r in code.outbounds.through(call) if _is_step(r, code)]
+    steps = sorted({reach.site: reach for reach in reaches}.values(), key=lambda reach: start(reach.site))[:20]
+    pairs = [(a, b) for i, a in enumerate(steps) for b in steps[i + 1 :] if can_both_run(a.site, b.site)]
+    pairs = [(a, b) for a, b in pairs if _service(a, code) != _service(b, code)]
+    if not pairs:
+        return
+    recovery = [call for attempt in function.tries for call in find([*attempt.handlers, *attempt.finalbody], ast.Call)]
+    undos = [c for c in recovery if not is_log(c) and (code.outbounds.through(c) or re.search(_UNDOES, last_name(c)))]
+    if undos or function.mentions("compensat|^callback$|push_async_callback"):
+        yield _tested(undos[0] if undos else steps[0].site, [last_name(undo) for undo in undos], function.name, code)
+        return
+    for first, later in pairs:
+        asked = code.reader.strings(argument(first.site, "path", 0))
+        purpose = [last_name(first.site), first.outbound.url, first.outbound.routes[0].path, *asked]
+        if re.search(_COMMITS, " ".join(purpose).lower()):
+            message = f"If the step at line {later.site.lineno} fails, nothing undoes this one."
+            yield Verdict("defect", first.site, message, f"saga {function.name}")
+            return
+    yield Verdict("review", pairs[0][0].site, "Several services are changed in turn, with no undo.", "workflows")
+
+
+def _service(step: Reach, code: Codebase) -> object:
+    """Two objects of one client class stand for two services if they were given different addresses."""
+    client = receiver(step.site)
+    made = [v.call for v in code.reader.values(client) if isinstance(v, Instance) and v.call] if client else []
+    given = [each for call in made[:1] for each in (*call.args, *(keyword.value for keyword in call.keywords))]
+    return next(filter(None, (host_of(code.reader.text(each)) for each in given)), code.dependency(step.outbound))
+
+
+def _is_step(reach: Reach, code: Codebase) -> bool:
+    outbound = reach.outbound
+    if outbound.library.kind not in ("http", "rpc", "api") or outbound.publishes or reach.hops > 2:
+        return False
+    is_login = re.search("token|login|auth", f"{outbound.url} {scope_of(outbound.call).name}".lower())
+    return code.outbounds.is_write(reach) and not is_login and not enclosing(reach.site, ast.ExceptHandler)

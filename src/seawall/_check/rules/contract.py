@@ -1,0 +1,60 @@
+"""What every rule is: an explanation, two examples, and a function from the code base to verdicts."""
+
+import ast
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from textwrap import dedent
+from typing import Literal
+
+from seawall._check.model.codebase import Codebase
+from seawall._check.model.retry import Retry
+
+Level = Literal["pass", "review", "defect"]
+GRAVEST_FIRST: tuple[Level, ...] = ("defect", "review", "pass")
+
+
+@dataclass(frozen=True)
+class Line:
+    """A place in a manifest."""
+
+    path: Path
+    number: int
+    container: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A rule gives one for each place where it applies, so that a pass is told from "not applicable"."""
+
+    level: Level
+    at: ast.AST | Line
+    message: str = ""
+    dependency: str = ""
+    """Reviews with the same dependency and message are reported once."""
+
+
+def about_retry(retry: Retry, verdict: Verdict) -> Verdict:
+    """Only what is surely a retry can be a defective one."""
+    if verdict.level != "defect" or not retry.doubt:
+        return verdict
+    return replace(verdict, level="review", message=f"{verdict.message.removesuffix('.')}, but {retry.doubt}.")
+
+
+Judge = Callable[[Codebase], Iterable[Verdict]]
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    check: str
+    section: str
+    why: str
+    fix: str
+    bad: str
+    good: str
+    judge: Judge
+
+
+def rule(name: str, *, check: str, section: str, why: str, fix: str, bad: str, good: str) -> Callable[[Judge], Rule]:
+    return lambda judge: Rule(name, check, section, why, fix, dedent(bad).strip(), dedent(good).strip(), judge)

@@ -1,0 +1,199 @@
+"""Check 11: a change and the message about it are committed together."""
+
+import ast
+import re
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import replace
+
+from seawall._check.model.codebase import Codebase
+from seawall._check.model.entries import is_relay, is_task
+from seawall._check.model.intent import is_best_effort, is_periodic, is_tried_later
+from seawall._check.model.scopes import Scope, scope_of
+from seawall._check.model.syntax import (
+    LOOPS,
+    ancestors,
+    argument,
+    can_both_run,
+    dotted,
+    enclosing,
+    find,
+    last_name,
+    mentions,
+    receiver,
+    start,
+)
+from seawall._check.rules.contract import Verdict, rule
+
+_AFTER_COMMIT = "The publish waits for the commit, but a crash between the two loses it."
+_NEARBY = 15
+_LOOKS_UP = r"_*a?(get|fetch|load|find|check|validate|is|has)_"
+_INTO_OUTBOX = ("publish", "apublish", "send", "asend", "send_task")
+_SIGNALS = r"^(post|pre)_(save|delete)$|^m2m_changed$|^after_(insert|update|delete|flush|commit)$"
+
+
+@rule(
+    "dual-write",
+    check="No dual write",
+    section="Transactional outbox",
+    why="If the process or the broker fails between the two steps, the database and the message disagree for good.",
+    fix="Write the message to an outbox table in the same transaction, and let a relay publish it.",
+    bad="""
+        import redis
+
+        events = redis.Redis(socket_timeout=1)
+
+        def pay(session, order):
+            order.paid = True
+            session.commit()
+            events.publish("order.paid", order.id)
+    """,
+    good="""
+        from seawall.durable import Store
+
+        store = Store("sqlite:///shop.db")
+
+        def pay(session, order):
+            order.paid = True
+            store.publish(session, "order.paid", {"id": order.id})
+            session.commit()
+    """,
+)
+def dual_write(code: Codebase) -> Iterator[Verdict]:
+    for verdict in _verdicts(code):
+        if verdict.level == "defect" and isinstance(verdict.at, ast.Call) and (doubt := _doubt(verdict.at)):
+            yield replace(verdict, level="review", message=f"A publish is apart from the commit, but {doubt}.")
+        else:
+            yield verdict
+
+
+def _doubt(publish: ast.Call) -> str:
+    sent = publish.args[0] if last_name(publish) in ("on_commit", "send_task") and publish.args else publish
+    if isinstance(sent, ast.Call) and last_name(sent) == "partial" and sent.args:
+        sent = sent.args[0]
+    names, sender = dotted(sent).split(".")[-2:], scope_of(publish)
+    if is_best_effort(*names):
+        return "the message may be best effort"
+    if is_task(sender) and names[0] in (sender.name, "self") and names[-1] in ("delay", "apply_async"):
+        return "the task only queues its own next round"
+    if any(map(is_periodic, [*names, sender.name])) or is_tried_later(enclosing(publish, ast.Try) or publish):
+        return "a later run may make up for a lost one"
+    return ""
+
+
+def _verdicts(code: Codebase) -> Iterator[Verdict]:
+    publishes: dict[ast.Call, str] = {
+        each.call: code.dependency(each) for each in code.outbounds.calls if each.publishes
+    }
+    hooks = [call for call in code.calls_named("on_commit") if call.args]
+    hooked = {function for hook in hooks for function in _run_by(hook.args[0], code)}
+    yield from _through_outbox(code)
+    wrappers: dict[ast.Call, str] = {}
+    for call, broker in publishes.items():
+        scope = scope_of(call)
+        verdict = Verdict("defect", call, _AFTER_COMMIT, broker) if scope in hooked else _judge(call, broker, code)
+        yield verdict
+        is_its_purpose = len(scope.node.body) <= 8 and not enclosing(call, ast.ExceptHandler)
+        if verdict.level == "pass" and scope.is_function and is_its_purpose:
+            wrappers.update(dict.fromkeys(code.reader.callers.get(scope, []), broker))
+    yield from (_judge(call, broker, code) for call, broker in wrappers.items() if call not in publishes)
+    for hook in hooks:
+        deferred = hook.args[0].args[:1] if isinstance(hook.args[0], ast.Call) else hook.args[:1]
+        if any(isinstance(each, ast.Attribute) and each.attr in ("delay", "apply_async") for each in deferred):
+            yield Verdict("defect", hook, _AFTER_COMMIT, "Celery")
+
+
+def _through_outbox(code: Codebase) -> Iterator[Verdict]:
+    for call in code.calls_named(*_INTO_OUTBOX):
+        if not re.match(r"seawall\.(durable|django|celery)", code.reader.path(call.func)):
+            continue
+        block = enclosing(call, (ast.With, ast.AsyncWith))
+        is_alone = (
+            len(getattr(block, "body", ())) == 1 and code.database.in_transaction(call) and not enclosing(call, LOOPS)
+        )
+        earlier = [each for each in code.database.writes_in(scope_of(call))[:_NEARBY] if start(each) < start(call)]
+        if is_alone and any(last_name(each) == "commit" and can_both_run(each, call) for each in earlier):
+            yield Verdict("defect", call, "The message has a transaction of its own, after the commit.", "outbox")
+        else:
+            yield Verdict("pass", call)
+
+
+def _joins_transaction(publish: ast.Call, code: Codebase) -> bool:
+    """Seawall's task class for Django sends through the outbox while a transaction is open."""
+    outbound = code.outbounds.at.get(publish)
+    if (outbound and outbound.library.name != "Celery") or last_name(publish) == "send_task":
+        return False
+    tasks = code.reader.functions(receiver(publish))
+    bases = [argument(each, "base") for task in tasks for each in task.decorators if isinstance(each, ast.Call)]
+    named = any(code.reader.path(base) == "seawall.django.celery.Task" for base in bases)
+    return named or code.anywhere(r"task_cls\s*=\s*.?seawall\.django\.celery")
+
+
+def _run_by(callback: ast.expr, code: Codebase) -> list[Scope]:
+    if isinstance(callback, ast.Lambda):
+        return code.reader.targets.get(callback.body, []) if isinstance(callback.body, ast.Call) else []
+    return code.reader.functions(callback)
+
+
+def _judge(publish: ast.Call, broker: str, code: Codebase) -> Verdict:
+    scope, called = scope_of(publish), dotted(publish.func).lstrip(".")
+    if is_relay(scope):
+        return Verdict("pass", publish)
+    deferred = any(last_name(n) == "on_commit" and isinstance(n, ast.Call) for n in ancestors(publish))
+    if not deferred and _joins_transaction(publish, code):
+        if code.database.in_transaction(publish) or code.anywhere(r"ATOMIC_REQUESTS.{0,4}[:=] True"):
+            return Verdict("pass", publish)
+        if code.database.writes_in(scope) or mentions(scope.decorators, _SIGNALS):
+            return Verdict("review", publish, "The task goes through the outbox only if a transaction is open.", broker)
+        return Verdict("pass", publish)
+    if deferred or "on_commit" in called:
+        return Verdict("defect", publish, _AFTER_COMMIT, broker)
+    if mentions(scope.decorators, _SIGNALS):
+        return Verdict(
+            "defect", publish, f"`{called}` publishes from a database signal, apart from the commit.", broker
+        )
+    every = code.database.writes_in(scope)
+    here = bisect_left(every, start(publish), key=start)
+    nearby = every[max(0, here - _NEARBY) : here + _NEARBY]
+    handling = enclosing(publish, ast.ExceptHandler)  # A write that only records a failure is not the other half.
+    writes = [call for call in nearby if call is not publish and enclosing(call, ast.ExceptHandler) is handling]
+    writes = [call for call in writes if can_both_run(call, publish)]
+    if not writes and scope.is_function and not scope.decorators and scope not in code.reader.callers:
+        return Verdict("review", publish, "Whether a commit comes before this publish cannot be seen.", broker)
+    if not writes or not scope.is_function:
+        return Verdict("pass", publish)
+    if code.database.in_transaction(publish):
+        message = f"`{called}` publishes inside a transaction, which may not have committed yet or may roll back."
+        return Verdict("defect", publish, message, broker)
+    if (branch := enclosing(publish, ast.If)) and all(_stands_apart(call, branch) for call in writes):
+        return Verdict("review", publish, "A database write follows this publish; the two may be unrelated.", broker)
+    if not (writes := [call for call in writes if _belong_together(call, publish, code)]):
+        return Verdict("review", publish, "A function writes and publishes; the two may be unrelated.", broker)
+    nearest = min(writes, key=lambda call: abs(start(call)[0] - publish.lineno))
+    message = f"`{called}` and the database write at line {nearest.lineno} are separate steps."
+    return Verdict("defect", publish, message, broker)
+
+
+def _belong_together(write: ast.Call, publish: ast.Call, code: Codebase) -> bool:
+    """Whether they are neighbours, or speak of the same object."""
+    if re.match(_LOOKS_UP, last_name(write)) and not code.database.writes(write):
+        return False
+    one, other = ({node for node in ancestors(call) if isinstance(node, LOOPS)} for call in (write, publish))
+    in_two_loops = one and other and one.isdisjoint(other)
+    first, second = sorted((write, publish), key=start)
+    if second.lineno - (first.end_lineno or 0) <= _NEARBY:
+        return not in_two_loops or bool(_subjects(write) & _subjects(publish)) or last_name(write) == "commit"
+    return not in_two_loops and bool(_subjects(write) & _subjects(publish))
+
+
+def _subjects(call: ast.Call) -> set[str]:
+    """The local variables in its statement."""
+    names = find(enclosing(call, (ast.Assign, ast.AnnAssign)) or call, ast.Name)
+    return {name.id for name in names if name.id in scope_of(call).bindings} - {"request", "cls"}
+
+
+def _stands_apart(write: ast.Call, branch: ast.If) -> bool:
+    """Whether it comes after the branch, and changes an object of which the branch says nothing."""
+    subject = dotted(write).partition(".")[0].lower()
+    is_later = write.lineno > (branch.end_lineno or 0)
+    return is_later and last_name(write) != "commit" and not mentions(branch, f"^{subject}$")

@@ -1,0 +1,161 @@
+"""Check 11: a delivery that fails is not dropped."""
+
+import ast
+import re
+from collections.abc import Iterator
+
+from seawall._check.model.codebase import Codebase
+from seawall._check.model.entries import is_relay, is_task
+from seawall._check.model.failures import Catch, catches, is_log
+from seawall._check.model.intent import is_best_effort, is_periodic, is_tried_later
+from seawall._check.model.libraries import is_one_of
+from seawall._check.model.outbound import Outbound
+from seawall._check.model.scopes import Scope, scope_of
+from seawall._check.model.syntax import (
+    argument,
+    dotted,
+    find,
+    following,
+    is_constant,
+    is_discarded,
+    last_name,
+    parent,
+    receiver,
+    start,
+)
+from seawall._check.model.values import Foreign, Instance
+from seawall._check.rules.contract import Verdict, rule
+
+_DELIVERS = r"(^_*|_and_|^a|^async_|^do_)(send|publish|notify|deliver|emit|broadcast|push|post|forward|trigger)(_|$)"
+_READS = r"_*a?(get|fetch|list|search|query|count|read|load|find|check)(_|$)"
+_RECORDS = r"create|save|record|store|insert"
+_STARTS = ("create_task", "ensure_future", "start", "submit", "add_task")
+_HARMLESS = ("str", "repr", "format", "format_exc", "type", "get", "len")
+
+
+@rule(
+    "fire-and-forget",
+    check="No dual write",
+    section="Transactional outbox",
+    why="When the delivery fails or the process stops, the message is gone, and its sender believes that it went.",
+    fix="Store the message first and retry until it is confirmed, or wait for the result and let a failure out.",
+    bad="""
+        import asyncio, httpx
+
+        async def notify(order):
+            async with httpx.AsyncClient(timeout=2) as client:
+                await client.post("https://hooks.example/paid", json=order)
+
+        async def pay(order):
+            asyncio.create_task(notify(order))
+    """,
+    good="""
+        import httpx
+
+        async def notify(order):
+            async with httpx.AsyncClient(timeout=2) as client:
+                (await client.post("https://hooks.example/paid", json=order)).raise_for_status()
+
+        async def pay(order):
+            await notify(order)
+    """,
+)
+def fire_and_forget(code: Codebase) -> Iterator[Verdict]:
+    for call in code.calls_named(*_STARTS):
+        if is_discarded(call) or [dotted(each) for each in getattr(parent(call), "targets", [])] == ["_"]:
+            yield from _detached(call, code)
+    for outbound in code.outbounds.calls:
+        if outbound.publishes:
+            yield _confirmed(outbound)
+        elif outbound.library.kind == "mail" and is_constant(argument(outbound.call, "fail_silently"), True):
+            yield Verdict("defect", outbound.call, "`fail_silently` drops a mail that fails.", outbound.dependency)
+    for catch in catches(code):
+        yield from _swallowed(catch, code)
+
+
+def _detached(call: ast.Call, code: Codebase) -> Iterator[Verdict]:
+    """Work that is started with nobody to hear how it ends."""
+    name, first = last_name(call), argument(call, "func", 0)
+    functions: list[Scope] = []
+    if name in ("create_task", "ensure_future") and isinstance(first, ast.Call):
+        owner = f"{code.reader.path(call.func)} {dotted(receiver(call))}"
+        if "TaskGroup" in owner or not re.search(r"^asyncio\.|loop$", owner):
+            return
+        functions, kind = code.reader.targets.get(first, []), "A task"
+    elif name == "start" and not scope_of(call).mentions("^join$") and isinstance(receiver(call), (ast.Name, ast.Call)):
+        functions, kind = _thread_targets(receiver(call), code), "A thread"
+    elif (
+        name in ("submit", "add_task") and first and re.search("Executor|BackgroundTasks", code.reader.path(call.func))
+    ):
+        functions, kind = code.reader.functions(first), "A background job"
+    else:
+        return
+    reaches = [reach for function in functions for reach in code.outbounds.below(function, call)]
+    reaches += code.outbounds.through(first) if isinstance(first, ast.Call) and not functions else []
+    writes = [reach for reach in reaches if code.outbounds.is_write(reach) and reach.hops <= 3]
+    serves = any(isinstance(loop, ast.While) for function in functions for loop in function.loops)
+    purpose = " ".join([last_name(first), *(function.name for function in functions)]).lower()
+    is_kept = kind == "A thread" and any(dotted(each) == dotted(receiver(call)) for each in scope_of(call).results[-5:])
+    if writes and not serves and not is_kept and not is_best_effort(purpose):
+        message = f"{kind} delivers a message, and nothing waits for its result."
+        yield Verdict("defect", call, message, code.dependency(writes[0].outbound))
+    elif kind == "A task" or writes:
+        yield Verdict("review", call, f"{kind} is started, and nothing waits for its result.", "background work")
+
+
+def _thread_targets(thread: ast.expr | None, code: Codebase) -> list[Scope]:
+    found = []
+    for value in code.reader.values(thread) if thread else ():
+        if isinstance(value, Foreign) and value.calls and is_one_of("threads", value.path.removesuffix("()")):
+            target = argument(value.calls[0], "target", 1) or argument(value.calls[0], "function")
+            found += code.reader.functions(target)
+        elif isinstance(value, Instance):
+            bases = [base.path for base in code.reader.lineage(value.of) if isinstance(base, Foreign)]
+            if any(is_one_of("threads", base) for base in bases):
+                found += [run for run in code.reader.member(value, "run") if isinstance(run, Scope)]
+    return found
+
+
+def _confirmed(publish: Outbound) -> Verdict:
+    call = publish.call
+    heard = any(re.search("callback|on_delivery", keyword.arg or "callback") for keyword in call.keywords)
+    heard |= any(argument(client, "error_cb") or "on_delivery" in ast.dump(client) for client in publish.clients)
+    if publish.library.reports_later and is_discarded(call) and not heard:
+        return Verdict("defect", call, "Nothing reads this publish's delivery report.", publish.dependency)
+    return Verdict("pass", call)
+
+
+def _may_come_round_again(catch: Catch, site: ast.Call, code: Codebase) -> bool:
+    """A periodic check, or work that is marked as done only once it has gone, finds the same work next time."""
+    marks = filter(code.database.writes, find(catch.attempt.body, ast.Call))
+    is_marked = any(start(call) > start(site) and last_name(call) in ("update", "delete") for call in marks)
+    return is_marked or is_periodic(catch.scope.name) or is_tried_later(catch.attempt)
+
+
+def _swallowed(catch: Catch, code: Codebase) -> Iterator[Verdict]:
+    """An `except` that at most logs a failed delivery."""
+    handler, scope = catch.handler, catch.scope
+    writes = [reach for reach in catch.reaches if code.outbounds.is_write(reach) and reach.hops <= 1]
+    writes = [write for write in writes if not re.match(_READS, last_name(write.site))]
+    calls = [call for call in find(handler, ast.Call) if last_name(call) not in _HARMLESS]
+    if any(re.search(_RECORDS, last_name(call)) for call in calls):
+        return
+    results = [each.value for each in find(handler, ast.Return)]
+    if not writes or not all(map(is_log, calls)) or find(handler, (ast.Raise, ast.Assign, ast.AugAssign)):
+        return
+    if any(value and not is_constant(value, None) for value in results):
+        return
+    after = [] if results else following(catch.attempt)
+    publish = next((write for write in writes if write.outbound.publishes), None)
+    told = find(after, ast.Raise) or any(is_constant(each.value, False) for each in find(after, ast.Return))
+    delivers = is_task(scope) or re.search(_DELIVERS, scope.name.lower()) or writes[0].outbound.library.kind == "mail"
+    if told or not (publish or delivers) or is_relay(scope):
+        return
+    site = (publish or writes[0]).site
+    is_safety_net = len(find(catch.attempt.body, ast.stmt)) > 6 and not re.search(_DELIVERS, scope.name.lower())
+    if _may_come_round_again(catch, site, code):
+        yield Verdict("review", site, "A failed delivery is dropped; a later run may make up for it.", catch.dependency)
+    elif is_safety_net or is_best_effort(scope.name, *dotted(site).split(".")[-2:]):
+        yield Verdict("review", site, "A failed delivery is dropped; it may be best effort.", catch.dependency)
+    else:
+        yield Verdict("defect", site, "When this delivery fails it is dropped, with no second try.", catch.dependency)

@@ -1,0 +1,89 @@
+"""Check 4: a retry waits a random time, stops, and has a budget."""
+
+from collections.abc import Iterator
+
+from seawall._check.model.codebase import Codebase
+from seawall._check.rules.contract import Verdict, about_retry, rule
+
+_WITH = """
+    import requests
+    from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_fixed, wait_random_exponential
+
+    @retry({}, retry=retry_if_exception_type(requests.Timeout))
+    def rates():
+        return requests.get("https://rates.example/today", timeout=2)
+"""
+_WELL_SHAPED = _WITH.format("stop=stop_after_attempt(3), wait=wait_random_exponential(max=5)")
+_PAUSES = {"none": "with no wait", "fixed": "after a fixed wait", "growing": "after a growing wait with no jitter"}
+
+
+@rule(
+    "jitter",
+    check="Retry shape",
+    section="Retry",
+    why="Callers that failed together come back together, and knock the dependency over again as it recovers.",
+    fix="Wait a random time between zero and a limit that doubles with each attempt.",
+    bad=_WITH.format("stop=stop_after_attempt(3), wait=wait_fixed(2)"),
+    good=_WELL_SHAPED,
+)
+def jitter(code: Codebase) -> Iterator[Verdict]:
+    for retry in code.retries:
+        dependency = code.retried_dependency(retry)
+        if retry.pause == "jittered":
+            yield Verdict("pass", retry.at)
+        elif retry.pause == "unknown":
+            yield Verdict("review", retry.at, "The wait between attempts cannot be seen.", dependency)
+        elif retry.pause == "none" and retry.attempts == 2:
+            yield Verdict("review", retry.at, "One retry follows at once.", dependency)
+        else:
+            message = f"This retry ({retry.tool}) tries again {_PAUSES[retry.pause]}."
+            yield about_retry(retry, Verdict("defect", retry.at, message, dependency))
+
+
+@rule(
+    "unbounded-retry",
+    check="Retry shape",
+    section="Retry",
+    why="During an outage no caller ever finishes, and each one adds load for as long as it lasts.",
+    fix="Stop after a few attempts or at the deadline, and let the error out.",
+    bad=_WITH.format("wait=wait_random_exponential(max=5)"),
+    good=_WELL_SHAPED,
+)
+def unbounded_retry(code: Codebase) -> Iterator[Verdict]:
+    most = code.numbers.most_attempts
+    for retry in code.retries:
+        dependency = code.retried_dependency(retry)
+        if retry.bounded is None:
+            yield Verdict("review", retry.at, "What ends this retry cannot be seen.", dependency)
+        elif not retry.bounded:
+            message = f"This retry ({retry.tool}) has no limit on attempts."
+            yield about_retry(retry, Verdict("defect", retry.at, message, dependency))
+        elif not retry.attempts or retry.attempts <= most:
+            yield Verdict("pass", retry.at)
+        elif "attempts" in code.numbers.set_by_team:
+            message = f"This retry makes {retry.attempts:g} attempts; your standards allow {most}."
+            yield about_retry(retry, Verdict("defect", retry.at, message, dependency))
+        else:
+            yield Verdict("review", retry.at, f"More than {most} attempts are made.", dependency)
+
+
+@rule(
+    "retry-budget",
+    check="Retry shape",
+    section="Retry",
+    why="Three attempts for every call triple the load on a dependency just when it is failing.",
+    fix="Let all callers of a dependency share a budget, so that retries stay near a tenth of its calls.",
+    bad=_WELL_SHAPED,
+    good="""
+        import seawall, seawall.requests
+
+        session = seawall.requests.Session(seawall.Dependency("rates", timeout=2))
+
+        def rates():
+            return session.get("https://rates.example/today")
+    """,
+)
+def retry_budget(code: Codebase) -> Iterator[Verdict]:
+    for retry in code.retries:
+        message = "Retries have no shared budget; whether that matters depends on the traffic."
+        yield Verdict("pass" if retry.has_budget else "review", retry.at, message, code.retried_dependency(retry))

@@ -1,0 +1,193 @@
+"""Check 9: a remote failure is never turned into ordinary-looking data in silence."""
+
+import ast
+import re
+from bisect import bisect_left
+from collections.abc import Iterator
+
+from seawall._check.model.codebase import Codebase
+from seawall._check.model.failures import Catch, catches, logs
+from seawall._check.model.outbound import Outbound, Reach
+from seawall._check.model.retry import STATUS
+from seawall._check.model.syntax import (
+    EXITS,
+    LOOPS,
+    always_exits,
+    argument,
+    dotted,
+    enclosing,
+    find,
+    following,
+    is_constant,
+    is_discarded,
+    last_name,
+    mentions,
+    parent,
+    start,
+    walk,
+)
+from seawall._check.model.written_retries import means_success
+from seawall._check.rules.contract import Verdict, rule
+
+_MARKS = (
+    r"(?<![a-z])err|error|stderr|fail|degraded|stale|fallback|unavailable|unhealthy|unreachable|unknown|offline|^down$"
+    r"|^[45]\d\d$|invalid|partial|timed_?out|^(from_cache|cached|timeout|retry)$"
+)
+_ABSENT = r"^(404|409|410|304)$|not.?found|no.?such|does.?not.?exist|exists|conflict|gone"
+_TESTS_ONLY = (
+    r"(^|_)(is|has|can|check|test|ping|probe|health\w*|ready|wait|exists|valid\w*|verify|try|detect|discover|guess)"
+    r"(_|$)"
+)
+_TIDIES = (
+    r"close|clean|shutdown|disconnect|teardown|__del__|__a?exit__|quit|stop|cancel|release|logout|rollback|telemetry"
+)
+_PLAIN_CALLS = {"dict", "list", "set", "tuple", "str", "int", "float", "Decimal", "get", "sleep", "rollback", "jsonify"}
+
+
+@rule(
+    "silent-fallback",
+    check="Fallback defined",
+    section="Fallback and graceful degradation",
+    why='An outage looks like "there is nothing": users act on wrong data, and no alarm goes off.',
+    fix="Let the error out, or log and count it and mark the answer as degraded.",
+    bad="""
+        import requests
+
+        def offers():
+            try:
+                return requests.get("https://offers.example/", timeout=2).json()
+            except requests.RequestException:
+                return []
+    """,
+    good="""
+        import logging, requests
+
+        def offers():
+            try:
+                return {"offers": requests.get("https://offers.example/", timeout=2).json()}
+            except requests.RequestException:
+                logging.exception("offers are unavailable")
+                return {"offers": [], "degraded": True}
+    """,
+)
+def silent_fallback(code: Codebase) -> Iterator[Verdict]:
+    for catch in catches(code):
+        yield _judge_handler(catch, code)
+    retried = {retry.at for retry in code.retries}
+    for outbound in code.outbounds.calls:
+        asks_for_data = outbound.library.kind == "http" and outbound.verbs != {"head"}
+        if asks_for_data and enclosing(outbound.call, LOOPS) not in retried:
+            yield from _judge_statuses(outbound, code)
+        if (guard := code.guards.around(outbound.call)) and argument(guard.use, "fallback"):
+            yield Verdict("pass", outbound.call, "Seawall's Fallback", guard.name)
+
+
+def _judge_handler(catch: Catch, code: Codebase) -> Verdict:
+    handler, name = catch.handler, catch.scope.name.lower()
+    if always_exits(handler.body, (ast.Raise,)):
+        return Verdict("pass", catch.at, "the error is raised", catch.dependency)
+    after = [] if always_exits(handler.body) else [*getattr(catch.attempt, "finalbody", []), *following(catch.attempt)]
+    tidies = re.search(_TIDIES, name) or all(re.search(_TIDIES, dotted(c)) for c in find(catch.attempt.body, ast.Call))
+    if tidies or re.search(_TESTS_ONLY, name) or not _has_silent_path(handler.body, handler.name, code):
+        return Verdict("pass", catch.at, "the error is handled", catch.dependency)
+    if logs(after) or mentions(after, _MARKS) or find(after, ast.Raise) or _returns_flag(after):
+        return Verdict("pass", catch.at, "the error is handled", catch.dependency)
+    gives_data = find(
+        [*handler.body, *catch.attempt.body, *getattr(catch.attempt, "orelse", [])], (ast.Return, ast.Assign)
+    )
+    is_cache = catch.dependency == "redis" and not find(handler.body, ast.Return)
+    waits = enclosing(catch.attempt, ast.While) or catch.scope.mentions("sleep")
+    certain = [reach for reach in catch.reaches if not reach.outbound.library.guessed]
+    has_result = not all(is_constant(each, None) for each in catch.scope.results)
+    if (
+        not (gives_data and (has_result or after))
+        or is_cache
+        or waits
+        or _only_looks(catch)
+        or code.outbounds.reached(after)
+        or (catch.reaches and (not certain or certain[0].hops > 2))
+    ):
+        return Verdict("review", catch.at, "A failure is ignored with no log or metric.", catch.dependency)
+    message = f"The handler at line {handler.lineno} hides a remote failure: no log, metric or mark."
+    return Verdict("defect", catch.at, message, catch.dependency)
+
+
+def _only_looks(catch: Catch) -> bool:
+    """Whether it tries one candidate after another, or asks only to see if an answer comes."""
+    tries_each = enclosing(catch.attempt, ast.For) and find(catch.attempt.body, (ast.Return, ast.Break))
+    knocks = [r for r in catch.reaches if r.outbound.verbs == {"head"} or (_is_get(r) and is_discarded(r.site))]
+    return bool(tries_each or knocks)
+
+
+def _is_get(reach: Reach) -> bool:
+    return reach.outbound.verbs == {"get"} and not reach.hops
+
+
+def _has_silent_path(block: list[ast.stmt], error: str | None, code: Codebase) -> bool:
+    """Whether some failure other than "not found" gets through this block with nothing said."""
+    for position, statement in enumerate(block):
+        if isinstance(statement, ast.If):
+            rest = block[position + 1 :]
+            absent = re.search(_ABSENT, code.reader.behind(statement.test, 1), re.MULTILINE)
+            negated = any(
+                isinstance(op, (ast.NotEq, ast.NotIn)) for c in find(statement.test, ast.Compare) for op in c.ops
+            )
+            negated |= isinstance(statement.test, ast.UnaryOp)
+            if absent:
+                return _has_silent_path([*(statement.body if negated else statement.orelse), *rest], error, code)
+            if not mentions(statement.test, STATUS) or negated:
+                return not _speaks(block[position:], error)
+            reraised = code.reader.numbers(statement.test) if always_exits(statement.body, (ast.Raise,)) else {500}
+            return (
+                max(reraised, default=0) >= 500
+                and not _speaks([*statement.orelse, *rest], error)
+                and not logs(statement)
+            )
+        if _speaks([statement], error):
+            return False
+        if isinstance(statement, EXITS):
+            break
+    return True
+
+
+def _speaks(block: list[ast.stmt], error: str | None) -> bool:
+    uses_error = any(name.id == error for name in find(block, ast.Name))
+    acts = any(last_name(call) not in _PLAIN_CALLS for call in find(block, ast.Call))
+    counts = find(block, (ast.Raise, ast.AugAssign, ast.Assert))
+    return bool(uses_error or acts or counts or mentions(block, _MARKS) or _returns_flag(block))
+
+
+def _returns_flag(block: list[ast.stmt]) -> bool:
+    """A boolean says that something failed, and a sentence says why."""
+    results = [each.value for each in walk(block) if isinstance(each, (ast.Return, ast.Assign)) and each.value]
+    constants = [each.value for each in find(results, ast.Constant) if not _is_data(each)]
+    return any(isinstance(value, bool) or (isinstance(value, str) and " " in value) for value in constants)
+
+
+def _is_data(constant: ast.Constant) -> bool:
+    """As in `{"in_stock": True}`. A key that admits the failure is among the marks."""
+    return constant.value is True and isinstance(parent(constant), ast.Dict)
+
+
+def _judge_statuses(outbound: Outbound, code: Codebase) -> Iterator[Verdict]:
+    """`if response.ok: return data`, with nothing said otherwise."""
+    holder = enclosing(outbound.call, (ast.Assign, ast.withitem))
+    target = holder.targets[0] if isinstance(holder, ast.Assign) else getattr(holder, "optional_vars", None)
+    scope = outbound.scope
+    if not isinstance(target, ast.Name) or re.search(_TESTS_ONLY, scope.name) or scope.mentions("raise_for_status"):
+        return
+    first = bisect_left(scope.branches, start(outbound.call), key=start)
+    branches = [each for each in scope.branches[first : first + 20] if mentions(each.test, f"^{target.id.lower()}$")]
+    if any(max(code.reader.numbers(each.test), default=0) >= 500 for each in branches) or enclosing(target, ast.While):
+        return
+    for branch in branches:
+        if (success := means_success(branch.test, code.reader)) is None or isinstance(parent(branch), ast.If):
+            continue
+        good, bad = (branch.body, branch.orelse) if success else (branch.orelse, branch.body)
+        after = following(branch)
+        failure = bad if always_exits(bad) else [*bad, *after]
+        gives_data = any(each.value for each in find(good or after, ast.Return)) and not _returns_flag(good)
+        if gives_data and not _speaks(failure, target.id):
+            message = f"A 5xx falls through the test at line {branch.lineno}: no log, metric or mark."
+            yield Verdict("defect", outbound.call, message, code.dependency(outbound))
+        return

@@ -1,0 +1,1 @@
+"""Fits `_http_client` to aiohttp."""

@@ -1,0 +1,129 @@
+"""One idempotency key for each logical write, however often it is sent.
+
+Inside `protect` it is the function that is retried, and it builds its requests anew. So each write is matched with
+those of the function's earlier attempts. One that matches none may be a new write, or an old one with a new timestamp.
+A new key could then charge a card twice, and an old key could bring back another write's answer, so it is not sent.
+"""
+
+import hashlib
+import itertools
+import math
+import re
+import uuid
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+
+from seawall._calls.attempt import Attempt
+from seawall._calls.errors import Rejected
+from seawall._http_client.bodies import peek
+
+_BOUNDARY = re.compile(r'boundary="?([^";\s]+)', re.IGNORECASE)
+
+_moments = itertools.count()
+
+
+class ChangedWrite(Rejected):
+    """A retried function made a write that may or may not be one of those that it had made before."""
+
+    reason = "changed_write"
+
+
+@dataclass(eq=False)
+class Write:
+    identity: Hashable = None
+    key: str = field(default_factory=lambda: str(uuid.uuid4()))
+    # Sends that may have reached the server.
+    sends: int = 0
+    began: int = -1
+    settled: float = math.inf
+
+    def settle(self) -> None:
+        """The server has given its last word on it."""
+        self.settled = next(_moments)
+
+
+def identity(method: str, url: object, body: Iterable[object], content_type: str | None) -> Hashable:
+    """`body` is the sources of its bytes. One that can be read only once makes a write like no other."""
+    # It is drawn afresh for each request.
+    boundary = found[1].encode() if (found := _BOUNDARY.search(content_type or "")) else b""
+    digest = hashlib.sha256()
+    for source in body:
+        for chunk in peek(source):
+            if chunk is None:
+                return object()
+            digest.update(chunk.replace(boundary, b"") if boundary else chunk)
+        digest.update(b"\0")
+    return method, str(url), digest.digest()
+
+
+def write_for(attempt: Attempt, identify: Callable[[], Hashable]) -> Write | None:
+    """The write that this request is, or None if that cannot be told."""
+    around = list(_attempts_around(attempt))
+    if not around:
+        return Write()
+    identity = identify()
+    with around[-1].state.lock:
+        write_logs: list[_WriteLog] = [each.call.memo.setdefault(__name__, _WriteLog()).of(each) for each in around]
+        write = next(filter(None, (write_log.earlier(identity) for write_log in write_logs)), None)
+        if write is None:
+            if any(write_log.awaits_a_repeat() for write_log in write_logs):
+                return None
+            write = Write(identity)
+        for write_log in write_logs:
+            write_log.enter(write)
+        write.began = next(_moments)
+        return write
+
+
+def _attempts_around(attempt: Attempt) -> Iterator[Attempt]:
+    """Those that can be retried, of whatever dependency, innermost first."""
+    scope = attempt.outer
+    while scope is not None:
+        if isinstance(scope, Attempt) and scope.owner is None:
+            yield scope
+        scope = scope.outer
+
+
+class _WriteLog:
+    """The writes that were made within one protected call."""
+
+    def __init__(self) -> None:
+        self._all: dict[Write, None] = {}
+        self._number = 0
+        # Of earlier attempts: those that this one has not made again.
+        self._by_identity: dict[Hashable, deque[Write]] = {}
+        self._missing: set[Write] = set()
+        self._awaited: list[Write] = []
+        # When the latest of the writes that it has made again had begun.
+        self._resumed_at = -1
+
+    def of(self, attempt: Attempt) -> "_WriteLog":
+        if attempt.call.attempts != self._number:
+            self._number, self._resumed_at = attempt.call.attempts, -1
+            self._by_identity, self._missing, self._awaited = {}, set(self._all), list(self._all)
+            for write in self._all:
+                self._by_identity.setdefault(write.identity, deque()).append(write)
+        return self
+
+    def earlier(self, identity: Hashable) -> Write | None:
+        alike = self._by_identity.get(identity)
+        while alike:
+            if (write := alike.popleft()) in self._missing:
+                return write
+        return None
+
+    def enter(self, write: Write) -> None:
+        self._all[write] = None
+        if write in self._missing:
+            self._missing.remove(write)
+            self._resumed_at = max(self._resumed_at, write.began)
+
+    def awaits_a_repeat(self) -> bool:
+        """A function that skips what it has done is past the writes that ended before the one that it resumed at."""
+        while self._awaited:
+            write = self._awaited[-1]
+            if write in self._missing and write.sends and write.settled > self._resumed_at:
+                return True
+            self._awaited.pop()
+        return False

@@ -1,0 +1,5 @@
+"""Load shedding: how many requests a server runs at once, and which of the rest wait or are refused.
+
+Start at `shedder.py`. It takes its limit from `adaptive_limit.py`, which watches latency, and keeps the waiting
+requests in `queue.py`. `shadow.py` runs the same rules for observe-only mode.
+"""

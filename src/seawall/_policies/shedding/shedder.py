@@ -1,0 +1,176 @@
+"""At twice its capacity an unprotected service does no useful work: every request times out in some queue.
+
+The shedder lets in as many as can finish in time, keeps the rest in a queue of its own, and refuses them early.
+"""
+
+import math
+from typing import Literal
+
+from seawall._policies.shedding.adaptive_limit import CEILING, AdaptiveLimit
+from seawall._policies.shedding.queue import Priority, WaitingRoom
+from seawall._util import validation
+from seawall._util.records import Frozen
+
+# Work this many timeouts old is stuck. It stops counting against an adaptive limit, or it could fill it for good.
+_STUCK_TIMEOUTS = 4
+# Of requests that take under a hundredth of their timeout, a sample tells enough, and costs less.
+_TRIFLING = 100
+_FAST_REQUESTS_A_SAMPLE = 16
+_TIMEOUTS_AVERAGED = 16
+# A backlog settles at the wait that the lowest priority still served is allowed, and so refuses all below it.
+_BACKLOG_FACTORS: dict[Priority, float] = {"low": 0.5, "normal": 1.0, "high": 1.2, "critical": 1.4}
+
+
+class Shed(Frozen):
+    """How many requests may run at once (`limit`), and how many may wait for their turn (`queue`)."""
+
+    limit: int | Literal["auto"]
+    queue: int | Literal["auto"]
+
+    def __init__(self, limit: int | Literal["auto"] = "auto", queue: int | Literal["auto"] | None = "auto") -> None:
+        super().__init__(
+            limit="auto" if limit == "auto" else validation.count("Shed limit", limit),
+            queue="auto" if queue == "auto" else validation.count("Shed queue", 0 if queue is None else queue, least=0),
+        )
+
+
+class Ticket:
+    """One request's claim on a slot. `timeout` is the seconds that it has in all, from when it `arrived`."""
+
+    __slots__ = ("arrived", "began", "finished_before", "priority", "timeout", "upload_seconds")
+    finished_before: int
+
+    def __init__(self, arrived: float, timeout: float, priority: Priority = "normal") -> None:
+        self.arrived = arrived
+        self.timeout = timeout
+        self.priority = priority
+        # When it was given its slot: never, so far.
+        self.began = math.inf
+        # The time that it has spent waiting for its own client.
+        self.upload_seconds = 0.0
+
+
+class Shedder:
+    def __init__(self, settings: Shed) -> None:
+        self.adaptive = AdaptiveLimit() if settings.limit == "auto" else None
+        self.limit = CEILING if settings.limit == "auto" else settings.limit
+        self.running: set[Ticket] = set()
+        # Those that are admitted and take no slot: work that is stuck, and work that waits for its own client.
+        self.stuck: set[Ticket] = set()
+        self.aside: set[Ticket] = set()
+        self.waiting: WaitingRoom[Ticket] = WaitingRoom()
+        # Until then, slots are given out by `serve` alone: the caller knows that the processor is the bottleneck.
+        self.paced_until = -math.inf
+        self._longest_queue = CEILING if settings.queue == "auto" else settings.queue
+        self._finished = self._fast_requests_to_skip = 0
+        self._timeout = 0.0
+        self._next_sweep = -math.inf
+
+    def start(self, ticket: Ticket, now: float) -> bool:
+        """Take a slot, if one is free and nobody waits for it."""
+        if len(self.running) >= self.limit or self.waiting.size or now < self.paced_until:
+            return False
+        ticket.began, ticket.finished_before = now, self._finished
+        self.running.add(ticket)
+        if self.waiting.debt:
+            self.waiting.admitted(at_once=True)
+        return True
+
+    def join(self, ticket: Ticket, now: float) -> Ticket | None:
+        """Queue. If the queue is full, returns who is refused for it: this ticket, or one of a lower priority."""
+        if self.adaptive is not None:
+            self._sweep(now, ticket.timeout)
+            self.adaptive.lapse(now, self._timeout)
+            self.limit = self.adaptive.limit
+            if len(self.running) >= self.limit:
+                self.adaptive.held_back(now, refused=False)
+        loser = None
+        if self.waiting.size >= self._longest_queue:
+            loser = self.waiting.displace_for(ticket.priority) or ticket
+            self.refused(loser, now)
+        if loser is not ticket:
+            self.waiting.add(ticket, ticket.priority)
+        return loser
+
+    def longest_wait(self, ticket: Ticket, now: float) -> float:
+        """How long after its arrival a request may still be waiting."""
+        seconds = self.waiting.longest_wait(ticket.priority, ticket.timeout, now)
+        if self.adaptive is None or not self.adaptive.is_on:
+            return seconds
+        # It must be left the time that the work takes.
+        return min(seconds, max(ticket.timeout / 20, (ticket.timeout - self.adaptive.aim(ticket.timeout)) * 2 / 3))
+
+    def longest_backlog(self, ticket: Ticket) -> float:
+        """How long a request may have waited in the server's own queue, which is always first in, first out."""
+        spare = ticket.timeout - (self.adaptive.base if self.adaptive else 0.0)
+        return _BACKLOG_FACTORS[ticket.priority] * max(ticket.timeout / 10, min(ticket.timeout / 2, 0.7 * spare))
+
+    def withdraw(self, ticket: Ticket) -> bool:
+        """Leave the queue. False means that the ticket was given a slot first, or was displaced."""
+        return self.waiting.remove(ticket, ticket.priority)
+
+    def refused(self, ticket: Ticket, now: float) -> None:
+        """A request has waited as long as it may."""
+        self.waiting.refused(ticket.timeout, now)
+        if self.adaptive is not None and len(self.running) >= self.limit:
+            self.adaptive.held_back(now, refused=True)
+
+    def suspend(self, ticket: Ticket) -> None:
+        """The request waits for its client. Left to count, slow uploads would pass for a queue, and fill the limit."""
+        if self.adaptive is not None and ticket in self.running and len(self.aside) < CEILING:
+            self.running.remove(ticket)
+            self.aside.add(ticket)
+
+    def resume(self, ticket: Ticket) -> None:
+        """It is half done, so it has its slot again even if none is free."""
+        if ticket in self.aside:
+            self.aside.remove(ticket)
+            self.running.add(ticket)
+
+    def finish(self, ticket: Ticket, now: float, measured: bool = True) -> list[Ticket] | None:
+        """Give a slot back, and return the waiters that now have one."""
+        if ticket not in self.running:
+            self.stuck.discard(ticket)
+            self.aside.discard(ticket)
+        else:
+            self.running.remove(ticket)
+            if measured and (adaptive := self.adaptive) is not None:
+                self._finished += 1
+                if adaptive.is_on or (now - ticket.began) * _TRIFLING > ticket.timeout:
+                    self._measure(adaptive, ticket, now, 1)
+                elif self._fast_requests_to_skip:
+                    self._fast_requests_to_skip -= 1
+                else:
+                    self._fast_requests_to_skip = _FAST_REQUESTS_A_SAMPLE - 1
+                    self._measure(adaptive, ticket, now, _FAST_REQUESTS_A_SAMPLE)
+        return self.serve(now) if self.waiting.size and now >= self.paced_until else None
+
+    def serve(self, now: float, most: int = CEILING) -> list[Ticket]:
+        """Give free slots to at most so many waiters."""
+        served = []
+        for _ in range(min(most, self.waiting.size, self.limit - len(self.running))):
+            served.append(ticket := self.waiting.next(now))
+            ticket.began, ticket.finished_before = now, self._finished
+            self.running.add(ticket)
+            self.waiting.admitted(at_once=False)
+        return served
+
+    def _measure(self, adaptive: AdaptiveLimit, ticket: Ticket, now: float, weight: int) -> None:
+        if ticket.upload_seconds * 10 > now - ticket.began and ticket.upload_seconds * _TRIFLING > ticket.timeout:
+            return  # a slow upload says nothing about the load
+        # A timer may go off a moment early.
+        late, meanwhile = now - ticket.arrived >= 0.99 * ticket.timeout, self._finished - ticket.finished_before
+        # Trusted callers bring timeouts of their own, and no single one of them may decide for the rest.
+        self._timeout += (ticket.timeout - self._timeout) / (_TIMEOUTS_AVERAGED if self._timeout else 1)
+        if adaptive.is_on:
+            adaptive.steer(now, ticket.began, self._timeout, late, len(self.running), meanwhile)
+        else:
+            adaptive.watch(now, ticket.began, self._timeout, late, len(self.running), meanwhile, weight)
+        self.limit = adaptive.limit
+
+    def _sweep(self, now: float, timeout: float) -> None:
+        if now >= self._next_sweep and len(self.stuck) + len(self.running) < CEILING:
+            self._next_sweep = now + timeout
+            stuck = {each for each in self.running if now - each.began > _STUCK_TIMEOUTS * each.timeout}
+            self.running -= stuck
+            self.stuck |= stuck

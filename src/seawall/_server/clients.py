@@ -1,0 +1,118 @@
+"""Who is calling. Anyone can write `X-Forwarded-For`, so only what a trusted proxy added to it is believed."""
+
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
+from typing import TYPE_CHECKING
+
+from seawall._calls.rate_limiter.limiter import Key, fingerprint, key_text
+from seawall._util import validation
+
+if TYPE_CHECKING:
+    from seawall._server.request import Request
+
+Address = IPv4Address | IPv6Address
+
+# The key of every caller that has no address, as on a Unix socket.
+UNKNOWN = "unknown"
+
+_LONGEST_ADDRESS = 64
+_MOST_HOPS = 32
+
+
+class ClientAddress(str):
+    """A key that `client_ip` found, as against the same text in a header."""
+
+    __slots__ = ()
+
+
+class TrustedProxies:
+    """Addresses and networks, and "unix" for a proxy on a Unix socket. Ask it `peer in proxies`."""
+
+    def __init__(self, proxies: Iterable[str] | str) -> None:
+        if not isinstance(proxies, Iterable):
+            raise TypeError(f'trusted_proxies must be addresses or networks, as in ["10.0.0.0/8"], not {proxies!r}')
+        names = [str(name).strip() for name in (proxies.split(",") if isinstance(proxies, str) else proxies)]
+        self._unix = "unix" in names
+        self._networks = [_network(name) for name in names if name not in ("unix", "")]
+
+    def __contains__(self, peer: Address | str | None) -> bool:
+        if not peer:
+            return self._unix
+        address = _address(peer) if isinstance(peer, str) else peer
+        return address is not None and any(address in network for network in self._networks)
+
+
+def client_ip(*, trusted_proxies: Iterable[str] | str | int = (), ipv6_prefix: int = 64) -> "Callable[[Request], str]":
+    """A `key=` function that gives the client's address.
+
+    `trusted_proxies` is the addresses or networks of your own proxies, or how many of them every request passes.
+    An IPv6 client owns a whole network and can change address at will, so its key is its first `ipv6_prefix` bits.
+    """
+    hops, proxies = 0, TrustedProxies(())
+    if isinstance(trusted_proxies, int):
+        hops = validation.count("trusted_proxies", trusted_proxies, least=0)
+    else:
+        proxies = TrustedProxies(trusted_proxies)
+    if validation.count("ipv6_prefix", ipv6_prefix) > 128:
+        raise ValueError(f"ipv6_prefix must be at most 128, not {ipv6_prefix}")
+
+    def key(request: "Request") -> str:
+        client = _address(request.peer or "")
+        if hops or request.peer in proxies:
+            # Each proxy appends the address that it saw, so the header is true from the right, up to a stranger.
+            forwarded = request.headers.get("x-forwarded-for", "").rsplit(",", _MOST_HOPS)
+            for hop, entry in enumerate(reversed(forwarded), 1):
+                if (address := _address(entry)) is None:
+                    break
+                client = address
+                if hop >= hops and client not in proxies:
+                    break
+        if isinstance(client, IPv6Address) and ipv6_prefix < 128:
+            return ClientAddress(IPv6Network((int(client), ipv6_prefix), strict=False))
+        return ClientAddress(UNKNOWN if client is None else client)
+
+    return key
+
+
+def log_identifier(key: Key) -> str:
+    """What a log may say of a client: an address as it is. Any other key may be a secret, and is hashed."""
+    text = key_text(key)
+    if text == UNKNOWN:
+        return text
+    try:
+        # After a "%" an IPv6 address may hold any text.
+        if len(text) <= _LONGEST_ADDRESS and "%" not in text and ip_network(text):
+            return text
+    except ValueError:
+        pass
+    return f"sha256:{fingerprint(text)[:12]}"
+
+
+def _network(name: str) -> IPv4Network | IPv6Network:
+    try:
+        network = ip_network(name, strict=False)
+    except ValueError:
+        raise ValueError(f'trusted_proxies takes addresses and networks such as "10.0.0.0/8", not {name!r}') from None
+    if network.prefixlen == 0:
+        raise ValueError(f"trusted_proxies={name!r} would let every client choose its own address: name your proxies")
+    return network
+
+
+def _address(text: str) -> Address | None:
+    text = text.strip()
+    return _parse_address(text) if len(text) <= _LONGEST_ADDRESS else None
+
+
+@lru_cache(maxsize=1024)
+def _parse_address(text: str) -> Address | None:
+    # Some load balancers add the port.
+    if text.startswith("["):
+        text = text[1:].partition("]")[0]
+    elif text.count(":") == 1:
+        text = text.partition(":")[0]
+    try:
+        address = ip_address(text.partition("%")[0])
+    except ValueError:
+        return None
+    return (address.ipv4_mapped or address) if isinstance(address, IPv6Address) else address

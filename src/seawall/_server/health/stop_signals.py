@@ -1,0 +1,85 @@
+"""How granian and hypercorn learn that they must stop, so that `lifecycle` can delay it."""
+
+import asyncio
+import math
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from seawall._util import clock
+
+# Where these servers give SIGTERM and SIGINT one and the same handler on the event loop.
+_MODULES_WITH_LOOP_HANDLERS = ("granian._signals", "hypercorn.asyncio.run")
+
+
+def loop_with_stop_handlers() -> asyncio.AbstractEventLoop | None:
+    """The running loop, if SIGTERM goes to the server through it, and SIGINT would have just the same effect."""
+    try:
+        loop = asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+    if threading.current_thread() is not threading.main_thread():
+        return None
+    handler = signal.getsignal(signal.SIGTERM)
+    # asyncio's loop installs a function of its own, and uvloop's one of its methods.
+    is_loops = getattr(handler, "__module__", "") == "asyncio.unix_events" or getattr(handler, "__self__", 0) is loop
+    is_known_server = any(name in sys.modules for name in _MODULES_WITH_LOOP_HANDLERS)
+    return loop if is_loops and is_known_server and handler == signal.getsignal(signal.SIGINT) else None
+
+
+def is_granian_worker() -> bool:
+    """Whether granian is loading the application on this thread."""
+    return any(frame.f_globals.get("__name__") == "granian.server.mp" for frame, _ in traceback.walk_stack(None))
+
+
+def after_granian_sets_wsgi_handlers(action: Callable[[], object]) -> None:
+    """Granian sets them after it has loaded the application, and then runs none of our code on the main thread."""
+    module: Any = sys.modules.get("granian._signals")
+    if (set_handlers := getattr(module, "set_sync_signals", None)) is None:
+        return
+
+    def set_handlers_and_act() -> object:
+        module.set_sync_signals = set_handlers
+        result = set_handlers()
+        action()
+        return result
+
+    module.set_sync_signals = set_handlers_and_act
+
+
+def delay_hypercorn_worker(begin_drain: Callable[[], float]) -> bool:
+    """In a worker of hypercorn, put off its stop by the seconds that `begin_drain` returns. False elsewhere.
+
+    Only hypercorn's main process gets the signal. It sets an event, which each worker polls.
+    """
+    if (event := _hypercorns_shutdown_event()) is None:
+        return False
+    is_set, stop_at = event.is_set, math.inf
+
+    def stop_soon(*signal_arguments: object) -> None:
+        nonlocal stop_at
+        if stop_at == math.inf:
+            stop_at = clock.real_now() + begin_drain()
+        if callable(earlier_handler):
+            earlier_handler(signal.SIGTERM, None)
+
+    def is_time_to_stop() -> bool:
+        if stop_at == math.inf and is_set():
+            stop_soon()
+        return clock.real_now() >= stop_at
+
+    # Once one worker has ended, the main process sends the others SIGTERM, which would kill them in mid-request.
+    earlier_handler = signal.getsignal(signal.SIGTERM)
+    signal.signal(signal.SIGTERM, stop_soon)
+    event.is_set = is_time_to_stop
+    return True
+
+
+def _hypercorns_shutdown_event() -> Any:
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__") == "hypercorn.asyncio.run" and frame.f_code.co_name.endswith("_worker"):
+            return frame.f_locals.get("shutdown_event")
+    return None

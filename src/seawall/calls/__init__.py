@@ -1,1 +1,0 @@
-"""Calling out: `Dependency`, and the drivers that wait and call on behalf of its policies."""

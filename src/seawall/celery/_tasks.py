@@ -1,0 +1,191 @@
+"""Brokers deliver a task at least once.
+
+A deduplication record that commits with the task's writes makes their effect happen once.
+"""
+
+import contextlib
+import uuid
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import celery
+from celery.exceptions import Ignore
+
+from seawall._calls import deadlines
+from seawall._calls.trail import Trail
+from seawall._util import validation
+from seawall.celery import _follow_ups, _private_names
+from seawall.celery._deduplication import SECONDS_TO_COMMIT, dedup_record_of, logger, put_back_on_error
+from seawall.durable import Store
+from seawall.durable._worker.transactions import HandlerTransaction, SessionTransaction
+
+if TYPE_CHECKING:
+    _Base = celery.Task[..., Any]
+else:
+    _Base = celery.Task
+
+# How long the database keeps the transaction of a task that has no limit of its own.
+_LONGEST_SECONDS = 86_400.0
+
+# The header that names one call of `Outbox.send`. Two calls may share a task id, and both must then run.
+SENDING = "seawall_sending"
+outbox_stores: weakref.WeakKeyDictionary[celery.Celery, Store] = weakref.WeakKeyDictionary()
+
+
+class Task(_Base):
+    """A base class that drops what the outbox has sent twice, and adds options to `@app.task`.
+
+    `deadline` is the seconds that each run gives its protected calls, at most the task's hard limit. With `once`,
+    a run happens in a transaction on `store`, which is `self.tx`, and only one run for each task id commits.
+    """
+
+    deadline: validation.Duration | None = None
+    once = False
+    store: Store | None = None
+    # Whether `delay()` is part of the transaction that it is called in.
+    _sends_in_transaction = False
+
+    def __init__(self) -> None:
+        if self.deadline is not None:
+            self.deadline = validation.seconds(f"{self.name}: deadline", self.deadline)
+        # Without these, a task whose worker or child process dies would have its effect never.
+        if validation.flag(f"{self.name}: once", self.once):
+            # On the class, where Celery would otherwise put the app's defaults, to pass for a choice next time.
+            task = type(self)
+            chosen = vars(task)
+            if not chosen.get("acks_late", True):
+                raise ValueError(f"{self.name}: once=True needs acks_late, or a run that is rolled back would be lost")
+            task.acks_late = self.acks_late = True
+            # Unlike a rejection, a retry is counted, so a task that kills every process comes to an end.
+            retries = chosen.get("retry_on_worker_lost", "reject_on_worker_lost" not in chosen)
+            task.retry_on_worker_lost = self.retry_on_worker_lost = retries
+            if retries and not _private_names.CAN_RETRY_ON_WORKER_LOST:
+                task.reject_on_worker_lost = self.reject_on_worker_lost = True
+
+    @classmethod
+    def on_bound(cls, app: celery.Celery) -> None:
+        if cls.once:
+            _follow_ups.register(app)
+
+    @property
+    def tx(self) -> Any:
+        """The transaction of this run of a task that has `once=True`."""
+        try:
+            return vars(self.request)["seawall_tx"]
+        except KeyError:
+            raise AttributeError(f"{self.name} has a tx only while it runs, and only with once=True") from None
+
+    def _store_of_records(self) -> Store | None:
+        if isinstance(self.store, Store):
+            return self.store
+        # A task that writes must say for itself where: the outbox may be in another database.
+        return None if self.once else outbox_stores.get(self.app)
+
+    def _new_transaction(self, store: Store, timeout: float) -> HandlerTransaction:
+        return SessionTransaction(store.engine, timeout)
+
+    def on_replace(self, sig: Any) -> Any:
+        if not self.once or self.request.is_eager:
+            return super().on_replace(sig)
+        vars(self.request)["seawall_replacement"] = sig  # it must see this run's writes
+        raise Ignore("Replaced by new task")
+
+    def retry(self, *args: Any, **options: Any) -> Any:
+        vars(self.request)["seawall_retrying"] = True
+        return super().retry(*args, **options)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        request = self.request
+        delivered = not request.called_directly and "seawall_started" not in vars(request)
+        with contextlib.ExitStack() as stack:
+            if delivered:
+                vars(request)["seawall_started"] = True
+                stack.enter_context(deadlines.detached())
+                self._drop_if_resent()
+                stack.enter_context(Trail())
+            else:
+                # Called as a function, perhaps by itself: it has no id, and keeps its caller's deadline.
+                self.push_request(args=args, kwargs=kwargs)
+                stack.callback(self.pop_request)
+            if (seconds := self._seconds(delivered)) is not None:
+                stack.enter_context(deadlines.deadline(seconds))
+            if not self.once:
+                return self.run(*args, **kwargs)
+            return self._run_once(seconds or _LONGEST_SECONDS, args, kwargs)
+
+    def _seconds(self, delivered: bool) -> float | None:
+        limits: list[Any] = [self.deadline]
+        # Not the soft limit: a task that catches it must still be able to clean up.
+        if delivered:
+            hard = (self.request.timelimit or [None])[0]
+            limits.append(hard or self.time_limit or self.app.conf.task_time_limit)
+        return min((float(limit) for limit in limits if limit), default=None)
+
+    def _drop_if_resent(self) -> None:
+        """The outbox may send a task twice, which `delay()` would not have. The first to be marked is the one to run.
+
+        A task that is acknowledged late has asked to run again after a crash, and cannot be marked before it has run.
+        """
+        headers = self.request.headers or {}
+        # Taken off, or a retry would pass for a copy.
+        sending = headers.pop(SENDING, None)
+        if sending is None or self.once or self.acks_late or (store := self._store_of_records()) is None:
+            return
+        kept = {**headers, SENDING: sending}
+        with (
+            put_back_on_error(self, kept),
+            deadlines.deadline(SECONDS_TO_COMMIT),
+            contextlib.closing(self._new_transaction(store, SECONDS_TO_COMMIT)) as transaction,
+        ):
+            transaction.open()
+            is_new = transaction.execute(dedup_record_of(store, SENDING, str(sending)))
+            if is_new:
+                del kept[
+                    SENDING
+                ]  # a commit that fails may have worked, and the deduplication record must not then stop the only copy
+                transaction.commit()
+        if not is_new:
+            self._drop()
+
+    def _run_once(self, seconds: float, args: Any, kwargs: Any) -> Any:
+        if (store := self._store_of_records()) is None:
+            raise TypeError(f"{self.name} has once=True, so it needs store=, a seawall.durable.Store")
+        request = self.request
+        # A retry keeps the id, and so does the task that `replace` sends, which is other work.
+        work = f"{self.name} {getattr(request, 'replaced_task_nesting', 0) or 0}"
+        dedup_record = dedup_record_of(store, work, str(request.id or uuid.uuid4()))
+        run = uuid.uuid4().hex
+        own_dedup_record = _follow_ups.dedup_record_of_run(store, run)
+
+        def commit(how: Callable[..., None], end: object) -> None:
+            # `retry(throw=False)` returns, and the run that it has sent must not find a deduplication record.
+            if "seawall_retrying" in vars(request):
+                return
+            with deadlines.detached(), deadlines.deadline(SECONDS_TO_COMMIT):
+                # Its deduplication records are gone if the task has rolled back and gone on, and a copy may have run
+                # meanwhile.
+                if transaction.execute(own_dedup_record) and not transaction.execute(dedup_record):
+                    self._drop()
+                how(self, transaction, run, end)
+
+        with contextlib.ExitStack() as stack:
+            with put_back_on_error(self, request.headers), contextlib.ExitStack() as opening:
+                transaction = opening.enter_context(contextlib.closing(self._new_transaction(store, seconds)))
+                vars(request)["seawall_tx"] = transaction.open()
+                # First, so that a copy waits here, and repeats none of the task's calls to other services.
+                is_new = transaction.execute(dedup_record) and transaction.execute(own_dedup_record)
+                stack.push(opening.pop_all())
+            if not is_new:
+                self._drop()
+            try:
+                result = self.run(*args, **kwargs)
+            except Ignore:  # the task has ended well, and wants no result stored
+                commit(_follow_ups.commit_with_replacement, vars(request).pop("seawall_replacement", None))
+                raise
+            commit(_follow_ups.commit_with_result, result)
+            return result
+
+    def _drop(self) -> NoReturn:
+        logger.info("%s[%s]: dropped, it has run before", self.name, self.request.id)
+        raise Ignore  # a return would store a result of None, and start the next task of a chain again

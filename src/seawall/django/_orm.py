@@ -1,0 +1,245 @@
+"""Hands each step of a Django connection to `ProtectedDatabase`, while there is a deadline.
+
+Without one nothing changes, so a migration or a management command takes as long as it needs. Django has a hook around
+statements alone. The other steps are wrapped on each connection's own object; no class is touched.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
+
+from django import db
+from django.core.exceptions import ImproperlyConfigured
+from django.db.transaction import TransactionManagementError
+
+from seawall._calls.classify.client_errors import ClientErrors
+from seawall._calls.deadline_only import DeadlineOnlyDependency
+from seawall._calls.deadlines import detached, time_left
+from seawall._calls.dependency import Dependency
+from seawall._calls.errors import SeawallError
+from seawall._sql.cursors import BoundedCursor
+from seawall._sql.database import ProtectedDatabase
+from seawall._sql.drivers import LONGEST_INTERRUPT_SECONDS, DriverConnection
+from seawall._sql.runners import Threads
+from seawall.django import _conf, _drivers, _private_names
+
+R = TypeVar("R")
+
+# Ours are Django's too, so that `except OperationalError` and the rollback in `atomic()` keep working.
+_ERRORS = ClientErrors(timeout=db.OperationalError, connection=db.OperationalError)
+
+
+@functools.cache
+def dependencies() -> dict[str, Dependency]:
+    """By the alias of each database that is protected."""
+    given = _conf.get("DATABASES", {})
+    if not isinstance(given, Mapping) or not all(isinstance(each, Dependency | None) for each in given.values()):
+        raise ImproperlyConfigured("SEAWALL['DATABASES'] must give each alias a seawall.Dependency, or None")
+    for alias in given:
+        _conf.check_known(alias, list(db.connections), "SEAWALL['DATABASES'] names the unknown database")
+    observing = _conf.observes_only()
+    found = {
+        alias: given[alias] if alias in given else _default_dependency(alias, observing) for alias in db.connections
+    }
+    return {alias: dependency for alias, dependency in found.items() if dependency is not None}
+
+
+def name_of(alias: str) -> str:
+    return "database" if alias == db.DEFAULT_DB_ALIAS else f"database-{alias}"
+
+
+@functools.cache
+def _default_dependency(alias: str, observe_only: bool) -> Dependency:
+    # It needs no bulkhead: a thread has one connection, so the server's threads limit the calls.
+    return DeadlineOnlyDependency(name_of(alias), observe_only=observe_only)
+
+
+def protect_all(**signal: Any) -> None:
+    """This thread's connections, before they are opened, so that connecting is bounded too."""
+    for alias in dependencies():
+        protect(db.connections[alias])
+
+
+def protect(connection: Any, **signal: Any) -> None:
+    if "_seawall_hooks" not in vars(connection) and connection.alias in dependencies():
+        kind = _drivers.driver_connection_class(connection)
+        connection._seawall_hooks = kind and _Hooks(connection, dependencies()[connection.alias], kind)
+
+
+@functools.lru_cache(maxsize=64)
+def _database_of(dependency: Dependency) -> ProtectedDatabase:
+    return ProtectedDatabase(dependency, Threads(), _ERRORS.blend, TransactionManagementError, _ERRORS.wrap)
+
+
+class _Hooks:
+    def __init__(self, connection: Any, dependency: Dependency, kind: type[DriverConnection]) -> None:
+        self._connection, self._database, self._kind = connection, _database_of(dependency), kind
+        self._driver_connection: DriverConnection | None = None
+        self._plain_open = connection.get_new_connection
+        hooks: dict[str, Callable[..., Any]] = {
+            _private_names.COMMIT: self._commit,
+            _private_names.ROLLBACK: self._rollback,
+        }
+        if not kind.embedded:
+            hooks |= {"connect": self._connect, "get_new_connection": self._open, "is_usable": self._ping}
+            hooks |= {"init_connection_state": self._maintenance, _private_names.SET_AUTOCOMMIT: self._maintenance}
+        for name, hook in hooks.items():
+            _private_names.wrap_method(connection, name, hook)
+        # First, because `execute_wrapper()` takes the last one off when its block ends.
+        connection.execute_wrappers.insert(0, self._execute)
+
+    def _bounded_connection(self) -> DriverConnection | None:
+        """None if the step runs unprotected. After a timeout, steps are protected until the transaction rolls back."""
+        driver, driver_connection = self._connection.connection, self._driver_connection
+        if driver is None:
+            return None
+        if driver_connection is None or driver_connection.connection is not driver:
+            driver_connection = self._driver_connection = self._kind(driver, self._open_another)
+        return (
+            driver_connection
+            if driver_connection.failed or driver_connection.undone or time_left() is not None
+            else None
+        )
+
+    @contextmanager
+    def _as_django_expects(self, driver_connection: DriverConnection) -> Iterator[None]:
+        try:
+            with self._connection.wrap_database_errors:
+                yield
+        finally:
+            if driver_connection.lost:
+                self._discard()
+
+    def _discard(self) -> None:
+        with suppress(db.Error):
+            self._connection.close()
+
+    def _with_drivers_errors(self, step: Callable[..., R], *arguments: Any) -> R:
+        """Django's errors drop the codes by which a timeout, a lock and a conflict are told apart."""
+        try:
+            return step(*arguments)
+        except db.Error as error:
+            if isinstance(error, SeawallError) or not isinstance(error.__cause__, self._connection.Database.Error):
+                raise
+            cause: BaseException = error.__cause__
+        raise cause
+
+    def _execute(self, execute: Callable[..., Any], sql: Any, params: Any, many: bool, context: Any) -> Any:
+        wrapper = context["cursor"]
+        cursor = wrapper.cursor = wrapper.cursor.plain if isinstance(wrapper.cursor, _Rows) else wrapper.cursor
+        if (driver_connection := self._bounded_connection()) is None:
+            return execute(sql, params, many, context)
+        text = sql if isinstance(sql, str) else "SQL"  # psycopg also takes composed statements
+
+        def work() -> Any:
+            result = self._with_drivers_errors(execute, sql, params, many, context)
+            if not self._database.enforcing:
+                return result
+            if not (cursor.description if driver_connection.embedded else getattr(cursor, "name", None)):
+                return result
+            rows = wrapper.cursor = _Rows(cursor, self._database, driver_connection, self._as_django_expects)
+            if driver_connection.embedded:
+                # A write with RETURNING holds its lock until its last row is read.
+                rows.read() if text.lstrip()[:6].upper() == "SELECT" else rows.read(None)
+            return rows
+
+        with self._as_django_expects(driver_connection):
+            return self._database.execute(driver_connection, text, work)
+
+    def _commit(self, commit: Callable[[], None]) -> None:
+        if (driver_connection := self._bounded_connection()) is None:
+            return commit()
+        with self._as_django_expects(driver_connection):
+            self._database.commit(driver_connection, lambda: self._with_drivers_errors(commit))
+
+    def _rollback(self, rollback: Callable[[], None]) -> None:
+        if (driver_connection := self._bounded_connection()) is None:
+            return rollback()
+        with self._as_django_expects(driver_connection):
+            self._database.rollback(driver_connection, rollback)
+
+    def _maintenance(self, step: Callable[..., R], *arguments: Any) -> R:
+        if (driver_connection := self._bounded_connection()) is None:
+            return step(*arguments)
+
+        def work() -> R:
+            with detached():  # its statements are not calls of their own, since none of them may be refused
+                return step(*arguments)
+
+        with self._as_django_expects(driver_connection):
+            return self._database.finish(driver_connection, work, prepare=False)
+
+    def _ping(self, is_usable: Callable[[], bool]) -> bool:
+        try:
+            return self._maintenance(is_usable)
+        except db.Error:
+            return False
+
+    def _connect(self, connect: Callable[[], None]) -> None:
+        self._driver_connection = None  # a pool may hand back the same connection, rolled back
+        try:
+            connect()
+        except db.Error:
+            self._discard()  # Django would keep a connection that is half set up
+            raise
+
+    def _open(self, open_plainly: Callable[[Any], Any], arguments: dict[str, Any]) -> Any:
+        if time_left() is None or not self._database.enforcing:
+            return open_plainly(arguments)
+        if getattr(self._connection, "pool", None):
+            return self._take_from_pool()
+        seconds = max(self._database.seconds_left(), LONGEST_INTERRUPT_SECONDS)
+        return self._database.connect(lambda: self._open_within(seconds, dict(arguments)))
+
+    def _open_another(self) -> Any:
+        return self._open_within(LONGEST_INTERRUPT_SECONDS, self._connection.get_connection_params())
+
+    def _open_within(self, seconds: float, arguments: dict[str, Any]) -> Any:
+        lift_limit = self._kind.limit_connecting(arguments, seconds)
+        driver = self._plain_open(arguments)
+        lift_limit(driver)
+        return driver
+
+    def _take_from_pool(self) -> Any:
+        """As Django does, which has no way to shorten the wait."""
+        from psycopg import IsolationLevel
+        from psycopg_pool import PoolTimeout
+
+        connection, pool = self._connection, self._connection.pool
+        level = connection.settings_dict["OPTIONS"].get("isolation_level")
+        connection.isolation_level = IsolationLevel(level or IsolationLevel.READ_COMMITTED)
+        seconds = min(self._database.seconds_left(), pool.timeout)
+        pool.open()
+        with suppress(PoolTimeout):
+            driver = pool.getconn(seconds)
+            if level is not None:
+                driver.isolation_level = connection.isolation_level
+            return driver
+        self._database.no_free_connection(seconds, _ERRORS.blend)
+
+
+class _Rows(BoundedCursor):
+    """The cursor of SQLite, or of `iterator()` on PostgreSQL, which works as it is read."""
+
+    def __init__(
+        self,
+        cursor: Any,
+        database: ProtectedDatabase,
+        driver_connection: DriverConnection,
+        state: Callable[[DriverConnection], Any],
+    ) -> None:
+        super().__init__(cursor, database, driver_connection)
+        self.plain, self._state = cursor, state
+
+    def __iter__(self) -> Iterator[Any]:
+        while rows := self.fetchmany(100):
+            yield from rows
+
+    def close(self) -> None:
+        with self._state(self._driver_connection):
+            super().close()
+
+    def _fetch(self, count: int | None) -> None:
+        with self._state(self._driver_connection):
+            super()._fetch(count)

@@ -1,0 +1,135 @@
+"""The project's `Store`. It writes on Django's own connection, and its workers connect as Django does."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Iterator
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from asgiref.sync import sync_to_async
+from django.core.exceptions import ImproperlyConfigured
+
+import seawall.django._requires_durable  # noqa: F401
+from seawall.django import _conf, _enclosing, _engines
+from seawall.django._transactions import AtomicTransaction, with_fresh_connections
+from seawall.durable import Saga, SagaError, SchemaError, Store, Worker
+from seawall.durable._db.sql import Write
+from seawall.durable._message import check_name
+from seawall.durable._queue import inbox, subscriptions
+from seawall.durable._worker.handlers import TransactionFactory
+from seawall.durable._worker.transactions import SessionTransaction
+
+if TYPE_CHECKING:
+    from seawall.celery import Outbox
+
+
+class DjangoStore(Store):
+    """A `Store` on one of Django's databases. As `tx` it also takes that database's Django connection."""
+
+    # `explore_saga` looks for these two, so that it calls steps in the way that the ORM needs.
+    local_step_transaction = AtomicTransaction
+    to_async = staticmethod(sync_to_async)
+
+    def __init__(self, alias: str, **settings: Any) -> None:
+        self._alias = alias
+        self._tasks: Outbox | None = None
+        super().__init__(_engines.url_of(alias), **settings)
+        _engines.connect_as_django_does(self.engine, alias)
+        _engines.queue_for_the_write_lock(alias)
+
+    @property
+    def async_engine(self) -> NoReturn:
+        """It would know the URL alone, and so go without TLS options, and to the real database in a test run."""
+        raise ImproperlyConfigured("the store of a Django project has no async engine: use the async ORM")
+
+    def handler(self, *args: Any, transaction: TransactionFactory | None = None, **settings: Any) -> Any:
+        """A plain `def` that gets a SQLAlchemy `Session`. For the ORM, or `async def`, use `seawall.django.handler`."""
+        factory = transaction or partial(SessionTransaction, self.engine)
+        return super().handler(*args, transaction=factory, **settings)
+
+    def _write(self, tx: Any, write: Write) -> None:
+        if not self._is_djangos(tx):
+            return super()._write(tx, write)
+        _enclosing.execute(write)
+        if tx.in_atomic_block:
+            tx.on_commit(self._wakers.wake)
+
+    def register(self, saga: Saga, *, concurrency: int = 20, transaction: TransactionFactory | None = None) -> Saga:
+        """Local steps run in `transaction.atomic()`. The others may use the ORM too, in autocommit."""
+        super().register(saga, concurrency=concurrency, transaction=transaction or self.local_step_transaction)
+        for name, step in saga.steps.items():
+            if not step.planned.local:
+                forward, undo = with_fresh_connections(step.forward), step.undo and with_fresh_connections(step.undo)
+                saga.steps[name] = dataclasses.replace(step, forward=forward, undo=undo)
+        return saga
+
+    def start(self, tx: Any, saga: Saga, input: object = None, **options: Any) -> str:
+        if not self._is_djangos(tx):
+            return super().start(tx, saga, input, **options)
+        start = self.sagas.starting(saga, input, **options)
+        if _enclosing.execute(start.writes[0]):
+            self._write(tx, start.writes[1])
+            return start.id
+        with _enclosing.cursor() as cursor:
+            cursor.execute("SELECT name, input FROM seawall_sagas WHERE id = %s", [start.id])
+            first, given = cursor.fetchone(), json.loads(start.writes[0].parameters["input"])
+        if first and (first[0], json.loads(first[1])) != (saga.name, given):
+            raise SagaError(f"the id {start.id!r} belongs to a saga with another name or input")
+        return start.id
+
+    def first_time(self, tx: Any, name: str, id: str, *, source: str = "") -> bool:
+        if not self._is_djangos(tx):
+            return super().first_time(tx, name, id, source=source)
+        name, source = subscriptions.check_subscription_name(name), source and check_name("source", source)
+        return bool(_enclosing.execute(inbox.dedup_record(self._database.dialect, name, source, check_name("id", id))))
+
+    def _is_djangos(self, tx: Any) -> bool:
+        if (is_djangos := hasattr(tx, "in_atomic_block")) and tx.alias != self._alias:
+            raise ValueError(f"the store is in the database {self._alias!r}, and this connection is to {tx.alias!r}")
+        return is_djangos
+
+    def worker(self, **settings: Any) -> Worker:
+        _engines.refuse_memory(self._alias)
+        return super().worker(**settings)
+
+    def drain(self) -> None:
+        with self._briefly():
+            super().drain()
+
+    @contextlib.contextmanager
+    def _briefly(self) -> Iterator[None]:
+        """A pooled connection would outlive a switch to the test database, and keep that from being dropped."""
+        self.close()
+        with contextlib.closing(self):
+            yield
+
+
+@cache
+def get_store() -> DjangoStore:
+    app = _conf.get("CELERY")
+    with _conf.blamed():
+        store = DjangoStore(_conf.store_alias(), **_conf.arguments(_conf.STORE))
+        if app is not None:
+            from seawall.celery import Outbox
+
+            store._tasks = Outbox(app, store)
+    return store
+
+
+def get_outbox() -> "Outbox":
+    if (tasks := get_store()._tasks) is None:
+        raise ImproperlyConfigured("sending tasks needs SEAWALL['CELERY'], the path of your app: 'shop.celery.app'")
+    return tasks
+
+
+def save_subscriptions(connection: Any) -> None:
+    """Store the subscriptions, so that from now on their messages are kept even by workers of the last release."""
+    if _engines.in_memory(connection.alias) or not (_conf.get("CELERY") or get_store.cache_info().currsize):
+        return
+    store = get_store()
+    # Without the tables, this was `migrate` for another app or backwards.
+    with store._briefly(), contextlib.suppress(SchemaError):
+        store.check()
+        with store._database.open("write") as own:
+            subscriptions.save(own, [consumer.subscription for consumer in store._consumers.values()])

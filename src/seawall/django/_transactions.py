@@ -1,0 +1,170 @@
+"""One run of a handler or a task, in `transaction.atomic()`, so that its ORM writes commit with its deduplication
+record.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from asgiref.sync import ThreadSensitiveContext, sync_to_async
+from django import db
+from django.db import transaction
+
+from seawall.django import _enclosing, _orm
+from seawall.durable._db.link import LIFT_MYSQL_LIMITS, Link, mysql_limits, postgresql_limits
+from seawall.durable._db.sql import Write
+from seawall.durable.sagas._definition import is_async
+
+
+class AtomicTransaction:
+    """A `HandlerTransaction`. `tx` is Django's connection, which the ORM finds by itself.
+
+    Unless it `owns_thread`, it leaves old connections to whoever does: they may have a cursor open.
+    """
+
+    def __init__(self, timeout: float, *, owns_thread: bool = True) -> None:
+        self.beginning = False
+        self._timeout, self._owns_thread = timeout, owns_thread
+        self._link = Link()
+        self._block: transaction.Atomic | None = None
+        self._outermost = self._needs_write_lock = self._has_limits = False
+
+    def open(self) -> Any:
+        self.beginning = True
+        connection = self._connection = _enclosing.connection()
+        # An eager task may run inside its caller's transaction, which is not ours to limit.
+        self._outermost = not connection.in_atomic_block
+        if self._owns_thread:
+            close_old_connections()
+        connection.ensure_connection()
+        self._link.hold(connection.connection)
+        self._begin()
+        connection.execute_wrappers.append(self._before_statement)
+        self.beginning = False
+        return connection
+
+    def execute(self, write: Write) -> int:
+        with noting_outages():
+            return _enclosing.execute(write)
+
+    def commit(self) -> None:
+        self._link.leave_write_lock()
+        self._link.check()
+        self._connection.validate_no_broken_transaction()  # `atomic` would roll back, and say nothing
+        with noting_outages():
+            self._end(None)
+
+    def close(self) -> None:
+        connection = self._connection
+        self._link.leave_write_lock()
+        try:
+            try:
+                if self._block is not None:
+                    self._end(RuntimeError("rolled back"))
+            finally:
+                self._link.hold(None)  # first, so that a cut either shows below or does nothing
+            self._link.check()
+            if self._has_limits:
+                self._ask(LIFT_MYSQL_LIMITS)
+        except (db.Error, TimeoutError):
+            with suppress(db.Error):
+                connection.close()
+        if self._owns_thread:
+            close_old_connections()
+
+    def cut(self) -> None:
+        self._link.cut()
+
+    def _begin(self) -> None:
+        connection, block = self._connection, transaction.atomic(self._connection.alias)
+        self._needs_write_lock = self._outermost and connection.vendor == "sqlite"
+        with beginning_as(connection, None):
+            block.__enter__()
+        self._block = block
+        # If this process freezes or loses its network, the server frees the locks for the next worker.
+        limit = math.ceil(self._timeout + 1)
+        if self._outermost and connection.vendor == "postgresql":
+            self._ask(postgresql_limits(idle=limit, busy=limit))
+        elif self._outermost and connection.vendor == "mysql":
+            self._has_limits = True
+            self._ask(mysql_limits(idle=limit, busy=limit))
+
+    def _before_statement(self, execute: Callable[..., Any], *statement: Any) -> Any:
+        self._link.check()
+        if self._needs_write_lock:
+            # SQLite's one lock is taken at the first statement, so a handler that is calling out blocks nobody. It
+            # cannot be left to the first write: that fails at once if another has written since the first read.
+            self.beginning = True
+            with self._connection.wrap_database_errors:
+                self._connection.connection.rollback()
+                self._connection.connection.execute("BEGIN IMMEDIATE")
+            self._link.took_write_lock(self._connection.connection)
+            self.beginning = self._needs_write_lock = False
+        return execute(*statement)
+
+    def _end(self, error: Exception | None) -> None:
+        block, self._block = self._block, None
+        assert block is not None
+        with suppress(ValueError):
+            self._connection.execute_wrappers.remove(self._before_statement)
+        block.__exit__(None if error is None else type(error), error, None)
+
+    def _ask(self, sql: str) -> None:
+        with self._connection.cursor() as cursor:
+            cursor.execute(sql)
+
+
+@contextmanager
+def beginning_as(connection: Any, mode: str | None) -> Iterator[None]:
+    """On SQLite, a transaction that is begun in this block has that mode. With None it takes no lock until it must."""
+    if connection.vendor != "sqlite":
+        yield
+        return
+    connection.ensure_connection()  # connecting would set the mode again
+    usual, connection.transaction_mode = connection.transaction_mode, mode
+    try:
+        yield
+    finally:
+        connection.transaction_mode = usual
+
+
+def close_old_connections() -> None:
+    """What Django does around a request, so that `CONN_MAX_AGE` and `CONN_HEALTH_CHECKS` hold in a worker too."""
+    _orm.protect_all()
+    for connection in db.connections.all(initialized_only=True):
+        connection.queries_log.clear()
+        if not connection.in_atomic_block:
+            with suppress(db.Error):
+                connection.close_if_unusable_or_obsolete()
+
+
+def with_fresh_connections(step: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """A worker's threads live long, and would otherwise keep a connection that the server has closed."""
+
+    def run(context: object) -> object:
+        close_old_connections()
+        try:
+            return step(context)
+        finally:
+            close_old_connections()
+
+    async def async_run(context: object) -> object:
+        # A thread of its own for the ORM, as a request has.
+        async with ThreadSensitiveContext():
+            try:
+                return await step(context)
+            finally:
+                await sync_to_async(db.connections.close_all)()
+
+    return async_run if is_async(step) else run
+
+
+class noting_outages:
+    """Has the worker ask whether the database is down, before it holds such an error against the message."""
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, db.OperationalError | db.InterfaceError):
+            vars(error)["connection_invalidated"] = True

@@ -1,0 +1,118 @@
+"""Neither a thread that waits on a dead socket nor a frozen process may keep a transaction open for long.
+
+This side cuts the connection from another thread. The server's side is given a limit, after which it ends the
+transaction by itself.
+"""
+
+import contextlib
+import math
+import threading
+from typing import Any
+
+import sqlalchemy as sa
+
+from seawall._sql.private_names import abortable, shut_down_socket
+
+LIFT_MYSQL_LIMITS = "SET wait_timeout = @seawall_idle, innodb_lock_wait_timeout = @seawall_busy"
+
+
+class Abandoned(TimeoutError):
+    """The time for this transaction is up, and it can no longer commit."""
+
+
+class Link:
+    """The connection that one piece of work holds, which another thread may cut."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._driver: Any = None
+        self._sqlite_writer: Any = None
+        self._cut = False
+
+    def connect(self, engine: sa.Engine) -> sa.Connection:
+        self.check()
+        connection = engine.connect()
+        with self._lock:
+            if not self._cut:
+                self._driver = abortable(connection.connection.driver_connection)
+                return connection
+        connection.close()
+        raise Abandoned("the time for this transaction was up before it had a connection")
+
+    def hold(self, driver: Any) -> None:
+        """For a connection that is not SQLAlchemy's: the driver's own object, or None to let go."""
+        with self._lock:
+            self._driver = abortable(driver)
+
+    def took_write_lock(self, driver: Any) -> None:
+        """From now until `leave_write_lock`, a cut rolls this SQLite connection back from another thread.
+
+        At any other time that is unsafe. Touching a connection that waits for a lock freezes the whole process, since
+        sqlite3 keeps the GIL meanwhile, and touching one that is being closed crashes it.
+        """
+        if type(driver).__module__ != "sqlite3":
+            return
+        with self._lock:
+            if self._cut:
+                driver.rollback()
+            else:
+                self._sqlite_writer = driver
+        self.check()
+
+    def leave_write_lock(self) -> None:
+        """Call this before the transaction is committed, rolled back or begun anew."""
+        with self._lock:
+            self._sqlite_writer = None
+
+    def check(self) -> None:
+        if self._cut:
+            raise Abandoned("the time for this transaction is up, and it was rolled back")
+
+    def release(self, connection: sa.Connection) -> None:
+        with self._lock:
+            self._driver = None
+        if self._cut:
+            connection.invalidate()
+        connection.close()
+
+    def cut(self) -> None:
+        """Roll back what is open, and wake the thread that waits on it. This does not block."""
+        self._cut = True
+        threading.Thread(target=self._sever, name="seawall-cut", daemon=True).start()
+
+    def _sever(self) -> None:
+        with self._lock, contextlib.suppress(Exception):
+            shut_down_socket(self._driver)
+            if self._sqlite_writer is not None:
+                self._sqlite_writer.interrupt()
+                try:
+                    self._sqlite_writer.execute("PRAGMA query_only = ON")  # or its next write would take the lock again
+                finally:
+                    self._sqlite_writer.rollback()
+
+
+def postgresql_limits(*, idle: float, busy: float) -> str:
+    """`LOCAL` settings end with the transaction, so none leaks through a pool or PgBouncer."""
+    return (
+        f"SET LOCAL idle_in_transaction_session_timeout = {math.ceil(idle * 1000)}; "
+        f"SET LOCAL statement_timeout = {math.ceil(busy * 1000)}"
+    )
+
+
+def mysql_limits(*, idle: float, busy: float) -> str:
+    """MySQL has these settings only for the session, so `LIFT_MYSQL_LIMITS` must follow the transaction."""
+    return (
+        "SET @seawall_idle = @@wait_timeout, @seawall_busy = @@innodb_lock_wait_timeout, "
+        f"wait_timeout = {math.ceil(idle)}, innodb_lock_wait_timeout = {math.ceil(busy)}"
+    )
+
+
+def limit_mysql(connection: sa.Connection, *, idle: float, busy: float) -> None:
+    connection.exec_driver_sql(mysql_limits(idle=idle, busy=busy))
+    connection.info["seawall_limited"] = True
+
+
+def lift_limits(connection: sa.Connection) -> None:
+    """Undo `limit_mysql`, if it was called."""
+    if connection.info.pop("seawall_limited", False):
+        connection.exec_driver_sql(LIFT_MYSQL_LIMITS)

@@ -1,0 +1,200 @@
+"""Decides whether a request runs, is refused or gets a stored response.
+
+An adapter calls `applies_to`, then `screen` with what `scope` gives, reads the body, and calls `begin` or `abegin`.
+Each may give an `Answer` to send. With a `Lease` it runs the handler inside `with lease:`, and tells a `Recorder`.
+"""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, NotRequired, TypedDict
+
+import sqlalchemy as sa
+
+from seawall._calls.deadlines import time_left
+from seawall._headers.names import IDEMPOTENCY_KEY, SAFE_METHODS
+from seawall._server.problems import Answer
+from seawall._server.request import Request
+from seawall._server.routes import RouteTable
+from seawall._util import events, validation
+from seawall.durable._idempotency import identity, responses, table
+from seawall.durable._idempotency.database_task import DATABASE_ERRORS, DatabaseTask
+from seawall.durable._idempotency.endings import Ending
+from seawall.durable._idempotency.events import KeyAnswered, KeyTrouble
+from seawall.durable._idempotency.lease import Lease
+from seawall.durable._idempotency.renewer import LeaseRenewer
+from seawall.durable._queue import failure_history
+from seawall.durable._store import Store
+
+Routes = bool | str | Sequence[str]
+
+# Each lost race means that another request has just claimed or freed the key.
+_TRIES = 3
+
+
+class Options(TypedDict):
+    store: Store
+    scope: Callable[[Request], Any]
+    required: NotRequired[Routes]
+    atomic: NotRequired[Routes]
+    keep: NotRequired[validation.Duration]
+    max_request_bytes: NotRequired[int]
+    max_response_bytes: NotRequired[int]
+    replay_cookies: NotRequired[bool]
+    docs_url: NotRequired[str | None]
+
+
+class Keys:
+    """The idempotency keys of one service. Making one connects to nothing."""
+
+    def __init__(
+        self,
+        store: Store,
+        *,
+        scope: Callable[[Request], Any],
+        required: Routes = True,
+        atomic: Routes = False,
+        keep: validation.Duration = table.KEEP,
+        max_request_bytes: int = 10 * 1024 * 1024,
+        max_response_bytes: int = 1024 * 1024,
+        replay_cookies: bool = True,
+        docs_url: str | None = None,
+    ) -> None:
+        if not isinstance(store, Store):
+            raise TypeError(f"store must be a seawall.durable.Store, not a {type(store).__name__}")
+        if not callable(scope):
+            raise TypeError("scope must be a function that tells who sent a request, or users would share responses")
+        if docs_url is not None and not re.fullmatch(r"[!#-;=?-~]+", docs_url):
+            raise ValueError(f"docs_url must be a URL, with any spaces or non-ASCII text escaped, not {docs_url!r}")
+        self.store, self.scope, self.docs_url, self._database = store, scope, docs_url, store._database
+        self._required = _routes("required", ["POST /*", "PATCH /*"] if required is True else required)
+        self._atomic = _routes("atomic", atomic)
+        self.keep = table.check_keep(keep)
+        self.times = {"lease": round(store._database.lease * 1000), "keep": round(self.keep * 1000)}
+        self.max_request_bytes = validation.count("max_request_bytes", max_request_bytes)
+        self.max_response_bytes = validation.count("max_response_bytes", max_response_bytes)
+        self.replay_cookies = validation.flag("replay_cookies", replay_cookies)
+        self._renewer = LeaseRenewer(self._database)
+
+    @property
+    def renewer(self) -> LeaseRenewer:
+        if self._renewer.pid != os.getpid():  # threads do not survive a fork
+            self._renewer = LeaseRenewer(self._database)
+        return self._renewer
+
+    def applies_to(self, method: str, path: str, *, has_key: bool) -> bool:
+        return method not in SAFE_METHODS and (has_key or self._required.find(method, path))
+
+    def screen(self, request: Request, caller: object) -> Lease | Answer:
+        """All that the headers decide. The lease is not held until `begin` returns None."""
+        if (header := request.headers.get(IDEMPOTENCY_KEY)) is None:
+            return self.refuse("key_missing")
+        if (key := identity.parse_key(header)) is None:
+            return self.refuse("key_invalid")
+        if (parts := identity.caller_parts(caller)) is None:
+            return self.refuse("caller_unknown")
+        if (declared_length(request.headers.get("content-length")) or 0) > self.max_request_bytes:
+            return self.refuse("request_too_large")
+        return Lease(self, parts, key, atomic=self._atomic.find(request.method, request.path))
+
+    def begin(self, lease: Lease, request: Request, query: str, body: bytes, mount: str = "") -> Answer | None:
+        """None if the handler is to run. `mount` is the part of the path in front of the application's own."""
+        database_task = self.renewer.send(partial(self._take, lease, request, mount, query, body))
+        try:
+            database_task.block(self._timeout())
+        except BaseException:
+            self._give_up(lease, database_task)
+            raise
+        return self._begun(lease, database_task)
+
+    async def abegin(self, lease: Lease, request: Request, query: str, body: bytes, mount: str = "") -> Answer | None:
+        database_task = self.renewer.send(partial(self._take, lease, request, mount, query, body))
+        try:
+            await database_task.wait(self._timeout())
+        except BaseException:
+            self._give_up(lease, database_task)
+            raise
+        return self._begun(lease, database_task)
+
+    def refuse(self, reason: str) -> Answer:
+        answer = responses.problem(reason, self.docs_url)
+        events.emit(KeyAnswered(reason, answer.status))
+        return answer
+
+    def _timeout(self) -> float:
+        left = time_left()
+        return self._database.timeout if left is None else min(left, self._database.timeout)
+
+    def _take(
+        self, lease: Lease, request: Request, mount: str, query: str, body: bytes, connection: sa.Connection
+    ) -> table.Record | str | None:
+        """The record to replay, the reason to refuse, or None if the key is now the lease's."""
+        content_type = request.headers.get("content-type", "")
+        fingerprint = identity.fingerprint(request.method, mount + request.path, query, content_type, body)
+        for _ in range(_TRIES):
+            record = table.read(connection, lease.digest)
+            known = record is not None and not record.has_expired
+            if record is not None and known and (obstacle := _obstacle(record, fingerprint)) is not None:
+                return obstacle
+            lease.resumed = known
+            values = {"fingerprint": fingerprint, "state": table.RUNNING, "holder": lease.token, **self.times}
+            values["effect"] = table.NONE if lease.atomic else table.UNKNOWN
+            if record is None:
+                taken = connection.execute(table.insert(self._database.dialect), values | {"digest": lease.digest})
+            else:
+                seen = {"this": lease.digest, "held_by": record.holder, "seen_state": record.state}
+                taken = connection.execute(
+                    table.TAKE_OVER, values | seen | dict.fromkeys(("status", "headers", "body"))
+                )
+            if taken.rowcount:
+                self.renewer.hold(lease)
+                return None
+        return "key_in_use"
+
+    def _begun(self, lease: Lease, database_task: DatabaseTask[table.Record | str | None]) -> Answer | None:
+        try:
+            found = database_task.result()
+        except DATABASE_ERRORS as error:
+            self._give_up(lease, database_task)
+            events.emit(KeyTrouble("claiming a key", failure_history.summarize(error)))
+            return self.refuse("keys_unavailable")
+        if isinstance(found, table.Record):
+            answer = responses.replay(found, self.docs_url)
+            events.emit(KeyAnswered("replayed", answer.status))
+            return answer
+        return None if found is None else self.refuse(found)
+
+    def _give_up(self, lease: Lease, database_task: DatabaseTask[Any]) -> None:
+        """The lease may yet be granted, with nobody left to run its handler."""
+
+        def free(future: Future[Any]) -> None:
+            if not future.cancelled() and future.exception() is None and future.result() is None:
+                lease.end(Ending(503, [], b""))
+
+        database_task.abandon()
+        database_task.future.add_done_callback(free)
+
+
+def declared_length(header: str | None) -> int | None:
+    text = (header or "").strip()
+    return int(text) if text.isascii() and text.isdigit() and len(text) < 20 else None
+
+
+def _obstacle(record: table.Record, fingerprint: str) -> table.Record | str | None:
+    if record.fingerprint not in (None, fingerprint):
+        return "key_reused"
+    if record.state == table.UNDONE:
+        return "key_undone"
+    if record.is_leased:
+        return "key_in_use"
+    return None if record.state == table.RUNNING else record
+
+
+def _routes(name: str, routes: Routes) -> RouteTable[bool]:
+    if isinstance(routes, bool):
+        return RouteTable({}, routes)
+    if not isinstance(routes, Sequence):
+        raise TypeError(f'{name} must be True, False or routes such as ["POST /orders"], not {routes!r}')
+    return RouteTable(dict.fromkeys([routes] if isinstance(routes, str) else routes, True), False)

@@ -1,0 +1,178 @@
+"""Messages that could not be delivered. Each stays in the queue, and holds back its key, until somebody decides."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, TypedDict, Unpack
+
+import sqlalchemy as sa
+
+from seawall._util import validation
+from seawall.durable._db.database import Database
+from seawall.durable._db.schema import (
+    AT_ONCE,
+    HANDLER,
+    MESSAGE_COLUMNS,
+    READY,
+    UNCLAIMED,
+    UNCLAIMED_INCOMING,
+    UNREADABLE,
+    queue,
+)
+from seawall.durable._db.sql import (
+    BATCH,
+    Now,
+    Row,
+    Select,
+    delete_by_keys,
+    for_keys,
+    in_list,
+    to_datetime,
+    to_milliseconds,
+    update_by_keys,
+)
+from seawall.durable._message import Message
+from seawall.durable._queue import failure_history, ordering, subscriptions
+from seawall.durable._queue.failure_history import RecordedError
+from seawall.durable._queue.rows import delivery_columns, message_of
+
+
+@dataclass(frozen=True)
+class DeadLetter:
+    number: int
+    subscription: str
+    message: Message
+    attempts: int
+    replays: int
+    died_at: datetime
+    errors: tuple[RecordedError, ...]
+
+
+class Filter(TypedDict, total=False):
+    """Every condition given must hold. In `topic`, `*` stands for any text."""
+
+    numbers: Collection[int]
+    subscription: str
+    topic: str
+    key: str
+    id: str
+    since: datetime
+    until: datetime
+
+
+class DeadLetters:
+    def __init__(self, database: Database, wake: Callable[[], None]) -> None:
+        self._database, self._wake = database, wake
+
+    def list(self, *, limit: int = 100, **conditions: Unpack[Filter]) -> list[DeadLetter]:
+        """In the order in which they were queued."""
+        rows = sa.select(*delivery_columns(queue), *queue.c["subscription", "dead_at", "errors"])
+        rows = rows.where(*self._where(conditions)).order_by(queue.c.seq).limit(validation.count("limit", limit))
+        with self._database.open("read") as connection:
+            return [_letter(row) for row in connection.execute(rows)]
+
+    def count(self, **conditions: Unpack[Filter]) -> int:
+        counted = sa.select(sa.func.count()).where(*self._where(conditions))
+        with self._database.open("read") as connection:
+            return connection.scalars(counted).one()
+
+    def replay(self, *, dry_run: bool = False, **conditions: Unpack[Filter]) -> int:
+        """Give them their attempts anew, and return how many.
+
+        One that nobody subscribed to goes to those who do now. It stays if there are none, as does an unreadable one.
+        """
+        replayed = sum(self._in_batches(conditions, lambda connection, rows: self._replay(connection, rows, dry_run)))
+        self._wake()
+        return replayed
+
+    def discard(self, *, everything: bool = False, dry_run: bool = False, **conditions: Unpack[Filter]) -> int:
+        """Delete them for good, so that their keys flow again, and return how many."""
+        if not (conditions or everything):
+            raise TypeError("say which dead letters to discard: give a filter, or everything=True")
+
+        def remove(connection: sa.Connection, rows: Collection[Row]) -> int:
+            ordering.remove_heads(connection, self._database.dialect, [row.seq for row in rows])
+            return len(rows)
+
+        discarded = self.count(**conditions) if dry_run else sum(self._in_batches(conditions, remove))
+        self._wake()
+        return discarded
+
+    def _in_batches(self, conditions: Filter, act: Callable[[sa.Connection, Collection[Row]], int]) -> Iterator[int]:
+        """Only over those that were dead at the start: what fails again meanwhile is left for somebody to see."""
+        rows = sa.select(*queue.c["seq", "subscription", "topic"]).where(*self._where(conditions))
+        with self._database.open("read") as connection:
+            rows = rows.where(queue.c.dead_at <= connection.scalars(sa.select(Now())).one())
+        last = 0
+        while True:
+            with self._database.open("write") as connection:
+                batch = connection.execute(rows.where(queue.c.seq > last).order_by(queue.c.seq).limit(BATCH)).all()
+                done = act(connection, batch)
+            yield done
+            if len(batch) < BATCH:
+                return
+            last = batch[-1].seq
+
+    def _replay(self, connection: sa.Connection, rows: Collection[Row], dry_run: bool) -> int:
+        dialect, stored = self._database.dialect, subscriptions.load(connection).values()
+        revived, adopted = [], set()
+        copies: dict[str, list[int]] = {}
+        for seq, subscription, topic in rows:
+            if subscription in (UNCLAIMED, UNCLAIMED_INCOMING):
+                for taker in stored:
+                    if taker.takes(topic) and (subscription == UNCLAIMED or taker.kind == HANDLER):
+                        copies.setdefault(taker.name, []).append(seq)
+                        adopted.add(seq)
+            elif subscription != UNREADABLE:
+                revived.append(seq)
+        if not dry_run:
+            anew = {"state": READY, "due_at": AT_ONCE, "dead_at": None, "attempts": 0, "replays": queue.c.replays + 1}
+            for_keys(connection, update_by_keys(queue, dialect).values(anew), revived)
+            for name, seqs in copies.items():
+                # A delay that has not ended still holds.
+                due_at = sa.case((queue.c.queued_at > Now(), queue.c.queued_at), else_=AT_ONCE)
+                kept = [*MESSAGE_COLUMNS, "queued_at"]
+                source: Select = sa.select(*(queue.c[column] for column in kept), sa.literal(name), due_at)
+                source = source.where(in_list(queue.c.seq, dialect)).order_by(queue.c.seq)
+                for_keys(connection, sa.insert(queue).from_select([*kept, "subscription", "due_at"], source), seqs)
+            for_keys(connection, delete_by_keys(queue, dialect), sorted(adopted))
+        return len(revived) + len(adopted)
+
+    def _where(self, conditions: Filter) -> "Collection[sa.ColumnElement[bool]]":
+        for name, value in conditions.items():
+            if name not in Filter.__annotations__:
+                raise TypeError(f"dead letters cannot be chosen by {name}")
+            if value is None:  # as in `key=message.key`, which must not come to mean every key
+                raise TypeError(f"{name}=None chooses nothing: leave it out to take any")
+            if isinstance(value, datetime) and value.utcoffset() is None:
+                raise ValueError(f"{name} needs a time zone, such as tzinfo=UTC")
+        tests: dict[str, Callable[[Any], sa.ColumnElement[bool]]] = {
+            "numbers": lambda numbers: queue.c.seq.in_([number for number in numbers if 0 < number < 2**63]),
+            "subscription": lambda name: queue.c.subscription == name,
+            "topic": lambda pattern: queue.c.topic.in_(self._topics(pattern)),
+            "key": lambda key: queue.c.message_key == key,
+            "id": lambda id: queue.c.id == id,
+            "since": lambda time: queue.c.dead_at >= to_milliseconds(time),
+            "until": lambda time: queue.c.dead_at < to_milliseconds(time),
+        }
+        return [queue.c.dead_at.is_not(None), *(tests[name](value) for name, value in conditions.items())]
+
+    def _topics(self, pattern: str) -> Collection[str]:
+        if "*" not in pattern:
+            return [pattern]
+        with self._database.open("read") as connection:  # SQLite's LIKE would ignore the letter case
+            topics = connection.scalars(sa.select(queue.c.topic).where(queue.c.dead_at.is_not(None)).distinct())
+            return [topic for topic in topics if subscriptions.matches(pattern, topic)]
+
+
+def _letter(row: Row) -> DeadLetter:
+    try:
+        message = message_of(row)
+    except ValueError:  # its JSON was damaged in the table, and is shown as text
+        message = Message(row.id, row.topic, row.payload, row.message_key, source=row.source)
+    message = dataclasses.replace(message, attempt=row.attempts)
+    died_at = to_datetime(row.dead_at)
+    return DeadLetter(
+        row.seq, row.subscription, message, row.attempts, row.replays, died_at, failure_history.read(row.errors)
+    )

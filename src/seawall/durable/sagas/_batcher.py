@@ -1,0 +1,81 @@
+"""A worker's reads and writes of sagas. Those that come while one is under way go together, and share one commit."""
+
+import asyncio
+import contextvars
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
+
+import sqlalchemy as sa
+
+from seawall.durable._db.database import Database, Mode
+from seawall.durable._db.sql import Row
+from seawall.durable._queue import failure_history
+from seawall.durable._queue.consumer import Postpone
+from seawall.durable._worker.threads import Threads
+from seawall.durable.sagas import _records
+from seawall.durable.sagas._records import Change, Stored
+
+Question = TypeVar("Question")
+Answer = TypeVar("Answer")
+
+_MOST_AT_ONCE = 100
+_LOCAL_STEPS_AT_ONCE = 10
+
+
+class SagaBatcher:
+    """It belongs to one event loop."""
+
+    def __init__(self, database: Database) -> None:
+        self.database, dialect = database, database.dialect
+        # Each local step takes a connection from the application's pool.
+        self.local_turns = asyncio.Semaphore(_LOCAL_STEPS_AT_ONCE)
+        self._loads = _Batches[str, Row | None](
+            database, "read", lambda connection, ids: _records.read_all(connection, dialect, ids)
+        )
+        self._changes = _Batches(database, "write", _records.apply_all)
+        # There, many saves make one statement, which needs neither a transaction nor the queue's lock.
+        self._saves = _Batches(database, "read", _records.save_all) if dialect == "postgresql" else self._changes
+
+    async def load(self, id: str) -> Stored | None:
+        row = await self._loads.ask(id)
+        return None if row is None else _records.decode(row)  # here, so that a damaged row fails no other
+
+    async def apply(self, change: Change) -> bool:
+        return await (self._saves if len(change.writes) == 1 else self._changes).ask(change)
+
+
+class _Batches(Generic[Question, Answer]):
+    def __init__(
+        self, database: Database, mode: Mode, work: Callable[[sa.Connection, Sequence[Question]], Sequence[Answer]]
+    ) -> None:
+        self._database, self._mode, self._work, self._threads = database, mode, work, Threads("sagas")
+        self._waiting: list[tuple[Question, asyncio.Future[Answer]]] = []
+        self._serving: asyncio.Task[None] | None = None
+
+    async def ask(self, question: Question) -> Answer:
+        answer: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
+        self._waiting.append((question, answer))
+        if self._serving is None or self._serving.done():
+            self._serving = asyncio.create_task(self._serve(), context=contextvars.Context())  # in nobody's trace
+        try:
+            return await answer
+        except (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError, OSError) as error:
+            raise Postpone(f"the database is not available: {failure_history.summarize(error)}") from error
+
+    async def _serve(self) -> None:
+        while self._waiting:
+            batch, self._waiting = self._waiting[:_MOST_AT_ONCE], self._waiting[_MOST_AT_ONCE:]
+            if batch := [each for each in batch if not each[1].cancelled()]:
+                await self._answer(*zip(*batch, strict=True))
+
+    async def _answer(self, questions: Sequence[Question], futures: Sequence[asyncio.Future[Answer]]) -> None:
+        try:
+            answers = await self._database.call(self._threads, self._mode, lambda tx: self._work(tx, questions))
+        except Exception as error:
+            for future in futures:
+                if not future.done():
+                    future.set_exception(error)
+        else:
+            for future, answer in zip(futures, answers, strict=True):
+                if not future.done():
+                    future.set_result(answer)

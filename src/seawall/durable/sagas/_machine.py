@@ -1,0 +1,171 @@
+"""What a saga does next, as a pure function of its plan and its history. No I/O, no clock, none of the user's code.
+
+Plans and entries are stored as JSON under their field names, which therefore can never change.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+State = Literal["running", "completed", "compensating", "compensated", "stuck"]
+Ending = Literal["completed", "compensated"]
+Kind = Literal[
+    "began",  # written before an attempt and replaced by its end, so that a crash leaves a trace
+    "done",
+    "refused",  # StepFailed: this attempt had no effect
+    "failed",  # it may have had an effect, and an attempt is used
+    "gave_up",  # as failed, and no retry can help
+    "postponed",  # as failed, but no attempt is used
+    "cancelled",
+    "expired",
+    "retried",  # an operator gave the step its attempts anew
+    "completed",  # this and the next: an operator closed the saga
+    "compensated",
+]
+
+# Milliseconds of postponements in a row that use an attempt. Else a circuit that stays open would hide a saga for ever.
+_POSTPONED_FOR_AN_ATTEMPT = 300_000
+
+
+@dataclass(frozen=True, slots=True)
+class PlannedStep:
+    name: str
+    attempts: int
+    undo_attempts: int  # 0 if it has no undo
+    pivot: bool = False
+    local: bool = False
+
+    @property
+    def decides(self) -> bool:
+        """Whether it is too late to cancel while it is in flight. A local pivot can still be rolled back."""
+        return self.pivot and not self.local
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """One thing that happened. `at` is in milliseconds since 1970.
+
+    Postponements in a row make one entry, with the time of the first: `times` counts them. A `final` refusal speaks
+    for the earlier attempts too.
+    """
+
+    kind: Kind
+    at: int = 0
+    step: str | None = None
+    undo: bool = False
+    detail: str | None = None
+    result: Any = None
+    by_hand: bool = False
+    times: int = 1
+    final: bool = False
+
+
+CallAdapter = Sequence[PlannedStep]
+History = tuple[Entry, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Action:
+    """Call `step` or its undo, unless `state` is stuck or an end. `committed`: only the way forward is open."""
+
+    state: State
+    step: PlannedStep | None = None
+    undo: bool = False
+    attempt: int = 1
+    committed: bool = False
+    reason: str | None = None
+
+    @property
+    def is_call(self) -> bool:
+        return self.state in ("running", "compensating")
+
+    def entry(self, kind: Kind, at: int = 0, detail: str | None = None, result: object = None) -> Entry:
+        return Entry(kind, at, self.step.name if self.step else None, self.undo, detail, result)
+
+
+@dataclass(slots=True)
+class _Tally:
+    done: bool = False
+    refused: bool = False
+    gave_up: bool = False
+    in_doubt: bool = False
+    failures: int = 0
+    error: str | None = None
+
+    def add(self, entry: Entry) -> None:
+        if entry.kind == "retried":
+            self.refused, self.gave_up, self.failures = False, False, 0
+            return
+        self.done |= entry.kind == "done"
+        self.refused |= entry.kind == "refused"
+        self.gave_up |= entry.kind == "gave_up"
+        # A plain refusal does not clear the doubt: an earlier attempt may have happened, or be on its way.
+        self.in_doubt = not entry.final and (self.in_doubt or entry.kind in ("began", "failed", "gave_up", "postponed"))
+        self.failures += entry.kind == "failed"
+        self.error = entry.detail or self.error
+
+    def are_retries_exhausted(self, attempts: int) -> bool:
+        return self.refused or self.gave_up or self.failures >= attempts
+
+
+def decide(plan: CallAdapter, history: History) -> Action:
+    tallies: defaultdict[tuple[str, bool], _Tally] = defaultdict(_Tally)
+    stopped: str | None = None
+    for entry in history:
+        if entry.kind == "completed" or entry.kind == "compensated":
+            return Action(entry.kind, reason=f"closed by hand: {entry.detail}")
+        if entry.kind in ("cancelled", "expired"):
+            stopped = stopped or entry.detail or entry.kind
+        elif entry.step is not None:
+            tallies[entry.step, entry.undo].add(entry)
+
+    done = [step for step in plan if tallies[step.name, False].done]
+    past_pivot = any(step.pivot for step in done)
+    if len(done) == len(plan):
+        return Action("completed", committed=True) if past_pivot or not stopped else _back(done, tallies, stopped)
+
+    step = plan[len(done)]
+    tally = tallies[step.name, False]
+    # A local step's writes commit with its "done" entry, so without that entry it had no effect.
+    in_doubt = tally.in_doubt and not step.local
+    maybe_past_pivot = step.pivot and in_doubt and not step.undo_attempts
+    committed, spent = past_pivot or maybe_past_pivot, tally.are_retries_exhausted(step.attempts)
+    if not spent and (committed or not stopped):
+        return Action("running", step, attempt=tally.failures + 1, committed=committed)
+    if committed:
+        what = "failed after the pivot" if past_pivot else "is the pivot, and nobody knows whether it happened"
+        return Action("stuck", step, committed=True, reason=f"{step.name} {what}: {tally.error}")
+    reason = stopped or f"{step.name} {'was refused' if tally.refused else 'failed'}: {tally.error}"
+    return _back([*done, step] if in_doubt else done, tallies, reason)
+
+
+def _back(steps: CallAdapter, tallies: defaultdict[tuple[str, bool], _Tally], reason: str) -> Action:
+    for step in reversed(steps):
+        tally = tallies[step.name, True]
+        if step.undo_attempts and not tally.done:
+            if tally.are_retries_exhausted(step.undo_attempts):
+                return Action("stuck", step, undo=True, reason=f"the undo of {step.name} failed: {tally.error}")
+            return Action("compensating", step, undo=True, attempt=tally.failures + 1, reason=reason)
+    return Action("compensated", reason=reason)
+
+
+def in_flight(history: History) -> Entry | None:
+    return next((entry for entry in reversed(history) if entry.kind == "began"), None)
+
+
+def ended(history: History, outcome: Entry | None) -> History:
+    """The history with the attempt in flight replaced by its outcome. A run of postponements is one entry."""
+    rest = tuple(entry for entry in history if entry.kind != "began")
+    if outcome is None:
+        return rest
+    last = rest[-1] if rest and outcome.kind == "postponed" else None
+    if last and (last.kind, last.step, last.undo) == (outcome.kind, outcome.step, outcome.undo):
+        if outcome.at - last.at >= _POSTPONED_FOR_AN_ATTEMPT:
+            return (*rest, replace(outcome, kind="failed"))
+        return (*rest[:-1], replace(outcome, at=last.at, times=last.times + 1))
+    return (*rest, outcome)
+
+
+def results(history: History) -> dict[str, Any]:
+    return {entry.step: entry.result for entry in history if entry.kind == "done" and entry.step and not entry.undo}

@@ -1,0 +1,298 @@
+"""A saga as a row. What the table holds must open in every later release.
+
+Each change names the `revision` that it follows, so of two writers one loses and nothing needs a lock. A saga that is
+under way has one message in the queue, named by `message_id`. It only says "look at this saga"; any other is stale.
+"""
+
+import dataclasses
+import json
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cache
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from seawall.durable._db import schema
+from seawall.durable._db.sql import (
+    Dialect,
+    Now,
+    Row,
+    Select,
+    Write,
+    constant,
+    for_keys,
+    in_list,
+    insert_if_new,
+    number,
+    to_datetime,
+)
+from seawall.durable._message import DEFAULT_MAX_BYTES, Message, check_name, dump_data, dump_headers, to_json
+from seawall.durable._queue import failure_history, rows
+from seawall.durable.sagas import _machine
+from seawall.durable.sagas._definition import Saga, SagaError, plan_of
+from seawall.durable.sagas._machine import Action, Entry, History, PlannedStep, State
+
+UNDER_WAY = ("running", "compensating")
+ENDINGS = ("completed", "compensated")
+
+sagas = schema.table(
+    "sagas",
+    sa.Column("id", schema.NAME, primary_key=True),
+    sa.Column("name", sa.String(64), nullable=False),
+    sa.Column("version", sa.BigInteger, nullable=False),
+    sa.Column("nonce", sa.String(32), nullable=False),  # in its idempotency keys, since an id may be used again
+    sa.Column("input", schema.TEXT, nullable=False),
+    sa.Column("headers", schema.TEXT),
+    sa.Column("plan", schema.TEXT, nullable=False),
+    sa.Column("history", schema.TEXT, nullable=False),
+    sa.Column("state", sa.String(16), nullable=False),
+    sa.Column("reason", schema.TEXT),
+    sa.Column("revision", sa.BigInteger, nullable=False),
+    sa.Column("message_id", sa.String(32), nullable=False),
+    sa.Column("holder", sa.String(32)),  # the lease of the worker that wrote last
+    sa.Column("started_at", sa.BigInteger, nullable=False),
+    sa.Column("deadline_ms", sa.BigInteger),  # counted from started_at
+    sa.Column("ended_at", sa.BigInteger),
+    sa.Index("seawall_sagas_state", "state", "ended_at"),
+)
+
+_DEFAULTS = {kind: [(each.name, each.default) for each in dataclasses.fields(kind)] for kind in (PlannedStep, Entry)}
+
+SELECT = sa.select(sagas, Now().label("now"))
+_LOAD = SELECT.where(sagas.c.id == sa.bindparam("saga", type_=sa.String()))
+_SAVE = sa.update(sagas).where(
+    sagas.c.id == sa.bindparam("saga", type_=sa.String()), sagas.c.revision == number("follows")
+)
+
+
+@dataclass(frozen=True, slots=True)
+class SagaRecord:
+    """One saga, as it was when read. `reason` says why it is turning back, has turned back or is stuck."""
+
+    id: str
+    name: str
+    version: int
+    state: State
+    reason: str | None
+    input: Any
+    results: Mapping[str, Any]
+    plan: tuple[PlannedStep, ...]
+    history: History
+    started_at: datetime
+    deadline: datetime | None
+    ended_at: datetime | None
+    key_prefix: str  # of its steps' idempotency keys, by which an operator finds them at a participant
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    """A row, decoded. `now` is the database's time when it was read."""
+
+    id: str
+    name: str
+    version: int
+    nonce: str
+    input: Any
+    headers: Mapping[str, str]
+    plan: tuple[PlannedStep, ...]
+    history: History
+    state: State
+    reason: str | None
+    revision: int
+    message_id: str
+    holder: str | None
+    started_at: int
+    deadline_ms: int | None
+    ended_at: int | None
+    now: int
+
+    @property
+    def deadline_at(self) -> int | None:
+        return None if self.deadline_ms is None else self.started_at + self.deadline_ms
+
+    def record(self) -> SagaRecord:
+        return SagaRecord(
+            id=self.id,
+            name=self.name,
+            version=self.version,
+            state=self.state,
+            reason=self.reason,
+            input=self.input,
+            results=_machine.results(self.history),
+            plan=self.plan,
+            history=self.history,
+            started_at=to_datetime(self.started_at),
+            deadline=None if self.deadline_at is None else to_datetime(self.deadline_at),
+            ended_at=None if self.ended_at is None else to_datetime(self.ended_at),
+            key_prefix=self.nonce,
+        )
+
+
+class Change(NamedTuple):
+    """Run `writes` in one transaction. If the first changes no row, somebody else wrote since `before`: stop there."""
+
+    before: Stored
+    after: Stored
+    writes: tuple[Write, ...]
+
+
+class Start(NamedTuple):
+    """Run each of `writes`, in order, in the caller's transaction. If the id is taken, they start nothing."""
+
+    id: str
+    writes: tuple[Write, Write]
+
+
+def subscription_of(name: str) -> str:
+    return f"saga:{name}"
+
+
+def start(
+    dialect: Dialect, saga: Saga, id: str, input: object, headers: Mapping[str, str], deadline: float | None, limit: int
+) -> Start:
+    nonce = uuid.uuid4().hex
+    values = {
+        "id": check_name("id", id),
+        "name": saga.name,
+        "version": saga.version,
+        "nonce": nonce,
+        "input": dump_data(input, limit),
+        "headers": dump_headers(headers),
+        "plan": _dump(plan_of(saga)),
+        "history": "[]",
+        "state": "running",
+        "revision": 0,
+        "message_id": nonce,
+        "deadline_ms": None if deadline is None else round(deadline * 1000),
+    }
+    return Start(id, (Write(_insert(dialect), values), _message(saga.name, id, nonce, headers, 0)))
+
+
+def load(connection: sa.Connection, id: str) -> Stored | None:
+    row = connection.execute(_LOAD, {"saga": id}).first()
+    return None if row is None else decode(row)
+
+
+def read_all(connection: sa.Connection, dialect: Dialect, ids: Sequence[str]) -> list[Row | None]:
+    found = {row.id: row for row in for_keys(connection, _read_all(dialect), ids)}
+    return [found.get(id) for id in ids]
+
+
+def decode(row: Row) -> Stored:
+    try:
+        decoded = {
+            "input": json.loads(row.input),
+            "headers": json.loads(row.headers or "{}"),
+            "plan": tuple(PlannedStep(**step) for step in json.loads(row.plan)),
+            "history": tuple(Entry(**entry) for entry in json.loads(row.history)),
+        }
+    except (ValueError, TypeError) as error:
+        raise SagaError(
+            f"the saga {row.id} cannot be read, so mend or delete its row in {sagas.name}: "
+            f"{failure_history.summarize(error)}"
+        ) from error
+    return Stored(**row._asdict() | decoded)
+
+
+def for_listing(row: Row) -> SagaRecord:
+    """A damaged row is shown with what can be read of it, since a list is where an operator looks for it."""
+    try:
+        return decode(row).record()
+    except SagaError as error:
+        unread: dict[str, Any] = {"input": None, "headers": {}, "plan": (), "history": (), "reason": str(error)}
+        return Stored(**row._asdict() | unread).record()
+
+
+def change(
+    before: Stored, history: History, action: Action, now: int, *, holder: str | None, wake_in: float | None = None
+) -> Change:
+    """With `wake_in`, a new message takes the place of the saga's present one, and is due in that many seconds."""
+    values: dict[str, Any] = {
+        "state": action.state,
+        "reason": action.reason,
+        "revision": before.revision + 1,
+        "message_id": before.message_id if wake_in is None else uuid.uuid4().hex,
+        "holder": holder,
+        "ended_at": now if action.state in ENDINGS else None,
+    }
+    after = dataclasses.replace(before, history=history, **values)
+    save = Write(_SAVE, {**values, "history": _dump(history), "saga": before.id, "follows": before.revision})
+    if wake_in is None:
+        return Change(before, after, (save,))
+    return Change(before, after, (save, _message(after.name, after.id, after.message_id, after.headers, wake_in)))
+
+
+def apply(connection: sa.Connection, change: Change) -> bool:
+    save, *rest = change.writes
+    if not connection.execute(*save).rowcount:
+        return False
+    for write in rest:
+        connection.execute(*write)
+    return True
+
+
+def apply_all(connection: sa.Connection, changes: Sequence[Change]) -> list[bool]:
+    return [apply(connection, change) for change in changes]
+
+
+def save_all(connection: sa.Connection, changes: Sequence[Change]) -> list[bool]:
+    """As `apply_all` in one statement, on PostgreSQL, for changes that add no message."""
+    first = {change.before.id: change for change in reversed(changes)}  # of two for one saga, the later loses
+    values = {"listed": list(first), "changes": to_json([change.writes[0].parameters for change in first.values()])}
+    saved = set(connection.scalars(_save_all(), values))
+    return [change.before.id in saved and first[change.before.id] is change for change in changes]
+
+
+def flag_stuck(connection: sa.Connection, reason: str, *conditions: sa.ColumnElement[bool]) -> int:
+    """For sagas that no worker can run. Their histories and messages stay, so one that can will just go on."""
+    flag = sa.update(sagas).where(sagas.c.state.in_(UNDER_WAY), *conditions)
+    return connection.execute(flag.values(state="stuck", reason=reason)).rowcount
+
+
+def is_message_of(stored: Stored) -> sa.ColumnElement[bool]:
+    """Picks out the saga's message in the queue, by the index of lanes."""
+    values, queue = _message(stored.name, stored.id, stored.message_id, {}, 0).parameters, schema.queue
+    its_own = (queue.c[name] == values[name] for name in ("lane", "subscription", "id"))
+    return sa.and_(*its_own, queue.c.position < constant(schema.UNPLACED))
+
+
+def _message(name: str, saga_id: str, id: str, headers: Mapping[str, str], delay: float) -> Write:
+    subscription = subscription_of(name)
+    message = Message(id, subscription, {"saga": saga_id}, headers=headers)
+    statement, values = rows.addressed_to(subscription, message, max_bytes=DEFAULT_MAX_BYTES, delay=delay)
+    # It has no key, so it is alone in its lane. At the front it counts as a retry, which a draining worker waits for.
+    return Write(statement, {**values, "position": schema.HEAD})
+
+
+@cache
+def _read_all(dialect: Dialect) -> Select:
+    return SELECT.where(in_list(sagas.c.id, dialect))
+
+
+@cache
+def _save_all() -> sa.Update:
+    changed = ("history", "state", "reason", "revision", "message_id", "holder", "ended_at")
+    columns = {name: sagas.c[name] for name in changed} | {"saga": sagas.c.id, "follows": sagas.c.revision}
+    given = sa.func.json_to_recordset(sa.cast(sa.bindparam("changes", type_=sa.Text()), sa.JSON()))
+    new = given.table_valued(*(sa.column(name, each.type) for name, each in columns.items())).render_derived(
+        with_types=True
+    )
+    # The list is for the planner, which takes the JSON for a hundred rows and might read the whole table.
+    mine = in_list(sagas.c.id, "postgresql"), sagas.c.id == new.c.saga, sagas.c.revision == new.c.follows
+    return sa.update(sagas).where(*mine).values({name: new.c[name] for name in changed}).returning(sagas.c.id)
+
+
+@cache
+def _insert(dialect: Dialect) -> sa.Insert:
+    return insert_if_new(sagas, dialect).values(started_at=Now())
+
+
+def _dump(items: Iterable[PlannedStep | Entry]) -> str:
+    return to_json([_without_defaults(item) for item in items])
+
+
+def _without_defaults(item: PlannedStep | Entry) -> dict[str, object]:
+    return {name: value for name, default in _DEFAULTS[type(item)] if (value := getattr(item, name)) is not default}

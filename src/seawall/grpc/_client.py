@@ -1,0 +1,279 @@
+"""The client interceptor for blocking channels."""
+
+import contextvars
+import copy
+import threading
+from collections.abc import Callable, Iterable
+from concurrent import futures
+from contextlib import suppress
+from typing import Any
+
+import grpc
+
+from seawall._calls.attempt import current_attempt
+from seawall._calls.deadlines import time_left
+from seawall._calls.dependency import Dependency
+from seawall._calls.executor import execute_sync
+from seawall._http_client.options import Limit
+from seawall._util.watchdog import later
+from seawall.grpc._errors import Cancelled, as_status
+from seawall.grpc._rpc import END, ClientSettings, Reply, Rpc, copy_of
+
+
+class ClientInterceptor(
+    grpc.UnaryUnaryClientInterceptor,
+    grpc.UnaryStreamClientInterceptor,
+    grpc.StreamUnaryClientInterceptor,
+    grpc.StreamStreamClientInterceptor,
+):
+    """For `grpc.intercept_channel`. `idempotent` is True, or the names of the methods that are safe to repeat."""
+
+    def __init__(
+        self, dependency: Dependency, *, idempotent: bool | Iterable[str] = False, idle_timeout: Limit = "auto"
+    ) -> None:
+        self._settings = ClientSettings(dependency, idempotent, idle_timeout)
+
+    def intercept_unary_unary(self, continuation: Any, client_call_details: Any, request: Any) -> Any:
+        return self._intercept(continuation, client_call_details, request, sends_stream=False, gets_stream=False)
+
+    def intercept_unary_stream(self, continuation: Any, client_call_details: Any, request: Any) -> Any:
+        return self._intercept(continuation, client_call_details, request, sends_stream=False, gets_stream=True)
+
+    def intercept_stream_unary(self, continuation: Any, client_call_details: Any, request_iterator: Any) -> Any:
+        return self._intercept(
+            continuation, client_call_details, request_iterator, sends_stream=True, gets_stream=False
+        )
+
+    def intercept_stream_stream(self, continuation: Any, client_call_details: Any, request_iterator: Any) -> Any:
+        return self._intercept(continuation, client_call_details, request_iterator, sends_stream=True, gets_stream=True)
+
+    def _intercept(self, continuation: Any, details: Any, request: Any, **shape: bool) -> Any:
+        # An interceptor is not told whether the stub was called or asked for a future. Only this name gives it away.
+        returns_at_once = shape["gets_stream"] or ".future." in getattr(continuation, "__qualname__", "")
+        if returns_at_once:
+            # gRPC has read both by the time that the stub returns, so callers change them for their next call.
+            details, request = copy_of(details), request if shape["sends_stream"] else copy.deepcopy(request)
+        rpc = Rpc(self._settings, details, **shape)
+        attempts = _Attempts(rpc, lambda: continuation(rpc.details(), request))
+        if returns_at_once:
+            return _Stream(attempts) if rpc.gets_stream else _Future(attempts)
+        return attempts.run().call
+
+
+class _Attempts:
+    """Makes the attempts. Any thread may cancel them."""
+
+    def __init__(self, rpc: Rpc, send: Callable[[], Any]) -> None:
+        self.rpc, self._send = rpc, send
+        self._call: Any = None
+        self.cancelled = False
+        self._sent = threading.Event()
+        self.let_go: Callable[[], None] = lambda: None
+
+    def run(self, seconds: float | None = None) -> Reply:
+        try:
+            with self.rpc.limits(seconds):
+                return execute_sync(self.rpc, self._attempt)()
+        finally:
+            self._sent.set()
+
+    def only_call(self) -> Any:
+        """gRPC's own call as soon as it is made, if there will be no other."""
+        return self._call if self.rpc.is_sent_once and self._sent.wait() else None
+
+    def cancel(self) -> bool:
+        self.cancelled = True
+        stopped = self._call is not None and bool(self._call.cancel())
+        self.let_go()
+        return stopped
+
+    def read(self, seconds: float | None, late: Callable[[], Exception]) -> Any:
+        """The stream's next message, or END."""
+        call, timed_out = self._call, []
+
+        def give_up() -> None:
+            timed_out.append(True)
+            call.cancel()
+
+        stop_timer = None if seconds is None else later(seconds, give_up)
+        try:
+            message = next(call, END)
+        except grpc.RpcError as error:
+            self.let_go()
+            if not timed_out:
+                raise
+            raise late() from error
+        finally:
+            if stop_timer is not None:
+                stop_timer()
+        if message is END:
+            self.let_go()
+            self.rpc.note_trailers(call.trailing_metadata())
+        return message
+
+    def _attempt(self) -> Reply:
+        if self.cancelled:
+            raise Cancelled()
+        call = self._send()
+        if hasattr(call, "cancel"):
+            self._call = call
+            if self.cancelled:
+                call.cancel()
+        self._sent.set()
+        try:
+            if self.rpc.gets_stream:
+                self.let_go = self.rpc.keep_slot_for(call)
+                seconds = self.rpc.seconds_for_the_first_message()
+                return Reply(call, self.read(seconds, current_attempt().timeout_error))
+            reply = Reply(call, call.result())
+        except grpc.RpcError as error:
+            self.rpc.raise_if_late(error)
+            raise
+        self.rpc.note_trailers(call.trailing_metadata())
+        return reply
+
+
+class _Future(grpc.Call, grpc.Future):  # type: ignore[type-arg]
+    """Stands for whichever attempt is the last. The attempts are made on a thread, so that the stub returns at once."""
+
+    def __init__(self, attempts: _Attempts) -> None:
+        self._attempts = attempts
+        self._reply: futures.Future[Reply] = futures.Future()
+        self._error: Exception | None = None
+        arguments = _settle, self._reply, attempts, time_left()
+        threading.Thread(
+            target=contextvars.copy_context().run, args=arguments, name="seawall-grpc", daemon=True
+        ).start()
+
+    def _wait(self, timeout: float | None = None) -> Reply:
+        try:
+            self._reply.exception(timeout)
+        except futures.CancelledError:
+            raise grpc.FutureCancelledError from None
+        except TimeoutError:
+            raise grpc.FutureTimeoutError from None
+        return self._reply.result()
+
+    def _status(self) -> Any:
+        try:
+            return self._error or self._wait().call
+        except grpc.FutureCancelledError:
+            return Cancelled()
+        except Exception as error:
+            return as_status(error)
+
+    @property
+    def _call(self) -> Any:
+        """gRPC's own call, once an attempt has succeeded."""
+        reply = self._reply
+        return reply.result().call if reply.done() and not reply.cancelled() and not reply.exception() else None
+
+    def result(self, timeout: float | None = None) -> Any:
+        return self._wait(timeout).call.result(timeout)
+
+    def exception(self, timeout: float | None = None) -> Exception | None:
+        try:
+            self.result(timeout)
+        except (grpc.FutureCancelledError, grpc.FutureTimeoutError):
+            raise
+        except Exception as error:
+            return error
+        return None
+
+    def traceback(self, timeout: float | None = None) -> Any:
+        return getattr(self.exception(timeout), "__traceback__", None)
+
+    def cancel(self) -> bool:
+        before_the_reply = not self._reply.done() and self._reply.cancel()
+        return self._attempts.cancel() or before_the_reply
+
+    def cancelled(self) -> bool:
+        return self._reply.cancelled() or (self._call is not None and not self._error and self._call.cancelled())
+
+    def done(self) -> bool:
+        return self._reply.done() and (self._call is None or self._call.done())
+
+    def running(self) -> bool:
+        return not self.done()
+
+    def is_active(self) -> bool:
+        return not self.done()
+
+    def add_done_callback(self, fn: Callable[[Any], object]) -> None:
+        def after_the_reply(_: object) -> None:
+            if self._call is None:
+                fn(self)
+            else:
+                self._call.add_done_callback(lambda _: fn(self))
+
+        self._reply.add_done_callback(after_the_reply)
+
+    def add_callback(self, callback: Callable[[], object]) -> bool:
+        if self.done():
+            return False
+        self.add_done_callback(lambda _: callback())
+        return True
+
+    def time_remaining(self) -> Any:
+        return self._attempts.rpc.time_remaining()
+
+    def initial_metadata(self) -> Any:
+        return (self._call or self._attempts.only_call() or self._status()).initial_metadata()
+
+    def trailing_metadata(self) -> Any:
+        return self._status().trailing_metadata()
+
+    def code(self) -> Any:
+        return self._status().code()
+
+    def details(self) -> Any:
+        return self._status().details()
+
+
+def _settle(reply: "futures.Future[Reply]", attempts: _Attempts, seconds: float | None) -> None:
+    with suppress(futures.InvalidStateError):  # cancelled meanwhile
+        try:
+            result = attempts.run(seconds)
+        except BaseException as error:
+            reply.set_exception(error)
+        else:
+            reply.set_result(result)
+
+
+class _Stream(_Future):
+    """The attempts end with the first message, and the others are read on the caller's thread."""
+
+    _begun = False
+
+    def __iter__(self) -> "_Stream":
+        return self
+
+    def __next__(self) -> Any:
+        if self._error is not None:
+            raise self._error
+        if self._begun:
+            message = self._read_on()
+        else:
+            try:
+                message, self._begun = self._wait().message, True
+            except grpc.FutureCancelledError:
+                raise Cancelled() from None
+        if message is END:
+            raise StopIteration
+        return message
+
+    def _read_on(self) -> Any:
+        rpc = self._attempts.rpc
+        seconds = rpc.seconds_for_a_message()
+
+        def late() -> Exception:
+            self._error = rpc.silence_error(seconds or 0.0)
+            return self._error
+
+        if seconds == 0:
+            self._attempts.cancel()
+            raise late()
+        return self._attempts.read(seconds, late)
+
+    def __del__(self) -> None:
+        self._attempts.cancel()

@@ -1,0 +1,237 @@
+"""One incoming RPC: its deadline, its request context, and the status and trailers that it ends with.
+
+Sync and async.
+"""
+
+import math
+import threading
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+import grpc
+from grpc import StatusCode
+
+from seawall._calls.deadlines import deadline
+from seawall._headers.margin import less_margin
+from seawall._server.admission import Admission
+from seawall._server.context import Refusal
+from seawall._server.problems import LONGEST_RETRY_AFTER, degraded_names
+from seawall._server.request import Request
+from seawall._util import clock
+from seawall.grpc._wire import DEGRADED, NOT_PROCESSED, PUSHBACK
+
+# A deadline travels rounded up, by up to this much.
+_ROUNDING_SHARE = 0.01
+# A blocking server reports "no deadline" as one that is ages away.
+_NO_DEADLINE_SECONDS = 1e9
+
+_REFUSAL_CODES = {"expired": StatusCode.DEADLINE_EXCEEDED, "client_rate_limited": StatusCode.RESOURCE_EXHAUSTED}
+# Events and metrics speak of HTTP statuses. Codes that are not listed are the caller's fault.
+_HTTP_STATUSES = {
+    StatusCode.OK: 200,
+    StatusCode.RESOURCE_EXHAUSTED: 429,
+    StatusCode.UNIMPLEMENTED: 501,
+    StatusCode.UNAVAILABLE: 503,
+    StatusCode.DEADLINE_EXCEEDED: 504,
+    **dict.fromkeys((StatusCode.UNKNOWN, StatusCode.INTERNAL, StatusCode.DATA_LOSS), 500),
+}
+
+
+class Status(NamedTuple):
+    """`details` names a reason, and never an exception's text, which may hold hosts, queries or secrets."""
+
+    code: StatusCode
+    details: str
+
+
+class Arrival(NamedTuple):
+    """What is known when gRPC asks for the handler, before any wait for a thread."""
+
+    admission: Admission
+    method: str
+    at: float
+    handler: Any
+    is_safe: bool
+    is_trusted: bool
+
+
+class _Worker(threading.local):
+    """gRPC does not say when a thread took an RPC up. One that had to wait was taken up as the last one ended.
+
+    The time since its arrival will not do, as that includes the upload of its message.
+    """
+
+    free_since = -math.inf
+
+
+_worker = _Worker()
+
+
+class Incoming:
+    # Set when the handler must not run, or its error is ours to answer for.
+    status: Status
+
+    def __init__(self, arrival: Arrival, context: Any, *, on_thread: bool) -> None:
+        self._arrival, self._on_thread = arrival, on_thread
+        self.context = context
+        self.code = StatusCode.OK
+        self.trailers: tuple[tuple[str, Any], ...] = tuple(getattr(context, "trailing_metadata", tuple)() or ())
+        self.request_context = request_context = arrival.admission.arrive("POST", arrival.method, self._view, context)
+        now, left = clock.now(), context.time_remaining()
+        waited = (
+            max(0.0, _worker.free_since - arrival.at)
+            if on_thread and request_context.route_config.concurrency_limiter is not None
+            else 0.0
+        )
+        request_context.waited_before(waited)
+        self._ends_at: float | None = None
+        if left is not None and left < _NO_DEADLINE_SECONDS:
+            left = less_margin(left, rounding=_ROUNDING_SHARE)
+            self._ends_at = now + left
+            request_context.apply_client_deadline(
+                left + waited if left > 0 else 0.0, obeyed=True, trusted=arrival.is_trusted
+            )
+
+    def admits(self, refusal: Refusal | None) -> bool:
+        if refusal is None:
+            return True
+        code = _REFUSAL_CODES.get(refusal.reason, StatusCode.UNAVAILABLE)
+        self.status = Status(code, f"not processed: {refusal.reason}")
+        milliseconds = math.ceil(1000 * min(refusal.retry_after, LONGEST_RETRY_AFTER))
+        self.mark((PUSHBACK, str(milliseconds)), (NOT_PROCESSED, self._arrival.method))
+        _worker.free_since = clock.now()
+        return False
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Around the handler. Swallows an error that `status` then answers for."""
+        request_context, handler = self.request_context, self._arrival.handler
+        # The caller's deadline covers a whole stream, while the request context's ends with the first message.
+        with nullcontext() if self._ends_at is None else deadline(self._ends_at - clock.now()), request_context:
+            if handler.request_streaming and handler.response_streaming:
+                request_context.responding(
+                    200, measured=False
+                )  # a conversation goes at the client's pace from the start
+            elif self._arrival.is_safe and not self._on_thread:
+                request_context.cancel_when_late()
+            try:
+                yield
+            except GeneratorExit:
+                raise
+            except BaseException as error:
+                if not self._answers_for(error):
+                    raise
+            else:
+                request_context.responding(_HTTP_STATUSES.get(self.code, 400))
+                self.mark()
+            finally:
+                _worker.free_since = clock.now()
+
+    def arguments(self, request: Any) -> tuple[Any, "Context"]:
+        """What the handler is called with."""
+        if self._arrival.handler.request_streaming:
+            request = self._messages(request) if self._on_thread else self._async_messages(request)
+        return request, Context(self)
+
+    @contextmanager
+    def waiting_for_the_client(self) -> Iterator[None]:
+        """Such time says nothing about the load."""
+        began = self.request_context.suspend()
+        try:
+            yield
+        finally:
+            self.request_context.resume(began)
+
+    def mark(self, *own: tuple[str, str]) -> None:
+        """Add to the handler's trailers what the calls that it made have to tell its caller."""
+        trail, marks = self.request_context.trail, dict(own)
+        if trail.retries_exhausted:
+            marks[PUSHBACK] = "-1"
+        if trail.degraded:
+            marks[DEGRADED] = degraded_names(trail)
+        if marks:
+            self._set_trailers([*((name, value) for name, value in self.trailers if name not in marks), *marks.items()])
+
+    def set_handlers_trailers(self, trailers: Any) -> None:
+        """A handler that passes on another server's "not processed" has itself run, and may have had its effect."""
+        self._set_trailers((name, value) for name, value in trailers or () if name != NOT_PROCESSED)
+
+    def _set_trailers(self, trailers: Iterable[tuple[str, Any]]) -> None:
+        self.trailers = tuple(trailers)
+        self.context.set_trailing_metadata(self.trailers)
+
+    def _view(self, context: Any) -> Request:
+        metadata = [(name, value) for name, value in context.invocation_metadata() or () if isinstance(value, str)]
+        kind, _, address = unquote(context.peer()).partition(":")
+        peer = address.rpartition(":")[0].strip("[]") if kind in ("ipv4", "ipv6") else None
+        return Request("POST", self._arrival.method, metadata, peer, context)
+
+    def _messages(self, messages: Iterator[Any]) -> Iterator[Any]:
+        while True:
+            with self.waiting_for_the_client():
+                message = next(messages, grpc.aio.EOF)
+            if message is grpc.aio.EOF:
+                return
+            yield message
+
+    async def _async_messages(self, messages: AsyncIterator[Any]) -> AsyncIterator[Any]:
+        while True:
+            with self.waiting_for_the_client():
+                message = await anext(messages, grpc.aio.EOF)
+            if message is grpc.aio.EOF:
+                return
+            yield message
+
+    def _answers_for(self, error: BaseException) -> bool:
+        if self.code is not StatusCode.OK:
+            self.request_context.responding(_HTTP_STATUSES.get(self.code, 400))  # `abort` raises, and its status stands
+        elif self._ends_at is not None and clock.now() >= self._ends_at:
+            self.request_context.responding(
+                504
+            )  # gRPC cancels a late handler, and the shedder must learn that it was late
+        failure = self.request_context.failure(error)
+        if failure is None:
+            self.mark()
+            return False
+        code = StatusCode.DEADLINE_EXCEEDED if failure.status == 504 else StatusCode.UNAVAILABLE
+        self.status = Status(code, failure.reason)
+        self.mark(*([(PUSHBACK, "-1")] if failure.retries_exhausted else []))
+        return True
+
+
+class Context:
+    """The handler's context. All that is not about the RPC's progress goes straight to gRPC's own."""
+
+    def __init__(self, rpc: Incoming) -> None:
+        self._rpc = rpc
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._rpc.context, name)
+
+    def set_code(self, code: StatusCode) -> None:
+        self._rpc.code = code
+        self._rpc.context.set_code(code)
+
+    def set_trailing_metadata(self, trailing_metadata: Any) -> None:
+        self._rpc.set_handlers_trailers(trailing_metadata)
+
+    def abort(self, code: StatusCode, details: str = "", trailing_metadata: Any = ()) -> Any:
+        self._rpc.code = code
+        if trailing_metadata:
+            self._rpc.set_handlers_trailers(trailing_metadata)
+        # An async server sends the status from inside this call, so the marks cannot wait for the handler's end.
+        self._rpc.mark()
+        return self._rpc.context.abort(code, details)
+
+    def abort_with_status(self, status: Any) -> Any:
+        return self.abort(status.code, status.details, status.trailing_metadata)
+
+    async def read(self) -> Any:
+        with self._rpc.waiting_for_the_client():
+            return await self._rpc.context.read()
+
+    async def write(self, message: Any) -> None:
+        self._rpc.request_context.responding(200)
+        await self._rpc.context.write(message)

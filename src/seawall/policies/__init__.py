@@ -1,1 +1,0 @@
-"""Decisions as state machines: no I/O, no sleep, no lock, and time is an argument."""

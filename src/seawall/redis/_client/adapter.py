@@ -1,0 +1,106 @@
+"""How a command or a pipeline runs under a dependency. Both clients decide here."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import NoReturn, TypeVar
+
+import redis
+from redis.exceptions import BusyLoadingError, ClusterDownError, ReadOnlyError, TryAgainError
+
+from seawall._calls.adapter import CallAdapter
+from seawall._calls.attempt import current_attempt
+from seawall._calls.classify.verdicts import Verdict
+from seawall._calls.dependency import Dependency
+from seawall._calls.errors import SeawallError
+from seawall._calls.executor import execute_async, execute_sync
+from seawall._util import clock
+from seawall.redis._client import errors
+from seawall.redis._client.command_state import CommandState
+from seawall.redis._client.commands import Command, is_repeatable, name_of, reads_before_writing
+
+R = TypeVar("R")
+
+# The server's ways to say that it did not run a command.
+_TURNED_AWAY = (BusyLoadingError, ClusterDownError, ReadOnlyError, TryAgainError)
+_SCRIPTS = ("EVAL", "EVALSHA", "FCALL")
+
+
+class RedisAdapter(CallAdapter):
+    """One call. `watching` means that it relies on a WATCH, which a new connection would not have."""
+
+    def __init__(
+        self,
+        dependency: Dependency,
+        target: str,
+        commands: Sequence[Command],
+        *,
+        idempotent: bool = False,
+        watching: bool = False,
+    ) -> None:
+        super().__init__(dependency, target=target, idempotent=idempotent)
+        self._commands, self._watching = commands, watching
+        self._exchange: CommandState | None = None
+
+    def run(self, send: Callable[[], R]) -> R:
+        if self.dependency.settings.observe_only:
+            return execute_sync(self, send)()
+        return execute_sync(self, self._attempt)(send)
+
+    async def arun(self, send: Callable[[], Awaitable[R]]) -> R:
+        if self.dependency.settings.observe_only:
+            return await execute_async(self, send)()
+        return await execute_async(self, self._async_attempt)(send)
+
+    def judge_error(self, error: Exception) -> Verdict:
+        verdict, exchange, self._exchange = super().judge_error(error), self._exchange, None
+        if exchange is None:  # a scripted fault, or redis-py's own connection
+            return verdict
+        # Of several commands, or a script, some part may have run before the server turned the rest away.
+        is_whole = len(self._commands) == 1 and name_of(self._commands[0]) not in _SCRIPTS
+        was_turned_away = is_whole and isinstance(error, _TURNED_AWAY)
+        was_not_encoded = isinstance(error, redis.DataError) and not exchange.sent
+        return verdict._replace(unsent=exchange.is_proved_unsent or was_turned_away or was_not_encoded)
+
+    def why_unsafe(self, end: object, verdict: Verdict) -> str | None:
+        if self._watching:
+            return "its WATCH ended with the connection"
+        if verdict.unsent or self.idempotent:
+            return None
+        if unsafe := next((command for command in self._commands if not is_repeatable(command)), None):
+            return f"{name_of(unsafe)} may have run, and is not safe to repeat"
+        if reads_before_writing(self._commands):
+            return "it may have run, and its reads would then see its own writes"
+        return None
+
+    def own_error(self, error: SeawallError) -> Exception:
+        return errors.as_redis_error(error)
+
+    def connection_error(self, error: ConnectionError) -> Exception:
+        return errors.ERRORS.wrap(error)
+
+    def _begin(self) -> CommandState:
+        self._exchange = CommandState(self.dependency, current_attempt().ends_at)
+        return self._exchange
+
+    def _attempt(self, send: Callable[[], R]) -> R:
+        try:
+            with self._begin():
+                return send()
+        except (redis.TimeoutError, redis.WatchError) as error:
+            self._fail(error)
+
+    async def _async_attempt(self, send: Callable[[], Awaitable[R]]) -> R:
+        try:
+            with self._begin():
+                return await send()
+        except (redis.TimeoutError, redis.WatchError) as error:
+            self._fail(error)
+
+    def _fail(self, error: Exception) -> NoReturn:
+        # redis-py calls a lost reply to EXEC a WatchError, on which callers run the transaction a second time.
+        # So only the message that we know to mean a conflict passes as one.
+        if isinstance(error, redis.WatchError) and not str(error).startswith("Watched variable changed"):
+            cause = error.__context__
+            error = cause if isinstance(cause, redis.RedisError) else redis.ConnectionError(str(error))
+        if isinstance(error, redis.TimeoutError) and clock.now() >= current_attempt().ends_at:
+            raise current_attempt().timeout_error() from error
+        raise error

@@ -1,0 +1,81 @@
+"""`redis.Redis` under a dependency. Left alone, redis-py 6 and later repeats any command, INCR and LPUSH too."""
+
+import threading
+from functools import partial
+from typing import Any, Self
+
+import redis
+
+from seawall._calls.dependency import Dependency
+from seawall._util import validation
+from seawall.redis._client.adapter import RedisAdapter
+from seawall.redis._client.command_state import current_exchange
+from seawall.redis._client.commands import name_of, wait_of
+from seawall.redis._client.connections import in_time
+from seawall.redis._client.pipelines import Pipeline
+from seawall.redis._client.pool_gauge import measure
+from seawall.redis._client.pools import checked_url, settings_for, take_over
+from seawall.redis._client.private_names import get_connection
+from seawall.redis._client.time_limited import BlockingCommand
+
+
+class Redis(redis.Redis):
+    """Takes redis-py's keyword arguments. `idempotent=True` declares every command of this client safe to repeat."""
+
+    def __init__(self, dependency: Dependency, *, idempotent: bool = False, **settings: Any) -> None:
+        self.dependency, self._idempotent = dependency, validation.flag("idempotent", idempotent)
+        settings = settings_for(dependency, settings)
+        self._connection_lock: threading.RLock | None = None
+        if dependency.settings.observe_only:
+            super().__init__(**settings)
+            measure(self.connection_pool, dependency)
+            return
+        # Given this setting, redis-py would connect here and now, outside any attempt.
+        if settings.pop("single_connection_client", False):
+            self._connection_lock = threading.RLock()
+        super().__init__(**settings)
+        take_over(self.connection_pool)
+        measure(self.connection_pool, dependency)
+
+    @classmethod
+    def from_url(cls, dependency: Dependency, url: str, *, idempotent: bool = False, **settings: Any) -> Self:  # type: ignore[override]
+        is_single = settings.pop("single_connection_client", False)
+        pool = redis.ConnectionPool.from_url(checked_url(url), **settings_for(dependency, settings))
+        return cls.from_pool(dependency, pool, idempotent=idempotent, single_connection_client=is_single)
+
+    @classmethod
+    def from_pool(cls, dependency: Dependency, pool: redis.ConnectionPool, **settings: Any) -> Self:  # type: ignore[override]
+        """The client owns the pool, and closes it."""
+        client = cls(dependency, connection_pool=pool, **settings)
+        client.auto_close_connection_pool = True
+        return client
+
+    def client(self) -> Self:
+        pool = self.connection_pool
+        return type(self)(
+            self.dependency, idempotent=self._idempotent, connection_pool=pool, single_connection_client=True
+        )
+
+    def pipeline(self, transaction: bool = True, shard_hint: Any = None, *, idempotent: bool = False) -> Pipeline:
+        shared = self.connection_pool, self.response_callbacks, transaction, shard_hint
+        return Pipeline(self.dependency, validation.flag("idempotent", idempotent) or self._idempotent, *shared)
+
+    def execute_command(self, *args: Any, **options: Any) -> Any:
+        name = name_of(args)
+        if (wait := wait_of(name, args)) is None:
+            adapter = RedisAdapter(self.dependency, name, [args], idempotent=self._idempotent)
+            return adapter.run(partial(self._send, args, options))
+        if self.dependency.settings.observe_only:
+            return self._send(args, options)
+        blocking = BlockingCommand(self.dependency, args, wait)
+        with blocking.bounded():
+            reply = self._send(blocking.command, options)
+        return blocking.checked(reply)
+
+    def _send(self, command: Any, options: dict[str, Any]) -> Any:
+        send = partial(super().execute_command, *command, **options)
+        if self._connection_lock is None or (exchange := current_exchange.get()) is None:
+            return send()
+        with in_time(self._connection_lock, exchange):
+            self.connection = self.connection or get_connection(self.connection_pool)
+            return send()

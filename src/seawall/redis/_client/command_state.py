@@ -1,0 +1,55 @@
+"""What is known of one attempt's traffic with Redis: when it must end, and whether its command can have left.
+
+The hooks in `connections.py` and `pools.py` report here. A command counts as unsent only when one of them saw the
+attempt fail in a step that comes before sending. So if redis-py stops calling a hook, we lose a retry at worst, and
+never repeat a write.
+"""
+
+import math
+from contextvars import ContextVar
+
+from seawall._calls.dependency import Dependency
+from seawall._util import clock
+
+
+class CommandState:
+    """`with CommandState(...)` bounds all that the block does on our connections."""
+
+    __slots__ = ("_token", "dependency", "ends_at", "failed_early", "had_connection", "preparing", "sent")
+
+    def __init__(self, dependency: Dependency, ends_at: float) -> None:
+        self.dependency, self.ends_at = dependency, ends_at
+        self.sent = self.preparing = self.failed_early = self.had_connection = False
+
+    def __enter__(self) -> None:
+        self._token = current_exchange.set(self)
+
+    def __exit__(self, *exception: object) -> None:
+        current_exchange.reset(self._token)
+
+    @property
+    def is_proved_unsent(self) -> bool:
+        return self.failed_early and not self.sent
+
+    def seconds_left(self) -> float | None:
+        if (seconds := self.ends_at - clock.now()) <= 0:
+            raise TimeoutError("timed out")
+        return None if seconds == math.inf else seconds
+
+
+class BeforeSending:
+    """Wraps a step that precedes the command, such as connecting. A handshake that it sends is not the command."""
+
+    __slots__ = ("_exchange",)
+
+    def __init__(self, exchange: CommandState) -> None:
+        self._exchange = exchange
+
+    def __enter__(self) -> None:
+        self._exchange.preparing = True
+
+    def __exit__(self, kind: object, *details: object) -> None:
+        self._exchange.preparing, self._exchange.failed_early = False, kind is not None
+
+
+current_exchange: ContextVar[CommandState | None] = ContextVar("seawall.redis.exchange", default=None)

@@ -1,0 +1,86 @@
+"""Sets up a redis-py pool for a dependency, and refuses what would wait or retry out of its sight."""
+
+import weakref
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import redis
+import redis.asyncio
+import redis.asyncio.retry
+import redis.retry
+from redis.backoff import NoBackoff
+from redis.connection import parse_url
+
+from seawall._calls.dependency import Dependency
+from seawall._http_client.mixins import with_mixin
+from seawall._http_client.options import checked_dependency
+from seawall.redis._client.command_state import BeforeSending, current_exchange
+from seawall.redis._client.connections import AsyncBoundedConnection, BoundedConnection
+from seawall.redis._client.private_names import disconnect_if_closed, has_connections
+
+# Subscriptions and blocking commands hold connections outside the bulkhead.
+_SPARE_CONNECTIONS = 100
+
+
+def checked_url(url: object) -> str:
+    if not isinstance(url, str):
+        raise TypeError(f'Redis needs a URL such as "redis://host:6379/0", not a {type(url).__name__}')
+    try:
+        parse_url(url)  # type: ignore[no-untyped-call]
+    except ValueError:
+        # Its message can quote a piece of the password.
+        raise ValueError("the URL must be like redis://:password@host:6379/0, the password %-encoded") from None
+    return url
+
+
+def settings_for(dependency: Dependency, given: dict[str, Any]) -> dict[str, Any]:
+    """redis-py's settings, with the defaults that follow from the dependency."""
+    if checked_dependency(dependency).settings.observe_only:
+        return given
+    for name in ("retry", "retry_on_error", "retry_on_timeout"):
+        if given.get(name):
+            raise TypeError(f"{name}= would multiply the attempts: give the Dependency a seawall.Retry(...) instead")
+    bulkhead = dependency.settings.bulkhead
+    room = {} if bulkhead is None else {"max_connections": bulkhead.ceiling + _SPARE_CONNECTIONS}
+    return {"socket_timeout": dependency.timeout, "socket_connect_timeout": dependency.timeout, **room, **given}
+
+
+def take_over(pool: Any) -> None:
+    """Have the pool make our connections, with redis-py's retries off."""
+    if isinstance(pool, redis.BlockingConnectionPool | redis.asyncio.BlockingConnectionPool):
+        raise TypeError("a blocking pool's wait knows no deadline: give the Dependency a Bulkhead(limit=...) instead")
+    is_async = isinstance(pool, redis.asyncio.ConnectionPool)
+    mixin = AsyncBoundedConnection if is_async else BoundedConnection
+    if issubclass(pool.connection_class, mixin):
+        return
+    if has_connections(pool):
+        raise ValueError("this pool already has connections, which no deadline would bound: give a new pool")
+    pool.connection_class = with_mixin(mixin, pool.connection_class)
+    never = (redis.asyncio.retry if is_async else redis.retry).Retry(NoBackoff(), 0)
+    pool.connection_kwargs.update(retry=never, retry_on_error=[], retry_on_timeout=False)
+    # The reference is weak so that a pool which is dropped closes its connections at once.
+    pool.get_connection = partial(_aget_connection if is_async else _get_connection, weakref.ref(pool))
+
+
+def _get_connection(reference: Any, *args: Any, **options: Any) -> Any:
+    pool = reference()
+    with _first_checkout():
+        return type(pool).get_connection(pool, *args, **options)
+
+
+async def _aget_connection(reference: Any, *args: Any, **options: Any) -> Any:
+    pool = reference()
+    with _first_checkout():
+        connection = await type(pool).get_connection(pool, *args, **options)
+    await disconnect_if_closed(connection)
+    return connection
+
+
+def _first_checkout() -> AbstractContextManager[None]:
+    """An attempt that fails to get its first connection has had nothing to send on."""
+    exchange = current_exchange.get()
+    if exchange is None or exchange.had_connection:
+        return nullcontext()
+    exchange.had_connection = True
+    return BeforeSending(exchange)

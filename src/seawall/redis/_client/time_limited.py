@@ -1,0 +1,77 @@
+"""Work on Redis that must end in time but is no attempt: a blocking command, or clearing up after a WATCH."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from typing import TypeVar
+
+import redis
+
+from seawall._calls.classify.retry_info import record_unsent
+from seawall._calls.deadlines import time_left
+from seawall._calls.dependency import Dependency
+from seawall._calls.errors import AttemptTimeout, DeadlineExceeded
+from seawall._util import clock
+from seawall._util.text import duration
+from seawall.redis._client import errors
+from seawall.redis._client.command_state import CommandState
+from seawall.redis._client.commands import Command, Wait, name_of
+
+R = TypeVar("R")
+
+# Redis looks for ended waits ten times a second. If we left first, an element popped for us would be lost.
+_MARGIN_FOR_A_WAIT = 0.15
+
+
+class TimeLimitedCommand:
+    """It may take the timeout plus `extra`, within the deadline."""
+
+    def __init__(self, dependency: Dependency, target: str, extra: float = 0.0) -> None:
+        self._dependency, self._target = dependency, target
+        self._left = math.inf if (left := time_left()) is None else left
+        self._seconds = min(self._left, dependency.timeout + extra)
+
+    @contextmanager
+    def bounded(self) -> Iterator[None]:
+        try:
+            with CommandState(self._dependency, clock.now() + self._seconds):
+                yield
+        except (redis.TimeoutError, TimeoutError) as error:
+            raise self._timeout(by_deadline=self._seconds == self._left) from error
+
+    @asynccontextmanager
+    async def abounded(self) -> AsyncIterator[None]:
+        with self.bounded():
+            async with asyncio.timeout(None if self._seconds == math.inf else self._seconds):
+                yield
+
+    def _timeout(self, *, by_deadline: bool) -> Exception:
+        name = self._dependency.name
+        if by_deadline and self._left < math.inf:
+            message = f"{name}: {self._target} got nothing in the {duration(self._left)} that the deadline left"
+            return errors.as_redis_error(DeadlineExceeded(message, dependency=name))
+        return errors.as_redis_error(AttemptTimeout(f"{name}: {self._target} did not answer in time", dependency=name))
+
+
+class BlockingCommand(TimeLimitedCommand):
+    """A long wait is its job and no sign of trouble, so it holds no slot and tells the breaker nothing."""
+
+    def __init__(self, dependency: Dependency, command: Command, wait: Wait) -> None:
+        super().__init__(dependency, name_of(command), wait.seconds + _MARGIN_FOR_A_WAIT)
+        if self._left <= 0:
+            raise self._nothing_happened()
+        room = self._left - min(_MARGIN_FOR_A_WAIT, self._left / 2)
+        self._is_shortened = room < wait.seconds
+        self.command = wait.shortened(command, room) if self._is_shortened else command
+
+    def checked(self, reply: R) -> R:
+        """An empty reply would claim that the whole wait had passed."""
+        if self._is_shortened and not reply:
+            raise self._nothing_happened()
+        return reply
+
+    def _nothing_happened(self) -> Exception:
+        error = self._timeout(by_deadline=True)
+        record_unsent(error, self._dependency._state)
+        return error

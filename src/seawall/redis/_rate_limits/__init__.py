@@ -1,0 +1,1 @@
+"""Rate limits that several machines share, counted on Redis by one Lua script."""

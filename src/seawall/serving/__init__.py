@@ -1,1 +1,0 @@
-"""Being called: admission and health, free of any framework."""

@@ -1,0 +1,224 @@
+"""Hands each step of an engine to `ProtectedDatabase`.
+
+The documented methods of this engine's own dialect object are wrapped, and so is its pool. No class and no other engine
+is touched. Events would not do: there is none around a commit, a ping or the wait for the pool, and a `do_execute`
+listener that runs the statement silences the listeners that the application adds after it.
+"""
+
+import functools
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+from sqlalchemy import Dialect, Engine, QueuePool, event, exc
+from sqlalchemy.engine import ExceptionContext
+from sqlalchemy.ext.asyncio import AsyncEngine
+
+from seawall._calls.deadlines import time_left
+from seawall._calls.dependency import Dependency
+from seawall._calls.errors import BulkheadFull, SeawallError
+from seawall._sql.cursors import BoundedCursor
+from seawall._sql.database import GRACE_SECONDS, LEAST_SECONDS_TO_FINISH, ProtectedDatabase
+from seawall._sql.drivers import DRIVERS, LONGEST_INTERRUPT_SECONDS, DriverConnection
+from seawall._sql.runners import TaskRunner, Threads
+from seawall.sqlalchemy import _private_names
+from seawall.sqlalchemy._errors import connection_error, own_error, pool_timeout
+from seawall.sqlalchemy._pool_gauge import PoolGauge
+from seawall.sqlalchemy._private_names import Empty, await_, greenlet_spawn, in_greenlet
+
+AnyEngine = TypeVar("AnyEngine", Engine, AsyncEngine)
+
+_PACKAGES = {"pysqlite": "sqlite3", "psycopg_async": "psycopg", "mysqldb": "MySQLdb"}
+_DRIVER_CONNECTION, _END_SETUP = "seawall.line", "seawall.end_setup"
+
+# By dialect, which an engine shares with the copies that `execution_options()` makes.
+_dependencies: WeakKeyDictionary[Dialect, Dependency] = WeakKeyDictionary()
+
+
+def protect(engine: AnyEngine, dependency: Dependency) -> AnyEngine:
+    """Bound the engine's connecting, pool waits, statements and commits by `dependency`. Returns the same engine."""
+    inner = engine.sync_engine if isinstance(engine, AsyncEngine) else engine
+    if not isinstance(inner, Engine):
+        raise TypeError(f"protect takes an Engine or an AsyncEngine, not a {type(engine).__name__}")
+    if not isinstance(dependency, Dependency):
+        raise TypeError(f"protect needs a seawall.Dependency after the engine, not a {type(dependency).__name__}")
+    kind = DRIVERS.get(_PACKAGES.get(inner.driver, inner.driver))
+    if kind is None:
+        raise ValueError(
+            f"Seawall cannot stop a statement of the driver {inner.driver}: use one of {', '.join(DRIVERS)}"
+        )
+    if (earlier := _dependencies.get(inner.dialect)) is None:
+        _dependencies[inner.dialect] = dependency
+        _Hooks(inner, dependency, kind).install(inner)
+    elif earlier is not dependency:
+        raise ValueError(f"this engine is under the dependency {earlier.name!r} already")
+    return engine
+
+
+def dependency_of(engine: Engine | AsyncEngine) -> Dependency | None:
+    return _dependencies.get(engine.dialect)
+
+
+def _streams(context: Any) -> bool:
+    """Whether the statement's rows stay on the server until they are fetched."""
+    dialect = context.dialect
+    by_default = dialect.server_side_cursors and not context.is_crud
+    return bool(dialect.supports_server_side_cursors and context.execution_options.get("stream_results", by_default))
+
+
+class _Hooks:
+    def __init__(self, engine: Engine, dependency: Dependency, kind: type[DriverConnection]) -> None:
+        self._is_async = engine.dialect.is_async
+        runner = TaskRunner(greenlet_spawn, await_) if self._is_async else Threads()
+        self._database = ProtectedDatabase(dependency, runner, own_error, exc.PendingRollbackError, connection_error)
+        self._kind = kind
+        self._create = _private_names.connect_function(engine.pool)
+        self._plain_rollback = engine.dialect.do_rollback
+
+    def install(self, engine: Engine) -> None:
+        hooks: dict[str, Callable[..., Any]] = {
+            "do_execute": self._execute,
+            "do_executemany": self._execute,
+            "do_execute_no_params": self._execute,
+            "do_commit": self._commit,
+            "do_rollback": self._rollback,
+            "do_ping": self._ping,
+        }
+        if not self._kind.embedded:
+            hooks |= {"get_isolation_level": self._housekeeping, "set_isolation_level": self._housekeeping}
+            if not self._is_async and self._database.enforcing:
+                hooks["connect"] = self._driver_connect
+            _private_names.replace_connect_function(engine.pool, self._connect)
+        for name, hook in hooks.items():
+            setattr(engine.dialect, name, functools.partial(hook, getattr(engine.dialect, name)))
+        self._bound_pool_wait(engine)
+        event.listen(engine, "engine_disposed", self._bound_pool_wait)
+        event.listen(engine, "handle_error", self._keep_or_discard)
+        event.listen(engine, "checkout", self._checked_out)
+
+    def _bound_pool_wait(self, engine: Engine) -> None:
+        if isinstance(engine.pool, QueuePool):
+            queue = _private_names.idle_connections(engine.pool)
+            gauge = PoolGauge(self._database.dependency.name, engine.pool)
+            take = functools.partial(self._take_from_pool, queue.get)
+            queue.get = gauge.waiting()(take)
+
+    def _take_from_pool(self, get: Callable[..., Any], block: bool = True, timeout: float | None = None) -> Any:
+        # This wait takes no slot of the bulkhead: those who have the connections need the slots to get done.
+        seconds = self._database.seconds_left()
+        if not block or (timeout is not None and timeout <= seconds):
+            return get(block, timeout)
+        if not self._database.enforcing:
+            began = time.monotonic()
+            try:
+                return get(block, timeout)
+            finally:
+                if time.monotonic() - began > seconds:
+                    self._database.dependency._state.would("refuse", BulkheadFull.reason)
+        with suppress(Empty):
+            return get(True, seconds)
+        self._database.no_free_connection(seconds, pool_timeout)
+
+    def _connect(self, connection_record: Any = None) -> Any:
+        connection = self._database.connect(lambda: self._create(connection_record))
+        if connection_record is not None and self._database.enforcing:
+            # The "connect" listeners, SQLAlchemy's and the user's, talk to the driver directly.
+            driver_connection = connection_record.info[_DRIVER_CONNECTION] = self._new_driver_connection(
+                connection, connection_record
+            )
+            left, most = time_left(), self._database.dependency.total_timeout
+            seconds = max(most if left is None else min(left, most), LEAST_SECONDS_TO_FINISH) + GRACE_SECONDS
+            connection_record.info[_END_SETUP] = self._database.runner.later(seconds, driver_connection.cut)
+        return connection
+
+    def _driver_connect(self, connect: Callable[..., Any], /, *args: Any, **arguments: Any) -> Any:
+        seconds = max(self._database.dependency.timeout, LONGEST_INTERRUPT_SECONDS)
+        lift_limit = self._kind.limit_connecting(arguments, seconds)
+        connection = connect(*args, **arguments)
+        lift_limit(connection)
+        return connection
+
+    def _checked_out(self, connection: Any, record: Any, proxy: Any) -> None:
+        if end_setup := record.info.pop(_END_SETUP, None):
+            end_setup()
+        if (
+            (driver_connection := record.info.get(_DRIVER_CONNECTION))
+            and driver_connection.connection is connection
+            and driver_connection.lost
+        ):
+            raise exc.DisconnectionError("the connection was given up after a timeout")
+
+    def _execute(self, execute: Callable[..., None], cursor: Any, sql: str, *args: Any, **kwargs: Any) -> None:
+        context = kwargs.get("context") or args[-1]
+        driver_connection = self._driver_connection(context.root_connection.connection)
+
+        def work() -> None:
+            execute(cursor, sql, *args, **kwargs)
+            is_lazy = driver_connection.embedded and not self._is_async and not context.is_crud and cursor.description
+            if self._database.enforcing and context.cursor is cursor and (is_lazy or _streams(context)):
+                context.cursor = BoundedCursor(cursor, self._database, driver_connection)
+                if is_lazy:
+                    context.cursor.read()
+
+        self._database.execute(driver_connection, sql, work)
+
+    def _commit(self, commit: Callable[[Any], None], proxy: Any) -> None:
+        driver_connection, is_sent = self._driver_connection(proxy), False
+
+        def work() -> None:
+            nonlocal is_sent
+            is_sent = True
+            commit(proxy)
+
+        try:
+            self._database.commit(driver_connection, work)
+        except Exception:
+            # SQLAlchemy takes a failed commit for the end of the transaction, but these leave it open.
+            if not is_sent or (driver_connection.embedded and self._database.enforcing):
+                self._rollback(self._plain_rollback, proxy)
+            raise
+
+    def _rollback(self, rollback: Callable[[Any], None], proxy: Any) -> None:
+        self._database.rollback(self._driver_connection(proxy), lambda: rollback(proxy))
+
+    def _ping(self, ping: Callable[[Any], bool], connection: Any) -> bool:
+        try:
+            return bool(self._housekeeping(ping, connection))
+        except SeawallError:
+            return False
+
+    def _housekeeping(self, step: Callable[..., Any], connection: Any, *args: Any) -> Any:
+        if self._is_async and not in_greenlet():
+            return step(connection, *args)
+        return self._database.finish(
+            self._driver_connection(connection), lambda: step(connection, *args), prepare=False
+        )
+
+    def _keep_or_discard(self, context: ExceptionContext) -> None:
+        connection = context.connection
+        if connection is None or connection.closed or connection.invalidated:
+            return
+        if (driver_connection := connection.info.get(_DRIVER_CONNECTION)) and driver_connection.lost:
+            # One slow statement is no reason to reconnect the whole pool.
+            context.is_disconnect, context.invalidate_pool_on_disconnect = True, False
+        elif isinstance(context.original_exception, SeawallError):
+            # SQLAlchemy assumes that any TimeoutError has left the connection in the middle of a reply.
+            context.is_disconnect = False
+
+    def _driver_connection(self, proxy: Any) -> DriverConnection:
+        """The line of a pooled connection, or a passing one for a bare connection."""
+        connection = getattr(proxy, "dbapi_connection", proxy)
+        if connection is proxy:
+            return self._new_driver_connection(connection, None)
+        record = _private_names.record_of(proxy)
+        info = (record or proxy).info
+        driver_connection: DriverConnection | None = info.get(_DRIVER_CONNECTION)
+        if driver_connection is None or driver_connection.connection is not connection:
+            driver_connection = info[_DRIVER_CONNECTION] = self._new_driver_connection(connection, record)
+        return driver_connection
+
+    def _new_driver_connection(self, connection: Any, record: Any) -> DriverConnection:
+        driver = connection.driver_connection if self._is_async else connection
+        return self._kind(connection, functools.partial(self._create, record), driver=driver, wait=await_)

@@ -1,0 +1,233 @@
+import contextlib
+import threading
+
+import pytest
+import sqlalchemy as sa
+from django.core.exceptions import ImproperlyConfigured
+from django.core.management import CommandError, call_command
+from django.db import IntegrityError, connection, transaction
+
+import seawall.django
+from seawall.django import first_time, handler, publish, start
+from seawall.django.testing import published
+from seawall.durable import InvalidMessage, Saga, SagaError, StepFailed
+from tests.django import site
+from tests.django.shop.models import Order
+from tests.support.databases import PostgreSQL
+
+
+@pytest.fixture
+def store(database):
+    return seawall.django.store
+
+
+def notes():
+    return sorted(Order.objects.values_list("note", flat=True))
+
+
+def test_a_message_exists_if_and_only_if_its_transaction_commits(store):
+    with contextlib.suppress(ZeroDivisionError), transaction.atomic():
+        publish("lost", 1)
+        raise ZeroDivisionError
+    with transaction.atomic():
+        with pytest.raises(InvalidMessage):
+            publish("bad", {1: 2})
+        id = publish("kept", {"text": "100% '%s' 🦀"}, key="k", headers={"a": "b"})
+        with transaction.atomic():
+            store.publish(connection, "in a savepoint", 1)
+            transaction.set_rollback(True)
+    [message] = published()
+    assert (message.id, message.topic, message.data) == (id, "kept", {"text": "100% '%s' 🦀"})
+    assert (message.key, message.headers) == ("k", {"a": "b"})
+
+
+@site.on_sqlite
+def test_publishing_outside_a_transaction_is_refused(store):
+    with pytest.raises(transaction.TransactionManagementError, match=r"inside transaction\.atomic"):
+        publish("order.paid", 1)
+    assert published() == []
+
+
+@site.on_sqlite
+def test_a_commit_wakes_the_workers(store):
+    woken = []
+    store._wakers.add(lambda: woken.append(True))
+    with transaction.atomic():
+        publish("order.paid", 1)
+        assert not woken
+    assert woken
+
+
+def test_a_handlers_writes_happen_once_through_copies_and_failures(store):
+    committed = []
+
+    @handler("order.paid", name="sync", backoff=0.01)
+    def book(message):
+        Order.objects.create(note=f"sync {message.attempt}")
+        publish("order.booked", message.attempt)
+        transaction.on_commit(lambda: committed.append(message.attempt))
+        assert message.attempt > 1
+
+    @handler("order.booked", name="async", backoff=0.01)
+    async def tell(message):
+        await Order.objects.acreate(note=f"async {message.attempt} after {message.data}")
+        assert message.attempt > 1
+
+    with transaction.atomic():
+        for _ in range(2):
+            publish("order.paid", 1, id="same")
+    store.drain()
+    assert (notes(), committed) == (["async 2 after 2", "sync 2"], [2])
+
+
+def test_handlers_that_read_and_then_write_run_side_by_side(store):
+    @handler("order.paid", name="counter", attempts=1)
+    def count(message):
+        Order.objects.create(note=str(Order.objects.count()))
+
+    with transaction.atomic():
+        for number in range(12):
+            publish("order.paid", number)
+    store.drain()
+    assert Order.objects.count() == 12
+
+
+def test_a_swallowed_database_error_is_not_taken_for_success(store):
+    order = Order.objects.create(note="there")
+
+    @handler("order.paid", name="careless", attempts=1)
+    def careless(message):
+        Order.objects.create(note="half")
+        with contextlib.suppress(IntegrityError):
+            Order.objects.create(id=order.id)
+
+    with transaction.atomic():
+        publish("order.paid", 1)
+    store.drain()
+    assert notes() == ["there"] and store.status().dead_letters == 1
+
+
+def test_a_handler_past_its_timeout_frees_its_locks_and_cannot_write(store):
+    Order.objects.create(note="old")
+    go_on, ended = threading.Event(), threading.Event()
+
+    @handler("order.paid", name="slow", timeout=1, backoff=0.01)
+    def slow(message):
+        Order.objects.update(note=f"attempt {message.attempt}")
+        if message.attempt == 1:
+            try:
+                go_on.wait(60)
+                Order.objects.create(note="late")
+            finally:
+                ended.set()
+
+    with transaction.atomic():
+        publish("order.paid", 1)
+    store.drain()
+    go_on.set()
+    assert ended.wait(30)
+    [note] = notes()
+    assert note.startswith("attempt") and note != "attempt 1"
+
+
+def test_a_handlers_limits_do_not_stay_on_its_connection(database):
+    from seawall.django._transactions import AtomicTransaction
+
+    show = {"postgresql": "SHOW statement_timeout", "mysql": "SELECT @@wait_timeout", "sqlite": "PRAGMA busy_timeout"}
+    connection.ensure_connection()
+    connection.close_at, driver = None, connection.connection
+
+    def limit():
+        with connection.cursor() as cursor:
+            cursor.execute(show[database])
+            return cursor.fetchone()
+
+    before = limit()
+    with contextlib.closing(AtomicTransaction(7)) as attempt:
+        attempt.open()
+        assert database == "sqlite" or limit() != before
+        attempt.commit()
+    assert connection.connection is driver and limit() == before
+
+
+def test_first_time(store):
+    with transaction.atomic():
+        assert first_time("refunds", "r-1")
+        transaction.set_rollback(True)
+    with transaction.atomic():
+        assert [first_time("refunds", id) for id in ("r-1", "r-1", "R-1")] == [True, False, True]
+
+
+def test_a_saga_starts_with_its_transaction_and_its_local_steps_use_the_orm(store):
+    def reserve(context):
+        Order.objects.create(note=f"reserved in attempt {context.attempt}")
+        assert context.attempt > 1
+
+    def look(context):
+        return Order.objects.count()
+
+    async def charge(context):
+        raise StepFailed(f"declined, with {await Order.objects.acount()} and {context.results['look']}")
+
+    checkout = Saga("checkout")
+    checkout.step("reserve", reserve, undo=lambda _: Order.objects.create(note="released").id, local=True, backoff=0.01)
+    checkout.step("look", look, undo=None).step("charge", charge, undo=None)
+    store.register(checkout)
+    with transaction.atomic():
+        start(checkout, {"order": 6})
+        transaction.set_rollback(True)
+    with transaction.atomic():
+        id = start(checkout, {"order": 7}, id="order-7")
+        assert start(checkout, {"order": 7}, id=id) == id
+        with pytest.raises(SagaError, match="another name or input"):
+            start(checkout, {"order": 8}, id=id)
+    store.drain()
+    assert store.sagas.count() == 1 and store.saga(id).state == "compensated"
+    assert "declined, with 1 and 1" in repr(store.saga(id))
+    assert notes() == ["released", "reserved in attempt 2"]
+
+
+def test_the_store_still_takes_sqlalchemys_transactions(store):
+    with store.engine.begin() as tx:
+        store.publish(tx, "order.paid", tx.scalar(sa.select(7)))
+    assert [message.data for message in published()] == [7]
+
+
+@site.on_sqlite
+def test_the_commands_find_the_store(store, capsys):
+    with transaction.atomic():
+        publish("order.paid", 1)
+    store.drain()
+    call_command("seawall", "dead-letters", "list", "--json")
+    assert '"order.paid"' in capsys.readouterr().out
+    with pytest.raises(CommandError, match="No such command"):
+        call_command("seawall", "wroker")
+
+
+def test_an_outage_of_the_database_uses_no_attempt_of_a_handler():
+    with PostgreSQL() as server, site.pointed_at(server.create_database(), CONN_MAX_AGE=None):
+        call_command("migrate", run_syncdb=True, verbosity=0)
+        restarts = [threading.Timer(1, server.start)]
+
+        @handler("order.paid", name="shipping", attempts=1, backoff=0.01)
+        def ship(message):
+            if restarts:
+                server.kill()
+                restarts.pop().start()
+            Order.objects.create(note="shipped")
+
+        with transaction.atomic():
+            publish("order.paid", 1)
+        seawall.django.store.drain()
+        connection.close()
+        assert notes() == ["shipped"]
+
+
+@site.on_sqlite
+def test_nothing_connects_without_djangos_options(store):
+    async def ship(tx, message): ...
+
+    with pytest.raises(TypeError, match="plain def"):
+        store.handler("order.paid", name="shipping")(ship)
+    with pytest.raises(ImproperlyConfigured, match="no async engine"):
+        store.async_engine.connect()

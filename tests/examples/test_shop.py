@@ -1,0 +1,146 @@
+import contextlib
+import os
+import signal
+import sqlite3
+import subprocess
+
+import httpx2
+import pytest
+
+from examples.shop import __main__ as commands
+from examples.shop import audit, customers, faults, settings
+from seawall.durable import Store
+from tests.examples.support import SHOP, running_shop
+from tests.support.cli import CliRunner
+from tests.support.docs import ROOT
+from tests.support.processes import wait_until
+
+
+@pytest.fixture(scope="module")
+def shop(tmp_path_factory):
+    with (
+        running_shop(tmp_path_factory.mktemp("shop")),
+        contextlib.closing(Store(settings.database("checkout"))) as store,
+    ):
+        yield store
+
+
+@pytest.fixture
+def client(shop):
+    with httpx2.Client(
+        base_url=settings.url("checkout"), timeout=30, headers={"Authorization": "Bearer ada"}
+    ) as client:
+        yield client
+    for part in faults.PARTS:
+        faults.switch(part, None)
+
+
+def kill(service):
+    os.kill(int((settings.DATA / f"{service}.pid").read_text()), signal.SIGKILL)
+
+
+def settle(store):
+    def is_quiet():
+        status = store.status()
+        return not status.sagas and not status.backlog
+
+    wait_until(is_quiet, timeout=120, what="the sagas to end")
+
+
+def order(client, key, sku="hat", email="ada@example.com"):
+    return client.post("/orders", json={"sku": sku, "email": email}, headers={"Idempotency-Key": key})
+
+
+def test_an_order_sent_twice_is_one_order(shop, client):
+    first, again = order(client, "twice"), order(client, "twice")
+    assert again.json() == first.json() and again.headers["Idempotent-Replayed"] == "true"
+    assert order(client, "twice", sku="boots").status_code == 422
+    settle(shop)
+    assert client.get(f"/orders/{first.json()['order']}").json()["state"] == "completed"
+    assert client.get("/orders/none").status_code == client.get("/orders/%00").status_code == 404
+
+
+@pytest.mark.parametrize(("sku", "reason"), [("yacht", "the card was declined"), ("unicorn", "out of stock")])
+def test_a_refused_order_says_why(shop, client, sku, reason):
+    saga = shop.saga(order(client, sku, sku).json()["order"], wait=60)
+    assert saga.state == "compensated" and saga.reason.endswith(reason)
+
+
+def test_products_are_shown_without_recommendations(client):
+    wait_until(lambda: client.get("/products/hat").json().get("suggestions"))
+    faults.switch("recommendations", "hang")
+    stale, empty = client.get("/products/hat"), client.get("/products/boots")
+    assert (stale.json()["suggestions"], empty.json()["suggestions"]) == (["scarf", "boots"], [])
+    assert stale.headers["X-Degraded"] == "recommendations"
+
+
+def test_receipts_wait_as_dead_letters_until_the_mail_is_mended(shop, client):
+    settle(shop)
+    before = audit.audit().receipts
+    assert CliRunner().invoke(commands.shop, ["break", "mail"]).exit_code == 0
+    order(client, "no-mail")
+    wait_until(shop.dead_letters.count, timeout=60)
+    assert CliRunner().invoke(commands.shop, ["mend"]).exit_code == 0
+    assert shop.dead_letters.replay() == 1
+    settle(shop)
+    assert audit.audit().receipts == before + 1
+
+
+@pytest.mark.timeout(400)
+async def test_the_books_agree_after_500_orders_among_hangs_failures_and_kills(shop, client):
+    mishaps = {
+        40: lambda: faults.switch("billing", "hang"),
+        70: lambda: faults.switch("billing", "flaky"),
+        130: lambda: kill("billing"),
+        170: lambda: faults.switch("billing", None),
+        200: lambda: faults.switch("inventory", "fail"),
+        225: lambda: faults.switch("inventory", None),
+        300: lambda: kill("checkout"),
+        400: lambda: kill("inventory"),
+    }
+    settle(shop)
+    before, answers = audit.audit(), []
+    async for response in customers.place_orders(500, at_once=50):
+        answers.append(response)
+        mishaps.get(len(answers), lambda: None)()
+    settle(shop)
+
+    after = audit.audit()
+    assert after.problems == []
+    assert after.orders - before.orders == len({answer.json()["order"] for answer in answers}) == 500
+    assert after.receipts == after.confirmed
+    sagas = [shop.saga(answer.json()["order"]) for answer in answers]
+    for answer, saga in zip(answers, sagas, strict=True):
+        assert (answer.status_code, saga.state) in [(201, "completed"), (402, "compensated"), (202, saga.state)]
+    assert sum(saga.state == "completed" for saga in sagas) == after.confirmed - before.confirmed > 100
+    # The faults did bite, in both services.
+    assert {entry.step for saga in sagas for entry in saga.history if entry.kind == "failed"} >= {"reserve", "charge"}
+    assert CliRunner().invoke(commands.shop, ["audit"]).stdout.endswith("The books agree.\n")
+
+
+@pytest.mark.parametrize(
+    ("file", "fraud", "finding"),
+    [
+        ("billing", "INSERT INTO charges SELECT * FROM charges", "charged twice"),
+        ("billing", "UPDATE charges SET refunds = 1", "confirmed, but not paid"),
+        ("checkout", "UPDATE orders SET confirmed = 0", "paid, but not confirmed"),
+        ("inventory", "DELETE FROM reservations", "confirmed, but not reserved"),
+        ("inventory", "UPDATE stock SET units = units + 1", "in stock or reserved"),
+    ],
+)
+def test_the_audit_finds_books_that_disagree(shop, client, tmp_path, monkeypatch, file, fraud, finding):
+    wait_until(lambda: audit.audit().confirmed or order(client, os.urandom(8).hex()).status_code == 201, timeout=60)
+    settle(shop)
+    for name in ("checkout", "billing", "inventory"):
+        with contextlib.closing(sqlite3.connect(settings.DATA / f"{name}.db")) as books:
+            books.execute("VACUUM INTO ?", [str(tmp_path / f"{name}.db")])
+    with contextlib.closing(sqlite3.connect(tmp_path / f"{file}.db")) as books, books:
+        books.execute(fraud)
+    with monkeypatch.context() as patch:
+        patch.setattr(settings, "DATA", tmp_path)
+        assert any(finding in problem for problem in audit.audit().problems)
+
+
+def test_a_second_shop_on_the_same_ports_says_so(shop):
+    second = subprocess.run(SHOP, cwd=ROOT, capture_output=True, text=True, timeout=120)
+    assert second.returncode == 1 and "Set SHOP_PORT" in second.stderr
