@@ -46,7 +46,7 @@ CASES = {
                     logging.info("The API is not up yet")
                     time.sleep(5)
         def run_worker():
-            while True:  # review
+            while True:  # defect
                 try:
                     return redis.Redis().get("jobs")
                 except redis.ConnectionError:

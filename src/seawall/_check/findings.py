@@ -1,7 +1,6 @@
 """Turns the rules' verdicts into findings: located and quoted, less those accepted, with reviews summed up."""
 
 import ast
-import os
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
@@ -9,21 +8,18 @@ from pathlib import Path
 from textwrap import dedent
 from typing import Literal
 
+from seawall._check.causes import Causes
 from seawall._check.fingerprints import Fingerprints
 from seawall._check.masking import masked
 from seawall._check.model.scopes import scope_of
 from seawall._check.model.syntax import ancestors, parent
 from seawall._check.reading.sources import Text
-from seawall._check.result import Finding
+from seawall._check.result import Finding, shown
 from seawall._check.rules.contract import GRAVEST_FIRST, Line, Rule, Verdict
 from seawall._check.stack import Stack
 from seawall._check.suppressions import Suppressions
 
 _MOST_LINES, _MOST_COLUMNS = 6, 200
-
-
-def shown(path: Path) -> str:
-    return Path(os.path.relpath(path)).as_posix()
 
 
 @dataclass(frozen=True)
@@ -38,8 +34,15 @@ class _Place:
 
 class Findings:
     def __init__(
-        self, texts: dict[Path, Text], comments: Suppressions, stack: Stack, home: Path, baseline: Collection[str]
+        self,
+        texts: dict[Path, Text],
+        comments: Suppressions,
+        stack: Stack,
+        home: Path,
+        baseline: Collection[str],
+        causes: Causes,
     ) -> None:
+        self._causes = causes
         self._texts = texts
         self._comments = comments
         self._stack = stack
@@ -80,6 +83,9 @@ class Findings:
             why=rule.why,
             fix=self._stack.advice(rule.name, rule.fix),
             fingerprint=self._fingerprints.next(rule.name, verdict),
+            cause=self._causes.cause(verdict),
+            context=self._causes.context(verdict),
+            effect=self._causes.effect(verdict),
         )
 
 

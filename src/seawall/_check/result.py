@@ -1,9 +1,30 @@
 """What a run found, as plain data for the reports."""
 
+import os
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 Status = Literal["pass", "fail", "needs review", "not applicable"]
+Context = Literal["request", "task", "unknown", "script"]
+"""Who waits for the code: a request, a task or consumer, nobody that was seen, or a person who ran a tool."""
+Effect = Literal["payment", "write", "none"]
+"""What the code does to others. "none" is a read, or a call whose effect cannot be seen."""
+
+
+def shown(path: Path) -> str:
+    return Path(os.path.relpath(path)).as_posix()
+
+
+@dataclass(frozen=True)
+class Cause:
+    """The wrapper, client or task that several findings share, and at which one change may mend them all."""
+
+    key: str
+    """The same for all that share it, whatever their rule, and wherever its lines move."""
+    label: str
+    path: str
+    line: int
 
 
 @dataclass(frozen=True)
@@ -20,6 +41,10 @@ class Finding:
     fix: str
     fingerprint: str
     """The same wherever in its function the line moves."""
+    cause: Cause
+    """A finding that shares nothing with others has its own function as its cause."""
+    context: Context
+    effect: Effect
     also_at: tuple[str, ...] = ()
     """The other places for which a review stands."""
 

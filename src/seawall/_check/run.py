@@ -6,15 +6,16 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from seawall._check import summary
-from seawall._check.findings import Findings, shown
+from seawall._check.causes import Causes
+from seawall._check.findings import Findings
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.scopes import Scope, scopes_of
+from seawall._check.reading.deployment import Deployment
 from seawall._check.reading.files import find_files
-from seawall._check.reading.manifests import Container, containers_in
 from seawall._check.reading.settings import Settings
-from seawall._check.reading.sources import Text, Unreadable, read_source, read_text
+from seawall._check.reading.sources import Text, Unreadable, read_source
 from seawall._check.reading.versions import Versions
-from seawall._check.result import Result, Skipped
+from seawall._check.result import Result, Skipped, shown
 from seawall._check.rules import RULES
 from seawall._check.rules.contract import GRAVEST_FIRST
 from seawall._check.stack import read_stack
@@ -27,12 +28,12 @@ def check(paths: list[Path], settings: Settings, baseline: Collection[str] = ())
     standards, stack = resolve_standards(settings.root), read_stack(settings.root)
     result = Result(warnings=standards.warnings)
     with _room_for_trees():
-        scopes, containers, texts = _read(paths, settings, result)
+        scopes, deployment, texts = _read(paths, settings, result)
         versions = Versions(settings.root, result.warnings)
-        code = Codebase(scopes, containers, texts.values(), versions, standards.numbers, settings)
+        code = Codebase(scopes, deployment, texts.values(), versions, standards.numbers, settings)
         verdicts = {name: list(rule.judge(code)) for name, rule in RULES.items() if name not in settings.ignore}
         comments = Suppressions(texts.values(), RULES)
-        findings = Findings(texts, comments, stack, settings.home, baseline)
+        findings = Findings(texts, comments, stack, settings.home, baseline, Causes(code, settings.home))
         result.findings = [finding for name, found in verdicts.items() for finding in findings.of(RULES[name], found)]
         result.dependencies = list(summary.dependencies(code, verdicts.get("silent-fallback", [])))
     result.findings.sort(key=lambda finding: (GRAVEST_FIRST.index(finding.level), finding.path, finding.line))
@@ -44,11 +45,9 @@ def check(paths: list[Path], settings: Settings, baseline: Collection[str] = ())
     return result
 
 
-def _read(
-    paths: list[Path], settings: Settings, result: Result
-) -> tuple[list[Scope], list[Container], dict[Path, Text]]:
+def _read(paths: list[Path], settings: Settings, result: Result) -> tuple[list[Scope], Deployment, dict[Path, Text]]:
     files = find_files(paths, settings)
-    scopes, containers = [], []
+    scopes, deployment = [], Deployment()
     texts: dict[Path, Text] = {}
     for path in files.python:
         with _or_skipped(path, result):
@@ -58,12 +57,11 @@ def _read(
             result.files += 1
     for path in files.yaml:
         with _or_skipped(path, result):
-            text = read_text(path)
-            containers += containers_in(path, text)
-            texts[path] = Text(path, text)
-    if not files.python and not containers:
+            texts[path] = deployment.read_yaml(path)
+    texts.update((path, text) for path in files.deployment if (text := deployment.read_other(path)))
+    if not files.python and not deployment.containers:
         result.warnings.append("no Python files or Kubernetes probes were found")
-    return scopes, containers, texts
+    return scopes, deployment, texts
 
 
 @contextmanager

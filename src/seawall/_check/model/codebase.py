@@ -7,23 +7,24 @@ from contextlib import suppress
 from functools import cached_property
 
 from seawall._check.model import entries
-from seawall._check.model.celery_retries import celery_retries
+from seawall._check.model.auto import Auto
+from seawall._check.model.calls import CallGraph
+from seawall._check.model.contexts import Contexts
 from seawall._check.model.database import Database
 from seawall._check.model.declared_retries import helper_retries, seawall_retries, seawall_retry
 from seawall._check.model.guards import Guard, Guards
 from seawall._check.model.imports import Imports
-from seawall._check.model.intent import is_run_by_hand
 from seawall._check.model.libraries import import_names
 from seawall._check.model.outbound import Outbound, Outbounds, Reach
 from seawall._check.model.reader import Reader
 from seawall._check.model.retry import Retry
 from seawall._check.model.retry_doubts import doubt_about
-from seawall._check.model.scopes import Scope
-from seawall._check.model.syntax import last_name
+from seawall._check.model.scopes import Scope, scope_of
+from seawall._check.model.task_retries import task_retries
 from seawall._check.model.timeouts import Timeouts, Wait
 from seawall._check.model.written_retries import WrittenRetries
+from seawall._check.reading.deployment import Deployment
 from seawall._check.reading.files import find_files
-from seawall._check.reading.manifests import Container
 from seawall._check.reading.settings import Settings
 from seawall._check.reading.sources import Text, Unreadable, read_text
 from seawall._check.reading.versions import Versions
@@ -34,32 +35,30 @@ class Codebase:
     def __init__(
         self,
         scopes: list[Scope],
-        containers: list[Container],
+        deployment: Deployment,
         files: Iterable[Text],
         versions: Versions,
         numbers: Numbers,
         settings: Settings,
     ) -> None:
         self.scopes = scopes
-        self.containers = containers
+        self.deployment = deployment
+        self.containers = deployment.containers
         self.numbers = numbers
         self._settings = settings
-        modules = [scope for scope in scopes if scope.outer is None]
+        self.modules = modules = [scope for scope in scopes if scope.outer is None]
         self._texts = [file.text for file in files]
-        self.run_by_hand = {module for module in modules if is_run_by_hand(module, settings.root)}
         self._found_anywhere: dict[str, bool] = {}
         names = (b.name for scope in scopes for each in scope.bindings.values() for b in each if b.kind == "import")
         self.imported = {".".join(name.split(".")[:parts]) for name in names for parts in (1, 2)}
         self.reader = Reader(scopes, Imports(modules, import_names()))
-        self.outbounds = Outbounds(scopes, self.reader, versions, self.imported)
+        self.graph = CallGraph(scopes, self.reader)
+        self.outbounds = Outbounds(self.reader, self.graph, versions, self.imported)
         self.guards = Guards(scopes, self.reader)
-        self.database = Database(scopes, self.reader, self.imported)
-
-    def calls(self) -> Iterator[ast.Call]:
-        return (call for scope in self.scopes for call in scope.calls)
+        self.database = Database(scopes, self.reader, self.graph, self.imported)
 
     def calls_named(self, *names: str) -> Iterator[ast.Call]:
-        return (call for call in self.calls() if last_name(call) in names)
+        return self.reader.calls_named(*names)
 
     def anywhere(self, pattern: str) -> bool:
         """Whether any source file or manifest has this text, outside a comment."""
@@ -75,8 +74,13 @@ class Codebase:
     def dependency(self, outbound: Outbound) -> str:
         return self.guard[outbound].name if outbound in self.guard else outbound.dependency
 
+    def origin(self, outbound: Outbound) -> ast.AST:
+        """Where the project could protect this call once for all its like: its shared client, or else its function."""
+        shared = (client for client in outbound.clients if scope_of(client) is not outbound.scope)
+        return next(shared, outbound.scope.node)
+
     @cached_property
-    def _uses(self) -> dict[ast.Call, list[Outbound]]:
+    def uses(self) -> dict[ast.Call, list[Outbound]]:
         """The calls that each client makes."""
         uses: dict[ast.Call, list[Outbound]] = {}
         for outbound in self.outbounds.calls:
@@ -88,8 +92,8 @@ class Codebase:
     def methods_used(self) -> dict[ast.Call, set[str]]:
         """For each client, the methods called on it, whether or not they leave the process."""
         used: dict[ast.Call, set[str]] = {}
-        for call in self.calls():
-            for value in self.reader.foreign(call.func):
+        for callees in self.reader.library_calls.values():
+            for value in callees:
                 for made in value.calls:
                     if made in self.outbounds.at and (method := value.path.rpartition("().")[2]):
                         used.setdefault(made, set()).add(method)
@@ -97,17 +101,38 @@ class Codebase:
 
     @cached_property
     def waits(self) -> dict[Outbound, list[Wait]]:
-        timeouts = Timeouts(self.scopes, self.reader, self.guards, self._uses, self.anywhere)
-        return {outbound: timeouts.of(outbound) for outbound in self.outbounds.at.values()}
+        timeouts = Timeouts(self.scopes, self.reader, self.guards, self.uses, self.anywhere)
+        return {each: self._under_auto(each, timeouts.of(each)) for each in self.outbounds.at.values()}
+
+    @cached_property
+    def auto(self) -> Auto:
+        return Auto(self.modules, self.deployment.launches, self.reader, self.contexts, self._settings.root)
+
+    def _under_auto(self, outbound: Outbound, waits: list[Wait]) -> list[Wait]:
+        """`seawall run` gives its timeout to each call in a request that has none, or a longer one."""
+        protection = self.auto.of(outbound)
+        if protection is None:
+            return waits
+        found = []
+        for wait in waits:
+            uses = [use.call for use in self.uses.get(wait.at, [])] or [wait.at]
+            contexts = set(map(self.contexts.of, uses))
+            if wait.how == "set" or contexts & {"task", "script"}:
+                found.append(wait)
+            elif contexts == {"request"}:
+                found.append(Wait(wait.at, "set", protection.seconds))
+            else:
+                found.append(Wait(wait.at, "hidden", note="`seawall run` gives one only if this runs in a request"))
+        return found
 
     @cached_property
     def retries(self) -> dict[Retry, list[Reach]]:
         """Each retry, and the outbound calls that it repeats."""
         found = [
             *helper_retries(self.scopes, self.reader),
-            *(celery_retries(self.scopes, self.reader) if "celery" in self.imported else ()),
+            *task_retries(self.scopes, self.reader, self.imported),
             *seawall_retries(self.guards, self.reader),
-            *WrittenRetries(self.scopes, self.reader, self.outbounds),
+            *WrittenRetries(self.scopes, self.reader, self.graph, self.outbounds),
         ]
         inside: dict[ast.Call, Retry] = {}
         for outbound, guard in self.guard.items():
@@ -120,7 +145,7 @@ class Codebase:
         return {retry: reached for retry, reached in reaches.items() if reached or not retry.is_local}
 
     def _repeated_by(self, retry: Retry) -> list[Reach]:
-        uses = (use for client in retry.clients for use in self._uses.get(client, []))
+        uses = (use for client in retry.clients for use in self.uses.get(client, []))
         return self.outbounds.reached(retry.body) + [Reach(use.call, use) for use in uses]
 
     def retried_dependency(self, retry: Retry) -> str:
@@ -139,6 +164,13 @@ class Codebase:
     def handlers(self) -> set[Scope]:
         """The functions that run for each request or message."""
         return {route.handler for route in self.routes} | {consumer.scope for consumer in self.consumers}
+
+    @cached_property
+    def contexts(self) -> Contexts:
+        views = [scope for scope in self.scopes if entries.handles_requests(scope, self.reader)]
+        tasks = [consumer.scope for consumer in self.consumers]
+        requests = {*views, *(route.handler for route in self.routes)}.difference(tasks)
+        return Contexts(self.scopes, self.reader, self.graph, self._settings.root, requests, tasks)
 
     @cached_property
     def test_texts(self) -> list[str]:

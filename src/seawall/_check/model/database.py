@@ -2,26 +2,44 @@
 
 import ast
 import re
+from functools import cached_property
 
+from seawall._check.model.calls import CallGraph, subscriptions
 from seawall._check.model.reader import Reader
 from seawall._check.model.scopes import Scope, scope_of
-from seawall._check.model.syntax import Region, ancestors, argument, dotted, find, last_name, parent, receiver, start
+from seawall._check.model.summaries import Summary
+from seawall._check.model.syntax import (
+    Region,
+    ancestors,
+    argument,
+    dotted,
+    find,
+    last_name,
+    mentions,
+    parent,
+    receiver,
+    start,
+)
 from seawall._check.model.values import Foreign
 
 _ACTIVE_RECORD = {"django", "peewee", "mongoengine", "tortoise", "beanie"}
 _MANAGER_WRITES = r"a?(create|update|delete|get_or_create|update_or_create|bulk_create|bulk_update)"
+_MAY_WRITE = rf"{_MANAGER_WRITES}|commit|execute(many)?|add(_all)?|merge|flush|remove|set|clear|a?save|\w+_(one|many)"
 _NOT_MODELS = r"(?i)storage|cache|image|img|file|workbook|^wb|session$|^client|^requests|^super$|pipe"
+_ENDS_QUERY = r"a?(get|first|last|create|get_or_create|aggregate|in_bulk|count|exists)"
+_SIGNALS = r"^(post|pre)_(save|delete)$|^m2m_changed$|^after_(insert|update|delete|flush|commit)$"
 _SESSION = r"(session|\bdb|\btx)$"
 _SQL_WRITE = r"(?i)\s*(insert|update|delete)\s"
 
 
 class Database:
-    def __init__(self, scopes: list[Scope], reader: Reader, imported: set[str]) -> None:
+    def __init__(self, scopes: list[Scope], reader: Reader, graph: CallGraph, imported: set[str]) -> None:
+        self._scopes = scopes
+        self._graph = graph
         self._reader = reader
         self._has_models = bool(imported & _ACTIVE_RECORD)
         self._has_sessions = bool(imported & {"sqlalchemy", "sqlmodel", "flask_sqlalchemy"})
         self._relations = {name for scope in scopes if scope.is_class for name in self._relations_of(scope)}
-        self._writers: dict[Scope, bool] = {}
         self._writes: dict[Scope, list[ast.Call]] = {}
 
     def _relations_of(self, model: Scope) -> list[str]:
@@ -46,8 +64,8 @@ class Database:
         if name in ("execute", "executemany") and call.args:
             built = re.match(r"sql(alchemy|model)\.[\w.]*(insert|update|delete)\(", self._reader.path(call.args[0]))
             return bool(built or re.match(_SQL_WRITE, self._reader.text(call.args[0])))
-        if name in ("add", "add_all", "merge", "flush") and self._has_sessions and re.search(_SESSION, chain.lower()):
-            return True
+        if name in ("add", "add_all", "merge", "flush") and re.search(_SESSION, chain.lower()):
+            return self._has_sessions or scope_of(call).mentions("^commit$")
         if re.fullmatch("(insert|update|delete|replace)_(one|many)", name):
             return True
         return self._has_models and self._model_write(call, name, chain)
@@ -57,7 +75,7 @@ class Database:
         is_relation = "." in chain and (last in self._relations or last.endswith("_set"))
         if name in ("add", "remove", "set", "clear"):
             return is_relation
-        if re.fullmatch(_MANAGER_WRITES, name) and (is_relation or re.search(r"\.(objects|filter|exclude)\b", chain)):
+        if re.fullmatch(_MANAGER_WRITES, name) and (is_relation or self._is_queryset(receiver(call))):
             return True
         if name in ("save", "asave") and chain == "super":
             return True
@@ -69,18 +87,40 @@ class Database:
             not known or is_model or any(value.path.startswith((*_ACTIVE_RECORD, "rest_framework")) for value in known)
         )
 
-    def writes_in(self, function: Scope) -> list[ast.Call]:
-        """Its calls that write, themselves or in the function that they call, in source order."""
-        if function not in self._writes:
-            self._writes[function] = sorted(filter(self._leads_to_write, function.calls), key=start)
-        return self._writes[function]
+    def _is_queryset(self, target: ast.expr | None, depth: int = 0) -> bool:
+        if re.search(r"\.(objects|filter|exclude|get_queryset|select_for_update)\b", dotted(target)):
+            return True
+        while isinstance(target, (ast.Call, ast.Attribute)):
+            target = target.func if isinstance(target, ast.Call) else target.value
+        if not isinstance(target, ast.Name) or depth > 2:
+            return False
+        values = (binding.value for binding in self._reader.bindings(target) if binding.kind == "value")
+        chains = (value for value in values if not re.fullmatch(_ENDS_QUERY, last_name(value)))
+        return target.id in ("queryset", "qs") or any(self._is_queryset(each, depth + 1) for each in chains)
 
-    def _leads_to_write(self, call: ast.Call) -> bool:
-        functions = self._reader.targets.get(call, [])
-        for function in functions:
-            if function not in self._writers:
-                self._writers[function] = any(map(self.writes, function.calls))
-        return self.writes(call) or any(self._writers[function] for function in functions)
+    @cached_property
+    def _summary(self) -> Summary[None]:
+        names = [name for name in self._reader.named if re.fullmatch(_MAY_WRITE, name)]
+        return Summary(self._graph, ((call, None) for call in self._reader.calls_named(*names) if self.writes(call)), 1)
+
+    @cached_property
+    def listeners(self) -> set[Scope]:
+        """The functions that run when a row is saved or deleted."""
+        connected = {f for signal, f in subscriptions(self._scopes, self._reader) if mentions(signal, _SIGNALS)}
+        return connected | {
+            scope for scope in self._scopes if scope.decorators and mentions(scope.decorators, _SIGNALS)
+        }
+
+    def distance(self, call: ast.Call) -> int | None:
+        """How many of the project's functions lie between this call and a write, or None if it leads to none."""
+        return 0 if self.writes(call) else min((chain.hops for _, chain in self._summary.through(call)), default=None)
+
+    def writes_in(self, function: Scope) -> list[ast.Call]:
+        """Its calls that write, themselves or through other functions, in source order."""
+        if function not in self._writes:
+            calls = (call for call in function.calls if self.distance(call) is not None)
+            self._writes[function] = sorted(calls, key=start)
+        return self._writes[function]
 
     def inserts(self, call: ast.Call) -> bool:
         """Whether doing it twice makes two rows."""

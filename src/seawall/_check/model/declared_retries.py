@@ -5,13 +5,13 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 
 from seawall._check.model.guards import Guard, Guards
 from seawall._check.model.libraries import table
 from seawall._check.model.reader import Reader
-from seawall._check.model.retry import JITTER, Pause, Retry
-from seawall._check.model.scopes import Scope, defined_by, scope_of
+from seawall._check.model.retry import Pause, Retry
+from seawall._check.model.scopes import Scope, defined_by
 from seawall._check.model.syntax import FUNCTIONS, argument, find, last_name, parent, receiver, walk, words
 from seawall._check.model.values import UNKNOWN
 
@@ -50,6 +50,7 @@ def _retriers() -> list[Retrier]:
     return [Retrier(**entry) for entry in table()["retrier"]]
 
 
+@lru_cache(maxsize=20_000)
 def _retrier_of(path: str) -> Retrier | None:
     if not re.search("retry|backoff|adapter", path, re.IGNORECASE):
         return None
@@ -58,7 +59,6 @@ def _retrier_of(path: str) -> Retrier | None:
 
 def helper_retries(scopes: list[Scope], reader: Reader) -> Iterator[Retry]:
     bodies: dict[ast.AST, list[ast.AST]] = defaultdict(list)
-    mounts = []
     for scope in scopes:
         for decorator in scope.decorators:
             for value in reader.foreign(decorator):
@@ -69,13 +69,12 @@ def helper_retries(scopes: list[Scope], reader: Reader) -> Iterator[Retry]:
         for loop in scope.loops:
             for value in reader.foreign(loop.iter) if not isinstance(loop, ast.While) else []:
                 bodies[value.calls[0] if value.calls else loop] += loop.body
-        for call in scope.calls:
-            for value in reader.foreign(call.func) if call.args else []:
-                if value.calls and _retrier_of(value.path.partition("()")[0]):
-                    bodies[value.calls[0]] += _statements([call.args[0]], reader)
-            mounts += [call] if last_name(call) in ("mount", "PoolManager") else []
-    sessions = _sessions_by_policy(mounts, reader)
-    for call in (call for scope in scopes for call in scope.calls):
+    for call, callees in reader.library_calls.items():
+        for value in callees if call.args else []:
+            if value.calls and _retrier_of(value.path.partition("()")[0]):
+                bodies[value.calls[0]] += _statements([call.args[0]], reader)
+    sessions = _sessions_by_policy(list(reader.calls_named("mount", "PoolManager")), reader)
+    for call in reader.library_calls:
         if (retrier := _retrier_of(reader.path(call.func))) and (retry := _helper(call, retrier, reader)):
             retry.body, retry.clients = bodies[call], sessions[call]
             if not _is_idle(call, retrier):
@@ -196,35 +195,6 @@ def _caught(condition: ast.expr | None, reader: Reader) -> tuple[list[str], bool
     types = [argument(call, "exception_types", 0) for call in by_type]
     joined = any(isinstance(value, ast.BinOp) and isinstance(value.op, ast.BitAnd) for value in values)
     return [name for each in types for name in reader.type_names(each)], joined or not by_type
-
-
-def pause_of(durations: list[ast.expr], reader: Reader) -> Pause:
-    """The shape of a hand-written wait."""
-    text = reader.behind(durations)
-    if re.search(JITTER, text) or "get_exponential_backoff_interval" in text:
-        return "jittered"
-    if all(reader.number(each) is not None for each in durations):
-        return "fixed"
-    if re.search("retry.after|rate.?limit.reset", text):  # The server chooses the time.
-        return "unknown"
-    values = [value for each in durations for value in reader.values(each)]
-    if any(isinstance(value, ast.BinOp) for value in values) or re.search("attempt|tries$|^min$", text, re.MULTILINE):
-        return "growing"
-    opaque = any(isinstance(each, ast.Call) and each not in reader.targets for each in durations)
-    if opaque or "reset" in text or any(_is_worked_out_elsewhere(each, reader) for each in durations):
-        return "unknown"
-    rebound = (each for each in durations if isinstance(each, ast.Name))
-    grows = any(
-        isinstance(parent(b.at), ast.AugAssign) for each in rebound for b in scope_of(each).bindings.get(each.id, [])
-    )
-    return "growing" if grows else "fixed"
-
-
-def _is_worked_out_elsewhere(duration: ast.expr, reader: Reader) -> bool:
-    """As in `for delay in delays()` and `delay = policy.next()`."""
-    bindings = reader.bindings(duration) if isinstance(duration, ast.Name) else []
-    calls = [each.value for each in bindings if isinstance(each.value, ast.Call) and each.value not in reader.targets]
-    return any(last_name(call) not in ("get", "getenv", "int", "float", "range") for call in calls)
 
 
 def seawall_retries(guards: Guards, reader: Reader) -> Iterator[Retry]:

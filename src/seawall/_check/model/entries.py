@@ -5,14 +5,16 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from seawall._check.model.celery_retries import task_option
 from seawall._check.model.libraries import VERBS
 from seawall._check.model.outbound import Outbounds
 from seawall._check.model.reader import Reader
 from seawall._check.model.scopes import Scope, scope_of
 from seawall._check.model.syntax import LOOPS, argument, enclosing, last_name, mentions, parent, receiver
+from seawall._check.model.task_retries import task_option
 from seawall._check.model.values import Instance
 
+_VIEW_DECORATORS = (*VERBS, "route", "api_route", "websocket", "view_config", "api_view", "action", "expose")
+_VIEW_METHODS = r"(get|post|put|patch|delete|form|perform|clean|validate|before|after|on)(_\w+)?|save|create|update"
 _RELAY = r"outbox|(?<![a-z])relay|unpublished|unsent"
 _SUBSCRIBERS = ("subscriber", "agent")
 _ROUTING = ("path", "re_path", "url", "add_get", "add_route", "add_api_route", "add_url_rule", "Route", "add_resource")
@@ -48,15 +50,27 @@ def routes(scopes: list[Scope], reader: Reader) -> Iterator[Route]:
                 paths = reader.strings(argument(decorator, "path", 0))
                 prefix = _prefix(decorator, reader)
                 yield from (Route(prefix + path, scope, decorator) for path in paths if path.startswith("/"))
-        for call in scope.calls:
-            if last_name(call) in _ROUTING or reader.path(call.func) == "aiohttp.web.get":
-                given = [
-                    *call.args[:3],
-                    *(k.value for k in call.keywords if k.arg in ("view_func", "endpoint", "view")),
-                ]
-                paths = [text for each in given for text in reader.strings(each) if text.lower() not in VERBS]
-                for handler in (handler for each in given for handler in _handlers(each, reader) if paths):
-                    yield Route("/" + paths[0].strip("^$/?"), handler, handler.node)
+    tables = (call for call in reader.calls_named("get", "post") if reader.path(call.func).startswith("aiohttp.web."))
+    for call in (*reader.calls_named(*_ROUTING), *tables):
+        given = [*call.args[:3], *(k.value for k in call.keywords if k.arg in ("view_func", "endpoint", "view"))]
+        paths = [text for each in given for text in reader.strings(each) if text.lower() not in VERBS]
+        for handler in (handler for each in given for handler in _handlers(each, reader) if paths):
+            yield Route("/" + paths[0].strip("^$/?"), handler, handler.node)
+
+
+def handles_requests(function: Scope, reader: Reader) -> bool:
+    """Whether it has the form of a view, a resolver or a middleware, wherever it is registered."""
+    if not function.is_function:
+        return False
+    first = function.positional[:2]
+    if first[:1] == ["request"] or "info" in first or function.decorated(*_VIEW_DECORATORS):
+        return True
+    if not function.owner or not re.fullmatch(_VIEW_METHODS, function.name):
+        return is_grpc_method(function)
+    names = (each.name if isinstance(each, Scope) else each.path for each in reader.lineage(function.owner))
+    return any(
+        re.search(r"(View|ViewSet|Resource\w*|RequestHandler|Endpoint|Form|Serializer)$", each) for each in names
+    )
 
 
 def _prefix(decorator: ast.Call, reader: Reader) -> str:
@@ -105,17 +119,17 @@ def consumers(scopes: list[Scope], reader: Reader, outbounds: Outbounds, late_ac
                 once = reader.is_only(task_option(decorator, "once", reader), True)
                 again = name == "actor" or (reader.is_only(late, True) if late else late_acks)
                 yield Consumer(decorator, scope.node.body, "task queue", call, again or once, has_inbox=once)
-        for call in scope.calls:
-            if last_name(call) == "Consumer" and (given := argument(call, "callbacks") or argument(call, "on_message")):
-                for callback in (f for each in reader.elements(given) for f in reader.functions(each)):
-                    yield Consumer(callback.node, callback.node.body, "Kombu", call)
         for loop in scope.loops:
             if not isinstance(loop, ast.While) and re.fullmatch(_CONSUMER_OBJECT, path := reader.path(loop.iter)):
                 yield Consumer(loop, loop.body, path.partition(".")[0], redelivers="pubsub" not in path)
+    for call in reader.calls_named("Consumer"):
+        given = argument(call, "callbacks") or argument(call, "on_message")
+        for callback in (f for each in (reader.elements(given) if given else ()) for f in reader.callbacks(each)):
+            yield Consumer(callback.node, callback.node.body, "Kombu", call)
     seen: set[ast.AST] = set()
     for outbound in (each for each in outbounds.calls if each.receives):
         call, broker = outbound.call, outbound.library.name
-        callbacks = [f for each in (*call.args, *(k.value for k in call.keywords)) for f in reader.functions(each)]
+        callbacks = [f for each in (*call.args, *(k.value for k in call.keywords)) for f in reader.callbacks(each)]
         for callback in callbacks:
             yield Consumer(callback.node, callback.node.body, broker, call)
         if not callbacks and last_name(call) not in ("iterator", "subscribe", "basic_consume"):

@@ -9,13 +9,9 @@ from seawall._check.model.codebase import Codebase
 from seawall._check.model.libraries import is_one_of, raiser_of
 from seawall._check.model.outbound import Reach
 from seawall._check.model.scopes import Scope
-from seawall._check.model.syntax import LOOPS, Region, dotted, enclosing, find
+from seawall._check.model.syntax import LOOPS, Region, enclosing, find, is_log
 
 _BROAD = r"(.*\.)?(Exception|BaseException|ConnectionError|TimeoutError|[Tt]imeout)"
-_LOG = (
-    r"(^|[._])(log(ger|ging|s)?|print\w*|p?print_exc|warn(ing)?s?|error|exception|critical|fatal|debug|info|echo|secho"
-    r"|capture\w*|sentry\w*|statsd|metrics?|inc|incr|increment|stderr|stdout|traceback|span)($|[._])"
-)
 
 
 @dataclass(frozen=True)
@@ -35,7 +31,7 @@ class Catch:
 
 def catches(code: Codebase) -> Iterator[Catch]:
     """Leaves out the handlers of a hand-written retry, which go round again."""
-    retried = {retry.at for retry in code.retries}
+    retried = {retry.at for retry in code.retries if not retry.reconnects}
     for scope in code.scopes:
         for attempt in scope.tries:
             if enclosing(attempt, LOOPS) not in retried and retried.isdisjoint(find(attempt.handlers, ast.Call)):
@@ -50,6 +46,7 @@ def _remote(
     scope: Scope, attempt: ast.Try | ast.With, handlers: dict[ast.ExceptHandler, list[str]], code: Codebase
 ) -> Iterator[Catch]:
     reaches = [each for each in code.outbounds.reached(attempt.body) if each.outbound.library.kind != "process"]
+    reaches = list(filter(code.outbounds.failure_escapes, reaches))
     for handler, names in handlers.items():
         raisers = [each for each in map(raiser_of, names) if each and each.kind not in ("process", "socket")]
         is_broad = any(re.fullmatch(_BROAD, name) for name in names)
@@ -62,11 +59,6 @@ def _remote(
             yield Catch(scope, attempt, handler, [], raisers[0].name)
         if any(is_one_of("base_errors", name) for name in names):  # Later handlers get none of that library's errors.
             reaches = [reach for reach in reaches if reach.outbound.library.kind not in kinds]
-
-
-def is_log(call: ast.Call) -> bool:
-    name = dotted(call.func).lower()
-    return re.search(_LOG, name) is not None and not re.search(r"(^|[._])(handle|on|raise|mark|set|save)_", name)
 
 
 def logs(region: Region) -> bool:

@@ -55,8 +55,8 @@ class Guards:
         for scope in scopes:
             for decorator in scope.decorators:
                 self._note_decorator(decorator, scope)
-            for call in scope.calls:
-                self._note_call(call)
+        for call in reader.library_calls:
+            self._note_call(call)
 
     def _note_decorator(self, decorator: ast.expr, function: Scope) -> None:
         if is_one_of("breakers", self._reader.path(decorator)):

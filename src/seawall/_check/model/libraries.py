@@ -51,6 +51,8 @@ class Library:
     raises_os_error: bool = False
     writes: str = _NOTHING
     """Methods whose repeat has a second effect."""
+    pays: str = _NOTHING
+    """Methods that move money."""
     publishes: str = _NOTHING
     receives: str = _NOTHING
     reports_later: bool = False
@@ -63,6 +65,12 @@ class Library:
     package: str = ""
     since: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The keys that changed, by the first version of `package` that has the change."""
+
+    @property
+    def is_patched(self) -> bool:
+        """Whether `seawall run` limits its calls. It cannot reach one that waits outside Python's own sockets."""
+        reached = self.kind in ("http", "api", "model", "mail", "cache") or self.name == "SQLAlchemy"
+        return reached and not self.protected and self.name not in ("Tornado", "Google Cloud", "aiosmtplib")
 
     @cached_property
     def call_pattern(self) -> re.Pattern[str]:
@@ -109,11 +117,19 @@ def _library_of(path: str) -> tuple[Library, bool] | None:
 
 @cache
 def unlisted_library(module: str) -> Library | None:
-    if module in import_names() or module in sys.stdlib_module_names or is_one_of("not_sdks", module):
+    if module in import_names() or not is_third_party(f"{module}."):
         return None
-    return Library(module, "api", [], set_on="unknown", guessed=True)
+    names = table()["names"]
+    return Library(module, "api", [], set_on="unknown", guessed=True, writes=names["writes"], pays=names["payments"])
 
 
+def is_third_party(path: str) -> bool:
+    """Whether this is in a package that may talk to a server, for all that is known of it."""
+    module, dot, _ = path.partition(".")
+    return bool(dot) and module not in sys.stdlib_module_names and not is_one_of("not_sdks", module)
+
+
+@lru_cache(maxsize=20_000)
 def raiser_of(error: str) -> Library | None:
     """The library whose remote failure this exception type is."""
     if is_one_of("ordinary_errors", error) and not is_one_of("status_errors", error):
@@ -122,5 +138,6 @@ def raiser_of(error: str) -> Library | None:
     return next((each for each in clients if any(error.startswith(f"{m}.") for m in each.modules)), None)
 
 
+@lru_cache(maxsize=20_000)
 def is_one_of(group: str, path: str) -> bool:
     return re.fullmatch(table()["names"][group], path) is not None

@@ -2,26 +2,38 @@
 
 import ast
 import re
-from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from seawall._check.model.calls import RUNNERS, CallGraph
 from seawall._check.model.libraries import VERBS, Library, is_one_of, libraries, library_of, unlisted_library
 from seawall._check.model.reader import Reader
 from seawall._check.model.scopes import Scope, inner_call, scope_of
-from seawall._check.model.syntax import Region, argument, dotted, find, last_name, receiver
+from seawall._check.model.summaries import Chain, Summary
+from seawall._check.model.syntax import (
+    Region,
+    ancestors,
+    argument,
+    dotted,
+    find,
+    holds,
+    last_name,
+    parent,
+    receiver,
+    walk,
+)
 from seawall._check.model.values import UNKNOWN, Foreign, Instance
 from seawall._check.reading.versions import Versions
 
-_MOST_HOPS = 4
-_MOST_PER_FUNCTION = 12
+_MOST_PER_FUNCTION = 8
 _UNSAFE_VERBS = {"post", "patch"}
-_RUNNERS = {
-    **dict.fromkeys(["to_thread", "run_in_threadpool", "run_sync", "submit", "spawn", "call", "acall"], 0),
-    "run_in_executor": 1,
-}
-"""Functions that call one of their arguments with the rest, and that argument's position."""
+_ASYNC = r"\baio|[aA]sync(?!Result)|^motor|^tornado|\.a(invoke|stream|batch|create|completion|embed\w*)$"
+_LOOPBACK = r"127\.0\.0\.1|localhost|::1|0\.0\.0\.0"
+_PAYMENT_PATH = r"(?i)(?<![a-z])(charge|payment|pay|payout|refund|transfer|capture|payment.?intent|withdrawal)s?/?$"
+_PAYMENT_FUNCTION = (
+    r"_*((do|make|create|execute|process|send|issue|submit|capture)_(payment|charge|payout|refund)"
+    r"|charge(_\w+)?|refund(_\w+)?|pay)"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +65,24 @@ class Outbound:
     @cached_property
     def writes(self) -> bool:
         """Whether doing it twice may have two effects."""
-        return self.publishes or self._is(self.library.writes) or bool(self.verbs & _UNSAFE_VERBS)
+        named = self._is(self.library.writes) or self._is(self.library.pays)
+        return named or self.publishes or bool(self.verbs & _UNSAFE_VERBS)
+
+    @cached_property
+    def pays(self) -> bool:
+        if self.library.kind not in ("http", "rpc") or not self.writes:
+            return self._is(self.library.pays)
+        named = re.search(_PAYMENT_PATH, self.url) or re.fullmatch(_PAYMENT_FUNCTION, self.scope.name)
+        return bool(named) or self._is(self.library.pays)
+
+    @cached_property
+    def is_async(self) -> bool:
+        if any(re.search(_ASYNC, route.path) for route in self.routes):
+            return True
+        above = parent(self.call)
+        if isinstance(above, ast.withitem):
+            above = parent(above)
+        return isinstance(above, (ast.Await, ast.AsyncWith, ast.AsyncFor)) or last_name(above) == "wait_for"
 
     def _is(self, pattern: str) -> bool:
         paths = [route.path for route in self.routes] or [f".{last_name(self.call)}"]
@@ -66,29 +95,37 @@ class Reach:
 
     site: ast.Call
     outbound: Outbound
-    hops: int = 0
+    chain: Chain | None = None
+
+    @property
+    def hops(self) -> int:
+        return self.chain.hops if self.chain else 0
+
+    @property
+    def calls(self) -> list[ast.Call]:
+        """Each call on the way, from the site to the outbound one."""
+        return [self.site, *(self.chain.calls() if self.chain else ())]
 
 
 class Outbounds:
-    def __init__(self, scopes: list[Scope], reader: Reader, versions: Versions, imported: set[str]) -> None:
+    def __init__(self, reader: Reader, graph: CallGraph, versions: Versions, imported: set[str]) -> None:
         self._reader = reader
+        self._graph = graph
         self._versions = versions
-        in_use = (each for each in libraries()[::-1] if imported.intersection(each.modules))
+        in_use = (each for each in libraries()[::-1] if not each.modules or imported.intersection(each.modules))
         self._by_method = {method: library for library in in_use for method in library.methods}
-        self.at = {call: found for scope in scopes for call in scope.calls if (found := self._recognise(call))}
-        self._handed = {call: found for scope in scopes for call in scope.calls if (found := self._handed_over(call))}
+        candidates = dict.fromkeys((*reader.library_calls, *reader.calls_named(*self._by_method)))
+        self.at = {call: found for call in candidates if (found := self._recognise(call))}
+        self._handed = {call: found for call in reader.calls_named(*RUNNERS) if (found := self._handed_over(call))}
         self.at.update((outbound.call, outbound) for outbound in self._handed.values())
         self.calls = [outbound for outbound in self.at.values() if not outbound.makes_client]
-        self._below: dict[Scope, dict[Outbound, int]] = defaultdict(dict)
-        layer = [(outbound.scope, outbound) for outbound in sorted(self.calls, key=lambda each: each.library.guessed)]
-        for hops in range(1, _MOST_HOPS + 1):
-            layer = [above for scope, outbound in layer for above in self._note(scope, outbound, hops)]
-
-    def _note(self, scope: Scope, outbound: Outbound, hops: int) -> Iterator[tuple[Scope, Outbound]]:
-        known = self._below[scope]
-        if outbound not in known and len(known) < _MOST_PER_FUNCTION:
-            known[outbound] = hops
-            yield from ((scope_of(call), outbound) for call in self._reader.callers.get(scope, []))
+        # Each sort has its own summary, so that a function's many reads never hide its one payment.
+        sorts: dict[tuple[bool, bool, bool], list[tuple[ast.expr, Outbound]]] = {}
+        for each in sorted(self.calls, key=lambda each: each.library.guessed):
+            sorts.setdefault((each.pays, each.writes and not each.publishes, each.publishes), []).append(
+                (each.call, each)
+            )
+        self._summaries = [Summary(graph, sorts[key], _MOST_PER_FUNCTION) for key in sorted(sorts, reverse=True)]
 
     def reached(self, region: Region) -> list[Reach]:
         return [reach for call in find(region, ast.Call) for reach in self.through(call)]
@@ -96,26 +133,52 @@ class Outbounds:
     def through(self, call: ast.Call) -> list[Reach]:
         if outbound := self.at.get(call) or self._handed.get(call):
             return [] if outbound.makes_client else [Reach(call, outbound)]
-        functions = self._reader.targets.get(call, [])
-        if last_name(call) in ("to_thread", "run_in_threadpool", "run_in_executor", "run_sync"):
-            functions = [function for given in call.args[:2] for function in self._reader.functions(given)]
-        return [reach for function in functions for reach in self.below(function, call)]
+        return [reach for function in self._graph.runs.get(call, ()) for reach in self.below(function, call)]
 
     def below(self, function: Scope, site: ast.Call) -> list[Reach]:
-        """What a function reaches, when `site` hands it to a thread or a task."""
-        return [Reach(site, *pair) for pair in self._below.get(function, {}).items()]
+        """What a function reaches, when `site` calls it or hands it to a thread or a task."""
+        found = [Reach(site, *pair) for summary in self._summaries for pair in summary.of(function).items()]
+        return sorted(found, key=lambda reach: reach.hops)
 
     def is_write(self, reach: Reach) -> bool:
         """A wrapper that takes the HTTP method as an argument writes only where it is asked to."""
         outbound = reach.outbound
-        if outbound.library.kind != "http" or reach.hops == 0 or len(outbound.verbs) == 1:
+        if (
+            outbound.library.kind != "http"
+            or reach.hops == 0
+            or (len(outbound.verbs) == 1 and "?" not in outbound.verbs)
+        ):
             return outbound.writes
+        for call in reversed(reach.calls[:-1]):
+            given = [*call.args[:2], argument(call, "method")]
+            literals = {str(each.value).lower() for each in given if isinstance(each, ast.Constant)}
+            named = {last_name(each).lower() for each in given if isinstance(each, ast.Attribute)}
+            if asked := {*literals, *named, last_name(call).strip("_")}.intersection(VERBS):
+                return bool(asked & _UNSAFE_VERBS)
         given = [*reach.site.args[:2], argument(reach.site, "method")]
-        asked = {text.lower() for each in given for text in self._reader.strings(each)}
-        return bool(_UNSAFE_VERBS & {*asked, last_name(reach.site).strip("_")})
+        return any(text.lower() in _UNSAFE_VERBS for each in given for text in self._reader.strings(each))
+
+    def is_payment(self, reach: Reach) -> bool:
+        """Also where a wrapper is handed the path of a payment."""
+        if reach.outbound.pays or reach.outbound.library.kind != "http":
+            return reach.outbound.pays
+        paths = (self._reader.text(each) for call in reach.calls[-3:-1] for each in call.args[:2])
+        return self.is_write(reach) and any("/" in path and re.search(_PAYMENT_PATH, path) for path in paths)
+
+    def failure_escapes(self, reach: Reach) -> bool:
+        """False if a function on the way down catches the call's every error, and raises none."""
+        for call in reach.calls[1:]:
+            for attempt in (each for each in ancestors(call) if isinstance(each, ast.Try) and holds(each.body, call)):
+                caught = [name for each in attempt.handlers for name in self._reader.type_names(each.type)]
+                is_whole = any(name.endswith("Exception") or is_one_of("base_errors", name) for name in caught)
+                if is_whole and not any(
+                    last_name(n) == "retry" or isinstance(n, ast.Raise) for n in walk(attempt.handlers)
+                ):
+                    return False
+        return True
 
     def _handed_over(self, call: ast.Call) -> Outbound | None:
-        position = _RUNNERS.get(last_name(call))
+        position = RUNNERS.get(last_name(call))
         if position is None or len(call.args) <= position or not self._reader.foreign(call.args[position]):
             return None
         return None if isinstance(call.args[position], ast.Call) else self._recognise(inner_call(call, position))
@@ -126,8 +189,10 @@ class Outbounds:
             maker, _, method = route.path.partition("().")
             if len(route.calls) != 1 or route.subclass or not re.fullmatch(r"(?!a?close|_|set_|add_)[\w.]+", method):
                 continue
-            has_key = any(is_one_of("credentials", keyword.arg or "") for keyword in route.calls[0].keywords)
-            is_client = is_one_of("sdk_clients", maker) or (has_key and re.search(r"\.[A-Z]\w+$", maker))
+            given = [*(each.arg or "" for each in route.calls[0].keywords), *map(last_name, route.calls[0].args)]
+            is_addressed = any(is_one_of("credentials", each.lower()) for each in given)
+            is_made = re.search(r"\.([A-Z]\w+|connect|client|login)$", maker) and not is_one_of("not_clients", maker)
+            is_client = is_one_of("sdk_clients", maker) or (is_addressed and is_made)
             if is_client and (library := unlisted_library(maker.partition(".")[0])):
                 return Outbound(call, library, (route,), clients=route.calls, dependency=library.name)
         return None
@@ -145,6 +210,8 @@ class Outbounds:
         clients = (call,) if makes_client else tuple(dict.fromkeys(made))
         if library.local and any(self._is_local(client, library.local) for client in clients):
             return None
+        if last_name(call) == "connect_ex" and re.search(_LOOPBACK, self._reader.behind(call.args, 1)):
+            return None  # The system answers at once whether a port of its own is taken.
         if library.package:
             library = library.at(self._versions.oldest(library.package, scope_of(call).source.path))
         verbs, url = self._request(call) if library.kind == "http" and not makes_client else (frozenset[str](), "")

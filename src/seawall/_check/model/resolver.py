@@ -7,9 +7,11 @@ import re
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import accumulate
+from typing import cast
 
 from seawall._check.model.imports import Imports
-from seawall._check.model.scopes import Binding, Scope, binding_of, defined_by, is_lambda_parameter, scope_of
+from seawall._check.model.scopes import Binding, Scope, binding_of, defined_by, scope_of
 from seawall._check.model.syntax import (
     FUNCTIONS,
     LOOPS,
@@ -24,10 +26,22 @@ from seawall._check.model.syntax import (
     receiver,
     start,
 )
-from seawall._check.model.values import MOST_VALUES, UNKNOWN, Foreign, Instance, Package, Value, Values, union
+from seawall._check.model.values import (
+    MOST_VALUES,
+    NOTHING_KNOWN,
+    UNKNOWN,
+    Foreign,
+    Instance,
+    Package,
+    Value,
+    Values,
+    union,
+)
 
 _MOST_STEPS = 40
 _SEQUENCES = (ast.List, ast.Tuple, ast.Set)
+_PROXIES = ("LocalProxy", "SimpleLazyObject", "Proxy", "PromiseProxy")
+_ONE_ROW = re.compile(r"\.(objects|query)\b.*\.a?(get|create|first|last|latest|one|one_or_none|\w+_or_404)$")
 _WRAPPING_TYPES = ("Optional", "Annotated", "Union", "Final", "ClassVar", "Iterator", "AsyncIterator", "Generator")
 
 
@@ -36,20 +50,34 @@ class Resolver:
         self._imports = imports
         self._values: dict[object, Values] = {}
         self._steps = 0
-        self._methods: dict[str, list[Scope]] = defaultdict(list)
+        self._lineages: dict[Scope, list[Scope | Foreign]] = {}
+        self.methods: dict[str, list[Scope]] = defaultdict(list)
+        self.named: dict[str, list[ast.Call]] = defaultdict(list)
+        """Every call, by the last name of what it calls."""
         self._app_state: dict[str, list[Binding]] = defaultdict(list)
         self._settings = [s for s in scopes if not s.outer and "settings" in "/".join(s.source.path.parts[-2:])][:20]
         self.callers: dict[Scope, list[ast.Call]] = {}
         self.targets: dict[ast.Call, list[Scope]] = {}
         for scope in scopes:
             if scope.owner and scope.is_function:
-                self._methods[scope.name].append(scope)
+                self.methods[scope.name].append(scope)
+            for call in scope.calls:
+                self.named[last_name(call)].append(call)
             for store in scope.stores:
                 if slot := _slot(store):
                     self._app_state[slot].append(binding_of(store))
+        calls = [call for scope in scopes for call in scope.calls]
         for _ in range(2):  # The second round knows the callers, and so what the parameters hold.
             self._values.clear()
-            self._link([call for scope in scopes for call in scope.calls])
+            self._lineages.clear()
+            self._link(calls)
+        self.library_calls = {
+            call: found for call in calls if (found := self.foreign(call.func)) and any("." in v.path for v in found)
+        }
+        """The calls of something that was imported from outside the project, and what each may be calling."""
+
+    def calls_named(self, *names: str) -> Iterator[ast.Call]:
+        return (call for name in names for call in self.named.get(name, ()))
 
     def _link(self, calls: list[ast.Call]) -> None:
         self.targets = {call: found for call in calls if (found := self.functions(call.func) or self._by_name(call))}
@@ -64,14 +92,31 @@ class Resolver:
         for value in self.values(expression) if expression else ():
             if isinstance(value, Scope):
                 found += self.member(Instance(value), "__init__") if value.is_class else [value]
-        return [value for value in found if isinstance(value, Scope) and value.is_function]
+        return [value for value in found if isinstance(value, Scope) and value.is_function] if found else []
+
+    def callbacks(self, expression: ast.expr | None) -> list[Scope]:
+        """As `functions`, and also the function that a lambda only calls."""
+        bodies = (v.body for v in self.values(expression) if isinstance(v, ast.Lambda)) if expression else ()
+        return [
+            *self.functions(expression),
+            *(f for body in bodies for f in self.targets.get(cast(ast.Call, body), ())),
+        ]
+
+    def modules_imported_by(self, module: Scope) -> set[Scope]:
+        found = set()
+        for binding in (each for bound in module.bindings.values() for each in bound if each.kind == "import"):
+            if located := self._imports.locate(binding.name, module.source.path):
+                places = accumulate(located[1], os.path.join, initial=located[0])
+                found.update([self._imports.modules[each] for each in places if each in self._imports.modules][-1:])
+        return found
 
     def _by_name(self, call: ast.Call) -> list[Scope]:
         """An unknown object's method, where the name is distinctive and one class alone has it."""
         name, target = last_name(call), receiver(call)
-        methods = self._methods.get(name, [])
-        distinctive = len(methods) == 1 and "_" in name.strip("_")
-        return methods if distinctive and target and self.values(target) == (UNKNOWN,) else []
+        methods = self.methods.get(name, [])
+        if len(methods) != 1 or "_" not in name.strip("_") or target is None:
+            return []
+        return methods if self.values(target) == NOTHING_KNOWN else []
 
     def foreign(self, expression: ast.expr | None) -> list[Foreign]:
         return [value for value in self.values(expression) if isinstance(value, Foreign)] if expression else []
@@ -92,17 +137,20 @@ class Resolver:
 
     def _of(self, node: ast.expr) -> Values:
         match node:
-            case ast.Name() if is_lambda_parameter(node):
-                return (UNKNOWN,)
             case ast.Name():
+                if node in scope_of(node).lambda_parameters:
+                    return NOTHING_KNOWN
                 bindings = self.bindings(node)
+                if len(bindings) == 1:
+                    return self.values(bindings[0])
                 return union(map(self.values, bindings)) if bindings else self._unbound(node.id, scope_of(node).module)
-            case ast.Attribute() | ast.Subscript() if (slot := _slot(node)) in self._app_state:
+            case ast.Attribute() | ast.Subscript() if self._app_state and (slot := _slot(node)) in self._app_state:
                 return union(map(self.values, self._app_state[slot][:MOST_VALUES]))
             case ast.Attribute(value=owner, attr=name):
-                return union(self.member(value, name) for value in self.values(owner))
+                owners = self.values(owner)
+                return owners if owners == NOTHING_KNOWN else union([self.member(value, name) for value in owners])
             case ast.Call():
-                return self._special(node) or union(self._called(value, node) for value in self.values(node.func))
+                return self._special(node) or union([self._called(value, node) for value in self.values(node.func)])
             case ast.Await(value=inner) | ast.NamedExpr(value=inner):
                 return self.values(inner)
             case ast.IfExp(body=one, orelse=other):
@@ -244,17 +292,19 @@ class Resolver:
             return self._of_instance(Instance(owner), name)
         return self._of_instance(owner, name) if isinstance(owner, Instance) else (UNKNOWN,)
 
-    def lineage(self, cls: Scope) -> Iterator[Scope | Foreign]:
-        line: list[Scope | Foreign] = [cls]
-        for each in line:
-            yield each
-            if isinstance(each, Scope) and isinstance(each.node, ast.ClassDef) and len(line) < 30:
-                bases = (value for base in each.node.bases for value in self.values(base))
-                line += [base for base in bases if isinstance(base, (Scope, Foreign)) and base not in line]
+    def lineage(self, cls: Scope) -> list[Scope | Foreign]:
+        """The class, then those from which it inherits."""
+        if cls not in self._lineages:
+            line = self._lineages[cls] = [cls]
+            for each in line:
+                if isinstance(each, Scope) and isinstance(each.node, ast.ClassDef) and len(line) < 30:
+                    bases = (value for base in each.node.bases for value in self.values(base))
+                    line += [base for base in bases if isinstance(base, (Scope, Foreign)) and base not in line]
+        return self._lineages[cls]
 
     def _of_instance(self, instance: Instance, name: str) -> Values:
         inherited: list[Value] = []
-        for cls in list(self.lineage(instance.of))[instance.inherited_only :]:
+        for cls in self.lineage(instance.of)[instance.inherited_only :]:
             if isinstance(cls, Foreign):
                 if "." in cls.path and not cls.path.startswith(("typing", "abc.")):
                     base = Foreign(cls.path, subclass=instance.of).then("()", instance.call)
@@ -266,12 +316,18 @@ class Resolver:
         return union([inherited])
 
     def _read(self, value: Value) -> Values:
-        if isinstance(value, Scope) and value.decorated("property", "cached_property"):
+        if not isinstance(value, Scope) or not value.owner:
+            return (value,)
+        if value.decorated("property", "cached_property"):
             return self.returned(value)
-        if isinstance(value, Scope) and value.owner and value.decorated("abstractmethod"):
-            namesakes = self._methods[value.name]
-            if len(namesakes) <= 4:
-                return tuple(m for m in namesakes if m.owner and value.owner in self.lineage(m.owner))
+        if _is_abstract(value) and len(namesakes := self.methods[value.name]) <= MOST_VALUES:
+            is_protocol = any(last_name(base) == "Protocol" for base in getattr(value.owner.node, "bases", ()))
+            return tuple(
+                each
+                for each in namesakes
+                if (is_protocol and each.positional == value.positional)
+                or (each.owner and value.owner in self.lineage(each.owner))
+            )
         return (value,)
 
     def returned(self, function: Scope) -> Values:
@@ -279,7 +335,11 @@ class Resolver:
         return self._or_declared(union(map(self.values, function.results[:MOST_VALUES])), annotation)
 
     def _called(self, callee: Value, call: ast.Call | None) -> Values:
+        if isinstance(callee, ast.Lambda):
+            return self.values(callee.body)
         if isinstance(callee, Foreign):
+            if callee.subclass and _ONE_ROW.search(callee.path):
+                return (Instance(callee.subclass),)
             return (callee.then("()", call),)
         if isinstance(callee, Scope):
             return (Instance(callee, call),) if callee.is_class else self.returned(callee)
@@ -295,7 +355,7 @@ class Resolver:
                 return union(self.member(value, each) for value in self.values(target) for each in names)
             case ("cast", [_, inner]) | ("enter_context" | "enter_async_context" | "closing", [inner]):
                 return self.values(inner)
-            case "sync_to_async" | "async_to_sync", [inner]:
+            case "sync_to_async" | "database_sync_to_async" | "async_to_sync" | "asyncify", [inner]:
                 return self.values(inner)
             case "partial", [inner, *_]:
                 found = self.values(inner)
@@ -308,7 +368,9 @@ class Resolver:
                 return union(self._called(value, call) for value in self.values(factory))
             case "delay" | "apply_async", _ if self.functions(receiver(call)):
                 return (Foreign("celery.result.AsyncResult()", (call,)),)
-            case "Depends", [provider]:
+            case "get_object_or_404" | "aget_object_or_404", [model, *_]:
+                return tuple(Instance(v) for v in self.values(model) if isinstance(v, Scope) and v.is_class)
+            case name, [provider, *_] if name == "Depends" or (name in _PROXIES and self.foreign(call.func)):
                 return union(self._called(value, None) for value in self.values(provider))
         return None
 
@@ -331,6 +393,16 @@ def _slot(node: ast.Attribute | ast.Subscript) -> str:
     if last_name(node.value) not in ("app", "ctx", "extensions"):
         return ""
     return str(node.slice.value) if isinstance(node.slice, ast.Constant) else last_name(node.slice)
+
+
+def _is_abstract(method: Scope) -> bool:
+    """Whether it only holds a place for its subclasses' methods."""
+    match method.node.body[-2:]:
+        case [*remark, ast.Raise(exc=error)] if last_name(error) == "NotImplementedError":
+            return all(isinstance(each, ast.Expr) for each in remark)
+        case [ast.Expr(value=ast.Constant())] | [ast.Expr(value=ast.Constant()), ast.Expr(value=ast.Constant())]:
+            return True
+    return method.decorated("abstractmethod")
 
 
 def _was_seen_made(value: Value) -> bool:

@@ -37,8 +37,20 @@ class Retry:
     resends_posts: bool = False
     clients: list[ast.Call] = field(default_factory=list)
     """The clients inside which it sits."""
+    handlers: list[ast.ExceptHandler] = field(default_factory=list)
+    use: ast.expr | None = None
+    """For a retry inside one of the project's decorators, the use of that decorator."""
+    reconnects: bool = False
+    """It keeps a worker connected, so it is right to go on for ever and after any error."""
+    is_default: bool = False
+    """Nobody asked for it: the task queue retries every task."""
     doubt: str = ""
     """Why it may be no retry of a remote call at all."""
+
+    @property
+    def is_queued(self) -> bool:
+        """Whether a task queue makes the next attempt, and so only when a worker runs the function."""
+        return self.tool in ("Celery", "Dramatiq", "Temporal", "the task queue")
 
     @property
     def is_local(self) -> bool:

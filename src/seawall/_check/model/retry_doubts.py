@@ -3,40 +3,56 @@
 import ast
 import re
 
-from seawall._check.model.libraries import raiser_of
+from seawall._check.model.libraries import is_third_party, raiser_of
 from seawall._check.model.outbound import Reach
 from seawall._check.model.reader import Reader
 from seawall._check.model.retry import Retry
 from seawall._check.model.scopes import scope_of
-from seawall._check.model.syntax import enclosing, find, last_name, mentions
+from seawall._check.model.syntax import dotted, enclosing, find, last_name, mentions, parent
 
-_WAITS = r"not (yet )?(up|ready|available)|\b(is|be|comes?) (up|ready)\b|waiting for|still (running|pending|processing)"
 _UNFINISHED = r"^(pending|running|processing|in.progress|queued|ready|done|completed?|finished|issued|active)$"
-_SERVES = r"^(\w+_)?(worker|serve|forever|listen|consume|consuming|supervise)$"
+_KNOCKS = ("ping", "connect", "connect_ex", "create_connection", "ensure_connection", "head", "get", "urlopen")
 _RACES = r"deadlock|integrityerror|serializationfailure|could not serialize|staledata|watcherror"
 
 
+IS_WAITING = "it may be waiting for something to be ready"
+
+
 def doubt_about(retry: Retry, reaches: list[Reach], reader: Reader) -> str:
-    if retry.tool in ("Seawall", "urllib3"):
+    if retry.tool in ("Seawall", "urllib3") or retry.reconnects or retry.is_queued:
         return ""
     is_written = retry.tool in ("a loop", "recursion")
-    region = [retry.at] if retry.tool == "a loop" else retry.body
-    if retry.tool != "Celery" and (mentions(region, _WAITS) or _raises_until_finished(retry)):
-        return "it may be waiting for something to be ready"
+    tests = [branch.test for branch in find(retry.handlers, ast.If)]
+    if _raises_until_finished(retry) or (is_written and _only_knocks(reaches)):
+        return IS_WAITING
     if not is_written:
         return ""
-    if re.search(_RACES, " ".join(retry.catches).lower()) or mentions(find(region, ast.ExceptHandler), _RACES):
+    if re.search(_RACES, " ".join(retry.catches).lower()) or mentions(tests, _RACES):
         return "it may be repeating a transaction that lost a race"
     calls = find(retry.body, ast.Call)
     helpers = [each for call in calls for function in reader.targets.get(call, []) for each in function.calls]
     if any(isinstance(call.func, ast.Name) and call.func.id in ("input", "getpass") for call in (*calls, *helpers)):
         return "it may be asking a person again"
-    names = [scope_of(retry.at).name, *map(last_name, calls)]
-    if isinstance(retry.at, ast.While) and any(re.search(_SERVES, name) for name in names):
-        return "it may be keeping a worker alive"
     if retry.pause == "none" and not reaches and not any(map(_is_remote_error, retry.catches)):
         return "no remote call was seen in it"
     return ""
+
+
+def _only_knocks(reaches: list[Reach]) -> bool:
+    """Whether it asks only to see that an answer comes, and keeps nothing of it."""
+    knocks = (each for each in reaches if not each.hops and last_name(each.site) in _KNOCKS)
+    return bool(reaches) and len([each for each in knocks if _is_thrown_away(each.site)]) == len(reaches)
+
+
+def _is_thrown_away(call: ast.Call) -> bool:
+    statement = enclosing(call, ast.stmt)
+    if not isinstance(statement, ast.Assign):
+        return isinstance(statement, (ast.Expr, ast.If)) and last_name(parent(call)) != "json"
+    kept = dotted(statement.targets[0])
+    reads = [
+        name for name in find(scope_of(call).node.body, ast.Name) if name.id == kept and parent(name) is not statement
+    ]
+    return bool(reads) and all(last_name(parent(each)) in ("status_code", "status", "ok", "close") for each in reads)
 
 
 def _raises_until_finished(retry: Retry) -> bool:
@@ -45,4 +61,4 @@ def _raises_until_finished(retry: Retry) -> bool:
 
 
 def _is_remote_error(name: str) -> bool:
-    return bool(raiser_of(name) or re.search("Connect|Timeout|Transport|Network|HTTP", name))
+    return bool(raiser_of(name) or is_third_party(name) or re.search("Connect|Timeout|Transport|Network|HTTP", name))

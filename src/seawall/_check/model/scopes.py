@@ -5,17 +5,16 @@ from __future__ import annotations
 import ast
 import re
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Literal, cast
+from typing import Any, Literal
 
-from seawall._check.model.syntax import DEFINITIONS, FUNCTIONS, LOOPS, children, find, last_name, parent, words
-from seawall._check.reading.sources import TOO_DEEP, Source, Unreadable
-
-_MOST_DEPTH = 400
+from seawall._check.model.syntax import DEFINITIONS, FUNCTIONS, LOOPS, find, last_name, parent, words
+from seawall._check.model.trees import link
+from seawall._check.reading.sources import Source
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(eq=False, slots=True)
 class Binding:
     kind: Literal["value", "item", "import", "definition", "parameter", "unknown"]
     at: ast.AST
@@ -25,7 +24,7 @@ class Binding:
     """For an import, the dotted name, with leading dots if it is relative."""
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True)
 class Scope:
     """A module, class or function. A lambda counts as part of the function around it."""
 
@@ -37,13 +36,17 @@ class Scope:
     """For a class, what its methods assign to `self`."""
     shared_names: dict[str, Scope] = field(default_factory=dict)
     """Where each `global` or `nonlocal` name lives."""
-    calls: list[ast.Call] = field(default_factory=list)
-    results: list[ast.expr] = field(default_factory=list)
-    loops: list[ast.For | ast.AsyncFor | ast.While] = field(default_factory=list)
-    tries: list[ast.Try] = field(default_factory=list)
-    suppressions: list[ast.With] = field(default_factory=list)
-    branches: list[ast.If] = field(default_factory=list)
-    stores: list[ast.Subscript | ast.Attribute] = field(default_factory=list)
+    calls: Sequence[ast.Call] = ()
+    results: Sequence[ast.expr] = ()
+    loops: Sequence[ast.For | ast.AsyncFor | ast.While] = ()
+    tries: Sequence[ast.Try] = ()
+    suppressions: Sequence[ast.With] = ()
+    branches: Sequence[ast.If] = ()
+    stores: Sequence[ast.Subscript | ast.Attribute] = ()
+    lambda_parameters: Sequence[ast.Name] = ()
+    """The names that stand for a lambda's parameter."""
+    _mentioned: dict[str, bool] | None = None
+    _words: str = ""
 
     @property
     def name(self) -> str:
@@ -77,7 +80,7 @@ class Scope:
     def decorated(self, *names: str) -> bool:
         return any(last_name(decorator) in names for decorator in self.decorators)
 
-    @cached_property
+    @property
     def positional(self) -> list[str]:
         """The parameters that a caller fills by position, so without `self`."""
         if not isinstance(self.node, FUNCTIONS):
@@ -85,117 +88,157 @@ class Scope:
         names = [parameter.arg for parameter in (*self.node.args.posonlyargs, *self.node.args.args)]
         return names[1:] if self.owner and not self.decorated("staticmethod") else names
 
+    def accepts(self, call: ast.Call) -> bool:
+        """Whether the call's arguments fit this function's parameters."""
+        if not isinstance(self.node, FUNCTIONS):
+            return False
+        parameters, keywords = self.node.args, {keyword.arg for keyword in call.keywords}
+        names = {None, *self.positional, *(each.arg for each in parameters.kwonlyargs)}
+        if (len(call.args) > len(self.positional) and not parameters.vararg) or (
+            not keywords <= names and not parameters.kwarg
+        ):
+            return False
+        is_open = None in keywords or any(isinstance(each, ast.Starred) for each in call.args)
+        return is_open or len(call.args) + len(keywords) >= len(self.positional) - len(parameters.defaults)
+
     def mentions(self, pattern: str) -> bool:
         """Whether a name or string of its body matches. Many calls in one function ask the same."""
+        if self._mentioned is None:
+            self._mentioned, self._words = {}, words(self.node.body)
         if pattern not in self._mentioned:
             self._mentioned[pattern] = re.search(pattern, self._words, re.MULTILINE) is not None
         return self._mentioned[pattern]
 
-    @cached_property
-    def _mentioned(self) -> dict[str, bool]:
-        return {}
 
-    @cached_property
-    def _words(self) -> str:
-        return words(self.node.body)
-
-
-def scope_of(node: ast.AST) -> Scope:
-    scope: Scope = node.__dict__["scope"]
+def scope_of(node: Any) -> Scope:
+    scope: Scope = node.home.defines
     return scope
 
 
-def defined_by(node: ast.AST) -> Scope:
-    scope: Scope = node.__dict__["defines"]
+def defined_by(node: Any) -> Scope:
+    scope: Scope = node.defines
     return scope
 
 
-def is_lambda_parameter(name: ast.Name) -> bool:
-    return "of_lambda" in name.__dict__
+def owner_of(node: ast.AST) -> Scope:
+    """The function that this node is, decorates or lies in."""
+    above = parent(node)
+    if node in getattr(above, "decorator_list", ()):
+        return defined_by(above)
+    return defined_by(node) if isinstance(node, DEFINITIONS) else scope_of(node)
 
 
 def inner_call(outer: ast.Call, position: int) -> ast.Call:
     """The call that `to_thread(function, *arguments)` will make. It stands under `function` in the tree."""
     function = outer.args[position]
     call = ast.copy_location(ast.Call(function, outer.args[position + 1 :], outer.keywords), outer)
-    call.__dict__.update(parent=function, scope=scope_of(outer))
+    call.__dict__.update(parent=function, home=scope_of(outer).node)
     return call
 
 
 def scopes_of(source: Source) -> list[Scope]:
     """The module's scope, then the others."""
     scopes = [Scope(source.tree, source)]
-    source.tree.__dict__["scope"] = scopes[0]
-    pending: list[tuple[ast.AST, Scope, int]] = [(source.tree, scopes[0], 0)]
-    while pending:
-        node, scope, depth = pending.pop()
-        if depth > _MOST_DEPTH:
-            raise Unreadable(TOO_DEEP)
-        inner = scope
-        if isinstance(node, DEFINITIONS):
-            inner = node.__dict__["defines"] = Scope(node, source, scope)
-            scopes.append(inner)
-        _record(node, scope, inner)
-        for child in reversed(children(node)):
-            home = inner if isinstance(child, ast.stmt) else scope  # Decorators and defaults belong outside.
-            child.__dict__["parent"], child.__dict__["scope"] = node, home
-            if not isinstance(child, ast.Constant):
-                pending.append((child, home, depth + 1))
+    source.tree.__dict__["defines"] = scopes[0]
+    node: Any
+    for kind, node in link(source.tree, _RECORDED):
+        scope = node.home.defines
+        if kind in DEFINITIONS:
+            node.defines = Scope(node, source, scope)
+            scopes.append(node.defines)
+        _RECORDERS[kind](node, scope)
     return scopes
 
 
-def _record(node: ast.AST, scope: Scope, inner: Scope) -> None:
-    if isinstance(node, (ast.Name, ast.Attribute, ast.Subscript)):
-        if isinstance(node.ctx, ast.Store):
-            _record_store(node, scope)
-    elif isinstance(node, ast.Call):
-        scope.calls.append(node)
-    elif isinstance(node, (ast.Return, ast.Yield)):
-        scope.results += [node.value] if node.value else []
-    elif isinstance(node, LOOPS):
-        scope.loops.append(node)
-    elif isinstance(node, ast.With) and last_name(node.items[0].context_expr) == "suppress":
-        scope.suppressions.append(node)
-    elif isinstance(node, ast.If):
-        scope.branches.append(node)
-    elif isinstance(node, (ast.Try, ast.TryStar)):
-        scope.tries.append(cast(ast.Try, node))
-    elif isinstance(node, DEFINITIONS):
-        _bind(scope, node.name, Binding("definition", node))
-        if isinstance(node, FUNCTIONS):
-            _record_parameters(node.args, inner)
-    elif isinstance(node, ast.Import):
-        for alias in node.names:
-            top = alias.name.partition(".")[0]
-            _bind(scope, alias.asname or top, Binding("import", node, name=alias.name if alias.asname else top))
-    elif isinstance(node, ast.ImportFrom):
-        origin = "." * node.level + (f"{node.module}." if node.module else "")
-        for alias in node.names:
-            _bind(scope, alias.asname or alias.name, Binding("import", node, name=origin + alias.name))
-    elif isinstance(node, ast.Global):
-        scope.shared_names.update(dict.fromkeys(node.names, scope.module))
-    elif isinstance(node, ast.Nonlocal) and scope.outer:
-        scope.shared_names.update(dict.fromkeys(node.names, scope.outer))
-    elif isinstance(node, ast.Lambda):
-        required = {each.arg for each in node.args.args[: len(node.args.args) - len(node.args.defaults)]}
-        for name in find(node.body, ast.Name):
-            if name.id in required:
-                name.__dict__["of_lambda"] = True
-    elif isinstance(node, ast.ExceptHandler) and node.name:
-        _bind(scope, node.name, Binding("unknown", node))
+def _add(scope: Scope, part: str, node: ast.AST) -> None:
+    """Most scopes have none of most kinds of node, so a list is made only for the first."""
+    if found := getattr(scope, part):
+        found.append(node)
+    else:
+        setattr(scope, part, [node])
 
 
 def _bind(scope: Scope, name: str, binding: Binding) -> None:
-    scope.shared_names.get(name, scope).bindings.setdefault(name, []).append(binding)
+    bindings = scope.shared_names.get(name, scope).bindings
+    if name in bindings:
+        bindings[name].append(binding)
+    else:
+        bindings[name] = [binding]
+
+
+def _record_result(node: ast.Return | ast.Yield, scope: Scope) -> None:
+    if node.value:
+        _add(scope, "results", node.value)
+
+
+def _record_with(node: ast.With, scope: Scope) -> None:
+    if last_name(node.items[0].context_expr) == "suppress":
+        _add(scope, "suppressions", node)
+
+
+def _record_definition(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef, scope: Scope) -> None:
+    _bind(scope, node.name, Binding("definition", node))
+    if isinstance(node, FUNCTIONS):
+        _record_parameters(node.args, defined_by(node))
+
+
+def _record_import(node: ast.Import, scope: Scope) -> None:
+    for alias in node.names:
+        top = alias.name.partition(".")[0]
+        _bind(scope, alias.asname or top, Binding("import", node, name=alias.name if alias.asname else top))
+
+
+def _record_import_from(node: ast.ImportFrom, scope: Scope) -> None:
+    origin = "." * node.level + (f"{node.module}." if node.module else "")
+    for alias in node.names:
+        _bind(scope, alias.asname or alias.name, Binding("import", node, name=origin + alias.name))
+
+
+def _record_shared(node: ast.Global | ast.Nonlocal, scope: Scope) -> None:
+    home = scope.module if isinstance(node, ast.Global) else scope.outer
+    if home:
+        scope.shared_names.update(dict.fromkeys(node.names, home))
+
+
+def _record_lambda(node: ast.Lambda, scope: Scope) -> None:
+    required = {each.arg for each in node.args.args[: len(node.args.args) - len(node.args.defaults)]}
+    for name in find(node.body, ast.Name) if required else ():
+        if name.id in required:
+            _add(scope, "lambda_parameters", name)
+
+
+def _record_handler(node: ast.ExceptHandler, scope: Scope) -> None:
+    if node.name:
+        _bind(scope, node.name, Binding("unknown", node))
 
 
 def _record_store(target: ast.Name | ast.Attribute | ast.Subscript, scope: Scope) -> None:
+    if not isinstance(target.ctx, ast.Store):
+        return
     if isinstance(target, ast.Name):
         _bind(scope, target.id, binding_of(target))
         return
-    scope.stores.append(target)
+    _add(scope, "stores", target)
     if isinstance(target, ast.Attribute) and scope.owner and last_name(target.value) in ("self", "cls"):
         scope.owner.attributes.setdefault(target.attr, []).append(binding_of(target))
+
+
+_RECORDERS: dict[type, Callable[[Any, Scope], None]] = {
+    ast.Call: lambda node, scope: _add(scope, "calls", node),
+    ast.If: lambda node, scope: _add(scope, "branches", node),
+    **dict.fromkeys(LOOPS, lambda node, scope: _add(scope, "loops", node)),
+    **dict.fromkeys((ast.Try, ast.TryStar), lambda node, scope: _add(scope, "tries", node)),
+    **dict.fromkeys((ast.Name, ast.Attribute, ast.Subscript), _record_store),
+    **dict.fromkeys((ast.Return, ast.Yield), _record_result),
+    **dict.fromkeys(DEFINITIONS, _record_definition),
+    **dict.fromkeys((ast.Global, ast.Nonlocal), _record_shared),
+    ast.With: _record_with,
+    ast.Import: _record_import,
+    ast.ImportFrom: _record_import_from,
+    ast.Lambda: _record_lambda,
+    ast.ExceptHandler: _record_handler,
+}
+_RECORDED = frozenset(_RECORDERS)
 
 
 def binding_of(target: ast.expr) -> Binding:

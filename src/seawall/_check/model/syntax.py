@@ -17,10 +17,14 @@ EXITS = (ast.Return, ast.Raise, ast.Break, ast.Continue)
 
 
 _MOST_FOLLOWING = 20
+_LOG = re.compile(
+    r"(^|[._])(log(ger|ging|s)?|print\w*|p?print_exc|warn(ing)?s?|error|exception|critical|fatal|debug|info|echo|secho"
+    r"|capture_(exc|mess)\w*|sentry\w*|statsd|metrics?|inc|incr|increment|stderr|stdout|traceback|span)($|[._])"
+)
 
 
 def parent(node: ast.AST) -> ast.AST | None:
-    found: ast.AST | None = node.__dict__.get("parent")
+    found: ast.AST | None = getattr(node, "parent", None)
     return found
 
 
@@ -39,7 +43,7 @@ def children(node: ast.AST) -> list[ast.AST]:
 @cache
 def _branches(kind: Any) -> tuple[str, ...]:
     leaves = ("ctx", "op", "ops", "id", "attr", "arg", "kind", "type_comment")
-    return () if kind is ast.Constant else tuple(name for name in kind._fields if name not in leaves)
+    return () if issubclass(kind, ast.Constant) else tuple(name for name in kind._fields if name not in leaves)
 
 
 def walk(region: Region, stop_at: tuple[type, ...] = DEFINITIONS) -> Iterator[ast.AST]:
@@ -75,7 +79,7 @@ def block_of(node: ast.AST) -> list[ast.stmt]:
     return next((b for b in blocks if isinstance(b, list) and b and start(b[0]) <= line <= start(b[-1])), [])
 
 
-def following(statement: ast.stmt) -> list[ast.stmt]:
+def following(statement: ast.stmt | ast.ExceptHandler) -> list[ast.stmt]:
     """The statements that run after this one, up to the end of its function or of the loop around it."""
     found: list[ast.stmt] = []
     for node in (statement, *ancestors(statement)):
@@ -176,6 +180,11 @@ def is_constant(node: object, value: object) -> bool:
 
 def is_discarded(call: ast.Call) -> bool:
     return isinstance(parent(call), ast.Expr)
+
+
+def is_log(call: ast.Call) -> bool:
+    name = dotted(call.func).lower()
+    return _LOG.search(name) is not None and not re.search(r"(^|[._])(handle|on|raise|mark|set|save)_", name)
 
 
 def words(region: Region) -> str:

@@ -45,10 +45,9 @@ class Timeouts:
         self._setters: dict[ast.Call, list[ast.Call]] = defaultdict(list)
         self._fitted: set[ast.Call | None] = set()
         self._retimed: dict[ast.Call | None, ast.expr | None] = {}
+        for call in reader.calls_named("mount", "setopt", "settimeout", "setblocking"):
+            self._note_setter(call)
         for scope in scopes:
-            for call in scope.calls:
-                if last_name(call) in ("mount", "setopt", "settimeout", "setblocking"):
-                    self._note_setter(call)
             for store in scope.stores:
                 if last_name(store) in ("request", "send", "get", "post") and self._reader.path(store.value):
                     self._fitted.update(self._made(store.value) if "timeout" in self._behind(store) else [])
@@ -88,7 +87,7 @@ class Timeouts:
         if limited := self._limited(outbound):
             return [limited]
         if outbound.makes_client and (uses := self._uses.get(call)):
-            around = [self._guarded(use) or self._limited(use) for use in uses if self._is_async(use)]
+            around = [self._guarded(use) or self._limited(use) for use in uses if use.is_async]
             if len(around) == len(uses) and all(around):
                 return [replace(next(filter(None, around)), at=call)]
         if library.bounded_by and self._anywhere(library.bounded_by):
@@ -105,25 +104,15 @@ class Timeouts:
         if guard is None:
             return None
         thread = argument(guard.use, "thread")
-        if self._reader.is_only(thread, False) or (
-            guard.wraps_function and not thread and not self._is_async(outbound)
-        ):
+        if self._reader.is_only(thread, False) or (guard.wraps_function and not thread and not outbound.is_async):
             return None
         return Wait(outbound.call, "set", self._reader.number(guard.setting("timeout")))
 
     def _limited(self, outbound: Outbound) -> Wait | None:
         limit = self._guards.limit(outbound.call)
-        if limit and limit.interrupts and self._is_async(outbound):
+        if limit and limit.interrupts and outbound.is_async:
             return Wait(outbound.call, "set", limit.seconds)
         return None
-
-    def _is_async(self, outbound: Outbound) -> bool:
-        if any(re.search(r"\baio|[aA]sync(?!Result)|^motor", route.path) for route in outbound.routes):
-            return True
-        above = parent(outbound.call)
-        if isinstance(above, ast.withitem):
-            return isinstance(parent(above), ast.AsyncWith)
-        return isinstance(above, ast.Await) or last_name(above) == "wait_for"
 
     def _own(self, outbound: Outbound) -> Iterator[Wait]:
         call, library = outbound.call, outbound.library

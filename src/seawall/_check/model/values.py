@@ -2,16 +2,16 @@
 
 import ast
 from collections.abc import Iterable
-from dataclasses import dataclass
 from enum import Enum
+from sys import intern
+from typing import NamedTuple
 
 from seawall._check.model.scopes import Scope
 
 MOST_VALUES = 12
 
 
-@dataclass(frozen=True, slots=True)
-class Foreign:
+class Foreign(NamedTuple):
     """Something from outside the project, spelled as it is reached: `boto3.client().decrypt`."""
 
     path: str
@@ -22,11 +22,10 @@ class Foreign:
     def then(self, step: str, call: ast.Call | None = None) -> "Foreign | Unknown":
         if len(self.path) > 200:
             return UNKNOWN
-        return Foreign(self.path + step, (*self.calls, call) if call else self.calls, self.subclass)
+        return Foreign(intern(self.path + step), (*self.calls, call) if call else self.calls, self.subclass)
 
 
-@dataclass(frozen=True, slots=True)
-class Instance:
+class Instance(NamedTuple):
     """An object of one of the project's classes."""
 
     of: Scope
@@ -35,17 +34,17 @@ class Instance:
     """As `super()` sees it."""
 
 
-@dataclass(frozen=True, slots=True)
-class Package:
+class Package(NamedTuple):
     location: str
 
 
 class Unknown(Enum):
     UNKNOWN = "unknown"
+    __hash__ = object.__hash__  # That of Enum is written in Python, and slow.
 
 
 UNKNOWN = Unknown.UNKNOWN
-_NOTHING_KNOWN = (UNKNOWN,)
+NOTHING_KNOWN = (UNKNOWN,)
 
 Value = Foreign | Instance | Package | Scope | Unknown | ast.expr
 """A `Scope` is a function or class of the project, and an `ast.expr` is a literal or arithmetic."""
@@ -55,7 +54,8 @@ Values = tuple[Value, ...]
 def union(groups: Iterable[Iterable[Value]]) -> Values:
     found: dict[Value, None] = {}
     for group in groups:
-        found.update(dict.fromkeys(group))
+        for value in group:
+            found[value] = None
         if len(found) > MOST_VALUES:
             return (*list(found)[:MOST_VALUES], UNKNOWN)
-    return _NOTHING_KNOWN if len(found) == (UNKNOWN in found) else tuple(found)  # Most are, so they share one.
+    return NOTHING_KNOWN if len(found) == (UNKNOWN in found) else tuple(found)  # Most are, so they share one.

@@ -1,323 +1,306 @@
-"""Hand-written retries, told apart from loops that poll, page or serve.
+"""Hand-written retries, told apart from loops that poll, page or serve by their control flow.
 
 A retry leaves its loop when the call succeeds and goes round again when it fails. A poll or a pager goes round
-again after a success, and a worker never leaves.
+again after a success. A worker never leaves, and is a retry only in that it connects again after a failure.
 """
 
 import ast
-import builtins
 import re
-from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
-from seawall._check.model.declared_retries import pause_of
-from seawall._check.model.libraries import raiser_of
+from seawall._check.model.calls import CallGraph, bases_of
+from seawall._check.model.flow import Flow, Path, tests_status
+from seawall._check.model.libraries import is_one_of, is_third_party, raiser_of
+from seawall._check.model.loops import Loop, awaited_names, bound_of, is_sleep, repeats
 from seawall._check.model.outbound import Outbounds
+from seawall._check.model.pauses import pause_in
 from seawall._check.model.reader import Reader
-from seawall._check.model.retry import NOT_YET, STATUS, Pause, Retry
+from seawall._check.model.retry import NOT_YET, Retry
 from seawall._check.model.scopes import Scope, scope_of
 from seawall._check.model.syntax import (
     DEFINITIONS,
-    EXITS,
     LOOPS,
-    always_exits,
-    ancestors,
     as_try,
     dotted,
     find,
     following,
     is_constant,
+    is_log,
     last_name,
     mentions,
-    parent,
     start,
     walk,
-    words,
 )
+from seawall._check.model.values import UNKNOWN
 
-Loop = ast.For | ast.AsyncFor | ast.While
-
-_LEAVES = (ast.Return, ast.Break)
-_GIVES_UP = (ast.Return, ast.Break, ast.Raise)
-_ATTEMPTS = r"attempt|retry|retries|tries|backoff"
-_CLOCK = r"^(time|monotonic|now|utcnow|perf_counter|time_left)$|deadline|elapsed|expire"
-_HTTP_STATUS = r"status_code|^ok$|is_success"
-_PAGING = r"page|cursor|offset|next|^skip$"
-_NETWORK = r"Exception|Connect|Timeout|OSError|IOError"
+_BROAD = r"Exception$|Connect|Timeout|OSError|IOError|HTTP|Network|RateLimit|Unavailable|^[?]$"
+_STOPS = r"KeyboardInterrupt|SystemExit|Cancel|GeneratorExit|TimeLimit|\bRetry$|\bIgnore$"
+_CONSUMES = ("start_consuming", "drain_events", "run_forever", "listen")
+_MOST_USES = 200
+BAD_REQUESTS = (400, 404, 422)
+UNAVAILABLE = 503
 
 
 class WrittenRetries:
-    def __init__(self, scopes: list[Scope], reader: Reader, outbounds: Outbounds) -> None:
+    def __init__(self, scopes: list[Scope], reader: Reader, graph: CallGraph, outbounds: Outbounds) -> None:
         self._scopes = scopes
         self._reader = reader
+        self._graph = graph
         self._outbounds = outbounds
-        self._wrapped: dict[Scope, list[ast.AST]] = defaultdict(list)
-        for scope in scopes:
-            for decorator in scope.decorators:
-                for function in reader.functions(decorator.func if isinstance(decorator, ast.Call) else decorator):
-                    self._wrapped[function] += scope.node.body
 
     def __iter__(self) -> Iterator[Retry]:
         for scope in self._scopes:
-            yield from filter(None, (self._loop(loop, scope) for loop in scope.loops))
-            yield from filter(None, (self._recursion(attempt, scope) for attempt in scope.tries))
+            found = [self._loop(loop) for loop in scope.loops]
+            if scope in self._reader.callers:
+                calls = (call for call in scope.calls if scope in self._reader.targets.get(call, ()))
+                found += [self._recursion(call, scope) for call in calls]
+            for retry in filter(None, found):
+                yield from self._for_each_use(retry, scope)
 
-    def _loop(self, loop: Loop, scope: Scope) -> Retry | None:
-        if not isinstance(loop, ast.While) and not self._repeats(loop):
-            return None
-        if re.match(r"_*wait($|_for|_until)", scope.name):
+    def _for_each_use(self, retry: Retry, scope: Scope) -> list[Retry]:
+        """A decorator's retry is a different one for each function under it, and may be told which errors to catch."""
+        found = []
+        for use, function in self._graph.wrapped_by.get(scope, [])[:_MOST_USES]:
+            catches = [name for each in retry.handlers for name in self._reader.type_names(self._given(each.type, use))]
+            body = [*retry.body, *function.node.body]
+            found.append(replace(retry, body=body, catches=catches if retry.catches else [], use=use))
+        return found or [retry]
+
+    def _given(self, errors: ast.expr | None, use: ast.expr) -> ast.expr | None:
+        bindings = self._reader.bindings(errors) if isinstance(errors, ast.Name) else []
+        if isinstance(use, ast.Call) and [binding.kind for binding in bindings] == ["parameter"]:
+            return self._reader.given(bindings[0], use) or bindings[0].value or errors
+        return errors
+
+    def _loop(self, loop: Loop) -> Retry | None:
+        if not isinstance(loop, ast.While) and not self._may_repeat(loop):
             return None
         own = list(walk(loop.body, (*DEFINITIONS, *LOOPS)))
-        retry = Retry(loop, "a loop", [*loop.body, *self._decorated_by(scope)])
-        branches = [node for node in own if isinstance(node, ast.If) and self._tests_response(node.test)]
-        for attempt in filter(None, map(as_try, own)):
-            handlers = [each for each in attempt.handlers if _goes_round(each)]
-            if handlers and self._ends_on_success(attempt, loop) and self._is_remote(attempt, handlers, loop, scope):
-                self._catch(retry, handlers)
-                retry.body = [*attempt.body, *self._decorated_by(scope)]
-                break
-        else:
-            if not self._retries_statuses(loop, own, branches):
-                return None
-        retry.statuses |= self._statuses(branches)
-        retry.pause = self._pause(own)
-        retry.bounded, retry.attempts = self._bound(loop, own)
+        after_errors = (self._after_errors(loop, node, attempt) for node in own if (attempt := as_try(node)))
+        retry = next(filter(None, after_errors), None) or self._after_statuses(loop, own)
+        if retry is None:
+            return None
+        retry.statuses = self._statuses(loop, own, retry)
+        retry.bounded, retry.attempts = (True, None) if retry.reconnects else bound_of(loop, own, self._reader)
         retry.has_budget = mentions(loop, "budget")
-        refreshes = retry.pause == "none" and mentions(loop, "^401$|unauthori|refresh|expired|login|authenticat")
-        return None if refreshes or retry.attempts == 1 else retry
+        return None if retry.attempts == 1 else retry
 
-    def _repeats(self, loop: ast.For | ast.AsyncFor) -> bool:
-        """Whether it does one thing several times, and not one thing for each item."""
-        source = loop.iter
-        if isinstance(source, ast.Call) and last_name(source) == "enumerate" and source.args:
-            source = source.args[0]
-        named = mentions([loop.target, source], f"{_ATTEMPTS}|delay")
-        if last_name(source) in ("range", "count") and isinstance(source, ast.Call):
-            calls = [c for c in find(loop.body, ast.Call) if self._outbounds.through(c) or last_name(c) == "bind"]
-            used = dotted(loop.target) in {name.id for name in find(calls, ast.Name)}
-            return named or not (used or len(source.args) == 3 or mentions(source, "^len$"))
-        if self._reader.path(source).startswith(("tenacity", "stamina")):
+    def _may_repeat(self, loop: ast.For | ast.AsyncFor) -> bool:
+        leaves = any(isinstance(node, (ast.Return, ast.Break)) for node in walk(loop.body))
+        return leaves and repeats(loop) and not self._reader.path(loop.iter).startswith(("tenacity", "stamina"))
+
+    def _goes_round(self, path: Path, loop: Loop, status: int | None) -> bool:
+        if path.end not in ("next", "continue"):
             return False
-        return mentions(loop.target, r"^(attempt|delay|backoff|wait|sleep)(_\w+)?$")
-
-    def _decorated_by(self, scope: Scope | None) -> list[ast.AST]:
-        return [*self._wrapped.get(scope, [])[:200], *self._decorated_by(scope.outer)] if scope else []
-
-    def _tests_response(self, test: ast.expr) -> bool:
-        numbers = self._reader.numbers(test) if mentions(test, STATUS) else set()
-        return mentions(test, _HTTP_STATUS) or any(200 <= number < 600 for number in numbers)
-
-    def _ends_on_success(self, attempt: ast.Try, loop: Loop) -> bool:
-        if any(isinstance(each, ast.While) and is_constant(each.test, True) for each in attempt.body):
+        if not isinstance(loop, ast.While):
+            return True
+        if Flow(self._reader, status).decide(loop.test) is False:
             return False
-        success = [*attempt.body, *attempt.orelse]
-        if always_exits(success, _GIVES_UP) and any(isinstance(node, _LEAVES) for node in walk(success)):
-            return not self._polls(success)
-        goes_round = any(isinstance(node, ast.Continue) for node in walk(attempt.handlers))
-        if goes_round and always_exits(following(attempt), _LEAVES):
-            return not self._polls([*success, *following(attempt)])
-        if isinstance(loop, ast.While):
-            awaited = loop.test.values if isinstance(loop.test, ast.BoolOp) else [loop.test]
-            flags = {_awaited_name(test) for test in awaited}
-            assigned = (each for each in success if isinstance(each, ast.Assign))
-            if any(dotted(each.targets[0]) in flags and self._is_result(each) for each in assigned):
-                return True
-        exits = (each for each in walk(success) if isinstance(each, ast.If) and find(each, _LEAVES))
-        counted = mentions(_header(loop), _ATTEMPTS)
-        return any(self._tests_response(each.test) for each in exits) and counted and not self._waits_for_start(loop)
+        awaited = awaited_names(loop.test)
+        assignments = (step for step in path.steps if isinstance(step, ast.Assign))
+        return not any(dotted(each.targets[0]) in awaited and self._is_result(each) for each in assignments)
 
     def _is_result(self, assignment: ast.Assign) -> bool:
         """`done = True` or `reply = call()`, as against `done = reply.finished`."""
         value = assignment.value.value if isinstance(assignment.value, ast.Await) else assignment.value
-        return isinstance(value, ast.Constant) or (isinstance(value, ast.Call) and bool(self._outbounds.through(value)))
+        if isinstance(value, ast.Call):
+            return value in self._outbounds.at or bool(self._outbounds.through(value))
+        return isinstance(value, ast.Constant) and value.value is not None
 
-    def _polls(self, success: list[ast.stmt]) -> bool:
-        repeats = (node for node in walk(success, (*DEFINITIONS, *LOOPS)) if isinstance(node, ast.Continue))
-        reasons = (
-            next((a for a in ancestors(each) if isinstance(a, (ast.If, ast.ExceptHandler))), None) for each in repeats
-        )
-        return any(isinstance(reason, ast.If) and not self._tests_response(reason.test) for reason in reasons)
+    def _again(self, block: list[ast.stmt], loop: Loop, status: int | None) -> list[Path]:
+        return [path for path in Flow(self._reader, status).paths(block) if self._goes_round(path, loop, status)]
 
-    def _waits_for_start(self, loop: Loop) -> bool:
-        tests = [node.test for node in find(loop, ast.If)]
-        return 202 in self._reader.numbers(tests) or mentions(loop, "pending|in.progress|processing|running|health")
+    def _after_errors(self, loop: Loop, node: ast.AST, attempt: ast.Try) -> Retry | None:
+        assert isinstance(node, ast.stmt)
+        rest = [*attempt.finalbody, *following(node)]
+        failing = {each: self._again([*each.body, *rest], loop, UNAVAILABLE) for each in attempt.handlers}
+        for_some_status = [each for each in attempt.handlers if self._again([*each.body, *rest], loop, 429)]
+        handlers = [each for each in attempt.handlers if failing[each] or each in for_some_status]
+        if not handlers:
+            return None
+        success = Flow(self._reader, 200).paths([node, *following(node)])
+        steps = [step for each in handlers for path in failing[each] for step in path.steps] or list(handlers)
+        steps += [each for each in loop.body if (each.end_lineno or 0) < node.lineno]
+        retry = Retry(loop, "a loop", list(attempt.body), pause=pause_in(steps, self._reader, self._outbounds))
+        if self._reconnects(loop, attempt, success, retry):
+            return replace(retry, selective=True, reconnects=True)
+        if not self._ends_on_success(loop, success, attempt.body) or not self._is_remote(attempt, handlers, retry):
+            return None
+        for handler in handlers:
+            self._catch(retry, handler, self._again([*handler.body, *rest], loop, 400), attempt)
+        return retry
 
-    def _is_remote(self, attempt: ast.Try, handlers: list[ast.ExceptHandler], loop: ast.AST, scope: Scope) -> bool:
+    def _ends_on_success(self, loop: Loop, paths: list[Path], body: list[ast.stmt]) -> bool:
+        """A loop with a count may also go round for an empty answer. One that reads the answer to decide is a poll."""
+        again = [path for path in paths if self._goes_round(path, loop, 200)]
+        if not any(path.end != "raise" for path in paths if path not in again):
+            return False
+        if self._again(loop.body, loop, 202) and 202 in self._reader.numbers([n.test for n in find(loop, ast.If)]):
+            return False
+        if isinstance(loop, ast.While) and not isinstance(loop.test, ast.Compare):
+            return not again
+        answers = {dotted(each.targets[0]) for each in find(body, ast.Assign)}
+        return all(any(_is_empty(test, taken, answers) for test, taken in path.guesses) for path in again)
+
+    def _reconnects(self, loop: Loop, attempt: ast.Try, success: list[Path], retry: Retry) -> bool:
+        """Whether it is a worker that opens a connection and serves it, and waits only when that fails."""
+        if not isinstance(loop, ast.While) or retry.pause == "none":
+            return False
+        if any(path.end in ("return", "break") for path in success):
+            return False
+        steps = (step for path in success for step in path.steps if not isinstance(step, LOOPS))
+        if any(map(is_sleep, find(steps, ast.Call))):
+            return False
+        calls = find(attempt.body, ast.Call)
+        made = (self._outbounds.at.get(call) for call in calls)
+        connects = any(each and each.makes_client and each.library.kind in ("broker", "socket") for each in made)
+        owner = scope_of(loop).owner
+        is_consumer = owner and any(base.endswith("ConsumerMixin") for base in bases_of(owner, self._reader))
+        serves = any(last_name(c) in _CONSUMES or (is_consumer and dotted(c) == "self.run") for c in calls)
+        return connects or serves or any(is_one_of("long_connections", self._reader.path(c.func)) for c in calls)
+
+    def _is_remote(self, attempt: ast.Try, handlers: list[ast.ExceptHandler], retry: Retry) -> bool:
         caught = [name for handler in handlers for name in self._reader.type_names(handler.type)]
-        if mentions(handlers, "locked") or any(
-            last_name(c) in ("pop", "popleft", "next") for c in find(attempt.body, ast.Call)
-        ):
-            return False  # A wait for a lock, or a try at the next of several servers.
-        if all(re.search(NOT_YET, name) for name in caught):
+        calls = [call for call in find(attempt.body, ast.Call) if not is_log(call)]
+        tests = [branch.test for branch in find(handlers, ast.If)]
+        if mentions(tests, "locked") or any(last_name(call) in ("popleft", "next") or _pops(call) for call in calls):
+            return False  # It waits for a lock, or tries the next of several servers.
+        if all(re.search(NOT_YET, name) or is_one_of("ordinary_errors", name) for name in caught):
             return False
         if any(map(raiser_of, caught)):
             return True
-        may_be_network = any(re.search(_NETWORK, name) or ("." not in name and not _builtin(name)) for name in caught)
-        connects = any(call in self._outbounds.at for call in find(attempt.body, ast.Call))
-        if connects or self._outbounds.reached([*attempt.body, *self._decorated_by(scope)]):
-            return may_be_network
-        named = re.search(_ATTEMPTS, f"{scope.qualified_name.lower()}\n{words(loop)}")
-        network = any(re.search("Exception$|Connect|HTTP|Network|RateLimit|Unavailable|^[?]$", n) for n in caught)
-        return bool(named and network and any(_is_sleep(call) for call in find(loop, ast.Call)))
+        used = {self._reader.path(call.func).partition(".")[0] for call in calls}
+        if any(is_third_party(name) and name.partition(".")[0] in used for name in caught):
+            return True  # An unlisted SDK's call and its own error.
+        may_be_network = any(re.search(_BROAD, name) for name in caught)
+        uses = self._graph.wrapped_by.get(scope_of(retry.at), [])
+        wrapped = [statement for _, function in uses[:_MOST_USES] for statement in function.node.body]
+        if any(call in self._outbounds.at for call in calls) or self._outbounds.reached([*attempt.body, *wrapped]):
+            return may_be_network or any(not is_one_of("builtin_errors", name) for name in caught)
+        return may_be_network and retry.pause != "none" and any(map(self._is_opaque, calls))
 
-    def _catch(self, retry: Retry, handlers: list[ast.ExceptHandler]) -> None:
-        for handler in handlers:
-            tests = [node.test for node in walk(handler.body) if isinstance(node, (ast.If, ast.IfExp))]
-            tests += [node.subject for node in find(handler.body, ast.Match)]
-            about_error = f"^{handler.name.lower()}$|{STATUS}" if handler.name else STATUS
-            if re.search(about_error, self._reader.behind(tests, 1), re.MULTILINE):
-                retry.selective = True
-            else:
-                retry.catches += self._reader.type_names(handler.type)
-        above = parent(handlers[0])
-        earlier = above.handlers[: above.handlers.index(handlers[0])] if isinstance(above, ast.Try) else []
-        retry.selective = bool(earlier) or (retry.selective and not retry.catches)
+    def _is_opaque(self, call: ast.Call, depth: int = 0) -> bool:
+        """Whether it runs code that cannot be read, and so may leave the process."""
+        if functions := self._graph.runs.get(call):
+            inner = (each for function in functions for each in function.calls if not is_log(each))
+            return depth < 2 and any(self._is_opaque(each, depth + 1) for each in inner)
+        if UNKNOWN in self._reader.values(call.func):
+            return not is_one_of("local_methods", last_name(call))
+        path = self._reader.path(call.func)
+        return is_third_party(path) or path.startswith("importlib.import_module()")
 
-    def _retries_statuses(self, loop: Loop, own: list[ast.AST], branches: list[ast.If]) -> bool:
-        """A loop with no `except`, which goes round again on a bad status."""
-        if not branches or self._waits_for_start(loop):
-            return False
-        reaches = (reach for node in own if isinstance(node, ast.Call) for reach in self._outbounds.through(node))
-        if not any(reach.outbound.library.kind == "http" for reach in reaches):
-            return False
-        pages = mentions(loop.body, _PAGING) or any(isinstance(node, (ast.Yield, ast.YieldFrom)) for node in own)
-        if pages and not mentions(_header(loop), _ATTEMPTS):
-            return False
-        if isinstance(loop, ast.While) and self._tests_response(loop.test):
-            return True
-        if always_exits(loop.body, _GIVES_UP):
-            return any(find(branch, ast.Continue) for branch in branches) and not self._polls(loop.body)
-        for branch in branches:
-            done = {True: branch.body, False: branch.orelse, None: []}[means_success(branch.test, self._reader)]
-            if always_exits(done, _LEAVES):
-                return True
-            if self._is_all_but_failures(branch.test) and always_exits(branch.body, _LEAVES):
-                return True
-        return False
+    def _catch(self, retry: Retry, handler: ast.ExceptHandler, again: list[Path], attempt: ast.Try) -> None:
+        """`again` holds the handler's ways to another attempt after a bad request."""
+        retry.handlers.append(handler)
+        if any(not path.rests_on([handler.name], self._reader) for path in again):
+            retry.catches += self._reader.type_names(handler.type)
+        earlier = (each for each in attempt.handlers[: attempt.handlers.index(handler)] if each not in retry.handlers)
+        retry.selective = not retry.catches or sorts_out(earlier, self._reader)
 
-    def _is_all_but_failures(self, test: ast.expr) -> bool:
-        negative = isinstance(test, ast.Compare) and isinstance(test.ops[0], (ast.NotEq, ast.NotIn, ast.Lt))
-        return negative and all(number >= 400 for number in self._reader.numbers(test))
+    def _after_statuses(self, loop: Loop, own: list[ast.AST]) -> Retry | None:
+        """A loop that goes round again on a bad status, with no exception."""
+        tests = [node.test for node in (loop, *own) if isinstance(node, (ast.If, ast.While))]
+        if not any(isinstance(node, ast.Call) and self._is_request(node) for node in own):
+            return None
+        if not any(tests_status(test, self._reader) for test in tests):
+            return None
+        asked = [path for path in Flow(self._reader, 200).paths(loop.body) if self._asks(path)]
+        failing = self._again(loop.body, loop, UNAVAILABLE) or self._again(loop.body, loop, 429)
+        if not any(map(self._asks, failing)) or not self._ends_on_success(loop, asked, loop.body):
+            return None
+        steps = [step for path in failing for step in path.steps]
+        return Retry(loop, "a loop", list(loop.body), pause=pause_in(steps, self._reader, self._outbounds))
 
-    def _statuses(self, branches: list[ast.If]) -> set[float]:
-        named: set[float] = set()
-        for branch in branches:
-            positive = isinstance(branch.test, ast.Compare) and isinstance(branch.test.ops[0], (ast.Eq, ast.In))
-            if positive and always_exits(branch.body, (ast.Continue,)):
-                named |= {number for number in self._reader.numbers(branch.test) if 400 <= number < 600}
-        if len(branches) == 1 and (success := means_success(branches[0].test, self._reader)) is not None:
-            failure = (branches[0].orelse if success else branches[0].body) or following(branches[0])
-            if not always_exits(failure, _GIVES_UP) and not mentions(failure, "raise_for_status"):
-                named.add(400)
-        return named
-
-    def _pause(self, nodes: list[ast.AST]) -> Pause:
-        calls = [node for node in nodes if isinstance(node, ast.Call)]
-        helpers = [f for call in calls if not self._outbounds.through(call) for f in self._reader.targets.get(call, [])]
-        sleeps = [call for call in (*calls, *(call for helper in helpers for call in helper.calls)) if _is_sleep(call)]
-        durations = [given for call in sleeps for given in [*call.args, *(k.value for k in call.keywords)][:1]]
-        waiting = (node for node in nodes if isinstance(node, ast.While) and any(map(_is_sleep, find(node, ast.Call))))
-        durations = [loop.test for loop in waiting] or durations
-        if durations:
-            return pause_of(durations, self._reader)
-        waits = any(
-            re.search("sleep|wait|backoff|back_off|delay|pause|throttle", dotted(call).lower()) for call in calls
+    def _is_request(self, call: ast.Call) -> bool:
+        reaches = self._outbounds.through(call)
+        return any(reach.outbound.library.kind == "http" for reach in reaches) or (
+            last_name(call) in ("get", "post", "put", "request")
+            and isinstance(call.func, ast.Attribute)
+            and re.search("session|client|http", dotted(call.func.value).lower()) is not None
         )
-        return "unknown" if waits else "none"
 
-    def _bound(self, loop: Loop, own: list[ast.AST]) -> tuple[bool | None, float | None]:
-        if isinstance(loop, ast.While):
-            endless = isinstance(loop.test, ast.Constant) or bool(_awaited_name(loop.test))
-            if _counter_never_moves(loop):
-                return False, None
-            set_anyway = {dotted(each.targets[0]) for each in loop.body if isinstance(each, ast.Assign)}
-            if not endless or _awaited_name(loop.test) in set_anyway:
-                return True, None
-        elif last_name(loop.iter) != "count":
-            ends = [self._reader.number(each) for each in getattr(loop.iter, "args", [])[:2]]
-            known = last_name(loop.iter) == "range" and ends and None not in ends
-            return True, (ends[-1] or 0) - ((ends[0] or 0) if len(ends) == 2 else 0) if known else None
-        changed: list[ast.expr] = [node.target for node in own if isinstance(node, ast.AugAssign)]
-        changed += [node.targets[0] for node in own if isinstance(node, ast.Assign) and find(node.value, ast.BinOp)]
-        changed += [] if isinstance(loop, ast.While) else [loop.target]
-        counters = "|".join(
-            [_CLOCK, _ATTEMPTS, *(f"^{last_name(each).lower()}$" for each in changed if last_name(each))]
-        )
-        tests = [
-            node.test
-            for node in own
-            if isinstance(node, ast.Assert) or (isinstance(node, ast.If) and find(node, EXITS))
-        ]
-        if mentions(tests, counters):
-            return True, None
-        delegated = any(isinstance(node, ast.Call) and mentions(node.func, f"{_ATTEMPTS}|^next$|^pop$") for node in own)
-        stoppable = isinstance(loop, ast.While) and mentions(loop.test, "stop|shut|clos|exit|cancel")
-        return (None if delegated or stoppable else False), None
+    def _asks(self, path: Path) -> bool:
+        return any(map(self._is_request, find(path.steps, ast.Call)))
 
-    def _recursion(self, attempt: ast.Try, scope: Scope) -> Retry | None:
-        for handler in attempt.handlers:
-            again = [call for call in find(handler, ast.Call) if scope in self._reader.targets.get(call, [])]
-            pause = self._pause(list(walk(handler))) if again else "none"
-            counts = any(find(call, ast.BinOp) for call in again)
-            if (pause != "none" or counts) and self._is_remote(attempt, [handler], attempt, scope):
-                retry = Retry(again[0], "recursion", list(attempt.body), pause=pause)
-                self._catch(retry, [handler])
-                retry.bounded = counts or (
-                    None if re.search(_ATTEMPTS, words(find(scope.node.body, ast.If))) else False
-                )
-                return retry
-        return None
+    def _statuses(self, loop: Loop, own: list[ast.AST], retry: Retry) -> set[float]:
+        """The statuses for which it surely goes round again: those that it names, and a bad request."""
+        tests = [node.test for node in (loop, *own) if isinstance(node, (ast.If, ast.While))]
+        tests = [test for test in tests if tests_status(test, self._reader)]
+        if not tests or retry.reconnects:
+            return set()
+        variables = {name.id for name in find(tests, ast.Name) if name.id in scope_of(loop).bindings}
+        variables -= {dotted(each.target) for each in own if isinstance(each, (ast.AugAssign, ast.For))}
+        variables -= {dotted(getattr(loop, "target", None))}
+        blocks = [[*each.body, *following(each)] for each in retry.handlers if set(walk(each)).intersection(tests)]
+        if any(not any(test in set(walk(each)) for each in retry.handlers) for test in tests):
+            blocks.append(loop.body)
+
+        def is_retried(status: int) -> bool:
+            paths = (path for block in blocks for path in self._again(block, loop, status))
+            return any(
+                set(path.steps) & {*tests, loop} and not path.rests_on(variables, self._reader) for path in paths
+            )
+
+        named = {int(number) for number in self._reader.numbers(tests) if 400 <= number < 600} - {401}
+        is_default = is_retried(599)  # Then a 5xx is retried whether or not it is named.
+        candidates = {*BAD_REQUESTS, *(status for status in named if status < 500 or not is_default)}
+        found = set(filter(is_retried, candidates))
+        return {*found, UNAVAILABLE} if is_default else {*found}
+
+    def _recursion(self, call: ast.Call, scope: Scope) -> Retry | None:
+        counts = bool(find(call, ast.BinOp))
+        for attempt in scope.tries:
+            for handler in (each for each in attempt.handlers if call in find(each, ast.Call)):
+                pause = pause_in([handler], self._reader, self._outbounds)
+                retry = Retry(call, "recursion", list(attempt.body), pause=pause)
+                if (pause == "none" and not counts) or not self._is_remote(attempt, [handler], retry):
+                    return None
+                if not paths_to(call, handler.body, UNAVAILABLE, self._reader) + paths_to(
+                    call, handler.body, 429, self._reader
+                ):
+                    return None
+                self._catch(retry, handler, paths_to(call, handler.body, 400, self._reader), attempt)
+                return self._bounded(retry, counts, scope)
+        if not any(map(self._is_request, scope.calls)) or paths_to(call, scope.node.body, 200, self._reader):
+            return None
+        failing = [path for each in (UNAVAILABLE, 429) for path in paths_to(call, scope.node.body, each, self._reader)]
+        if not failing:
+            return None
+        body: list[ast.AST] = [each for each in scope.calls if start(each) < start(call)]
+        retry = Retry(call, "recursion", body, pause=pause_in(list(failing[0].steps), self._reader, self._outbounds))
+        retry.statuses = {
+            each for each in (400, 429, UNAVAILABLE) if paths_to(call, scope.node.body, each, self._reader)
+        }
+        return self._bounded(retry, counts, scope)
+
+    def _bounded(self, retry: Retry, counts: bool, scope: Scope) -> Retry:
+        """A test of a parameter or a counter may end a recursion that does not pass on a count."""
+        tested = {dotted(node) for branch in scope.branches for node in find(branch.test, (ast.Name, ast.Attribute))}
+        changed = {dotted(each.target) for each in find(scope.node.body, ast.AugAssign)}
+        switches = any(isinstance(each, ast.Constant) for each in walk(retry.at)) and tested & set(scope.bindings)
+        retry.bounded = counts or (None if tested & changed or switches else False)
+        return retry
 
 
-def means_success(test: ast.expr, reader: Reader) -> bool | None:
-    """True for a test that holds for a good response alone, False for one that holds for every bad one."""
+def paths_to(call: ast.Call, block: list[ast.stmt], status: int, reader: Reader) -> list[Path]:
+    return [path for path in Flow(reader, status).paths(block) if call in find(path.steps, ast.Call)]
+
+
+def sorts_out(handlers: Iterator[ast.ExceptHandler], reader: Reader) -> bool:
+    """Whether these earlier handlers take some kind of failure away from a retry."""
+    return any(not re.search(_STOPS, name) for handler in handlers for name in reader.type_names(handler.type))
+
+
+def _pops(call: ast.Call) -> bool:
+    return last_name(call) == "pop" and not any(isinstance(getattr(each, "value", 0), str) for each in call.args)
+
+
+def _is_empty(test: ast.expr, taken: bool, answers: set[str]) -> bool:
+    """Whether a test that went this way found the answer to be empty."""
     match test:
         case ast.UnaryOp(op=ast.Not(), operand=inner):
-            return None if (meaning := means_success(inner, reader)) is None else not meaning
-        case ast.Attribute(attr="ok" | "is_success"):
-            return True
-        case ast.Compare(left=ast.Attribute(attr="status_code" | "status" | "code"), ops=[op], comparators=[other]):
-            numbers = reader.numbers(other)
-            if numbers and isinstance(op, (ast.Eq, ast.In, ast.NotEq, ast.NotIn)) and max(numbers) < 300:
-                return isinstance(op, (ast.Eq, ast.In)) if numbers & {200, 201} else None
-            if numbers & {299, 300, 399, 400} and isinstance(op, (ast.Lt, ast.LtE, ast.Gt, ast.GtE)):
-                return isinstance(op, (ast.Lt, ast.LtE))
-    return None
-
-
-def _goes_round(handler: ast.ExceptHandler) -> bool:
-    return bool(find(handler, ast.Continue)) or not always_exits(handler.body, _GIVES_UP)
-
-
-def _counter_never_moves(loop: ast.While) -> bool:
-    match loop.test:
-        case ast.Compare(
-            left=ast.Name(id=counter), ops=[ast.Lt() | ast.LtE()], comparators=[ast.Constant() | ast.Name()]
-        ):
-            scope = scope_of(loop)
-            limit = [name.id for name in find(loop.test, ast.Name)]
-            moved = any(start(each.at) > start(loop) for name in limit for each in scope.bindings.get(name, []))
-            return scope.is_function and counter in scope.bindings and not moved
-    return False
-
-
-def _header(loop: Loop) -> list[ast.expr]:
-    return [loop.test] if isinstance(loop, ast.While) else [loop.target, loop.iter]
-
-
-def _awaited_name(test: ast.expr) -> str | None:
-    """`x` for `not x` and `x is None`."""
-    match test:
-        case ast.UnaryOp(op=ast.Not(), operand=ast.Name() | ast.Attribute() as name):
-            return dotted(name)
-        case ast.Compare(left=name, ops=[ast.Is()], comparators=[ast.Constant(value=None | False)]):
-            return dotted(name)
-    return None
-
-
-def _is_sleep(call: ast.Call) -> bool:
-    return last_name(call) == "sleep"
-
-
-def _builtin(name: str) -> bool:
-    return hasattr(builtins, name)
+            return _is_empty(inner, not taken, answers)
+        case ast.Compare(left=ast.Name(id=name), ops=[op], comparators=[other]) if is_constant(other, None):
+            return name in answers and isinstance(op, ast.Is) == taken
+    return isinstance(test, ast.Name) and test.id in answers and not taken

@@ -20,6 +20,10 @@ _TESTS = GitIgnoreSpec.from_lines(
     ["tests/", "test/", "*[-_]tests/", "e2e/", "test_*.py", "*_test.py", "*_tests.py", "tests.py", "conftest.py"]
 )
 _NOT_RUNNING = GitIgnoreSpec.from_lines(["migrations/", "alembic/", "/setup.py", "noxfile.py"])
+_DEPLOYS = re.compile(
+    r"(?i)(procfile|dockerfile|containerfile|makefile|justfile)([._-].*)?|(fly|railway)\.toml|(entrypoint|start)"
+    r"|.*\.(dockerfile|sh|bash|service|conf|conf\.\w+|nginx)"
+)
 
 Ignores = tuple[tuple[Path, GitIgnoreSpec], ...]
 
@@ -28,6 +32,8 @@ Ignores = tuple[tuple[Path, GitIgnoreSpec], ...]
 class Files:
     python: list[Path] = field(default_factory=list)
     yaml: list[Path] = field(default_factory=list)
+    deployment: list[Path] = field(default_factory=list)
+    """Start scripts and proxies' settings."""
     tests: list[Path] = field(default_factory=list)
     """Read only to see whether a test reaches an undo."""
 
@@ -42,7 +48,12 @@ def find_files(paths: Iterable[Path], settings: Settings) -> Files:
             files.tests.append(path)
         is_migration = relative and any(map(is_alembic, path.parents[:2]))
         if settings.include_tests or not (is_test or is_migration or _NOT_RUNNING.match_file(relative)):
-            (files.yaml if path.suffix.lower() in (".yaml", ".yml") else files.python).append(path)
+            if path.suffix.lower() in (".yaml", ".yml"):
+                files.yaml.append(path)
+            elif path.suffix.lower() != ".py" and _DEPLOYS.fullmatch(path.name):
+                files.deployment.append(path)
+            else:
+                files.python.append(path)
     return files
 
 
@@ -64,7 +75,8 @@ def _under(given: Path, settings: Settings) -> Iterator[tuple[Path, str]]:
             raise CannotCheck(f"{folder}: {error.strerror}; add it to exclude to go on without it") from error
         for entry in entries:
             is_folder = entry.is_dir(follow_symlinks=False)
-            if not is_folder and not (entry.name.lower().endswith((".py", ".yaml", ".yml")) and entry.is_file()):
+            is_wanted = entry.name.lower().endswith((".py", ".yaml", ".yml")) or _DEPLOYS.fullmatch(entry.name)
+            if not is_folder and not (is_wanted and entry.is_file()):
                 continue
             path, slash = Path(entry.path), "/" * is_folder
             if _NOT_THEIRS.match_file(entry.name + slash) or any(_hit(path, slash, i) for i in (ignores, excluded)):

@@ -1,5 +1,6 @@
 """The rules, in the order of the checks that they serve."""
 
+from seawall._check.rules.blocking_call import blocking_call
 from seawall._check.rules.breaker import breaker
 from seawall._check.rules.compensation import compensation
 from seawall._check.rules.consumers import dead_letter, idempotent_consumer
@@ -29,6 +30,7 @@ RULES = {
         breaker,
         isolation,
         unbounded_queue,
+        blocking_call,
         silent_fallback,
         idempotent_consumer,
         dead_letter,

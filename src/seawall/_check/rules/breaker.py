@@ -34,7 +34,9 @@ def breaker(code: Codebase) -> Iterator[Verdict]:
     for outbound in code.outbounds.calls:
         if outbound.library.kind != "process":
             level: Level = "pass" if breaker_of(outbound, code) else "review"
-            yield Verdict(level, outbound.call, "No breaker was seen.", code.dependency(outbound))
+            yield Verdict(
+                level, outbound.call, "No breaker was seen.", code.dependency(outbound), cause=code.origin(outbound)
+            )
     for guard in {*code.guard.values(), *code.guards.protected}:
         if guard.made and scope_of(guard.made).is_function and scope_of(guard.made) in code.handlers:
             message = "This dependency is made anew for each request, so its breaker and budget remember nothing."
@@ -46,4 +48,6 @@ def breaker(code: Codebase) -> Iterator[Verdict]:
 def breaker_of(outbound: Outbound, code: Codebase) -> str:
     if (guard := code.guard.get(outbound)) and guard.has("breaker"):
         return "Seawall"
+    if code.auto.of(outbound):
+        return "seawall run"
     return "a breaker library" if code.guards.has_breaker(outbound) else ""

@@ -6,10 +6,20 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from seawall._check.model.codebase import Codebase
-from seawall._check.model.failures import is_log
+from seawall._check.model.idempotency_keys import has_key
 from seawall._check.model.outbound import Reach, host_of
 from seawall._check.model.scopes import Scope, scope_of
-from seawall._check.model.syntax import argument, can_both_run, enclosing, find, last_name, receiver, start
+from seawall._check.model.syntax import (
+    argument,
+    can_both_run,
+    dotted,
+    enclosing,
+    find,
+    is_log,
+    last_name,
+    receiver,
+    start,
+)
 from seawall._check.model.values import Instance
 from seawall._check.rules.contract import Verdict, rule
 
@@ -51,6 +61,7 @@ def compensation(code: Codebase) -> Iterator[Verdict]:
     for scope in code.scopes:
         if scope.is_function:
             yield from _written(scope, code)
+            yield from _paid_before_commit(scope, code)
 
 
 def _declared(saga: ast.Call, steps: list[ast.Call], code: Codebase) -> Iterator[Verdict]:
@@ -93,12 +104,39 @@ def _written(function: Scope, code: Codebase) -> Iterator[Verdict]:
         return
     for first, later in pairs:
         asked = code.reader.strings(argument(first.site, "path", 0))
-        purpose = [last_name(first.site), first.outbound.url, first.outbound.routes[0].path, *asked]
-        if re.search(_COMMITS, " ".join(purpose).lower()):
+        purpose = [
+            last_name(first.site),
+            first.outbound.url,
+            *(each.path for each in first.outbound.routes[:1]),
+            *asked,
+        ]
+        if code.outbounds.is_payment(first) or re.search(_COMMITS, " ".join(purpose).lower()):
             message = f"If the step at line {later.site.lineno} fails, nothing undoes this one."
             yield Verdict("defect", first.site, message, f"saga {function.name}")
             return
     yield Verdict("review", pairs[0][0].site, "Several services are changed in turn, with no undo.", "workflows")
+
+
+def _paid_before_commit(function: Scope, code: Codebase) -> Iterator[Verdict]:
+    """A payment that is made while its record is uncommitted stays made when the commit fails."""
+    reaches = (reach for call in function.calls for reach in code.outbounds.through(call) if reach.hops <= 2)
+    payment = next(filter(code.outbounds.is_payment, reaches), None)
+    if payment is None or enclosing(payment.site, ast.ExceptHandler):
+        return
+    site = payment.site
+    writes = [call for call in code.database.writes_in(function) if call is not site and can_both_run(call, site)]
+    before, after = [c for c in writes if start(c) < start(site)], [c for c in writes if start(c) > start(site)]
+    is_pending = before and last_name(before[-1]) in ("add", "add_all", "merge", "flush", "execute")
+    commits_later = is_pending and any(last_name(call) == "commit" for call in after)
+    if not commits_later and not (writes and code.database.in_transaction(site)):
+        return
+    recovery = find([each for attempt in function.tries for each in attempt.handlers], ast.Call)
+    undos = [call for call in recovery if re.search("refund|cancel|void|revers|undo|compensat", dotted(call).lower())]
+    if undos or has_key(payment, function.node.body, code) or function.mentions("^manual$"):
+        yield Verdict("pass", site)
+    else:
+        message = "This payment is made before the commit that records it; if that fails, nothing undoes it."
+        yield Verdict("defect", site, message, f"saga {function.name}", payment)
 
 
 def _service(step: Reach, code: Codebase) -> object:

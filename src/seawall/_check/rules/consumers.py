@@ -7,11 +7,23 @@ from collections.abc import Iterator
 
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.entries import Consumer
-from seawall._check.model.failures import is_log
 from seawall._check.model.outbound import Reach
-from seawall._check.model.syntax import argument, dotted, enclosing, find, following, last_name, mentions, words
+from seawall._check.model.syntax import (
+    argument,
+    dotted,
+    enclosing,
+    find,
+    following,
+    is_log,
+    last_name,
+    mentions,
+    quoted,
+    start,
+    words,
+)
 from seawall._check.rules.contract import Verdict, rule
 
+_MOST_HELPERS = 30
 _DEDUPLICATES = (
     r"idempoten|dedup|duplicate|already|processed|^seen|_seen|inbox|^setnx$|^nx$|on.conflict|or.ignore|insert.ignore"
     r"|integrityerror|uniqueviolation|get_or_create|update_or_create|upsert|^exists$|^a?first_time$"
@@ -19,6 +31,7 @@ _DEDUPLICATES = (
 _DEAD_LETTERS = r"(?i)dead.?letter|\bdl[qx]\b|_dl[qx]|dl[qx]_|redrive|max_deliver|delivery.limit|parking.?lot"
 _COUNTS = r"attempt|retry|retries|redeliver|delivery_count|x-death|receivecount|num_delivered"
 _ACKS = ("ack", "basic_ack", "delete_message", "commit", "acknowledge", "xack")
+_PARSES = ("loads", "model_validate_json", "parse_raw", "unpackb", "FromString", "from_json")
 _CONSUMER = """
     import pika
 
@@ -48,6 +61,7 @@ _HANDLING = """try:
     ),
 )
 def idempotent_consumer(code: Codebase) -> Iterator[Verdict]:
+    retried = {retry.at for retry in code.retries}  # The rule on retried writes judges these tasks' payments.
     for consumer in code.consumers:
         if not consumer.redelivers:
             continue
@@ -55,8 +69,12 @@ def idempotent_consumer(code: Codebase) -> Iterator[Verdict]:
         effects: list[ast.AST] = [r.site for r in code.outbounds.reached(consumer.body) if _has_effect(r, code)]
         if not consumer.has_inbox:
             effects += [*filter(code.database.inserts, find(region, ast.Call)), *code.database.increments(region)]
+        payment = next(filter(code.outbounds.is_payment, code.outbounds.reached(consumer.body)), None)
         if _deduplicates([*region, *consumer.scope.decorators]):
             yield Verdict("pass", consumer.at)
+        elif payment and not consumer.has_inbox and not _returns_early(consumer) and consumer.at not in retried:
+            message = f"This handler may be run twice, and the payment in {quoted(payment.site)} has no key."
+            yield Verdict("defect", consumer.at, message, consumer.broker, payment)
         elif effects and (consumer.broker in ("task queue", "Seawall") or _returns_early(consumer)):
             yield Verdict("review", consumer.at, "A handler has effects, and may be run twice.", consumer.broker)
         elif effects:
@@ -92,11 +110,8 @@ def _returns_early(consumer: Consumer) -> bool:
 
 
 def _with_helpers(consumer: Consumer, code: Codebase) -> list[ast.AST]:
-    region: list[ast.AST] = list(consumer.body)
-    for _ in range(2):
-        functions = {f: None for call in find(region, ast.Call) for f in code.reader.targets.get(call, [])}
-        region = list(dict.fromkeys([*region, *(each for f in list(functions)[:30] for each in f.node.body)]))
-    return region
+    helpers = code.graph.below(find(consumer.body, ast.Call), _MOST_HELPERS)
+    return list(dict.fromkeys([*consumer.body, *(each for function in helpers for each in function.node.body)]))
 
 
 @rule(
@@ -110,6 +125,7 @@ def _with_helpers(consumer: Consumer, code: Codebase) -> list[ast.AST]:
     + '    channel.queue_declare("orders", arguments={"x-dead-letter-exchange": "orders.dead"})',
 )
 def dead_letter(code: Codebase) -> Iterator[Verdict]:
+    yield from _given_up(code)
     for consumer in code.consumers:
         if consumer.broker == "task queue":
             continue
@@ -122,6 +138,7 @@ def dead_letter(code: Codebase) -> Iterator[Verdict]:
             code.reader.is_only(argument(consumer.subscription, name), True) for name in ("auto_ack", "no_ack")
         ):
             faults.append("Messages are acknowledged on delivery, so one that fails is dropped.")
+        faults.append(_poison(consumer, code))
         if fault := next(filter(None, faults), ""):
             yield Verdict("defect", consumer.at, fault, consumer.broker)
         elif configured:
@@ -130,6 +147,35 @@ def dead_letter(code: Codebase) -> Iterator[Verdict]:
             yield Verdict(
                 "review", consumer.at, "No dead-letter queue was seen; the broker may have one.", consumer.broker
             )
+
+
+def _given_up(code: Codebase) -> Iterator[Verdict]:
+    """A task that delivers something, and after its last retry only says so in the log."""
+    for retry, reaches in code.retries.items():
+        sends = [each for each in reaches if code.outbounds.is_write(each) or each.outbound.verbs == {"put"}]
+        if retry.tool != "Celery" or not sends or not (attempt := enclosing(retry.at, ast.Try)):
+            continue
+        for handler in attempt.handlers:
+            if handler.type and mentions(handler.type, "^maxretriesexceeded") and _only_logs(handler):
+                message = "After its last retry this task is dropped, and only a log says so."
+                yield Verdict("defect", handler.type, message, code.dependency(sends[0].outbound), sends[0])
+
+
+def _only_logs(handler: ast.ExceptHandler) -> bool:
+    calls = find(handler, ast.Call)
+    return not find(handler, (ast.Raise, ast.Assign)) and all(is_log(c) or last_name(c) == "str" for c in calls)
+
+
+def _poison(consumer: Consumer, code: Codebase) -> str:
+    """RabbitMQ gives out again whatever was never acknowledged, and a dead-letter exchange does not change that."""
+    if consumer.broker not in ("pika", "Kombu") or code.anywhere(r"(?i)delivery.limit|on_decode_error"):
+        return ""
+    calls = find(consumer.body, ast.Call)
+    acks = [call for call in calls if last_name(call) in _ACKS and last_name(call) != "commit"]
+    for call in (call for call in calls if last_name(call) in _PARSES):
+        if acks and start(call) < start(acks[0]) and not enclosing(call, ast.Try) and not consumer.scope.decorators:
+            return f"A message that {quoted(call)} cannot read is never acknowledged, so it comes back for ever."
+    return ""
 
 
 def _fault(handler: ast.ExceptHandler, consumer: Consumer) -> str:

@@ -8,6 +8,7 @@ from textwrap import dedent
 from typing import Literal
 
 from seawall._check.model.codebase import Codebase
+from seawall._check.model.outbound import Reach
 from seawall._check.model.retry import Retry
 
 Level = Literal["pass", "review", "defect"]
@@ -32,6 +33,10 @@ class Verdict:
     message: str = ""
     dependency: str = ""
     """Reviews with the same dependency and message are reported once."""
+    about: Reach | None = None
+    """The outbound call that is judged, from which the finding's effect and root cause are worked out."""
+    cause: ast.AST | None = None
+    """The root cause, where the rule knows better: a function's definition, or the call that makes a client."""
 
 
 def about_retry(retry: Retry, verdict: Verdict) -> Verdict:

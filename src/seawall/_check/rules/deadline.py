@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.entries import is_grpc_method
 from seawall._check.model.outbound import Reach
-from seawall._check.model.scopes import Scope
-from seawall._check.model.syntax import find, last_name
+from seawall._check.model.scopes import Scope, scope_of
+from seawall._check.model.syntax import argument, dotted, find, last_name, quoted, receiver, words
+from seawall._check.model.values import Foreign, Instance
 from seawall._check.rules.contract import Verdict, rule
 
+_MOST_HELPERS = 30
 _PASSES_ON = r"time_remaining|time_left|remaining|deadline"
 _HEADER = r"^(x.request.(timeout|deadline)|x.deadline|x.timeout|grpc-timeout|x.envoy.expected.rq.timeout)"
 
@@ -45,6 +47,7 @@ def deadline(code: Codebase) -> Iterator[Verdict]:
                 if _waits_for_service(reach):
                     yield _judge(reach, source, code)
     ambient = code.anywhere(r"seawall\.(asgi|wsgi|django)") and {route.handler for route in code.routes}
+    yield from _dropped_by_threads(bool(ambient), code)
     for outbound in code.outbounds.calls:
         limit, reach = code.guards.limit(outbound.call), Reach(outbound.call, outbound)
         if limit and last_name(limit.at) == "deadline" and _waits_for_service(reach):
@@ -53,6 +56,46 @@ def deadline(code: Codebase) -> Iterator[Verdict]:
             verdict = _judge(reach, "Seawall's middleware", code)
             message = "Seawall's middleware sets a deadline, which this call does not enforce."
             yield Verdict("review", verdict.at, message, verdict.dependency) if verdict.message else verdict
+
+
+def _dropped_by_threads(has_middleware: bool, code: Codebase) -> Iterator[Verdict]:
+    """A deadline lives in a context variable, and an executor's thread starts with none. `to_thread` copies them."""
+    by_run = code.deployment.launches or "seawall.auto" in code.imported
+    for call in code.calls_named("submit", "map", "run_in_executor"):
+        if call not in code.graph.threaded or call in code.graph.detached:
+            continue
+        given = code.reader.behind([*call.args, *call.keywords], 0)
+        if re.search(_PASSES_ON, words([*call.args[1:], *call.keywords][last_name(call) == "run_in_executor" :])):
+            continue
+        if "copy_context" in given or _is_own_executor(call, code):
+            continue
+        functions, reaches = code.graph.below([call], _MOST_HELPERS), code.outbounds.through(call)
+        reads = [each for function in functions for each in function.calls if _reads_deadline(each, code)]
+        limit = code.guards.limit(call)
+        is_set_here = limit and last_name(limit.at) == "deadline"
+        is_ambient = has_middleware and code.contexts.of(call) == "request"
+        is_carried = by_run and isinstance(scope_of(call).node, ast.AsyncFunctionDef)
+        guarded = [reach for reach in reaches if reach.outbound in code.guard]
+        relies_on_it = reads or ((is_set_here or is_ambient) and guarded) or (is_set_here and reaches)
+        if relies_on_it and not is_carried:
+            about = next(iter(guarded or reaches), None)
+            message = f"{quoted(call)} runs its function without the deadline; hand it `copy_context().run`."
+            yield Verdict("defect", call, message, code.dependency(about.outbound) if about else "", about)
+
+
+def _is_own_executor(call: ast.Call, code: Codebase) -> bool:
+    """A subclass, or another library's executor, may carry the context."""
+    executor = argument(call, "executor", 0) if last_name(call) == "run_in_executor" else receiver(call)
+    values = code.reader.values(executor) if executor else ()
+    others = (v for v in values if isinstance(v, Foreign) and not v.path.startswith(("concurrent.", "multiprocessing")))
+    return any(others) or any(isinstance(value, Instance) for value in values)
+
+
+def _reads_deadline(call: ast.Call, code: Codebase) -> bool:
+    for value in code.reader.foreign(call.func):
+        if value.path == "contextvars.ContextVar().get" and value.calls:
+            return "deadline" in words(value.calls[0]) + dotted(call).lower()
+    return code.reader.path(call.func) == "seawall.time_left"
 
 
 def _waits_for_service(reach: Reach) -> bool:

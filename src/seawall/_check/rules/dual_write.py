@@ -3,13 +3,16 @@
 import ast
 import re
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.entries import is_relay, is_task
 from seawall._check.model.intent import is_best_effort, is_periodic, is_tried_later
+from seawall._check.model.outbound import Reach
 from seawall._check.model.scopes import Scope, scope_of
+from seawall._check.model.summaries import Chain
 from seawall._check.model.syntax import (
     LOOPS,
     ancestors,
@@ -28,8 +31,8 @@ from seawall._check.rules.contract import Verdict, rule
 _AFTER_COMMIT = "The publish waits for the commit, but a crash between the two loses it."
 _NEARBY = 15
 _LOOKS_UP = r"_*a?(get|fetch|load|find|check|validate|is|has)_"
+_SENDS = r"(^|_)(send|publish|notify|enqueue|queue|dispatch|emit|trigger|schedule)(_|$)"
 _INTO_OUTBOX = ("publish", "apublish", "send", "asend", "send_task")
-_SIGNALS = r"^(post|pre)_(save|delete)$|^m2m_changed$|^after_(insert|update|delete|flush|commit)$"
 
 
 @rule(
@@ -61,7 +64,11 @@ _SIGNALS = r"^(post|pre)_(save|delete)$|^m2m_changed$|^after_(insert|update|dele
 )
 def dual_write(code: Codebase) -> Iterator[Verdict]:
     for verdict in _verdicts(code):
-        if verdict.level == "defect" and isinstance(verdict.at, ast.Call) and (doubt := _doubt(verdict.at)):
+        if (
+            verdict.level == "defect"
+            and isinstance(verdict.at, ast.Call)
+            and (doubt := _doubt(verdict.at) or (verdict.about and _doubt(verdict.about.outbound.call)))
+        ):
             yield replace(verdict, level="review", message=f"A publish is apart from the commit, but {doubt}.")
         else:
             yield verdict
@@ -82,25 +89,39 @@ def _doubt(publish: ast.Call) -> str:
 
 
 def _verdicts(code: Codebase) -> Iterator[Verdict]:
-    publishes: dict[ast.Call, str] = {
-        each.call: code.dependency(each) for each in code.outbounds.calls if each.publishes
-    }
+    publishes = [Reach(each.call, each) for each in code.outbounds.calls if each.publishes]
     hooks = [call for call in code.calls_named("on_commit") if call.args]
     hooked = {function for hook in hooks for function in _run_by(hook.args[0], code)}
     yield from _through_outbox(code)
-    wrappers: dict[ast.Call, str] = {}
-    for call, broker in publishes.items():
-        scope = scope_of(call)
-        verdict = Verdict("defect", call, _AFTER_COMMIT, broker) if scope in hooked else _judge(call, broker, code)
-        yield verdict
-        is_its_purpose = len(scope.node.body) <= 8 and not enclosing(call, ast.ExceptHandler)
-        if verdict.level == "pass" and scope.is_function and is_its_purpose:
-            wrappers.update(dict.fromkeys(code.reader.callers.get(scope, []), broker))
-    yield from (_judge(call, broker, code) for call, broker in wrappers.items() if call not in publishes)
+    pending = deque(publishes)
+    seen = {reach.site for reach in pending}
+    while pending:  # A function that only publishes is, to its callers, a publish.
+        publish = pending.popleft()
+        scope, broker = scope_of(publish.site), code.dependency(publish.outbound)
+        if _joins_transaction(publish.outbound.call, code) and publish.hops:
+            continue
+        verdict = Verdict("defect", publish.site, _AFTER_COMMIT, broker) if scope in hooked else _judge(publish, code)
+        yield replace(verdict, about=publish)
+        if verdict.level == "pass" and _only_publishes(publish, code):
+            callers = [call for call in code.graph.callers.get(scope, []) if call not in seen]
+            seen.update(callers)
+            pending += [
+                Reach(call, publish.outbound, Chain(publish.site, publish.chain, publish.hops + 1)) for call in callers
+            ]
     for hook in hooks:
         deferred = hook.args[0].args[:1] if isinstance(hook.args[0], ast.Call) else hook.args[:1]
         if any(isinstance(each, ast.Attribute) and each.attr in ("delay", "apply_async") for each in deferred):
-            yield Verdict("defect", hook, _AFTER_COMMIT, "Celery")
+            tasks = [f.node for each in deferred for f in code.reader.functions(getattr(each, "value", None))]
+            yield Verdict("defect", hook, _AFTER_COMMIT, "Celery", cause=next(iter(tasks), None))
+
+
+def _only_publishes(publish: Reach, code: Codebase) -> bool:
+    """Whether publishing is what its function is for, as against a step that a larger job takes on the side."""
+    function = scope_of(publish.site)
+    if not function.is_function or is_relay(function) or enclosing(publish.site, ast.ExceptHandler):
+        return False
+    is_short = len(function.node.body) <= 8 and len(find(function.node.body, ast.stmt)) <= 20
+    return not code.database.writes_in(function) and (is_short or re.search(_SENDS, function.name) is not None)
 
 
 def _through_outbox(code: Codebase) -> Iterator[Verdict]:
@@ -135,7 +156,8 @@ def _run_by(callback: ast.expr, code: Codebase) -> list[Scope]:
     return code.reader.functions(callback)
 
 
-def _judge(publish: ast.Call, broker: str, code: Codebase) -> Verdict:
+def _judge(reach: Reach, code: Codebase) -> Verdict:
+    publish, broker = reach.site, code.dependency(reach.outbound)
     scope, called = scope_of(publish), dotted(publish.func).lstrip(".")
     if is_relay(scope):
         return Verdict("pass", publish)
@@ -143,12 +165,12 @@ def _judge(publish: ast.Call, broker: str, code: Codebase) -> Verdict:
     if not deferred and _joins_transaction(publish, code):
         if code.database.in_transaction(publish) or code.anywhere(r"ATOMIC_REQUESTS.{0,4}[:=] True"):
             return Verdict("pass", publish)
-        if code.database.writes_in(scope) or mentions(scope.decorators, _SIGNALS):
+        if code.database.writes_in(scope) or scope in code.database.listeners:
             return Verdict("review", publish, "The task goes through the outbox only if a transaction is open.", broker)
         return Verdict("pass", publish)
     if deferred or "on_commit" in called:
         return Verdict("defect", publish, _AFTER_COMMIT, broker)
-    if mentions(scope.decorators, _SIGNALS):
+    if scope in code.database.listeners:
         return Verdict(
             "defect", publish, f"`{called}` publishes from a database signal, apart from the commit.", broker
         )
@@ -158,7 +180,7 @@ def _judge(publish: ast.Call, broker: str, code: Codebase) -> Verdict:
     handling = enclosing(publish, ast.ExceptHandler)  # A write that only records a failure is not the other half.
     writes = [call for call in nearby if call is not publish and enclosing(call, ast.ExceptHandler) is handling]
     writes = [call for call in writes if can_both_run(call, publish)]
-    if not writes and scope.is_function and not scope.decorators and scope not in code.reader.callers:
+    if not writes and scope.is_function and not scope.decorators and scope not in code.graph.callers:
         return Verdict("review", publish, "Whether a commit comes before this publish cannot be seen.", broker)
     if not writes or not scope.is_function:
         return Verdict("pass", publish)
@@ -176,7 +198,10 @@ def _judge(publish: ast.Call, broker: str, code: Codebase) -> Verdict:
 
 def _belong_together(write: ast.Call, publish: ast.Call, code: Codebase) -> bool:
     """Whether they are neighbours, or speak of the same object."""
-    if re.match(_LOOKS_UP, last_name(write)) and not code.database.writes(write):
+    distance = code.database.distance(write)
+    if distance and re.match(_LOOKS_UP, last_name(write)):
+        return False
+    if (distance or 0) > 1 and not _subjects(write) & _subjects(publish):
         return False
     one, other = ({node for node in ancestors(call) if isinstance(node, LOOPS)} for call in (write, publish))
     in_two_loops = one and other and one.isdisjoint(other)

@@ -4,11 +4,11 @@ import ast
 import re
 from collections.abc import Iterator
 
+from seawall._check.model.calls import thread_targets
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.entries import is_relay, is_task
-from seawall._check.model.failures import Catch, catches, is_log
+from seawall._check.model.failures import Catch, catches
 from seawall._check.model.intent import is_best_effort, is_periodic, is_tried_later
-from seawall._check.model.libraries import is_one_of
 from seawall._check.model.outbound import Outbound
 from seawall._check.model.scopes import Scope, scope_of
 from seawall._check.model.syntax import (
@@ -18,12 +18,12 @@ from seawall._check.model.syntax import (
     following,
     is_constant,
     is_discarded,
+    is_log,
     last_name,
     parent,
     receiver,
     start,
 )
-from seawall._check.model.values import Foreign, Instance
 from seawall._check.rules.contract import Verdict, rule
 
 _DELIVERS = r"(^_*|_and_|^a|^async_|^do_)(send|publish|notify|deliver|emit|broadcast|push|post|forward|trigger)(_|$)"
@@ -83,11 +83,11 @@ def _detached(call: ast.Call, code: Codebase) -> Iterator[Verdict]:
             return
         functions, kind = code.reader.targets.get(first, []), "A task"
     elif name == "start" and not scope_of(call).mentions("^join$") and isinstance(receiver(call), (ast.Name, ast.Call)):
-        functions, kind = _thread_targets(receiver(call), code), "A thread"
+        functions, kind = thread_targets(receiver(call), code.graph, code.reader), "A thread"
     elif (
         name in ("submit", "add_task") and first and re.search("Executor|BackgroundTasks", code.reader.path(call.func))
     ):
-        functions, kind = code.reader.functions(first), "A background job"
+        functions, kind = code.reader.callbacks(first), "A background job"
     else:
         return
     reaches = [reach for function in functions for reach in code.outbounds.below(function, call)]
@@ -101,19 +101,6 @@ def _detached(call: ast.Call, code: Codebase) -> Iterator[Verdict]:
         yield Verdict("defect", call, message, code.dependency(writes[0].outbound))
     elif kind == "A task" or writes:
         yield Verdict("review", call, f"{kind} is started, and nothing waits for its result.", "background work")
-
-
-def _thread_targets(thread: ast.expr | None, code: Codebase) -> list[Scope]:
-    found = []
-    for value in code.reader.values(thread) if thread else ():
-        if isinstance(value, Foreign) and value.calls and is_one_of("threads", value.path.removesuffix("()")):
-            target = argument(value.calls[0], "target", 1) or argument(value.calls[0], "function")
-            found += code.reader.functions(target)
-        elif isinstance(value, Instance):
-            bases = [base.path for base in code.reader.lineage(value.of) if isinstance(base, Foreign)]
-            if any(is_one_of("threads", base) for base in bases):
-                found += [run for run in code.reader.member(value, "run") if isinstance(run, Scope)]
-    return found
 
 
 def _confirmed(publish: Outbound) -> Verdict:

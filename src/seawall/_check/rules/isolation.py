@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.libraries import is_one_of
 from seawall._check.model.outbound import host_of
-from seawall._check.model.scopes import scope_of
+from seawall._check.model.scopes import Scope, scope_of
 from seawall._check.model.syntax import (
     LOOPS,
     always_exits,
     argument,
     enclosing,
+    find,
     is_constant,
     last_name,
     parent,
@@ -101,17 +102,26 @@ def isolation(code: Codebase) -> Iterator[Verdict]:
     """,
 )
 def unbounded_queue(code: Codebase) -> Iterator[Verdict]:
+    yield from _grpc_servers(code)
+    held_back = _held_back_by_prefetch(code)
+    entries = [call for handler in code.handlers for call in handler.calls]
+    fed = {*code.handlers, *code.graph.below(entries, len(code.scopes))} - held_back
     takers = _uses(code, "queues", ("get", "get_nowait"))
     for queue, puts in _uses(code, "queues", ("put", "put_nowait")).items():
         size = argument(queue, "maxsize", 0)
         puts = [put for put in puts if put.args and not isinstance(put.args[0], ast.Constant)]
-        open_to_world = any(scope_of(put) in code.handlers or _is_endless(put) for put in puts)
-        is_worked = any(enclosing(get, LOOPS) for get in takers.get(queue, [])) and not _is_for_one_stream(queue)
+        open_to_world = any(scope_of(put) in fed or _is_endless(put) for put in puts)
+        is_worked = any(enclosing(get, LOOPS) for get in takers.get(queue, []))
         gated = any(scope_of(put).mentions(_GATED) for put in puts)
         has_limit = size is not None and ((most := code.reader.number(size)) is None or most > 0)
-        if has_limit or gated or not puts:
+        if has_limit or gated or all(scope_of(put) in held_back for put in puts):
             yield Verdict("pass", queue)
-        elif _outlives_its_function(queue) and (open_to_world or is_worked) and not all(map(_may_refuse, puts)):
+        elif (
+            _outlives_its_function(queue)
+            and (open_to_world or is_worked)
+            and not _is_for_one_stream(queue)
+            and not all(map(_may_refuse, puts))
+        ):
             yield Verdict("defect", queue, "This work queue has no size limit.")
         elif open_to_world or _outlives_its_function(queue):
             yield Verdict("review", queue, "A queue has no size limit; what fills it may be bounded.")
@@ -124,6 +134,36 @@ def unbounded_queue(code: Codebase) -> Iterator[Verdict]:
             yield Verdict("review", executor, "An executor's queue has no limit; what fills it may be bounded.")
         else:
             yield Verdict("pass", executor)
+
+
+def _grpc_servers(code: Codebase) -> Iterator[Verdict]:
+    for call in code.calls_named("server"):
+        if code.reader.path(call.func) == "grpc.server":
+            options = code.reader.options(call, ["maximum_concurrent_rpcs"])
+            limit = argument(call, "maximum_concurrent_rpcs", 4) or next((value for _, value in options.given), None)
+            if (limit and not code.reader.is_only(limit, None)) or code.anywhere(r"seawall\.grpc"):
+                yield Verdict("pass", call)
+            elif options.hidden or options.forwarded:
+                yield Verdict("review", call, "Whether the gRPC server limits its calls cannot be seen.")
+            else:
+                yield Verdict(
+                    "defect", call, "With no `maximum_concurrent_rpcs`, calls queue without limit for a thread."
+                )
+
+
+def _held_back_by_prefetch(code: Codebase) -> set[Scope]:
+    """The functions that pass on messages which are not yet acknowledged. The broker sends only so many of those."""
+    if not code.anywhere(r"prefetch_count\s*=\s*[^0\s]"):
+        return set()
+    found: set[Scope] = set()
+    for consumer in (each for each in code.consumers if each.subscription and each.broker != "task queue"):
+        functions = [consumer.scope, *code.graph.below(find(consumer.body, ast.Call), 20)]
+        at_once = any(each.arg in ("auto_ack", "no_ack") for each in getattr(consumer.subscription, "keywords", ()))
+        if not at_once and not any(last_name(c) in ("ack", "basic_ack") for f in functions for c in f.calls):
+            found.update(functions)
+    puts, gets = _uses(code, "queues", ("put", "put_nowait")), _uses(code, "queues", ("get", "get_nowait"))
+    bounded = (queue for queue, calls in puts.items() if all(scope_of(call) in found for call in calls))
+    return found | {scope_of(call) for queue in bounded for call in gets.get(queue, [])}
 
 
 def _uses(code: Codebase, group: str, methods: tuple[str, ...]) -> dict[ast.Call, list[ast.Call]]:

@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from seawall._check.model.codebase import Codebase
-from seawall._check.model.outbound import Outbound, Reach
+from seawall._check.model.outbound import Outbound, Reach, host_of
 from seawall._check.model.retry import Retry
-from seawall._check.model.scopes import Scope, scope_of
-from seawall._check.model.syntax import FUNCTIONS, LOOPS, find, parent, start, words
+from seawall._check.model.scopes import Scope, owner_of, scope_of
+from seawall._check.model.summaries import Summary
+from seawall._check.model.syntax import FUNCTIONS, LOOPS, argument, find, parent, start, words
+from seawall._check.reading.meshes import MeshRetry, service_name
 from seawall._check.rules.contract import GRAVEST_FIRST, Level, Verdict, about_retry, rule
 
-_MOST_HOPS = 3
 _MOST_INNER = 20
 _EVERYTHING = {"Exception", "BaseException"}
 _FROM_ANY_LIBRARY = {*_EVERYTHING, "OSError", "ConnectionError", "TimeoutError"}
@@ -47,18 +48,57 @@ _FROM_ANY_LIBRARY = {*_EVERYTHING, "OSError", "ConnectionError", "TimeoutError"}
 def nested_retry(code: Codebase) -> Iterator[Verdict]:
     retries_in: dict[object, list[Retry]] = defaultdict(list)
     for retry in code.retries:
-        if retry.tool != "Celery":  # A task retries only when a worker runs it, never inside a caller.
+        if not retry.is_queued and not retry.reconnects:
             for place in _places(retry):
                 retries_in[place].append(retry)
+    inside = ((each, retry) for place, retries in retries_in.items() for retry in retries if (each := _start_of(place)))
+    below = Summary(code.graph, inside, _MOST_INNER)
     for outer, reaches in code.retries.items():
+        if outer.reconnects:
+            continue
         level, message = _built_in(outer, reaches, code) if outer.body else ("pass", "")
-        inners = list(islice(_inner(outer, retries_in, code), _MOST_INNER)) if outer.body else []
+        inners = list(islice(_inner(outer, retries_in, below, code), _MOST_INNER)) if outer.body else []
         if inner := next((each for each in inners if not each.doubt and _share_errors(outer, each)), None):
             where = f"{scope_of(inner.at).source.path.name}:{start(inner.at)[0]}"
             level, message = "defect", f"This retry ({outer.tool}) repeats another ({inner.tool}, at {where})."
         elif inners and level != "defect":
             level, message = "review", "One retry is inside another; they may be for different failures."
+        if level != "defect" and (found := _in_mesh(outer, reaches, code)):
+            level, message = found
+        if outer.is_default and level == "defect":
+            level, message = "review", f"{outer.tool} retries a task that fails, and this one has retries of its own."
         yield about_retry(outer, Verdict(level, outer.at, message, code.retried_dependency(outer)))
+
+
+def _in_mesh(retry: Retry, reaches: list[Reach], code: Codebase) -> tuple[Level, str] | None:
+    """A proxy may retry the calls that this retry makes, or the requests in which it runs."""
+    if not code.deployment.mesh_retries:
+        return None
+    bases = (argument(client, "base_url") for each in reaches for client in each.outbound.clients)
+    urls = [*(each.outbound.url for each in reaches), *map(code.reader.text, bases)]
+    called = {service_name(host_of(url)) for url in urls}
+    for mesh in code.deployment.mesh_retries:
+        if host := next((each for each in mesh.hosts if each in called), None):
+            return "defect", f"This retry ({retry.tool}) repeats {_named(mesh)} for {host}."
+    context = code.contexts.of(retry.body[0] if retry.body else next((each.site for each in reaches), retry.at))
+    if retry.is_queued or context in ("task", "script"):
+        return None
+    folders = set(map(service_name, scope_of(retry.at).source.path.with_suffix("").parts[-5:]))
+    remote = {service_name(host_of(each.url)) for each in code.outbounds.calls}
+    above = [mesh for mesh in code.deployment.mesh_retries if remote.isdisjoint(mesh.hosts) or folders & {*mesh.hosts}]
+    ours = [mesh for mesh in above if folders.intersection(mesh.hosts)]
+    is_only_service = len({mesh.hosts for mesh in code.deployment.mesh_retries}) == 1
+    if above and (ours or (is_only_service and context == "request")):
+        return "defect", f"This retry ({retry.tool}) runs under {_named((ours or above)[0])}."
+    return ("review", "A proxy retries requests to a service that may be this one.") if above else None
+
+
+def _named(mesh: MeshRetry) -> str:
+    return f"the retries that {mesh.tool} makes (at {mesh.file.name}:{mesh.line})"
+
+
+def _start_of(place: object) -> ast.AST | None:
+    return place.node.body[0] if isinstance(place, Scope) and place.is_function else None
 
 
 def _share_errors(outer: Retry, inner: Retry) -> bool:
@@ -72,38 +112,28 @@ def _share_errors(outer: Retry, inner: Retry) -> bool:
 
 def _places(retry: Retry) -> set[object]:
     """The node, clients and functions whose use brings this retry into play."""
-    decorated = {scope for scope in map(scope_of, retry.body) if scope.decorators}
+    decorated = {owner_of(retry.use)} if retry.use else {each for each in map(scope_of, retry.body) if each.decorators}
     is_decorator = isinstance(parent(retry.at), FUNCTIONS) and not isinstance(retry.at, ast.stmt)
-    own = [] if is_decorator or retry.clients or not retry.body else [scope_of(retry.at), retry.at]
+    own = [] if is_decorator or retry.use or retry.clients or not retry.body else [scope_of(retry.at), retry.at]
     return {*retry.clients, *decorated, *own}
 
 
-def _inner(outer: Retry, retries_in: dict[object, list[Retry]], code: Codebase) -> Iterator[Retry]:
-    places: list[object] = [*find(outer.body, (*LOOPS, ast.Call)), *_called_from(outer, code)]
+def _inner(
+    outer: Retry, retries_in: dict[object, list[Retry]], below: Summary[Retry], code: Codebase
+) -> Iterator[Retry]:
+    places: list[object] = [*find(outer.body, (*LOOPS, ast.Call))]
+    called = (retry for call in find(outer.body, ast.Call) for retry, _ in below.through(call))
     places += [client for reach in code.retries[outer] for client in reach.outbound.clients]
     same_function = retries_in[scope_of(outer.body[0])][:10]
     stacked = [each for each in same_function if each.body == outer.body and start(each.at) > start(outer.at)]
-    for each in chain(stacked, *(retries_in.get(place, []) for place in places)):
+    for each in chain(stacked, called, *(retries_in.get(place, []) for place in places)):
         # Seawall marks what it gave up on, so its own outer layers do not try again.
-        if each is not outer and {each.tool, outer.tool} != {"Seawall"}:
+        if (each.at, each.use) != (outer.at, outer.use) and {each.tool, outer.tool} != {"Seawall"}:
             yield each
 
 
-def _called_from(retry: Retry, code: Codebase) -> list[Scope]:
-    own = {scope_of(statement) for statement in retry.body}
-    found: dict[Scope, None] = {}
-    calls = find(retry.body, ast.Call)
-    for _ in range(_MOST_HOPS):
-        layer = {
-            f: None for call in calls for f in code.reader.targets.get(call, []) if f not in found and f not in own
-        }
-        found.update(layer)
-        calls = [call for function in list(layer)[:50] for call in function.calls]
-    return list(found)
-
-
 def _built_in(outer: Retry, reaches: list[Reach], code: Codebase) -> tuple[Level, str]:
-    retrying = [reach.outbound for reach in reaches if _retries_itself(reach.outbound, code)]
+    retrying = [r.outbound for r in reaches if _retries_itself(r.outbound, code) and code.outbounds.failure_escapes(r)]
     found = [_sdk(outbound, code) for outbound in retrying if _receives_errors_of(outbound, outer)]
     if found and outer.catches and not any("." in name or name in _FROM_ANY_LIBRARY for name in outer.catches):
         message = "The project's own error is retried; it may stand for one that the library has retried already."

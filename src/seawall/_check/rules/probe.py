@@ -9,7 +9,8 @@ from seawall._check.model.codebase import Codebase
 from seawall._check.model.entries import Route
 from seawall._check.model.scopes import Scope
 from seawall._check.model.syntax import argument, enclosing, find, last_name, mentions, quoted
-from seawall._check.reading.manifests import TEMPLATED, Container
+from seawall._check.reading.manifests import Container
+from seawall._check.reading.yaml_nodes import TEMPLATED
 from seawall._check.rules.contract import Line, Verdict, rule
 
 _ROLES = {
@@ -58,7 +59,7 @@ def probe(code: Codebase) -> Iterator[Verdict]:
         yield _judge(first[handler], found, code)
     for container in code.containers:
         yield from _judge_manifest(container, first, code)
-    for call in code.calls() if "seawall" in code.imported else ():
+    for call in code.reader.library_calls if "seawall" in code.imported else ():
         if re.fullmatch(r"seawall\.[\w.]*Health(\(\)\.\w+)?", code.reader.path(call.func)):
             critical = code.reader.is_only(argument(call, "critical"), True)
             yield Verdict("review" if critical else "pass", call, "Readiness is gated on a dependency; is it shared?")

@@ -35,7 +35,7 @@ _HTTP_ERRORS = ("requests.", "httpx", "aiohttp.")  # These carry a status only a
     """,
 )
 def retry_classification(code: Codebase) -> Iterator[Verdict]:
-    for retry in code.retries:
+    for retry in (each for each in code.retries if not each.is_default):
         dependency = code.retried_dependency(retry)
         if fault := _wrong_status(retry, code) or (not retry.selective and _wrong_error(retry, code)):
             yield about_retry(retry, Verdict("defect", retry.at, f"This retry ({retry.tool}) {fault}.", dependency))

@@ -5,18 +5,18 @@ import re
 from collections.abc import Iterator
 
 from seawall._check.model.codebase import Codebase
-from seawall._check.model.libraries import is_one_of
+from seawall._check.model.idempotency_keys import has_key, is_new_each_time
+from seawall._check.model.intent import is_best_effort
+from seawall._check.model.libraries import is_one_of, raiser_of
 from seawall._check.model.outbound import Outbound, Reach
 from seawall._check.model.retry import Retry
 from seawall._check.model.scopes import scope_of
-from seawall._check.model.syntax import argument, find, is_constant, last_name, mentions, quoted, words
-from seawall._check.rules.contract import GRAVEST_FIRST, Verdict, about_retry, rule
+from seawall._check.model.syntax import argument, find, is_constant, last_name, mentions, quoted, start, words
+from seawall._check.rules.contract import GRAVEST_FIRST, Level, Line, Verdict, about_retry, rule
 
 _MOST_WRITES = 6
-_KEY = r"idempoten|dedup|client_?(request)?token|transaction.?id$|txn.?id"
 _MAYBE_KEY = r"request.?id$"  # More often it is there for tracing.
 _SEES_REPEATS = r"^409$|conflict|already|duplicate"
-_PAYS = r"(?<![a-z])(charge|payment|payout|refund|transfer)s?/?$"
 _REPEATABLE = (  # Many APIs use POST for these.
     r"(?<![a-z])(search|query|graphql|token|login|auth\w*|lookup|embed\w*|completions?|rerank|verify|validate|fetch|get"
     r"|list|read|check|predict|translate|generate|(un)?(register|link|subscribe)|delete|remove|upsert|set"
@@ -49,17 +49,33 @@ _REPEATABLE = (  # Many APIs use POST for these.
 )
 def retry_safety(code: Codebase) -> Iterator[Verdict]:
     for retry, reaches in code.retries.items():
-        writes = [reach for reach in reaches if code.outbounds.is_write(reach)][:_MOST_WRITES]
-        verdicts = [_judge(retry, write, code) for write in writes] if _may_repeat_effect(retry) else []
+        writes = [reach for reach in reaches if code.outbounds.is_write(reach)]
+        writes = sorted(writes, key=lambda write: not code.outbounds.is_payment(write))[:_MOST_WRITES]
+        verdicts = [_verdict(retry, write, code) for write in writes] if _may_repeat_effect(retry) else []
         if retry.resends_posts and not reaches:
             verdicts = [Verdict("review", retry.at, "POST is retried, and the calls cannot be seen.")]
-        elif not reaches and not retry.clients and retry.tool not in ("urllib3", "Seawall"):
+        elif (
+            not reaches
+            and not retry.clients
+            and retry.tool not in ("urllib3", "Seawall")
+            and not retry.is_default
+            and not retry.reconnects
+        ):
             verdicts = [Verdict("review", retry.at, "What is retried cannot be seen; it may be a write.")]
         worst = min(verdicts, key=lambda each: GRAVEST_FIRST.index(each.level), default=Verdict("pass", retry.at))
         yield about_retry(retry, worst)
+    for mesh in code.deployment.mesh_retries:
+        if mesh.resends_posts:
+            at, message = (
+                Line(mesh.file, mesh.line, mesh.tool),
+                "`non_idempotent` lets nginx send a POST a second time.",
+            )
+            yield Verdict("defect", at, message, next(iter(mesh.hosts), ""))
 
 
 def _may_repeat_effect(retry: Retry) -> bool:
+    if retry.reconnects:
+        return False
     if retry.tool == "urllib3":
         return retry.resends_posts
     if retry.clients:  # Seawall's clients judge each request themselves, unless told that all are safe.
@@ -71,38 +87,57 @@ def _may_repeat_effect(retry: Retry) -> bool:
     return True
 
 
-def _judge(retry: Retry, write: Reach, code: Codebase) -> Verdict:
-    outbound, dependency = write.outbound, code.dependency(write.outbound)
-    text = f"{words(retry.body)}\n{code.reader.behind([outbound.call, write.site], 2)}".replace("idempotency_keys", "")
-    text = re.sub(r"(?m)^idempotent$", "", text)  # Seawall's own options are no key.
-    has_key = bool(re.search(_KEY, text, re.MULTILINE)) or outbound.scope.mentions(f"(?!idempoten(t|cy_keys)$)({_KEY})")
-    makes_keys = any(is_constant(argument(client, "idempotency_keys"), True) for client in outbound.clients)
-    if has_key or makes_keys:
-        if _new_key_each_time(retry, code) if has_key else retry.tool != "Seawall":
-            return Verdict("defect", retry.at, "Each attempt makes a new idempotency key.", dependency)
-        return Verdict("pass", retry.at)
+def _verdict(retry: Retry, write: Reach, code: Codebase) -> Verdict:
+    level, message = _judge(retry, write, code)
+    if level == "defect" and retry.is_default and not code.outbounds.is_payment(write):
+        level, message = "review", f"{retry.tool} retries a task that fails, and this one writes with no key."
+    return Verdict(level, retry.at, message, code.dependency(write.outbound), write)
+
+
+def _judge(retry: Retry, write: Reach, code: Codebase) -> tuple[Level, str]:
+    outbound, is_payment = write.outbound, code.outbounds.is_payment(write)
+    if has_key(write, retry.body, code):
+        is_new = is_new_each_time(write, retry.body, code)
+        return ("defect", "Each attempt makes a new idempotency key.") if is_new else ("pass", "")
+    if any(is_constant(argument(client, "idempotency_keys"), True) for client in outbound.clients):
+        return ("pass", "") if retry.tool == "Seawall" else ("defect", "Each attempt makes a new idempotency key.")
+    if doubt := _doubt(retry, write, code) or (not is_payment and _may_be_harmless(retry, write, code)):
+        return "review", doubt
+    inner = f", by way of {quoted(write.site)}," if write.hops else ""
+    what = "payment" if is_payment else "write"
+    return "defect", f"The {what} in {quoted(outbound.call)}{inner} is retried with no idempotency key."
+
+
+def _doubt(retry: Retry, write: Reach, code: Codebase) -> str:
+    outbound = write.outbound
+    text = f"{words(retry.body)}\n{code.reader.behind([outbound.call, write.site], 2)}"
     if re.search(_MAYBE_KEY, text, re.MULTILINE) or outbound.scope.mentions(_MAYBE_KEY):
-        return Verdict(
-            "review", retry.at, "A retried write has a request id; does the server dedupe by it?", dependency
-        )
+        return "A retried write has a request id; does the server dedupe by it?"
     if outbound.publishes:
-        return Verdict("review", retry.at, "A retried publish may be delivered twice.", dependency)
-    if outbound.verbs & {"post", "patch"} == {"patch"} or mentions(retry.body, _SEES_REPEATS):
-        return Verdict("review", retry.at, "A retried write may be harmless the second time.", dependency)
+        return "A retried publish may be delivered twice."
     if "?" in outbound.verbs and not write.hops and "post" not in _verbs_asked_of(outbound, code):
-        return Verdict("review", retry.at, "Any method is retried; its callers may write.", dependency)
-    if retry.catches and not any(map(_may_follow_the_write, retry.catches)):
-        return Verdict("review", retry.at, "A write is retried, after errors that may all come before it.", dependency)
-    purpose = f"{outbound.url} {scope_of(write.site).name} {outbound.scope.name} {last_name(write.site)}".lower()
-    if (
-        (retry.tool == "Seawall" and not re.search(_PAYS, outbound.url))
-        or write.hops > 2
-        or (outbound.library.kind == "http" and re.search(_REPEATABLE, purpose))
-    ):
-        return Verdict("review", retry.at, "A POST with no idempotency key is retried; it may be safe.", dependency)
-    return Verdict(
-        "defect", retry.at, f"The write in {quoted(write.site)} is retried with no idempotency key.", dependency
-    )
+        return "Any method is retried; its callers may write."
+    if retry.catches and not any(_may_follow(write, error, retry, code) for error in retry.catches):
+        return "A write is retried, after errors that may all come before it."
+    return ""
+
+
+def _may_be_harmless(retry: Retry, write: Reach, code: Codebase) -> str:
+    """Reasons that are good enough for any write but a payment."""
+    outbound = write.outbound
+    tests = [each.test for each in find(retry.body, ast.If)] + [
+        h.type for h in find(retry.body, ast.ExceptHandler) if h.type
+    ]
+    if outbound.verbs & {"post", "patch"} == {"patch"} or mentions(tests, _SEES_REPEATS):
+        return "A retried write may be harmless the second time."
+    if outbound.library.kind == "cache" and (write.hops or retry.use or retry.is_queued):
+        return "A counter or list in a cache may be changed twice."
+    names = [outbound.url, scope_of(write.site).name, *(last_name(call) for call in write.calls[:-1])]
+    is_read = outbound.library.kind == "http" and re.search(_REPEATABLE, " ".join(names).lower())
+    is_far = write.hops > (4 if outbound.library.kind == "mail" else 3) or not code.outbounds.failure_escapes(write)
+    if retry.tool == "Seawall" or is_read or is_far or outbound.library.guessed or is_best_effort(*names[1:]):
+        return "A write with no idempotency key is retried; it may be safe."
+    return ""
 
 
 def _verbs_asked_of(outbound: Outbound, code: Codebase) -> set[str]:
@@ -111,21 +146,19 @@ def _verbs_asked_of(outbound: Outbound, code: Codebase) -> set[str]:
     return {text.lower() for each in given for text in code.reader.strings(each)}
 
 
-def _may_follow_the_write(error: str) -> bool:
-    is_the_projects_own = "." not in error and error != "?"
-    return is_the_projects_own or is_one_of("status_errors", error) or is_one_of("transport_errors", error)
-
-
-def _new_key_each_time(retry: Retry, code: Codebase) -> bool:
-    pairs: list[tuple[str, ast.expr]] = [(each.arg or "", each.value) for each in find(retry.body, ast.keyword)]
-    pairs += [(words(each.targets), each.value) for each in find(retry.body, ast.Assign)]
-    for mapping in find(retry.body, ast.Dict):
-        pairs += [(words(key), value) for key, value in zip(mapping.keys, mapping.values, strict=True) if key]
-    keys = [value for key, value in pairs if "idempoten" in key]
-    assignments = set(find(retry.body, ast.Assign))
-    for name in find(list(keys), ast.Name):
-        bindings = code.reader.bindings(name)
-        if len(bindings) == 1 and bindings[0].at in assignments and bindings[0].value:
-            keys.append(bindings[0].value)
-    fresh = (value for value in keys if not find(value, (ast.BoolOp, ast.IfExp)))
-    return any(re.search("^(uuid4|token_hex|token_urlsafe)$", words(value), re.MULTILINE) for value in fresh)
+def _may_follow(write: Reach, error: str, retry: Retry, code: Codebase) -> bool:
+    """Whether this error can come once the write has gone out: from the write itself, or from a later step."""
+    name = error.rpartition(".")[2]
+    if name in ("Exception", "BaseException", "OSError", "IOError", "TimeoutError") or error == "ConnectionError":
+        return True
+    if "." not in error:  # The project's own error counts if the way to the write raises it, or cannot be seen not to.
+        helpers = (each for call in write.calls[1:] for each in scope_of(call).node.body)
+        raised = find([*retry.body, *helpers], ast.Raise)
+        return error != "?" and (not write.hops or bool(raised))
+    raiser = raiser_of(error)
+    if raiser and raiser.kind != write.outbound.library.kind and not raiser.raises_os_error:
+        later = (each for each in code.retries[retry] if start(each.site) > start(write.site))
+        return raiser.kind == "database" or any(each.outbound.library.kind == raiser.kind for each in later)
+    is_own = error.partition(".")[0] in (write.outbound.library.name, *write.outbound.library.modules)
+    is_transient = is_one_of("status_errors", error) or is_one_of("transport_errors", error)
+    return is_transient or (is_own and write.outbound.library.kind == "api")

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 
 from seawall._check.model.codebase import Codebase
+from seawall._check.model.retry import Retry
+from seawall._check.model.retry_doubts import IS_WAITING
 from seawall._check.rules.contract import Verdict, about_retry, rule
 
 _WITH = """
@@ -17,6 +19,10 @@ _WELL_SHAPED = _WITH.format("stop=stop_after_attempt(3), wait=wait_random_expone
 _PAUSES = {"none": "with no wait", "fixed": "after a fixed wait", "growing": "after a growing wait with no jitter"}
 
 
+def _chosen(code: Codebase) -> Iterator[Retry]:
+    return (retry for retry in code.retries if not retry.is_default)
+
+
 @rule(
     "jitter",
     check="Retry shape",
@@ -27,7 +33,7 @@ _PAUSES = {"none": "with no wait", "fixed": "after a fixed wait", "growing": "af
     good=_WELL_SHAPED,
 )
 def jitter(code: Codebase) -> Iterator[Verdict]:
-    for retry in code.retries:
+    for retry in _chosen(code):
         dependency = code.retried_dependency(retry)
         if retry.pause == "jittered":
             yield Verdict("pass", retry.at)
@@ -51,13 +57,14 @@ def jitter(code: Codebase) -> Iterator[Verdict]:
 )
 def unbounded_retry(code: Codebase) -> Iterator[Verdict]:
     most = code.numbers.most_attempts
-    for retry in code.retries:
+    for retry in _chosen(code):
         dependency = code.retried_dependency(retry)
         if retry.bounded is None:
             yield Verdict("review", retry.at, "What ends this retry cannot be seen.", dependency)
         elif not retry.bounded:
             message = f"This retry ({retry.tool}) has no limit on attempts."
-            yield about_retry(retry, Verdict("defect", retry.at, message, dependency))
+            verdict = Verdict("defect", retry.at, message, dependency)
+            yield verdict if retry.doubt == IS_WAITING else about_retry(retry, verdict)  # A wait needs an end too.
         elif not retry.attempts or retry.attempts <= most:
             yield Verdict("pass", retry.at)
         elif "attempts" in code.numbers.set_by_team:
@@ -84,6 +91,6 @@ def unbounded_retry(code: Codebase) -> Iterator[Verdict]:
     """,
 )
 def retry_budget(code: Codebase) -> Iterator[Verdict]:
-    for retry in code.retries:
+    for retry in (each for each in _chosen(code) if not each.reconnects):
         message = "Retries have no shared budget; whether that matters depends on the traffic."
         yield Verdict("pass" if retry.has_budget else "review", retry.at, message, code.retried_dependency(retry))

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.failures import Catch, catches, logs
+from seawall._check.model.flow import Flow
 from seawall._check.model.outbound import Outbound, Reach
 from seawall._check.model.retry import STATUS
 from seawall._check.model.syntax import (
@@ -23,10 +24,10 @@ from seawall._check.model.syntax import (
     last_name,
     mentions,
     parent,
+    receiver,
     start,
     walk,
 )
-from seawall._check.model.written_retries import means_success
 from seawall._check.rules.contract import Verdict, rule
 
 _MARKS = (
@@ -78,6 +79,7 @@ def silent_fallback(code: Codebase) -> Iterator[Verdict]:
         asks_for_data = outbound.library.kind == "http" and outbound.verbs != {"head"}
         if asks_for_data and enclosing(outbound.call, LOOPS) not in retried:
             yield from _judge_statuses(outbound, code)
+            yield from _judge_unchecked(outbound, code)
         if (guard := code.guards.around(outbound.call)) and argument(guard.use, "fallback"):
             yield Verdict("pass", outbound.call, "Seawall's Fallback", guard.name)
 
@@ -169,6 +171,33 @@ def _is_data(constant: ast.Constant) -> bool:
     return constant.value is True and isinstance(parent(constant), ast.Dict)
 
 
+def _judge_unchecked(outbound: Outbound, code: Codebase) -> Iterator[Verdict]:
+    """`response.json().get("items", [])` with no look at the status, so that an error's body reads as "none"."""
+    scope = outbound.scope
+    if outbound.library.name not in ("requests", "httpx") or not scope.results:
+        return
+    if scope.mentions(f"{STATUS}|^errors?$|^success$") or mentions(outbound.clients, "hooks"):
+        return
+    for call in (each for each in scope.calls if last_name(each) == "get" and start(each) >= start(outbound.call)):
+        above = parent(call)
+        default = above.values[-1] if isinstance(above, ast.BoolOp) else argument(call, "default", 1)
+        if isinstance(default, ast.List) and not default.elts and _is_body_of(receiver(call), outbound.call, code):
+            if not any(logs(each) or find(each, ast.Raise) for each in scope.branches if start(each) > start(call)):
+                message = f"The status is never read, so line {call.lineno} takes an error for an empty answer."
+                yield Verdict("defect", outbound.call, message, code.dependency(outbound))
+            return
+
+
+def _is_body_of(node: ast.expr | None, request: ast.Call, code: Codebase) -> bool:
+    """Whether this is the whole of the request's answer, parsed."""
+    for value in code.reader.foreign(node):
+        if value.path.endswith("().json()") and request in value.calls:
+            return True
+        if value.path.endswith("json.loads()") and value.calls and value.calls[-1].args:
+            return any(request in each.calls for each in code.reader.foreign(value.calls[-1].args[0]))
+    return False
+
+
 def _judge_statuses(outbound: Outbound, code: Codebase) -> Iterator[Verdict]:
     """`if response.ok: return data`, with nothing said otherwise."""
     holder = enclosing(outbound.call, (ast.Assign, ast.withitem))
@@ -181,7 +210,8 @@ def _judge_statuses(outbound: Outbound, code: Codebase) -> Iterator[Verdict]:
     if any(max(code.reader.numbers(each.test), default=0) >= 500 for each in branches) or enclosing(target, ast.While):
         return
     for branch in branches:
-        if (success := means_success(branch.test, code.reader)) is None or isinstance(parent(branch), ast.If):
+        success, failure_too = (Flow(code.reader, status).decide(branch.test) for status in (200, 503))
+        if success is None or failure_too in (None, success) or isinstance(parent(branch), ast.If):
             continue
         good, bad = (branch.body, branch.orelse) if success else (branch.orelse, branch.body)
         after = following(branch)

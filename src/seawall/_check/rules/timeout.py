@@ -40,8 +40,9 @@ def timeout(code: Codebase) -> Iterator[Verdict]:
         if outbound.library.kind == "process" and _is_stopped_otherwise(outbound, code):
             continue
         for wait in waits:
+            cause = outbound.call if outbound.makes_client and not outbound.scope.is_function else code.origin(outbound)
             level, message = _judge(wait, outbound, code)
-            yield Verdict(level, wait.at, message, code.dependency(outbound))
+            yield Verdict(level, wait.at, message, code.dependency(outbound), cause=cause)
     timed = {outbound.library.name for outbound, waits in code.waits.items() if waits}
     for outbound in (each for each in code.outbounds.calls if each.library.name not in timed):
         message = "The timeout cannot be seen: its client is made elsewhere."
@@ -75,7 +76,7 @@ def _judge(wait: Wait, outbound: Outbound, code: Codebase) -> tuple[Level, str]:
         return "review", f"The timeout cannot be seen: {wait.note}."
     if wait.how == "default" and library.kind == "process" and _may_be_the_job(outbound.call):
         return "review", "A child process has no time limit; it may be meant to run for as long as it likes."
-    if wait.how == "default" and library.name in _JOBS and outbound.scope.module in code.run_by_hand:
+    if wait.how != "set" and library.name in _JOBS and code.contexts.of(wait.at) == "script":
         return "review", "A script or command waits with no limit; whoever runs it can stop it."
     if wait.how == "default" and outbound.makes_client and (excuse := _needs_none(outbound, code)):
         return "review", excuse

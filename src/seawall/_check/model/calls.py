@@ -1,0 +1,152 @@
+"""Which of the project's functions a call may run, also by way of an interface, an executor or a signal."""
+
+import ast
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+from seawall._check.model.libraries import is_one_of
+from seawall._check.model.reader import Reader
+from seawall._check.model.scopes import Scope
+from seawall._check.model.syntax import argument, dotted, enclosing, is_discarded, last_name, parent, receiver
+from seawall._check.model.values import UNKNOWN, Foreign, Instance
+
+RUNNERS = {
+    **dict.fromkeys(["to_thread", "run_in_threadpool", "run_sync", "submit", "spawn", "call", "acall"], 0),
+    "run_in_executor": 1,
+}
+"""Functions that call one of their arguments with the rest, and that argument's position."""
+
+_MAPS = ("map", "imap", "imap_unordered", "starmap", "apply")
+_TO_THREAD = ("sync_to_async", "database_sync_to_async", "asyncify")
+_SENDS = ("send", "send_robust", "asend", "asend_robust", "send_async")
+_MOST_IMPLEMENTATIONS = 8
+
+
+class CallGraph:
+    def __init__(self, scopes: list[Scope], reader: Reader) -> None:
+        self._reader = reader
+        self.runs: dict[ast.Call, list[Scope]] = dict(reader.targets)
+        """What has run by the time that the call's result is there."""
+        self.threaded: set[ast.Call] = set()
+        """The calls that run their function on another thread."""
+        self.detached: dict[ast.Call, list[Scope]] = {}
+        """What is started on another thread and not waited for."""
+        self.wrapped_by: dict[Scope, list[tuple[ast.expr, Scope]]] = defaultdict(list)
+        """For each inner function of a decorator, each use of the decorator and the function under it."""
+        self._add_implementations()
+        self._add_threads()
+        self._add_signals(scopes)
+        self._add_decorators(scopes)
+        self.callers: dict[Scope, list[ast.Call]] = {}
+        for call, functions in self.runs.items():
+            for function in functions:
+                self.callers.setdefault(function, []).append(call)
+
+    def _add_implementations(self) -> None:
+        """A method of an object that a registry or container hands out may be that of any class which fits."""
+        for name, methods in self._reader.methods.items():
+            if len(methods) > _MOST_IMPLEMENTATIONS or name.startswith("__"):
+                continue
+            for call in self._reader.named.get(name, ()):
+                if call not in self.runs and (fitting := self._implementations(call, methods)):
+                    self.runs[call] = fitting
+
+    def _implementations(self, call: ast.Call, methods: list[Scope]) -> list[Scope]:
+        target = receiver(call)
+        if target is None or self._reader.values(target) != (UNKNOWN,):
+            return []
+        methods = [method for method in methods if method.accepts(call)]
+        if "_" in last_name(call).strip("_") and (call.args or call.keywords):
+            return methods if len({tuple(method.positional) for method in methods}) == 1 else []
+        role = last_name(target).replace("_", "").lower()  # As `gateway` is to `CardGateway`.
+        is_telling = len(role) > 4 and role not in ("client", "request", "response", "session", "service", "manager")
+        return [each for each in methods if is_telling and each.owner and each.owner.name.lower().endswith(role)]
+
+    def _add_threads(self) -> None:
+        reader = self._reader
+        for call in reader.calls_named(*RUNNERS, *_MAPS):
+            position = RUNNERS.get(last_name(call), 0)
+            is_pool = re.search("pool|executor", f"{reader.path(call.func)} {dotted(call.func)}".lower())
+            if call in reader.targets or len(call.args) <= position or (last_name(call) in _MAPS and not is_pool):
+                continue
+            self.threaded.add(call)
+            if functions := reader.callbacks(call.args[position]):
+                is_left = is_discarded(call) and last_name(call) in ("submit", "spawn", "run_in_executor")
+                (self.detached if is_left else self.runs)[call] = functions
+        for call in reader.calls_named(*_TO_THREAD):
+            if isinstance(outer := parent(call), ast.Call) and outer.func is call:
+                self.threaded.add(outer)
+        for call in reader.calls_named("Thread", "Timer"):
+            if is_one_of("threads", reader.path(call.func)):
+                self.detached[call] = reader.callbacks(argument(call, "target", 1) or argument(call, "function"))
+
+    def _add_signals(self, scopes: list[Scope]) -> None:
+        receivers: dict[ast.Call, list[Scope]] = defaultdict(list)
+        for signal, function in subscriptions(scopes, self._reader):
+            for made in self._signals(signal):
+                receivers[made].append(function)
+        for call in self._reader.calls_named(*_SENDS) if receivers else ():
+            if found := [function for made in self._signals(receiver(call)) for function in receivers[made]]:
+                self.runs[call] = found
+
+    def _signals(self, expression: ast.expr | None) -> list[ast.Call]:
+        made = (value for value in self._reader.foreign(expression) if value.calls)
+        return [value.calls[-1] for value in made if value.path.lower().endswith("signal()")]
+
+    def _add_decorators(self, scopes: list[Scope]) -> None:
+        inner: dict[Scope | None, list[Scope]] = defaultdict(list)
+        for scope in scopes:
+            if scope.is_function and scope.outer and scope.outer.is_function:
+                inner[scope.outer].append(scope)
+        for function in (scope for scope in scopes if scope.is_function):
+            for use in function.decorators:
+                layer = self._reader.functions(use.func if isinstance(use, ast.Call) else use)
+                while layer := [each for outer in layer for each in inner.get(outer, ())]:
+                    for wrapper in layer:
+                        self.wrapped_by[wrapper].append((use, function))
+
+    def below(self, calls: list[ast.Call], most: int) -> list[Scope]:
+        """The functions to which these calls lead, nearest first."""
+        found = {function: None for call in calls for function in self.runs.get(call, ())}
+        order = list(found)
+        for function in order:
+            if len(order) >= most:
+                break
+            new = [each for call in function.calls for each in self.runs.get(call, ()) if each not in found]
+            order += dict.fromkeys(new)
+            found.update(dict.fromkeys(new))
+        return order[:most]
+
+    def is_in_place(self, call: ast.Call) -> bool:
+        """Whether it runs on its function's own thread, as far as can be seen."""
+        return call not in self.threaded and not enclosing(call, ast.Lambda)
+
+
+def subscriptions(scopes: list[Scope], reader: Reader) -> Iterator[tuple[ast.expr, Scope]]:
+    """Each signal that has a function connected to it, and that function."""
+    for scope in scopes:
+        for decorator in scope.decorators:
+            callee = decorator.func if isinstance(decorator, ast.Call) else decorator
+            if isinstance(callee, ast.Attribute) and callee.attr in ("connect", "connect_via"):
+                yield callee.value, scope
+            elif isinstance(decorator, ast.Call) and last_name(decorator) == "receiver" and decorator.args:
+                yield from ((signal, scope) for signal in reader.elements(decorator.args[0]))
+    for call in reader.calls_named("connect"):
+        if signal := receiver(call):
+            yield from ((signal, function) for function in reader.callbacks(argument(call, "receiver", 0)))
+
+
+def bases_of(cls: Scope, reader: Reader) -> list[str]:
+    """The full names of the libraries' classes from which this one inherits."""
+    return [base.path for base in reader.lineage(cls) if isinstance(base, Foreign)]
+
+
+def thread_targets(thread: ast.expr | None, graph: CallGraph, reader: Reader) -> list[Scope]:
+    found: list[Scope] = []
+    for value in reader.values(thread) if thread else ():
+        if isinstance(value, Foreign) and value.calls:
+            found += graph.detached.get(value.calls[0], [])
+        elif isinstance(value, Instance) and any(is_one_of("threads", base) for base in bases_of(value.of, reader)):
+            found += [run for run in reader.member(value, "run") if isinstance(run, Scope)]
+    return found

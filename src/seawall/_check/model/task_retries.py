@@ -1,0 +1,147 @@
+"""The retries of task queues. A Celery task asks in its decorator, its base class or its body; others only declare."""
+
+import ast
+from collections.abc import Iterator
+
+from seawall._check.model.calls import bases_of
+from seawall._check.model.pauses import pause_of
+from seawall._check.model.reader import Reader
+from seawall._check.model.retry import Retry
+from seawall._check.model.scopes import Scope, scope_of
+from seawall._check.model.syntax import (
+    ancestors,
+    argument,
+    enclosing,
+    is_constant,
+    last_name,
+    parent,
+    receiver,
+)
+from seawall._check.model.values import UNKNOWN
+from seawall._check.model.written_retries import BAD_REQUESTS, UNAVAILABLE, paths_to, sorts_out
+
+_MOST_HELPERS = 4
+_UNSEEN = ast.Constant(None)
+
+
+def task_retries(scopes: list[Scope], reader: Reader, imported: set[str]) -> Iterator[Retry]:
+    decorated = ((decorator, scope) for scope in scopes if scope.is_function for decorator in scope.decorators)
+    found = [_declared(decorator, task, reader, imported) for decorator, task in decorated]
+    if "celery" in imported:
+        found += [_asked_for(call, reader) for call in reader.calls_named("retry")]
+    return (retry for retry in found if retry and retry.attempts != 1)
+
+
+def _declared(decorator: ast.expr, task: Scope, reader: Reader, imported: set[str]) -> Retry | None:
+    name, body = last_name(decorator), list[ast.AST](task.node.body)
+    if name == "actor" and imported & {"dramatiq", "django_dramatiq"}:
+        retry = Retry(decorator, "Dramatiq", body, pause="jittered", catches=["Exception"], attempts=21)
+        if limit := task_option(decorator, "max_retries", reader):
+            retry.attempts = None if (number := reader.number(limit)) is None else number + 1
+            retry.bounded = not reader.is_only(limit, None)
+        retry.selective = any(task_option(decorator, each, reader) for each in ("throws", "retry_when"))
+        retry.is_default = limit is None or retry.bounded is True
+        return retry
+    if name == "defn" and reader.path(decorator).startswith("temporalio.activity"):
+        return Retry(decorator, "Temporal", body, catches=["Exception"], is_default=True)
+    if not isinstance(decorator, ast.Call) or not (name.endswith("task") or name == "job"):
+        return None
+    if errors := task_option(decorator, "autoretry_for", reader):
+        return _automatic(decorator, errors, task, reader)
+    asked = argument(decorator, "retries") or argument(decorator, "retry") or argument(decorator, "retry_on_error")
+    if asked and reader.number(asked) != 0 and imported & {"huey", "rq", "django_rq", "taskiq", "procrastinate"}:
+        return Retry(decorator, "the task queue", body, catches=["Exception"], is_default=True)
+    return None
+
+
+def _asked_for(call: ast.Call, reader: Reader) -> Retry | None:
+    """`self.retry()`, in a task or in a helper to which the task hands itself."""
+    function = scope_of(call)
+    decorator = _task_decorator(receiver(call), function, reader, _MOST_HELPERS)
+    if decorator is None:
+        return None
+    retry = _described(call, decorator, function, reader)
+    if countdown := argument(call, "countdown") or argument(call, "eta"):
+        retry.pause = pause_of([countdown], reader)
+    elif decorator is _UNSEEN:
+        retry.pause = "unknown"
+    return (
+        retry if _after_error(retry, call, function, reader) or _after_status(retry, call, function, reader) else None
+    )
+
+
+def _task_decorator(target: ast.expr | None, function: Scope, reader: Reader, helpers: int) -> ast.expr | None:
+    if not isinstance(target, ast.Name):
+        return None
+    if own := next((each for each in function.decorators if last_name(each).endswith("task")), None):
+        return own if target.id in (function.name, "self", *function.positional[:1]) else None
+    if function.owner and target.id == "self":
+        return _UNSEEN if any(base.startswith("celery.") for base in bases_of(function.owner, reader)) else None
+    parameters = [each for each in function.bindings.get(target.id, []) if each.kind == "parameter"]
+    for caller in reader.callers.get(function, [])[:5] if parameters and helpers else ():
+        if found := _task_decorator(reader.given(parameters[0], caller), scope_of(caller), reader, helpers - 1):
+            return found
+    return None
+
+
+def task_option(decorator: ast.expr, name: str, reader: Reader) -> ast.expr | None:
+    if not isinstance(decorator, ast.Call):
+        return None
+    given = [value for _, value in reader.options(decorator, [name], ["retry_kwargs"]).given]
+    inherited = (cls.bindings[name][-1].value for cls in _bases(decorator, reader) if name in cls.bindings)
+    return given[0] if given else next(inherited, None)
+
+
+def _bases(decorator: ast.Call, reader: Reader) -> list[Scope]:
+    base = argument(decorator, "base")
+    classes = [value for value in reader.values(base) if isinstance(value, Scope)] if base else []
+    return [each for cls in classes for each in reader.lineage(cls) if isinstance(each, Scope)]
+
+
+def _automatic(decorator: ast.Call, errors: ast.expr, task: Scope, reader: Reader) -> Retry:
+    retry = _described(decorator, decorator, task, reader)
+    retry.catches = reader.type_names(errors)
+    retry.selective = task_option(decorator, "dont_autoretry_for", reader) is not None
+    backoff = task_option(decorator, "retry_backoff", reader)
+    if backoff and reader.number(backoff) != 0:
+        retry.pause = "growing" if reader.number(task_option(decorator, "retry_jitter", reader)) == 0 else "jittered"
+    elif argument(decorator, "base") or decorator in reader.targets:  # A base class or wrapper may set it.
+        retry.pause = "unknown"
+    return retry
+
+
+def _after_error(retry: Retry, call: ast.Call, task: Scope, reader: Reader) -> bool:
+    around = (each for each in ancestors(call) if isinstance(each, ast.ExceptHandler))
+    handler, attempt = next(((each, parent(each)) for each in around), (None, None))
+    if handler is None or not isinstance(attempt, ast.Try):
+        return False
+    retry.catches, retry.handlers = reader.type_names(handler.type), [handler]
+    retry.body = [*_before(handler, task), *attempt.body]
+    unsorted = [path for path in paths_to(call, handler.body, 400, reader) if not path.rests_on([handler.name], reader)]
+    retry.selective = not unsorted or sorts_out(iter(attempt.handlers[: attempt.handlers.index(handler)]), reader)
+    return True
+
+
+def _after_status(retry: Retry, call: ast.Call, task: Scope, reader: Reader) -> bool:
+    """Outside an `except`, a `self.retry()` that a good answer can lead to is a poll."""
+    branch = enclosing(call, ast.If)
+    if paths_to(call, task.node.body, 200, reader):
+        return False
+    retry.body = _before(branch or call, task)
+    statuses = (*BAD_REQUESTS[:1], 429, UNAVAILABLE)
+    retry.statuses = {status for status in statuses if paths_to(call, task.node.body, status, reader)}
+    return bool(retry.statuses)
+
+
+def _before(node: ast.stmt | ast.ExceptHandler | ast.Call, task: Scope) -> list[ast.AST]:
+    return [each for each in task.node.body if (each.end_lineno or 0) < node.lineno]
+
+
+def _described(at: ast.Call, decorator: ast.expr, task: Scope, reader: Reader) -> Retry:
+    retry = Retry(at, "Celery", list(task.node.body), pause="fixed", attempts=4)
+    own = reader.option(at, "max_retries") if at is not decorator else None
+    if limit := own if own and not is_constant(own, None) else task_option(decorator, "max_retries", reader):
+        number, values = reader.number(limit), reader.values(limit)
+        retry.attempts = None if number is None else number + 1
+        retry.bounded = UNKNOWN in values or not any(is_constant(value, None) for value in values)
+    return retry

@@ -1,0 +1,106 @@
+"""Check 8: nothing waits on an event loop's own thread."""
+
+import ast
+import re
+from collections.abc import Iterator
+
+from seawall._check.model.codebase import Codebase
+from seawall._check.model.outbound import Outbound, Reach
+from seawall._check.model.scopes import Scope, scope_of
+from seawall._check.model.summaries import Summary
+from seawall._check.model.syntax import parent, quoted
+from seawall._check.rules.contract import Verdict, rule
+
+_SHORTEST_SLEEP = 0.01
+_STARTS_UP = r"lifespan|start_?up|shutdown|^_*a?(main|setup|init\w*)$"
+_HANDLER = """
+    import fastapi, {}
+
+    app = fastapi.FastAPI()
+
+    @app.get("/rates")
+    async def rates():
+        {}
+"""
+
+
+@rule(
+    "blocking-call",
+    check="Isolation",
+    section="Bulkhead and load shedding",
+    why="While this call waits, its event loop serves nobody else, and no timeout on the loop can end it.",
+    fix="Use the library's async client, or hand the call to a thread with `await asyncio.to_thread(...)`.",
+    bad=_HANDLER.format("requests", 'return requests.get("https://rates.example/today", timeout=2).json()'),
+    good=_HANDLER.format(
+        "httpx",
+        """async with httpx.AsyncClient(timeout=2) as client:
+            return (await client.get("https://rates.example/today")).json()""",
+    ),
+)
+def blocking_call(code: Codebase) -> Iterator[Verdict]:
+    coroutines = [scope for scope in code.scopes if _is_async(scope)]
+    if not coroutines:
+        return
+    blocking: dict[ast.Call, Outbound | None] = {each.call: each for each in code.outbounds.calls if _blocks(each)}
+    blocking.update(dict.fromkeys(_sleeps(code)))
+    blocking = {call: each for call, each in blocking.items() if code.graph.is_in_place(call)}
+
+    def stays_on_thread(call: ast.Call) -> bool:
+        return (
+            code.graph.is_in_place(call)
+            and call in code.reader.targets
+            and _is_plain(call, code)
+            and not _is_async(scope_of(call))
+        )
+
+    in_plain_code = ((call, call) for call in blocking if not _is_async(scope_of(call)))
+    below = Summary(code.graph, in_plain_code, 1, stays_on_thread)
+    shared = code.contexts.reached_from(each for each in code.contexts.entries if _is_async(each))
+    for function in coroutines:
+        for call in filter(code.graph.is_in_place, function.calls):
+            callees = code.reader.targets.get(call, []) if _is_plain(call, code) else []
+            found = [(call, None)] if call in blocking else [pair for f in callees for pair in below.of(f).items()]
+            for last, chain in found[:1]:
+                outbound = blocking[last]
+                reach = Reach(call, outbound, chain) if outbound else None
+                yield _judge(call, last, reach, function in shared, code)
+
+
+def _judge(call: ast.Call, last: ast.Call, reach: Reach | None, is_shared: bool, code: Codebase) -> Verdict:
+    dependency = code.dependency(reach.outbound) if reach else "sleep"
+    cause = code.origin(reach.outbound) if reach else scope_of(last).node
+    between = [scope_of(each) for each in reach.calls[1:]] if reach else [scope_of(last)]
+    runs_once = re.search(_STARTS_UP, scope_of(call).name) or any(f.decorated("cache", "lru_cache") for f in between)
+    if not is_shared and (runs_once or code.contexts.of(call) != "unknown"):
+        return Verdict("pass", call)  # The loop is this job's own, or is not yet serving.
+    if runs_once or (reach and reach.hops > (3 if is_shared else 1)):
+        return Verdict("review", call, "A call may block an event loop.", dependency, reach, cause)
+    inner = "" if last is call else f", in {quoted(last)}"
+    return Verdict("defect", call, f"{quoted(call)} blocks the event loop{inner}.", dependency, reach, cause)
+
+
+def _is_plain(call: ast.Call, code: Codebase) -> bool:
+    """Whether it surely calls a plain function: one that is named, and whose result is not awaited."""
+    bindings = code.reader.bindings(call.func) if isinstance(call.func, ast.Name) else []
+    if any(each.kind not in ("definition", "import") for each in bindings) or isinstance(parent(call), ast.Await):
+        return False
+    callees = code.reader.targets.get(call, [])
+    return not any(_is_async(each) or each.decorated("sync_to_async", "database_sync_to_async") for each in callees)
+
+
+def _is_async(function: Scope) -> bool:
+    return isinstance(function.node, ast.AsyncFunctionDef)
+
+
+def _blocks(outbound: Outbound) -> bool:
+    """A gRPC stub is the same class in both styles, and most brokers' clients only add to a buffer."""
+    library = outbound.library
+    waits = library.kind not in ("rpc", "broker") or library.name in ("pika", "Celery result")
+    return waits and bool(outbound.routes) and not library.guessed and not outbound.is_async
+
+
+def _sleeps(code: Codebase) -> Iterator[ast.Call]:
+    for call in code.calls_named("sleep"):
+        seconds = code.reader.number(call.args[0]) if call.args else None
+        if code.reader.path(call.func) == "time.sleep" and (seconds is None or seconds >= _SHORTEST_SLEEP):
+            yield call
