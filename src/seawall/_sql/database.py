@@ -1,6 +1,5 @@
 """What each step on a connection may take, and whether it may be refused."""
 
-import re
 import time
 from collections.abc import Callable
 from functools import partial
@@ -11,8 +10,10 @@ from seawall._calls.deadlines import time_left
 from seawall._calls.dependency import Dependency
 from seawall._calls.errors import AttemptTimeout, BulkheadFull, DeadlineExceeded
 from seawall._sql.adapters import ConnectAdapter, LostError, OwnError, SqlAdapter
+from seawall._sql.commits import note_commit, run_commit
 from seawall._sql.drivers import DriverConnection
 from seawall._sql.runners import Runner, Watch
+from seawall._sql.statements import Effect, effect_of
 from seawall._util.text import duration
 
 R = TypeVar("R")
@@ -26,10 +27,8 @@ LEAST_SECONDS_TO_FINISH = 0.5
 _HEAD_START_SECONDS = 0.02
 _HEAD_START_SHARE = 0.1
 
-# In the memo of a call inside which some transaction was committed.
-COMMITTED = "seawall.sql.committed"
-
-_ENDS_WORK = re.compile(r"\s*(?:XA\s+)?(?:(?P<rollback>ROLLBACK)|COMMIT|RELEASE|END)\b", re.IGNORECASE)
+# SQL that does only these things is never refused, since that would leave the transaction open.
+_ENDS_WORK = Effect.COMMIT | Effect.ROLLBACK | Effect.RELEASE
 
 
 class ProtectedDatabase:
@@ -76,8 +75,10 @@ class ProtectedDatabase:
 
     def execute(self, driver_connection: DriverConnection, sql: str, work: Callable[[], R]) -> R:
         """Run a statement, or fetch more of its rows. It is never retried."""
-        if ending := _ENDS_WORK.match(sql):
-            if not ending["rollback"]:
+        effect = effect_of(sql, driver_connection.dialect)
+        work = partial(_run_noting_commits, driver_connection, effect, work)
+        if effect and effect in _ENDS_WORK:
+            if Effect.ROLLBACK not in effect:
                 self._refuse_if_undone(driver_connection, also=driver_connection.failed)
             elif driver_connection.undone:
                 return None  # type: ignore[return-value]  # its savepoints went with the transaction
@@ -97,10 +98,8 @@ class ProtectedDatabase:
     def commit(self, driver_connection: DriverConnection, work: Callable[[], None]) -> None:
         """Never refused, and never interrupted: PostgreSQL would report a commit that no replica has as a success."""
         self._refuse_if_undone(driver_connection, also=driver_connection.failed)
-        attempt = attempt_at(self._commit, None)
-        self._commit_as(attempt, driver_connection, work)
-        if attempt.owner is not None:
-            attempt.owner.call.memo[COMMITTED] = True
+        work = partial(_run_noting_commits, driver_connection, Effect.COMMIT, work)
+        self._commit_as(attempt_at(self._commit, None), driver_connection, work)
 
     def _commit_as(self, attempt: Attempt, driver_connection: DriverConnection, work: Callable[[], None]) -> None:
         if not self.enforcing or (attempt.owner is None and self._meets_scripted_faults()):
@@ -126,11 +125,15 @@ class ProtectedDatabase:
     def rollback(self, driver_connection: DriverConnection, work: Callable[[], None]) -> None:
         """Never refused. If the server does not answer, losing the connection rolls back just as well."""
         driver_connection.undone = driver_connection.failed = False
+        if driver_connection.was_committed_directly():
+            note_commit()
         try:
             self.finish(driver_connection, work, prepare=False)
         except Exception:
             if not driver_connection.lost:
                 raise
+        finally:
+            driver_connection.remember_transaction_state()
 
     def finish(
         self,
@@ -195,3 +198,19 @@ class ProtectedDatabase:
         if driver_connection.undone or also:
             why = "a statement timed out, and stopping it undid the whole transaction"
             raise self._undone_error(f"{self.dependency.name}: {why}; roll back before going on")
+
+
+def _run_noting_commits(driver_connection: DriverConnection, effect: Effect, work: Callable[[], R]) -> R:
+    """Run one step, and note any commit that it makes or that the application made since the last step."""
+    if driver_connection.was_committed_directly() or effect & (Effect.IMPLICIT_COMMIT | Effect.POSSIBLE_COMMIT):
+        note_commit()
+    try:
+        # After `...; COMMIT; ...`, a conflict does not show which statement failed.
+        if Effect.COMMIT in effect and effect is not Effect.COMMIT:
+            note_commit()
+        result = run_commit(work) if effect is Effect.COMMIT else work()
+    finally:
+        driver_connection.remember_transaction_state()
+    if effect & (Effect.WRITE | Effect.RELEASE) and driver_connection.commits_each_statement():
+        note_commit()
+    return result

@@ -16,6 +16,9 @@ from seawall._sql import libpq, private_names
 # A request to stop outlives the caller's wait by this much: it still spares a slow server the rest of the work.
 LONGEST_INTERRUPT_SECONDS = 5.0
 
+_LIBPQ_IDLE = 0
+_MYSQL_IN_TRANSACTION = 1
+
 
 class DriverConnection:
     """One connection. `connection` speaks DB-API; `driver` is the driver's own object, which differs if it is async.
@@ -25,6 +28,7 @@ class DriverConnection:
 
     # In this process: it connects at once, cannot be cut, and computes rows only as they are fetched.
     embedded: ClassVar[bool] = False
+    dialect: ClassVar[str]
 
     def __init__(
         self,
@@ -46,6 +50,27 @@ class DriverConnection:
         self.failed = False
         # Cursors with rows still to fetch. Each has `abandon()`, after which a fetch is an error.
         self.readers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._was_in_transaction = False
+        self.remember_transaction_state()
+
+    def in_transaction(self) -> bool | None:
+        """Whether a transaction is open, by the server's last reply. None if the driver does not say."""
+        return None
+
+    def commits_each_statement(self) -> bool:
+        """Whether the statement that has just run was committed by itself."""
+        return self.in_transaction() is False
+
+    def remember_transaction_state(self) -> None:
+        self._was_in_transaction = bool(self.in_transaction())
+
+    def forget_transaction_state(self) -> None:
+        """Call before a step that we do not watch, so that it is not later taken for a direct commit."""
+        self._was_in_transaction = False
+
+    def was_committed_directly(self) -> bool:
+        """Whether the transaction has ended since our last step. A direct rollback looks the same, and counts too."""
+        return self._was_in_transaction and self.in_transaction() is False
 
     @classmethod
     def limit_connecting(cls, arguments: dict[str, Any], seconds: float) -> Callable[[Any], None]:
@@ -86,6 +111,8 @@ class DriverConnection:
 
 
 class _PostgreSQL(DriverConnection):
+    dialect = "postgresql"
+
     def was_stopped(self) -> None:
         self.failed = not self.connection.autocommit
 
@@ -94,6 +121,9 @@ class _Libpq(_PostgreSQL):
     _make_cancel_request: ClassVar[Callable[[Any], libpq.CancelRequest | None]]
     _cancel_request: libpq.CancelRequest | None = None
     _is_prepared = False
+
+    def in_transaction(self) -> bool | None:
+        return bool(self.driver.info.transaction_status != _LIBPQ_IDLE)
 
     @classmethod
     def limit_connecting(cls, arguments: dict[str, Any], seconds: float) -> Callable[[Any], None]:
@@ -131,6 +161,9 @@ class Psycopg2(_Libpq):
 
 
 class Asyncpg(_PostgreSQL):
+    def in_transaction(self) -> bool | None:
+        return None if self.driver.is_closed() else bool(self.driver.is_in_transaction())
+
     def interrupt(self) -> None:
         self._wait(private_names.cancel_asyncpg_statement(self.driver))
 
@@ -139,8 +172,16 @@ class Asyncpg(_PostgreSQL):
 
 
 class _MySQL(DriverConnection):
+    dialect = "mysql"
     _SERVER = "@@hostname, @@port, @@server_id"
     _session: tuple[Any, ...] | None = None
+
+    def in_transaction(self) -> bool | None:
+        status = getattr(self.driver, "server_status", None)  # mysqlclient has none
+        return None if status is None else bool(status & _MYSQL_IN_TRANSACTION)
+
+    def commits_each_statement(self) -> bool:
+        return bool(self.driver.get_autocommit()) and not self.in_transaction()
 
     @contextmanager
     def prepared(self, seconds: float, sql: str) -> Iterator[None]:
@@ -181,7 +222,29 @@ class Aiomysql(_MySQL):
 
 class Sqlite(DriverConnection):
     embedded = True
+    dialect = "sqlite"
     _own_milliseconds: int | None = None
+    _changes: int | None = None
+
+    def in_transaction(self) -> bool | None:
+        try:
+            return bool(self.driver.in_transaction)
+        except Exception:  # it is closed, which sqlite3 and aiosqlite report with different errors
+            return None
+
+    def remember_transaction_state(self) -> None:
+        super().remember_transaction_state()
+        self._changes = None if self.in_transaction() is None else self.driver.total_changes
+
+    def forget_transaction_state(self) -> None:
+        super().forget_transaction_state()
+        self._changes = None
+
+    def was_committed_directly(self) -> bool:
+        """The count of changed rows also shows a transaction that both began and ended since our last step."""
+        if self.in_transaction() is not False:
+            return False
+        return self._was_in_transaction or self._changes not in (None, self.driver.total_changes)
 
     @contextmanager
     def prepared(self, seconds: float, sql: str) -> Iterator[None]:

@@ -96,11 +96,10 @@ class _Hooks:
             return None
         if driver_connection is None or driver_connection.connection is not driver:
             driver_connection = self._driver_connection = self._kind(driver, self._open_another)
-        return (
-            driver_connection
-            if driver_connection.failed or driver_connection.undone or time_left() is not None
-            else None
-        )
+        if driver_connection.failed or driver_connection.undone or time_left() is not None:
+            return driver_connection
+        driver_connection.forget_transaction_state()
+        return None
 
     @contextmanager
     def _as_django_expects(self, driver_connection: DriverConnection) -> Iterator[None]:

@@ -19,6 +19,7 @@ from sqlalchemy.ext.asyncio import AsyncEngine
 from seawall._calls.deadlines import time_left
 from seawall._calls.dependency import Dependency
 from seawall._calls.errors import BulkheadFull, SeawallError
+from seawall._sql.commits import watch_commit_method
 from seawall._sql.cursors import BoundedCursor
 from seawall._sql.database import GRACE_SECONDS, LEAST_SECONDS_TO_FINISH, ProtectedDatabase
 from seawall._sql.drivers import DRIVERS, LONGEST_INTERRUPT_SECONDS, DriverConnection
@@ -31,7 +32,7 @@ from seawall.sqlalchemy._private_names import Empty, await_, greenlet_spawn, in_
 AnyEngine = TypeVar("AnyEngine", Engine, AsyncEngine)
 
 _PACKAGES = {"pysqlite": "sqlite3", "psycopg_async": "psycopg", "mysqldb": "MySQLdb"}
-_DRIVER_CONNECTION, _END_SETUP = "seawall.line", "seawall.end_setup"
+_DRIVER_CONNECTION, _END_SETUP = "seawall.driver_connection", "seawall.end_setup"
 
 # By dialect, which an engine shares with the copies that `execution_options()` makes.
 _dependencies: WeakKeyDictionary[Dialect, Dependency] = WeakKeyDictionary()
@@ -149,6 +150,12 @@ class _Hooks:
             and driver_connection.lost
         ):
             raise exc.DisconnectionError("the connection was given up after a timeout")
+        if self._database.enforcing:
+            # The application may commit on the pool's proxy, or on the driver's connection inside it.
+            self._driver_connection(proxy).remember_transaction_state()
+            watch_commit_method(proxy, connection.commit)
+            if not self._is_async:
+                watch_commit_method(connection, connection.commit)
 
     def _execute(self, execute: Callable[..., None], cursor: Any, sql: str, *args: Any, **kwargs: Any) -> None:
         context = kwargs.get("context") or args[-1]
@@ -208,7 +215,7 @@ class _Hooks:
             context.is_disconnect = False
 
     def _driver_connection(self, proxy: Any) -> DriverConnection:
-        """The line of a pooled connection, or a passing one for a bare connection."""
+        """The one that is kept with a pooled connection, or a temporary one for a bare connection."""
         connection = getattr(proxy, "dbapi_connection", proxy)
         if connection is proxy:
             return self._new_driver_connection(connection, None)

@@ -1,4 +1,7 @@
-"""A deadlock or a serialization failure undoes a whole transaction, so only the whole of it can be tried again."""
+"""The `transaction` decorator, which runs a function again when its transaction loses to another one.
+
+A deadlock or a serialization failure undoes a whole transaction, so a single statement can never be retried.
+"""
 
 import functools
 import inspect
@@ -17,8 +20,8 @@ from seawall._calls.errors import SeawallError
 from seawall._calls.executor import execute_async, execute_sync
 from seawall._sql.adapters import SqlAdapter
 from seawall._sql.autocommit import in_autocommit
+from seawall._sql.commits import COMMITTED
 from seawall._sql.conflicts import is_conflict
-from seawall._sql.database import COMMITTED
 from seawall.sqlalchemy._engines import dependency_of
 from seawall.sqlalchemy._errors import connection_error, own_error
 
@@ -27,7 +30,7 @@ R = TypeVar("R")
 
 
 class _TransactionAdapter(SqlAdapter):
-    """For one call."""
+    """Decides whether the function may run again. Each call has its own."""
 
     _memo: Mapping[Hashable, object] = MappingProxyType({})
 
@@ -35,14 +38,14 @@ class _TransactionAdapter(SqlAdapter):
         self._memo = current_attempt().call.memo
 
     def judge_error(self, error: Exception) -> Verdict:
-        mark = retry_info_of(error)
-        if not isinstance(error, exc.SQLAlchemyError) and (mark is None or mark.by != id(self.dependency._state)):
+        info = retry_info_of(error)
+        if not isinstance(error, exc.SQLAlchemyError) and (info is None or info.by != id(self.dependency._state)):
             return IGNORED  # whatever else the function called, it was not the database
         return super().judge_error(error)._replace(unsent=not outcome_unknown(error))
 
     def why_unsafe(self, end: object, verdict: Verdict) -> str | None:
         if COMMITTED in self._memo:
-            return "it has committed a transaction, which would be repeated"
+            return "it has committed a transaction or may have, which would be repeated"
         if verdict.unsent or (isinstance(end, Exception) and not isinstance(end, SeawallError) and is_conflict(end)):
             return None
         return "it was no deadlock or serialization failure"
