@@ -12,6 +12,8 @@ import seawall.django
 from seawall.durable import Store, metadata
 from seawall.durable._db import schema
 from tests.django import site
+from tests.durable import version_1
+from tests.durable.test_upgrade import assert_upgraded_whole
 from tests.support.databases import KINDS, fresh_database
 
 
@@ -67,6 +69,13 @@ def test_tables_that_are_there_are_kept_and_an_interrupted_run_is_finished(empty
         next(iter(schema.inbox.indexes)).drop(tx)
     migrate()
     assert reflected(empty) == expected and store.status().backlog == 1
+
+
+def test_the_rows_of_version_1_are_upgraded_whole(empty, request):
+    kind, engine = request.node.callspec.params["empty"], sa.create_engine(empty, poolclass=sa.NullPool)
+    version_1.restore(engine, kind)
+    migrate()
+    assert_upgraded_whole(engine, kind)
 
 
 @pytest.fixture

@@ -26,11 +26,12 @@ def migrate(target: str) -> None:
 
 @command.command()
 @click.argument("dialect", type=click.Choice(["postgresql", "mysql", "mariadb", "sqlite"], case_sensitive=False))
-def sql(dialect: str) -> None:
+@click.option("--from", "version", type=click.IntRange(1), help="Print the upgrade from this version of the schema.")
+def sql(dialect: str, version: int | None) -> None:
     """Print the SQL that makes the tables, for a migration tool of your own."""
     from seawall.durable._db.migrations import script
 
-    click.echo(script(dialect))
+    click.echo(script(dialect, version or 0))
 
 
 @command.command()

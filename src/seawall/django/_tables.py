@@ -14,7 +14,11 @@ from django.db.migrations.operations.base import Operation
 from seawall.django import _conf
 
 _FILES = resources.files("seawall.django") / "migrations" / "sql"
-_MAKES = re.compile(r"CREATE TABLE (?P<table>\w+)|CREATE (?:UNIQUE )?INDEX (?P<index>\w+) ON (?P<indexed>\w+)")
+_MAKES = re.compile(
+    r"CREATE TABLE (?P<table>\w+)"
+    r"|CREATE (?:UNIQUE )?INDEX (?P<index>\w+) ON (?P<indexed>\w+)"
+    r"|ALTER TABLE (?P<altered>\w+) ADD COLUMN (?P<column>\w+)"
+)
 _VERSIONS = "seawall_schema"
 
 
@@ -40,10 +44,20 @@ class ShippedSQL(Operation):
                 schema_editor.execute(statement, None)
 
     def database_backwards(self, app_label: str, schema_editor: Any, from_state: object, to_state: object) -> None:
-        if schema_editor.connection.alias == _conf.store_alias():
-            for statement in reversed(self._statements(schema_editor.connection)):
-                if (made := _MAKES.match(statement)) and made["table"]:
-                    schema_editor.execute(f"DROP TABLE IF EXISTS {made['table']}", None)
+        connection = schema_editor.connection
+        if connection.alias != _conf.store_alias():
+            return
+        for made in map(_MAKES.match, reversed(self._statements(connection))):
+            if made is None:
+                if self.version > 1:
+                    schema_editor.execute(f"UPDATE {_VERSIONS} SET version = {self.version - 1}", None)
+            elif made["table"]:
+                schema_editor.execute(f"DROP TABLE IF EXISTS {made['table']}", None)
+            elif made["column"]:
+                schema_editor.execute(f"ALTER TABLE {made['altered']} DROP COLUMN {made['column']}", None)
+            elif self.version > 1:
+                table = f" ON {made['indexed']}" if connection.vendor == "mysql" else ""
+                schema_editor.execute(f"DROP INDEX {made['index']}{table}", None)
 
     def _statements(self, connection: Any) -> list[str]:
         file = _FILES / f"{self.version:04}_{connection.vendor}.sql"
@@ -63,10 +77,34 @@ class ShippedSQL(Operation):
                 made = _MAKES.match(statement)
                 if made and made["indexed"] in tables:
                     done = made["index"] in connection.introspection.get_constraints(cursor, made["indexed"])
+                elif made and made["altered"]:
+                    columns = connection.introspection.get_table_description(cursor, made["altered"])
+                    done = any(column.name == made["column"] for column in columns)
                 else:
                     done = made is not None and made["table"] in tables
                 if not done:
                     yield statement
+
+
+def describe_old_failures(apps: object, schema_editor: Any) -> None:
+    """Fill in the columns that version 2 added, for the messages that had failed before it."""
+    connection = schema_editor.connection
+    if connection.alias != _conf.store_alias() or not (_FILES / f"0002_{connection.vendor}.sql").is_file():
+        return
+    failed = "SELECT seq, errors, dead_at FROM seawall_queue WHERE errors IS NOT NULL AND cause IS NULL AND seq > %s"
+    fill_in = "UPDATE seawall_queue SET last_error = %s, cause = %s, failing_since = %s WHERE seq = %s"
+    last = 0
+    with connection.cursor() as cursor:
+        while True:
+            cursor.execute(f"{failed} ORDER BY seq LIMIT 500", [last])
+            if not (rows := cursor.fetchall()):
+                return
+            # Only now, because a project that has no messages may not have SQLAlchemy either.
+            from seawall.durable._db.causes import columns_from_history
+
+            for last, errors, dead_at in rows:
+                new = columns_from_history(errors, dead=dead_at is not None)
+                cursor.execute(fill_in, [new["last_error"], new["cause"], new["failing_since"], last])
 
 
 def create_all(connection: Any) -> None:

@@ -56,7 +56,11 @@ sagas = schema.table(
     sa.Column("started_at", sa.BigInteger, nullable=False),
     sa.Column("deadline_ms", sa.BigInteger),  # counted from started_at
     sa.Column("ended_at", sa.BigInteger),
+    sa.Column("waiting_for", schema.NAME),  # the name of the wait or sleep that it is in
+    sa.Column("wakes_at", sa.BigInteger),
     sa.Index("seawall_sagas_state", "state", "ended_at"),
+    sa.Index("seawall_sagas_name", "name", "state", "started_at"),
+    sa.Index("seawall_sagas_started", "started_at"),
 )
 
 _DEFAULTS = {kind: [(each.name, each.default) for each in dataclasses.fields(kind)] for kind in (PlannedStep, Entry)}
@@ -108,6 +112,8 @@ class Stored:
     deadline_ms: int | None
     ended_at: int | None
     now: int
+    waiting_for: str | None = None
+    wakes_at: int | None = None
 
     @property
     def deadline_at(self) -> int | None:
