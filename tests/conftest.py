@@ -1,6 +1,7 @@
 import asyncio
 import os
 
+import pytest
 import uvloop
 from hypothesis import HealthCheck, settings
 
@@ -16,12 +17,20 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True)
+def quick_failures(request):
+    """Tests of failing servers do not sit out the wait for recovery, unless they are marked `waits`."""
+    if not request.node.get_closest_marker("waits"):
+        request.getfixturevalue("seawall_no_waiting")
+
+
 def pytest_addoption(parser):
     parser.addoption("--uvloop", action="store_true", help="run async tests, and asyncio.run, on uvloop")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "asyncio_loop: runs on asyncio's own loop even under --uvloop")
+    config.addinivalue_line("markers", "waits: calls wait for a failing dependency to recover, as they do by default")
     if config.getoption("uvloop"):
         asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
         config.pluginmanager.register(OnUvloop())

@@ -18,7 +18,7 @@ from seawall._calls.fallback import Fallback
 from seawall._calls.overrides import Override, override, overrides
 from seawall._calls.rate_limiter.decision import Decision
 from seawall._calls.rate_limiter.limiter import RateLimiter
-from seawall._calls.state import Stats
+from seawall._calls.stats import Stats
 from seawall._calls.trail import Trail, degraded
 from seawall._http_client.pool import Pool
 from seawall._policies.breaker import Breaker

@@ -101,8 +101,9 @@ class ClientSession(private_names.HookedSession):
         stream, data = options.pop("stream", False), options.get("data")
         kept = None if data is None or isinstance(data, bytes | str) else KeptPayload(data)
         body = Body(kept.sources() if kept else ())
-        exchange = hops.AiohttpExchange(self._options, method, hops.origin(url), options["headers"], body)
+        exchange = hops.AiohttpExchange(self._options, method, hops.origin(url), url.raw_path, options["headers"], body)
         exchange.kept, exchange.tracks_upload = kept, options.get("upload_tracker") is not None
+        exchange.allow_hedging(is_streamed=stream or kept is not None or exchange.tracks_upload)
         outermost = [hops.before_their_middlewares] if options["middlewares"] else []
         options["middlewares"] = *outermost, *options["middlewares"], hops.send_hop
         options["timeout"] = self._with_connect_timeout(options.get("timeout", aiohttp.helpers.sentinel))

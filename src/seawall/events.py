@@ -6,10 +6,13 @@ from seawall._calls.call_events import (
     CallEnded,
     FellBack,
     GaveUp,
+    Hedged,
     Observed,
     Refused,
     Retrying,
+    ThrottleChanged,
     TimedOut,
+    Waited,
 )
 from seawall._calls.overrides import OverrideChanged
 from seawall._calls.rate_limiter.storage import RateKeysCrowded
@@ -32,6 +35,7 @@ __all__ = [
     "Event",
     "FellBack",
     "GaveUp",
+    "Hedged",
     "Observed",
     "OverrideChanged",
     "RateKeysCrowded",
@@ -43,6 +47,8 @@ __all__ = [
     "RequestShed",
     "Retrying",
     "SheddingChanged",
+    "ThrottleChanged",
     "TimedOut",
+    "Waited",
     "subscribe",
 ]

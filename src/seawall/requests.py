@@ -44,7 +44,8 @@ class _Exchange(pool.Urllib3Exchange):
         self, options: ClientOptions, request: requests.PreparedRequest, connections: Connections, timeout: Any
     ) -> None:
         method, origin, body = str(request.method).upper(), _origin(request.url), Body([request.body])
-        super().__init__(options, method, origin, request.headers, body, request=request, response=None)
+        path = urlsplit(request.url or "").path
+        super().__init__(options, method, origin, path, request.headers, body, request=request, response=None)
         self.request = request
         self.connections = connections
         self._timeout = timeout

@@ -1,6 +1,7 @@
 """Each test that takes `world` runs twice, through the sync driver and through the async one, in virtual time."""
 
 import asyncio
+from types import FunctionType
 from typing import NamedTuple
 
 import pytest
@@ -26,9 +27,10 @@ class World:
     def now(self):
         return self.clock.now()
 
-    def script(self, dependency, *steps, idempotent=True, fallback=None):
+    def script(self, dependency, *steps, idempotent=True, name=None, **options):
         """A protected function that plays one step an attempt and then repeats the last. Call it as a plain function.
 
+        A step may be a lambda that gives the step. Functions with different names are different endpoints.
         The sync one honours `time_left()`, as a function with `thread=False` must.
         """
         starts, steps = [], list(steps)
@@ -36,6 +38,7 @@ class World:
         def next_step():
             starts.append(self.now())
             step = steps.pop(0) if len(steps) > 1 else steps[0]
+            step = step() if isinstance(step, FunctionType) else step
             return step if isinstance(step, After) else After(0, step)
 
         def finish(end):
@@ -53,7 +56,9 @@ class World:
             await asyncio.sleep(step.seconds)
             return finish(step.end)
 
-        options = {"idempotent": idempotent, "fallback": fallback}
+        options["idempotent"] = idempotent
+        if name is not None:
+            blocking.__qualname__ = awaiting.__qualname__ = name
         if self.is_async:
             protected = dependency.protect(**options)(awaiting)
         else:
@@ -89,6 +94,11 @@ def end_of(function, *args):
         return function(*args)
     except Exception as error:
         return error
+
+
+@pytest.fixture
+def quick_failures():
+    """Replaces the fixture that skips waits: here they take virtual time."""
 
 
 @pytest.fixture

@@ -31,7 +31,12 @@ def half_open(world, **breaker):
 
 
 @pytest.mark.parametrize(("gap", "failures"), [(1 / 128, 65), (0.125, 20), (1, 6), (10, 5)])
-def test_the_automatic_rule_needs_a_streak_that_has_lasted(world, gap, failures):
+def test_a_breaker_that_stays_open_for_a_set_time_needs_a_streak_that_has_lasted(world, gap, failures):
+    assert failures_until_open(world, billing(open_for=30), gap) == failures
+
+
+@pytest.mark.parametrize(("gap", "failures"), [(0, 3), (10, 3), (61, 1000)])
+def test_the_automatic_breaker_opens_at_three_failures_that_belong_together(world, gap, failures):
     assert failures_until_open(world, billing(), gap) == failures
 
 
@@ -165,8 +170,8 @@ def impatient(function, seconds):
 def test_impatient_callers_open_the_breaker_only_for_themselves(world):
     dependency = billing()
     function = world.script(dependency, After(0.5))
-    ends = [impatient(function, 0.1) for _ in range(21)]
-    assert [isinstance(end, CircuitOpen) for end in ends] == [False] * 20 + [True]
+    ends = [impatient(function, 0.1) for _ in range(4)]
+    assert [isinstance(end, CircuitOpen) for end in ends] == [False] * 3 + [True]
     assert (dependency.stats().state, dependency.stats().short_deadline_state) == ("closed", "open")
     assert isinstance(impatient(function, 0.12), CircuitOpen)
     assert impatient(function, 0.6) == "ok"
@@ -227,7 +232,7 @@ def test_back_within_15_s_of_a_120_s_outage(seed):
         dependency = Dependency("billing", timeout=0.5)
         calls = clock.run(open_loop(dependency, server, rate=40, seconds=140))
     assert max(began for began, good in calls if not good) < 135
-    assert dependency.stats().failures < 150
+    assert dependency.stats().failures < 200
 
 
 @in_virtual_time

@@ -99,7 +99,7 @@ def test_callers_that_fail_together_come_back_apart(world):
 
 
 def test_the_budget_holds_retries_to_a_tenth(world):
-    billing = Dependency("billing", timeout=1, retry=Retry(base=1e-6), breaker=None)
+    billing = Dependency("billing", timeout=1, retry=Retry(base=1e-6, budget=0.1), breaker=None)
     function = world.script(billing, ConnectionError)
     errors = [end_of(function) for _ in range(200)]
     assert billing.stats().retries == 29  # 10 to begin with, and a tenth of each call after the first
@@ -118,8 +118,18 @@ def test_the_budget_can_be_lifted(world):
     assert len(function.starts) == 90
 
 
-def test_no_retry_during_a_streak_of_five(world):
-    function = world.script(Dependency("billing", timeout=1), ConnectionError)
+@pytest.mark.parametrize(
+    ("budget", "steps", "all_retried"), [("auto", "x...", True), ("auto", "xxx.", False), (0.1, "x...", False)]
+)
+def test_beyond_the_automatic_budget_retries_go_while_most_attempts_succeed(world, budget, steps, all_retried):
+    billing = Dependency("billing", timeout=1, retry=Retry(base=1e-6, budget=budget), breaker=None)
+    function = world.script(billing, *[ConnectionError if step == "x" else "ok" for step in steps] * 200)
+    notes = [note for _ in range(200) for note in getattr(end_of(function), "__notes__", ())]
+    assert any("the budget is empty" in note for note in notes) is not all_retried
+
+
+def test_a_classic_breaker_stops_retries_during_a_streak_of_five(world):
+    function = world.script(Dependency("billing", timeout=1, breaker=Breaker(Consecutive(99))), ConnectionError)
     errors = [end_of(function) for _ in range(4)]
     assert len(function.starts) == 3 + 2 + 1 + 1
     assert "keeps failing" in errors[-1].__notes__[0]

@@ -54,11 +54,11 @@ def test_tasks_and_threads_in_virtual_time(seed):
     chance = random.Random(seed)
     with virtual_time(seed) as clock:
         breaker, bulkhead = Breaker(Consecutive(3), open_for=0.3), Bulkhead(limit=chance.randint(1, 5), queue=8)
-        dependency = Dependency("billing", timeout=0.2, breaker=breaker, bulkhead=bulkhead)
+        dependency = Dependency("billing", timeout=0.2, retry=Retry(budget=0.1), breaker=breaker, bulkhead=bulkhead)
         watched, probes = Watched(dependency), []
 
         async def request():
-            circuit = dependency._state.breakers.main
+            circuit = dependency._state.admission.whole.breakers.main
             is_probe = circuit.state == "half_open"
             assert circuit.state != "open"
             assert not (is_probe and probes), "two probes at once"
@@ -102,7 +102,7 @@ def test_tasks_and_threads_in_virtual_time(seed):
 
 @pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 4])
 def test_real_threads_and_event_loops_share_one_dependency(seed):
-    breaker, retry = Breaker(Consecutive(5), open_for=0.001), Retry(base=0.001)
+    breaker, retry = Breaker(Consecutive(5), open_for=0.001), Retry(base=0.001, budget=0.1)
     dependency = Dependency("billing", timeout=0.05, retry=retry, breaker=breaker, bulkhead=Bulkhead(limit=3))
     watched, surprises, began = Watched(dependency), [], time.monotonic()
 

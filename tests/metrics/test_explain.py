@@ -63,7 +63,7 @@ def test_each_setting_names_its_source(monkeypatch):
     assert found["total_timeout"] == ["9 s", "code", None]
     assert found["retry.attempts"] == ["3", "SEAWALL_X__RETRY", None]
     assert found["breaker"] == ["off", "SEAWALL_X__BREAKER", "on"]
-    assert (found["bulkhead.limit"][:2], found["bulkhead.queue"][:2]) == (["5", "code"], ["1000", "default"])
+    assert (found["bulkhead.limit"][:2], found["bulkhead.queue"][:2]) == (["5", "code"], ["auto", "default"])
     assert found["rate_limit"][:2] == ["5/second token_bucket", "SEAWALL_X__RATE_LIMIT"]
     assert found["transient"][:2] == ["KeyError", "code"]
 

@@ -2,7 +2,6 @@ import pytest
 
 from seawall import Bulkhead, Retry
 from seawall._policies.budget import Budget
-from seawall._policies.bulkhead import Slots
 from seawall._policies.stale import StaleResults
 from seawall._util.log_quota import LogQuota
 
@@ -57,12 +56,3 @@ def test_only_a_withdrawal_keeps_an_older_answer_out_and_never_a_newer_one():
     assert results.get("a", 3) == ("asked after",)
     results.put("a", ("slow",), 2, 4)
     assert results.get("a", 4) == ("slow",)
-
-
-def test_the_automatic_limit_grows_only_on_success_and_serves_no_more_than_wait():
-    slots = Slots(Bulkhead())
-    while slots.take():
-        pass
-    assert (slots.free(succeeded=False), slots.limit, slots.take()) == (None, 100, True)
-    slots.join("waiter")
-    assert (slots.free(succeeded=True), slots.limit, slots.in_flight) == (["waiter"], 101, 100)

@@ -1,53 +1,117 @@
+"""Random sequences of arrivals, results and waits, held against what admission must never get wrong."""
+
+import math
+
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from seawall import Breaker, Bulkhead, Consecutive, FailureCount, FailureRate
-from seawall._policies.breaker import Circuit
-from seawall._policies.bulkhead import Slots
+from seawall._policies.admission.controller import AdmissionController
+from seawall._policies.admission.domain import BreakerChange
+from seawall._policies.admission.ticket import Result, Signal, Status, Ticket
+from seawall._policies.slots import Slots
 
-MOVES = {("closed", "open"), ("open", "half_open"), ("half_open", "open"), ("half_open", "closed")}
+BREAKERS = [None, Breaker(), Breaker(wait=0), Breaker(Consecutive(1), probes=2)]
+BREAKERS += [Breaker(FailureCount(2, 5)), Breaker(FailureRate(0.5, 2, 5))]
+BULKHEADS = [None, Bulkhead(), Bulkhead(queue=2), Bulkhead(limit=2, queue=3)]
 
 
-class CircuitMachine(RuleBasedStateMachine):
-    @initialize(
-        trip=st.sampled_from([Consecutive(1), FailureCount(2, 5), FailureRate(0.5, 2, 5)]), probes=st.integers(1, 2)
-    )
-    def begin(self, trip, probes):
-        self.now, self.probes, self.moves, self.running = 0.0, probes, [], []
-        self.circuit = Circuit(Breaker(trip, probes=probes), lambda *move: self.moves.append(move))
+class AdmissionMachine(RuleBasedStateMachine):
+    """Plays the engine's part: a ticket is looked at again only when it is woken, or at the time that it was given."""
 
-    @rule(seconds=st.sampled_from([0.1, 0.5, 2]))
-    def wait(self, seconds):
-        self.now += seconds
+    @initialize(breaker=st.sampled_from(BREAKERS), bulkhead=st.sampled_from(BULKHEADS))
+    def begin(self, breaker, bulkhead):
+        self.admission, self.bulkhead = AdmissionController(1, breaker, bulkhead), bulkhead
+        self.now, self.started, self.routes, self.waiting, self.running = 0.0, 0, {}, [], {}
 
-    @rule()
-    def start(self):
-        if (wait := self.circuit.refusal(self.now)) is None:
-            ticket = self.circuit.start(self.now, self.now + 1)
-            self.running.append((ticket, len(self.moves), self.now + 1))
+    def look_at(self, ticket):
+        route = self.routes[ticket]
+        self.admission.proceed(route, ticket, self.now, len(route))
+        if ticket.status is Status.QUEUED:
+            assert self.now < ticket.wakes_at <= ticket.waits_until <= min(ticket.deadline, self.now + 300)
+            ticket.waker = ticket
+            return
+        self.waiting.remove(ticket)
+        if ticket.status is Status.REFUSED:
+            self.admission.release(route, ticket, self.now)
         else:
-            assert self.circuit.state != "closed" and 0 < wait <= 30
+            self.started += 1
+            self.running[ticket] = self.now, self.started
+
+    def wake(self):
+        while self.admission.shared.wakers:
+            self.look_at(self.admission.shared.wakers.pop(0))
+
+    @rule(
+        endpoint=st.sampled_from(["a1", "a2", "b1"]),
+        seconds=st.sampled_from([0.2, 3, math.inf]),
+        may_wait=st.booleans(),
+        can_retry=st.booleans(),
+        calls=st.sampled_from([1, 4]),
+    )
+    def arrive(self, endpoint, seconds, may_wait, can_retry, calls):
+        for _ in range(calls):
+            ticket = Ticket(min(1, seconds), min(6, seconds), self.now, self.now + seconds, may_wait, False, can_retry)
+            self.routes[ticket] = self.admission.route(endpoint, endpoint[0], endpoint)
+            self.waiting.append(ticket)
+            self.look_at(ticket)
+            self.wake()
+
+    @rule(seconds=st.sampled_from([0.1, 0.6, 5]))
+    def wait(self, seconds):
+        until = self.now + seconds
+        while self.waiting and (due := min(self.waiting, key=lambda ticket: ticket.wakes_at)).wakes_at <= until:
+            self.now = due.wakes_at
+            self.look_at(due)
+            self.wake()
+        self.now = until
 
     @precondition(lambda self: self.running)
-    @rule(which=st.integers(0, 9), how=st.sampled_from(["succeeded", "failed", "undecided"]))
-    def end(self, which, how):
-        ticket, moves_at_start, _ = self.running.pop(which % len(self.running))
-        moves = len(self.moves)
-        getattr(self.circuit, how)(ticket, *{"succeeded": [self.now], "failed": [self.now, 0.5], "undecided": []}[how])
-        if how == "undecided" or moves_at_start != moves:
-            assert len(self.moves) == moves
+    @rule(signal=st.sampled_from(Signal), retry_after=st.sampled_from([0, 1]), calls=st.sampled_from([1, 3]))
+    def end(self, signal, retry_after, calls):
+        for ticket in list(self.running)[:calls]:
+            (started, number), route = self.running.pop(ticket), self.routes[ticket]
+            cut_short = signal is Signal.TIMEOUT and ticket.allowed < 1
+            result = Result(signal, started, self.now, ticket.allowed, number, cut_short, retry_after, 0.5)
+            self.admission.record(route, ticket, result)
+            self.admission.release(route, ticket, self.now)
+            self.wake()
+
+    @precondition(lambda self: self.waiting)
+    @rule(which=st.integers(0, 3))
+    def cancel(self, which):
+        ticket = self.waiting.pop(which % len(self.waiting))
+        ticket.waker = None
+        self.admission.release(self.routes[ticket], ticket, self.now)
+        self.wake()
 
     @invariant()
-    def moves_are_lawful_and_probes_few(self):
-        assert set(self.moves) <= MOVES
-        live = [1 for _, moves, ends_at in self.running if moves == len(self.moves) and ends_at > self.now]
-        assert self.circuit.state == "closed" or len(live) <= self.probes
+    def slots_and_queues_are_whole(self):
+        domains = {domain for route in self.routes.values() for domain in route}
+        for domain in domains:
+            holders = [each for each in (*self.running, *self.waiting) if domain in self.routes[each][: each.held]]
+            assert domain.in_flight == len(holders)
+            assert domain.limit.value >= 1
+        assert self.admission.shared.queued == len(self.waiting) == sum(len(each.queue.tickets) for each in domains)
+        assert self.bulkhead is None or len(self.running) <= self.bulkhead.ceiling
+
+    @invariant()
+    def nobody_sleeps_through_a_turn(self):
+        for domain in {domain for route in self.routes.values() for domain in route}:
+            domain.advance(self.now)
+        assert not [ticket for ticket in self.waiting if ticket.status is Status.MOVING]
+        self.wake()
+
+    @invariant()
+    def breakers_only_close_after_being_open(self):
+        for change in self.admission.shared.changes:
+            assert not isinstance(change, BreakerChange) or (change.before, change.after) != ("closed", "half_open")
 
 
 class SlotsMachine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.slots, self.holders, self.queue = Slots(Bulkhead(limit=2, queue=3)), 0, []
+        self.slots, self.holders, self.queue = Slots(2, 3), 0, []
 
     @rule()
     def arrive(self):
@@ -60,9 +124,9 @@ class SlotsMachine(RuleBasedStateMachine):
             assert len(self.queue) == 3
 
     @precondition(lambda self: self.holders)
-    @rule(succeeded=st.booleans())
-    def leave(self, succeeded):
-        served = self.slots.free(succeeded) or []
+    @rule()
+    def leave(self):
+        served = self.slots.free() or []
         assert served == self.queue[:1]
         assert not any(self.slots.withdraw(waiter) for waiter in served)
         self.holders += len(served) - 1
@@ -79,5 +143,5 @@ class SlotsMachine(RuleBasedStateMachine):
         assert list(self.slots.waiting) == self.queue
 
 
-TestCircuit = CircuitMachine.TestCase
+TestAdmission = AdmissionMachine.TestCase
 TestSlots = SlotsMachine.TestCase

@@ -1,16 +1,19 @@
 """What the executors need to know of the thing that they call. An adapter subclasses this to speak for its client."""
 
 import inspect
+import math
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from seawall._calls.classify.classifier import causes
 from seawall._calls.classify.retry_info import retry_info_of, tells_the_whole_story
 from seawall._calls.classify.verdicts import Verdict
 from seawall._calls.errors import Rejected, SeawallError
+from seawall._calls.state import DependencyLike
 
-if TYPE_CHECKING:
-    from seawall._calls.dependency import Dependency
+# What a function takes from the rate limit: a number, or a function of its arguments.
+CostSetting = float | Callable[..., float]
 
 
 class CallAdapter:
@@ -20,13 +23,41 @@ class CallAdapter:
     runs_once = False
     # Its attempts run on the dependency's threads.
     is_threaded = False
+    # Its attempt goes ahead whatever the breakers, the limits and the deadline say, as a commit must.
+    is_never_refused = False
+    # Two runs of its function may race. The second gets `for_hedge()` as its adapter.
+    can_hedge = False
+    # For a client that talks to many hosts: the one that this call goes to.
+    host = ""
 
-    def __init__(self, dependency: "Dependency", *, target: str, idempotent: bool) -> None:
+    def __init__(self, dependency: DependencyLike, *, target: str, idempotent: bool) -> None:
         self.dependency = dependency
         self.target = target
+        # Calls with the same endpoint share a breaker and a limit. It is never shown, so it may hold a path.
+        self.endpoint = target
         self.idempotent = idempotent
         # Results of these types are successes without asking `judge_result`. A subclass that judges must empty this.
         self.plain_types = dependency._classifier.plain_types
+
+    @property
+    def endpoint_name(self) -> str:
+        """What logs and `stats()` call the endpoint."""
+        return self.target
+
+    @property
+    def is_write(self) -> bool:
+        """Whether two runs of a function around this call would each have an effect."""
+        return not self.idempotent
+
+    def for_hedge(self) -> "CallAdapter":
+        return self
+
+    def discard(self, result: Any) -> None:
+        """Free what a result holds, when the other run of a hedged attempt has won."""
+
+    def cost(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+        """What an attempt with these arguments takes from the dependency's rate limit."""
+        return 1
 
     def judge_result(self, result: object) -> Verdict:
         return self.dependency._classifier.judge_result(result)
@@ -57,15 +88,33 @@ class CallAdapter:
 class FunctionAdapter(CallAdapter):
     """For a user's function, of which we see only the end. `thread` is None for an async one."""
 
-    def __init__(self, dependency: "Dependency", *, target: str, idempotent: bool, thread: bool | None) -> None:
+    def __init__(
+        self,
+        dependency: DependencyLike,
+        *,
+        target: str,
+        endpoint: str,
+        idempotent: bool,
+        thread: bool | None,
+        cost: CostSetting,
+    ) -> None:
         super().__init__(dependency, target=target, idempotent=idempotent)
+        self.endpoint = endpoint
         self.runs_once = not idempotent
         self.is_threaded, self._thread = bool(thread), thread
+        self.can_hedge = idempotent and not thread
+        self._cost = cost if callable(cost) else _whole_cost(cost)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """cloudpickle sends this with a protected function. The types that it has seen so far stay behind."""
-        remake = partial(FunctionAdapter, target=self.target, idempotent=self.idempotent, thread=self._thread)
+        names = "target", "endpoint", "idempotent"
+        remake = partial(
+            FunctionAdapter, thread=self._thread, cost=self._cost, **{name: getattr(self, name) for name in names}
+        )
         return remake, (self.dependency,)
+
+    def cost(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+        return _whole_cost(self._cost(*args, **kwargs)) if callable(self._cost) else self._cost
 
     def judge_result(self, result: object) -> Verdict:
         verdict = super().judge_result(result)
@@ -89,3 +138,12 @@ class FunctionAdapter(CallAdapter):
                 return link.dependency == self.dependency.name
         # A bare client shows only its last request. A write may have gone out in one before it.
         return self.idempotent and tells_the_whole_story(error)
+
+
+def _whole_cost(cost: object) -> int:
+    """An estimate such as `len(text) / 4` is rounded up, and every attempt costs at least 1."""
+    if isinstance(cost, bool) or not isinstance(cost, int | float):
+        raise TypeError(f"cost must be a number, or a function that returns one, not {cost!r}")
+    if not 0 <= cost < math.inf:
+        raise ValueError(f"cost must be finite and at least 0, not {cost!r}")
+    return max(1, math.ceil(cost))

@@ -1,13 +1,18 @@
-"""One try at a dependency: how long it may take, the slot and tickets that it holds, and what its end tells the
-dependency's state.
+"""One try at a dependency: how long it may take, the slots that it holds, and what its end tells the dependency.
 
-A healthy call runs only `attempt_at`, `start` and `returned`. They spell out their steps, since a call costs as much
-as the steps do. `admission.py` has the way in for all other cases, and `call.py` what follows a failure.
+An attempt is NEW until it is admitted, RUNNING while its function runs, ENDED while its result is recorded, and then
+RELEASED. One that is refused goes straight to RELEASED. `admission.py` is the way in, and `call.py` decides what
+follows a failure.
+
+There is one fast path: `start_quickly` and the first half of `returned`. They serve a first attempt while all is well,
+and then only count. A test holds them to the same results as the general path.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from contextvars import Token
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from enum import Enum, auto
+from typing import Any, TypeVar, cast
 
 from seawall._calls import overrides, trail
 from seawall._calls.adapter import CallAdapter
@@ -17,10 +22,10 @@ from seawall._calls.cancel_scope import CancelScope
 from seawall._calls.classify.verdicts import FAILED, IGNORED, TIMED_OUT, UNAVAILABLE, Outcome, Verdict
 from seawall._calls.deadlines import NEVER, Scope, current, innermost
 from seawall._calls.errors import AttemptTimeout, DeadlineExceeded
-from seawall._calls.state import DependencyState
-from seawall._policies.breaker_pair import Tickets
+from seawall._calls.signals import signal_of
+from seawall._policies.admission.controller import Route
+from seawall._policies.admission.ticket import Result, Ticket
 from seawall._util import clock, events
-from seawall._util.pauses import Latch
 from seawall._util.text import duration
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -29,62 +34,99 @@ F = TypeVar("F", bound=Callable[..., Any])
 _NEAR_THE_END_SECONDS = 0.05
 _NEAR_THE_END_SHARE = 0.25
 
-# Python binds the method of an imported object anew for each call.
+# Looked up once, since every call uses them.
 _current_scope, _enter_scope, _leave_scope = current.get, current.set, current.reset
 
 
+class Stage(Enum):
+    NEW = auto()
+    RUNNING = auto()
+    ENDED = auto()
+    RELEASED = auto()
+
+
+NEW, RUNNING, ENDED, RELEASED = Stage
+
+
 class Attempt(CancelScope):
-    """Made by `attempt_at`. Also the scope that `time_left()` reads while the function runs."""
+    """It is also the scope that `time_left()` reads while the function runs."""
 
-    __slots__ = ("_call", "_token", "adapter", "allowed", "holds", "owner", "started", "state", "tickets")
+    __slots__ = (
+        "_call",
+        "_token",
+        "adapter",
+        "allowed",
+        "holds",
+        "number",
+        "owner",
+        "route",
+        "stage",
+        "started",
+        "state",
+        "ticket",
+    )
 
-    adapter: CallAdapter
-    state: DependencyState
-    tickets: Tickets
-    started: float
-    allowed: float
-    # The attempt at the same dependency that this one runs inside. It has the slot, the breaker and the retries.
-    owner: "Attempt | None"
-    # The attempt itself, its thread and its stream each hold the slot. The last to end frees it.
-    holds: int
-    _call: Call | None
-    _token: Token[Scope | None] | None
+    call_type = Call
 
-    if TYPE_CHECKING:
+    # Set at admission: the fault domains that it passes, and its place among all the dependency's attempts.
+    route: Route
+    number: int
+    _token: Token[Scope | None]
 
-        def __init__(self) -> None: ...
-    else:
-        __init__ = object.__init__  # a constructor in Python costs twice what `attempt_at` does to call
+    def __init__(self, adapter: CallAdapter, call: Call | None) -> None:
+        """The first attempt, or with `call` a later one. It holds nothing yet."""
+        self.adapter = adapter
+        self.state = state = adapter.dependency._state
+        self._call = call
+        self.stage = NEW
+        # The attempt at the same dependency that this one runs inside. That one has the slots and does the retrying.
+        self.owner: Attempt | None = None
+        # None for an attempt that started quickly, until it needs one.
+        self.ticket: Ticket | None = None
+        # The attempt itself, its thread and its stream each hold the slots. The last to end frees them.
+        self.holds = self.calls_inside = 0
+        self.started = clock.now()
+        self.allowed = state.longest_attempt
+        self.outer = _current_scope()
+        if self.outer is not None:
+            self._look_at_outer_scopes()
 
-    def start(self) -> bool:
-        """Start, if nothing is in the way. Otherwise the executor must go through `admission`."""
+    @property
+    def call(self) -> Call:
+        """The logical call that this is an attempt of. It is made on first use: a healthy call never needs it."""
+        if self._call is None:
+            self._call = self.call_type(self.adapter, self.state, self.started, self.outer, self.owner is not None)
+        return self._call
+
+    # Starting
+
+    def start_quickly(self) -> bool:
+        """Start, if this is a first attempt and all is well. Otherwise it must go through `admission`."""
         if self.owner is not None or self._call is not None:
             return False
         state = self.state
-        try:  # half the cost of `with`
-            state.lock.acquire()
-            tickets = state.breakers.closed_tickets
-            if tickets and state.is_plain and not overrides.active and self.allowed > 0.0 and state.slots.take():
-                self.holds = 1
-                self.tickets = tickets
-                state.quick_starts += 1
-            else:
-                state.other_calls += 1
+        with state.lock:
+            state.calls += 1
+            if not state.allows_quick_start or overrides.active or self.allowed <= 0.0:
                 return False
-        finally:
-            try:  # noqa: SIM105
-                state.lock.release()
-            except RuntimeError:  # a signal's exception ended the wait for the lock, and must pass as itself
-                pass
-        self.ends_at = self.started + self.allowed  # `run`, spelled out
-        self._token = _enter_scope(self)
-        if self.outer is not None:
-            self._count_in_outer_scopes(+1)
+            if (route := state.admission.start_quickly(self.adapter.endpoint)) is None:
+                return False
+            self.number = state.attempts = state.attempts + 1
+            self.route = route
+            self.holds = 1
+        self.run(self.allowed)
         return True
 
+    def begin_at(self, now: float) -> None:
+        """Work out the attempt's time afresh, after a wait."""
+        self.allowed = min(self.state.settings.timeout, self.call.seconds_left(now))
+        self.started = now
+
     def run(self, seconds: float) -> None:
+        """The function is about to be called, and has this long."""
         self.ends_at = self.started + seconds
         self._token = _enter_scope(self)
+        self.stage = RUNNING
         if self.outer is not None:
             self._count_in_outer_scopes(+1)
 
@@ -93,46 +135,33 @@ class Attempt(CancelScope):
         intercept = self.state.intercept
         return function if intercept is None or self.owner is not None else cast(F, intercept(self, function, is_async))
 
+    # Ending
+
     def returned(self, result: object) -> bool:
         """Take the function's result. True if it goes straight to the caller; otherwise `call` says what follows."""
-        now = clock.now()
-        if type(result) not in self.adapter.plain_types or now > self.ends_at or self._call is not None:
-            self._end(result, self.adapter.judge_result(result), raised=False)
-            return False
-        state = self.state
-        try:
-            state.lock.acquire()
-            self.ends_at = NEVER
-            _leave_scope(self._token)  # type: ignore[arg-type]
-            self._token = None
-            state.successes += 1
-            self.holds -= 1
-            served = None if self.holds else state.slots.free(True)
-            if not state.breakers.ignores_success:
-                state.breakers.succeeded(self.tickets, now)
-            elif served is None and not events.listeners:
+        now, state = clock.now(), self.state
+        if self._call is None and self.holds == 1 and now <= self.ends_at and type(result) in self.adapter.plain_types:
+            with state.lock:
+                if state.admission.succeed_quickly(self.route, now, now - self.started):
+                    state.successes += 1
+                    self.holds = 0
+                    self.ends_at = NEVER
+                    self.stage = RELEASED
+            if self.stage is RELEASED:
+                _leave_scope(self._token)
+                if events.listeners:
+                    self._report_quick_success(now)
                 return True
-        finally:
-            try:  # noqa: SIM105
-                state.lock.release()
-            except RuntimeError:  # as in `start`
-                pass
-        state.announce(served)
-        if events.listeners:
-            for kind in (AttemptEnded, CallEnded):
-                events.emit(
-                    kind(state.settings.name, self.adapter.target, 1, Outcome.SUCCESS, False, now - self.started)
-                )
-        return True
+        self._end(result, self.adapter.judge_result(result), raised=False)
+        return False
 
     def raised(self, error: Exception) -> None:
         """Take the function's error, or the refusal to start it. `call` says what follows."""
-        if self._token is None:
-            call = self.call
-            self._step_back(call)
-            call.refused(error)
-        else:
+        if self.stage is RUNNING:
             self._end(error, self.adapter.judge_error(error), raised=True)
+        else:
+            self._release()
+            self.call.refused(error)
 
     def interrupted(self, error: BaseException) -> None:
         """Take whatever came out of the function after we cancelled it for being late."""
@@ -144,42 +173,11 @@ class Attempt(CancelScope):
 
     def abandon(self) -> None:
         """The caller has left, at whatever point: give back all that is held. Only a timeout that came first counts."""
-        if self._token is not None:
+        if self.stage is RUNNING:
             self.call.inner_verdict = None
             self._end(None, TIMED_OUT if clock.now() >= self.ends_at else IGNORED, raised=False)
-        elif not hasattr(self, "tickets"):
-            self._step_back(self.call)
+        self._release()
         self.call.report(IGNORED)
-
-    def _step_back(self, call: Call) -> None:
-        if call.waiter is not None:
-            self.leave_queue(call.waiter)
-        if self.holds:
-            self._let_go()
-
-    def leave_queue(self, turn: Latch) -> None:
-        with self.state.lock:
-            self.holds = 0 if self.state.slots.withdraw(turn) else 1
-            self.call.waiter = None
-
-    def tell_outer_attempts_of_retry(self) -> None:
-        scope = self.outer
-        while scope is not None:
-            if isinstance(scope, Attempt):
-                scope.call.retried_inside = True
-            scope = scope.outer
-
-    def begin_at(self, now: float) -> None:
-        """Work out the attempt's time afresh, after a wait."""
-        self.allowed = min(self.state.settings.timeout, self.call.seconds_left(now))
-        self.started = now
-
-    @property
-    def call(self) -> Call:
-        """The logical call that this is an attempt of. Made on first use: a healthy call never needs it."""
-        if self._call is None:
-            self._call = Call(self.adapter, self.state, self.started, self.outer, self.owner is not None)
-        return self._call
 
     @property
     def is_short(self) -> bool:
@@ -212,17 +210,108 @@ class Attempt(CancelScope):
 
         return let_go
 
-    def _let_go(self, succeeded: bool = False) -> None:
+    def _let_go(self) -> None:
         with self.state.lock:
-            self.holds -= 1
-            served = None if self.holds else self.state.slots.free(succeeded)
-        self.state.announce(served)
+            self._drop_hold()
+        self.state.announce()
 
-    def _look_around(self, now: float) -> None:
+    def _release(self) -> None:
+        """Drop the attempt's own hold on its slots, once. A signal's exception can come between any two steps."""
+        with self.state.lock:
+            if self.stage is not RELEASED and self.holds:
+                self._drop_hold()
+            self.stage = RELEASED
+        self.state.announce()
+
+    def _drop_hold(self) -> None:
+        self.holds -= 1
+        if not self.holds:
+            self.state.admission.release(self.route, self._own_ticket(), clock.now())
+
+    def _own_ticket(self) -> Ticket:
+        if self.ticket is None:
+            self.ticket = Ticket(self.allowed, held=len(self.route))
+        return self.ticket
+
+    def _end(self, result_or_error: object, verdict: Verdict, *, raised: bool) -> None:
+        now, call = clock.now(), self.call
+        self.ends_at, self.stage = NEVER, ENDED
+        with suppress(ValueError):  # an abandoned coroutine, closed by the garbage collector in another context
+            _leave_scope(self._token)
+        if verdict.unsent and self.calls_inside:
+            verdict = verdict._replace(unsent=False)
+        if verdict.unsent:
+            self._count_in_outer_scopes(-1)
+        call.record(result_or_error, verdict, now - self.started, raised=raised)
+        if self.owner is not None:
+            self.owner.call.inner_verdict = verdict
+            return
+        # The function may have swallowed the failure of its request, but the dependency did fail.
+        inner, call.inner_verdict = call.inner_verdict, None
+        if inner is not None and inner.outcome is not Outcome.SUCCESS and verdict.outcome not in UNAVAILABLE:
+            verdict = inner
+            if inner.outcome in UNAVAILABLE:
+                self._note_swallowed_failure()
+        call.route = self.route
+        self._update_state(verdict, now)
+
+    def _update_state(self, verdict: Verdict, now: float) -> None:
+        state, seconds = self.state, now - self.started
+        overran = verdict.outcome is Outcome.SUCCESS and seconds > self.allowed
+        if overran:
+            verdict = TIMED_OUT
+        failed = verdict.outcome in FAILED
+        timed_out = failed and verdict.timed_out
+        near_the_end = self.allowed - seconds <= max(_NEAR_THE_END_SECONDS, _NEAR_THE_END_SHARE * self.allowed)
+        result = Result(
+            signal_of(verdict),
+            self.started,
+            now,
+            self.allowed,
+            self.number,
+            cut_short=timed_out and near_the_end and self.is_short,
+            retry_after=verdict.retry_after or 0.0,
+            draw=clock.draw() if verdict.outcome in UNAVAILABLE else 1.0,
+        )
+        with state.lock:
+            state.successes += verdict.outcome is Outcome.SUCCESS
+            state.failures += failed
+            state.timeouts += timed_out
+            state.overruns += overran
+            state.admission.record(self.route, self._own_ticket(), result)
+        self._release()
+        self._report_lateness(seconds, timed_out=timed_out and verdict.status is None, overran=overran)
+        if events.listeners:
+            name, target = state.settings.name, self.adapter.target
+            events.emit(AttemptEnded(name, target, self.call.attempts, verdict.outcome, timed_out, seconds))
+
+    def _note_swallowed_failure(self) -> None:
+        trail.record_retries_exhausted()
+
+    def _report_lateness(self, seconds: float, *, timed_out: bool, overran: bool) -> None:
+        if timed_out:
+            name, target = self.state.settings.name, self.adapter.target
+            events.emit(TimedOut(name, target, seconds, self.allowed, self.is_short, overran))
+
+    def _report_quick_success(self, now: float) -> None:
+        name, target = self.state.settings.name, self.adapter.target
+        for kind in (AttemptEnded, CallEnded):
+            events.emit(kind(name, target, 1, Outcome.SUCCESS, False, now - self.started))
+
+    # The scopes around
+
+    def tell_outer_attempts_of_retry(self) -> None:
+        scope = self.outer
+        while scope is not None:
+            if isinstance(scope, Attempt):
+                scope.call.retried_inside = True
+            scope = scope.outer
+
+    def _look_at_outer_scopes(self) -> None:
+        """Shorten the attempt to the nearest deadline, and find its owner."""
         scope = self.outer = innermost()
         while scope is not None:
-            if scope.ends_at - now < self.allowed:
-                self.allowed = scope.ends_at - now
+            self.allowed = min(self.allowed, scope.ends_at - self.started)
             if isinstance(scope, Attempt) and scope.state is self.state:
                 self.owner = scope.owner or scope
             scope = scope.outer
@@ -231,83 +320,12 @@ class Attempt(CancelScope):
         scope = self.outer
         while scope is not None:
             scope.calls_inside += change
-            if self.adapter.runs_once and isinstance(scope, Attempt):
-                scope.call.writes_inside += change
+            if isinstance(scope, Attempt):
+                if self.adapter.runs_once:
+                    scope.call.writes_inside += change
+                if self.adapter.is_write and scope._call is not None and scope._call.before_write is not None:
+                    scope._call.before_write()
             scope = scope.outer
-
-    def _end(self, end: object, verdict: Verdict, *, raised: bool) -> None:
-        now, token, call = clock.now(), self._token, self.call
-        assert token is not None
-        self.ends_at, self._token = NEVER, None
-        try:  # noqa: SIM105
-            _leave_scope(token)
-        except ValueError:  # an abandoned coroutine, closed by the garbage collector in some other context
-            pass
-        if verdict.unsent and self.calls_inside:
-            verdict = verdict._replace(unsent=False)
-        if verdict.unsent:
-            self._count_in_outer_scopes(-1)
-        call.record(end, verdict, now - self.started, raised=raised)
-        if self.owner is not None:
-            self.owner.call.inner_verdict = verdict
-            return
-        # The function may have swallowed the failure of its request, but the dependency did fail.
-        inner, call.inner_verdict = call.inner_verdict, None
-        if inner is not None and inner.outcome is not Outcome.SUCCESS and verdict.outcome not in UNAVAILABLE:
-            verdict = inner
-            if inner.outcome in UNAVAILABLE and not self.state.settings.observe_only:
-                trail.record_retries_exhausted()
-        self._update_state(verdict, now)
-
-    def _update_state(self, verdict: Verdict, now: float) -> None:
-        state, settings, seconds = self.state, self.state.settings, now - self.started
-        overran = verdict.outcome is Outcome.SUCCESS and seconds > self.allowed
-        if overran:
-            verdict = TIMED_OUT
-        failed = verdict.outcome in FAILED
-        timed_out = failed and verdict.timed_out
-        near_the_end = self.allowed - seconds <= max(_NEAR_THE_END_SECONDS, _NEAR_THE_END_SHARE * self.allowed)
-        cut_short = timed_out and near_the_end and self.is_short
-        succeeded = verdict.outcome is Outcome.SUCCESS
-        with state.lock:
-            state.successes += succeeded
-            state.failures += failed
-            state.timeouts += timed_out
-            state.overruns += overran
-            if timed_out and not self.is_short:
-                state.slots.timed_out()
-            if succeeded:
-                state.breakers.succeeded(self.tickets, now)
-            elif not failed or settings.breaker is None:
-                state.breakers.undecided(self.tickets)
-            elif cut_short:
-                state.breakers.cut_short(self.tickets, now, clock.draw(), self.allowed)
-            else:
-                state.breakers.failed(self.tickets, now, clock.draw())
-        self._let_go(succeeded)
-        name, target = settings.name, self.adapter.target
-        if settings.observe_only and seconds > self.allowed > 0:
-            state.would("cut_short", "deadline" if self.is_short else "timeout")
-        elif timed_out and verdict.status is None and not settings.observe_only:
-            events.emit(TimedOut(name, target, seconds, self.allowed, self.is_short, overran))
-        if events.listeners:
-            events.emit(AttemptEnded(name, target, self.call.attempts, verdict.outcome, timed_out, seconds))
-
-
-def attempt_at(adapter: CallAdapter, call: Call | None) -> Attempt:
-    """The first attempt, or with `call` a later one. It holds nothing yet."""
-    attempt = Attempt()
-    attempt.adapter = adapter
-    attempt.state = state = adapter.dependency._state
-    attempt._call = call
-    attempt._token = attempt.owner = None
-    attempt.holds = attempt.calls_inside = 0
-    attempt.started = clock.now()
-    attempt.allowed = state.longest_attempt
-    attempt.outer = outer = _current_scope()
-    if outer is not None:
-        attempt._look_around(attempt.started)
-    return attempt
 
 
 def current_attempt() -> Attempt:

@@ -1,16 +1,18 @@
 """One logical call across its attempts: whether to try again, and what the caller is told when it is over."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-from seawall._calls import overrides, trail
+from seawall._calls import overrides, trail, waiting
 from seawall._calls.adapter import CallAdapter
-from seawall._calls.call_events import CallEnded, GaveUp, Refused, Retrying, describe_end
+from seawall._calls.call_events import CallEnded, GaveUp, Refused, Retrying, Waited, describe_end
 from seawall._calls.classify.retry_info import RetryInfo, are_retries_exhausted, attach_retry_info
-from seawall._calls.classify.verdicts import IGNORED, REJECTED, RETRYABLE, SUCCESS, UNAVAILABLE, Verdict
-from seawall._calls.deadlines import Scope
+from seawall._calls.classify.verdicts import IGNORED, REJECTED, RETRYABLE, UNAVAILABLE, Outcome, Verdict
+from seawall._calls.deadlines import NEVER, Scope
 from seawall._calls.errors import Rejected, SeawallError
 from seawall._calls.state import DependencyState
+from seawall._policies.admission.controller import Route
+from seawall._policies.admission.queue import seconds_to_keep
 from seawall._util import clock, events
 from seawall._util.pauses import Latch, Pause, Sleep, Until
 from seawall._util.text import duration
@@ -20,23 +22,28 @@ _LEAST_SHARE_FOR_A_RETRY = 0.1
 # A thread that was handed `time_left()` ends just after its attempt does. It is worth this short a wait.
 _THREAD_GRACE_SECONDS = 0.05
 _THREAD_GRACE_SHARE = 0.1
+# The last attempt is held back until between these shares of the breaker's wait have passed since the first failure.
+_HOLD_FROM, _HOLD_UP_TO = 0.6, 0.75
 
-Stop = tuple[str, str]  # a word for metrics, and a clause for people
+Stop = tuple[str, str]  # why there is no retry: a word for metrics, and a clause for people
 
 
 class Call:
+    # The fault domains of the last attempt that ran.
+    route: Route
+
     def __init__(
         self, adapter: CallAdapter, state: DependencyState, began: float, outer: Scope | None, nested: bool
     ) -> None:
         self._adapter = adapter
         self._state = state
-        self._began = began
         self._outer = outer
         self._nested = nested
+        self.began = began
+        self._total_ends_at = began + state.settings.total_timeout
+        self.is_async = False
         self.attempts = 0
         self.is_over = False
-        # Its attempt's place in the bulkhead's queue.
-        self.waiter: Latch | None = None
         # Opens when the thread of the last attempt ends.
         self.thread_ended: Latch | None = None
         # The verdict on the last call to the same dependency made inside the running attempt.
@@ -44,31 +51,63 @@ class Call:
         # What protected calls inside its attempts have done: runs of functions that must not run twice, and retries.
         self.writes_inside = 0
         self.retried_inside = False
+        # Set while two runs of a hedged attempt may race. It is called before a call inside that is not idempotent.
+        self.before_write: Callable[[], None] | None = None
         # For adapters: what must stay the same across attempts, such as an idempotency key.
         self.memo: dict[Hashable, Any] = {}
-        self._end: object = None
-        self._raised = self._reached = False
+        # How the last attempt ended.
+        self._result_or_error: object = None
+        self._raised = False
         self._verdict = IGNORED
         self._took = 0.0
+        self._first_ended_at = began
+        # Whether any attempt may have reached the dependency.
+        self._reached = False
         self._stop: Stop | None = None
 
-    def seconds_left(self, now: float) -> float:
-        """Worked out each time, since a deadline ends with its block, and this call may outlive that."""
-        seconds, scope = self._state.settings.total_timeout - (now - self._began), self._outer
+    # Time
+
+    @property
+    def deadline(self) -> float:
+        """When the caller wants the call to end, or NEVER. The automatic total timeout is not the caller's wish.
+
+        It is worked out each time, since a deadline ends with its block, and this call may outlive that.
+        """
+        ends_at, scope = NEVER if self._state.settings.total_is_automatic else self._total_ends_at, self._outer
         while scope is not None:
-            seconds, scope = min(seconds, scope.ends_at - now), scope.outer
-        return seconds
+            ends_at, scope = min(ends_at, scope.ends_at), scope.outer
+        return ends_at
+
+    def seconds_left(self, now: float) -> float:
+        return min(self._total_ends_at, self.deadline) - now
+
+    def extend_automatic_timeout(self, seconds: float) -> None:
+        """The automatic total timeout makes room for attempts and backoff. Queues have bounds of their own."""
+        if self._state.settings.total_is_automatic:
+            self._total_ends_at += seconds
+
+    @property
+    def may_wait(self) -> bool:
+        return waiting.may_wait(is_async=self.is_async)
+
+    @property
+    def skips_waits(self) -> bool:
+        return waiting.are_skipped(self._state.settings.name)
+
+    # What the attempts report
 
     def record(self, result_or_error: object, verdict: Verdict, took: float, *, raised: bool) -> None:
+        if not self.attempts:
+            self._first_ended_at = clock.now()
         self.attempts += 1
-        self._end, self._verdict, self._took, self._raised = result_or_error, verdict, took, raised
+        self._result_or_error, self._verdict, self._took, self._raised = result_or_error, verdict, took, raised
         self._reached = self._reached or not verdict.unsent
 
     def refused(self, error: Exception) -> None:
         """An attempt could not start. After a real failure, that failure is still what the caller sees."""
         self.is_over = True
         if not isinstance(error, SeawallError):
-            self._end, self._verdict, self._raised = error, IGNORED, True
+            self._result_or_error, self._verdict, self._raised = error, IGNORED, True
             return
         name = error.dependency = self._state.settings.name
         reason = error.reason if isinstance(error, Rejected) else "deadline"
@@ -78,11 +117,13 @@ class Call:
         if self.attempts:
             self._stop = reason, f"the next attempt was refused ({reason.replace('_', ' ')})"
         else:
-            self._end, self._verdict, self._raised = self._adapter.own_error(error), REJECTED, True
+            self._result_or_error, self._verdict, self._raised = self._adapter.own_error(error), REJECTED, True
 
-    def pauses_before_retry(self) -> Iterator[Pause]:
+    # Retrying
+
+    def pauses_before_retry(self, *, is_async: bool) -> Iterator[Pause]:
         """Yield the waits before the next attempt, or none and set `is_over`."""
-        settings, verdict = self._state.settings, self._verdict
+        settings, verdict, self.is_async = self._state.settings, self._verdict, is_async
         if self.is_over or self._nested or verdict.outcome not in RETRYABLE:
             self.is_over = True
             return
@@ -93,48 +134,24 @@ class Call:
             yield Until(self.thread_ended, min(grace, self.seconds_left(clock.now()) - wait))
             if not self.thread_ended.is_open:
                 self._stop = "still_running", "the attempt is still running on its thread"
-        self._stop = self._stop or self._ask_state()
-        if self._stop is None and settings.observe_only:
-            self._state.would("retry", verdict.outcome)
-        if self._stop is not None or settings.observe_only:
+        self._stop = self._stop or self._why_the_dependency_says_no(wait)
+        if self._stop is None:
+            yield from self._retry(wait)
+        else:
             self.is_over = True
-            return
-        events.emit(Retrying(settings.name, self._adapter.target, self.attempts + 1, wait, self._error, verdict.status))
+
+    def _retry(self, wait: float) -> Iterator[Pause]:
+        name, status = self._state.settings.name, self._verdict.status
+        events.emit(Retrying(name, self._adapter.target, self.attempts + 1, wait, self._error, status))
         yield Sleep(wait)
-
-    def conclude(self) -> Any:
-        """Return the last result or raise the last error, marked for the layers above."""
-        if self._verdict.outcome is not SUCCESS.outcome:
-            self._mark()
-        self.report(self._verdict)
-        if self._raised:
-            raise self._hand_over()
-        return self._hand_over()
-
-    def _hand_over(self) -> Any:
-        """An error's traceback refers to this call, so keeping the error would make a cycle."""
-        result_or_error, self._end = self._end, None
-        return result_or_error
-
-    def report(self, verdict: Verdict) -> None:
-        if events.listeners and not self._nested:
-            name, seconds = self._state.settings.name, clock.now() - self._began
-            events.emit(
-                CallEnded(name, self._adapter.target, self.attempts, verdict.outcome, verdict.timed_out, seconds)
-            )
-
-    @property
-    def _error(self) -> BaseException | None:
-        return self._end if isinstance(self._end, BaseException) else None
+        yield from self._hold_back_last_attempt()
 
     def _why_not_retry(self, wait: float) -> Stop | None:
         settings, verdict = self._state.settings, self._verdict
-        # A timeout can come before the inner layer's spent error does.
-        if (
-            verdict.retries_exhausted
-            or (verdict.timed_out and self.retried_inside)
-            or are_retries_exhausted(self._end, asking=id(self._state))
-        ):
+        # A timeout can come before the error of an inner layer that has run out of retries.
+        inner_has_retried = verdict.timed_out and self.retried_inside
+        inner_gave_up = are_retries_exhausted(self._result_or_error, asking=id(self._state))
+        if verdict.retries_exhausted or inner_has_retried or inner_gave_up:
             return "spent", "a layer nearer the failure has given up"
         if settings.retry is None:
             return "retries_off", "retries are off"
@@ -142,7 +159,7 @@ class Call:
             return "override", "an override has switched retries off"
         if self.attempts >= settings.retry.attempts:
             return "attempts", "no attempts are left"
-        if unsafe := self._adapter.why_unsafe(self._end, verdict):
+        if unsafe := self._adapter.why_unsafe(self._result_or_error, verdict):
             return "unsafe", unsafe
         if self.writes_inside:
             return "unsafe", "a call inside it is not idempotent"
@@ -150,23 +167,75 @@ class Call:
             return "deadline", f"there is no time for a wait of {duration(wait)} and another attempt"
         return None
 
-    def _ask_state(self) -> Stop | None:
-        state = self._state
+    def _why_the_dependency_says_no(self, wait: float) -> Stop | None:
+        state, admission, retry = self._state, self._state.admission, self._state.settings.retry
+        may_wait, now = self.may_wait, clock.now()
         with state.lock:
-            if state.breakers.too_sick_to_retry:
+            is_open = admission.is_open(self.route)
+            if admission.stops_retries(self.route, now, wait) or (is_open and not may_wait):
                 return "failing", "the dependency keeps failing"
-            if state.budget is not None and not state.budget.spend(clock.now(), state.calls):
-                return "budget", "the budget is empty"
-        return None
+            is_automatic = retry is not None and retry.budget == "auto"
+            # A retry that waits for the breaker to close adds nothing to the load while the dependency is down.
+            if state.budget is None or (is_automatic and is_open and not self._verdict.timed_out):
+                return None
+            if state.budget.spend(now, state.calls) or (is_automatic and admission.allows_free_retry(self.route)):
+                return None
+        return "budget", "the budget is empty"
 
-    def _mark(self) -> None:
-        if self._nested or self._state.settings.observe_only:
-            # The enclosing attempt decides on retries, but must not start one beside a thread that is still at work.
-            running = self.thread_ended is not None and not self.thread_ended.is_open
-            attach_retry_info(
-                self._end, RetryInfo(id(self) if running else id(self._state), running, self._reached, None)
-            )
+    def _hold_back_last_attempt(self) -> Iterator[Pause]:
+        """With little other traffic, backoff alone would use up every attempt in the first moment of a restart.
+
+        So after two quick failures, the last attempt waits until some call succeeds, or a restart would be over.
+        """
+        state, settings, verdict = self._state, self._state.settings, self._verdict
+        is_last = settings.retry is not None and 2 <= self.attempts == settings.retry.attempts - 1
+        wait = settings.breaker._longest_wait if settings.breaker else 0.0
+        if not (is_last and wait) or verdict.timed_out or verdict.conflict or self.skips_waits or not self.may_wait:
             return
+        now, latch, host = clock.now(), Latch(), self.route[1]
+        share = _HOLD_FROM + (_HOLD_UP_TO - _HOLD_FROM) * clock.draw()
+        latest = self.deadline - seconds_to_keep(settings.timeout, self.deadline - self.began, host.history.latency)
+        until = min(self._first_ended_at + (verdict.retry_after or 0.0) + share * wait, latest - 0.01)
+        with state.lock:
+            if until <= now or not host.watch_for_success(latch, since=self._first_ended_at):
+                return
+        try:
+            yield Until(latch, until - now)
+        finally:
+            with state.lock:
+                host.stop_watching(latch)
+        self.extend_automatic_timeout(waited := clock.now() - now)
+        events.emit(Waited(settings.name, self._adapter.target, "recovery", waited))
+
+    # The end
+
+    def conclude(self) -> Any:
+        """Return the last result or raise the last error, annotated for the layers above."""
+        if self._verdict.outcome is not Outcome.SUCCESS:
+            self._annotate()
+        self.report(self._verdict)
+        if self._raised:
+            raise self._hand_over()
+        return self._hand_over()
+
+    def report(self, verdict: Verdict) -> None:
+        if events.listeners and not self._nested:
+            name, target, seconds = self._state.settings.name, self._adapter.target, clock.now() - self.began
+            events.emit(CallEnded(name, target, self.attempts, verdict.outcome, verdict.timed_out, seconds))
+
+    def _hand_over(self) -> Any:
+        """An error's traceback refers to this call, so keeping the error would make a cycle."""
+        result_or_error, self._result_or_error = self._result_or_error, None
+        return result_or_error
+
+    @property
+    def _error(self) -> BaseException | None:
+        return self._result_or_error if isinstance(self._result_or_error, BaseException) else None
+
+    def _annotate(self) -> None:
+        """Say on the error or response why retrying stopped, and that the layers above must not retry."""
+        if self._nested:
+            return self._annotate_silently()
         unavailable, note = self._verdict.outcome in UNAVAILABLE, None
         if unavailable:
             trail.record_retries_exhausted()
@@ -177,4 +246,11 @@ class Call:
             note = f"{name}: {what}, {why}; {left} left; last error {describe_end(self._error, self._verdict.status)}"
             if unavailable:
                 events.emit(GaveUp(name, self._adapter.target, reason, note))
-        attach_retry_info(self._end, RetryInfo(id(self._state), unavailable or self.attempts > 1, self._reached, note))
+        info = RetryInfo(id(self._state), unavailable or self.attempts > 1, self._reached, note)
+        return attach_retry_info(self._result_or_error, info)
+
+    def _annotate_silently(self) -> None:
+        """Leave the retrying to the layers above. They must still not start one beside a thread that is at work."""
+        is_running = self.thread_ended is not None and not self.thread_ended.is_open
+        by = id(self) if is_running else id(self._state)
+        attach_retry_info(self._result_or_error, RetryInfo(by, is_running, self._reached, None))

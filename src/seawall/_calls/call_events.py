@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Hashable
+from dataclasses import dataclass
 
 from seawall._calls.classify.verdicts import Outcome
 from seawall._policies.breaker import State
@@ -15,6 +16,11 @@ def describe_end(error: BaseException | None, status: int | None) -> str:
     return "a result that classify= called a failure" if error is None else describe_error(error)
 
 
+def _for(endpoint: str | None) -> str:
+    return "" if endpoint is None else f" for {endpoint}"
+
+
+@dataclass(frozen=True)
 class AttemptEnded(Event):
     """`outcome` is "ignored" for a cancelled attempt too."""
 
@@ -28,6 +34,7 @@ class AttemptEnded(Event):
     level = logging.NOTSET
 
 
+@dataclass(frozen=True)
 class CallEnded(Event):
     """`seconds` includes queueing and backoff. A fallback, if any, comes after."""
 
@@ -41,6 +48,7 @@ class CallEnded(Event):
     level = logging.NOTSET
 
 
+@dataclass(frozen=True)
 class TimedOut(Event):
     """`overran` means that the function could not be stopped, and went on past its time."""
 
@@ -62,6 +70,7 @@ class TimedOut(Event):
         return f"{self.dependency}: {self.target} {what}"
 
 
+@dataclass(frozen=True)
 class Retrying(Event):
     dependency: str
     target: str
@@ -79,6 +88,21 @@ class Retrying(Event):
         )
 
 
+@dataclass(frozen=True)
+class Hedged(Event):
+    """A second attempt was started beside the first, which had run for `after` seconds."""
+
+    dependency: str
+    target: str
+    after: float
+
+    level = logging.DEBUG
+
+    def __str__(self) -> str:
+        return f"{self.dependency}: {self.target} gets a second attempt beside the first, after {duration(self.after)}"
+
+
+@dataclass(frozen=True)
 class GaveUp(Event):
     """`reason` is one of a few fixed words, and `explanation` the sentence for people."""
 
@@ -91,6 +115,7 @@ class GaveUp(Event):
         return f"{self.explanation} ({self.target})"
 
 
+@dataclass(frozen=True)
 class Refused(Event):
     """An attempt was not made: "circuit_open", "bulkhead_full", "rate_limited" or "deadline"."""
 
@@ -108,13 +133,18 @@ class Refused(Event):
         return self.explanation
 
 
+@dataclass(frozen=True)
 class BreakerChanged(Event):
-    """With `short_deadlines`, it is the second breaker, which refuses only calls that have little time."""
+    """`endpoint` names the function, command, request or host whose breaker it is. It is None for the dependency's.
+
+    With `short_deadlines`, it is the second breaker, which holds back only calls that have little time.
+    """
 
     dependency: str
     before: State
     after: State
     short_deadlines: bool
+    endpoint: str | None = None
 
     @property
     def level(self) -> int:
@@ -126,9 +156,42 @@ class BreakerChanged(Event):
 
     def __str__(self) -> str:
         which = "the breaker for short deadlines" if self.short_deadlines else "the breaker"
-        return f"{self.dependency}: {which} is {self.after.replace('_', '-')}"
+        return f"{self.dependency}: {which} is {self.after.replace('_', '-')}{_for(self.endpoint)}"
 
 
+@dataclass(frozen=True)
+class ThrottleChanged(Event):
+    """The automatic limit was lowered to `limit`, or is back to normal. `endpoint` is as for `BreakerChanged`."""
+
+    dependency: str
+    throttled: bool
+    limit: int
+    endpoint: str | None
+
+    level = logging.INFO
+
+    def __str__(self) -> str:
+        what = f"are throttled to {self.limit} at once" if self.throttled else "are no longer throttled"
+        return f"{self.dependency}: calls {what}{_for(self.endpoint)}"
+
+
+@dataclass(frozen=True)
+class Waited(Event):
+    """A call has waited before an attempt: for "recovery" from an outage, or for a "slot" under the limit."""
+
+    dependency: str
+    target: str
+    reason: str
+    seconds: float
+
+    level = logging.DEBUG
+
+    def __str__(self) -> str:
+        what = "the dependency to recover" if self.reason == "recovery" else "a slot"
+        return f"{self.dependency}: {self.target} waited {duration(self.seconds)} for {what}"
+
+
+@dataclass(frozen=True)
 class FellBack(Event):
     """`source` is "stale", "default" or "call"."""
 
@@ -143,6 +206,7 @@ class FellBack(Event):
         return f"{self.dependency}: {self.target} answered with {answer} after {describe_end(self.error, self.status)}"
 
 
+@dataclass(frozen=True)
 class Observed(Event):
     """In observe-only mode: `action` is "refuse", "delay", "retry", "cut_short" or "fall_back"."""
 

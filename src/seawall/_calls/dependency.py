@@ -6,13 +6,14 @@ import os
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, TypeVarTuple, cast, overload
 
-from seawall._calls.adapter import FunctionAdapter
+from seawall._calls.adapter import CostSetting, FunctionAdapter
 from seawall._calls.classify.classifier import Classifier, Classify, Transient
 from seawall._calls.executor import execute_async, execute_sync
 from seawall._calls.offload import on_thread, on_thread_async
 from seawall._calls.per_process import PerProcess
 from seawall._calls.settings import Settings
-from seawall._calls.state import DependencyState, Stats
+from seawall._calls.state import DependencyState
+from seawall._calls.stats import Stats
 from seawall._policies.breaker import Breaker
 from seawall._policies.bulkhead import Bulkhead
 from seawall._policies.retry import Retry
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
     from seawall._calls.fallback import Fallback
     from seawall._calls.rate_limiter.limiter import RateLimiter
     from seawall._policies.rate_limit.rates import RateLimit
-    from seawall._policies.stale import StaleResults
 
 F = TypeVar("F", bound=Callable[..., Any])
 R = TypeVar("R")
@@ -41,6 +41,7 @@ _NEEDS_THREAD = (
 class Dependency(PerProcess):
     """Give it a `timeout` for one attempt. Retry, budget, breaker and bulkhead are on; `None` switches one off.
 
+    With `hedge`, a slow async attempt that is idempotent gets a second one beside it.
     With `observe_only`, it changes nothing and counts what it would have done.
     It may be used at once from threads and event loops, and after a fork. Its limits are per process.
     """
@@ -58,6 +59,7 @@ class Dependency(PerProcess):
         transient: Iterable[Transient] | Transient = (),
         classify: Classify | None = None,
         observe_only: bool = False,
+        hedge: bool = False,
     ) -> None:
         arguments: dict[str, Any] = {
             "timeout": timeout,
@@ -66,6 +68,7 @@ class Dependency(PerProcess):
             "breaker": breaker,
             "bulkhead": bulkhead,
             "observe_only": observe_only,
+            "hedge": hedge,
         }
         # The code's own settings are checked even where others override them, as those may be taken away.
         self._settings_in_code = Settings(name, **arguments)
@@ -105,21 +108,21 @@ class Dependency(PerProcess):
     def reset(self) -> None:
         """Start afresh, as in a new process. Calls under way end against the state that they began with."""
         self._state = DependencyState(self._settings, self._limiter)
-        self._stale_results: dict[object, StaleResults] = {}
 
     def protect(
-        self, *, idempotent: bool, thread: bool | None = None, fallback: "Fallback | None" = None
+        self, *, idempotent: bool, thread: bool | None = None, fallback: "Fallback | None" = None, cost: CostSetting = 1
     ) -> Callable[[F], F]:
         """Decorate a function that calls the dependency. Only an `idempotent` one is retried.
 
         A plain `def` needs `thread=`: True to run on the dependency's threads, False to run in place.
+        `cost` is what each attempt takes from the rate limit: a number, or a function of the same arguments.
         """
 
         def decorate(function: F) -> F:
             is_async = _is_async(function)
             if is_async and thread is not None:
                 raise TypeError(f"thread= is for plain functions, and {_target(function)} is async")
-            protected = self._wrap(function, is_async, idempotent, thread, fallback)
+            protected = self._wrap(function, is_async, idempotent, thread, fallback, cost)
             return cast(F, functools.wraps(function)(protected))
 
         return decorate
@@ -187,6 +190,7 @@ class Dependency(PerProcess):
         idempotent: bool,
         thread: bool | None,
         fallback: "Fallback | None",
+        cost: CostSetting = 1,
     ) -> Callable[..., Any]:
         target = _target(function)
         _refuse_if_unfit(function, target)
@@ -195,7 +199,9 @@ class Dependency(PerProcess):
         elif not is_async:
             raise TypeError(_NEEDS_THREAD.format(target=target))
         validation.flag("idempotent", idempotent)
-        adapter = FunctionAdapter(self, target=target, idempotent=idempotent, thread=thread)
+        adapter = FunctionAdapter(
+            self, target=target, endpoint=_endpoint(function), idempotent=idempotent, thread=thread, cost=cost
+        )
         driven: Callable[..., Any]
         if is_async:
             driven = execute_async(adapter, on_thread_async(function) if thread else function)
@@ -234,9 +240,21 @@ def _configure(name: str, arguments: dict[str, Any]) -> dict[str, str]:
     return config.configure(name, arguments, path, variables)
 
 
-def _target(function: object) -> str:
+def _without_partials(function: object) -> object:
     while isinstance(function, functools.partial):
         function = function.func
+    return function
+
+
+def _endpoint(function: object) -> str:
+    """Tells apart functions that share a name, as lambdas do. It is the same each time that one is defined."""
+    function = _without_partials(function)
+    line = getattr(getattr(function, "__code__", None), "co_firstlineno", "")
+    return f"{getattr(function, '__module__', '')}:{line}:{_target(function)}"
+
+
+def _target(function: object) -> str:
+    function = _without_partials(function)
     name = getattr(function, "__qualname__", None)
     return name.rpartition("<locals>.")[2] if isinstance(name, str) else type(function).__qualname__
 

@@ -1,13 +1,17 @@
-"""The two retry loops. They only wait and call: every decision is the attempt's or the call's."""
+"""The two retry loops, one blocking and one async. They only wait and call: the attempt and the call decide."""
 
 from asyncio import CancelledError
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
 from seawall._calls.adapter import CallAdapter
-from seawall._calls.admission import admission
-from seawall._calls.attempt import attempt_at
+from seawall._calls.admission import Cost, admit
+from seawall._calls.attempt import Attempt
 from seawall._calls.call import Call
+from seawall._calls.hedging import hedged
+from seawall._calls.observing import ObservedAttempt, admit_observed
+from seawall._util.pauses import Pause
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -15,20 +19,17 @@ R = TypeVar("R")
 
 def execute_sync(adapter: CallAdapter, function: Callable[P, R]) -> Callable[P, R]:
     """`function` is one attempt. Nothing interrupts it, so it must end by `time_left()`."""
+    new_attempt, pauses_before = _mode(adapter)
 
     def protected(*args: P.args, **kwargs: P.kwargs) -> R:
         call: Call | None = None
         run: Callable[..., R] = function
         while True:
-            if call is not None and call.is_over:
-                return call.conclude()  # type: ignore[no-any-return]
-            attempt = attempt_at(adapter, call)
+            attempt = new_attempt(adapter, call)
             try:
                 try:
-                    if not attempt.start():
-                        if (pauses := admission(attempt, call := attempt.call)) is None:
-                            continue
-                        for pause in pauses:
+                    if not attempt.start_quickly():
+                        for pause in pauses_before(attempt, partial(adapter.cost, args, kwargs), False):
                             pause.block()
                         run = attempt.intercepted(function, is_async=False)
                     result = run(*args, **kwargs) if kwargs else run(*args)
@@ -37,31 +38,33 @@ def execute_sync(adapter: CallAdapter, function: Callable[P, R]) -> Callable[P, 
                 else:
                     if attempt.returned(result):
                         return result
-                for pause in (call := attempt.call).pauses_before_retry():
+                call = attempt.call
+                for pause in call.pauses_before_retry(is_async=False):
                     pause.block()
             except BaseException:
                 attempt.abandon()
                 raise
+            if call.is_over:
+                return call.conclude()  # type: ignore[no-any-return]
 
     return protected
 
 
 def execute_async(adapter: CallAdapter, function: Callable[P, Awaitable[R]]) -> Callable[P, Coroutine[Any, Any, R]]:
     """`function` is one attempt, and is cancelled when its time is up."""
+    new_attempt, pauses_before = _mode(adapter)
+    if adapter.dependency.settings.hedge and adapter.can_hedge and new_attempt is Attempt:
+        function = hedged(function)
 
     async def protected(*args: P.args, **kwargs: P.kwargs) -> R:
         call: Call | None = None
         run: Callable[..., Awaitable[R]] = function
         while True:
-            if call is not None and call.is_over:
-                return call.conclude()  # type: ignore[no-any-return]
-            attempt, armed = attempt_at(adapter, call), False
+            attempt, armed = new_attempt(adapter, call), False
             try:
                 try:
-                    if not attempt.start():
-                        if (pauses := admission(attempt, call := attempt.call)) is None:
-                            continue
-                        for pause in pauses:
+                    if not attempt.start_quickly():
+                        for pause in pauses_before(attempt, partial(adapter.cost, args, kwargs), True):
                             await pause.wait()
                         run = attempt.intercepted(function, is_async=True)
                     attempt.arm()
@@ -80,10 +83,18 @@ def execute_async(adapter: CallAdapter, function: Callable[P, Awaitable[R]]) -> 
                 else:
                     if attempt.returned(result):
                         return result
-                for pause in (call := attempt.call).pauses_before_retry():
+                call = attempt.call
+                for pause in call.pauses_before_retry(is_async=True):
                     await pause.wait()
             except BaseException:
                 attempt.abandon()
                 raise
+            if call.is_over:
+                return call.conclude()  # type: ignore[no-any-return]
 
     return protected
+
+
+def _mode(adapter: CallAdapter) -> tuple[type[Attempt], Callable[[Attempt, Cost, bool], Iterator[Pause]]]:
+    """The kind of attempt to make, and its way in."""
+    return (ObservedAttempt, admit_observed) if adapter.dependency.settings.observe_only else (Attempt, admit)

@@ -4,6 +4,8 @@ import copy
 import inspect
 import logging
 from collections.abc import Awaitable, Callable, Coroutine, Hashable
+from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,9 +15,10 @@ from seawall._calls.call_events import FellBack
 from seawall._calls.cancel_scope import cancellations, is_cancellation_in_disguise
 from seawall._calls.classify.retry_info import outcome_unknown
 from seawall._calls.classify.verdicts import UNAVAILABLE, Outcome
+from seawall._calls.deadlines import deadline, time_left
+from seawall._calls.waiting import FallbackReady
 from seawall._policies.stale import StaleResults
 from seawall._util import clock, events, validation
-from seawall._util.records import Frozen
 from seawall._util.text import describe_error
 
 
@@ -29,9 +32,12 @@ class _Unset:
 
 _UNSET: Any = _Unset()
 _MOST_STALE_STORES = 1000
+# This share of the time until the deadline is kept for a fallback function, up to the dependency's timeout.
+_SHARE_FOR_THE_FALLBACK = 1 / 3
 
 
-class Fallback(Frozen):
+@dataclass(frozen=True, init=False, eq=False)
+class Fallback:
     """What to answer when the dependency fails: a result up to `stale_for` old, then `default` or `call`.
 
     `key` and `call` get the protected function's arguments. For a write, `call` runs only if the write certainly did
@@ -46,7 +52,6 @@ class Fallback(Frozen):
     even_if_unknown: bool
 
     # A default may be anything, so it cannot be compared or hashed.
-    __eq__, __hash__ = object.__eq__, object.__hash__
 
     def __init__(
         self,
@@ -69,7 +74,8 @@ class Fallback(Frozen):
         for name, function in (("key", key), ("call", call)):
             if function is not None and not callable(function):
                 raise TypeError(f"Fallback {name} must be a function, not {function!r}")
-        super().__init__(
+        validation.set_fields(
+            self,
             stale_for=stale_for,
             key=key,
             default=default if default is _UNSET else copy.deepcopy(default),
@@ -100,13 +106,24 @@ class _Rescue:
             # By the key's code and not by this object, which `call(..., fallback=Fallback(...))` makes anew each time.
             place = getattr(fallback.key, "__code__", type(fallback.key)), fallback.stale_for, fallback.max_entries
             with self._state.lock:
-                stores = adapter.dependency._stale_results
+                stores = self._state.stale_results
                 if place not in stores:
                     if len(stores) >= _MOST_STALE_STORES:
                         del stores[next(iter(stores))]
                     stores[place] = StaleResults(fallback.stale_for, fallback.max_entries)
                 self._stale = stores[place]
             self._began = clock.now()
+
+    def conditions(self) -> ExitStack:
+        """With an answer at hand, the call does not wait for recovery, and it leaves time for a fallback function."""
+        fallback, settings, conditions = self._fallback, self._state.settings, ExitStack()
+        if fallback.call is not None or fallback.default is not _UNSET or self._stale_result() is not None:
+            conditions.enter_context(FallbackReady())
+        # A write that is cut short may have happened, and then its fallback could not run.
+        may_cut_short = (self._adapter.idempotent or fallback.even_if_unknown) and not settings.observe_only
+        if fallback.call is not None and may_cut_short and (left := time_left()) is not None:
+            conditions.enter_context(deadline(left - min(_SHARE_FOR_THE_FALLBACK * left, settings.timeout)))
+        return conditions
 
     def stand_in(self, end: Any, *, raised: bool, fresh: bool) -> Callable[[], Any] | None:
         """Take the call's last result or error, and say how to answer in its place, if at all."""
@@ -118,9 +135,7 @@ class _Rescue:
             elif fresh:
                 self._remember(end)
             return None
-        with self._state.lock:
-            stale = self._stale.get(self._key, clock.now()) if self._stale is not None else None
-        if stale is not None:
+        if (stale := self._stale_result()) is not None:
             source, answer = "stale", partial(copy.deepcopy, stale[0])
         elif fallback.default is not _UNSET:
             source, answer = "default", partial(copy.deepcopy, fallback.default)
@@ -140,6 +155,12 @@ class _Rescue:
         trail.mark_degraded(adapter.dependency.name)
         events.emit(FellBack(adapter.dependency.name, adapter.target, source, end if raised else None, verdict.status))
         return answer
+
+    def _stale_result(self) -> tuple[Any] | None:
+        if self._stale is None:
+            return None
+        with self._state.lock:
+            return self._stale.get(self._key, clock.now())
 
     def _remember(self, result: object) -> None:
         if self._stale is None:
@@ -182,7 +203,7 @@ def fall_back_sync(
     def protected(*args: Any, **kwargs: Any) -> Any:
         rescue = _Rescue(fallback, adapter, function, args, kwargs)
         try:
-            with _InnerTrail() as inner:
+            with _InnerTrail() as inner, rescue.conditions():
                 result = driven(*args, **kwargs)
         except Exception as error:
             if answer := rescue.stand_in(error, raised=True, fresh=False):
@@ -204,7 +225,7 @@ def fall_back_async(
         rescue = _Rescue(fallback, adapter, function, args, kwargs)
         cancellations_before = cancellations()
         try:
-            with _InnerTrail() as inner:
+            with _InnerTrail() as inner, rescue.conditions():
                 result = await driven(*args, **kwargs)
         except Exception as error:
             if is_cancellation_in_disguise(error, cancellations_before):

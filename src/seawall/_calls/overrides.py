@@ -3,12 +3,12 @@
 import logging
 import threading
 from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import Literal, get_args
 
 from seawall._calls.settings import checked_name
 from seawall._util import clock, events, validation
 from seawall._util.forks import after_fork
-from seawall._util.records import Frozen
 from seawall._util.text import duration
 
 Action = Literal["open", "closed", "no-retry"]
@@ -18,7 +18,8 @@ _LONGEST_REASON = 500
 _MOST_OVERRIDES = 10_000
 
 
-class Override(Frozen):
+@dataclass(frozen=True, kw_only=True)
+class Override:
     """`source` is "code" or "fleet"."""
 
     dependency: str
@@ -36,6 +37,7 @@ class Override(Frozen):
         _remove(self, "was lifted")
 
 
+@dataclass(frozen=True)
 class OverrideChanged(events.Event):
     """`change` is "is set", "was lifted" or "has expired"."""
 

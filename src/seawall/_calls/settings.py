@@ -1,19 +1,20 @@
 """A dependency's settings, checked and with "auto" worked out."""
 
+from dataclasses import dataclass
 from typing import Literal
 
 from seawall._policies.breaker import Breaker
 from seawall._policies.bulkhead import Bulkhead
 from seawall._policies.retry import Retry
 from seawall._util import validation
-from seawall._util.records import Frozen
 
 
 def checked_name(name: object) -> str:
     return validation.label("a dependency's name", name)
 
 
-class Settings(Frozen):
+@dataclass(frozen=True, init=False)
+class Settings:
     name: str
     timeout: float
     total_timeout: float
@@ -21,6 +22,8 @@ class Settings(Frozen):
     breaker: Breaker | None
     bulkhead: Bulkhead | None
     observe_only: bool
+    hedge: bool
+    total_is_automatic: bool
 
     def __init__(
         self,
@@ -31,6 +34,7 @@ class Settings(Frozen):
         breaker: Breaker | None,
         bulkhead: Bulkhead | None,
         observe_only: bool,
+        hedge: bool = False,
     ) -> None:
         checked_name(name)
         for value, kind in ((retry, Retry), (breaker, Breaker), (bulkhead, Bulkhead)):
@@ -44,10 +48,13 @@ class Settings(Frozen):
             total += (retry._room_for_waits() if retry else 0) + (bulkhead.longest_wait(timeout) if bulkhead else 0)
         else:
             total = validation.seconds(f"{name}: total_timeout", total_timeout)
-        super().__init__(
+        validation.set_fields(
+            self,
             name=name,
             timeout=timeout,
             total_timeout=total,
+            hedge=validation.flag(f"{name}: hedge", hedge),
+            total_is_automatic=total_timeout in ("auto", None),
             retry=retry,
             breaker=breaker,
             bulkhead=bulkhead,

@@ -13,7 +13,15 @@ from seawall._policies.rate_limit.rates import RateLimit, own_burst
 from seawall._policies.retry import Retry
 
 _PARTS = ("retry", "breaker", "bulkhead")
-_DURATIONS = {"timeout", "total_timeout", "retry.base", "retry.cap", "breaker.open_for", "bulkhead.max_wait"}
+_DURATIONS = {
+    "timeout",
+    "total_timeout",
+    "retry.base",
+    "retry.cap",
+    "breaker.open_for",
+    "breaker.wait",
+    "bulkhead.max_wait",
+}
 
 
 class Setting(NamedTuple):
@@ -92,7 +100,8 @@ def most_attempts(settings: Settings) -> int:
 
 
 def _automatic_total(settings: Settings) -> float:
-    return Settings(**{**vars(settings), "total_timeout": "auto"}).total_timeout
+    parts = settings.retry, settings.breaker, settings.bulkhead
+    return Settings(settings.name, settings.timeout, "auto", *parts, settings.observe_only).total_timeout
 
 
 def _values(settings: Settings) -> dict[str, Any]:
@@ -102,7 +111,7 @@ def _values(settings: Settings) -> dict[str, Any]:
             values[name] = None
         else:
             values |= {f"{name}.{field.name}": getattr(part, field.name) for field in dataclasses.fields(part)}
-    return values | {"observe_only": settings.observe_only}
+    return values | {"hedge": settings.hedge, "observe_only": settings.observe_only}
 
 
 def _shown(name: str, value: object) -> str:

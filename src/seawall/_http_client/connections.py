@@ -15,9 +15,10 @@ from seawall._calls.deadlines import NEVER
 from seawall._calls.dependency import Dependency
 from seawall._calls.errors import BulkheadFull
 from seawall._calls.pool_usage import PoolUsage, measure_pool
+from seawall._calls.state import DependencyLike
 from seawall._http_client.exchange import Exchange, active
 from seawall._http_client.pool import Pool, most_connections, most_idle, retirement
-from seawall._policies.bulkhead import Bulkhead, Slots
+from seawall._policies.slots import Slots
 from seawall._util import clock
 from seawall._util.forks import after_fork
 from seawall._util.pauses import Latch, Until
@@ -30,7 +31,7 @@ def longest_pool_wait(exchange: Exchange) -> float:
     return max(0.0, exchange.seconds_left() / 2)
 
 
-def pool_full(dependency: Dependency, waited: float) -> BulkheadFull:
+def pool_full(dependency: DependencyLike, waited: float) -> BulkheadFull:
     name = dependency.name
     message = f"{name}: not called, all the connections are in use and none came free in {duration(waited)}"
     return BulkheadFull(message, dependency=name, retry_after=dependency.timeout / 2)
@@ -71,7 +72,7 @@ class Connections:
         """Start empty. After a fork the sockets are the parent's, and a goodbye on one would end its session."""
         # Re-entrant, because the garbage collector can give back a dropped stream's connection at any point.
         self._lock = threading.RLock()
-        self._slots: Slots[Latch] = Slots(Bulkhead(limit=self._size, queue=sys.maxsize))
+        self._slots: Slots[Latch] = Slots(self._size, sys.maxsize)
         self._busy: set[Pooled] = set()
         self._idle: OrderedDict[Pooled, None] = OrderedDict()
         self._idle_by_key: dict[Hashable, dict[Pooled, None]] = {}

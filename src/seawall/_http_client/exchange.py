@@ -5,6 +5,7 @@ progress here, and asks here before each wait.
 """
 
 import asyncio
+import copy
 from collections.abc import Awaitable, Callable, Hashable, Mapping
 from contextvars import ContextVar
 from typing import Any, TypeVar
@@ -23,6 +24,7 @@ from seawall._http_client import keys
 from seawall._http_client.bodies import Body
 from seawall._http_client.options import ClientOptions, shortest
 from seawall._util import clock, events
+from seawall._util.paths import path_shape
 from seawall._util.text import duration
 
 T = TypeVar("T")
@@ -61,6 +63,7 @@ class Exchange(CallAdapter):
         options: ClientOptions,
         method: str,
         origin: str,
+        path: str,
         headers: Mapping[str, Any],
         body: Body,
         **error_attributes: object,
@@ -70,6 +73,7 @@ class Exchange(CallAdapter):
         self.needs_key = is_write and options.idempotency_keys and not has_key
         idempotent = method in _IDEMPOTENT_METHODS or options.idempotent or has_key or self.needs_key
         super().__init__(options.dependency, target=f"{method} {origin}", idempotent=idempotent)
+        self.host, self.endpoint = origin, f"{self.target}{path_shape(path)}"
         self.plain_types = set()
         self.options = options
         self.origin = origin
@@ -92,6 +96,19 @@ class Exchange(CallAdapter):
             active.reset(self._token)
         except ValueError:  # an abandoned coroutine, closed by the garbage collector in some other context
             pass
+
+    @property
+    def is_write(self) -> bool:
+        """Each run of a function would generate a key of its own."""
+        return self.needs_key or not self.idempotent
+
+    def allow_hedging(self, *, is_streamed: bool) -> None:
+        self.can_hedge = self._method in SAFE_METHODS and self.body.is_in_memory and not is_streamed
+
+    def for_hedge(self) -> "Exchange":
+        twin = copy.copy(self)
+        twin.body, twin.error_attributes = Body(), dict(self.error_attributes)
+        return twin
 
     def key(self, identify: Callable[[], Hashable]) -> str:
         """The generated idempotency key, if `needs_key`. Ask once in each attempt."""

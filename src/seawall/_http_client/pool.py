@@ -1,18 +1,19 @@
 """How many connections a client keeps, and for how long."""
 
 import sys
+from dataclasses import dataclass
 from typing import Literal
 
 from seawall._calls.deadlines import NEVER
 from seawall._policies.bulkhead import Bulkhead
 from seawall._util import clock, validation
-from seawall._util.records import Frozen
 
 # Connections that were opened together must not all be opened again together.
 _AGE_SPREAD = 0.2
 
 
-class Pool(Frozen):
+@dataclass(frozen=True, init=False)
+class Pool:
     """A client's connections. `"auto"` is as many as the dependency's bulkhead can admit, and `None` lifts a limit.
 
     `idle_timeout` should be shorter than the server's, which is 5 s in uvicorn and Node. `max_age` retires even a busy
@@ -35,7 +36,8 @@ class Pool(Frozen):
             validation.count("Pool max_connections", max_connections)
         if max_idle not in ("auto", None):
             validation.count("Pool max_idle", max_idle, least=0)
-        super().__init__(
+        validation.set_fields(
+            self,
             max_connections=max_connections,
             max_idle=max_idle,
             idle_timeout=None if idle_timeout is None else validation.seconds("Pool idle_timeout", idle_timeout),

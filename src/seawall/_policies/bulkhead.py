@@ -1,33 +1,41 @@
-"""One slow dependency must not tie up every thread, task and connection of its caller."""
+"""The settings of the bulkhead, which keeps one slow dependency from tying up every thread, task and connection.
 
-from collections import OrderedDict
-from typing import Generic, Literal, TypeVar
+Its state machines are in `admission/limits.py` and `admission/queue.py`.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
 
 from seawall._util import validation
-from seawall._util.records import Frozen
 
-Waiter = TypeVar("Waiter")
-
+# The automatic limit of an endpoint starts at the floor. No automatic limit is ever above the ceiling.
 AUTOMATIC_FLOOR = 100
 AUTOMATIC_CEILING = 1000
+# How many calls may wait: under the automatic limit, which lets a whole batch queue, and under a fixed one.
+AUTOMATIC_QUEUE = 100_000
+_QUEUE_FOR_A_FIXED_LIMIT = 1000
 
 
-class Bulkhead(Frozen):
+@dataclass(frozen=True, init=False)
+class Bulkhead:
     """How many attempts may run at once (`limit`), how many may wait (`queue`), and for how long (`max_wait`)."""
 
     limit: int | Literal["auto"]
-    queue: int
+    queue: int | Literal["auto"]
     max_wait: float | Literal["auto"]
 
     def __init__(
         self,
         limit: int | Literal["auto"] = "auto",
-        queue: int | None = 1000,
+        queue: int | Literal["auto"] | None = "auto",
         max_wait: validation.Duration | Literal["auto"] = "auto",
     ) -> None:
-        super().__init__(
+        validation.set_fields(
+            self,
             limit="auto" if limit == "auto" else validation.count("Bulkhead limit", limit),
-            queue=0 if queue is None else validation.count("Bulkhead queue", queue, least=0),
+            queue="auto"
+            if queue == "auto"
+            else validation.count("Bulkhead queue", 0 if queue is None else queue, least=0),
             max_wait="auto" if max_wait == "auto" else validation.seconds("Bulkhead max_wait", max_wait),
         )
 
@@ -36,57 +44,14 @@ class Bulkhead(Frozen):
         """The most attempts that can ever run at once."""
         return AUTOMATIC_CEILING if self.limit == "auto" else self.limit
 
+    @property
+    def _longest_queue(self) -> int:
+        if self.queue != "auto":
+            return self.queue
+        return AUTOMATIC_QUEUE if self.limit == "auto" else _QUEUE_FOR_A_FIXED_LIMIT
+
     def longest_wait(self, timeout: float) -> float:
+        """The wait for a slot under a fixed limit, and for a call that must not wait long."""
         if self.queue == 0:
             return 0.0
         return timeout / 2 if self.max_wait == "auto" else self.max_wait
-
-
-class Slots(Generic[Waiter]):
-    """The slots in use, and those who wait for one, first in, first out.
-
-    A freed slot is handed straight to the next waiter, so nobody waits while one is free and nobody jumps the queue.
-    """
-
-    def __init__(self, settings: Bulkhead) -> None:
-        self.limit = self._floor = AUTOMATIC_FLOOR if settings.limit == "auto" else settings.limit
-        self._ceiling = settings.ceiling
-        self._longest_queue = settings.queue
-        self.in_flight = 0
-        self.waiting: OrderedDict[Waiter, None] = OrderedDict()
-
-    def take(self) -> bool:
-        if self.in_flight < self.limit:
-            self.in_flight += 1
-            return True
-        return False
-
-    def take_regardless(self) -> int:
-        """Take a slot even if none is free, and say how far over the limit that is."""
-        self.in_flight += 1
-        return max(0, self.in_flight - self.limit)
-
-    def join(self, waiter: Waiter) -> bool:
-        if len(self.waiting) >= self._longest_queue:
-            return False
-        self.waiting[waiter] = None
-        return True
-
-    def withdraw(self, waiter: Waiter) -> bool:
-        """Leave the queue. False means that the waiter was handed a slot first, and now owns it."""
-        return self.waiting.pop(waiter, False) is None
-
-    def free(self, succeeded: bool = False) -> list[Waiter] | None:
-        """Give a slot back, and return the waiters that now own one."""
-        if succeeded and self.in_flight * 2 >= self.limit and self.limit < self._ceiling:
-            self.limit += 1
-        self.in_flight -= 1
-        if not self.waiting:
-            return None
-        served = []
-        while self.waiting and self.take():
-            served.append(self.waiting.popitem(last=False)[0])
-        return served
-
-    def timed_out(self) -> None:
-        self.limit = max(self._floor, self.limit - 1)

@@ -1,9 +1,9 @@
 """Callers that fail together come back together, unless each waits a growing, random time."""
 
+from dataclasses import dataclass
 from typing import Literal
 
 from seawall._util import validation
-from seawall._util.records import Frozen
 
 Jitter = Literal["full", "additive"] | None
 
@@ -12,20 +12,23 @@ _RETRY_AFTER_SPREAD = 0.1
 # The automatic total timeout has room for a `Retry-After: 1` before each retry.
 _ROOM_FOR_RETRY_AFTER = 1.25
 _MOST_DOUBLINGS = 64
+_AUTOMATIC_BUDGET = 0.1
 
 
-class Retry(Frozen):
+@dataclass(frozen=True, init=False)
+class Retry:
     """How often to try, and how long to wait in between. `attempts` includes the first.
 
     The wait doubles from `base` up to `cap`. Full jitter waits a random part of that; additive jitter waits all of it
-    and up to `base` more. `budget` is the share of calls that may be retried; `None` lifts it.
+    and up to `base` more. `budget` is the share of calls that may be retried, and `None` lifts it. The automatic
+    budget is a tenth, and more for as long as most attempts succeed.
     """
 
     attempts: int
     base: float
     cap: float
     jitter: Jitter
-    budget: float | None
+    budget: float | Literal["auto"] | None
 
     def __init__(
         self,
@@ -33,16 +36,22 @@ class Retry(Frozen):
         base: validation.Duration = 0.1,
         cap: validation.Duration = 5.0,
         jitter: Jitter = "full",
-        budget: float | None = 0.1,
+        budget: float | Literal["auto"] | None = "auto",
     ) -> None:
         validation.one_of("Retry jitter", jitter, ("full", "additive", None))
-        super().__init__(
+        validation.set_fields(
+            self,
             attempts=validation.count("Retry attempts", attempts),
             base=validation.seconds("Retry base", base),
             cap=validation.seconds("Retry cap", cap),
             jitter=jitter,
-            budget=None if budget is None else validation.share("Retry budget", budget),
+            budget=budget if budget in ("auto", None) else validation.share("Retry budget", budget),
         )
+
+    @property
+    def _budget_share(self) -> float | None:
+        """The tokens that each call earns."""
+        return _AUTOMATIC_BUDGET if self.budget == "auto" else self.budget
 
     def backoff(self, failed_attempts: int, draw: float, retry_after: float | None = None) -> float:
         """Seconds to wait after that many failures. `draw` is random, from 0 to 1."""

@@ -1,39 +1,43 @@
 """The rules that say when a breaker opens."""
 
 from collections import deque
+from dataclasses import dataclass
 from typing import Literal, assert_never
 
 from seawall._util import validation
-from seawall._util.records import Frozen
 
 # (failures in a row, seconds since the first): the age keeps one bad instant at a high rate from opening the breaker.
 _AUTOMATIC_STREAKS = ((20, 0.5), (5, 5.0))
 _BUCKETS = 20
 
 
-class Consecutive(Frozen):
+@dataclass(frozen=True, init=False)
+class Consecutive:
     """Open after this many failures in a row."""
 
     failures: int
 
     def __init__(self, failures: int = 5) -> None:
-        super().__init__(failures=validation.count("Consecutive failures", failures))
+        validation.set_fields(self, failures=validation.count("Consecutive failures", failures))
 
 
-class FailureCount(Frozen):
+@dataclass(frozen=True, init=False)
+class FailureCount:
     """Open after this many failures within `window`, whatever succeeded meanwhile."""
 
     failures: int
     window: float
 
     def __init__(self, failures: int = 5, window: validation.Duration = 30) -> None:
-        super().__init__(
+        validation.set_fields(
+            self,
             failures=validation.count("FailureCount failures", failures),
             window=validation.seconds("FailureCount window", window),
         )
 
 
-class FailureRate(Frozen):
+@dataclass(frozen=True, init=False)
+class FailureRate:
     """Open when this share of at least `min_calls` attempts within `window` failed."""
 
     rate: float
@@ -41,7 +45,8 @@ class FailureRate(Frozen):
     window: float
 
     def __init__(self, rate: float = 0.5, min_calls: int = 20, window: validation.Duration = 10) -> None:
-        super().__init__(
+        validation.set_fields(
+            self,
             rate=validation.share("FailureRate rate", rate),
             min_calls=validation.count("FailureRate min_calls", min_calls),
             window=validation.seconds("FailureRate window", window),

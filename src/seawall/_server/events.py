@@ -5,6 +5,7 @@
 
 import logging
 from collections.abc import Hashable
+from dataclasses import dataclass
 
 from seawall._util.events import Event
 from seawall._util.text import describe_error, duration
@@ -18,6 +19,7 @@ _OBSERVED = {
 }
 
 
+@dataclass(frozen=True)
 class _RequestEvent(Event):
     server: str
     route: str
@@ -31,6 +33,7 @@ class _RequestEvent(Event):
         return f"{self.server}: a request" + ("" if self.route == "*" else f" for {self.route}")
 
 
+@dataclass(frozen=True)
 class RequestShed(_RequestEvent):
     """`reason` is "overloaded", or "expired" if the caller's own deadline ran out first."""
 
@@ -42,6 +45,7 @@ class RequestShed(_RequestEvent):
         return f"{self._subject} was shed after {duration(self.waited)}: {self.reason} (priority {self.priority})"
 
 
+@dataclass(frozen=True)
 class RequestRateLimited(_RequestEvent):
     """`client` is an address or a hash. It has any number of values: never use it as a label."""
 
@@ -54,6 +58,7 @@ class RequestRateLimited(_RequestEvent):
         return f"{self._subject} from {self.client} is over its limit of {self.limit}; it may retry in {wait}"
 
 
+@dataclass(frozen=True)
 class RequestFailed(_RequestEvent):
     """Seawall answered in the handler's place. `error` is None if the handler was cancelled at its deadline."""
 
@@ -67,6 +72,7 @@ class RequestFailed(_RequestEvent):
         return f"{self._subject} was answered with {self.status} after {duration(self.seconds)}: {cause}"
 
 
+@dataclass(frozen=True)
 class RequestEnded(_RequestEvent):
     """An admitted request is over. `seconds` runs from its arrival to the start of its response, `waited` included."""
 
@@ -79,6 +85,7 @@ class RequestEnded(_RequestEvent):
     level = logging.NOTSET
 
 
+@dataclass(frozen=True)
 class RequestObserved(_RequestEvent):
     """In observe-only mode: `action` is "shed", "delay", "rate_limit", "cut_short" or "translate".
 
@@ -100,6 +107,7 @@ class RequestObserved(_RequestEvent):
         return f"{self._subject}{sender} would have {_OBSERVED[self.action]} ({self.reason}); observing only"
 
 
+@dataclass(frozen=True)
 class SheddingChanged(_RequestEvent):
     """The adaptive limit has come on, or has gone off (None). Its steps in between show in `stats()`."""
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Generic, Literal, TypeVar
 
 from seawall._calls.rate_limiter.limiter import RateLimiter
@@ -9,7 +10,6 @@ from seawall._policies.rate_limit.rates import RateLimit
 from seawall._policies.shedding.queue import PRIORITIES, Priority
 from seawall._policies.shedding.shedder import Shed
 from seawall._util import validation
-from seawall._util.records import Frozen
 
 Limits = RateLimit | str | Sequence[RateLimit | str] | RateLimiter
 T = TypeVar("T")
@@ -18,7 +18,8 @@ _PATTERN = re.compile(r"(?:(?P<method>[A-Za-z]+)\s+)?(?P<path>/[^*?]*)(?P<rest>\
 _PARAMETER = re.compile(r"\{\w+\}|<\w+>")
 
 
-class Route(Frozen):
+@dataclass(frozen=True, init=False)
+class Route:
     """What differs for one pattern of `routes=`. None switches a part off; a `shed` or `rate_limit` is the route's own.
 
     A route with no timeout is never shed, since nothing says when it is late.
@@ -45,7 +46,8 @@ class Route(Frozen):
         if timeout is None and isinstance(shed, Shed):
             raise ValueError("a Route with its own shed= needs a timeout, which bounds the wait for a slot")
         seconds = timeout if timeout in ("inherit", None) else validation.seconds("timeout", timeout)
-        super().__init__(
+        validation.set_fields(
+            self,
             timeout=seconds,
             priority=priority,
             shed=shed,

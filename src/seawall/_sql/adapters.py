@@ -7,7 +7,7 @@ would otherwise keep the breaker shut for good.
 from collections.abc import Callable
 
 from seawall._calls.adapter import CallAdapter
-from seawall._calls.classify.verdicts import BUSY, IGNORED, SUCCESS, Verdict
+from seawall._calls.classify.verdicts import CONFLICT, IGNORED, SUCCESS, Verdict
 from seawall._calls.dependency import Dependency
 from seawall._calls.errors import SeawallError
 from seawall._sql.conflicts import is_conflict
@@ -21,15 +21,21 @@ class SqlAdapter(CallAdapter):
         self, dependency: Dependency, own_error: OwnError, target: str, connection_error: LostError | None = None
     ) -> None:
         super().__init__(dependency, target=target, idempotent=False)
+        # Connections, statements and commits share one breaker, since only the last two can close it.
+        self.endpoint = "sql"
         self.plain_types = {type(None)}
         self._own_error, self._connection_error = own_error, connection_error
+
+    @property
+    def endpoint_name(self) -> str:
+        return "SQL"
 
     def judge_result(self, result: object) -> Verdict:
         return SUCCESS
 
     def judge_error(self, error: Exception) -> Verdict:
         if not isinstance(error, SeawallError) and is_conflict(error):
-            return self.dependency._classifier.amend(error, BUSY)
+            return self.dependency._classifier.amend(error, CONFLICT)
         return super().judge_error(error)
 
     def why_unsafe(self, end: object, verdict: Verdict) -> str | None:

@@ -2,7 +2,7 @@
 
 from seawall._calls.classify.classifier import causes
 from seawall._calls.classify.known_errors import judge_if_known
-from seawall._calls.classify.verdicts import BUSY
+from seawall._calls.classify.verdicts import CONFLICT
 
 # By the package that defines the errors. aiomysql raises those of PyMySQL.
 _MYSQL = {"pymysql", "MySQLdb"}
@@ -19,6 +19,6 @@ def _says_conflict(error: BaseException) -> bool:
     if package in _MYSQL and error.args[:1] == (_NO_SUCH_SAVEPOINT,) and error.__context__ is not None:
         return is_conflict(error.__context__)  # the deadlock took it, and the rollback to it failed on the way out
     if package in _SERVERS:
-        return judge_if_known(error) == BUSY
+        return judge_if_known(error) == CONFLICT
     # Where waiting would deadlock, SQLite says at once that it is busy.
     return getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY")

@@ -5,10 +5,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import NoReturn, TypeVar
 
-from seawall._calls.attempt import Attempt, attempt_at, current_attempt
+from seawall._calls.admission import LEAST_SECONDS_TO_FINISH
+from seawall._calls.attempt import Attempt, current_attempt
 from seawall._calls.deadlines import time_left
 from seawall._calls.dependency import Dependency
 from seawall._calls.errors import AttemptTimeout, BulkheadFull, DeadlineExceeded
+from seawall._calls.executor import execute_sync
 from seawall._sql.adapters import ConnectAdapter, LostError, OwnError, SqlAdapter
 from seawall._sql.commits import note_commit, run_commit
 from seawall._sql.drivers import DriverConnection
@@ -20,9 +22,6 @@ R = TypeVar("R")
 
 # How long a server has to obey an interrupt, before its connection is given up.
 GRACE_SECONDS = 0.25
-# A commit that is cut has an unknown outcome, and a rollback that is cut costs the connection. So they get this long
-# even when the deadline has passed.
-LEAST_SECONDS_TO_FINISH = 0.5
 # The interrupt leaves a little early, so that the server has answered by the time that the caller's time is up.
 _HEAD_START_SECONDS = 0.02
 _HEAD_START_SHARE = 0.1
@@ -54,6 +53,7 @@ class ProtectedDatabase:
         self._connecting = ConnectAdapter(dependency, own_error, connection_error)
         self._statement = SqlAdapter(dependency, own_error, "a statement", connection_error)
         self._commit = SqlAdapter(dependency, own_error, "the commit", connection_error)
+        self._commit.is_never_refused = True
 
     def seconds_left(self) -> float:
         left = time_left()
@@ -67,7 +67,7 @@ class ProtectedDatabase:
 
     def no_free_connection(self, seconds: float, own_error: OwnError) -> NoReturn:
         """Refuse a caller who has waited in vain for the pool. That says nothing about the server."""
-        name, call = self.dependency.name, attempt_at(SqlAdapter(self.dependency, own_error, "the pool"), None).call
+        name, call = self.dependency.name, Attempt(SqlAdapter(self.dependency, own_error, "the pool"), None).call
         message = f"{name}: not called, all the pool's connections are in use and none came free in {duration(seconds)}"
         call.refused(BulkheadFull(message, dependency=name, retry_after=self.dependency.timeout))
         call.conclude()
@@ -99,28 +99,12 @@ class ProtectedDatabase:
         """Never refused, and never interrupted: PostgreSQL would report a commit that no replica has as a success."""
         self._refuse_if_undone(driver_connection, also=driver_connection.failed)
         work = partial(_run_noting_commits, driver_connection, Effect.COMMIT, work)
-        self._commit_as(attempt_at(self._commit, None), driver_connection, work)
-
-    def _commit_as(self, attempt: Attempt, driver_connection: DriverConnection, work: Callable[[], None]) -> None:
-        if not self.enforcing or (attempt.owner is None and self._meets_scripted_faults()):
-            return self.runner.drive(self._commit, lambda: self.finish(driver_connection, work, "the commit"))
-        # With anything in the way, the commit goes ahead uncounted.
-        if not attempt.start():
-            return self.finish(driver_connection, work, "the commit")
-        try:
-            try:
-                self.finish(driver_connection, work, "the commit")
-            except Exception as error:
-                attempt.raised(error)
-            else:
-                if attempt.returned(None):
-                    return None
-        except BaseException:
-            attempt.abandon()
-            raise
-        next(attempt.call.pauses_before_retry(), None)  # there are none, and this notes why
-        attempt.call.conclude()
-        return None
+        attempt = partial(self.finish, driver_connection, work, "the commit")
+        if self.dependency._state.intercept is None:
+            # It never waits to be admitted, so the blocking executor serves async drivers too, and cancels nothing.
+            execute_sync(self._commit, attempt)()
+        else:
+            self.runner.drive(self._commit, attempt)
 
     def rollback(self, driver_connection: DriverConnection, work: Callable[[], None]) -> None:
         """Never refused. If the server does not answer, losing the connection rolls back just as well."""
@@ -147,6 +131,7 @@ class ProtectedDatabase:
         if not self.enforcing:
             return work()
         left = self.seconds_left()
+        # A commit that is cut has an unknown outcome, and a rollback that is cut costs the connection.
         watch = Watch(driver_connection, max(left, LEAST_SECONDS_TO_FINISH))
 
         def timeout_error() -> Exception:
@@ -187,12 +172,6 @@ class ProtectedDatabase:
         finally:
             if watch.fired and watch.interruptible:
                 watch.driver_connection.was_stopped()
-
-    def _meets_scripted_faults(self) -> bool:
-        """They lie on the driver's way in, which would also refuse a commit that is late or finds the breaker open."""
-        return bool(
-            self.dependency._state.intercept and self.seconds_left() and self.dependency.stats().state == "closed"
-        )
 
     def _refuse_if_undone(self, driver_connection: DriverConnection, *, also: bool = False) -> None:
         if driver_connection.undone or also:

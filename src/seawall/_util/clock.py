@@ -56,6 +56,10 @@ acquire: Callable[[threading.Lock, float], bool] = _acquire
 work_began: Callable[[], Callable[[], None]] = _work_began
 
 
+def is_virtual() -> bool:
+    return draw is not _draw
+
+
 @contextmanager
 def replaced_by(source: Source) -> Iterator[None]:
     global now, sleep, draw, acquire, work_began

@@ -4,17 +4,18 @@ import logging
 import threading
 from collections.abc import Callable, Hashable
 from contextvars import ContextVar
+from dataclasses import dataclass
 
 from seawall._util import clock
 from seawall._util.forks import after_fork
 from seawall._util.log_quota import LogQuota
-from seawall._util.records import Record
 from seawall._util.text import describe_error, printable
 
 logger = logging.getLogger("seawall")
 
 
-class Event(Record):
+@dataclass(frozen=True)
+class Event:
     """`str(event)` is the log line."""
 
     @property

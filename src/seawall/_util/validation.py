@@ -49,3 +49,9 @@ def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, not {value!r}")
     return value
+
+
+def set_fields(instance: object, **values: object) -> None:
+    """For a frozen dataclass whose own `__init__` checks and converts its arguments."""
+    for name, value in values.items():
+        object.__setattr__(instance, name, value)

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Hashable
+from dataclasses import dataclass
 
 from seawall._util.events import Event
 
@@ -18,6 +19,7 @@ __all__ = [
 ]
 
 
+@dataclass(frozen=True)
 class MessageEvent(Event):
     subscription: str
     topic: str
@@ -32,6 +34,7 @@ class MessageEvent(Event):
         return f"{self.subscription}: message {self.id} ({self.topic})"
 
 
+@dataclass(frozen=True)
 class Delivered(MessageEvent):
     """A handler committed, or a broker confirmed. It is emitted only while somebody subscribes to events."""
 
@@ -45,6 +48,7 @@ class Delivered(MessageEvent):
         return f"{self._about} was delivered in {self.seconds * 1000:.0f} ms"
 
 
+@dataclass(frozen=True)
 class DuplicateDropped(MessageEvent):
     @property
     def level(self) -> int:
@@ -54,6 +58,7 @@ class DuplicateDropped(MessageEvent):
         return f"{self._about} had been handled before"
 
 
+@dataclass(frozen=True)
 class DeliveryFailed(MessageEvent):
     attempt: int
     error: str
@@ -63,6 +68,7 @@ class DeliveryFailed(MessageEvent):
         return f"{self._about} failed attempt {self.attempt}, next in {self.retry_in:.1f} s: {self.error}"
 
 
+@dataclass(frozen=True)
 class DeliveryPostponed(MessageEvent):
     """The fault is not the message's, so no attempt was used."""
 
@@ -73,11 +79,13 @@ class DeliveryPostponed(MessageEvent):
         return f"{self._about} waits {self.retry_in:.1f} s, with no attempt used: {self.error}"
 
 
+@dataclass(frozen=True)
 class LeaseLost(MessageEvent):
     def __str__(self) -> str:
         return f"{self._about} outlasted this worker's lease, and another worker has it"
 
 
+@dataclass(frozen=True)
 class DeadLettered(Event):
     subscription: str
     topic: str
@@ -99,6 +107,7 @@ class DeadLettered(Event):
         )
 
 
+@dataclass(frozen=True)
 class WorkerTrouble(Event):
     """A part of the worker cannot reach the database or a broker. It keeps trying."""
 
@@ -113,6 +122,7 @@ class WorkerTrouble(Event):
         return f"worker: {self.part} failed: {self.error}"
 
 
+@dataclass(frozen=True)
 class WorkerFailed(Event):
     error: str
 

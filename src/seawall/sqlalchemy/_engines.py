@@ -16,12 +16,13 @@ from sqlalchemy import Dialect, Engine, QueuePool, event, exc
 from sqlalchemy.engine import ExceptionContext
 from sqlalchemy.ext.asyncio import AsyncEngine
 
+from seawall._calls.admission import LEAST_SECONDS_TO_FINISH
 from seawall._calls.deadlines import time_left
 from seawall._calls.dependency import Dependency
 from seawall._calls.errors import BulkheadFull, SeawallError
 from seawall._sql.commits import watch_commit_method
 from seawall._sql.cursors import BoundedCursor
-from seawall._sql.database import GRACE_SECONDS, LEAST_SECONDS_TO_FINISH, ProtectedDatabase
+from seawall._sql.database import GRACE_SECONDS, ProtectedDatabase
 from seawall._sql.drivers import DRIVERS, LONGEST_INTERRUPT_SECONDS, DriverConnection
 from seawall._sql.runners import TaskRunner, Threads
 from seawall.sqlalchemy import _private_names

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from seawall.testing._scripted import Script, ScriptedAttempt, faults
 from seawall.testing._state import reset
 from seawall.testing._virtual import VirtualClock, in_virtual_time, virtual_time
+from seawall.testing._waits import no_waiting
 
 if TYPE_CHECKING:
     from seawall.testing._sagas import BrokenSaga as BrokenSaga
@@ -20,4 +21,13 @@ else:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-__all__ = ["Script", "ScriptedAttempt", "VirtualClock", "faults", "in_virtual_time", "reset", "virtual_time"]
+__all__ = [
+    "Script",
+    "ScriptedAttempt",
+    "VirtualClock",
+    "faults",
+    "in_virtual_time",
+    "no_waiting",
+    "reset",
+    "virtual_time",
+]

@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
@@ -12,6 +12,7 @@ from seawall._calls.classify.retry_info import record_unsent
 from seawall._calls.dependency import Dependency
 from seawall._util import clock
 from seawall._util.pauses import Latch
+from seawall.testing._waits import waits_skipped
 
 Word = Literal["ok", "refuse", "fail", "hang", "commit_then_time_out"]
 Fault = Word | Exception | type[Exception]
@@ -94,6 +95,8 @@ def faults(dependency: Dependency, *script: Fault, then: Fault = "ok") -> Iterat
     playing, before = Script(script, then), dependency._state.intercept
     dependency._state.intercept_with(playing._intercept)
     try:
-        yield playing
+        # A script moves on with each attempt, and not with time, so there is nothing to gain from really waiting.
+        with nullcontext() if clock.is_virtual() else waits_skipped(dependency.name):
+            yield playing
     finally:
         dependency._state.intercept_with(before)

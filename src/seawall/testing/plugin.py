@@ -10,6 +10,7 @@ from seawall._calls.dependency import Dependency
 from seawall.testing._scripted import Fault, Script, faults
 from seawall.testing._state import reset
 from seawall.testing._virtual import VirtualClock, virtual_time
+from seawall.testing._waits import no_waiting
 
 
 @pytest.fixture
@@ -25,6 +26,13 @@ def seawall_clock(seawall_reset: None) -> Iterator[VirtualClock]:
     """Virtual time with seeded jitter. An async test runs on an event loop that keeps this time."""
     with virtual_time() as clock:
         yield clock
+
+
+@pytest.fixture
+def seawall_no_waiting() -> Iterator[None]:
+    """In this test, a call tries at once where it would have waited for its dependency to recover."""
+    with no_waiting():
+        yield
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from seawall._calls.classify.responses import judge_if_response, judge_response,
 from seawall._calls.classify.verdicts import (
     BROKEN,
     BUSY,
+    CONFLICT,
     CONNECT_TIMED_OUT,
     FAILURE,
     IGNORED,
@@ -38,8 +39,8 @@ _GRPC_CODES = {
 }
 
 _SQLSTATES = {
-    "40001": BUSY,  # serialization failure
-    "40P01": BUSY,  # deadlock
+    "40001": CONFLICT,  # serialization failure
+    "40P01": CONFLICT,  # deadlock
     "53300": UNREACHABLE,  # too many connections
     "55P03": TIMED_OUT,  # lock not available
     "57014": TIMED_OUT,  # statement cancelled
@@ -56,7 +57,7 @@ _MYSQL_CODES = {
     **dict.fromkeys((1040, 2002, 2003, 2005), UNREACHABLE),
     **dict.fromkeys((1053, 1927, 2006, 2013, 2055, 4031), BROKEN),
     **dict.fromkeys((1205, 1969, 3024), TIMED_OUT),  # lock wait; statement time in MariaDB, in MySQL
-    **dict.fromkeys((1020, 1213), BUSY),  # a row changed since the snapshot; deadlock
+    **dict.fromkeys((1020, 1213), CONFLICT),  # a row changed since the snapshot; deadlock
 }
 
 _AWS_THROTTLING = {
@@ -109,7 +110,7 @@ def _mysql(error: Exception) -> Verdict | None:
 def _sqlite(error: Exception) -> Verdict:
     name = getattr(error, "sqlite_errorname", "")
     if name == "SQLITE_BUSY_SNAPSHOT":
-        return BUSY
+        return CONFLICT
     return TIMED_OUT if name.startswith(("SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_INTERRUPT")) else IGNORED
 
 
@@ -179,7 +180,7 @@ _RULES: dict[str, dict[str, Rule]] = {
         "TimeoutError": TIMED_OUT,
         "ClusterDownError": BROKEN,
         "ReadOnlyError": BROKEN,
-        "TryAgainError": BUSY,
+        "TryAgainError": CONFLICT,
     },
     "botocore": {
         "ConnectTimeoutError": CONNECT_TIMED_OUT,

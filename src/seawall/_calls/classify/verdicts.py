@@ -27,12 +27,14 @@ class Verdict(NamedTuple):
     retries_exhausted: bool = False  # the dependency asked not to be retried
     retry_after: float | None = None
     status: int | None = None
+    conflict: bool = False  # it is BUSY because it lost a race with another request, not because of a quota
 
 
 SUCCESS = Verdict(Outcome.SUCCESS)
 IGNORED = Verdict(Outcome.IGNORED)
 FAILURE = Verdict(Outcome.FAILURE)
 BUSY = Verdict(Outcome.BUSY)
+CONFLICT = Verdict(Outcome.BUSY, conflict=True)
 BROKEN = Verdict(Outcome.TRANSIENT)
 TIMED_OUT = Verdict(Outcome.TRANSIENT, timed_out=True)
 UNREACHABLE = Verdict(Outcome.TRANSIENT, unsent=True)

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Hashable
+from dataclasses import dataclass
 from math import floor
 from typing import Protocol, runtime_checkable
 
@@ -27,6 +28,7 @@ class LimitStore(Protocol):
         ...
 
 
+@dataclass(frozen=True)
 class RateKeysCrowded(events.Event):
     """A limiter is near `max_keys` and forgets lightly used keys, or is `full` and refuses new ones."""
 

@@ -45,6 +45,9 @@ class AiohttpExchange(Exchange):
     kept: KeptPayload | None = None
     tracks_upload = False
 
+    def discard(self, result: ClientResponse) -> None:
+        result.close()
+
     def why_unsafe(self, end: object, verdict: Verdict) -> str | None:
         return "its upload_tracker serves one attempt" if self.tracks_upload else super().why_unsafe(end, verdict)
 

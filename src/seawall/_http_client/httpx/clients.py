@@ -141,6 +141,7 @@ class AsyncClient(_Client):
 
     async def send(self, request: Any, *, stream: bool = False, **options: Any) -> Any:
         exchange = HttpxExchange(self._options, request, self._library.httpx)
+        exchange.allow_hedging(is_streamed=stream)
         attempts = execute_async(exchange, self._attempt)
         if exchange.for_sdk:
             with sdks.SdkCall(exchange, request, self._library.httpx.TimeoutException) as call:

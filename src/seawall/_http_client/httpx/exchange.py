@@ -19,7 +19,8 @@ class HttpxExchange(Exchange):
 
     def __init__(self, options: ClientOptions, request: Any, httpx: ModuleType) -> None:
         body = Body(body_sources(request.stream, httpx))
-        super().__init__(options, request.method, origin_of(request.url), request.headers, body, request=request)
+        origin, path = origin_of(request.url), request.url.path
+        super().__init__(options, request.method, origin, path, request.headers, body, request=request)
         self.request = request
         self.for_sdk = options.enforcing and sdks.RETRY_COUNT in request.headers
         self._httpx = httpx

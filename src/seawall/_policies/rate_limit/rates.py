@@ -1,11 +1,11 @@
 """`RateLimit`: one value for every algorithm, written as people write it. A guess at a typo could be 60 times off."""
 
 import re
+from dataclasses import dataclass
 from typing import Literal, get_args
 
 from seawall._util import validation
 from seawall._util.durations import LENGTHS, MICROSECONDS_A_SECOND, UNITS
-from seawall._util.records import Frozen
 
 AlgorithmName = Literal["token_bucket", "sliding_window", "fixed_window", "leaky_bucket"]
 
@@ -19,7 +19,8 @@ _RATE = re.compile(r"(?P<count>.*?) ?(?:/|\bper\b) ?(?P<multiple>[0-9]+(?:\.[0-9
 _COUNT = re.compile(r"(?P<digits>[0-9]+|[1-9][0-9]{0,2}(?:[,_][0-9]{3})+)(?: ?(?:requests?|reqs?|calls?))?")
 
 
-class RateLimit(Frozen):
+@dataclass(frozen=True, init=False)
+class RateLimit:
     """`RateLimit("100/minute")`, `"100 per min"` or `"5/10s"`; from numbers, `RateLimit(100, per=60)`.
 
     `burst` is the size of a token bucket, and is the count unless given.
@@ -51,7 +52,7 @@ class RateLimit(Frozen):
         burst = usual_burst if burst is None else _units("burst", burst)
         if burst * period / count > 100 * _LONGEST:
             raise ValueError(f"a burst of {burst} would take over 100 years to refill")
-        super().__init__(count=count, microseconds=round(period), algorithm=algorithm, burst=burst)
+        validation.set_fields(self, count=count, microseconds=round(period), algorithm=algorithm, burst=burst)
 
     @property
     def period(self) -> float:

@@ -4,12 +4,12 @@ The shedder lets in as many as can finish in time, keeps the rest in a queue of 
 """
 
 import math
+from dataclasses import dataclass
 from typing import Literal
 
 from seawall._policies.shedding.adaptive_limit import CEILING, AdaptiveLimit
 from seawall._policies.shedding.queue import Priority, WaitingRoom
 from seawall._util import validation
-from seawall._util.records import Frozen
 
 # Work this many timeouts old is stuck. It stops counting against an adaptive limit, or it could fill it for good.
 _STUCK_TIMEOUTS = 4
@@ -21,14 +21,16 @@ _TIMEOUTS_AVERAGED = 16
 _BACKLOG_FACTORS: dict[Priority, float] = {"low": 0.5, "normal": 1.0, "high": 1.2, "critical": 1.4}
 
 
-class Shed(Frozen):
+@dataclass(frozen=True, init=False)
+class Shed:
     """How many requests may run at once (`limit`), and how many may wait for their turn (`queue`)."""
 
     limit: int | Literal["auto"]
     queue: int | Literal["auto"]
 
     def __init__(self, limit: int | Literal["auto"] = "auto", queue: int | Literal["auto"] | None = "auto") -> None:
-        super().__init__(
+        validation.set_fields(
+            self,
             limit="auto" if limit == "auto" else validation.count("Shed limit", limit),
             queue="auto" if queue == "auto" else validation.count("Shed queue", 0 if queue is None else queue, least=0),
         )

@@ -6,6 +6,7 @@ import inspect
 import logging
 import threading
 from collections.abc import Awaitable, Callable, Hashable
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from seawall._calls.deadlines import Scope, within
@@ -20,6 +21,7 @@ _GIVE_UP_ON_A_RUN_AFTER = 60.0
 _MOST_STUCK_RUNS = 3
 
 
+@dataclass(frozen=True)
 class CheckChanged(events.Event):
     """A health check has another result than before. `cause` is for the log; probes never show it."""
 

@@ -2,10 +2,12 @@
 
 import logging
 from collections.abc import Hashable
+from dataclasses import dataclass
 
 from seawall._util.events import Event
 
 
+@dataclass(frozen=True)
 class KeyAnswered(Event):
     """The handler did not run. `reason` is "replayed", or that of the refusal."""
 
@@ -24,6 +26,7 @@ class KeyAnswered(Event):
         return f"idempotency: answered {self.status}, {self.reason}"
 
 
+@dataclass(frozen=True)
 class ResponseNotKept(Event):
     status: int
 
@@ -31,6 +34,7 @@ class ResponseNotKept(Event):
         return f"idempotency: a {self.status} response broke off or is too large to store; a repeat gets 500"
 
 
+@dataclass(frozen=True)
 class KeyOverrun(Event):
     @property
     def level(self) -> int:
@@ -43,6 +47,7 @@ class KeyOverrun(Event):
         )
 
 
+@dataclass(frozen=True)
 class KeyTrouble(Event):
     doing: str
     error: str

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Hashable
+from dataclasses import dataclass
 
 from seawall._util.events import Event, emit
 from seawall.durable.sagas._records import ENDINGS, Change
@@ -9,6 +10,7 @@ from seawall.durable.sagas._records import ENDINGS, Change
 __all__ = ["SagaEnded", "SagaEvent", "SagaStepEnded", "SagaStuck", "SagasStillStuck"]
 
 
+@dataclass(frozen=True)
 class SagaEvent(Event):
     saga: str
 
@@ -17,6 +19,7 @@ class SagaEvent(Event):
         return self.saga
 
 
+@dataclass(frozen=True)
 class SagaStepEnded(SagaEvent):
     """One attempt. `outcome` is done, refused, failed, gave_up or postponed."""
 
@@ -36,6 +39,7 @@ class SagaStepEnded(SagaEvent):
         return f"saga {self.saga} {self.id}: {'undo of ' * self.undo}{self.step} {self.outcome}{error}"
 
 
+@dataclass(frozen=True)
 class SagaEnded(SagaEvent):
     """`state` is completed or compensated, and `seconds` counts from the start."""
 
@@ -52,6 +56,7 @@ class SagaEnded(SagaEvent):
         return f"saga {self.saga} {self.id} {self.state}{f': {self.reason}' if self.reason else ''}"
 
 
+@dataclass(frozen=True)
 class SagaStuck(SagaEvent):
     id: str
     reason: str
@@ -64,6 +69,7 @@ class SagaStuck(SagaEvent):
         return f"saga {self.saga} {self.id} is stuck: {self.reason}. See `seawall sagas show`"
 
 
+@dataclass(frozen=True)
 class SagasStillStuck(SagaEvent):
     """Each worker repeats it about every ten minutes, until somebody acts."""
 

@@ -8,7 +8,7 @@ never repeat a write.
 import math
 from contextvars import ContextVar
 
-from seawall._calls.dependency import Dependency
+from seawall._calls.state import DependencyLike
 from seawall._util import clock
 
 
@@ -17,7 +17,7 @@ class CommandState:
 
     __slots__ = ("_token", "dependency", "ends_at", "failed_early", "had_connection", "preparing", "sent")
 
-    def __init__(self, dependency: Dependency, ends_at: float) -> None:
+    def __init__(self, dependency: DependencyLike, ends_at: float) -> None:
         self.dependency, self.ends_at = dependency, ends_at
         self.sent = self.preparing = self.failed_early = self.had_connection = False
 

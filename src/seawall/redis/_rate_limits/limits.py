@@ -3,6 +3,7 @@
 import logging
 import struct
 from collections.abc import Hashable
+from dataclasses import dataclass
 from functools import partial
 from importlib.resources import files
 from typing import Any
@@ -27,6 +28,7 @@ SOURCE = files(__package__).joinpath("limits.lua").read_text(encoding="utf-8")
 _TROUBLE = (redis.RedisError, OSError)
 
 
+@dataclass(frozen=True)
 class LimitStoreDown(events.Event):
     """One decision was made by this process alone."""
 
@@ -41,6 +43,7 @@ class LimitStoreDown(events.Event):
         return f"rate limiter {self.limiter}: Redis gave no answer, so this process limits alone; {self.cause}"
 
 
+@dataclass(frozen=True)
 class LimitStoreRecovered(events.Event):
     limiter: str
 

@@ -1,0 +1,132 @@
+"""The automatic limit and its queue: batches, quotas, lost capacity and lasting overload."""
+
+import asyncio
+import tracemalloc
+
+import httpx
+import pytest
+
+import seawall
+from seawall import Bulkhead, BulkheadFull, Dependency
+from seawall._policies.admission import controller, domain
+from seawall.events import ThrottleChanged
+from seawall.testing import in_virtual_time
+from tests.calls.conftest import HANG, After, end_of
+
+
+def test_a_batch_waits_its_turn(world):
+    billing = Dependency("billing", timeout=1, retry=None)
+    calls = 1000 if world.is_async else 130
+    assert world.together(world.script(billing, After(0.9)), calls) == ["ok"] * calls
+    assert world.now() > billing.total_timeout
+
+
+@pytest.mark.parametrize("bound", ["deadline", "total_timeout"])
+@in_virtual_time
+async def test_a_batch_keeps_to_the_time_that_its_caller_set(bound):
+    billing = Dependency("billing", timeout=1, total_timeout=3 if bound == "total_timeout" else "auto")
+    with seawall.deadline(3 if bound == "deadline" else 999):
+        calls = [billing.acall(asyncio.sleep, 0.9, idempotent=True) for _ in range(1500)]
+        ends = await asyncio.gather(*calls, return_exceptions=True)
+    assert {type(end) for end in ends} == {type(None), BulkheadFull}
+    assert asyncio.get_running_loop().time() <= 3
+
+
+@in_virtual_time
+async def test_the_queue_is_bounded(monkeypatch):
+    monkeypatch.setattr(domain, "AUTOMATIC_QUEUE", 50)
+    billing = Dependency("billing", timeout=1, bulkhead=Bulkhead(queue=20))
+    calls = [billing.acall(asyncio.sleep, 0.1, idempotent=True) for _ in range(150)]
+    ends = await asyncio.gather(*calls, return_exceptions=True)
+    assert sum("the queue is full" in str(end) for end in ends) == 30
+
+
+def test_a_quota_is_found_and_let_go_of(world, heard):
+    billing, accepted = Dependency("billing", timeout=5), []
+
+    def five_a_second():
+        if sum(at > world.now() - 1 for at in accepted) >= 5:
+            return After(0.01, httpx.Response(429, headers={"Retry-After": "1"}))
+        accepted.append(world.now())
+        return After(0.5)
+
+    function = world.script(billing, five_a_second)
+    assert world.together(function, 40).count("ok") >= 39
+    assert len(function.starts) < 100 and world.now() < 20
+    assert billing.stats().throttled and billing.stats().limit < 10
+    world.clock.sleep(3)
+    assert not billing.stats().throttled and billing.stats().limit == 100
+    assert [event.throttled for event in heard(ThrottleChanged)] == [True, False]
+
+
+@in_virtual_time
+async def test_lasting_overload_with_no_deadline_does_not_make_every_call_slow():
+    billing, loop, server = Dependency("billing", timeout=1), asyncio.get_running_loop(), asyncio.Semaphore(1)
+
+    async def work():
+        async with server:
+            await asyncio.sleep(0.1)
+
+    async def seconds_taken():
+        began = loop.time()
+        await asyncio.gather(billing.acall(lambda: asyncio.shield(work()), idempotent=True), return_exceptions=True)
+        return loop.time() - began
+
+    tasks = []
+    for _ in range(20 * 90):
+        tasks.append(asyncio.create_task(seconds_taken()))
+        await asyncio.sleep(1 / 20)
+    assert max((await asyncio.gather(*tasks))[-200:]) < billing.total_timeout
+    assert billing.stats().successes > 0.8 * 10 * 90
+
+
+def test_impatient_callers_do_not_throttle_the_others(world):
+    billing = Dependency("billing", timeout=1)
+    function = world.script(billing, After(0.5))
+    for _ in range(3):
+        with seawall.deadline(0.05):
+            end_of(function)
+    assert billing.stats().short_deadline_state == "open"
+    began = world.now()
+    assert world.together(function, 20) == ["ok"] * 20
+    assert world.now() - began == pytest.approx(0.5)
+
+
+def test_a_broken_function_does_not_hold_up_another(world):
+    billing = Dependency("billing", timeout=1)
+    broken, working = world.script(billing, HANG, name="broken"), world.script(billing, "ok", name="working")
+    world.together(broken, 10)
+    began = world.now()
+    assert (working(), world.now()) == ("ok", began)
+    assert (billing.stats().state, billing.stats().open_endpoints) == ("closed", ("broken",))
+
+
+def test_three_functions_that_fail_in_a_row_reveal_an_outage_to_a_fourth(world):
+    billing = Dependency("billing", timeout=1, retry=None, breaker=seawall.Breaker(wait=0))
+    ends = [end_of(world.script(billing, ConnectionError, name=name)) for name in "abcd"]
+    assert [type(end) for end in ends] == [ConnectionError] * 3 + [seawall.CircuitOpen]
+    assert billing.stats().state == "open"
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_memory_is_flat_however_many_endpoints_and_hosts_there_are(monkeypatch, fails):
+    monkeypatch.setattr(controller, "MOST_ENDPOINTS", 50)
+    admission = controller.AdmissionController(1, seawall.Breaker(), Bulkhead())
+    signal = domain.Signal.UNREACHABLE if fails else domain.Signal.SUCCESS
+
+    def visit(numbers):
+        for n in numbers:
+            route = admission.route(f"host{n} /path{n}", f"host{n}", "GET")
+            for _ in range(3):
+                admission.force(route, ticket := domain.Ticket(1), n)
+                admission.record(route, ticket, domain.Result(signal, n, n, 1))
+                admission.release(route, ticket, n)
+            admission.shared.changes.clear()
+        return tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    try:
+        assert visit(range(100)) * 1.2 > visit(range(100, 500))
+    finally:
+        tracemalloc.stop()
+    assert len(admission.routes) == 50
