@@ -37,7 +37,7 @@ ROUNDS = 41
 
 
 def ours(algorithm, store=None):
-    return RateLimiter(RateLimit(RATE, algorithm=algorithm), store=store)
+    return RateLimiter(RateLimit(RATE, algorithm=algorithm), store=store, name="benchmark")
 
 
 def race(our_round, their_round, calls, now=time.perf_counter):

@@ -109,5 +109,5 @@ def test_a_cancelled_rpc_can_be_pickled():
 
 def test_a_limiter_with_a_shared_store_can_be_pickled():
     store = importlib.import_module("seawall.redis").RedisLimits("redis://limits.test")
-    limiter = seawall.RateLimiter("5/second", store=store)
+    limiter = seawall.RateLimiter("5/second", store=store, name="search")
     assert pickled(limiter) is limiter

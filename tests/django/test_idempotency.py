@@ -293,3 +293,28 @@ def test_a_method_of_rest_framework_has_its_responses_and_errors_replayed(databa
             assert first.json() == again.json()
         assert post("good", {"sku": 8}).status_code == 422
     assert Order.objects.count() == 1
+
+
+@on_sqlite
+@pytest.mark.parametrize(("status", "runs"), [(500, 1), (403, 2)])
+def test_a_response_says_retry_after_only_if_a_repeat_will_run(database, status, runs):
+    @idempotent(scope=user)
+    def view(request):
+        Order.objects.create()
+        return HttpResponse(status=status, headers={"Retry-After": "5"})
+
+    with serving(view):
+        assert [post().has_header("Retry-After") for _ in range(2)] == [runs == 2] * 2
+    assert Order.objects.count() == runs
+
+
+@on_sqlite
+def test_a_key_whose_process_died_does_not_run_again(database):
+    with serving(idempotent(scope=user)(create)):
+        post()
+        with connection.cursor() as cursor:
+            cursor.execute("SELECT headers FROM seawall_idempotency_keys")
+            assert "secret" not in cursor.fetchone()[0]
+            died = "state = 'running', effect = 'unknown', leased_until = 0, status = NULL, headers = NULL, body = NULL"
+            cursor.execute(f"UPDATE seawall_idempotency_keys SET {died}")
+        assert (post().json()["reason"], Order.objects.count()) == ("outcome_unknown", 1)

@@ -9,9 +9,9 @@ from seawall import idempotency
 from seawall._server.request import Request
 from seawall.durable._idempotency import table
 from seawall.durable._idempotency.database_task import DatabaseTask
-from seawall.durable._idempotency.endings import Ending
 from seawall.durable._idempotency.keys import Keys
 from seawall.durable._idempotency.lease import Lease
+from seawall.durable._idempotency.responses import Ending
 from tests.durable.support import on_sqlite
 from tests.idempotency.sites import Gate, by_user, column, set_every_key
 from tests.support.processes import wait_until
@@ -26,8 +26,8 @@ def new_keys():
     """They purge only when told to, and renew nothing after the test."""
     made = []
 
-    def make(store):
-        made.append(keys := Keys(store, scope=by_user))
+    def make(store, atomic=True):
+        made.append(keys := Keys(store, scope=by_user, atomic=atomic))
         keys.renewer._purge_at = float("inf")
         return keys
 
@@ -164,19 +164,20 @@ def test_only_the_first_ending_counts(keys):
     ("earlier", "status", "effect"),
     [
         *[(None, 201, "applied"), (None, 402, "none"), (None, 500, "unknown")],
-        *[("died", 402, "unknown"), ("rolled back", 402, "unknown"), ("committed", 402, "applied")],
+        *[("died", None, "unknown"), ("rolled back", 402, "unknown"), ("committed", 402, "applied")],
     ],
 )
-def test_what_an_undo_has_to_reckon_with(keys, store, earlier, status, effect):
-    claim = begin(keys)
+def test_what_an_undo_has_to_reckon_with(new_keys, store, earlier, status, effect):
+    claim = begin(keys := new_keys(store, atomic=False))
     if earlier == "died":
         set_every_key(store, leased_until=0)
-        claim = begin(keys)
+        assert begin(keys) == 500
     elif earlier:
         with store.engine.connect() as tx:
             idempotency.Claim(claim).complete(tx)
             tx.commit() if earlier == "committed" else tx.rollback()
-    end(claim, status)
+    if earlier != "died":
+        end(claim, status)
     assert undo(keys, store).effect == effect
 
 

@@ -77,7 +77,9 @@ def test_a_slow_handler_keeps_its_lease(new_site, new_store):
 
 def test_a_commit_after_a_takeover_is_refused(new_site, store):
     gate, resumed = Gate(), []
-    site = new_site(lambda *_: gate.stop() or resumed.append(idempotency.current().resumed) or charge(store))
+    site = new_site(
+        lambda *_: gate.stop() or resumed.append(idempotency.current().resumed) or charge(store), atomic=True
+    )
     frozen = site.start()
     gate.wait()
     set_every_key(store, leased_until=0)
@@ -92,7 +94,7 @@ def test_a_commit_after_a_takeover_is_refused(new_site, store):
 @on_wsgi
 def test_a_late_response_does_not_replace_the_stored_one_and_is_reported(new_site, store, emitted):
     gate, bodies = Gate(), iter([b"second", b"first"])
-    site = new_site(lambda *_: gate.stop() or (next(bodies), 200, []))
+    site = new_site(lambda *_: gate.stop() or (next(bodies), 200, []), atomic=True)
     frozen = site.start()
     gate.wait()
     set_every_key(store, leased_until=0)
@@ -214,13 +216,13 @@ def test_an_effect_that_nothing_can_stop_is_undone_only_after_it_ends(new_site, 
 
 @on_sqlite
 @on_wsgi
-def test_a_shed_retry_does_not_hide_that_the_first_try_died(new_site, store):
+def test_a_retry_does_not_hide_that_the_first_try_died(new_site, store):
     gate, undos = Gate(), []
     site = new_site(billing(store, undos, lambda: gate.stop() or (b"", 503, [])))
     dead = site.start()
     gate.wait()
     set_every_key(store, leased_until=0)
-    assert [site.post().status_code, refund(site).status_code] == [503, 200]
+    assert [site.post().status_code, refund(site).status_code] == [500, 200]
     assert undos[0].effect == "unknown"
     gate.open()
     dead.result()

@@ -7,6 +7,8 @@ from seawall._calls.classify.known_errors import judge_if_known
 from seawall._calls.classify.retry_info import are_retries_exhausted
 from seawall._calls.errors import DeadlineExceeded, Rejected, SeawallError
 
+_NO_RETRY_AFTER = "_seawall_no_retry_after"
+
 
 class Failure(NamedTuple):
     """`status` is HTTP's.
@@ -20,8 +22,18 @@ class Failure(NamedTuple):
     retry_after: float | None = None
 
 
+def drop_retry_after(error: BaseException) -> None:
+    """Leave `Retry-After` out of the answer to this error, because a repeat of the request would only replay it."""
+    vars(error)[_NO_RETRY_AFTER] = True
+
+
 def failure_of(error: BaseException) -> Failure | None:
     """None for any error that is the application's own to report."""
+    failure = _failure_of(error)
+    return failure._replace(retry_after=None) if failure and _NO_RETRY_AFTER in vars(error) else failure
+
+
+def _failure_of(error: BaseException) -> Failure | None:
     if isinstance(error, ExceptionGroup):
         # One bug in the group is enough to let it pass.
         members = [failure_of(member) for member in error.exceptions]

@@ -8,7 +8,7 @@ from django.http import HttpRequest, RawPostDataException, UnreadablePostError
 
 from seawall.django import _private_names
 from seawall.django._translation import api_view_of
-from seawall.durable._idempotency.keys import declared_length
+from seawall.durable._idempotency.lease import declared_length
 
 
 def content_of(request: HttpRequest) -> bytes | None:

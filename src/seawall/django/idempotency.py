@@ -1,4 +1,4 @@
-"""Idempotency keys for views. It only translates; `durable.idempotency` decides.
+"""Idempotency keys for views. It only translates; `durable/_idempotency` decides.
 
 A decorator, and no middleware, so that authentication, CSRF and permissions are checked before each replay too.
 """
@@ -26,13 +26,11 @@ from seawall.django._stores import get_store
 from seawall.django._transactions import beginning_as
 from seawall.django._translation import api_view_of, request_of, response_of
 from seawall.django._view_keys import ViewKeys
-from seawall.durable._idempotency.caller_transaction import Cursor
-from seawall.durable._idempotency.claim import current
-from seawall.durable._idempotency.endings import Ending, effect
+from seawall.durable._idempotency.claim import Undo, current
 from seawall.durable._idempotency.keys import Keys
-from seawall.durable._idempotency.lease import Lease
-from seawall.durable._idempotency.recorder import STORE_WAIT
-from seawall.durable._idempotency.undoing import Undo
+from seawall.durable._idempotency.lease import STORE_WAIT, Lease
+from seawall.durable._idempotency.responses import Ending, effect
+from seawall.durable._idempotency.table import Cursor
 
 __all__ = ["complete", "current", "idempotent", "undo"]
 
@@ -116,6 +114,9 @@ class _Guard:
                             self._complete(lease, response, aliases)
                 except Exception as error:
                     response = _rendered(request, _response_to(request, error))
+                sent = dict(lease.headers_to_send(response.status_code, response.items()))
+                for name in [name for name, _ in response.items() if name not in sent]:
+                    del response[name]
                 ending = self._ending(response)
             except BaseException as error:
                 _end(lease, lease.ending_for(error))
@@ -152,7 +153,7 @@ class _Guard:
 
     def _ending(self, response: Any) -> Ending:
         cookies = [("set-cookie", cookie.OutputString()) for cookie in response.cookies.values()]
-        kept = not response.streaming and len(response.content) <= self._keys.max_response_bytes
+        kept = not response.streaming and len(response.content) <= self._keys.settings.max_response_bytes
         body = (b"" if response.status_code in (204, 304) else response.content) if kept else None
         return Ending(response.status_code, [*response.items(), *cookies], body)
 

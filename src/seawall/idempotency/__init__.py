@@ -1,11 +1,10 @@
 """`Idempotency-Key` for inbound HTTP: a request that is sent twice has its effect once."""
 
 from seawall._util.exports import export_errors
-from seawall.durable._idempotency.caller_transaction import Cursor
-from seawall.durable._idempotency.claim import Claim, current
+from seawall.durable._idempotency.claim import Claim, Undo, aundo, current, undo
 from seawall.durable._idempotency.events import KeyAnswered, KeyOverrun, KeyTrouble, ResponseNotKept
-from seawall.durable._idempotency.lease import KeyLost
-from seawall.durable._idempotency.undoing import StillRunning, Undo, aundo, undo
+from seawall.durable._idempotency.lease import KeyLost, StillRunning
+from seawall.durable._idempotency.table import Cursor
 from seawall.idempotency._asgi import ASGIMiddleware
 from seawall.idempotency._wsgi import WSGIMiddleware
 

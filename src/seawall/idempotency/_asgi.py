@@ -1,4 +1,4 @@
-"""Idempotency keys for ASGI. It only translates; `durable.idempotency` decides."""
+"""Idempotency keys for ASGI. It only translates; `durable/_idempotency` decides."""
 
 import asyncio
 import inspect
@@ -13,8 +13,7 @@ from seawall._server.request import Request, route_path
 from seawall._server.wrapped_app import note_root_path, own_root_path
 from seawall.durable._idempotency.database_task import DatabaseTask
 from seawall.durable._idempotency.keys import Keys, Options
-from seawall.durable._idempotency.lease import Lease
-from seawall.durable._idempotency.recorder import STORE_WAIT, Recorder
+from seawall.durable._idempotency.lease import STORE_WAIT, Lease, Recorder
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
@@ -47,7 +46,7 @@ class ASGIMiddleware:
             return await _send_whole(send, answer)
         if _BYPASSES.intersection(extensions := scope.get("extensions") or {}):
             scope = {**scope, "extensions": {name: extensions[name] for name in extensions.keys() - _BYPASSES}}
-        run = _Run(lease, Recorder(keys, lease), body, receive, send)
+        run = _Run(lease, Recorder(lease), body, receive, send)
         try:
             with lease:
                 await self.app(scope, run.receive, run.send)
@@ -81,7 +80,7 @@ class ASGIMiddleware:
 
 
 class _Run:
-    """One run of the handler. It hears late that its client has left, since the retry will want its response."""
+    """One run of the handler. It is told late that its client has left, so that a retry can get its response."""
 
     def __init__(self, lease: Lease, recorder: Recorder, body: bytes, receive: Receive, send: Send) -> None:
         self._lease, self.recorder, self._receive, self._send = lease, recorder, receive, send
@@ -112,10 +111,9 @@ class _Run:
             # Starlette sends a 500 while it handles an error, which Seawall's middleware further out will replace.
             if message["status"] == 500 and (error := sys.exception()) is not None and failure_of(error) is not None:
                 await _stored(recorder.end(error))
-            headers = list(message.get("headers", ()))
-            self._held[-1] = {**message, "headers": headers}
-            recorder.start(message["status"], _as_text(headers))
-            if recorder.length == 0:  # the head is all of it
+            headers = recorder.start(message["status"], _as_text(message.get("headers", ())))
+            self._held[-1] = {**message, "headers": _as_bytes(headers)}
+            if recorder.length == 0:  # there is no body, so hold the headers back until the response is stored
                 return
         elif message["type"] == "http.response.body":
             await _stored(recorder.add(message.get("body", b""), last=not message.get("more_body")))
@@ -148,8 +146,11 @@ def _as_text(headers: Iterable[tuple[bytes, bytes]]) -> list[Header]:
     return [(str(name, "latin-1"), str(value, "latin-1")) for name, value in headers]
 
 
+def _as_bytes(headers: Iterable[Header]) -> list[tuple[bytes, bytes]]:
+    return [(bytes(name, "latin-1"), bytes(value, "latin-1")) for name, value in headers]
+
+
 async def _send_whole(send: Send, answer: Answer) -> None:
-    headers = [(bytes(name, "latin-1"), bytes(value, "latin-1")) for name, value in answer.headers]
     with suppress(OSError):  # the client has left
-        await send({"type": "http.response.start", "status": answer.status, "headers": headers})
+        await send({"type": "http.response.start", "status": answer.status, "headers": _as_bytes(answer.headers)})
         await send({"type": "http.response.body", "body": answer.body})

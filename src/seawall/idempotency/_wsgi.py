@@ -1,4 +1,4 @@
-"""Idempotency keys for WSGI. It only translates; `durable.idempotency` decides."""
+"""Idempotency keys for WSGI. It only translates; `durable/_idempotency` decides."""
 
 import contextvars
 import io
@@ -10,9 +10,8 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 from seawall._server.environs import mount_of, path_of, request_of, send_answer
 from seawall._server.problems import Answer, Header
 from seawall.durable._idempotency.database_task import DatabaseTask
-from seawall.durable._idempotency.keys import Keys, Options, declared_length
-from seawall.durable._idempotency.lease import Lease
-from seawall.durable._idempotency.recorder import STORE_WAIT, Recorder
+from seawall.durable._idempotency.keys import Keys, Options
+from seawall.durable._idempotency.lease import STORE_WAIT, Lease, Recorder, declared_length
 
 _BLOCK = 64 * 1024
 
@@ -37,7 +36,7 @@ class WSGIMiddleware:
             return send_answer(environ, start_response, answer)
         environ.update({"wsgi.input": io.BytesIO(body), "CONTENT_LENGTH": str(len(body))})
         environ.pop("HTTP_TRANSFER_ENCODING", None)
-        return _Run(lease, Recorder(keys, lease), start_response).begin(self.app, environ)
+        return _Run(lease, Recorder(lease), start_response).begin(self.app, environ)
 
     def _read(self, environ: WSGIEnvironment) -> bytes | Answer:
         declared, most = declared_length(environ.get("CONTENT_LENGTH")), self._keys.max_request_bytes
@@ -121,8 +120,7 @@ class _Run:
     def _take_head(self, status: str, headers: list[Header], exc_info: Any = None) -> Callable[[bytes], object]:
         if self._write is not None:
             raise exc_info[1] if exc_info else RuntimeError("start_response was called after the response had begun")
-        self._head = status, headers
-        self._recorder.start(int(status[:3]), headers)
+        self._head = status, self._recorder.start(int(status[:3]), headers)
         return self._write_now
 
     def _write_now(self, chunk: bytes) -> None:

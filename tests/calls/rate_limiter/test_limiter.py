@@ -80,12 +80,25 @@ def test_no_call_pays_for_a_sweep(monkeypatch, rate):
 
 
 @in_virtual_time
-def test_a_table_full_of_limited_keys_refuses_new_ones_until_they_expire(caplog):
+def test_a_flood_of_keys_locks_nobody_out_and_frees_no_limited_key(caplog):
     limiter = RateLimiter("1/hour", max_keys=100)
-    assert sum(bool(limiter.hit(key)) for _ in range(2) for key in range(500)) == 100
-    assert "new keys are refused" in caplog.text
+    assert limiter.hit("before the flood")
+    assert all(limiter.hit(key) for key in range(500))
+    assert [bool(limiter.hit("during the flood")) for _ in range(2)] == [True, False]
+    assert all(limiter.hit(key) for key in range(500, 1000))
+    assert not limiter.hit("before the flood") and not limiter.hit("during the flood")
+    assert len(limiter._local) == 100 and "new keys may be forgotten early" in caplog.text
     clock.sleep(3600)
-    assert sum(bool(limiter.hit(key)) for key in range(500, 600)) == 100
+    assert sum(bool(limiter.hit(key)) for _ in range(2) for key in range(1000, 1080)) == 80
+
+
+@pytest.mark.parametrize("max_keys", [1, 2, 9, 40])
+@in_virtual_time
+def test_the_table_stays_bounded_when_every_key_of_a_flood_is_refused(max_keys):
+    limiter = RateLimiter("1/hour", max_keys=max_keys)
+    for key in range(300):
+        clock.sleep(30)
+        assert limiter.hit(key) and not limiter.hit(key) and len(limiter._local) <= max_keys
 
 
 @in_virtual_time

@@ -43,7 +43,7 @@ def hit(request):
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_four_processes_admit_exactly_the_limit(url):
     store = patient_store(url)
-    limiters, children = [RateLimiter(limit, store=store) for limit in EXACT], []
+    limiters, children = [RateLimiter(limit, name="test", store=store) for limit in EXACT], []
     limiters[0].hit("the children inherit this connection")
     reader, writer = os.pipe()
     for _ in range(4):
@@ -64,7 +64,7 @@ def test_four_processes_admit_exactly_the_limit(url):
 
 def test_a_burst_of_tasks_on_one_loop_after_another_is_exact(url):
     store = patient_store(url)
-    limiter = RateLimiter(EXACT, store=store)
+    limiter = RateLimiter(EXACT, name="test", store=store)
 
     async def burst():
         decisions = await asyncio.gather(*(limiter.ahit("k") for _ in range(80)))
@@ -77,14 +77,16 @@ def test_a_burst_of_tasks_on_one_loop_after_another_is_exact(url):
 
 async def test_waiters_of_two_machines_share_the_rate(server):
     store, began = patient_store(server.url), time.monotonic()
-    machines = [RateLimiter(RateLimit("50/second", algorithm="leaky_bucket"), store=store) for _ in range(2)]
+    machines = [
+        RateLimiter(RateLimit("50/second", algorithm="leaky_bucket"), name="test", store=store) for _ in range(2)
+    ]
     await asyncio.gather(*(machine.aacquire("k") for machine in machines for _ in range(8)))
     assert time.monotonic() - began > 0.29
     await store.aclose()
 
 
 def test_a_decision_is_one_command_and_its_keys_expire_and_hold_no_secret(server, hit):
-    limiter = RateLimiter(EXACT, store=patient_store(server.url, prefix="seen"))
+    limiter = RateLimiter(EXACT, name="test", store=patient_store(server.url, prefix="seen"))
     with redis.Redis.from_url(server.url) as admin:
         admin.flushall()
         admin.script_flush()
@@ -106,12 +108,12 @@ def test_a_socket_a_password_and_a_database_work_and_a_closed_connection_is_repl
     folder = tmp_path_factory.mktemp("u")
     with redis_server(folder, "--unixsocket", folder / "s", "--requirepass", "pw"):
         url = f"unix://:pw@{folder}/s?db=3"
-        limiter = RateLimiter("5/day", store=patient_store(url, decode_responses=True))
+        limiter = RateLimiter("5/day", name="test", store=patient_store(url, decode_responses=True))
         assert not hit(limiter, "k").degraded
         with redis.Redis.from_url(url) as admin:
             assert admin.dbsize() == admin.client_kill_filter(_type="normal", skipme=True) == 1
         time.sleep(0.15)
-        hit(RateLimiter("1/s", store=patient_store(url)), "lets the event loop see the close")
+        hit(RateLimiter("1/s", name="test", store=patient_store(url)), "lets the event loop see the close")
         decision = hit(limiter, "k")
         assert (decision.degraded, decision.remaining) == (False, 3)
 
@@ -123,9 +125,9 @@ def test_names_keep_limiters_apart(server):
 
 def test_a_spent_deadline_does_not_dodge_the_shared_limit(server):
     store = patient_store(server.url)
-    assert RateLimiter("1/day", store=store).hit("k")
+    assert RateLimiter("1/day", name="test", store=store).hit("k")
     with seawall.deadline(0):
-        assert not RateLimiter("1/day", store=store).hit("k")
+        assert not RateLimiter("1/day", name="test", store=store).hit("k")
 
 
 @pytest.mark.parametrize("fault", ["down", "hung", "full"])
@@ -133,7 +135,7 @@ def test_local_limits_take_over_visibly_and_hand_back(tmp_path, caplog, hit, fau
     caplog.set_level(logging.INFO, "seawall")
     reset_log_quota()
     with redis_server(tmp_path) as server, redis.Redis.from_url(server.url) as admin:
-        limiter = RateLimiter("5/day", store=RedisLimits(server.url, timeout=0.1))
+        limiter = RateLimiter("5/day", name="test", store=RedisLimits(server.url, timeout=0.1))
         wait_until(lambda: not hit(limiter, str(time.time())).degraded)
         assert hit(limiter, "k")
         begin, end = {
@@ -167,7 +169,7 @@ def test_keys_are_followed_to_their_node_and_through_a_migration(tmp_path_factor
         wait_for_cluster(a)
         wait_for_cluster(b)
         store = patient_store(a.url)
-        limiter = RateLimiter("2/day", store=store)
+        limiter = RateLimiter("2/day", name="test", store=store)
         assert not limiter.hit("k").degraded
         [key] = on_b.keys()
         slot, id_a, id_b = redis.crc.key_slot(key), *(on.execute_command("CLUSTER MYID") for on in (on_a, on_b))
@@ -203,3 +205,8 @@ def test_the_example_in_the_docs_runs(server, monkeypatch):
     names = {}
     exec(example("rate-limits.md", "shared.py"), names)
     assert names["decision"].remaining == 99
+
+
+def test_a_limiter_with_a_store_needs_a_name():
+    with pytest.raises(ValueError, match="needs a name"):
+        RateLimiter("5/minute", store=RedisLimits("redis://127.0.0.1:1"))

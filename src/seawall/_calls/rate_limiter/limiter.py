@@ -20,14 +20,13 @@ Key = str | int | bytes
 
 _LONGEST_KEY = 64
 _MAX_WAIT = 60.0
-_ONE = 1  # compared by identity, which is the cheapest way to tell it from 1.0 and True
 
 
 class RateLimiter(PerProcess):
     """Several limits are taken all or none. It may be used at once from threads and event loops.
 
     The counts are this process's own, unless a `store` shares them. Limiters share counts in a store if they have the
-    same `name` and limit. `max_keys` bounds the memory.
+    same `name` and limit, so a store needs a name. `max_keys` bounds the memory.
     """
 
     def __init__(
@@ -35,11 +34,16 @@ class RateLimiter(PerProcess):
         limits: RateLimit | str | Sequence[RateLimit | str],
         *,
         store: LimitStore | None = None,
-        name: str = "default",
+        name: str | None = None,
         max_keys: int = 200_000,
     ) -> None:
         if store is not None and not isinstance(store, LimitStore):
             raise TypeError(f"store must be seawall.redis.RedisLimits(url) or None, not a {type(store).__name__}")
+        if name is None and store is not None:
+            raise ValueError(
+                'a rate limiter with a store needs a name, such as name="logins", to keep its counts apart'
+            )
+        name = "default" if name is None else name
         validation.label("a rate limiter's name", name)
         self._store, self._max_keys = store, max_keys
         self._local = LocalStorage(name, _as_limits(limits), validation.count("max_keys", max_keys))
@@ -59,7 +63,7 @@ class RateLimiter(PerProcess):
 
     def hit(self, key: Key = "", *, cost: int = 1) -> Decision:
         """Decide now. A refused call uses nothing up, and no call takes what others are waiting for."""
-        if cost is not _ONE or type(key) is not str or len(key) > _LONGEST_KEY:
+        if type(cost) is not int or cost != 1 or type(key) is not str or len(key) > _LONGEST_KEY:
             key = self._checked(key, cost)
         return self._storage.decide(key, cost, self._queues.units(key) if self._queues.by_key else 0, 0)
 
@@ -71,7 +75,7 @@ class RateLimiter(PerProcess):
 
     def acquire(self, key: Key = "", *, cost: int = 1, max_wait: validation.Duration = _MAX_WAIT) -> Decision:
         """Wait in turn. Raises `RateLimited` at once if the turn would come after `max_wait` or the deadline."""
-        waiter = self._turn(key, cost, max_wait)
+        waiter = self._waiter(key, cost, max_wait)
         try:
             while not (decision := self._storage.decide(waiter.key, cost, waiter.ahead(), waiter.slack)):
                 if (pause := waiter.pause(decision)) is not None:
@@ -81,7 +85,7 @@ class RateLimiter(PerProcess):
             waiter.leave()
 
     async def aacquire(self, key: Key = "", *, cost: int = 1, max_wait: validation.Duration = _MAX_WAIT) -> Decision:
-        waiter = self._turn(key, cost, max_wait)
+        waiter = self._waiter(key, cost, max_wait)
         try:
             while not (decision := await self._storage.adecide(waiter.key, cost, waiter.ahead(), waiter.slack)):
                 if (pause := waiter.pause(decision)) is not None:
@@ -95,7 +99,7 @@ class RateLimiter(PerProcess):
         self._local.reset()
         self._queues = WaitQueues()
 
-    def _turn(self, key: Key, cost: int, max_wait: validation.Duration) -> Waiter:
+    def _waiter(self, key: Key, cost: int, max_wait: validation.Duration) -> Waiter:
         seconds, left = validation.seconds("max_wait", max_wait, allow_zero=True), time_left()
         return Waiter(self._queues, self._checked(key, cost), cost, seconds if left is None else min(seconds, left))
 
@@ -149,5 +153,5 @@ def reset_all() -> None:
         limiter._reset()
 
 
-# A child has none of its parent's threads, so their locks and places in queue would never be given back.
+# A forked child has none of its parent's threads, so it must drop their locks and their places in the wait queues.
 after_fork(reset_all)

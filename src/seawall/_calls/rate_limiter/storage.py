@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from math import floor
 from typing import Protocol, runtime_checkable
 
-from seawall._calls.rate_limiter.decision import Decision, decision_from
+from seawall._calls.rate_limiter.decision import Decision
 from seawall._policies.rate_limit.combined import algorithm_for
 from seawall._policies.rate_limit.key_table import KeyTable
 from seawall._policies.rate_limit.rates import SECOND, RateLimit
@@ -30,7 +30,7 @@ class LimitStore(Protocol):
 
 @dataclass(frozen=True)
 class RateKeysCrowded(events.Event):
-    """A limiter is near `max_keys` and forgets lightly used keys, or is `full` and refuses new ones."""
+    """A limiter is near `max_keys` and forgets lightly used keys, or is `full` and may forget any new key."""
 
     limiter: str
     max_keys: int
@@ -41,11 +41,13 @@ class RateKeysCrowded(events.Event):
         return self.limiter, self.full
 
     def __str__(self) -> str:
-        what = "new keys are refused" if self.full else "lightly used keys are forgotten early"
+        what = "new keys may be forgotten early" if self.full else "lightly used keys are forgotten early"
         return f"rate limiter {self.limiter}: too many keys for max_keys={self.max_keys}, so {what}"
 
 
 class LocalStorage:
+    """The counts of one limiter in this process."""
+
     def __init__(self, name: str, limits: tuple[RateLimit, ...], max_keys: int) -> None:
         self.name, self.limits = name, limits
         self._algorithm = algorithm_for(limits)
@@ -62,32 +64,30 @@ class LocalStorage:
         return len(self._states)
 
     def decide(self, key: str, cost: int, ahead: int, slack: int, quiet: bool = False) -> Decision:
-        lock = self._lock
-        try:  # spelled out, as is the decision below: this is every request's path, and `with` is a tenth of it
-            lock.acquire()
+        """`quiet` leaves out the warning about too many keys."""
+        warning = None
+        with self._lock:
             now = floor(clock.now() * 1e6 + 0.5)
             state = self._states.get(key)
             answer = self._algorithm.decide(state, now, cost, ahead, slack, True)
             if answer[1]:
-                return decision_from(answer, self.limits)
-            if state is not None:
+                self._table.note_refusal(key)
+            elif state is not None:
                 self._states[key] = answer[0]
-                allowed = Decision()
-                allowed._answer, allowed.limits, allowed.degraded = answer, self.limits, False
-                return allowed
-            forgotten = self._table.forgotten_early
-            full = not self._table.add(key, answer[0], now)
-            tell = not quiet and (full or self._table.forgotten_early > forgotten) and now >= self._quiet_until[full]
-            if tell:
-                self._quiet_until[full] = now + 10 * SECOND
-        finally:
-            try:  # noqa: SIM105
-                lock.release()
-            except RuntimeError:  # a signal's exception ended the wait for the lock, and must pass as itself
-                pass
-        if tell:
-            events.emit(RateKeysCrowded(self.name, self._max_keys, full))
-        return decision_from((None, SECOND, 0, SECOND, answer[4]) if full else answer, self.limits)
+            else:
+                warning = self._add(key, answer[0], now)
+        if warning is not None and not quiet:
+            events.emit(warning)
+        return Decision(answer, self.limits)
+
+    def _add(self, key: str, state: object, now: int) -> RateKeysCrowded | None:
+        """Returns the warning to emit, at most one of each kind in ten seconds."""
+        forgotten = self._table.forgotten_early
+        full = not self._table.add(key, state, now)
+        if (full or self._table.forgotten_early > forgotten) and now >= self._quiet_until[full]:
+            self._quiet_until[full] = now + 10 * SECOND
+            return RateKeysCrowded(self.name, self._max_keys, full)
+        return None
 
     async def adecide(self, key: str, cost: int, ahead: int, slack: int) -> Decision:
         return self.decide(key, cost, ahead, slack)

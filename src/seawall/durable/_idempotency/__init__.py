@@ -1,4 +1,12 @@
-"""Idempotency keys for inbound HTTP, free of any framework. An adapter starts from `keys.Keys`.
+"""Idempotency keys for inbound HTTP, independent of any framework.
 
-Nothing is imported here, so that the store can load `table` without the rest, which depends on the store.
+Each caller's key is one row (`table.py`), named by a digest (`identity.py`). An adapter asks `Keys` (`keys.py`) what to
+do with a request. It gets either a response to send (`responses.py`) or a `Lease` on the row (`lease.py`), under which
+it runs the handler. A background thread renews the lease meanwhile (`renewer.py`). The handler sees the lease as a
+`Claim` (`claim.py`), with which it can complete or undo a key in its own transaction.
+
+When the handler ends, its response is stored for repeats. The key is freed only if the request certainly had no effect.
+A lease that runs out means that its process died, so the outcome is unknown unless the route is `atomic`.
+
+Nothing is imported here, because the store imports `table.py` and the other modules import the store.
 """

@@ -1,18 +1,40 @@
-"""What a handler may do with its request's key: complete it, or undo another, in its own transaction."""
+"""What a handler may do in its own transaction: complete its request's key, or undo another key.
+
+An undo leaves a tombstone, because the call that it cancels may still be on its way. Both write the same row, so
+whichever comes second sees the first.
+"""
 
 import json as json_module
+import uuid
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from seawall._server.problems import Header
-from seawall.durable._idempotency import identity, table, undoing
-from seawall.durable._idempotency.caller_transaction import Cursor
-from seawall.durable._idempotency.endings import Ending
-from seawall.durable._idempotency.lease import Lease, current_lease
-from seawall.durable._idempotency.undoing import StillRunning, Undo
-from seawall.durable._store import AsyncTx, Tx, run_sync
+from seawall._server.problems import Answer, Header
+from seawall._util.validation import Duration
+from seawall.durable._db.sql import Dialect
+from seawall.durable._idempotency import identity, responses, table
+from seawall.durable._idempotency.lease import Lease, StillRunning, current_lease
+from seawall.durable._idempotency.responses import Ending
+from seawall.durable._idempotency.table import CallerTx
+from seawall.durable._store import AsyncTx, Store, run_sync
 
 _NO_JSON: Any = object()
+
+
+@dataclass(frozen=True)
+class Undo:
+    """True if there may be something to undo. `effect` is "none", "applied" or "unknown"."""
+
+    effect: str
+    # An earlier undo of this key has committed.
+    repeated: bool
+    # What the forward request answered, if that is known.
+    response: Answer | None
+
+    def __bool__(self) -> bool:
+        return self.effect != table.NONE and not self.repeated
 
 
 def current() -> "Claim":
@@ -27,7 +49,7 @@ def current() -> "Claim":
 class Claim:
     """`key` is as the client sent it, and `digest` stands for the caller and the key together.
 
-    `resumed` is true if an earlier request with this key died on its way, and may have had a part of its effect.
+    `resumed` is true if an earlier request with this key died before its commit, on an `atomic` route.
     """
 
     def __init__(self, lease: Lease) -> None:
@@ -36,7 +58,7 @@ class Claim:
 
     def complete(
         self,
-        tx: Tx | Cursor,
+        tx: CallerTx,
         json: object = _NO_JSON,
         *,
         status: int = 200,
@@ -48,7 +70,7 @@ class Claim:
         Raises `KeyLost`, which must be left to roll `tx` back.
         """
         ending = _given(json, status, body, headers)
-        if len(ending.body or b"") > (most := self._lease.keys.max_response_bytes):
+        if len(ending.body or b"") > (most := self._lease.settings.max_response_bytes):
             raise ValueError(f"the response is over max_response_bytes, {most}")
         if not self._lease.commit(tx, ending, table.APPLIED):
             raise RuntimeError("this key is complete already: complete it once, in the transaction of its effect")
@@ -56,15 +78,15 @@ class Claim:
     async def acomplete(self, tx: AsyncTx, json: object = _NO_JSON, **response: Any) -> None:
         await run_sync(tx, self.complete, json, **response)
 
-    def undo(self, tx: Tx | Cursor, key: str) -> Undo:
+    def undo(self, tx: CallerTx, key: str) -> Undo:
         """Record in `tx` that this caller's request with `key` is cancelled, whether or not it has come yet."""
         if identity.named_key(key) == self.key:
             raise ValueError("a request cannot undo its own key: send the undo with another Idempotency-Key")
-        lease, keys = self._lease, self._lease.keys
+        lease, settings = self._lease, self._lease.settings
         try:
-            return undoing.undo(keys.store, tx, lease.caller, key, keep=keys.keep)
+            return undo(settings.store, tx, lease.caller, key, keep=settings.keep)
         except StillRunning:
-            lease.refusal = keys.refuse("key_in_use")
+            lease.refusal = responses.refuse("key_in_use", settings.docs_url)
             raise
 
     async def aundo(self, tx: AsyncTx, key: str) -> Undo:
@@ -90,3 +112,30 @@ def _given(json: object, status: int, body: bytes | str, headers: Mapping[str, s
     elif content:
         raise ValueError(f"a {status} response has no body")
     return Ending(int(status), given, content)
+
+
+def undo(store: Store, tx: CallerTx, caller: identity.Caller, key: str, *, keep: Duration = table.KEEP) -> Undo:
+    """`Claim.undo`, for an undo that comes as a message or a command. `caller` is what `scope` gives."""
+    parts, parsed = identity.caller_parts(caller), identity.named_key(key)
+    if parts is None or parsed is None:
+        raise ValueError(f"an undo needs a caller, and a key of 1 to {identity.MAX_KEY_LENGTH} ASCII characters")
+    digest, milliseconds = identity.key_digest(parts, parsed), round(table.check_keep(keep) * 1000)
+    return _leave_tombstone(tx, store._database.dialect, digest, identity.response_secret(parts, parsed), milliseconds)
+
+
+async def aundo(store: Store, tx: AsyncTx, caller: identity.Caller, key: str, *, keep: Duration = table.KEEP) -> Undo:
+    return await run_sync(tx, partial(undo, store), caller, key, keep=keep)
+
+
+def _leave_tombstone(tx: CallerTx, dialect: Dialect, digest: str, secret: bytes, keep: int) -> Undo:
+    tombstone = {"state": table.UNDONE, "holder": uuid.uuid4().hex, "lease": 0, "keep": keep}
+    table.write_in(tx, table.insert_or_lock(dialect), {**tombstone, "digest": digest, "effect": table.NONE})
+    while (record := table.read_in(tx, digest)) is not None:
+        if record.state == table.UNDONE:
+            return Undo(record.effect, record.holder != tombstone["holder"], responses.stored(record, secret))
+        if record.is_leased and record.effect == table.UNKNOWN:
+            raise StillRunning("the request with this key is still running: try the undo again")
+        seen = {"this": digest, "held_by": record.holder, "seen_state": record.state}
+        if table.write_in(tx, table.CHANGE, tombstone | seen):
+            return Undo(record.effect, False, responses.stored(record, secret))
+    raise StillRunning("the key changed hands during its undo, which must run in a transaction: try it again")

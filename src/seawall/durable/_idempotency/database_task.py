@@ -20,7 +20,7 @@ DATABASE_ERRORS = (sa.exc.SQLAlchemyError, OSError)
 
 
 class DatabaseTask(Generic[T]):
-    """`block` or `wait`, then `result`."""
+    """Work on one connection, in another thread. Call `block` or `wait`, and then `result`."""
 
     def __init__(self, threads: futures.Executor, database: Database, work: Callable[[sa.Connection], T]) -> None:
         self._database, self._link, self._ended = database, Link(), Latch()
@@ -41,7 +41,7 @@ class DatabaseTask(Generic[T]):
         return self.future.result()
 
     def abandon(self) -> None:
-        """Drop it if it has not begun. Else it may still end, but it cannot keep its thread for long."""
+        """Cancel the work if it has not begun. Otherwise let it run, but abort its connection after a timeout."""
         if not self._abandoned and not self.future.cancel() and not self.future.done():
             self._abandoned = True
             timer = threading.Timer(self._database.timeout, self._link.cut)

@@ -1,6 +1,7 @@
 """What makes two requests the same one. The digests are stored, so their recipes must never change."""
 
 import hashlib
+import json
 import re
 from collections.abc import Iterable
 from uuid import UUID
@@ -49,9 +50,14 @@ def key_digest(caller: tuple[str, ...], key: str) -> str:
     return _digest(map(_encoded, (*caller, key)))
 
 
+def response_secret(caller: tuple[str, ...], key: str) -> bytes:
+    """The secret that encrypts the stored response. It takes the caller and the key to compute, and is never stored."""
+    return hashlib.sha256(b"response secret " + json.dumps([*caller, key]).encode()).digest()
+
+
 def fingerprint(method: str, path: str, query: str, content_type: str, body: bytes) -> str:
     if boundary := _BOUNDARY.match(content_type[:_LONGEST_HEADER]):
-        # A client that builds its request again draws another boundary.
+        # A client picks a new random boundary for each retry, so the boundary must not count.
         delimiter = b"--" + _encoded(boundary[1] or boundary[2])
         return _digest([*map(_encoded, (method, path, query, "multipart")), body.replace(delimiter, b"--\0")])
     return _digest([*map(_encoded, (method, path, query)), body])

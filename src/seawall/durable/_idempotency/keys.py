@@ -21,9 +21,8 @@ from seawall._server.routes import RouteTable
 from seawall._util import events, validation
 from seawall.durable._idempotency import identity, responses, table
 from seawall.durable._idempotency.database_task import DATABASE_ERRORS, DatabaseTask
-from seawall.durable._idempotency.endings import Ending
 from seawall.durable._idempotency.events import KeyAnswered, KeyTrouble
-from seawall.durable._idempotency.lease import Lease
+from seawall.durable._idempotency.lease import NOT_RUN, Lease, Settings, declared_length
 from seawall.durable._idempotency.renewer import LeaseRenewer
 from seawall.durable._queue import failure_history
 from seawall.durable._store import Store
@@ -68,14 +67,17 @@ class Keys:
             raise TypeError("scope must be a function that tells who sent a request, or users would share responses")
         if docs_url is not None and not re.fullmatch(r"[!#-;=?-~]+", docs_url):
             raise ValueError(f"docs_url must be a URL, with any spaces or non-ASCII text escaped, not {docs_url!r}")
-        self.store, self.scope, self.docs_url, self._database = store, scope, docs_url, store._database
+        self.scope, self._database = scope, store._database
         self._required = _routes("required", ["POST /*", "PATCH /*"] if required is True else required)
         self._atomic = _routes("atomic", atomic)
-        self.keep = table.check_keep(keep)
-        self.times = {"lease": round(store._database.lease * 1000), "keep": round(self.keep * 1000)}
         self.max_request_bytes = validation.count("max_request_bytes", max_request_bytes)
-        self.max_response_bytes = validation.count("max_response_bytes", max_response_bytes)
-        self.replay_cookies = validation.flag("replay_cookies", replay_cookies)
+        self.settings = Settings(
+            store,
+            table.check_keep(keep),
+            validation.count("max_response_bytes", max_response_bytes),
+            validation.flag("replay_cookies", replay_cookies),
+            docs_url,
+        )
         self._renewer = LeaseRenewer(self._database)
 
     @property
@@ -88,7 +90,7 @@ class Keys:
         return method not in SAFE_METHODS and (has_key or self._required.find(method, path))
 
     def screen(self, request: Request, caller: object) -> Lease | Answer:
-        """All that the headers decide. The lease is not held until `begin` returns None."""
+        """Check the headers, without the database. The lease is not held until `begin` returns None."""
         if (header := request.headers.get(IDEMPOTENCY_KEY)) is None:
             return self.refuse("key_missing")
         if (key := identity.parse_key(header)) is None:
@@ -97,7 +99,8 @@ class Keys:
             return self.refuse("caller_unknown")
         if (declared_length(request.headers.get("content-length")) or 0) > self.max_request_bytes:
             return self.refuse("request_too_large")
-        return Lease(self, parts, key, atomic=self._atomic.find(request.method, request.path))
+        atomic = self._atomic.find(request.method, request.path)
+        return Lease(self.settings, parts, key, atomic=atomic, settle=lambda lease: self.renewer.settle(lease))
 
     def begin(self, lease: Lease, request: Request, query: str, body: bytes, mount: str = "") -> Answer | None:
         """None if the handler is to run. `mount` is the part of the path in front of the application's own."""
@@ -119,9 +122,7 @@ class Keys:
         return self._begun(lease, database_task)
 
     def refuse(self, reason: str) -> Answer:
-        answer = responses.problem(reason, self.docs_url)
-        events.emit(KeyAnswered(reason, answer.status))
-        return answer
+        return responses.refuse(reason, self.settings.docs_url)
 
     def _timeout(self) -> float:
         left = time_left()
@@ -139,15 +140,23 @@ class Keys:
             if record is not None and known and (obstacle := _obstacle(record, fingerprint)) is not None:
                 return obstacle
             lease.resumed = known
-            values = {"fingerprint": fingerprint, "state": table.RUNNING, "holder": lease.token, **self.times}
+            values = {"fingerprint": fingerprint, "state": table.RUNNING, "holder": lease.token, **self.settings.times}
             values["effect"] = table.NONE if lease.atomic else table.UNKNOWN
+            statement: sa.Insert | sa.Update
             if record is None:
-                taken = connection.execute(table.insert(self._database.dialect), values | {"digest": lease.digest})
+                statement = table.insert(self._database.dialect)
+                values["digest"] = lease.digest
             else:
-                seen = {"this": lease.digest, "held_by": record.holder, "seen_state": record.state}
-                taken = connection.execute(
-                    table.TAKE_OVER, values | seen | dict.fromkeys(("status", "headers", "body"))
-                )
+                statement = table.TAKE_OVER
+                values |= {"this": lease.digest, "held_by": record.holder, "seen_state": record.state}
+                values |= dict.fromkeys(("status", "headers", "body"))
+            try:
+                taken = connection.execute(statement, values)
+            except DATABASE_ERRORS:
+                # The row may have been written though the reply was lost. Left there, it would look like a crash.
+                self.renewer.hold(lease)
+                lease.end(NOT_RUN)
+                raise
             if taken.rowcount:
                 self.renewer.hold(lease)
                 return None
@@ -161,35 +170,32 @@ class Keys:
             events.emit(KeyTrouble("claiming a key", failure_history.summarize(error)))
             return self.refuse("keys_unavailable")
         if isinstance(found, table.Record):
-            answer = responses.replay(found, self.docs_url)
+            answer = responses.replay(found, lease.secret, self.settings.docs_url)
             events.emit(KeyAnswered("replayed", answer.status))
             return answer
         return None if found is None else self.refuse(found)
 
     def _give_up(self, lease: Lease, database_task: DatabaseTask[Any]) -> None:
-        """The lease may yet be granted, with nobody left to run its handler."""
+        """Stop waiting for the claim. If it is granted later, nobody will run the handler, so free the key then."""
 
         def free(future: Future[Any]) -> None:
             if not future.cancelled() and future.exception() is None and future.result() is None:
-                lease.end(Ending(503, [], b""))
+                lease.end(NOT_RUN)
 
         database_task.abandon()
         database_task.future.add_done_callback(free)
 
 
-def declared_length(header: str | None) -> int | None:
-    text = (header or "").strip()
-    return int(text) if text.isascii() and text.isdigit() and len(text) < 20 else None
-
-
 def _obstacle(record: table.Record, fingerprint: str) -> table.Record | str | None:
+    """The record to replay, the reason to refuse, or None if the handler may run."""
     if record.fingerprint not in (None, fingerprint):
         return "key_reused"
     if record.state == table.UNDONE:
         return "key_undone"
     if record.is_leased:
         return "key_in_use"
-    return None if record.state == table.RUNNING else record
+    # A running key whose lease has run out belongs to a process that died. Only an atomic route is safe to run again.
+    return None if record.state == table.RUNNING and record.effect == table.NONE else record
 
 
 def _routes(name: str, routes: Routes) -> RouteTable[bool]:

@@ -1,10 +1,11 @@
-"""One request's hold on its key, and what is written when the request ends."""
+"""`Lease` is one request's hold on its key, and writes how the request ended. `Recorder` copies the response for it."""
 
-import time
 import uuid
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, Self
+from dataclasses import dataclass
+from typing import Any, Self
 
 import sqlalchemy as sa
 
@@ -12,44 +13,76 @@ from seawall._calls.classify.classifier import causes
 from seawall._calls.trail import Trail
 from seawall._headers import names
 from seawall._server import problems
-from seawall._server.failures import failure_of
-from seawall._server.problems import Answer
+from seawall._server.failures import drop_retry_after, failure_of
+from seawall._server.problems import Answer, Header
 from seawall._util import events
-from seawall.durable._idempotency import caller_transaction, endings, identity, responses, table
-from seawall.durable._idempotency.caller_transaction import Cursor
+from seawall._util.clock import real_now
+from seawall.durable._idempotency import identity, responses, table
 from seawall.durable._idempotency.database_task import DatabaseTask
-from seawall.durable._idempotency.endings import Ending, KeyDecision
 from seawall.durable._idempotency.events import KeyOverrun, ResponseNotKept
-from seawall.durable._idempotency.undoing import StillRunning
-from seawall.durable._store import Tx
-
-if TYPE_CHECKING:
-    from seawall.durable._idempotency.keys import Keys
+from seawall.durable._idempotency.responses import Ending, KeyDecision
+from seawall.durable._idempotency.table import CallerTx
+from seawall.durable._store import Store
 
 current_lease: ContextVar["Lease | None"] = ContextVar("seawall.idempotency", default=None)
-# After so many, on a database that takes other writes, it is the body that does not fit.
+# The end of a response waits this many seconds to be stored. The wait is bounded because the row may be locked by the
+# handler's own transaction, which some frameworks commit only after the response.
+STORE_WAIT = 1.0
+# If the database takes other writes and refuses the response this often, the body is too large for it.
 _MOST_REFUSED_WRITES = 3
+# An ending that frees the key.
+NOT_RUN = Ending(503, [], b"")
 
 
 class KeyLost(RuntimeError):
     """The key was undone, or another request has taken it over. The transaction must not commit."""
 
 
+class StillRunning(RuntimeError):
+    """The request to undo is running, and is not `atomic`, so nothing can stop its effect. Undo it later."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options of a service that its leases need. `keep` is in seconds."""
+
+    store: Store
+    keep: float
+    max_response_bytes: int
+    replay_cookies: bool
+    docs_url: str | None
+
+    @property
+    def times(self) -> dict[str, int]:
+        """The parameters that the table's statements take, in milliseconds."""
+        return {"lease": round(self.store._database.lease * 1000), "keep": round(self.keep * 1000)}
+
+
 class Lease:
     """An adapter runs the handler inside `with lease:`, and then calls `end`. The handler sees it as a `Claim`."""
 
-    def __init__(self, keys: "Keys", caller: tuple[str, ...], key: str, *, atomic: bool) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        caller: tuple[str, ...],
+        key: str,
+        *,
+        atomic: bool,
+        settle: Callable[["Lease"], DatabaseTask[None]],
+    ) -> None:
+        """`settle` starts `write_ending` in the background, and repeats it until it works."""
+        self.secret, self._settle = identity.response_secret(caller, key), settle
         self.key, self.digest = key, identity.key_digest(caller, key)
         self.token, self.atomic = uuid.uuid4().hex, atomic
-        # It was taken over from a request that had died.
+        # Whether an earlier request with this key died on an atomic route, and so had no effect.
         self.resumed = False
         # If set, the client must get this, whatever the handler makes of the error that it was given.
         self.refusal: Answer | None = None
-        self.keys, self.caller, self._trail = keys, caller, Trail()
+        self.settings, self.caller, self._trail = settings, caller, Trail()
         self._completing = False
         self._refused_writes = 0
         self._ending: Ending | None = None
-        self._began = time.monotonic()
+        self._began = real_now()
 
     def __enter__(self) -> Self:
         self._reset = current_lease.set(self)
@@ -62,13 +95,22 @@ class Lease:
             current_lease.reset(self._reset)
 
     def ending_for(self, error: BaseException | None) -> Ending:
-        """For a handler that gave no response. It is what Seawall's middleware answers, on whichever side that is."""
+        """The ending of a handler that gave no response: what Seawall's own middleware answers for its error."""
         if error is not None and (failure := failure_of(error)) is not None:
+            if not self.atomic:
+                drop_retry_after(error)
             return Ending(*problems.failure_answer(failure))
-        return Ending(*responses.problem("outcome_unknown", self.keys.docs_url))
+        return Ending(*responses.problem("outcome_unknown", self.settings.docs_url))
+
+    def headers_to_send(self, status: int, headers: Iterable[Header]) -> list[Header]:
+        """The response's headers. If repeats will get this same failure, it must not tell the client to retry."""
+        headers = list(headers)
+        if status >= 400 and not self.atomic and not self._marked(Ending(status, headers, b"")).only_says_try_again:
+            return responses.without_retry_after(headers)
+        return headers
 
     def is_refusal(self, error: BaseException) -> bool:
-        """Whether `refusal` says all that there is to say of this error."""
+        """Whether this error only reports `refusal`, so that the adapter sends that and does not raise."""
         return self.refusal is not None and any(isinstance(each, KeyLost | StillRunning) for each in causes(error))
 
     def end(self, ending: Ending) -> DatabaseTask[None] | None:
@@ -76,11 +118,11 @@ class Lease:
         if self._ending is not None:
             return None
         if self.refusal is not None:
-            ending = Ending(503, [], b"")
-        elif ending.body is not None and len(ending.body) > self.keys.max_response_bytes:
+            ending = NOT_RUN
+        elif ending.body is not None and len(ending.body) > self.settings.max_response_bytes:
             ending = ending._replace(body=None)
         self._ending = self._marked(ending) if self.refusal is None else ending
-        return self.keys.renewer.settle(self)
+        return self._settle(self)
 
     def write_ending(self, connection: sa.Connection) -> None:
         ending = self._ending
@@ -101,56 +143,112 @@ class Lease:
 
     @property
     def renewal(self) -> dict[str, Any]:
-        return {"this": self.digest, "held_by": self.token, "lease": self.keys.times["lease"]}
+        return {"this": self.digest, "held_by": self.token, "lease": self.settings.times["lease"]}
 
     @property
     def is_past_keeping(self) -> bool:
-        return time.monotonic() - self._began > self.keys.keep
+        return real_now() - self._began > self.settings.keep
 
-    def commit(self, tx: Tx | Cursor, ending: Ending, effect: str) -> bool:
+    def commit(self, tx: CallerTx, ending: Ending, effect: str) -> bool:
         """Complete the key in the handler's transaction. False if this request has done so before."""
         self._completing = True
         values = {"state": table.COMMITTED, "effect": effect, **self._columns(self._marked(ending))}
-        if caller_transaction.write(tx, table.CHANGE, values | self._expecting(table.RUNNING)):
+        if table.write_in(tx, table.CHANGE, values | self._expecting(table.RUNNING)):
             return True
-        record = caller_transaction.read(tx, self.digest)
+        record = table.read_in(tx, self.digest)
         if record is not None and (record.holder, record.state) == (self.token, table.COMMITTED):
             return False
         undone = record is not None and record.state == table.UNDONE
-        self.refusal = self.keys.refuse("key_undone" if undone else "key_in_use")
+        self.refusal = responses.refuse("key_undone" if undone else "key_in_use", self.settings.docs_url)
         raise KeyLost("the key was undone" if undone else "this request no longer holds its key")
 
     def _write_over(self, connection: sa.Connection, state: str, ending: Ending) -> bool:
         committed = state == table.COMMITTED
         rolled_back = self._completing and not committed
-        decision_for = endings.decision_for(ending, committed=committed, rolled_back=rolled_back, atomic=self.atomic)
+        decision = responses.decision_for(ending, committed=committed, rolled_back=rolled_back, atomic=self.atomic)
         values = self._expecting(state) | {"lease": 0}
-        if decision_for is KeyDecision.FREE:
-            # The row of a resumed key stays, for an undo to know that the first request may have had its effect.
-            statement = table.CHANGE if self.resumed else table.DELETE
-            return bool(connection.execute(statement, values | {"holder": ""} if self.resumed else values).rowcount)
+        if decision is KeyDecision.FREE:
+            return bool(connection.execute(table.DELETE, values).rowcount)
         values["state"] = table.DONE
-        if decision_for is KeyDecision.STORE:
+        if decision is KeyDecision.STORE:
             if rolled_back and ending.status < 400:  # its commit failed after it had answered
                 ending = self.ending_for(None)
             values |= self._columns(ending)
             if not committed:
-                in_doubt = not self.atomic and (rolled_back or (self.resumed and ending.status >= 400))
-                values["effect"] = endings.effect(ending, in_doubt=in_doubt)
+                values["effect"] = responses.effect(ending, in_doubt=rolled_back and not self.atomic)
         written = bool(connection.execute(table.CHANGE, values).rowcount)
-        if written and decision_for is KeyDecision.STORE and ending.body is None:
+        if written and decision is KeyDecision.STORE and ending.body is None:
             events.emit(ResponseNotKept(ending.status))
         return written
 
     def _expecting(self, state: str) -> dict[str, Any]:
-        return {"this": self.digest, "held_by": self.token, "seen_state": state, **self.keys.times}
+        return {"this": self.digest, "held_by": self.token, "seen_state": state, **self.settings.times}
 
     def _columns(self, ending: Ending) -> dict[str, Any]:
-        return responses.columns(*ending, cookies=self.keys.replay_cookies)
+        return responses.columns(ending, self.secret, cookies=self.settings.replay_cookies)
 
     def _marked(self, ending: Ending) -> Ending:
-        """With the marks that Seawall's middleware adds. If it is further out, it adds them too late to be stored."""
+        """Add the headers that Seawall's middleware adds. From further out, it would add them too late to store."""
         headers = ending.headers
         if self._trail.degraded:
             headers = [header for header in headers if header[0].lower() != names.DEGRADED.lower()]
         return ending._replace(headers=problems.marked(ending.status, headers, self._trail, None))
+
+
+class Recorder:
+    """Copies a response as it goes out, and ends the lease before the client can have all of it.
+
+    `add` and `end` return the database task to wait for, up to `STORE_WAIT`, before anything more is sent.
+    """
+
+    def __init__(self, lease: Lease) -> None:
+        self._settings, self._lease = lease.settings, lease
+        self._head: tuple[int, list[Header]] | None = None
+        self._body: bytearray | None = bytearray()
+        self._size = 0
+        self._give_up_at: float | None = None
+        # The body's length, if the head tells it.
+        self.length: int | None = None
+        self.ended = False
+
+    def start(self, status: int, headers: Iterable[Header]) -> list[Header]:
+        """Note the status and headers, and return the headers to send."""
+        self._head = status, self._lease.headers_to_send(status, headers)
+        declared = next((value for name, value in self._head[1] if name.lower() == "content-length"), None)
+        self.length = 0 if status in (204, 304) else declared_length(declared)
+        return self._head[1]
+
+    def add(self, chunk: bytes, *, last: bool = False) -> DatabaseTask[None] | None:
+        if self.ended or self._head is None:
+            return None
+        self._size += len(chunk)
+        if self._size > self._settings.max_response_bytes:
+            self._body = None
+        elif self._body is not None:
+            self._body += chunk
+        if self.length is not None and self._size >= self.length:
+            return self._end_with(self._body)
+        return self._end_with(self._body if self.length is None else None) if last else None
+
+    def end(self, error: BaseException | None = None) -> DatabaseTask[None] | None:
+        """The handler has ended. If its response is not complete, it has failed."""
+        if self._head is not None and self._size:
+            return self._end_with(None)
+        self.ended = True
+        return self._lease.end(self._lease.ending_for(error))
+
+    def client_left(self) -> float:
+        """The client has gone. Returns how many more seconds the handler may run, so that a retry gets its response."""
+        if self._give_up_at is None:
+            self._give_up_at = real_now() + self._settings.store._database.lease
+        return 0.0 if self.ended or self._body is None else max(0.0, self._give_up_at - real_now())
+
+    def _end_with(self, body: bytearray | None) -> DatabaseTask[None] | None:
+        assert self._head is not None
+        self.ended, self._body = True, None
+        return self._lease.end(Ending(*self._head, None if body is None else bytes(body)))
+
+
+def declared_length(header: str | None) -> int | None:
+    text = (header or "").strip()
+    return int(text) if text.isascii() and text.isdigit() and len(text) < 20 else None

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import sqlalchemy as sa
 
@@ -20,10 +20,8 @@ from seawall.durable._db.database import Database
 from seawall.durable._idempotency import table
 from seawall.durable._idempotency.database_task import DatabaseTask
 from seawall.durable._idempotency.events import KeyTrouble
+from seawall.durable._idempotency.lease import Lease
 from seawall.durable._queue import failure_history
-
-if TYPE_CHECKING:
-    from seawall.durable._idempotency.lease import Lease
 
 T = TypeVar("T")
 
@@ -35,11 +33,12 @@ class LeaseRenewer:
     def __init__(self, database: Database) -> None:
         self.pid = os.getpid()
         self._database = database
+        # Not the shared `ThreadPool`: this work must queue, and a response must be stored even as the process exits.
         self._for_requests = ThreadPoolExecutor(_THREADS, "seawall-keys")
-        # Apart, so that a flood of requests cannot cost the running ones their leases.
+        # A separate pool, so that a flood of requests cannot delay the renewal of running ones.
         self._for_maintenance = ThreadPoolExecutor(2, "seawall-keys-upkeep")
         self._lock = threading.Lock()
-        # When each was last renewed. Weak, so that a lease which its adapter has dropped runs out.
+        # When each lease was last renewed. The references are weak, so a lease that its adapter has dropped runs out.
         self._held: weakref.WeakKeyDictionary[Lease, float] = weakref.WeakKeyDictionary()
         self._unsettled: dict[Lease, DatabaseTask[None]] = {}
         self._running = False
@@ -48,7 +47,7 @@ class LeaseRenewer:
     def send(self, work: Callable[[sa.Connection], T]) -> DatabaseTask[T]:
         return DatabaseTask(self._for_requests, self._database, work)
 
-    def hold(self, lease: "Lease") -> None:
+    def hold(self, lease: Lease) -> None:
         now = real_now()
         with self._lock:
             self._held[lease] = now
@@ -58,14 +57,14 @@ class LeaseRenewer:
         # Under gevent, starting a thread lets other greenlets run, and one that met the lock could freeze them all.
         if must_start:
             try:
-                threading.Thread(target=self._keep, name="seawall-keys-leases", daemon=True).start()
+                threading.Thread(target=self._run, name="seawall-keys-leases", daemon=True).start()
             except RuntimeError:
                 self._running = False
                 raise
         if must_purge:
             threading.Thread(target=self._purge, name="seawall-keys-purge", daemon=True).start()
 
-    def settle(self, lease: "Lease") -> DatabaseTask[None]:
+    def settle(self, lease: Lease) -> DatabaseTask[None]:
         """Write the lease's ending. Until that works it is tried again, and the lease stays held."""
         database_task = self.send(lease.write_ending)
         with self._lock:
@@ -73,7 +72,7 @@ class LeaseRenewer:
         database_task.future.add_done_callback(partial(self._settled, lease))
         return database_task
 
-    def _settled(self, lease: "Lease", future: Future[None]) -> None:
+    def _settled(self, lease: Lease, future: Future[None]) -> None:
         if future.cancelled():
             return
         if (error := future.exception()) is not None:
@@ -83,7 +82,7 @@ class LeaseRenewer:
                 self._unsettled.pop(lease, None)
                 self._held.pop(lease, None)
 
-    def _keep(self) -> None:
+    def _run(self) -> None:
         seconds = self._database.lease
         while True:
             time.sleep(min(seconds / 6, 1))
@@ -107,7 +106,7 @@ class LeaseRenewer:
             database_task.abandon()
             database_task.result()
 
-    def _write_renewals(self, due: list["Lease"], connection: sa.Connection) -> None:
+    def _write_renewals(self, due: list[Lease], connection: sa.Connection) -> None:
         began = real_now()
         free = table.unlocked(connection, self._database.dialect, [lease.digest for lease in due])
         if due := [lease for lease in due if lease.digest in free]:

@@ -1,14 +1,23 @@
-"""What is said in the handler's place: a refusal, or the stored response."""
+"""Responses: which ones free a key, how the others are stored and replayed, and the refusals.
 
+A response may hold session cookies or tokens, so its headers and body are stored encrypted. The secret comes from the
+caller and the key. A repeat of the request has both, and someone who only reads the database has neither.
+"""
+
+import hashlib
 import json
+import os
 from base64 import b64decode, b64encode
 from collections.abc import Iterable
+from enum import Enum, auto
 from http import HTTPStatus
-from typing import Any
+from typing import Any, NamedTuple
 
 from seawall._server.problems import DO_NOT_RETRY, Answer, Header, retry_after
+from seawall._util import events
+from seawall.durable._idempotency.events import KeyAnswered
 from seawall.durable._idempotency.identity import MAX_KEY_LENGTH
-from seawall.durable._idempotency.table import Record
+from seawall.durable._idempotency.table import APPLIED, NONE, UNKNOWN, Record
 
 REPLAYED: Header = ("idempotent-replayed", "true")
 
@@ -30,6 +39,60 @@ _NOT_STORED = frozenset(
     {"connection", "keep-alive", "proxy-connection", "trailer", "transfer-encoding", "upgrade", "date"}
     | {"ratelimit", "ratelimit-policy", "x-ratelimit-limit", "x-ratelimit-remaining", "x-ratelimit-reset"}
 )
+# Each says that the request was not carried out and should be sent again: elsewhere, with credentials, or later.
+_TRY_AGAIN = frozenset({307, 308, 401, 407, 408, 421, 425, 429, 503})
+_RETRY_AFTER = ("retry-after", "retry-after-ms")
+# Starts each encrypted value. Rows from before encryption hold plain JSON and base64, which cannot start so.
+_ENCRYPTED = "enc1:"
+_NONCE_BYTES = 16
+
+
+class Ending(NamedTuple):
+    """How the handler ended. `body` is None if it was too large, or broke off."""
+
+    status: int
+    headers: list[Header]
+    body: bytes | None
+
+    @property
+    def only_says_try_again(self) -> bool:
+        """Whether the response refuses the request and invites a repeat.
+
+        `X-Should-Retry: false` is added when a call that the handler made has failed, so that handler had begun.
+        """
+        lowered = [(name.lower(), value.strip().lower()) for name, value in self.headers]
+        if self.status in _TRY_AGAIN:
+            return not (DO_NOT_RETRY in lowered and self.status in (429, 503))
+        names_a_wait = any(name in _RETRY_AFTER for name, _ in lowered)
+        return 400 <= self.status < 500 and names_a_wait and DO_NOT_RETRY not in lowered
+
+    @property
+    def is_failure(self) -> bool:
+        return self.status >= 500 or self.status in _TRY_AGAIN or self.only_says_try_again
+
+
+class KeyDecision(Enum):
+    STORE = auto()
+    KEEP_COMMITTED = auto()
+    FREE = auto()
+
+
+def decision_for(ending: Ending, *, committed: bool, rolled_back: bool, atomic: bool) -> KeyDecision:
+    """`committed` and `rolled_back` are about a transaction in which the handler completed the key."""
+    if committed:
+        return KeyDecision.KEEP_COMMITTED if ending.is_failure or ending.body is None else KeyDecision.STORE
+    if ending.only_says_try_again:
+        return KeyDecision.FREE
+    if atomic and (ending.is_failure or (rolled_back and ending.status < 400)):
+        return KeyDecision.FREE
+    return KeyDecision.STORE
+
+
+def effect(ending: Ending, *, in_doubt: bool = False) -> str:
+    """`in_doubt`: a part of the effect may stand without the rest, as when the completing transaction rolled back."""
+    if in_doubt or ending.is_failure:
+        return UNKNOWN
+    return APPLIED if ending.status < 400 else NONE
 
 
 def problem(reason: str, docs_url: str | None = None, *, extra: Iterable[Header] = (), **members: object) -> Answer:
@@ -47,31 +110,63 @@ def problem(reason: str, docs_url: str | None = None, *, extra: Iterable[Header]
     return Answer(status, [*headers, ("content-length", str(len(body)))], body)
 
 
-def columns(status: int, headers: Iterable[Header], body: bytes | None, *, cookies: bool) -> dict[str, Any]:
-    lowered = [(name.lower(), value) for name, value in headers]
+def refuse(reason: str, docs_url: str | None) -> Answer:
+    """`problem`, reported to the event stream."""
+    answer = problem(reason, docs_url)
+    events.emit(KeyAnswered(reason, answer.status))
+    return answer
+
+
+def without_retry_after(headers: Iterable[Header]) -> list[Header]:
+    return [header for header in headers if header[0].lower() not in _RETRY_AFTER]
+
+
+def columns(ending: Ending, secret: bytes, *, cookies: bool) -> dict[str, Any]:
+    lowered = [(name.lower(), value) for name, value in ending.headers]
     kept = [each for each in lowered if each[0] not in _NOT_STORED and (cookies or each[0] != "set-cookie")]
-    return {"status": status, "headers": json.dumps(kept), "body": None if body is None else b64encode(body).decode()}
+    body = None if ending.body is None else _encrypt(ending.body, secret)
+    return {"status": ending.status, "headers": _encrypt(json.dumps(kept).encode(), secret), "body": body}
 
 
-def stored(record: Record) -> Answer | None:
+def stored(record: Record, secret: bytes) -> Answer | None:
     if record.status is None or record.body is None:
         return None
-    return Answer(record.status, _headers(record), b64decode(record.body))
+    body = _decrypt(record.body, secret) if record.body.startswith(_ENCRYPTED) else b64decode(record.body)
+    return Answer(record.status, _headers(record, secret), body)
 
 
-def replay(record: Record, docs_url: str | None) -> Answer:
-    # Without its body, the first status would pass for a whole response. A 4xx would say that nothing happened.
-    status, headers, body = stored(record) or problem(
-        "response_not_kept",
-        docs_url,
-        extra=[each for each in _headers(record) if each[0] == "location"],
-        original_status=record.status,
-    )
-    if status >= 500 or status == 429:  # another try would only get this again
-        headers = [each for each in headers if each[0] not in ("retry-after", "retry-after-ms", DO_NOT_RETRY[0])]
-        headers.append(DO_NOT_RETRY)
-    return Answer(status, [*headers, REPLAYED], body)
+def replay(record: Record, secret: bytes, docs_url: str | None) -> Answer:
+    if record.status is None:  # the process died before the handler answered
+        answer = problem("outcome_unknown", docs_url)
+    elif (whole := stored(record, secret)) is not None:
+        answer = whole
+    else:  # without its body, the first status would look like a whole response
+        location = [each for each in _headers(record, secret) if each[0] == "location"]
+        answer = problem("response_not_kept", docs_url, extra=location, original_status=record.status)
+    # Another try would only get the same failure again.
+    headers = without_retry_after(answer.headers) if answer.status >= 400 else answer.headers
+    if answer.status >= 500 or answer.status == 429:
+        headers = [*(each for each in headers if each[0] != DO_NOT_RETRY[0]), DO_NOT_RETRY]
+    return answer._replace(headers=[*headers, REPLAYED])
 
 
-def _headers(record: Record) -> list[Header]:
-    return [(name, value) for name, value in json.loads(record.headers or "[]")]
+def _headers(record: Record, secret: bytes) -> list[Header]:
+    text = record.headers or "[]"
+    pairs = json.loads(_decrypt(text, secret) if text.startswith(_ENCRYPTED) else text)
+    return [(name, value) for name, value in pairs]
+
+
+def _encrypt(plain: bytes, secret: bytes) -> str:
+    nonce = os.urandom(_NONCE_BYTES)
+    return _ENCRYPTED + b64encode(nonce + _xor_keystream(plain, secret + nonce)).decode()
+
+
+def _decrypt(text: str, secret: bytes) -> bytes:
+    data = b64decode(text.removeprefix(_ENCRYPTED))
+    return _xor_keystream(data[_NONCE_BYTES:], secret + data[:_NONCE_BYTES])
+
+
+def _xor_keystream(data: bytes, seed: bytes) -> bytes:
+    """SHAKE-256 as a stream cipher. It hides the data from readers, and does not detect changes to it."""
+    keystream = hashlib.shake_256(seed).digest(len(data))
+    return (int.from_bytes(data) ^ int.from_bytes(keystream)).to_bytes(len(data))

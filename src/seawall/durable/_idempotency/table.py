@@ -1,19 +1,32 @@
-"""One row for each caller and key. What it holds must open in every later release.
+"""The table of keys, with one row for each caller and key, and its statements. Rows must open in every later release.
 
-No statement here takes the queue's lock. Each change names the holder and state that it expects, and is void otherwise.
+No statement takes the queue's lock. Each change names the holder and state that it expects, and otherwise does nothing.
 """
 
+from collections.abc import Mapping
 from datetime import timedelta
 from functools import cache
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql, postgresql, sqlite
+from sqlalchemy.orm import Session, scoped_session
 
 from seawall._util import validation
 from seawall.durable._db import schema
 from seawall.durable._db.database import Database
-from seawall.durable._db.sql import BATCH, Dialect, Now, delete_by_keys, for_keys, in_list, insert_if_new, number
+from seawall.durable._db.sql import (
+    BATCH,
+    Dialect,
+    Now,
+    Write,
+    delete_by_keys,
+    for_keys,
+    in_list,
+    insert_if_new,
+    number,
+    refuse_autocommit,
+)
 
 KEEP = timedelta(days=30)
 _LONGEST_KEEP = timedelta(days=36500).total_seconds()
@@ -24,7 +37,7 @@ COMMITTED = "committed"  # the handler's transaction has committed a response, a
 DONE = "done"
 UNDONE = "undone"
 
-# effect: what an undo has to reckon with
+# effect: whether the request has changed anything. While it runs, this is what holds if its process dies.
 NONE = "none"
 APPLIED = "applied"
 UNKNOWN = "unknown"
@@ -39,8 +52,8 @@ keys = schema.table(
     sa.Column("leased_until", sa.BigInteger, nullable=False),
     sa.Column("expires_at", sa.BigInteger, nullable=False),
     sa.Column("status", sa.Integer),
-    sa.Column("headers", schema.TEXT),  # JSON: a list of [name, value]
-    sa.Column("body", schema.TEXT),  # NULL if it was not kept. In base64, since aiomysql can fail to bind bytes
+    sa.Column("headers", schema.TEXT),  # a JSON list of [name, value], encoded by `responses.py`
+    sa.Column("body", schema.TEXT),  # NULL if it was not kept. It is text, since aiomysql can fail to bind bytes
     sa.Index("seawall_idempotency_keys_expiry", "expires_at"),
 )
 
@@ -99,7 +112,7 @@ def insert(dialect: Dialect) -> sa.Insert:
 
 @cache
 def insert_or_lock(dialect: Dialect) -> sa.Insert:
-    """Then the row exists, and is this transaction's alone. `INSERT IGNORE` would share its lock, and deadlock."""
+    """Insert the row if it is missing, and lock it either way. `INSERT IGNORE` takes a shared lock, and deadlocks."""
     unchanged = {"state": keys.c.state}
     if dialect == "mysql":
         return mysql.insert(keys).values(_TIMES).on_duplicate_key_update(unchanged).inline()
@@ -108,7 +121,7 @@ def insert_or_lock(dialect: Dialect) -> sa.Insert:
 
 
 def unlocked(connection: sa.Connection, dialect: Dialect, digests: list[str]) -> set[str]:
-    """Those that no open transaction has written. Nobody can take the others over, and to renew them would block."""
+    """The digests whose rows are not locked. A locked row needs no renewal, and renewing it would block."""
     free = sa.select(keys.c.digest).where(in_list(keys.c.digest, dialect)).with_for_update(skip_locked=True)
     return {digest for (digest,) in for_keys(connection, free, digests)}
 
@@ -124,3 +137,34 @@ def purge(database: Database) -> int:
             total += connection.execute(delete, {"listed": digests}).rowcount if digests else 0
         if len(digests) < BATCH:
             return total
+
+
+class Cursor(NamedTuple):
+    """Stands for `tx` on a connection that is not SQLAlchemy's: a cursor with `%s` placeholders, as in Django."""
+
+    cursor: Any
+    dialect: str
+
+
+# The application's own transaction. Seawall writes in it, and the application commits it.
+CallerTx = Session | scoped_session[Any] | sa.Connection | Cursor
+
+
+def write_in(tx: CallerTx, statement: sa.Insert | sa.Update, parameters: Mapping[str, Any]) -> int:
+    return int(_run_in(tx, statement, parameters).rowcount)
+
+
+def read_in(tx: CallerTx, digest: str) -> Record | None:
+    """The row as it is now, and not as the transaction's snapshot has it."""
+    rows = _run_in(tx, READ_LATEST, {"this": digest}).fetchall()
+    return Record(*rows[0]) if rows else None
+
+
+def _run_in(tx: CallerTx, statement: Any, parameters: Mapping[str, Any]) -> Any:
+    if isinstance(tx, Cursor):
+        tx.cursor.execute(*Write(statement, parameters).for_cursor(tx.dialect))
+        return tx.cursor
+    if not isinstance(tx, Session | scoped_session | sa.Connection):
+        raise TypeError(f"tx must be a Session or Connection, not a {type(tx).__name__}: await acomplete or aundo")
+    refuse_autocommit(tx() if isinstance(tx, scoped_session) else tx, statement, "the key")
+    return tx.execute(statement, parameters)

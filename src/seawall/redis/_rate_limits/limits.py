@@ -12,7 +12,7 @@ import redis
 
 from seawall._calls import deadlines, trail
 from seawall._calls.per_process import PerProcess
-from seawall._calls.rate_limiter.decision import Decision, decision_from
+from seawall._calls.rate_limiter.decision import Decision
 from seawall._calls.rate_limiter.limiter import fingerprint
 from seawall._calls.rate_limiter.storage import LocalStorage, RateLimitStorage
 from seawall._policies.rate_limit.buckets import Bucket
@@ -84,8 +84,12 @@ class RedisLimits(PerProcess):
             await node.aclose()
 
 
-class _Apart:
-    """A client's short deadline must not dodge the shared limit, and Redis's trouble is not the request's."""
+class _OutsideRequest:
+    """Hides the request from the call to Redis.
+
+    Otherwise a client could skip the shared limit by sending a short deadline, and a failure of Redis would be reported
+    in the request's response.
+    """
 
     def __enter__(self) -> None:
         self._tokens = deadlines.current.set(None), trail.current.set(None)
@@ -106,7 +110,7 @@ class _SharedStorage:
 
     def decide(self, key: str, cost: int, ahead: int, slack: int) -> Decision:
         try:
-            with _Apart():
+            with _OutsideRequest():
                 reply = self._script.run(*self._question(key, cost, ahead, slack))
         except _TROUBLE as error:
             return self._alone(error, key, cost, ahead, slack)
@@ -114,7 +118,7 @@ class _SharedStorage:
 
     async def adecide(self, key: str, cost: int, ahead: int, slack: int) -> Decision:
         try:
-            with _Apart():
+            with _OutsideRequest():
                 reply = await self._script.arun(*self._question(key, cost, ahead, slack))
         except _TROUBLE as error:
             return self._alone(error, key, cost, ahead, slack)
@@ -133,7 +137,7 @@ class _SharedStorage:
         if self._is_down:
             self._is_down = False
             events.emit(LimitStoreRecovered(self._local.name))
-        return decision_from((None, wait, left, reset, self._local.limits[place - 1]), self._local.limits)
+        return Decision((None, wait, left, reset, self._local.limits[place - 1]), self._local.limits)
 
     def _alone(self, error: Exception, key: str, cost: int, ahead: int, slack: int) -> Decision:
         self._is_down = True
