@@ -239,3 +239,27 @@ async def test_a_message_that_comes_back_from_the_broker_waits_for_its_first_cop
     ids = publish(store, 1)
     await store.worker().run(drain=True)
     assert (runs, store.status().dead_letters) == (ids, 0)
+
+
+@on_sqlite
+@pytest.mark.parametrize("since", ["before it subscribed", "after it subscribed"])
+async def test_a_full_database_does_not_use_up_a_messages_deliveries(store, broker, emitted, since):
+    full, subscriptions, subscribe = [since == "before it subscribed"], [], broker.subscribe
+
+    async def counted(*arguments):
+        subscriptions.append(full[0])
+        return await subscribe(*arguments)
+
+    @sa.event.listens_for(store._database.bookkeeping, "before_cursor_execute")
+    def limit_size(connection, cursor, *_):
+        cursor.execute(f"PRAGMA max_page_count = {1 if full[0] else 2**30}")
+
+    broker.subscribe = counted
+    async with store.worker():
+        await eventually(lambda: full[0] or broker.receivers)
+        full[0] = True
+        broker.put(event("1", large := "x" * 200_000))
+        await eventually(lambda: len(of_type(emitted, WorkerTrouble)) >= 3)
+        full[0] = False
+        await eventually(lambda: effects_in(store) == [large])
+    assert subscriptions == [False] and not broker.waiting

@@ -48,6 +48,11 @@ class RabbitMQRig(Rig):
 class NATSRig(Rig):
     adapter, place = NATS, "stream"
 
+    async def forget_group(self):
+        async with await nats.connect(self.server.url) as client:
+            for consumer in await client.jetstream().consumers_info(self.name):
+                await client.jetstream().delete_consumer(self.name, consumer.name)
+
     async def publish_plain(self, topic, body, **headers):
         async with await nats.connect(self.server.url) as client:
             await client.jetstream().publish(f"{self.name}.{topic}", body, headers=headers or None)
@@ -56,6 +61,10 @@ class NATSRig(Rig):
 class RedisRig(Rig):
     adapter, place = RedisStreams, "stream"
 
+    async def forget_group(self):
+        async with redis.asyncio.from_url(self.server.url) as client:
+            assert await client.xgroup_destroy(self.name, self.group)
+
     async def publish_plain(self, topic, body):
         async with redis.asyncio.from_url(self.server.url) as client:
             await client.xadd(self.name, {"topic": topic, "body": body})
@@ -63,6 +72,17 @@ class RedisRig(Rig):
 
 class KafkaRig(Rig):
     adapter, place = Kafka, "topic"
+
+    async def forget_group(self):
+        """The mock cluster never expires an offset, so this sets each back to the start."""
+        consumer = confluent_kafka.Consumer(
+            {"bootstrap.servers": f"127.0.0.1:{self.server.port}", "group.id": self.group}
+        )
+        partitions = consumer.list_topics(self.name, timeout=30).topics[self.name].partitions
+        consumer.commit(
+            offsets=[confluent_kafka.TopicPartition(self.name, each, 0) for each in partitions], asynchronous=False
+        )
+        consumer.close()
 
     async def publish_plain(self, topic, body, key=b"k", headers=()):
         producer = confluent_kafka.Producer({"bootstrap.servers": f"127.0.0.1:{self.server.port}"})

@@ -189,3 +189,27 @@ async def test_an_older_worker_takes_in_a_topic_that_a_newer_one_added_until_it_
     assert sorted(got) == [-1, 1] and old.status().backlog == 1
     old.close()
     new.close()
+
+
+@pytest.mark.parametrize("rig", ["kafka", "nats", "redis"], indirect=True)
+async def test_history_is_not_handled_again_when_the_broker_forgets_the_group(rig, services):
+    services.publish(7)
+    await asyncio.to_thread(services.shop.drain)
+    await asyncio.to_thread(services.billing.drain)
+    with services.billing.engine.begin() as tx:
+        tx.exec_driver_sql("DELETE FROM seawall_inbox")  # the deduplication records have expired
+    await rig.forget_group()
+    services.publish(3)
+    await asyncio.to_thread(services.shop.drain)
+    await asyncio.to_thread(services.billing.drain)
+    await services.check_all_arrive_once_and_in_order()
+
+
+@pytest.mark.parametrize("rig", ["kafka", "nats", "redis"], indirect=True)
+async def test_a_position_in_an_earlier_log_of_the_same_name_skips_nothing(rig):
+    await rig.send(range(3))
+    log, place = (await take(await rig.subscribe(group="other"), 3))[1].position
+    earlier = {"kafka": "1/12345", "nats": f"{rig.name}/20200101T000000.000000/2", "redis": "99999999999999-0"}
+    for group, position, expected in [("a", place, [2]), ("b", earlier[rig.kind], [0, 1, 2])]:
+        rig.opened.append(receiver := await rig.broker.resume(["*"], rig.name + group, {log: position}))
+        assert data_of(await take(receiver, len(expected))) == expected

@@ -2,17 +2,22 @@
 
 Workers take turns to listen, since two consumers of one queue would write a key's messages out of order. Handlers still
 run on every worker.
+
+A broker cannot be trusted to remember for us. A RabbitMQ quorum queue drops a message after 20 deliveries, so while the
+database refuses writes the listener keeps its batch and does not subscribe again. Kafka, NATS and Redis can forget a
+group and deliver their history again, so the position of the last message is stored with each batch.
 """
 
 import asyncio
 import base64
 import contextlib
 import json
+import os
 import random
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -32,6 +37,7 @@ from seawall.durable._db.schema import (
     READY,
     UNCLAIMED_INCOMING,
     UNREADABLE,
+    broker_positions,
     queue,
 )
 from seawall.durable._db.sql import BATCH_BYTES, Now, to_milliseconds, within
@@ -42,7 +48,7 @@ from seawall.durable._queue.dispatch import NOBODY_SUBSCRIBES
 from seawall.durable._queue.rows import columns_of, digest, lane_for
 from seawall.durable._queue.subscriptions import Subscription
 from seawall.durable._worker.threads import Threads
-from seawall.durable.brokers._contract import Incoming, Receiver, Source
+from seawall.durable.brokers._contract import Incoming, Receiver, ResumableSource, Source
 from seawall.durable.events import DeadLettered, WorkerTrouble
 
 # Both fit MariaDB's default packet of 16 MiB, the first when escaped and the second in base64.
@@ -51,6 +57,7 @@ MAX_UNREADABLE_BYTES = 8 * 1024 * 1024
 
 _BATCH = 100
 _BROKER_SECONDS = 15
+_TRIAL_WRITE_BYTES = 64 * 1024
 _RECONNECT = Retry(base=0.1, cap=5.0)
 
 # The row of a message, or that of a stand-in that keeps the bytes of one that cannot be read, and the reason.
@@ -97,28 +104,37 @@ class BrokerIngest:
                 except LostLease:
                     continue
                 except Exception as error:
-                    self.idle = False
-                    self._failures += 1
-                    events.emit(WorkerTrouble(f"listening as {self._listener.group}", failure_history.summarize(error)))
+                    self._report(error)
                     await self._give_up_turn()  # another worker may be able to reach the broker
                     await asyncio.sleep(_RECONNECT.backoff(self._failures, random.random()))
         finally:
             await self._give_up_turn()
             self._threads.close()
 
+    def _report(self, error: Exception) -> None:
+        self.idle = False
+        self._failures += 1
+        events.emit(WorkerTrouble(f"listening as {self._listener.group}", failure_history.summarize(error)))
+
     async def _listen(self) -> None:
-        """A receiver passes over other topics for good. So topics are stored, and an older worker takes the new too."""
+        """A receiver skips other topics for good, so the topics are stored: workers with older code take them too."""
         self.idle = False
         ours = Subscription(self._listener.turn, LISTENER, self._listener.topics)
         stored = (await self._database.call(self._threads, "read", subscriptions.load)).get(ours.name, ours)
         topics = tuple(dict.fromkeys([*ours.patterns, *stored.patterns]))
+        await self._database.call(self._threads, "write", self._check_room)
+        positions = await self._database.call(self._threads, "read", self._read_positions)
+        broker, group = self._listener.broker, self._listener.group
         try:
             async with asyncio.timeout(_BROKER_SECONDS):
-                receiver = await self._listener.broker.subscribe(topics, self._listener.group)
+                if isinstance(broker, ResumableSource):
+                    receiver = await broker.resume(topics, group, positions)
+                else:
+                    receiver = await broker.subscribe(topics, group)
         except ValueError as error:
             raise _WrongSetting(error) from error
         try:
-            # Only now, or a topic that the broker refuses would stop every worker.
+            # The topics are saved only once the broker has accepted them, or a bad one would stop every worker.
             await self._database.call(self._threads, "write", partial(subscriptions.save, wanted=[ours]))
             while not self.stopping:
                 await self._take_batch(receiver)
@@ -139,16 +155,53 @@ class BrokerIngest:
                 await receiver.acknowledge(batch)
 
     async def _store(self, batch: Sequence[Incoming]) -> None:
-        """Parsing can take seconds. Inside the transaction it would hold the queue's lock, and run out of time."""
+        """Messages are parsed outside the transaction, because parsing can take seconds."""
         while batch:
             part = within(BATCH_BYTES, batch, size=lambda incoming: len(incoming.body))
             read = await self._threads.run(partial(_read_all, part))
-            for event in await self._database.call(self._threads, "write", partial(self._write, read)):
+            positions = dict(incoming.position for incoming in part if incoming.position is not None)
+            for event in await self._keep_trying(partial(self._write, read, positions)):
                 events.emit(event)
             self._wake()
             batch = batch[len(part) :]
 
-    def _write(self, read: Sequence[_Read], connection: sa.Connection) -> list[DeadLettered]:
+    async def _keep_trying(self, write: Callable[[sa.Connection], list[DeadLettered]]) -> list[DeadLettered]:
+        """Try the write until it works, for as long as this worker can renew its turn."""
+        while True:
+            try:
+                return await self._database.call(self._threads, "write", write)
+            except (sa.exc.SQLAlchemyError, OSError) as error:
+                if self.stopping or time.monotonic() - self._renewed > self._database.lease:
+                    raise
+                self._report(error)
+            await asyncio.sleep(min(_RECONNECT.backoff(self._failures, random.random()), self._database.lease / 3))
+            with contextlib.suppress(sa.exc.SQLAlchemyError, OSError):
+                if not await self._lease(leases.keep_turn):
+                    raise LostLease
+
+    def _check_room(self, connection: sa.Connection) -> None:
+        """Raises if the database is full. Each subscription would then use up a delivery of the waiting messages."""
+        self._write_positions(connection, {"": os.urandom(_TRIAL_WRITE_BYTES // 2).hex()})
+        self._delete_positions(connection, [""])
+
+    def _read_positions(self, connection: sa.Connection) -> dict[str, str]:
+        ours = sa.select(broker_positions).where(broker_positions.c.listener == self._listener.turn)
+        return {row.log: row.position for row in connection.execute(ours)}
+
+    def _write_positions(self, connection: sa.Connection, positions: Mapping[str, str]) -> None:
+        self._delete_positions(connection, list(positions))
+        rows = [{"listener": self._listener.turn, "log": log, "position": place} for log, place in positions.items()]
+        connection.execute(sa.insert(broker_positions), rows)
+
+    def _delete_positions(self, connection: sa.Connection, logs: Sequence[str]) -> None:
+        columns = broker_positions.c
+        connection.execute(
+            broker_positions.delete().where(columns.listener == self._listener.turn, columns.log.in_(logs))
+        )
+
+    def _write(
+        self, read: Sequence[_Read], positions: Mapping[str, str], connection: sa.Connection
+    ) -> list[DeadLettered]:
         if not leases.keep_turn(connection, self._listener.turn, self._holder, self._database.lease):
             raise LostLease
         now = connection.scalars(sa.select(Now())).one()
@@ -174,6 +227,8 @@ class BrokerIngest:
             rows.append({**columns, **alive, **death, "subscription": name})
             dead[name, columns["topic"], error] += 1
         connection.execute(sa.insert(queue), rows)
+        if positions:
+            self._write_positions(connection, positions)
         return [DeadLettered(*what, count) for what, count in dead.items()]
 
     async def _lease(self, act: Callable[[sa.Connection, str, str, float], bool], seconds: float | None = None) -> bool:

@@ -1,4 +1,10 @@
-"""Where messages go out (`Store.route`) and come in (`Store.listen`). Naming a broker imports its library alone."""
+"""The broker adapters, through which messages go out (`Store.route`) and come in (`Store.listen`).
+
+An adapter only moves bytes. It is a `Sender`, a `Source` or both, and `_contract.py` states what each must promise.
+Retries, order and deduplication are the store's work. Each broker has one file, built on `_sending.py` (one shared
+connection, replaced when it breaks) and `_receiving.py` (one connection for each group). A broker's library is imported
+only when its class is first named.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

@@ -61,6 +61,8 @@ class Incoming:
     `topic` is the routing key, subject, stream or topic that it came on. `id` must be the same on each redelivery and
     differ between messages: the producer's message id, or else the position (`orders/3/1041`); None if there is
     neither. `headers` are the transport's own, as text. `receipt` is whatever the adapter needs in `acknowledge`.
+
+    `position` is for a `ResumableSource`: the name of the log that holds the message, and its place in that log.
     """
 
     topic: str
@@ -70,6 +72,7 @@ class Incoming:
     content_type: str | None = None
     headers: Mapping[str, str] = field(default_factory=dict)
     receipt: Any = field(default=None, compare=False, repr=False)
+    position: tuple[str, str] | None = field(default=None, compare=False, repr=False)
 
     def decode(self) -> Message:
         """Raises `InvalidMessage` if it cannot be read."""
@@ -100,7 +103,8 @@ class Sender(Protocol):
 class Receiver(Protocol):
     """One consumer. The caller repeats: `receive`, commit the batch to the inbox, `acknowledge` that whole batch.
 
-    After any error or cancellation here or in between, the caller closes the receiver, waits, and subscribes again.
+    After any error or cancellation here, the caller closes the receiver, waits, and subscribes again. While the
+    database refuses a batch, the caller keeps the receiver open, so `acknowledge` may come much later.
     """
 
     async def receive(self, limit: int) -> Sequence[Incoming]:
@@ -132,6 +136,18 @@ class Source(Protocol):
 
     async def close(self) -> None:
         """As `Sender.close`. Receivers are closed first."""
+
+
+@runtime_checkable
+class ResumableSource(Protocol):
+    """A `Source` that keeps old messages, and so would deliver its history again if it forgot the group."""
+
+    async def resume(self, topics: Sequence[str], group: str, positions: Mapping[str, str]) -> Receiver:
+        """As `subscribe`. `positions` has, for each log, the place of the last message that our database took in.
+
+        If the broker has forgotten the group, start after that place. First check that the log is still the same one:
+        a log that was made again reuses its places, and must be read from its start.
+        """
 
 
 def broker_topics(topics: Sequence[str]) -> tuple[str, ...]:

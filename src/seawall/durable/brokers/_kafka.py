@@ -27,6 +27,8 @@ T = TypeVar("T")
 
 _TOPIC_HEADER = "seawall-topic"
 _REQUEST_SECONDS = 5
+# Kafka forgets a partition's offset a week after its last commit, by default. So we commit it again this often.
+_RECOMMIT_SECONDS = 3600
 
 _PRODUCER = {"delivery.timeout.ms": 15_000, "linger.ms": 1, "partitioner": "murmur2_random"}  # Java's partitioner
 _PRODUCER_FIXED = {"acks": "all", "enable.idempotence": True, "delivery.report.only.error": False}
@@ -75,7 +77,10 @@ class Kafka(Adapter):
         self._servers, self._config = ",".join(servers), config
 
     async def subscribe(self, topics: Sequence[str], group: str) -> Receiver:
-        return await _Receiver(self, topics, group).started()
+        return await self.resume(topics, group, {})
+
+    async def resume(self, topics: Sequence[str], group: str, positions: Mapping[str, str]) -> Receiver:
+        return await _Receiver(self, topics, group, positions).started()
 
     def _producer(self) -> BaseProducer:
         return _Producer(self)
@@ -181,15 +186,16 @@ class _Producer(BaseProducer):
 class _Receiver(BaseReceiver):
     """It assigns itself every partition. Workers take turns already, and a rebalance would wait out a dead member."""
 
-    def __init__(self, broker: Kafka, topics: Sequence[str], group: str) -> None:
+    def __init__(self, broker: Kafka, topics: Sequence[str], group: str, positions: Mapping[str, str]) -> None:
         super().__init__(broker._address, topics, group)
+        self._positions = positions
         self._broker, self._topic, self._threads = broker, broker._topic, Threads("kafka")
         self._lock = threading.Lock()
         self._consumer: Any = None
         self._closed = False
         self._assigned: set[int] = set()
         self._behind: set[int] = set()
-        self._surveyed = 0.0
+        self._checked_at = self._recommit_at = 0.0
 
     async def _open(self) -> None:
         await self._call(self._connect)
@@ -221,29 +227,72 @@ class _Receiver(BaseReceiver):
     def _connect(self) -> None:
         self._broker._make_topic()
         if not self._closed:
-            self._consumer = Consumer({**self._broker._settings(_CONSUMER), **_CONSUMER_FIXED, "group.id": self.group})
-            self._survey()
+            self._consumer = self._new_consumer()
+            self._check_partitions()
 
-    def _survey(self) -> None:
+    def _new_consumer(self) -> Any:
+        return Consumer({**self._broker._settings(_CONSUMER), **_CONSUMER_FIXED, "group.id": self.group})
+
+    def _check_partitions(self) -> None:
         """Finds new partitions. It also fails if the cluster has gone or hangs, which polling would never show."""
         topic = self._consumer.list_topics(self._topic, timeout=_REQUEST_SECONDS).topics[self._topic]
         if topic.error is not None:
             raise KafkaException(topic.error)
-        if new := topic.partitions.keys() - self._assigned:
+        new = topic.partitions.keys() - self._assigned
+        if new or time.monotonic() > self._recommit_at:
+            self._restore_offsets(self._assigned | new)
+        if new:
             self._consumer.incremental_assign([TopicPartition(self._topic, number) for number in new])
             self._assigned |= new
             self._behind |= new
-        self._surveyed = time.monotonic()
+        self._checked_at = time.monotonic()
+
+    def _restore_offsets(self, partitions: set[int]) -> None:
+        """Commit each offset again so that it does not expire. If one has expired, take it from our database."""
+        asked = [TopicPartition(self._topic, number) for number in partitions]
+        last_offsets, behind = {}, {}
+        for each in self._consumer.committed(asked, timeout=_REQUEST_SECONDS):
+            if each.error is not None:
+                raise KafkaException(each.error)
+            if each.offset > 0:
+                last_offsets[each.partition] = each.offset - 1
+            stored = self._positions.get(f"{self._topic}/{each.partition}")
+            if stored and _offset_of(stored) >= each.offset:
+                behind[each.partition] = stored
+        if last_offsets := last_offsets | self._still_in_topic(behind):
+            self._commit(last_offsets)
+        self._recommit_at = time.monotonic() + _RECOMMIT_SECONDS
+
+    def _still_in_topic(self, places: Mapping[int, str]) -> dict[int, int]:
+        """The offset of each place that still holds the record that we took in. A topic made again holds others."""
+        found: dict[int, int] = {}
+        if not places:
+            return found
+        unchecked, give_up = set(places), time.monotonic() + _REQUEST_SECONDS
+        with contextlib.closing(self._new_consumer()) as reader:
+            asked = {number: TopicPartition(self._topic, number, _offset_of(place)) for number, place in places.items()}
+            reader.assign(list(asked.values()))
+            while unchecked:
+                if (record := reader.poll(max(0.0, give_up - time.monotonic()))) is None:
+                    raise BrokerUnavailable("the last record that was taken in could not be checked in time")
+                if (error := record.error()) is not None and error.code() != KafkaError._PARTITION_EOF:
+                    raise KafkaException(error)
+                if (number := record.partition()) in unchecked:
+                    unchecked.remove(number)
+                    reader.pause([asked[number]])
+                    if error is None and _place_of(record) == places[number]:
+                        found[number] = record.offset()
+        return found
 
     def _poll(self, limit: int) -> list[Incoming]:
-        if time.monotonic() - self._surveyed > _REQUEST_SECONDS:
-            self._survey()
+        if time.monotonic() - self._checked_at > _REQUEST_SECONDS:
+            self._check_partitions()
         began = time.monotonic()
         batch: list[Incoming] = []
         while len(batch) < limit and not self._closed:
             record = self._consumer.poll(0 if batch else 0.1)
             if record is None:
-                # Nothing is to mean "all read", not "the first fetch is yet to return".
+                # An empty batch must mean that all is read, so wait longer for a partition that is still fetching.
                 if batch or time.monotonic() - began > (_REQUEST_SECONDS if self._behind else WAIT_SECONDS):
                     break
             elif (error := record.error()) is None:
@@ -266,11 +315,20 @@ class _Receiver(BaseReceiver):
             headers = {name: as_text(value) for name, value in record.headers() or ()}
         except (UnicodeDecodeError, SystemError):  # the client cannot show a header whose name is not UTF-8
             headers = {}
-        place = record.partition(), record.offset()
-        # With the time, since a topic that is made again counts from 0 again.
-        id = "/".join(map(str, (self._topic, *place, record.timestamp()[1])))
+        receipt = record.partition(), record.offset()
+        position = f"{self._topic}/{record.partition()}", _place_of(record)
         key = as_text(record.key())
-        if len(key) > MAX_NAME_LENGTH or not key.isprintable():  # no name, yet it must keep its messages in order
+        if len(key) > MAX_NAME_LENGTH or not key.isprintable():  # unfit to store, but it still orders messages
             key = hashlib.sha256(record.key()).hexdigest()
         topic = headers.pop(_TOPIC_HEADER, None) or self._topic
-        return Incoming(topic, record.value() or b"", id, key or None, headers.get("content-type"), headers, place)
+        body, id = record.value() or b"", "/".join(position)
+        return Incoming(topic, body, id, key or None, headers.get("content-type"), headers, receipt, position)
+
+
+def _place_of(record: Any) -> str:
+    """The offset and the time. The offset alone is not enough, since a topic that is made again counts from 0."""
+    return f"{record.offset()}/{record.timestamp()[1]}"
+
+
+def _offset_of(place: str) -> int:
+    return int(place.partition("/")[0])

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
@@ -67,7 +67,10 @@ class NATS(Adapter):
         self._servers, self._options = [url] if isinstance(url, str) else list(url), options
 
     async def subscribe(self, topics: Sequence[str], group: str) -> Receiver:
-        return await _Receiver(self, topics, group).started()
+        return await self.resume(topics, group, {})
+
+    async def resume(self, topics: Sequence[str], group: str, positions: Mapping[str, str]) -> Receiver:
+        return await _Receiver(self, topics, group, positions).started()
 
     def _producer(self) -> BaseProducer:
         return _Producer(self)
@@ -207,8 +210,9 @@ class _Receiver(BaseReceiver):
     what the consumer has handed to somebody else is read from the stream itself, and what comes twice is passed over.
     """
 
-    def __init__(self, broker: NATS, topics: Sequence[str], group: str) -> None:
+    def __init__(self, broker: NATS, topics: Sequence[str], group: str, positions: Mapping[str, str]) -> None:
         super().__init__(broker._address, topics, group)
+        self._positions = positions
         self._broker, self._stream, self._client = broker, broker._stream, _TolerantClient()
         self._jetstream: Any = self._client.jetstream()
         self._name = group.replace(".", "~").replace("/", "+")
@@ -224,11 +228,16 @@ class _Receiver(BaseReceiver):
             consumer = await self._jetstream.consumer_info(self._stream, self._name)
         except NotFoundError:
             settings = {"ack_policy": api.AckPolicy.ALL, "ack_wait": _ACK_WAIT_SECONDS, "max_ack_pending": -1}
+            origin, _, last = self._positions.get(self._stream, "").rpartition("/")
+            if origin == self._origin and int(last) <= stream.state.last_seq:
+                settings |= {"deliver_policy": api.DeliverPolicy.BY_START_SEQUENCE, "opt_start_seq": int(last) + 1}
             consumer = await self._jetstream.add_consumer(self._stream, durable_name=self._name, **settings)
         config = consumer.config
         if config.ack_policy != api.AckPolicy.ALL or config.filter_subject or config.filter_subjects:
             raise BrokerUnavailable(f"the consumer {self._name!r} was made for another use: choose another group")
-        self._next = max(consumer.ack_floor.stream_seq + 1, stream.state.first_seq)
+        if (config.max_deliver or 0) > 0:
+            raise BrokerUnavailable(f"the consumer {self._name!r} would drop messages: set its max_deliver to -1")
+        self._next = max(consumer.ack_floor.stream_seq + 1, stream.state.first_seq, config.opt_start_seq or 1)
         self._handed_out = consumer.delivered.stream_seq
         self._subscription = await self._jetstream.pull_subscribe_bind(self._name, self._stream)
 
@@ -278,11 +287,9 @@ class _Receiver(BaseReceiver):
         headers = {name: as_text(value) for name, value in (message.headers or {}).items()}
         said = {name.lower(): value for name, value in headers.items()}
         topic, id = message.subject.removeprefix(self._broker._prefix), said.get("nats-msg-id")
-        return [
-            Incoming(
-                topic, message.data or b"", id or f"{self._origin}/{number}", None, said.get("content-type"), headers
-            )
-        ]
+        place, body = f"{self._origin}/{number}", message.data or b""
+        content_type = said.get("content-type")
+        return [Incoming(topic, body, id or place, None, content_type, headers, position=(self._stream, place))]
 
     async def _settle(self, taken: Sequence[Incoming]) -> None:
         # One acknowledgement covers all before it. What was read from the stream has no receipt of its own: a later

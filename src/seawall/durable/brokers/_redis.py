@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -50,7 +50,10 @@ class RedisStreams(Adapter):
         self._url, self._options = url, options
 
     async def subscribe(self, topics: Sequence[str], group: str) -> Receiver:
-        return await _Receiver(self, topics, group).started()
+        return await self.resume(topics, group, {})
+
+    async def resume(self, topics: Sequence[str], group: str, positions: Mapping[str, str]) -> Receiver:
+        return await _Receiver(self, topics, group, positions).started()
 
     def _producer(self) -> BaseProducer:
         return _Producer(self)
@@ -64,7 +67,7 @@ class RedisStreams(Adapter):
 
 
 class _Producer(BaseProducer):
-    """The sends that gather during one round trip leave together in the next."""
+    """Sends are pipelined: those that arrive during one round trip go together in the next."""
 
     def __init__(self, broker: RedisStreams) -> None:
         self._broker, self._stream, self._client = broker, broker._stream, broker._client()
@@ -137,7 +140,7 @@ class _Producer(BaseProducer):
             pass
 
     async def _check_durability(self) -> None:
-        """Again and again, since the client reconnects in silence, perhaps to a server with other settings."""
+        """Checked every second, because the client may have reconnected to a server with other settings."""
         if not self._broker._check_durability or time.monotonic() < self._check_at:
             return
         try:
@@ -158,13 +161,17 @@ def _why_forgetful(info: dict[str, Any]) -> str | None:
 
 
 class _Receiver(BaseReceiver):
-    def __init__(self, broker: RedisStreams, topics: Sequence[str], group: str) -> None:
+    def __init__(self, broker: RedisStreams, topics: Sequence[str], group: str, positions: Mapping[str, str]) -> None:
         super().__init__(broker._address, topics, group)
+        self._positions = positions
         self._stream, self._client = broker._stream, broker._client()
 
     async def _open(self) -> None:
+        # If the last entry that we stored is gone, then so are all before it, or else this is a new stream.
+        last = self._positions.get(self._stream)
+        start = last if last and await self._client.xrange(self._stream, last, last) else "0"
         try:
-            await self._client.xgroup_create(self._stream, self.group, id="0", mkstream=True)
+            await self._client.xgroup_create(self._stream, self.group, id=start, mkstream=True)
         except ResponseError as error:
             if "BUSYGROUP" not in str(error):
                 raise
@@ -195,10 +202,10 @@ class _Receiver(BaseReceiver):
     def _incoming(self, id: str, fields: dict[bytes, bytes]) -> Incoming:
         body = fields.pop(b"body", None)
         said = {as_text(name): as_text(value) for name, value in fields.items()}
-        topic, position = said.get("topic") or self._stream, f"{self._stream}/{id}"
+        topic, own_id, position = said.get("topic") or self._stream, f"{self._stream}/{id}", (self._stream, id)
         if body is None:
             # The fields are the data. An entry that was deleted while pending has none, and ends as a dead letter.
-            return Incoming(topic, json.dumps(said).encode() if said else b"", position, receipt=id)
+            return Incoming(topic, json.dumps(said).encode() if said else b"", own_id, receipt=id, position=position)
         said.pop("topic", None)
         key, content_type = said.pop("key", None), said.pop("content-type", None)
-        return Incoming(topic, body, said.pop("id", None) or position, key, content_type, said, id)
+        return Incoming(topic, body, said.pop("id", None) or own_id, key, content_type, said, id, position)
