@@ -40,7 +40,8 @@ class Causes:
         at = verdict.at
         if isinstance(at, Line):
             return Cause(self._key(at.path, at.container), at.container, shown(at.path), at.number)
-        shared = verdict.cause or self._task_of(verdict) or owner_of(at).node
+        inherited = self._retries[at].declared_in if at in self._retries else None
+        shared = verdict.cause or inherited or self._task_of(verdict) or owner_of(at).node
         if isinstance(shared, (*DEFINITIONS, ast.Module)):
             scope = defined_by(shared)
             name, label = scope.qualified_name, _label_of(scope)

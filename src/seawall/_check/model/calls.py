@@ -9,7 +9,7 @@ from seawall._check.model.libraries import is_one_of
 from seawall._check.model.reader import Reader
 from seawall._check.model.scopes import Scope
 from seawall._check.model.syntax import argument, dotted, enclosing, is_discarded, last_name, parent, receiver
-from seawall._check.model.values import UNKNOWN, Foreign, Instance
+from seawall._check.model.values import Foreign, Instance
 
 RUNNERS = {
     **dict.fromkeys(["to_thread", "run_in_threadpool", "run_sync", "submit", "spawn", "call", "acall"], 0),
@@ -54,7 +54,7 @@ class CallGraph:
 
     def _implementations(self, call: ast.Call, methods: list[Scope]) -> list[Scope]:
         target = receiver(call)
-        if target is None or self._reader.values(target) != (UNKNOWN,):
+        if target is None or not self._reader.is_unknown(target):
             return []
         methods = [method for method in methods if method.accepts(call)]
         if "_" in last_name(call).strip("_") and (call.args or call.keywords):

@@ -77,8 +77,8 @@ class Database:
             return is_relation
         if re.fullmatch(_MANAGER_WRITES, name) and (is_relation or self._is_queryset(receiver(call))):
             return True
-        if name in ("save", "asave") and chain == "super":
-            return True
+        if name in ("save", "asave", "delete") and chain == "super":
+            return name != "delete" or "Model" in self._reader.path(call.func)
         if name not in ("save", "asave", "delete", "adelete") or call.args or re.search(_NOT_MODELS, chain):
             return False
         known = [value for value in self._reader.values(call.func) if isinstance(value, Foreign)]

@@ -114,10 +114,10 @@ class Flow:
             is_default = isinstance(case.pattern, ast.MatchAs) and not case.pattern.pattern
             fits = is_default or self._status in self._reader.numbers(case.pattern)
             if is_known and fits and not case.guard:
-                return found + self.paths(case.body)
+                return found + [Path((statement.subject,)).then(path) for path in self.paths(case.body)]
             if fits or not is_known:
                 found += [Path(guesses=((statement.subject, True),)).then(path) for path in self.paths(case.body)]
-        return [*found, Path(guesses=() if is_known else ((statement.subject, False),))]
+        return [*found, Path((statement.subject,), () if is_known else ((statement.subject, False),))]
 
     def _try(self, attempt: ast.Try) -> list[Path]:
         found: list[Path] = []
@@ -205,6 +205,17 @@ def tests_status(test: ast.expr, reader: Reader) -> bool:
     """Whether some statuses take this test one way and some another."""
     named = [int(number) for number in reader.numbers(test) if 200 <= number < 600][:5]
     return len({Flow(reader, status).decide(test) for status in (200, 418, 599, *named)}) > 1
+
+
+def status_tests(nodes: Iterable[ast.AST], reader: Reader) -> dict[ast.expr, set[float]]:
+    """The tests and `match` subjects that tell statuses apart, each with the numbers that it names."""
+    found = {}
+    for node in nodes:
+        if isinstance(node, (ast.If, ast.While)) and tests_status(node.test, reader):
+            found[node.test] = reader.numbers(node.test)
+        elif isinstance(node, ast.Match) and re.fullmatch(_STATUS_NAMES, last_name(node.subject)):
+            found[node.subject] = reader.numbers([case.pattern for case in node.cases])
+    return found
 
 
 def _joined(before: list[Path], after: list[Path]) -> list[Path]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.outbound import Reach
 from seawall._check.model.scopes import scope_of
-from seawall._check.model.syntax import Region, find, is_constant, is_log, last_name, walk, words
+from seawall._check.model.syntax import Region, enclosing, find, is_constant, is_log, last_name, walk, words
 
 _KEY = re.compile(
     r"(?im)^(?!idempoten(t|cy_keys)$).*"  # Seawall's own options are no key.
@@ -71,6 +71,22 @@ def _pairs(nodes: list[ast.AST]) -> Iterator[tuple[ast.AST, ast.expr]]:
             yield node.targets[0], node.value
         elif isinstance(node, ast.Dict):
             yield from ((key, value) for key, value in zip(node.keys, node.values, strict=True) if key)
+
+
+def is_sometimes_none(write: Reach, code: Codebase) -> bool:
+    """Whether the key starts as None, and is set only on a branch that this caller does not choose."""
+    calls = write.calls
+    for caller, call in zip([None, *calls], calls, strict=False):
+        for key in (each.value for each in call.keywords if "idempoten" in (each.arg or "")):
+            bindings = code.reader.bindings(key) if isinstance(key, ast.Name) else []
+            branches = [enclosing(each.at, ast.If) for each in bindings if not is_constant(each.value, None)]
+            if len(branches) == len(bindings) or any(each.kind != "value" for each in bindings):
+                continue
+            passed = {each.arg for each in caller.keywords} if caller else set()
+            tested = {name.id for branch in filter(None, branches) for name in find(branch.test, ast.Name)}
+            is_open = all(branch and not branch.orelse for branch in branches)
+            return is_open and tested.isdisjoint({*passed, last_name(key)})
+    return False
 
 
 def is_new_each_time(write: Reach, around: list[ast.AST], code: Codebase) -> bool:

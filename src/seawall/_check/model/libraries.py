@@ -115,6 +115,10 @@ def _library_of(path: str) -> tuple[Library, bool] | None:
     return None
 
 
+INJECTED_HTTP = Library("an HTTP client", "http", [], set_on="unknown")
+"""For an object that was made out of sight and is used as HTTP clients are."""
+
+
 @cache
 def unlisted_library(module: str) -> Library | None:
     if module in import_names() or not is_third_party(f"{module}."):

@@ -6,7 +6,16 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from seawall._check.model.calls import RUNNERS, CallGraph
-from seawall._check.model.libraries import VERBS, Library, is_one_of, libraries, library_of, unlisted_library
+from seawall._check.model.libraries import (
+    INJECTED_HTTP,
+    VERBS,
+    Library,
+    import_names,
+    is_one_of,
+    libraries,
+    library_of,
+    unlisted_library,
+)
 from seawall._check.model.reader import Reader
 from seawall._check.model.scopes import Scope, inner_call, scope_of
 from seawall._check.model.summaries import Chain, Summary
@@ -114,7 +123,7 @@ class Outbounds:
         self._versions = versions
         in_use = (each for each in libraries()[::-1] if not each.modules or imported.intersection(each.modules))
         self._by_method = {method: library for library in in_use for method in library.methods}
-        candidates = dict.fromkeys((*reader.library_calls, *reader.calls_named(*self._by_method)))
+        candidates = dict.fromkeys((*reader.library_calls, *reader.calls_named(*self._by_method, *VERBS, "request")))
         self.at = {call: found for call in candidates if (found := self._recognise(call))}
         self._handed = {call: found for call in reader.calls_named(*RUNNERS) if (found := self._handed_over(call))}
         self.at.update((outbound.call, outbound) for outbound in self._handed.values())
@@ -197,13 +206,33 @@ class Outbounds:
                 return Outbound(call, library, (route,), clients=route.calls, dependency=library.name)
         return None
 
+    def _injected(self, call: ast.Call) -> Outbound | None:
+        """A request through a client that cannot be traced, known by its arguments or by the use of its answer."""
+        target = receiver(call)
+        if target is None or last_name(call) not in (*VERBS, "request") or call in self._graph.runs:
+            return None
+        if not re.search(r"(?i)(session|client|http|requests)$", last_name(target)):
+            return None
+        if any(value.path.partition(".")[0] in (*import_names(), "django") for value in self._reader.foreign(target)):
+            return None
+        verbs, url = self._request(call)
+        is_read_as_response = scope_of(call).mentions("^(raise_for_status|status_code)$")
+        has_options = any(each.arg in ("headers", "json", "data", "params", "timeout") for each in call.keywords)
+        if not re.match(r"(?i)https?://|\{\w*(url|uri|endpoint)\}", url) and not (has_options and is_read_as_response):
+            return None
+        return Outbound(call, INJECTED_HTTP, (), False, (), self._http_name(call, [url]), verbs, url)
+
+    def _http_name(self, call: ast.Call, urls: list[str]) -> str:
+        path = scope_of(call).source.path
+        return next(filter(None, map(host_of, urls)), f"HTTP from {path.parent.name}/{path.name}")
+
     def _recognise(self, call: ast.Call) -> Outbound | None:
         matches = [(route, match) for route in self._reader.foreign(call.func) if (match := library_of(route.path))]
         if not matches:
             library = self._by_method.get(last_name(call))
             if library and self._may_be(call, library):
                 return Outbound(call, library, (), dependency=library.name)
-            return self._unlisted(call)
+            return self._unlisted(call) or self._injected(call)
         library, makes_client = matches[0][1]
         routes = tuple(route for route, match in matches if match[0] is library)
         made = (each for route in routes for each in route.calls if self._makes_client(each, route))
@@ -245,7 +274,11 @@ class Outbounds:
         return UNKNOWN in values or not all(isinstance(value, Instance) for value in values)
 
     def _request(self, call: ast.Call) -> tuple[frozenset[str], str]:
-        name = last_name(call) if last_name(call) in VERBS else self._reader.path(call.func).rpartition(".")[2]
+        name = (
+            last_name(call)
+            if last_name(call) in (*VERBS, "request")
+            else self._reader.path(call.func).rpartition(".")[2]
+        )
         if name in VERBS:
             return frozenset([name]), self._reader.text(argument(call, "url", 0))
         if name in ("request", "stream"):
@@ -268,8 +301,7 @@ class Outbounds:
             return next((self._reader.text(argument(v.calls[0], "name", 0)) for v in made if v.calls), library.name)
         if library.kind == "http":
             bases = [self._reader.text(argument(client, "base_url")) for client in clients]
-            path = scope_of(call).source.path
-            return next(filter(None, map(host_of, [url, *bases])), f"HTTP from {path.parent.name}/{path.name}")
+            return self._http_name(call, [url, *bases])
         if library.kind == "rpc" and (stub := re.search(r"(\w+)Stub", route.path)):
             return f"gRPC {stub[1]}"
         if library.name == "boto3" and (services := self._reader.strings(first)):

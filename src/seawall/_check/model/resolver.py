@@ -39,8 +39,19 @@ from seawall._check.model.values import (
 )
 
 _MOST_STEPS = 40
+_MOST_NAMESAKES = 40
 _SEQUENCES = (ast.List, ast.Tuple, ast.Set)
 _PROXIES = ("LocalProxy", "SimpleLazyObject", "Proxy", "PromiseProxy")
+_LOOK_UPS = (
+    "get_object_or_404",
+    "aget_object_or_404",
+    "find_service",
+    "getUtility",
+    "queryUtility",
+    "resolve",
+    "inject",
+)
+"""Functions that are given a class and find an object of it."""
 _ONE_ROW = re.compile(r"\.(objects|query)\b.*\.a?(get|create|first|last|latest|one|one_or_none|\w+_or_404)$")
 _WRAPPING_TYPES = ("Optional", "Annotated", "Union", "Final", "ClassVar", "Iterator", "AsyncIterator", "Generator")
 
@@ -116,7 +127,12 @@ class Resolver:
         methods = self.methods.get(name, [])
         if len(methods) != 1 or "_" not in name.strip("_") or target is None:
             return []
-        return methods if self.values(target) == NOTHING_KNOWN else []
+        return methods if self.is_unknown(target) else []
+
+    def is_unknown(self, expression: ast.expr) -> bool:
+        """Whether nothing is known of it, except that it may be None."""
+        values = self.values(expression)
+        return UNKNOWN in values and all(value is UNKNOWN or is_constant(value, None) for value in values)
 
     def foreign(self, expression: ast.expr | None) -> list[Foreign]:
         return [value for value in self.values(expression) if isinstance(value, Foreign)] if expression else []
@@ -153,6 +169,9 @@ class Resolver:
                 return self._special(node) or union([self._called(value, node) for value in self.values(node.func)])
             case ast.Await(value=inner) | ast.NamedExpr(value=inner):
                 return self.values(inner)
+            case ast.BinOp(left=left, op=ast.BitOr(), right=right):  # A LangChain pipeline does what its steps do.
+                steps = (each for side in (left, right) for each in self.foreign(side))
+                return tuple(each for each in steps if each.path.startswith("langchain"))[:MOST_VALUES] or (node,)
             case ast.IfExp(body=one, orelse=other):
                 return union(map(self.values, (one, other)))
             case ast.BoolOp(values=[*earlier, last]):
@@ -320,15 +339,22 @@ class Resolver:
             return (value,)
         if value.decorated("property", "cached_property"):
             return self.returned(value)
-        if _is_abstract(value) and len(namesakes := self.methods[value.name]) <= MOST_VALUES:
+        if _is_abstract(value) and len(namesakes := self.methods[value.name]) <= _MOST_NAMESAKES:
             is_protocol = any(last_name(base) == "Protocol" for base in getattr(value.owner.node, "bases", ()))
             return tuple(
                 each
                 for each in namesakes
                 if (is_protocol and each.positional == value.positional)
-                or (each.owner and value.owner in self.lineage(each.owner))
+                or (each.owner and self._implements(each.owner, value.owner))
             )
         return (value,)
+
+    def _implements(self, cls: Scope, interface: Scope) -> bool:
+        classes = [each for each in self.lineage(cls) if isinstance(each, Scope)]
+        claims = (
+            d for each in classes for d in each.decorators if isinstance(d, ast.Call) and last_name(d) == "implementer"
+        )
+        return interface in classes or any(interface in self.values(given) for claim in claims for given in claim.args)
 
     def returned(self, function: Scope) -> Values:
         annotation = function.node.returns if isinstance(function.node, FUNCTIONS) else None
@@ -368,8 +394,11 @@ class Resolver:
                 return union(self._called(value, call) for value in self.values(factory))
             case "delay" | "apply_async", _ if self.functions(receiver(call)):
                 return (Foreign("celery.result.AsyncResult()", (call,)),)
-            case "get_object_or_404" | "aget_object_or_404", [model, *_]:
-                return tuple(Instance(v) for v in self.values(model) if isinstance(v, Scope) and v.is_class)
+            case name, [ast.Name() | ast.Attribute() as wanted, *_] if name in _LOOK_UPS and not self.functions(
+                call.func
+            ):
+                classes = (value for value in self.values(wanted) if isinstance(value, Scope) and value.is_class)
+                return tuple(map(Instance, classes))
             case name, [provider, *_] if name == "Depends" or (name in _PROXIES and self.foreign(call.func)):
                 return union(self._called(value, None) for value in self.values(provider))
         return None

@@ -40,6 +40,8 @@ class Retry:
     handlers: list[ast.ExceptHandler] = field(default_factory=list)
     use: ast.expr | None = None
     """For a retry inside one of the project's decorators, the use of that decorator."""
+    declared_in: ast.AST | None = None
+    """The base class from which a task has it."""
     reconnects: bool = False
     """It keeps a worker connected, so it is right to go on for ever and after any error."""
     is_default: bool = False

@@ -15,12 +15,19 @@ _KNOCKS = ("ping", "connect", "connect_ex", "create_connection", "ensure_connect
 _RACES = r"deadlock|integrityerror|serializationfailure|could not serialize|staledata|watcherror"
 
 
+_LOST_RACE = "it may be repeating a transaction that lost a race"
 IS_WAITING = "it may be waiting for something to be ready"
 
 
 def doubt_about(retry: Retry, reaches: list[Reach], reader: Reader) -> str:
-    if retry.tool in ("Seawall", "urllib3") or retry.reconnects or retry.is_queued:
+    if retry.tool in ("Seawall", "urllib3") or retry.reconnects:
         return ""
+    if retry.catches and all(re.search(_RACES, name.lower()) for name in retry.catches):
+        return _LOST_RACE
+    if retry.is_queued:
+        return ""
+    if reaches and all(re.match(r"\w+://(localhost|127\.0\.0\.1)", each.outbound.url) for each in reaches):
+        return IS_WAITING
     is_written = retry.tool in ("a loop", "recursion")
     tests = [branch.test for branch in find(retry.handlers, ast.If)]
     if _raises_until_finished(retry) or (is_written and _only_knocks(reaches)):
@@ -28,12 +35,13 @@ def doubt_about(retry: Retry, reaches: list[Reach], reader: Reader) -> str:
     if not is_written:
         return ""
     if re.search(_RACES, " ".join(retry.catches).lower()) or mentions(tests, _RACES):
-        return "it may be repeating a transaction that lost a race"
+        return _LOST_RACE
     calls = find(retry.body, ast.Call)
     helpers = [each for call in calls for function in reader.targets.get(call, []) for each in function.calls]
     if any(isinstance(call.func, ast.Name) and call.func.id in ("input", "getpass") for call in (*calls, *helpers)):
         return "it may be asking a person again"
-    if retry.pause == "none" and not reaches and not any(map(_is_remote_error, retry.catches)):
+    caught = (name for handler in retry.handlers for name in reader.type_names(handler.type))
+    if retry.pause == "none" and not reaches and not any(map(_is_remote_error, caught)):
         return "no remote call was seen in it"
     return ""
 

@@ -12,6 +12,7 @@ from seawall._check.model.syntax import (
     ancestors,
     argument,
     enclosing,
+    find,
     is_constant,
     last_name,
     parent,
@@ -29,6 +30,7 @@ def task_retries(scopes: list[Scope], reader: Reader, imported: set[str]) -> Ite
     found = [_declared(decorator, task, reader, imported) for decorator, task in decorated]
     if "celery" in imported:
         found += [_asked_for(call, reader) for call in reader.calls_named("retry")]
+        found += [_sent_again(call, reader) for call in reader.calls_named("delay", "apply_async")]
     return (retry for retry in found if retry and retry.attempts != 1)
 
 
@@ -70,6 +72,17 @@ def _asked_for(call: ast.Call, reader: Reader) -> Retry | None:
     )
 
 
+def _sent_again(call: ast.Call, reader: Reader) -> Retry | None:
+    """A task that queues itself when it fails."""
+    task = scope_of(call)
+    if not enclosing(call, ast.ExceptHandler) or task not in reader.functions(receiver(call)):
+        return None
+    countdown = argument(call, "countdown") or argument(call, "eta")
+    retry = Retry(call, "Celery", pause=pause_of([countdown], reader) if countdown else "none")
+    retry.bounded = True if find([*call.args, *call.keywords], ast.BinOp) else None if task.branches else False
+    return retry if _after_error(retry, call, task, reader) else None
+
+
 def _task_decorator(target: ast.expr | None, function: Scope, reader: Reader, helpers: int) -> ast.expr | None:
     if not isinstance(target, ast.Name):
         return None
@@ -105,8 +118,11 @@ def _automatic(decorator: ast.Call, errors: ast.expr, task: Scope, reader: Reade
     backoff = task_option(decorator, "retry_backoff", reader)
     if backoff and reader.number(backoff) != 0:
         retry.pause = "growing" if reader.number(task_option(decorator, "retry_jitter", reader)) == 0 else "jittered"
-    elif argument(decorator, "base") or decorator in reader.targets:  # A base class or wrapper may set it.
+    elif argument(decorator, "base") and not _bases(decorator, reader):
         retry.pause = "unknown"
+    elif any("backoff" in reader.behind(each.node.body, 1) for each in reader.targets.get(decorator, [])):
+        retry.pause = "unknown"  # The project's own decorator may set it.
+    retry.declared_in = next((cls.node for cls in _bases(decorator, reader) if "autoretry_for" in cls.bindings), None)
     return retry
 
 

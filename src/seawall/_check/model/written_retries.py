@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from seawall._check.model.calls import CallGraph, bases_of
-from seawall._check.model.flow import Flow, Path, tests_status
+from seawall._check.model.flow import Flow, Path, status_tests
 from seawall._check.model.libraries import is_one_of, is_third_party, raiser_of
 from seawall._check.model.loops import Loop, awaited_names, bound_of, is_sleep, repeats
 from seawall._check.model.outbound import Outbounds
@@ -29,6 +29,7 @@ from seawall._check.model.syntax import (
     is_log,
     last_name,
     mentions,
+    receiver,
     start,
     walk,
 )
@@ -105,7 +106,8 @@ class WrittenRetries:
         """`done = True` or `reply = call()`, as against `done = reply.finished`."""
         value = assignment.value.value if isinstance(assignment.value, ast.Await) else assignment.value
         if isinstance(value, ast.Call):
-            return value in self._outbounds.at or bool(self._outbounds.through(value))
+            whole = receiver(value) if last_name(value) in ("json", "read") else value
+            return isinstance(whole, ast.Call) and (whole in self._outbounds.at or bool(self._outbounds.through(whole)))
         return isinstance(value, ast.Constant) and value.value is not None
 
     def _again(self, block: list[ast.stmt], loop: Loop, status: int | None) -> list[Path]:
@@ -200,33 +202,34 @@ class WrittenRetries:
 
     def _after_statuses(self, loop: Loop, own: list[ast.AST]) -> Retry | None:
         """A loop that goes round again on a bad status, with no exception."""
-        tests = [node.test for node in (loop, *own) if isinstance(node, (ast.If, ast.While))]
         if not any(isinstance(node, ast.Call) and self._is_request(node) for node in own):
             return None
-        if not any(tests_status(test, self._reader) for test in tests):
+        if not status_tests([loop, *own], self._reader):
             return None
         asked = [path for path in Flow(self._reader, 200).paths(loop.body) if self._asks(path)]
         failing = self._again(loop.body, loop, UNAVAILABLE) or self._again(loop.body, loop, 429)
+        failing = [path for path in failing if not path.rests_on(self._answers(own), self._reader)]
         if not any(map(self._asks, failing)) or not self._ends_on_success(loop, asked, loop.body):
             return None
         steps = [step for path in failing for step in path.steps]
         return Retry(loop, "a loop", list(loop.body), pause=pause_in(steps, self._reader, self._outbounds))
 
+    def _answers(self, own: list[ast.AST]) -> set[str]:
+        """The variables that hold what the loop's request, or a function of the project, gave back."""
+        assignments = (node for node in own if isinstance(node, ast.Assign))
+        calls = ((each, call) for each in assignments for call in find(each.value, ast.Call))
+        kept = (each for each, call in calls if self._is_request(call) or isinstance(each.targets[0], ast.Tuple))
+        return {name.id for each in kept for name in find(each.targets, ast.Name)}
+
     def _is_request(self, call: ast.Call) -> bool:
-        reaches = self._outbounds.through(call)
-        return any(reach.outbound.library.kind == "http" for reach in reaches) or (
-            last_name(call) in ("get", "post", "put", "request")
-            and isinstance(call.func, ast.Attribute)
-            and re.search("session|client|http", dotted(call.func.value).lower()) is not None
-        )
+        return any(reach.outbound.library.kind == "http" for reach in self._outbounds.through(call))
 
     def _asks(self, path: Path) -> bool:
         return any(map(self._is_request, find(path.steps, ast.Call)))
 
     def _statuses(self, loop: Loop, own: list[ast.AST], retry: Retry) -> set[float]:
         """The statuses for which it surely goes round again: those that it names, and a bad request."""
-        tests = [node.test for node in (loop, *own) if isinstance(node, (ast.If, ast.While))]
-        tests = [test for test in tests if tests_status(test, self._reader)]
+        tests = status_tests([loop, *own], self._reader)
         if not tests or retry.reconnects:
             return set()
         variables = {name.id for name in find(tests, ast.Name) if name.id in scope_of(loop).bindings}
@@ -239,13 +242,17 @@ class WrittenRetries:
         def is_retried(status: int) -> bool:
             paths = (path for block in blocks for path in self._again(block, loop, status))
             return any(
-                set(path.steps) & {*tests, loop} and not path.rests_on(variables, self._reader) for path in paths
+                (set(path.steps) & {*tests} or getattr(loop, "test", None) in tests)
+                and not path.rests_on(variables, self._reader)
+                for path in paths
             )
 
-        named = {int(number) for number in self._reader.numbers(tests) if 400 <= number < 600} - {401}
+        named = {int(number) for numbers in tests.values() for number in numbers if 400 <= number < 600} - {401}
         is_default = is_retried(599)  # Then a 5xx is retried whether or not it is named.
         candidates = {*BAD_REQUESTS, *(status for status in named if status < 500 or not is_default)}
         found = set(filter(is_retried, candidates))
+        if 404 in found and 422 not in named:
+            found.discard(422)  # It stands for every other 4xx, and one example is enough.
         return {*found, UNAVAILABLE} if is_default else {*found}
 
     def _recursion(self, call: ast.Call, scope: Scope) -> Retry | None:
@@ -265,10 +272,11 @@ class WrittenRetries:
         if not any(map(self._is_request, scope.calls)) or paths_to(call, scope.node.body, 200, self._reader):
             return None
         failing = [path for each in (UNAVAILABLE, 429) for path in paths_to(call, scope.node.body, each, self._reader)]
-        if not failing:
+        pause = pause_in(list(failing[0].steps), self._reader, self._outbounds) if failing else "none"
+        if not failing or (pause == "none" and not counts):
             return None
         body: list[ast.AST] = [each for each in scope.calls if start(each) < start(call)]
-        retry = Retry(call, "recursion", body, pause=pause_in(list(failing[0].steps), self._reader, self._outbounds))
+        retry = Retry(call, "recursion", body, pause=pause)
         retry.statuses = {
             each for each in (400, 429, UNAVAILABLE) if paths_to(call, scope.node.body, each, self._reader)
         }

@@ -73,7 +73,8 @@ def _judge(call: ast.Call, last: ast.Call, reach: Reach | None, is_shared: bool,
     runs_once = re.search(_STARTS_UP, scope_of(call).name) or any(f.decorated("cache", "lru_cache") for f in between)
     if not is_shared and (runs_once or code.contexts.of(call) != "unknown"):
         return Verdict("pass", call)  # The loop is this job's own, or is not yet serving.
-    if runs_once or (reach and reach.hops > (3 if is_shared else 1)):
+    is_far = reach and reach.hops > (3 if is_shared and reach.outbound.library.kind != "process" else 1)
+    if runs_once or is_far:
         return Verdict("review", call, "A call may block an event loop.", dependency, reach, cause)
     inner = "" if last is call else f", in {quoted(last)}"
     return Verdict("defect", call, f"{quoted(call)} blocks the event loop{inner}.", dependency, reach, cause)

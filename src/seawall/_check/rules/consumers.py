@@ -7,8 +7,11 @@ from collections.abc import Iterator
 
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.entries import Consumer
+from seawall._check.model.intent import is_tried_later
 from seawall._check.model.outbound import Reach
+from seawall._check.model.retry import Retry
 from seawall._check.model.syntax import (
+    always_exits,
     argument,
     dotted,
     enclosing,
@@ -21,7 +24,7 @@ from seawall._check.model.syntax import (
     start,
     words,
 )
-from seawall._check.rules.contract import Verdict, rule
+from seawall._check.rules.contract import Level, Verdict, rule
 
 _MOST_HELPERS = 30
 _DEDUPLICATES = (
@@ -75,6 +78,9 @@ def idempotent_consumer(code: Codebase) -> Iterator[Verdict]:
         elif payment and not consumer.has_inbox and not _returns_early(consumer) and consumer.at not in retried:
             message = f"This handler may be run twice, and the payment in {quoted(payment.site)} has no key."
             yield Verdict("defect", consumer.at, message, consumer.broker, payment)
+        elif _mails_when_redelivered(consumer, code) and consumer.at not in retried:
+            message = "This task is run again if its worker dies, and then sends its mail a second time."
+            yield Verdict("defect", consumer.at, message, consumer.broker)
         elif effects and (consumer.broker in ("task queue", "Seawall") or _returns_early(consumer)):
             yield Verdict("review", consumer.at, "A handler has effects, and may be run twice.", consumer.broker)
         elif effects:
@@ -86,6 +92,14 @@ def idempotent_consumer(code: Codebase) -> Iterator[Verdict]:
             )
         else:
             yield Verdict("pass", consumer.at)
+
+
+def _mails_when_redelivered(consumer: Consumer, code: Codebase) -> bool:
+    asks_for_it = consumer.subscription and argument(consumer.subscription, "acks_late")
+    mails = any(
+        each.outbound.library.kind == "mail" and each.hops <= 2 for each in code.outbounds.reached(consumer.body)
+    )
+    return bool(asks_for_it) and mails and not consumer.has_inbox and not _returns_early(consumer)
 
 
 def _has_effect(reach: Reach, code: Codebase) -> bool:
@@ -153,17 +167,26 @@ def _given_up(code: Codebase) -> Iterator[Verdict]:
     """A task that delivers something, and after its last retry only says so in the log."""
     for retry, reaches in code.retries.items():
         sends = [each for each in reaches if code.outbounds.is_write(each) or each.outbound.verbs == {"put"}]
-        if retry.tool != "Celery" or not sends or not (attempt := enclosing(retry.at, ast.Try)):
-            continue
-        for handler in attempt.handlers:
-            if handler.type and mentions(handler.type, "^maxretriesexceeded") and _only_logs(handler):
-                message = "After its last retry this task is dropped, and only a log says so."
-                yield Verdict("defect", handler.type, message, code.dependency(sends[0].outbound), sends[0])
+        for at, block in _after_last_retry(retry) if retry.tool == "Celery" and sends else ():
+            calls = find(block, ast.Call)
+            if not find(block, (ast.Raise, ast.Assign)) and all(is_log(c) or last_name(c) == "str" for c in calls):
+                level: Level = "review" if is_tried_later(at) or sends[0].hops > 2 else "defect"
+                message = "After its last retry this task is dropped, and at most a log says so."
+                yield Verdict(level, at, message, code.dependency(sends[0].outbound), sends[0])
 
 
-def _only_logs(handler: ast.ExceptHandler) -> bool:
-    calls = find(handler, ast.Call)
-    return not find(handler, (ast.Raise, ast.Assign)) and all(is_log(c) or last_name(c) == "str" for c in calls)
+def _after_last_retry(retry: Retry) -> Iterator[tuple[ast.expr, list[ast.stmt]]]:
+    """Each `except` or `if` that finds the retries used up, and what then runs."""
+    attempt = enclosing(retry.at, ast.Try)
+    for handler in attempt.handlers if attempt else ():
+        if handler.type and mentions(handler.type, "^maxretriesexceeded"):
+            yield handler.type, handler.body
+    for branch in find(retry.handlers, ast.If):
+        if mentions(branch.test, "^retries$") and isinstance(branch.test, ast.Compare):
+            if retry.at in find(branch.body, ast.Call):
+                yield branch.test, [*branch.orelse, *following(branch)]
+            elif always_exits(branch.body):
+                yield branch.test, branch.body
 
 
 def _poison(consumer: Consumer, code: Codebase) -> str:
@@ -172,10 +195,15 @@ def _poison(consumer: Consumer, code: Codebase) -> str:
         return ""
     calls = find(consumer.body, ast.Call)
     acks = [call for call in calls if last_name(call) in _ACKS and last_name(call) != "commit"]
-    for call in (call for call in calls if last_name(call) in _PARSES):
+    for call in (call for call in calls if _parses(call, code)):
         if acks and start(call) < start(acks[0]) and not enclosing(call, ast.Try) and not consumer.scope.decorators:
             return f"A message that {quoted(call)} cannot read is never acknowledged, so it comes back for ever."
     return ""
+
+
+def _parses(call: ast.Call, code: Codebase) -> bool:
+    inner = (each for function in code.reader.targets.get(call, []) for each in function.calls)
+    return any(last_name(each) in _PARSES and not enclosing(each, ast.Try) for each in (call, *inner))
 
 
 def _fault(handler: ast.ExceptHandler, consumer: Consumer) -> str:

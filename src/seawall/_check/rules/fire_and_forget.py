@@ -8,18 +8,21 @@ from seawall._check.model.calls import thread_targets
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.entries import is_relay, is_task
 from seawall._check.model.failures import Catch, catches
+from seawall._check.model.flow import Flow, tests_status
 from seawall._check.model.intent import is_best_effort, is_periodic, is_tried_later
 from seawall._check.model.outbound import Outbound
 from seawall._check.model.scopes import Scope, scope_of
 from seawall._check.model.syntax import (
     argument,
     dotted,
+    enclosing,
     find,
     following,
     is_constant,
     is_discarded,
     is_log,
     last_name,
+    mentions,
     parent,
     receiver,
     start,
@@ -67,10 +70,18 @@ def fire_and_forget(code: Codebase) -> Iterator[Verdict]:
     for outbound in code.outbounds.calls:
         if outbound.publishes:
             yield _confirmed(outbound)
-        elif outbound.library.kind == "mail" and is_constant(argument(outbound.call, "fail_silently"), True):
+        elif outbound.library.kind == "mail" and _fails_silently(outbound):
             yield Verdict("defect", outbound.call, "`fail_silently` drops a mail that fails.", outbound.dependency)
     for catch in catches(code):
         yield from _swallowed(catch, code)
+    for outbound in code.outbounds.calls:
+        if outbound.library.kind == "http" and outbound.verbs == {"post"} and not outbound.clients[1:]:
+            yield from _refusal_ignored(outbound, code)
+
+
+def _fails_silently(mail: Outbound) -> bool:
+    calls = (mail.call, *(call for route in mail.routes for call in route.calls))
+    return any(is_constant(argument(call, "fail_silently"), True) for call in calls)
 
 
 def _detached(call: ast.Call, code: Codebase) -> Iterator[Verdict]:
@@ -112,6 +123,27 @@ def _confirmed(publish: Outbound) -> Verdict:
     return Verdict("pass", call)
 
 
+def _refusal_ignored(delivery: Outbound, code: Codebase) -> Iterator[Verdict]:
+    """A function that is there to deliver something, and at most logs a 503."""
+    scope, statement = delivery.scope, enclosing(delivery.call, ast.stmt)
+    is_its_job = re.search(_DELIVERS, scope.name.lower()) or (is_task(scope) and "hook" in scope.name + delivery.url)
+    if not is_its_job or scope.results or delivery.library.name not in ("requests", "httpx"):
+        return
+    if statement is None or enclosing(statement, ast.While) or mentions(delivery.clients, "hooks"):
+        return
+    if is_relay(scope) or is_best_effort(scope.name, delivery.url) or delivery in code.guard:
+        return
+    if any(reach.outbound is delivery and retry.statuses for retry, found in code.retries.items() for reach in found):
+        return
+    for path in Flow(code.reader, 503).paths([statement, *following(statement)]):
+        later = [call for call in find(path.steps[1:], ast.Call) if last_name(call) not in (*_HARMLESS, "json")]
+        if path.end == "raise" or not all(map(is_log, later)) or find(path.steps[1:], (ast.Assign, ast.Assert)):
+            return
+    if isinstance(statement, ast.Assign) and any(tests_status(each.test, code.reader) for each in scope.branches):
+        message = "When this delivery is answered with an error it is dropped, with no second try."
+        yield Verdict("defect", delivery.call, message, code.dependency(delivery))
+
+
 def _may_come_round_again(catch: Catch, site: ast.Call, code: Codebase) -> bool:
     """A periodic check, or work that is marked as done only once it has gone, finds the same work next time."""
     marks = filter(code.database.writes, find(catch.attempt.body, ast.Call))
@@ -122,10 +154,11 @@ def _may_come_round_again(catch: Catch, site: ast.Call, code: Codebase) -> bool:
 def _swallowed(catch: Catch, code: Codebase) -> Iterator[Verdict]:
     """An `except` that at most logs a failed delivery."""
     handler, scope = catch.handler, catch.scope
-    writes = [reach for reach in catch.reaches if code.outbounds.is_write(reach) and reach.hops <= 1]
+    writes = [reach for reach in catch.reaches if code.outbounds.is_write(reach) and reach.hops <= 3]
+    writes = [write for write in writes if write.outbound.publishes or write.outbound.library.kind != "cache"]
     writes = [write for write in writes if not re.match(_READS, last_name(write.site))]
     calls = [call for call in find(handler, ast.Call) if last_name(call) not in _HARMLESS]
-    if any(re.search(_RECORDS, last_name(call)) for call in calls):
+    if any(re.search(_RECORDS, last_name(call)) or dotted(call).startswith("messages.") for call in calls):
         return
     results = [each.value for each in find(handler, ast.Return)]
     if not writes or not all(map(is_log, calls)) or find(handler, (ast.Raise, ast.Assign, ast.AugAssign)):

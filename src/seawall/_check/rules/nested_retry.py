@@ -15,6 +15,7 @@ from seawall._check.model.syntax import FUNCTIONS, LOOPS, argument, find, parent
 from seawall._check.reading.meshes import MeshRetry, service_name
 from seawall._check.rules.contract import GRAVEST_FIRST, Level, Verdict, about_retry, rule
 
+_NEAR = 1
 _MOST_INNER = 20
 _EVERYTHING = {"Exception", "BaseException"}
 _FROM_ANY_LIBRARY = {*_EVERYTHING, "OSError", "ConnectionError", "TimeoutError"}
@@ -58,7 +59,8 @@ def nested_retry(code: Codebase) -> Iterator[Verdict]:
             continue
         level, message = _built_in(outer, reaches, code) if outer.body else ("pass", "")
         inners = list(islice(_inner(outer, retries_in, below, code), _MOST_INNER)) if outer.body else []
-        if inner := next((each for each in inners if not each.doubt and _share_errors(outer, each)), None):
+        sure = (each for each, is_far in inners if not each.doubt and _share_errors(outer, each, is_far))
+        if inner := next(sure, None):
             where = f"{scope_of(inner.at).source.path.name}:{start(inner.at)[0]}"
             level, message = "defect", f"This retry ({outer.tool}) repeats another ({inner.tool}, at {where})."
         elif inners and level != "defect":
@@ -101,10 +103,10 @@ def _start_of(place: object) -> ast.AST | None:
     return place.node.body[0] if isinstance(place, Scope) and place.is_function else None
 
 
-def _share_errors(outer: Retry, inner: Retry) -> bool:
+def _share_errors(outer: Retry, inner: Retry, is_far: bool) -> bool:
     """Whether what the inner one gives up on is seen to be what the outer one tries again."""
     if "Seawall" in (outer.tool, inner.tool) or not _EVERYTHING.isdisjoint(outer.catches):
-        return True
+        return not is_far or inner.use is None  # A decorator far down is most often there for some lesser step.
     if not _EVERYTHING.isdisjoint(inner.catches) or inner.clients:
         return any("." in name or name.endswith(("ConnectionError", "TimeoutError")) for name in outer.catches)
     return bool((set(outer.catches) & set(inner.catches)) - {"?"} or outer.statuses & inner.statuses)
@@ -120,16 +122,18 @@ def _places(retry: Retry) -> set[object]:
 
 def _inner(
     outer: Retry, retries_in: dict[object, list[Retry]], below: Summary[Retry], code: Codebase
-) -> Iterator[Retry]:
+) -> Iterator[tuple[Retry, bool]]:
+    """Each retry inside this one, and whether it is several functions down."""
     places: list[object] = [*find(outer.body, (*LOOPS, ast.Call))]
-    called = (retry for call in find(outer.body, ast.Call) for retry, _ in below.through(call))
+    called = [pair for call in find(outer.body, ast.Call) for pair in below.through(call)]
+    far = {retry for retry, chain in called if chain.hops > _NEAR}
     places += [client for reach in code.retries[outer] for client in reach.outbound.clients]
     same_function = retries_in[scope_of(outer.body[0])][:10]
     stacked = [each for each in same_function if each.body == outer.body and start(each.at) > start(outer.at)]
-    for each in chain(stacked, called, *(retries_in.get(place, []) for place in places)):
+    for each in chain(stacked, (retry for retry, _ in called), *(retries_in.get(place, []) for place in places)):
         # Seawall marks what it gave up on, so its own outer layers do not try again.
         if (each.at, each.use) != (outer.at, outer.use) and {each.tool, outer.tool} != {"Seawall"}:
-            yield each
+            yield each, each in far
 
 
 def _built_in(outer: Retry, reaches: list[Reach], code: Codebase) -> tuple[Level, str]:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from seawall._check.model.codebase import Codebase
-from seawall._check.model.idempotency_keys import has_key, is_new_each_time
+from seawall._check.model.idempotency_keys import has_key, is_new_each_time, is_sometimes_none
 from seawall._check.model.intent import is_best_effort
 from seawall._check.model.libraries import is_one_of, raiser_of
 from seawall._check.model.outbound import Outbound, Reach
@@ -53,7 +53,9 @@ def retry_safety(code: Codebase) -> Iterator[Verdict]:
         writes = sorted(writes, key=lambda write: not code.outbounds.is_payment(write))[:_MOST_WRITES]
         verdicts = [_verdict(retry, write, code) for write in writes] if _may_repeat_effect(retry) else []
         if retry.resends_posts and not reaches:
-            verdicts = [Verdict("review", retry.at, "POST is retried, and the calls cannot be seen.")]
+            may_be_safe = re.search(r"(?i)idempoten|graphql|search|query", scope_of(retry.at).source.text)
+            message = "This policy sends every POST again, and no idempotency key was seen."
+            verdicts = [Verdict("review" if may_be_safe else "defect", retry.at, message)]
         elif (
             not reaches
             and not retry.clients
@@ -96,7 +98,7 @@ def _verdict(retry: Retry, write: Reach, code: Codebase) -> Verdict:
 
 def _judge(retry: Retry, write: Reach, code: Codebase) -> tuple[Level, str]:
     outbound, is_payment = write.outbound, code.outbounds.is_payment(write)
-    if has_key(write, retry.body, code):
+    if has_key(write, retry.body, code) and not is_sometimes_none(write, code):
         is_new = is_new_each_time(write, retry.body, code)
         return ("defect", "Each attempt makes a new idempotency key.") if is_new else ("pass", "")
     if any(is_constant(argument(client, "idempotency_keys"), True) for client in outbound.clients):

@@ -13,6 +13,10 @@ from seawall._check.model.timeouts import Wait
 from seawall._check.rules.contract import Level, Verdict, rule
 
 _JOBS = ("subprocess", "Celery result")
+_QUICK = (
+    r"git (rev-parse|rev-list|describe|show|log|status|config|symbolic-ref|update-index|diff[\w-]*)\b"
+    r"|(which|uname|hostname|whoami|nproc|clear|cls|chmod|chown|mkdir|kill)\b|\S+ (--version|-version|-V)$"
+)
 _NO_REPLY_DUE = r"generate_presigned\w+|generate_db_auth_token|pubsub|b[lr]pop|a?close"
 
 
@@ -76,6 +80,8 @@ def _judge(wait: Wait, outbound: Outbound, code: Codebase) -> tuple[Level, str]:
         return "review", f"The timeout cannot be seen: {wait.note}."
     if wait.how == "default" and library.kind == "process" and _may_be_the_job(outbound.call):
         return "review", "A child process has no time limit; it may be meant to run for as long as it likes."
+    if wait.how == "default" and library.kind == "process" and _is_quick_command(outbound.call, code):
+        return "review", "A child process has no time limit; it seems only to ask this machine something."
     if wait.how != "set" and library.name in _JOBS and code.contexts.of(wait.at) == "script":
         return "review", "A script or command waits with no limit; whoever runs it can stop it."
     if wait.how == "default" and outbound.makes_client and (excuse := _needs_none(outbound, code)):
@@ -106,6 +112,13 @@ def _judge(wait: Wait, outbound: Outbound, code: Codebase) -> tuple[Level, str]:
     if wait.seconds > longest:
         return "review", f"The timeout is longer than {longest:g} s."
     return "pass", ""
+
+
+def _is_quick_command(call: ast.Call, code: Codebase) -> bool:
+    given = argument(call, "args", 0)
+    return (
+        given is not None and re.match(_QUICK, " ".join(map(code.reader.text, code.reader.elements(given)))) is not None
+    )
 
 
 def _may_be_the_job(call: ast.Call) -> bool:
