@@ -1,48 +1,80 @@
-"""`seawall drill`: break real servers on loopback, and compare how they fare with Seawall and without it."""
+"""`seawall drill`: break the dependencies of the user's own service, or with no command run the built-in drills."""
 
 import asyncio
-import json
+import contextlib
 import math
 import os
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
-from rich.console import Console
+from click.core import ParameterSource
 
 from seawall._cli._loading import CannotRun
+from seawall._drill.errors import DrillError
 from seawall._drill.scale import Scale
-from seawall._drill.scenarios import SCENARIOS, trials
-from seawall._util.extras import needs_extra
+from seawall._drill.scenarios import SCENARIOS
+from seawall._drill.service.settings import FAULTS, USUAL_DELAY, USUAL_RATE, USUAL_WAIT, Settings
 
-if TYPE_CHECKING:
-    from seawall._drill.comparison import Comparison
-
-_FIRST = "slow"
 _MISSED = 1
+_COMMAND = "seawall.drill.command"
 _DEFAULT = Scale()
-_LISTING = "\n".join(f"  {name:<9} {what}" for name, what in SCENARIOS.items())
-_HELP = f"""Break real servers on loopback, and compare Seawall with a stack that lacks it.
+_BUILT_IN_OPTIONS = ("svg", "call_time", "callers")
+_SERVICE_OPTIONS = (
+    *("gets", "probes", "plan", "rate", "timeout", "within"),
+    *("slow_by", "only", "allow", "allow_libraries", "log"),
+)
+
+
+def _listing(names: dict[str, str]) -> str:
+    return "\n".join(f"  {name:<9} {what}" for name, what in names.items())
+
+
+_HELP = f"""Break the dependencies of your service, one at a time, and see what its users get.
 
 \b
-Each SCENARIO takes about 40 s. With none named, {_FIRST} runs.
-{_LISTING}
+  seawall drill hang --get http://127.0.0.1:8000/cart -- gunicorn app:app
 
-The exit status is 0 if Seawall met every target, 1 if it missed one, and 2 if the drill could not run.
+\b
+With no FAULT named, all of these run. The dependency:
+{_listing(FAULTS)}
+
+\b
+With no COMMAND, the drill runs servers of its own, with Seawall and
+without it. Each of these takes about 40 s, and slow is the default:
+{_listing(SCENARIOS)}
+
+The exit status is 0 if every target was met, 1 if one was missed, and 2 if the drill could not run.
 """
 
 
-class _Seconds(click.FloatRange):
-    name = "seconds"
+class _Number(click.FloatRange):
+    def __init__(self, name: str, least: float, most: float) -> None:
+        super().__init__(least, most)
+        self.name = name
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
-        seconds: float = super().convert(value, param, ctx)
-        if math.isnan(seconds):
+        number: float = super().convert(value, param, ctx)
+        if math.isnan(number):
             self.fail(f"{value} is not a number.", param, ctx)
-        return seconds
+        return number
+
+
+def _seconds(least: float, most: float) -> _Number:
+    return _Number("seconds", least, most)
+
+
+class _WithCommand(click.Command):
+    """click drops `--`, and could then not tell the faults from the words of the service's command."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if "--" in args:
+            place = args.index("--")
+            args, ctx.meta[_COMMAND] = args[:place], tuple(args[place + 1 :])
+        return super().parse_args(ctx, args)
 
 
 def _writable(context: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
@@ -53,45 +85,83 @@ def _writable(context: click.Context, option: click.Parameter, path: Path | None
 
 
 _FILE = click.Path(dir_okay=False, readable=False, writable=True, path_type=Path)
+_PLAN = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
-@click.command("drill", help=_HELP, context_settings={"show_default": True})
-@click.argument("names", metavar="[SCENARIO]...", nargs=-1, type=click.Choice(list(SCENARIOS), case_sensitive=False))
+@click.command("drill", cls=_WithCommand, help=_HELP, context_settings={"show_default": True})
+@click.argument("names", metavar="[FAULT]... [-- COMMAND]", nargs=-1)
+@click.option("--get", "gets", metavar="URL", multiple=True, help="A route to load. Repeat it for more.")
+@click.option("--probe", "probes", metavar="URL", multiple=True, help="A health probe, which should stay up.")
+@click.option("--plan", type=_PLAN, help="A TOML file of routes, with methods, headers and bodies.")
+@click.option("--rate", type=_Number("number", 1, 50), default=USUAL_RATE, help="Requests a second to each route.")
+@click.option("--timeout", type=_seconds(0.1, 120), help="Drill again under `seawall run` with this timeout.")
+@click.option("--within", type=_seconds(0.1, 120), help=f"How long a user waits: --timeout, or else {USUAL_WAIT:g} s.")
+@click.option("--slow-by", type=_seconds(0.001, 120), default=USUAL_DELAY, help="How late a slow reply is.")
+@click.option("--only", metavar="HOST:PORT", multiple=True, help="Break only this dependency.")
+@click.option("--allow", metavar="HOST[:PORT]", multiple=True, help="Let the service reach this remote dependency.")
+@click.option(
+    "--allow-library", "allow_libraries", metavar="NAME", multiple=True, help="Let this client connect unrestrained."
+)
+@click.option("--log", type=_FILE, callback=_writable, help="Keep the service's output in this file.")
+@click.option("--fault-for", type=_seconds(0.5, 600), help="How long a fault lasts.")
+@click.option("--watch-for", type=_seconds(1, 600), help="How long to watch for recovery.")
 @click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
-@click.option("--html", type=_FILE, callback=_writable, help="Also write one self-contained page with charts.")
-@click.option("--svg", type=_FILE, callback=_writable, help="Also write the charts alone, as one picture.")
-@click.option("--call-time", type=_Seconds(0.001, 1), default=_DEFAULT.call_time, help="How long a healthy call takes.")
-@click.option("--callers", type=click.IntRange(1, 8), default=_DEFAULT.callers, help="Copies of each calling process.")
-@click.option("--fault-for", type=_Seconds(0.5, 120), default=_DEFAULT.fault_for, help="How long the fault lasts.")
-@click.option("--watch-for", type=_Seconds(1, 120), default=_DEFAULT.watch_for, help="How long to watch after it.")
-def command(
-    names: tuple[str, ...],
-    as_json: bool,
-    html: Path | None,
-    svg: Path | None,
-    call_time: float,
-    callers: int,
-    fault_for: float,
-    watch_for: float,
-) -> None:
+@click.option("--html", type=_FILE, callback=_writable, help="Also write one self-contained page.")
+@click.option("--svg", type=_FILE, callback=_writable, help="Built-in: also write the charts alone.")
+@click.option("--call-time", type=_seconds(0.001, 1), default=_DEFAULT.call_time, help="Built-in: a call's length.")
+@click.option("--callers", type=click.IntRange(1, 8), default=_DEFAULT.callers, help="Built-in: copies of each caller.")
+@click.pass_context
+def command(context: click.Context, /, names: tuple[str, ...], **options: Any) -> None:
     if sys.platform == "win32":
         raise click.UsageError("The drill needs Linux, macOS or WSL.")
-    with needs_extra("drill"):
-        import seawall._drill.node  # noqa: F401 - what the servers need, so that a missing library is named here
-    from seawall._drill.cluster import DrillError
+    with _ending_in_order():
+        if service := context.meta.get(_COMMAND):
+            _refuse_options(context, _BUILT_IN_OPTIONS, "is only for the built-in drills, which take no command.")
+            met = _drill_service(service, _chosen(names, FAULTS), options)
+        else:
+            _refuse_options(context, _SERVICE_OPTIONS, "needs the command that starts your service, after --.")
+            met = _drill_built_in(_chosen(names, SCENARIOS), options)
+    sys.exit(0 if met else _MISSED)
 
-    files = _files_to_write(html, svg)
-    console, errors = Console(highlight=False), Console(stderr=True)
+
+def _refuse_options(context: click.Context, names: Sequence[str], why: str) -> None:
+    for option in context.command.params:
+        if option.name in names and context.get_parameter_source(option.name) is not ParameterSource.DEFAULT:
+            raise click.UsageError(f"{option.opts[0]} {why}")
+
+
+def _chosen(names: Sequence[str], choices: dict[str, str]) -> tuple[str, ...]:
+    for name in names:
+        if name.lower() not in choices:
+            raise click.UsageError(f"{name!r} is not one of {', '.join(map(repr, choices))}.")
+    return tuple(dict.fromkeys(name.lower() for name in names))
+
+
+def _drill_service(service: tuple[str, ...], faults: tuple[str, ...], options: dict[str, Any]) -> bool:
+    from seawall._cli._drill_service import drill_service
+    from seawall._drill.service.plan import routes_from
+
+    routes = routes_from(options["gets"], options["probes"], options["plan"], options["rate"])
+    as_given = ("timeout", "slow_by", "fault_for", "watch_for", "allow", "allow_libraries", "only")
+    within = options["within"] or options["timeout"] or USUAL_WAIT
+    settings = Settings(service, faults or tuple(FAULTS), within, **{name: options[name] for name in as_given})
+    return drill_service(settings, routes, as_json=options["as_json"], html=options["html"], log=options["log"])
+
+
+def _drill_built_in(names: tuple[str, ...], options: dict[str, Any]) -> bool:
+    from seawall._cli._drill_built_in import drill_built_in
+
+    fault_for, watch_for = options["fault_for"] or _DEFAULT.fault_for, options["watch_for"] or _DEFAULT.watch_for
+    scale = Scale(options["call_time"], options["callers"], fault_for, watch_for)
+    return drill_built_in(names, scale, as_json=options["as_json"], html=options["html"], svg=options["svg"])
+
+
+@contextlib.contextmanager
+def _ending_in_order() -> Iterator[None]:
+    """Turn errors and signals into exit statuses, after the servers have been stopped."""
     handler_before = signal.signal(signal.SIGTERM, _exit_in_order)
     try:
-        scale = Scale(call_time, callers, fault_for, watch_for)
-        comparisons = _run(names or (_FIRST,), scale, None if as_json else console, errors)
-        met = not any(comparison.missed() for comparison in comparisons)
-        if as_json:
-            click.echo(json.dumps({"met": met, "trials": [each.as_json() for each in comparisons]}, allow_nan=False))
-        for path, render in files:
-            path.write_text(render(comparisons), encoding="utf-8")
-            click.echo(f"Wrote {click.format_filename(path)}", err=True)
+        yield
     except BrokenPipeError:
         raise  # click ends quietly
     except (DrillError, OSError) as error:
@@ -101,19 +171,6 @@ def command(
         sys.exit(128 + signal.SIGINT)
     finally:
         signal.signal(signal.SIGTERM, handler_before)
-    if not names and not as_json:
-        others = " ".join(name for name in SCENARIOS if name != _FIRST)
-        click.echo(f"The other drills, with a page of charts:\n  seawall drill {others} --html drill.html")
-    sys.exit(0 if met else _MISSED)
-
-
-def _files_to_write(html: Path | None, svg: Path | None) -> list[tuple[Path, Callable[[Sequence["Comparison"]], str]]]:
-    if not (html or svg):
-        return []  # matplotlib is slow to import
-    from seawall._drill.charts import sheet
-    from seawall._drill.page import page
-
-    return [(path, render) for path, render in ((html, page), (svg, sheet)) if path is not None]
 
 
 def _exit_in_order(number: int, frame: object) -> None:
@@ -122,19 +179,3 @@ def _exit_in_order(number: int, frame: object) -> None:
         asyncio.get_running_loop().call_soon_threadsafe(sys.exit, 128 + number)
     except RuntimeError:
         sys.exit(128 + number)
-
-
-def _run(names: Sequence[str], scale: Scale, results: Console | None, progress: Console) -> list["Comparison"]:
-    from seawall._drill import terminal
-    from seawall._drill.progress import watching
-    from seawall._drill.runner import run_trial
-
-    comparisons = []
-    for trial in (trial for name in dict.fromkeys(names) for trial in trials(name, scale)):
-        if results:
-            terminal.print_heading(results, trial)
-        with watching(progress, trial) as watcher:
-            comparisons.append(run_trial(trial, watcher))
-        if results:
-            terminal.print_comparison(results, comparisons[-1])
-    return comparisons

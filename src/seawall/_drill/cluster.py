@@ -11,15 +11,12 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
+from seawall._drill.errors import DrillError
 from seawall._drill.load import LOOPBACK
 from seawall._drill.scale import CAPACITY
 from seawall._drill.scenarios import UNPROTECTED, Trial
 
 _LONGEST_WAIT = 120.0
-
-
-class DrillError(Exception):
-    """The drill could not be run to its end, so there is no result."""
 
 
 class Node:

@@ -5,21 +5,26 @@ also counts every latency from the appointed time, and records how late it was i
 leave the processor to the servers, and only to loopback.
 
     samples = await send([port], evenly((2, 80), (10, 500)), timeout=1.0)
+
+`send` asks for one path with GET. `send_to` takes targets that write their own requests and judge their own answers.
 """
 
 import asyncio
 import contextlib
+import functools
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, cast
 
 from seawall._util.extras import needs_extra
 
-with needs_extra("drill"):
+with needs_extra("service-drill"):
     import httptools
 
 LOOPBACK = "127.0.0.1"
+LONGEST_BODY = 2**20  # The rest of a longer body is read, and not kept.
 
 
 class Sample(NamedTuple):
@@ -29,14 +34,30 @@ class Sample(NamedTuple):
     lag: float
     latency: float
     status: int | None  # None: no answer within the timeout, or the connection failed
+    accepted: bool | None = None  # None: the target has no judge, so a 200 is a success
 
     @property
     def ok(self) -> bool:
-        return self.status == 200
+        return self.status == 200 if self.accepted is None else self.accepted
 
     @property
     def refused(self) -> bool:
         return self.status == 503
+
+
+class Target(NamedTuple):
+    """Where requests go, the bytes of the next one, and whether a status and a body are a good answer."""
+
+    host: str
+    port: int
+    request: Callable[[], bytes]
+    accepts: Callable[[int, bytes], bool] | None = None
+    keep_alive: bool = True
+
+
+class _Answer(NamedTuple):
+    status: int
+    body: bytes
 
 
 def evenly(*phases: tuple[float, float], start: float = 0.0) -> Iterator[float]:
@@ -56,22 +77,43 @@ async def send(
     origin: float | None = None,
     on_sample: Callable[[Sample], object] | None = None,
 ) -> list[Sample]:
-    """GET `path` from each port in turn, at the rising times of `schedule`, and return the samples in that order.
+    """GET `path` from each port in turn, as `send_to` describes."""
+
+    def request(port: int) -> bytes:
+        return f"GET {path if isinstance(path, str) else path()} HTTP/1.1\r\nHost: {LOOPBACK}:{port}\r\n\r\n".encode()
+
+    targets = [Target(LOOPBACK, port, functools.partial(request, port)) for port in ports]
+    return await send_to(targets, schedule, timeout=timeout, origin=origin, on_sample=on_sample)
+
+
+async def send_to(
+    targets: Sequence[Target],
+    schedule: Iterable[float],
+    *,
+    timeout: float,
+    until: float = math.inf,
+    origin: float | None = None,
+    on_sample: Callable[[Sample], object] | None = None,
+) -> list[Sample]:
+    """Send to each target in turn, at the rising times of `schedule`, and return the samples in that order.
 
     Times are seconds after `origin`, a reading of `time.monotonic()` that defaults to now. A request that has no
-    answer `timeout` seconds after its time is given up, and its connection closed.
+    answer `timeout` seconds after its time, or by the time `until`, is given up, and its connection closed.
     """
     zero = time.monotonic() if origin is None else origin
-    pools = [_Pool(port) for port in ports]
+    pools = [_Pool(target) for target in targets]
     samples: list[Sample] = []
 
     async def request(pool: _Pool, due: float) -> None:
-        lag, status = time.monotonic() - zero - due, None
+        lag, answer = time.monotonic() - zero - due, None
         with contextlib.suppress(OSError):  # which TimeoutError is too
-            async with asyncio.timeout(timeout - lag):
-                status = await pool.get(path if isinstance(path, str) else path())
-        latency = time.monotonic() - zero - due
-        samples.append(sample := Sample(due, max(0.0, lag), latency, status if latency <= timeout else None))
+            async with asyncio.timeout(min(timeout, until - due) - lag):
+                answer = await pool.ask()
+        sample = Sample(due, max(0.0, lag), time.monotonic() - zero - due, None)
+        if answer is not None and sample.latency <= timeout:
+            accepts = pool.target.accepts
+            sample = sample._replace(status=answer.status, accepted=accepts(*answer) if accepts else None)
+        samples.append(sample)
         if on_sample is not None:
             on_sample(sample)
 
@@ -91,10 +133,14 @@ class _Connection(asyncio.Protocol):
 
     def __init__(self) -> None:
         self._parser = httptools.HttpResponseParser(self)
-        self._answer: asyncio.Future[int | None] | None = None
+        self._answer: asyncio.Future[_Answer | None] | None = None
+        self._body = bytearray()
+        self._states_its_length = self._ends_at_close = False
 
-    def ask(self, request: bytes) -> asyncio.Future[int | None]:
+    def ask(self, request: bytes) -> asyncio.Future[_Answer | None]:
         self._answer = asyncio.get_running_loop().create_future()
+        self._body.clear()
+        self._states_its_length = self._ends_at_close = False
         self.transport.write(request)
         return self._answer
 
@@ -104,45 +150,59 @@ class _Connection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         try:
             self._parser.feed_data(data)
-        except httptools.HttpParserError:
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
             self.transport.abort()
 
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._states_its_length |= name.lower() in (b"content-length", b"transfer-encoding")
+
+    def on_headers_complete(self) -> None:
+        self._ends_at_close = not self._states_its_length and self._parser.get_status_code() >= 200
+
+    def on_body(self, body: bytes) -> None:
+        self._body += body[: LONGEST_BODY - len(self._body)]
+
     def on_message_complete(self) -> None:
+        if self._parser.get_status_code() < 200:
+            return  # An interim answer, such as 103 Early Hints, comes before the real one.
         if not self._parser.should_keep_alive():
             self.transport.close()
-        self._settle(self._parser.get_status_code())
+        self._settle(is_whole=True)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._settle(None)
+        self._settle(is_whole=self._ends_at_close and exc is None)
 
-    def _settle(self, status: int | None) -> None:
+    def _settle(self, *, is_whole: bool) -> None:
         if self._answer is not None and not self._answer.done():
-            self._answer.set_result(status)
+            self._answer.set_result(_Answer(self._parser.get_status_code(), bytes(self._body)) if is_whole else None)
 
 
 class _Pool:
-    """Connections to one port. It opens another rather than wait for one, or the loop would not be open."""
+    """Connections to one target. It opens another rather than wait for one, or the loop would not be open."""
 
-    def __init__(self, port: int) -> None:
-        self._port = port
+    def __init__(self, target: Target) -> None:
+        self.target = target
         self._idle: list[_Connection] = []
 
-    async def get(self, path: str) -> int | None:
+    async def ask(self) -> _Answer | None:
         connection = await self._take()
         try:
-            return await connection.ask(f"GET {path} HTTP/1.1\r\nHost: {LOOPBACK}:{self._port}\r\n\r\n".encode())
+            return await connection.ask(self.target.request())
         except asyncio.CancelledError:
             connection.transport.abort()
             raise
         finally:
-            if not connection.transport.is_closing():
+            if not self.target.keep_alive:
+                connection.transport.close()
+            elif not connection.transport.is_closing():
                 self._idle.append(connection)
 
     async def _take(self) -> _Connection:
         while self._idle:
             if not (connection := self._idle.pop()).transport.is_closing():
                 return connection
-        _, connection = await asyncio.get_running_loop().create_connection(_Connection, LOOPBACK, self._port)
+        loop = asyncio.get_running_loop()
+        _, connection = await loop.create_connection(_Connection, self.target.host, self.target.port)
         return connection
 
     def close(self) -> None:

@@ -9,22 +9,13 @@ from importlib.metadata import version
 from seawall._drill import charts, with_seawall, with_tenacity
 from seawall._drill.comparison import Comparison
 from seawall._drill.scenarios import SEAWALL, SECONDS_PAST_THE_TIMEOUT, TENACITY
-from seawall._util.extras import needs_extra
-
-with needs_extra("drill"):
-    import jinja2
+from seawall._drill.templates import render
 
 
 def page(comparisons: Sequence[Comparison]) -> str:
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("seawall._drill", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
     sources = {TENACITY: inspect.getsource(with_tenacity.caller), SEAWALL: inspect.getsource(with_seawall.caller)}
-    return templates.get_template("page.html").render(
+    return render(
+        "page.html",
         comparisons=comparisons,
         panels=charts.panels,
         ours=SEAWALL,

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import gc
-import resource
 import time
 from collections.abc import Callable, Sequence
 
@@ -11,6 +10,7 @@ from seawall._drill import load
 from seawall._drill.cluster import Cluster
 from seawall._drill.comparison import Comparison, compare
 from seawall._drill.measures import Run
+from seawall._drill.open_files import allow_many_sockets
 from seawall._drill.scale import USUAL_RATE
 from seawall._drill.scenarios import Trial
 
@@ -18,14 +18,13 @@ from seawall._drill.scenarios import Trial
 _TRICKLE, _WARM_UP = 0.75, 1.5
 _TRICKLE_RATE = 4  # for each caller
 _WATCH_EVERY = 0.25
-_OPEN_FILES = 8192
 
 # Told of the runs under way, and of the time in them; None while their servers start.
 Watcher = Callable[[Trial, Sequence[Run], float | None], None]
 
 
 def run_trial(trial: Trial, watcher: Watcher = lambda trial, runs, now: None) -> Comparison:
-    _allow_many_sockets()
+    allow_many_sockets()
     # A retry storm keeps a core busy, so those stacks take turns. An overloaded service only waits.
     rounds = [trial.stacks] if trial.is_overload else [(stack,) for stack in trial.stacks]
     runs: list[Run] = []
@@ -73,11 +72,3 @@ def _gather_notes(cluster: Cluster, run: Run) -> None:
     run.breaker_openings = sum(node.latest.get("openings", 0) for node in cluster.nodes)
     run.longest_stall, run.stalled_role = max((node.longest_stall, node.role) for node in cluster.nodes)
     run.busiest, run.busiest_role = max((node.busiest, node.role) for node in cluster.nodes)
-
-
-def _allow_many_sockets() -> None:
-    """The usual limits of 256 or 1,024 open files would end a storm early. The servers inherit the new one."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from seawall._drill.comparison import TIMELINE_POINTS, Comparison
 from seawall._drill.figures import Figure
+from seawall._drill.prose import WIDTH, say
 from seawall._drill.scenarios import SEAWALL, Trial
 from seawall._drill.timeline import series_of
 from seawall._util.extras import needs_extra
@@ -15,20 +16,12 @@ with needs_extra("drill"):
     from rich.table import Table
     from rich.text import Text
 
-WIDTH = 80
 _LABEL_WIDTH, _STACK_WIDTH = 8, 12
 _BLOCKS, _PLAIN_BLOCKS = "·▁▂▃▄▅▆▇█", "_.:-=+*%#"
 
 
 def colour(stack: str) -> str:
     return "deep_sky_blue3" if stack == SEAWALL else "dark_orange3"
-
-
-def say(console: Console, text: str | Text, style: str = "") -> None:
-    lines = Text.assemble(text, style=style).wrap(console, min(WIDTH, console.width))
-    for line in lines:
-        line.rstrip()
-        console.print(line)
 
 
 def print_heading(console: Console, trial: Trial) -> None:

@@ -1,0 +1,156 @@
+"""Judges the trials, and says what to fix first. A finding that `fails` sets the drill's exit status."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from seawall._drill.measures import HEALTHY
+from seawall._drill.service.scoring import ERROR, GOOD, UNANSWERED, WRONG, Cell, Trial
+from seawall._drill.service.settings import Settings
+
+_MOST_LOAD = 1.5
+# Outside plain HTTP, a new connection's handshake is counted too.
+_MOST_ESTIMATED_LOAD = 3.0
+_SLOW_RECOVERY = 5.0
+_ROUTES_NAMED = 3
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One kind of trouble with one dependency. `problem` tells of the first of the `faults` that showed it."""
+
+    kind: str
+    fails: bool
+    dependency: str
+    faults: tuple[str, ...]
+    problem: str
+    fix: str
+
+
+def is_harmed_bystander(cell: Cell) -> bool:
+    return not (cell.uses_dependency or cell.is_probe) and cell.share(GOOD) < HEALTHY
+
+
+def is_left_waiting(cell: Cell) -> bool:
+    return cell.uses_dependency and not cell.is_probe and _is_common(cell, UNANSWERED)
+
+
+def fails(cell: Cell) -> bool:
+    return is_harmed_bystander(cell) or is_left_waiting(cell) or cell.is_wrong_probe
+
+
+def _is_common(cell: Cell, outcome: str) -> bool:
+    return 1 - cell.share(outcome) < HEALTHY
+
+
+def _names(cells: Sequence[Cell]) -> str:
+    names = [cell.route for cell in cells]
+    if len(names) > _ROUTES_NAMED:
+        names[_ROUTES_NAMED - 1 :] = [f"{len(names) - _ROUTES_NAMED + 1} more routes"]
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def _needing(trial: Trial, outcome: str) -> list[Cell]:
+    return [cell for cell in trial.cells if cell.uses_dependency and not cell.is_probe and _is_common(cell, outcome)]
+
+
+def _spread(trial: Trial, settings: Settings) -> str | None:
+    if not (cells := list(filter(is_harmed_bystander, trial.cells))):
+        return None
+    worst = min(cell.share(GOOD) for cell in cells)
+    if len(cells) == 1:
+        return f"{_names(cells)}, which does not use it, served {worst:.0%} of its requests"
+    return f"{_names(cells)}, which do not use it, served as few as {worst:.0%} of their requests"
+
+
+def _no_recovery(trial: Trial, settings: Settings) -> str | None:
+    return f"the service had not recovered {settings.longest_watch:g} s after it" if trial.recovery is None else None
+
+
+def _probe(trial: Trial, settings: Settings) -> str | None:
+    cells = [cell for cell in trial.cells if cell.is_wrong_probe]
+    return f"{_names(cells)} failed {max(cell.failures_in_a_row for cell in cells)} times in a row" if cells else None
+
+
+def _waiting(trial: Trial, settings: Settings) -> str | None:
+    if not (cells := _needing(trial, UNANSWERED)):
+        return None
+    worst = max(cell.worst_wait for cell in cells)
+    return f"{_names(cells)} gave no answer within {settings.within:g} s, and kept a user waiting for {worst:.1f} s"
+
+
+def _wrong_text(trial: Trial, settings: Settings) -> str | None:
+    cells = _needing(trial, WRONG)
+    return f"{_names(cells)} gave a good status without the text of a good answer" if cells else None
+
+
+def _retries(trial: Trial, settings: Settings) -> str | None:
+    most = _MOST_LOAD if trial.dependency.is_counted_exactly else _MOST_ESTIMATED_LOAD
+    # Retrying through a blip is what saves its requests.
+    if trial.fault == "blip" or trial.load is None or trial.load <= most:
+        return None
+    return f"the service sent it {trial.load:.1f} times its usual load"
+
+
+def _blip(trial: Trial, settings: Settings) -> str | None:
+    cells = [cell for cell in trial.cells if cell.uses_dependency and not cell.is_probe and cell.share(GOOD) < HEALTHY]
+    return (
+        f"{_names(cells)} lost requests that a short wait would have saved" if cells and trial.fault == "blip" else None
+    )
+
+
+def _errors(trial: Trial, settings: Settings) -> str | None:
+    cells = _needing(trial, ERROR)
+    return f"{_names(cells)} failed with something other than 503 or 504" if cells else None
+
+
+def _slow_recovery(trial: Trial, settings: Settings) -> str | None:
+    is_slow = trial.recovery is not None and trial.recovery > _SLOW_RECOVERY
+    return f"the service took {trial.recovery:g} s to recover after it" if is_slow else None
+
+
+# The most harmful come first. Each has its kind, whether it fails the drill, how to see it, and what to do about it.
+_RULES: list[tuple[str, bool, Callable[[Trial, Settings], str | None], str]] = [
+    (
+        "spread",
+        True,
+        _spread,
+        "Calls to it hold the workers, the event loop or a pool that other routes need. Give them a timeout, limit "
+        "how many may wait at once, and move blocking calls off the event loop.",
+    ),
+    (
+        "no_recovery",
+        True,
+        _no_recovery,
+        "Look for a pool that keeps dead connections, a client that never reconnects, or a queue with no limit.",
+    ),
+    (
+        "probe",
+        True,
+        _probe,
+        "A probe should report on this instance alone, and needs a free worker to answer. Otherwise one dependency "
+        "takes every instance out of service together.",
+    ),
+    ("waiting", True, _waiting, "Give the request a deadline, and make each call to it stop by then."),
+    ("wrong_text", False, _wrong_text, "Unless that is a fallback, answer 503, so that callers and monitors can tell."),
+    ("retries", False, _retries, "Retry in one layer only, with a budget, and stop calling it while it is down."),
+    ("blip", False, _blip, "Retry calls that are safe to repeat, with backoff, for a few seconds."),
+    ("errors", False, _errors, "Answer 503 or 504 when a dependency fails, so that callers know to try again."),
+    ("slow_recovery", False, _slow_recovery, "Drop queued requests whose users have gone, and probe it sooner."),
+]
+
+
+def findings_of(trials: Iterable[Trial], settings: Settings) -> list[Finding]:
+    by_dependency: dict[str, list[Trial]] = {}
+    for trial in trials:
+        by_dependency.setdefault(trial.dependency.name, []).append(trial)
+    findings = []
+    for kind, is_failure, problem_of, fix in _RULES:
+        for name, its_trials in by_dependency.items():
+            problems = {trial.fault: problem for trial in its_trials if (problem := problem_of(trial, settings))}
+            if problems:
+                first, *others = problems
+                also = f" Also seen in: {', '.join(others)}." if others else ""
+                fault = "slowdown" if first == "slow" else first
+                problem = f"In the {fault} of {name}, {problems[first]}.{also}"
+                findings.append(Finding(kind, is_failure, name, tuple(problems), problem, fix))
+    return findings

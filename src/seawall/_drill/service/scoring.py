@@ -1,0 +1,137 @@
+"""Turns the requests of one trial into figures. Times are seconds after the fault began."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from seawall._drill.load import Sample
+from seawall._drill.measures import Measures, Run
+from seawall._drill.service.plan import Route
+from seawall._drill.service.settings import Settings
+
+GOOD, REFUSED, TIMED_OUT, ERROR, WRONG, UNANSWERED = "good", "refused", "timed_out", "error", "wrong", "unanswered"
+OUTCOMES = {
+    GOOD: "good",
+    REFUSED: "refused",
+    TIMED_OUT: "timed out",
+    ERROR: "error",
+    WRONG: "wrong text",
+    UNANSWERED: "no answer",
+}
+
+# Kubernetes, by default, waits a second for a probe and acts on the third failure in a row.
+PROBE_TIMEOUT, PROBE_FAILURES = 1.0, 3
+
+_PROMPT, _PROMPT_FACTOR = 1.0, 3
+
+
+@dataclass(frozen=True)
+class Dependency:
+    """`routes` names those that use it. `usual_load` is its attempts a second while all is well."""
+
+    name: str
+    protocol: str
+    routes: tuple[str, ...]
+    usual_load: float
+
+    @property
+    def is_counted_exactly(self) -> bool:
+        return self.protocol == "HTTP"
+
+
+@dataclass(frozen=True)
+class Cell:
+    """How one route fared while one dependency was broken.
+
+    With `gave_up`, some request was still waiting when the drill stopped watching, so the worst wait is a lower bound.
+    """
+
+    route: str
+    uses_dependency: bool
+    is_probe: bool
+    counts: dict[str, int]
+    worst_wait: float
+    gave_up: bool
+    failures_in_a_row: int
+
+    def share(self, outcome: str) -> float:
+        return self.counts[outcome] / max(1, sum(self.counts.values()))
+
+    @property
+    def is_wrong_probe(self) -> bool:
+        return self.is_probe and self.failures_in_a_row >= PROBE_FAILURES
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One dependency under one fault. `load` is a multiple of its usual load, and a `recovery` of None never came."""
+
+    stack: str
+    dependency: Dependency
+    fault: str
+    cells: list[Cell]
+    load: float | None
+    recovery: float | None
+
+    @property
+    def probes_stayed_right(self) -> bool | None:
+        probes = [cell for cell in self.cells if cell.is_probe]
+        return not any(cell.is_wrong_probe for cell in probes) if probes else None
+
+
+def outcome(route: Route, sample: Sample, in_time: float) -> str:
+    if sample.latency > (PROBE_TIMEOUT if route.is_probe else in_time):
+        return UNANSWERED
+    if sample.ok:
+        return GOOD
+    if sample.status is not None and route.accepts_status(sample.status):
+        return WRONG
+    return {429: REFUSED, 503: REFUSED, 504: TIMED_OUT}.get(sample.status or 0, ERROR)
+
+
+def prompt_limit(healthy: Iterable[Sample], in_time: float) -> float:
+    """How soon a route must answer to count as recovered. One that is still working off a queue has not."""
+    usual = max((sample.latency for sample in healthy), default=0.0)
+    return min(in_time, max(_PROMPT, _PROMPT_FACTOR * usual))
+
+
+def recovery(
+    samples: Mapping[str, list[Sample]], prompt: Mapping[str, float], mended: float, end: float
+) -> float | None:
+    """Seconds from the mend until the last route was back for good, or None if one is not back by `end`."""
+    slowest = 0.0
+    for name, of_route in samples.items():
+        seconds = Measures(Run(name, of_route), prompt[name]).recovery(mended, end)
+        if seconds is None:
+            return None
+        slowest = max(slowest, seconds)
+    return slowest
+
+
+def score_cell(route: Route, samples: Iterable[Sample], dependency: Dependency, fault: str, settings: Settings) -> Cell:
+    scored = sorted(sample for sample in samples if sample.due < settings.scored_for(fault))
+    outcomes = [outcome(route, sample, settings.in_time) for sample in scored]
+    in_a_row = most_in_a_row = 0
+    for each in outcomes:
+        in_a_row = 0 if each == GOOD else in_a_row + 1
+        most_in_a_row = max(most_in_a_row, in_a_row)
+    worst, counts = max(scored, key=lambda sample: sample.latency), Counter(outcomes)
+    return Cell(
+        route.name,
+        uses_dependency=route.name in dependency.routes,
+        is_probe=route.is_probe,
+        counts={name: counts[name] for name in OUTCOMES},
+        worst_wait=round(worst.latency, 3),
+        gave_up=worst.status is None and worst.latency > settings.in_time,
+        failures_in_a_row=most_in_a_row,
+    )
+
+
+def extra_load(attempts: Sequence[float], dependency: Dependency, length: float) -> float | None:
+    """Attempts in the fault, against those that the same requests cause while all is well.
+
+    It is not against the requests that were served, since a service that is stuck serves few and sends few.
+    """
+    if not dependency.usual_load:
+        return None
+    return round(sum(0 <= moment < length for moment in attempts) / length / dependency.usual_load, 2)
