@@ -29,5 +29,8 @@ def participant(name: str, store: Store, *schema: str) -> FastAPI:
 
 
 def caller(request: seawall.asgi.Request) -> str | None:
-    """The credential tells one caller from another. This shop lets any credential in."""
-    return request.headers.get("authorization")
+    """The user who sent the request. It stands for authentication: in this shop, a token is just its user's name.
+
+    A real service verifies the token here and returns the user's id, which stays the same when the token is refreshed.
+    """
+    return request.headers.get("authorization", "").removeprefix("Bearer ") or None

@@ -16,12 +16,23 @@ from tests.support.docs import example
 from tests.support.processes import Server, free_port, wait_until
 from tests.support.redis_server import redis_server
 
+AUTH = """
+INSTALLED_APPS += ["django.contrib.contenttypes", "django.contrib.auth"]
+MIDDLEWARE += ["django.contrib.sessions.middleware.SessionMiddleware"]
+MIDDLEWARE += ["django.contrib.auth.middleware.AuthenticationMiddleware"]
+SESSION_ENGINE = "django.contrib.sessions.backends.signed_cookies"
+"""
 URLS = """
+from django.contrib import auth
 from django.db import connection, transaction
 from django.http import JsonResponse
 from django.urls import path
 from celery import chain, group
 from shop import tasks, views
+
+def sign_up(request):
+    auth.login(request, auth.get_user_model().objects.create_user("ada"))
+    return JsonResponse({})
 
 def slow(request):
     connection.cursor().execute("SELECT SLEEP(60)" if connection.vendor == "mysql" else "SELECT pg_sleep(60)")
@@ -40,7 +51,7 @@ def order(request):
         tasks.send_receipt.apply_async(["a copy"], None, "twice")
     return JsonResponse({"task": result.id})
 
-urlpatterns = [path(view.__name__, view) for view in (views.pay, views.buy, slow, order)]
+urlpatterns = [path(view.__name__, view) for view in (views.pay, views.buy, sign_up, slow, order)]
 """
 MORE_TASKS = """
 @shared_task(bind=True, once=True)
@@ -60,7 +71,7 @@ class Project:
         rest = f"DATABASES = {databases!r}\nROOT_URLCONF = 'urls'\nSECRET_KEY = 'x'\nALLOWED_HOSTS = ['*']\n{more}\n"
         files = {f"shop/{name}": example("django.md", name) for name in ("views.py", "seawall_handlers.py", "tests.py")}
         files |= {
-            "settings.py": example("django.md", "settings.py") + rest,
+            "settings.py": example("django.md", "settings.py") + AUTH + rest,
             "urls.py": URLS,
             "shop/__init__.py": "from shop.celery import app\n",
             "shop/models.py": (Path(__file__).parent / "shop/models.py").read_text(),
@@ -124,7 +135,8 @@ def test_under_uvicorn_with_pymysql_on_mariadb(tmp_path):
         ):
             wait_until(lambda: client.get("/health/ready").json()["status"] == "ok")
             client.post("/pay").raise_for_status()
-            headers = {"Authorization": "ada", "Idempotency-Key": "k"}
+            client.post("/sign_up").raise_for_status()
+            headers = {"Idempotency-Key": "k"}
             assert len({client.post("/buy", headers=headers).json()["saga"] for _ in range(2)}) == 1
             assert client.get("/slow", headers={"X-Request-Timeout-Ms": "500"}).status_code == 504
             server.signal(signal.SIGTERM)

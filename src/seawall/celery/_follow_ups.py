@@ -58,7 +58,7 @@ def commit_with_result(task: Any, transaction: HandlerTransaction, run: str, res
     followers = {"link": links, "chain": request.chain, "link_error": request.errbacks}
     _send(task, run, {"result": task.backend.prepare_value(result), "ended": ended}, **followers)
     transaction.commit()
-    # Only now: if the commit fails, Celery must find them, to fail them too.
+    # These are removed only after the commit. If it fails, Celery needs them to report the failure.
     request.callbacks = request.chain = request.chord = None
 
 

@@ -15,7 +15,7 @@ from seawall.celery._tasks import SENDING, outbox_stores
 from seawall.durable import InvalidMessage, Store
 from seawall.durable._store import AsyncTx, Tx, run_sync
 
-# They say how this process would have sent the task.
+# These options describe this process's connection, and mean nothing to the worker that sends the task.
 _LOCAL_OPTIONS = ("producer", "publisher", "connection", "router", "retry", "retry_policy", "add_to_parent")
 
 

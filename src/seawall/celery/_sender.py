@@ -34,7 +34,7 @@ class CelerySender:
         pool = self._pool = self._pool or _Pool()
         await pool.turns.acquire()
         sending = pool.threads.run(lambda: self._send(pool, outgoing))
-        # A send that is given up keeps its turn until its thread is free, so a silent broker cannot pile threads up.
+        # An abandoned send holds its slot until its thread ends, so a silent broker cannot use up more threads.
         sending.add_done_callback(lambda _: pool.turns.release())
         sending.add_done_callback(asyncio.Future.exception)  # or asyncio would log what nobody waits for
         await asyncio.shield(sending)
@@ -78,7 +78,7 @@ class CelerySender:
         options = {**_BOUNDED, **self._app.conf.broker_transport_options, **_CONFIRMED}
         connection = self._app.connection_for_write(transport_options=options)
         try:
-            # Left to itself, it would go on trying.
+            # By default the client would keep retrying.
             return connection.ensure_connection(max_retries=len(connection.alt), interval_start=0, interval_step=0)
         except Exception as error:
             _drop(connection)

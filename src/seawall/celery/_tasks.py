@@ -1,6 +1,6 @@
-"""Brokers deliver a task at least once.
+"""`Task`, the base class that drops copies of a task and gives it a deadline.
 
-A deduplication record that commits with the task's writes makes their effect happen once.
+Brokers deliver at least once. A deduplication record that commits with the task's writes makes them happen once.
 """
 
 import contextlib
@@ -49,9 +49,9 @@ class Task(_Base):
     def __init__(self) -> None:
         if self.deadline is not None:
             self.deadline = validation.seconds(f"{self.name}: deadline", self.deadline)
-        # Without these, a task whose worker or child process dies would have its effect never.
+        # Without these options, a task whose worker or child process dies would be lost.
         if validation.flag(f"{self.name}: once", self.once):
-            # On the class, where Celery would otherwise put the app's defaults, to pass for a choice next time.
+            # Set on the class. Celery would put the app's default there, which would later look like the user's choice.
             task = type(self)
             chosen = vars(task)
             if not chosen.get("acks_late", True):
@@ -79,7 +79,7 @@ class Task(_Base):
     def _store_of_records(self) -> Store | None:
         if isinstance(self.store, Store):
             return self.store
-        # A task that writes must say for itself where: the outbox may be in another database.
+        # A `once` task must name its own store, because the outbox may be in another database.
         return None if self.once else outbox_stores.get(self.app)
 
     def _new_transaction(self, store: Store, timeout: float) -> HandlerTransaction:
@@ -123,12 +123,12 @@ class Task(_Base):
         return min((float(limit) for limit in limits if limit), default=None)
 
     def _drop_if_resent(self) -> None:
-        """The outbox may send a task twice, which `delay()` would not have. The first to be marked is the one to run.
+        """Drop this task if the outbox has sent it before. The first copy to write its deduplication record runs.
 
-        A task that is acknowledged late has asked to run again after a crash, and cannot be marked before it has run.
+        A task with `acks_late` has asked to run again after a crash, so it gets no record before it runs.
         """
         headers = self.request.headers or {}
-        # Taken off, or a retry would pass for a copy.
+        # The header is removed, or a retry of the task would look like a copy.
         sending = headers.pop(SENDING, None)
         if sending is None or self.once or self.acks_late or (store := self._store_of_records()) is None:
             return
@@ -141,9 +141,9 @@ class Task(_Base):
             transaction.open()
             is_new = transaction.execute(dedup_record_of(store, SENDING, str(sending)))
             if is_new:
-                del kept[
-                    SENDING
-                ]  # a commit that fails may have worked, and the deduplication record must not then stop the only copy
+                # A failed commit may still have worked. So the task is put back without the header, or its own
+                # record would make it look like a copy.
+                del kept[SENDING]
                 transaction.commit()
         if not is_new:
             self._drop()
@@ -163,8 +163,7 @@ class Task(_Base):
             if "seawall_retrying" in vars(request):
                 return
             with deadlines.detached(), deadlines.deadline(SECONDS_TO_COMMIT):
-                # Its deduplication records are gone if the task has rolled back and gone on, and a copy may have run
-                # meanwhile.
+                # If the task rolled back and carried on, its records are gone, and a copy may have run meanwhile.
                 if transaction.execute(own_dedup_record) and not transaction.execute(dedup_record):
                     self._drop()
                 how(self, transaction, run, end)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Self
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+from seawall._util.text import describe_error
 from seawall.durable.brokers._contract import BrokerUnavailable, MessageRefused
 
 
@@ -46,14 +47,14 @@ class Address:
         return self._shown
 
     def explain(self, reason: BaseException | str) -> str:
-        text = reason if isinstance(reason, str) else f"{type(reason).__name__}: {reason}".removesuffix(": ")
+        text = reason if isinstance(reason, str) else describe_error(reason)
         for secret in self._secrets:
             text = text.replace(secret, "***")
         return f"{self}: {text}"
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
-        """Whatever goes wrong inside is the broker's fault, and uses no attempt, unless it is a `MessageRefused`."""
+        """An error inside counts as the broker's fault, and uses no attempt, unless it is a `MessageRefused`."""
         try:
             yield
         except MessageRefused as error:

@@ -10,6 +10,7 @@ from typing import Any
 
 from seawall._util import validation
 from seawall._util.extras import needs_extra
+from seawall._util.text import describe_error
 from seawall.durable._message import check_name
 from seawall.durable.brokers._address import Address
 from seawall.durable.brokers._contract import BrokerUnavailable, Incoming, Outgoing, Receiver
@@ -91,7 +92,7 @@ class _Producer(BaseProducer):
         self._wanted.set()
         try:
             if isinstance(error := await reply, Exception):
-                raise BrokerUnavailable(f"{type(error).__name__}: {error}")
+                raise BrokerUnavailable(describe_error(error))
         finally:
             self._waiting.pop(reply, None)
 
