@@ -39,6 +39,43 @@ tests:
               description: "It ends in 10m 0s."
               runbook: "docs/runbook.md#seawalloverrideinforce"
 
+  - name: one endpoint is cut off; not one that nobody calls, nor a dependency that is cut off whole
+    interval: 1m
+    input_series:
+      - {series: 'seawall_breaker_open_endpoints{job="shop", dependency="billing"}', values: 2x20}
+      - {series: 'seawall_rejections_total{job="shop", dependency="billing", reason="circuit_open"}', values: 0+60x20}
+      - {series: 'seawall_breaker_open_endpoints{job="shop", dependency="idle"}', values: 1x20}
+      - {series: 'seawall_rejections_total{job="shop", dependency="idle", reason="circuit_open"}', values: 7x20}
+      - {series: 'seawall_breaker_open_endpoints{job="shop", dependency="down"}', values: 1x20}
+      - {series: 'seawall_rejections_total{job="shop", dependency="down", reason="circuit_open"}', values: 0+60x20}
+      - {series: 'seawall_breaker_state{job="shop", dependency="down", breaker="main", state="open"}', values: 1x20}
+    alert_rule_test:
+      - eval_time: 7m
+        alertname: SeawallEndpointCircuitOpen
+        exp_alerts:
+          - exp_labels: {job: shop, dependency: billing, severity: warning}
+            exp_annotations:
+              summary: "shop: part of billing is cut off by its breaker"
+              description: "The breaker is open for 2 endpoint(s) or host(s)."
+              runbook: "docs/runbook.md#seawallendpointcircuitopen"
+
+  - name: lasting throttling, which fills the lowered limit and is not saturation too
+    interval: 1m
+    input_series:
+      - {series: 'seawall_bulkhead_throttled{job="shop", dependency="llm"}', values: 1x20}
+      - {series: 'seawall_bulkhead_saturation{job="shop", dependency="llm"}', values: 1x20}
+      - {series: 'seawall_bulkhead_throttled{job="shop", dependency="brief"}', values: 1 1 0x18}
+    alert_rule_test:
+      - {eval_time: 11m, alertname: SeawallSaturated, exp_alerts: []}
+      - eval_time: 11m
+        alertname: SeawallThrottled
+        exp_alerts:
+          - exp_labels: {job: shop, dependency: llm, severity: warning}
+            exp_annotations:
+              summary: "shop: llm cannot take all the calls"
+              description: "Calls are throttled to its capacity or quota in 1 process(es)."
+              runbook: "docs/runbook.md#seawallthrottled"
+
   - name: the breaker for short deadlines
     interval: 1m
     input_series:

@@ -18,6 +18,19 @@ groups:
           description: "The breaker is open in {{ $value }} process(es)."
           runbook: docs/runbook.md#seawallcircuitopen
 
+      - alert: SeawallEndpointCircuitOpen
+        expr: |
+          max by (job, dependency) (seawall_breaker_open_endpoints) > 0
+          and on (job, dependency) increase(seawall_rejections_total{reason="circuit_open"}[2m]) > 0
+          unless on (job, dependency) seawall_breaker_state{breaker="main", state!="closed"} > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.job }}: part of {{ $labels.dependency }} is cut off by its breaker"
+          description: "The breaker is open for {{ $value }} endpoint(s) or host(s)."
+          runbook: docs/runbook.md#seawallendpointcircuitopen
+
       - alert: SeawallShortDeadlineCircuitOpen
         expr: |
           sum by (job, dependency) (seawall_breaker_state{breaker="short_deadline", state!="closed"}) > 0
@@ -57,6 +70,18 @@ groups:
           description: "Calls are failing that a retry might have saved."
           runbook: docs/runbook.md#seawallretrybudgetempty
 
+      - alert: SeawallThrottled
+        expr: |
+          sum by (job, dependency) (seawall_bulkhead_throttled) > 0
+          unless on (job, dependency) seawall_observe_only > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.job }}: {{ $labels.dependency }} cannot take all the calls"
+          description: "Calls are throttled to its capacity or quota in {{ $value }} process(es)."
+          runbook: docs/runbook.md#seawallthrottled
+
       # Bursts fall between scrapes, so refusals count too.
       - alert: SeawallSaturated
         expr: |
@@ -66,6 +91,7 @@ groups:
             or sum by (job, dependency) (increase(seawall_rejections_total{reason="bulkhead_full"}[2m])) > 0
           )
           unless on (job, dependency) seawall_observe_only > 0
+          unless on (job, dependency) seawall_bulkhead_throttled > 0
         for: 3m
         labels:
           severity: warning

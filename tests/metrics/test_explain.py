@@ -68,6 +68,19 @@ def test_each_setting_names_its_source(monkeypatch):
     assert found["transient"][:2] == ["KeyError", "code"]
 
 
+@pytest.mark.parametrize(
+    ("settings", "waits"),
+    [
+        ({}, (4, 300)),
+        ({"total_timeout": 5}, (0, 0)),
+        ({"breaker": seawall.Breaker(wait=0), "bulkhead": Bulkhead(limit=5)}, (0, 0)),
+    ],
+)
+def test_the_waits_that_the_total_leaves_out_are_shown(settings, waits):
+    worst = worst_case(seawall.Dependency("x", timeout=1, **settings).settings)
+    assert (worst.wait_for_recovery, worst.wait_for_a_slot) == waits
+
+
 def test_a_burst_is_shown():
     x = seawall.Dependency("x", timeout=1, rate_limit=seawall.RateLimit("100/minute", burst=5))
     assert {each.name: each.value for each in settings_of(x)}["rate_limit"] == "100/minute token_bucket (burst 5)"

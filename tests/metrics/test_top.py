@@ -73,6 +73,27 @@ def test_trouble_is_said_in_words_and_comes_first(metrics, name, seawall_clock, 
     assert f"{watched.name}: observing only; it would retry 0.1/s" in text
 
 
+@pytest.mark.waits
+def test_waiting_throttling_and_an_open_endpoint_are_told(metrics, name, seawall_clock):
+    away, weak = (seawall.Dependency(f"{name}-{n}", timeout=1, retry=None) for n in "ab")
+    for _ in range(3):
+        call(away, ConnectionError)
+        call(weak, TimeoutError)
+    seawall_clock.sleep(0.01)
+    weak.call(int, idempotent=True, thread=False)
+    waiter = seawall_clock.spawn(call, away)
+    seawall_clock.sleep(0.1)
+    text = shown(over_ten_seconds(metrics, int))
+    assert f"{away.name}: 1 wait for it to recover" in text and "wait for a slot" not in text
+    assert f"{weak.name}: the breaker is open for 1 of its endpoints or hosts" in text
+    seawall_clock.sleep(0.5)
+    waiter(), call(weak)
+    samples = scrape(metrics)
+    assert samples.get(m.WAITS, away.name, "recovery") == 1
+    assert 0.2 <= samples.get(m.WAIT_TIME, away.name, "recovery") <= 0.5
+    assert f"{weak.name}: throttled to " in shown(samples)
+
+
 def replica(state):
     return Samples.parse(f"""
 seawall_breaker_state{{dependency="billing",breaker="main",state="{state}"}} 1

@@ -69,6 +69,8 @@ def _within(dependency: Dependency) -> Iterator[Finding]:
         yield Finding(f"{total} leaves no time to retry an attempt that timed out", False)
     if retry and (most := most_attempts(settings)) < retry.attempts:
         yield Finding(f"retry.attempts is {retry.attempts}, but the backoffs let only {most} start within {total}")
+    if settings.hedge and (retry is None or retry.attempts < 2):
+        yield Finding("hedge is on, but a hedge is a second attempt, and a call gets only one")
     if retry and retry.base > retry.cap:
         yield Finding(f"retry.base ({exactly(retry.base)}) is above retry.cap ({exactly(retry.cap)}), which wins")
     if bulkhead and bulkhead.max_wait != "auto" and bulkhead.longest_wait(settings.timeout) >= settings.total_timeout:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from seawall._calls.deadline_only import DeadlineOnlyDependency, has_own_timeout
 from seawall._calls.dependency import Dependency
 from seawall._calls.settings import Settings
+from seawall._policies.admission.queue import LONGEST_WAIT
 from seawall._policies.breaker import Breaker
 from seawall._policies.bulkhead import Bulkhead
 from seawall._policies.rate_limit.rates import RateLimit, own_burst
@@ -34,12 +35,17 @@ class Setting(NamedTuple):
 
 
 class WorstCase(NamedTuple):
-    """`seconds` bounds any call. The rest is a call whose every attempt hangs, with the longest backoffs."""
+    """`seconds` bounds a call, apart from the last two, which an automatic total timeout leaves out.
+
+    "If hung" is a call whose every attempt hangs, with the longest backoffs.
+    """
 
     attempts: int
     seconds: float
     attempts_if_hung: int
     seconds_if_hung: float
+    wait_for_recovery: float
+    wait_for_a_slot: float
 
 
 def exactly(seconds: float) -> str:
@@ -86,7 +92,17 @@ def worst_case(settings: Settings) -> WorstCase:
         if total - seconds - wait <= 0.1 * settings.timeout:
             break
         made, seconds = made + 1, min(total, seconds + wait + settings.timeout)
-    return WorstCase(most_attempts(settings), total, made, seconds)
+    return WorstCase(most_attempts(settings), total, made, seconds, *_waits_beyond_the_total(settings))
+
+
+def _waits_beyond_the_total(settings: Settings) -> tuple[float, float]:
+    breaker, bulkhead = settings.breaker, settings.bulkhead
+    if not settings.total_is_automatic:
+        return 0.0, 0.0
+    for_recovery = breaker._longest_wait if breaker else 0.0
+    if bulkhead is None or bulkhead.limit != "auto" or bulkhead.queue == 0:
+        return for_recovery, 0.0
+    return for_recovery, LONGEST_WAIT if bulkhead.max_wait == "auto" else bulkhead.max_wait
 
 
 def most_attempts(settings: Settings) -> int:

@@ -118,13 +118,19 @@ def _notes(now: Samples, name: str) -> Iterator[Cell]:
             yield Cell(f"the override '{action}' has {_age(left)} left", _WORRYING)
     if (short := _breaker(now, name, "short_deadline")).text.startswith(("open", "half-open")):
         yield Cell(f"the breaker for short deadlines is {short.text}", _BAD)
+    if (endpoints := now.total(m.OPEN_ENDPOINTS, name)) and _breaker(now, name, "main").text == "closed":
+        yield Cell(f"the breaker is open for {endpoints:.0f} of its endpoints or hosts", _BAD)
     if now.total(m.GIVE_UPS, name, "budget"):
         yield Cell("the retry budget is empty", _WORRYING)
     if refused := _rates(now, m.REJECTIONS, name):
         yield Cell(f"refused: {refused}", _WORRYING)
     if (pool := now.total(m.POOL_SATURATION, name)) >= _NEARLY_FULL:
         yield Cell(f"a pool is {pool:.0%} full, and {now.total(m.POOL_QUEUED, name):.0f} wait for a connection", _BAD)
-    if queued := now.total(m.QUEUED, name):
+    if waiting := now.total(m.WAITING_FOR_RECOVERY, name):
+        yield Cell(f"{waiting:.0f} wait for it to recover", _WORRYING)
+    if now.total(m.THROTTLED, name):
+        yield Cell(f"throttled to {now.total(m.LIMIT, name):.0f} at once, to fit its capacity or quota", _WORRYING)
+    if (queued := now.total(m.QUEUED, name) - waiting) > 0:
         yield Cell(f"{queued:.0f} wait for a slot", _WORRYING)
     if now.get(m.OBSERVE_ONLY, name):
         would = _rates(now, m.WOULD_HAVE, name)

@@ -132,7 +132,11 @@ def _print(report: dict[str, Any]) -> None:
     )
     if report["has_own_timeout"]:
         longest = f"{attempts(worst['attempts'])} and {exactly(worst['seconds'])}"
-        _say(f"  Worst case: {longest}, all waits included.{sooner}")
+        waits = {"for it to recover": worst["wait_for_recovery"], "for a slot": worst["wait_for_a_slot"]}
+        queues = " and ".join(f"{exactly(seconds)} {what}" for what, seconds in waits.items() if seconds)
+        _say(f"  Worst case: {longest}, {'once admitted' if queues else 'all waits included'}.{sooner}")
+        if queues:
+            _say(f"  Before that, and within its deadline, a call may wait {queues}.")
         _say(f"  If it hangs: {attempts(worst['attempts_if_hung'])} in {exactly(worst['seconds_if_hung'])}.")
     else:
         in_request = f", up to {exactly(request)} in a request" if request else ""

@@ -68,6 +68,7 @@ BREAKERS = ("main", "short_deadline")
 ACTIONS: Labels = get_args(Action)
 _ENDS = ("success", "timeout", "transient", "failure", "busy", "rejected", "ignored")
 _REFUSALS = ("circuit_open", "bulkhead_full", "rate_limited", "deadline")
+_WAITS = ("recovery", "slot")
 _STOPS = (
     *("attempts", "budget", "failing", "unsafe", "spent", "retries_off", "override", "still_running", "not_transient"),
     *_REFUSALS,
@@ -82,6 +83,9 @@ CALL_DURATION = _define(
 )
 ATTEMPT_DURATION = _define("histogram", "attempt.duration", "Time of the attempts that succeeded", DEPENDENCY)
 RETRIES = _define("counter", "retries", "Retries that were decided on", DEPENDENCY)
+HEDGES = _define("counter", "hedges", "Second attempts that were started beside a slow one", DEPENDENCY)
+WAITS = _define("counter", "waits", "Waits before an attempt, by what they were for", DEPENDENCY, reason=_WAITS)
+WAIT_TIME = _define("counter", "wait", "Time spent in those waits", DEPENDENCY, in_seconds=True, reason=_WAITS)
 GIVE_UPS = _define("counter", "give_ups", "Failed calls, by why no attempt followed", DEPENDENCY, reason=_STOPS)
 REJECTIONS = _define("counter", "rejections", "Attempts that were not made", DEPENDENCY, reason=_REFUSALS)
 FALLBACKS = _define(
@@ -100,9 +104,18 @@ WOULD_HAVE = _define(
 BREAKER_STATE = _define(
     "gauge", "breaker.state", "Processes whose breaker is in this state", DEPENDENCY, breaker=BREAKERS, state=STATES
 )
+OPEN_ENDPOINTS = _define(
+    "gauge",
+    "breaker.open_endpoints",
+    "Endpoints and hosts whose own breaker is not closed, in the process with the most",
+    DEPENDENCY,
+    combine=max,
+)
+WAITING_FOR_RECOVERY = _define("gauge", "breaker.waiting", "Calls that wait for a breaker to close", DEPENDENCY)
+THROTTLED = _define("gauge", "bulkhead.throttled", "Processes that have lowered the automatic limit", DEPENDENCY)
 BUDGET = _define("gauge", "retry.budget", "Retry tokens left, of 10, in the poorest process", DEPENDENCY, combine=min)
 IN_FLIGHT = _define("gauge", "bulkhead.in_flight", "Attempts that hold a slot", DEPENDENCY)
-QUEUED = _define("gauge", "bulkhead.queued", "Attempts that wait for a slot", DEPENDENCY)
+QUEUED = _define("gauge", "bulkhead.queued", "Attempts that wait, for a slot or for recovery", DEPENDENCY)
 LIMIT = _define("gauge", "bulkhead.limit", "Slots", DEPENDENCY)
 SATURATION = _define(
     "gauge", "bulkhead.saturation", "Share of the slots in use, in the fullest process", DEPENDENCY, combine=max

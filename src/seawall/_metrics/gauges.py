@@ -32,6 +32,9 @@ def _of_dependency(dependency: Dependency) -> Iterator[Reading]:
     for breaker, now in zip(m.BREAKERS, (stats.state, stats.short_deadline_state), strict=True):
         for state in m.STATES:
             yield m.BREAKER_STATE, (*own, breaker, state), int(state == now)
+    yield m.OPEN_ENDPOINTS, own, len(stats.open_endpoints)
+    yield m.WAITING_FOR_RECOVERY, own, stats.waiting_for_recovery
+    yield m.THROTTLED, own, int(stats.throttled)
     yield m.IN_FLIGHT, own, stats.in_flight
     yield m.QUEUED, own, stats.queued
     yield m.TIMEOUT, own, dependency.timeout

@@ -42,6 +42,11 @@ def _call_ended(sink: Sink, event: calls.CallEnded) -> None:
         sink.observe(m.CALL_DURATION, (event.dependency,), event.seconds)
 
 
+def _waited(sink: Sink, event: calls.Waited) -> None:
+    sink.add(m.WAITS, (event.dependency, event.reason))
+    sink.add(m.WAIT_TIME, (event.dependency, event.reason), event.seconds)
+
+
 def _request_ended(sink: Sink, event: serving.RequestEnded) -> None:
     route, status = (event.server, event.route), event.status or 0
     sink.add(m.REQUESTS, (*route, f"{status // 100}xx" if 100 <= status < 600 else "none"))
@@ -64,6 +69,8 @@ _RECORDERS: dict[str, Callable[[Sink, Any], None]] = {
     "AttemptEnded": _attempt_ended,
     "CallEnded": _call_ended,
     "Retrying": lambda sink, e: sink.add(m.RETRIES, (e.dependency,)),
+    "Hedged": lambda sink, e: sink.add(m.HEDGES, (e.dependency,)),
+    "Waited": _waited,
     "GaveUp": lambda sink, e: sink.add(m.GIVE_UPS, (e.dependency, e.reason)),
     "Refused": lambda sink, e: sink.add(m.REJECTIONS, (e.dependency, e.reason)),
     "FellBack": lambda sink, e: sink.add(m.FALLBACKS, (e.dependency, e.source)),

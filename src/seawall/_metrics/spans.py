@@ -12,11 +12,14 @@ from seawall._util.text import describe_error
 
 _NAMES: dict[type[Any], str] = {
     calls.Retrying: "seawall.retry",
+    calls.Hedged: "seawall.hedge",
+    calls.Waited: "seawall.wait",
     calls.Refused: "seawall.rejected",
     calls.FellBack: "seawall.fallback",
     calls.TimedOut: "seawall.timeout",
     calls.GaveUp: "seawall.gave_up",
     calls.BreakerChanged: "seawall.breaker",
+    calls.ThrottleChanged: "seawall.throttle",
     calls.Observed: "seawall.would_have",
     serving.RequestShed: "seawall.shed",
     serving.RequestRateLimited: "seawall.rate_limited",
