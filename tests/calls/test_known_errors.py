@@ -101,7 +101,10 @@ CASES = {
         aiohttp.ClientResponseError(None, (), status=503),
         rpc_error(grpc.StatusCode.UNAVAILABLE),
         aws.ConnectionClosedError(endpoint_url=""),
-        aws_error(503, "SlowDown"),
+        aws_error(500, "InternalError"),
+        aws_error(400, "RequestTimeout"),
+        requests_error(521),
+        redis.ResponseError("NOREPLICAS Not enough good replicas to write."),
         llm_error(anthropic.APIStatusError, 529),
         asyncpg.AdminShutdownError(),
         pymysql.OperationalError(2013, ""),
@@ -116,12 +119,16 @@ CASES = {
         aws.ReadTimeoutError(endpoint_url=""),
         openai.APITimeoutError(REQUEST),
         psycopg.errors.QueryCanceled(),
-        pymysql.OperationalError(1205, ""),
+        requests_error(524),
     ],
     "busy": [
         llm_error(openai.RateLimitError, 429),
         rpc_error(grpc.StatusCode.RESOURCE_EXHAUSTED),
         aws_error(400, "ThrottlingException"),
+        aws_error(503, "SlowDown"),
+        aws_error(400, "LimitExceededException"),
+        aws.EventStreamError({"Error": {"Code": "throttlingException"}}, "Converse"),
+        requests_error(408),
         psycopg.errors.DeadlockDetected(),
         asyncpg.SerializationError(),
         pymysql.OperationalError(1213, ""),
@@ -138,6 +145,8 @@ CASES = {
         redis.AuthenticationError(),
         aws_error(403, "AccessDenied"),
         psycopg.errors.UniqueViolation(),
+        psycopg.errors.ConfigurationLimitExceeded(),
+        psycopg.errors.ProtocolViolation("bind message supplies 1 parameters, but prepared statement requires 2"),
         psycopg.OperationalError('connection failed: connection to server failed: FATAL: role "ada" does not exist'),
         pymysql.OperationalError(1054, "no such column"),
         caught(lambda: sqlite3.connect(":memory:").execute("nonsense")),
@@ -176,9 +185,17 @@ def test_a_cause_that_loops_ends():
     assert judge(error).outcome == "ignored"
 
 
+ERROR_MODULES = {
+    "google": ["google.api_core.exceptions", "google.auth.exceptions"],
+    "azure": ["azure.core.exceptions"],
+    "kombu": ["kombu.exceptions"],
+}
+
+
 @pytest.mark.parametrize("package", sorted(set(_RULES) - {"psycopg_pool", "psycopg2", "MySQLdb", "asyncmy"}))
 def test_every_name_in_the_table_exists(package):
-    importlib.import_module(package)
+    for module in ERROR_MODULES.get(package, [package]):
+        importlib.import_module(module)
 
     def family(kind):
         return {kind}.union(*map(family, kind.__subclasses__()))

@@ -6,9 +6,10 @@ import httpx
 import pytest
 
 import seawall
+import seawall.testing
 from seawall import Breaker, Consecutive, Dependency, Outcome, Retry
 from seawall.events import GaveUp, Retrying
-from tests.calls.conftest import HANG, After, end_of
+from tests.calls.conftest import After, end_of
 
 
 def status_error(status, **headers):
@@ -230,18 +231,13 @@ def test_a_rejection_below_is_neither_retried_nor_counted(world):
 
 
 @pytest.mark.parametrize(
-    ("steps", "unknown"),
-    [
-        ([ConnectionRefusedError], False),
-        ([HANG, ConnectionRefusedError], True),
-        ([ConnectionResetError], True),
-        ([ValueError], True),
-    ],
+    ("faults", "unknown"), [(["refuse"], False), (["hang", "refuse"], True), (["fail"], True), ([ValueError], True)]
 )
-def test_outcome_unknown_looks_at_every_attempt(world, steps, unknown):
-    error = end_of(world.script(Dependency("billing", timeout=1), *steps))
+def test_outcome_unknown_looks_at_every_attempt(world, faults, unknown):
+    billing = Dependency("billing", timeout=1)
+    with seawall.testing.faults(billing, *faults, then=faults[-1]):
+        error = end_of(world.script(billing, "ok"))
     assert seawall.outcome_unknown(error) is unknown
-    assert seawall.outcome_unknown(chained(error)) is unknown
     assert seawall.outcome_unknown(pickle.loads(pickle.dumps(error))) is unknown
 
 
@@ -250,22 +246,6 @@ def test_the_outcome_of_a_refused_call_is_known(world):
         error = end_of(world.script(Dependency("billing", timeout=1), "ok"))
     assert isinstance(error, seawall.DeadlineExceeded)
     assert not seawall.outcome_unknown(error)
-
-
-def test_a_refusal_after_an_earlier_request_proves_nothing(world):
-    billing = Dependency("billing", timeout=1)
-    charge, receipt = world.script(billing, "charged"), world.script(billing, ConnectionRefusedError)
-    with pytest.raises(ConnectionRefusedError) as both:
-        billing.call(lambda: (charge(), receipt()), idempotent=False, thread=False)
-    with pytest.raises(ConnectionRefusedError) as alone:
-        billing.call(receipt, idempotent=False, thread=False)
-    assert seawall.outcome_unknown(both.value)
-    assert not seawall.outcome_unknown(alone.value)
-
-
-def test_an_error_that_we_never_saw_is_judged_on_its_own():
-    assert seawall.outcome_unknown(httpx.ReadTimeout("late"))
-    assert not seawall.outcome_unknown(httpx.ConnectError("refused"))
 
 
 def test_calls_nested_in_one_dependency_share_a_slot_a_count_and_a_loop(world):

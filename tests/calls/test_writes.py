@@ -15,7 +15,6 @@ from tests.calls.conftest import HANG, end_of
 
 
 def unknown_after(function, billing=None):
-    """For a function whose bare client is believed, as a write's never is."""
     billing = billing or Dependency("billing", timeout=9, retry=None)
     return seawall.outcome_unknown(end_of(billing.protect(idempotent=True, thread=False)(function)))
 
@@ -32,11 +31,20 @@ def test_a_bare_clients_refusal_does_not_speak_for_a_write_before_it():
     assert charges == ["first provider"]
 
 
-def test_a_bare_clients_refusal_is_believed_of_an_idempotent_function():
-    def balance():
+def test_a_function_that_ran_may_have_had_its_effect_even_if_it_is_idempotent():
+    def keyed_charge_then_receipt():
         raise httpx.ConnectError("refused")
 
-    assert not unknown_after(balance)
+    assert unknown_after(keyed_charge_then_receipt)
+
+
+def test_an_error_that_seawall_did_not_watch_is_unknown():
+    assert seawall.outcome_unknown(httpx.ConnectError("refused"))
+    with seawall.deadline(0):
+        refusal = end_of(Dependency("billing", timeout=1).protect(idempotent=False, thread=False)(int))
+    sdk_error = RuntimeError("the SDK's second try failed")
+    sdk_error.__cause__ = refusal
+    assert (seawall.outcome_unknown(refusal), seawall.outcome_unknown(sdk_error)) == (False, True)
 
 
 @pytest.mark.parametrize("in_clean_up", [ConnectionRefusedError, seawall.CircuitOpen])
@@ -140,14 +148,16 @@ async def test_an_inner_hang_is_counted_though_the_outer_timeout_ends_it():
     assert (store.stats().attempts, store.stats().timeouts) == (1, 1)
 
 
-def test_a_write_through_our_own_client_falls_back_when_it_could_not_connect():
-    billing = Dependency("billing", timeout=5)
+def test_our_own_clients_refusal_does_not_speak_for_the_function_around_it():
+    billing, charges = Dependency("billing", timeout=5), []
 
-    @billing.protect(idempotent=False, thread=False, fallback=Fallback(call=lambda: "second provider"))
+    @billing.protect(idempotent=False, thread=False, fallback=Fallback(call=lambda: charges.append("second provider")))
     def charge():
+        charges.append("first provider, through its SDK")
         with seawall.httpx2.Client(billing) as client:
-            return client.post(f"http://127.0.0.1:{closed.getsockname()[1]}/charges")
+            return client.get(f"http://127.0.0.1:{closed.getsockname()[1]}/receipt")
 
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        assert charge() == "second provider"
+        assert seawall.outcome_unknown(end_of(charge))
+    assert len(charges) == 1

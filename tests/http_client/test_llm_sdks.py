@@ -75,7 +75,7 @@ async def test_529_and_retry_after_ms_are_understood(sdk, server):
     assert counts(server) == ["0"] * 3
 
 
-@pytest.mark.parametrize(("status", "attempts"), [(503, 3), (500, 1)])
+@pytest.mark.parametrize(("status", "attempts"), [(503, 3), (500, 3)])
 async def test_attempts_do_not_multiply_on_a_status(sdk, server, status, attempts):
     server.script(failure(status, **{"x-should-retry": "true"}))
     sdk.connect(api(), server.url)

@@ -6,10 +6,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from seawall._calls.classify.classifier import causes
-from seawall._calls.classify.retry_info import retry_info_of, tells_the_whole_story
-from seawall._calls.classify.verdicts import Verdict
-from seawall._calls.errors import Rejected, SeawallError
+from seawall._calls.classify.retry_info import retry_info_of
+from seawall._calls.classify.verdicts import Outcome, Verdict
+from seawall._calls.errors import SeawallError
 from seawall._calls.state import DependencyLike
 
 # What a function takes from the rate limit: a number, or a function of its arguments.
@@ -126,18 +125,11 @@ class FunctionAdapter(CallAdapter):
         return verdict
 
     def judge_error(self, error: Exception) -> Verdict:
-        verdict = super().judge_error(error)
-        return verdict._replace(unsent=False) if verdict.unsent and not self._is_about_our_request(error) else verdict
-
-    def _is_about_our_request(self, error: Exception) -> bool:
-        """That another dependency was not reached says nothing of this one."""
-        for link in causes(error):
-            if (info := retry_info_of(link)) is not None:
-                return info.by == id(self.dependency._state) and not info.reached
-            if isinstance(link, Rejected):
-                return link.dependency == self.dependency.name
-        # A bare client shows only its last request. A write may have gone out in one before it.
-        return self.idempotent and tells_the_whole_story(error)
+        """A function that has run may have had an effect before it failed, whatever its error says."""
+        verdict, info = super().judge_error(error), retry_info_of(error)
+        if verdict.outcome is Outcome.IGNORED and info is None:
+            self.dependency._classifier.count_if_unknown(error)
+        return verdict._replace(unsent=info is not None and info.never_ran)
 
 
 def _whole_cost(cost: object) -> int:

@@ -7,6 +7,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 from seawall._calls import trail
 from seawall._calls.attempt import current_attempt
+from seawall._calls.classify.retry_info import record_never_ran
 from seawall._calls.deadlines import Scope, within
 from seawall._calls.errors import BulkheadFull
 from seawall._util import clock
@@ -53,7 +54,9 @@ class _Job(Generic[R]):
         if not attempt.state.threads.start(self._work):
             self._finish()
             name = attempt.state.settings.name
-            raise attempt.adapter.own_error(BulkheadFull(f"{name}: not called, no thread is free", dependency=name))
+            error = attempt.adapter.own_error(BulkheadFull(f"{name}: not called, no thread is free", dependency=name))
+            record_never_ran(error, attempt.state)
+            raise error
         attempt.call.thread_ended = self._ended
         return Until(self._ended, attempt.ends_at - clock.now())
 

@@ -10,7 +10,7 @@ from seawall._calls.adapter import CallAdapter
 from seawall._calls.classify.verdicts import CONFLICT, IGNORED, SUCCESS, Verdict
 from seawall._calls.dependency import Dependency
 from seawall._calls.errors import SeawallError
-from seawall._sql.conflicts import is_conflict
+from seawall._sql.conflicts import is_callers_time_limit, is_conflict
 
 OwnError = Callable[[SeawallError], Exception]
 LostError = Callable[[ConnectionError], Exception]
@@ -36,6 +36,9 @@ class SqlAdapter(CallAdapter):
     def judge_error(self, error: Exception) -> Verdict:
         if not isinstance(error, SeawallError) and is_conflict(error):
             return self.dependency._classifier.amend(error, CONFLICT)
+        if not isinstance(error, SeawallError) and is_callers_time_limit(error):
+            # It is shorter than our timeout, so it does not show that the server is too slow for other callers.
+            return self.dependency._classifier.amend(error, CONFLICT._replace(timed_out=True))
         return super().judge_error(error)
 
     def why_unsafe(self, end: object, verdict: Verdict) -> str | None:

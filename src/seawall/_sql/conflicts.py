@@ -1,24 +1,36 @@
-"""The errors by which a healthy database says: this transaction lost to another, so run all of it again."""
+"""Recognizes the errors after which a whole transaction can be run again, since the server has not applied it."""
 
 from seawall._calls.classify.classifier import causes
-from seawall._calls.classify.known_errors import judge_if_known
-from seawall._calls.classify.verdicts import CONFLICT
+from seawall._calls.classify.database_errors import mysql_code, says_read_only, sqlstate
 
-# By the package that defines the errors. aiomysql raises those of PyMySQL.
-_MYSQL = {"pymysql", "MySQLdb"}
-_SERVERS = _MYSQL | {"psycopg", "psycopg2", "asyncpg"}
+_POSTGRESQL_CONFLICTS = ("40001", "40P01")
+_MYSQL_CONFLICTS = (1020, 1213)
 _NO_SUCH_SAVEPOINT = 1305
+# The server stopped the statement because of a time limit in the session or in the SQL.
+_POSTGRESQL_CANCELLED = "57014"
+_MYSQL_TIME_LIMITS = (1969, 3024)
 
 
 def is_conflict(error: BaseException) -> bool:
+    """Whether a healthy database says that this transaction lost to another."""
     return any(_says_conflict(link) for link in causes(error))
 
 
+def is_read_only(error: BaseException) -> bool:
+    return any(map(says_read_only, causes(error)))
+
+
+def is_callers_time_limit(error: BaseException) -> bool:
+    return any(
+        sqlstate(link) == _POSTGRESQL_CANCELLED or mysql_code(link) in _MYSQL_TIME_LIMITS for link in causes(error)
+    )
+
+
 def _says_conflict(error: BaseException) -> bool:
-    package = type(error).__module__.partition(".")[0]
-    if package in _MYSQL and error.args[:1] == (_NO_SUCH_SAVEPOINT,) and error.__context__ is not None:
-        return is_conflict(error.__context__)  # the deadlock took it, and the rollback to it failed on the way out
-    if package in _SERVERS:
-        return judge_if_known(error) == CONFLICT
+    if mysql_code(error) == _NO_SUCH_SAVEPOINT and error.__context__ is not None:
+        # A deadlock removes the savepoints, so the rollback to one fails while the deadlock's error is on its way out.
+        return is_conflict(error.__context__)
+    if sqlstate(error) in _POSTGRESQL_CONFLICTS or mysql_code(error) in _MYSQL_CONFLICTS:
+        return True
     # Where waiting would deadlock, SQLite says at once that it is busy.
     return getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY")

@@ -21,7 +21,7 @@ from seawall._calls.executor import execute_async, execute_sync
 from seawall._sql.adapters import SqlAdapter
 from seawall._sql.autocommit import in_autocommit
 from seawall._sql.commits import COMMITTED
-from seawall._sql.conflicts import is_conflict
+from seawall._sql.conflicts import is_conflict, is_read_only
 from seawall.sqlalchemy._engines import dependency_of
 from seawall.sqlalchemy._errors import connection_error, own_error
 
@@ -34,19 +34,26 @@ class _TransactionAdapter(SqlAdapter):
 
     _memo: Mapping[Hashable, object] = MappingProxyType({})
 
-    def begin(self) -> None:
-        self._memo = current_attempt().call.memo
+    _has_run = False
+
+    def begin_attempt(self) -> None:
+        self._memo, self._has_run = current_attempt().call.memo, False
+
+    def begin_function(self) -> None:
+        self._has_run = True
 
     def judge_error(self, error: Exception) -> Verdict:
         info = retry_info_of(error)
         if not isinstance(error, exc.SQLAlchemyError) and (info is None or info.by != id(self.dependency._state)):
             return IGNORED  # whatever else the function called, it was not the database
-        return super().judge_error(error)._replace(unsent=not outcome_unknown(error))
+        return super().judge_error(error)._replace(unsent=not (self._has_run or outcome_unknown(error)))
 
     def why_unsafe(self, end: object, verdict: Verdict) -> str | None:
         if COMMITTED in self._memo:
             return "it has committed a transaction or may have, which would be repeated"
-        if verdict.unsent or (isinstance(end, Exception) and not isinstance(end, SeawallError) and is_conflict(end)):
+        if verdict.unsent:
+            return None
+        if isinstance(end, Exception) and not isinstance(end, SeawallError) and (is_conflict(end) or is_read_only(end)):
             return None
         return "it was no deadlock or serialization failure"
 
@@ -72,15 +79,17 @@ def transaction(
             raise TypeError(f"{name} must be {'an async' if is_async else 'a plain'} def for a {type(source).__name__}")
 
         def attempt(adapter: _TransactionAdapter, /, *args: Any, **kwargs: Any) -> Any:
-            adapter.begin()
+            adapter.begin_attempt()
             with begin() as opened:
                 _refuse_autocommit(opened)
+                adapter.begin_function()
                 return function(opened, *args, **kwargs)
 
         async def async_attempt(adapter: _TransactionAdapter, /, *args: Any, **kwargs: Any) -> Any:
-            adapter.begin()
+            adapter.begin_attempt()
             async with begin() as opened:
                 await opened.run_sync(_refuse_autocommit)
+                adapter.begin_function()
                 return await function(opened, *args, **kwargs)
 
         def run(*args: Any, **kwargs: Any) -> Any:

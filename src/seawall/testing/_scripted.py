@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, get_args
 
 from seawall._calls.attempt import Attempt
-from seawall._calls.classify.retry_info import record_unsent
+from seawall._calls.classify.retry_info import record_never_ran
 from seawall._calls.dependency import Dependency
 from seawall._util import clock
 from seawall._util.pauses import Latch
@@ -82,7 +82,7 @@ def _error(fault: Fault, attempt: Attempt) -> Exception | type[Exception]:
         return fault
     if fault == "refuse":
         error = attempt.adapter.connection_error(ConnectionRefusedError("a scripted fault: the connection was refused"))
-        record_unsent(error, attempt.state)  # the function never ran
+        record_never_ran(error, attempt.state)
         return error
     if fault == "fail":
         return attempt.adapter.connection_error(ConnectionResetError("a scripted fault: the connection was lost"))

@@ -1,11 +1,16 @@
-"""Retrying a bug wastes time, and counting a bad request opens the breaker for everyone. So each end is judged."""
+"""Gives each result and error of an attempt its verdict, from the built-in table and the dependency's own settings.
+
+The distinction matters: retrying a bug wastes time, and counting a bad request opens the breaker for everyone.
+"""
 
 import logging
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from typing import Any
 
-from seawall._calls.classify.known_errors import is_refusal_by_proxy, judge_if_known
+from seawall._calls.classify.known_errors import judge_if_known, judge_if_permanent
+from seawall._calls.classify.library_retries import was_retried_by_library
 from seawall._calls.classify.responses import judge_if_response
+from seawall._calls.classify.unknown_errors import UnknownErrors
 from seawall._calls.classify.verdicts import BROKEN, IGNORED, RETRYABLE, SUCCESS, UNAVAILABLE, Outcome, Verdict
 from seawall._calls.errors import Rejected
 from seawall._util import events
@@ -50,7 +55,8 @@ class Classifier:
         self._name = name
         self._types = tuple(item for item in self.transient if isinstance(item, type))
         self._classify = classify
-        # Types whose every value is a success, so that a good call skips the rest.
+        self._unknown = UnknownErrors(name)
+        # Types of result that are always a success. A call that returns one skips `judge_result`.
         self.plain_types: set[type] = set()
 
     def judge_result(self, result: object) -> Verdict:
@@ -77,16 +83,25 @@ class Classifier:
         verdict = known[0] if known else IGNORED
         if verdict.outcome is Outcome.REJECTED or any(isinstance(link, Rejected) for link in chain):
             return Verdict(Outcome.REJECTED, unsent=True)
-        if verdict == BROKEN and any(map(is_refusal_by_proxy, chain)):
-            verdict = IGNORED
-        elif verdict == BROKEN and len(known) > 1:
-            # A wrapper only says "connection error"; what it wraps says which.
-            verdict = verdict._replace(
-                unsent=any(other.unsent for other in known), timed_out=any(other.timed_out for other in known)
-            )
+        if verdict.outcome is Outcome.TRANSIENT and verdict.status is None:
+            if verdict == BROKEN:
+                # A wrapper only says "connection error". The error inside it says which kind.
+                verdict = verdict._replace(
+                    unsent=any(other.unsent for other in known), timed_out=any(other.timed_out for other in known)
+                )
+            if permanent := next(filter(None, map(judge_if_permanent, chain)), None):
+                verdict = verdict._replace(outcome=permanent.outcome)
         if any(isinstance(link, self._types) for link in chain):
             verdict = verdict._replace(outcome=Outcome.TRANSIENT)
-        return self.amend(error, verdict)
+        verdict = self.amend(error, verdict)
+        if verdict.outcome in RETRYABLE and any(map(was_retried_by_library, chain)):
+            return verdict._replace(retries_exhausted=True, unsent=False)
+        return verdict
+
+    def count_if_unknown(self, error: BaseException) -> None:
+        """Call once for each error of a function that was judged IGNORED."""
+        if self._classify is None and not any(map(judge_if_known, causes(error))):
+            self._unknown.count(type(error))
 
     def amend(self, end: object, verdict: Verdict) -> Verdict:
         """Apply the user's statuses and function to the built-in verdict on a result or an error."""

@@ -1,4 +1,8 @@
-"""The errors of the usual clients, known by name so that none has to be imported. Few are a `ConnectionError`."""
+"""The table of other parties' errors. They are known by name, so that no library has to be imported.
+
+Each class has a verdict, or a function that reads one from the error's code or status. Those functions are in
+`database_errors.py` and `service_errors.py`. To add a library, add its rows here and test them against its real errors.
+"""
 
 import errno
 import re
@@ -6,7 +10,8 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from seawall._calls.classify.responses import judge_if_response, judge_response, number
+from seawall._calls.classify import database_errors, service_errors
+from seawall._calls.classify.responses import judge_if_response, judge_response
 from seawall._calls.classify.verdicts import (
     BROKEN,
     BUSY,
@@ -28,97 +33,23 @@ _NO_ROUTE = {errno.ENETUNREACH, errno.EHOSTUNREACH, errno.ENETDOWN, errno.EHOSTD
 
 # The clients give a proxy's status only in words: http.client after a prefix, and httpcore with none.
 _TUNNEL_REFUSED = re.compile(r"(?:Tunnel connection failed: )?(4\d\d) ")
-
-_GRPC_CODES = {
-    "UNAVAILABLE": BROKEN,
-    "DEADLINE_EXCEEDED": TIMED_OUT,
-    "RESOURCE_EXHAUSTED": BUSY,
-    "INTERNAL": FAILURE,
-    "UNKNOWN": FAILURE,
-    "DATA_LOSS": FAILURE,
-}
-
-_SQLSTATES = {
-    "40001": CONFLICT,  # serialization failure
-    "40P01": CONFLICT,  # deadlock
-    "53300": UNREACHABLE,  # too many connections
-    "55P03": TIMED_OUT,  # lock not available
-    "57014": TIMED_OUT,  # statement cancelled
-    "57P01": BROKEN,  # shut down
-    "57P02": BROKEN,  # crashed
-    "57P03": UNREACHABLE,  # starting up
-}
-_SQLSTATE_CLASSES = {"08": BROKEN, "53": FAILURE, "58": FAILURE}  # connection, resources, system
-
-_LIBPQ_CONNECTING = ("connection failed", "connection to server", "failed to resolve host")
-_LIBPQ_WRONG_LOGIN = re.compile(r"does not exist|authentication failed|no pg_hba\.conf entry|no password supplied")
-
-_MYSQL_CODES = {
-    **dict.fromkeys((1040, 2002, 2003, 2005), UNREACHABLE),
-    **dict.fromkeys((1053, 1927, 2006, 2013, 2055, 4031), BROKEN),
-    **dict.fromkeys((1205, 1969, 3024), TIMED_OUT),  # lock wait; statement time in MariaDB, in MySQL
-    **dict.fromkeys((1020, 1213), CONFLICT),  # a row changed since the snapshot; deadlock
-}
-
-_AWS_THROTTLING = {
-    "Throttling",
-    "ThrottlingException",
-    "ThrottledException",
-    "RequestThrottled",
-    "RequestThrottledException",
-    "RequestLimitExceeded",
-    "TooManyRequestsException",
-    "ProvisionedThroughputExceededException",
-}
+# Clients report the next two as lost connections. Some keep only the words of OpenSSL or of their HTTP parser.
+_TLS_REFUSED = re.compile(
+    r"(?i)certificate[ _]verify[ _]failed|wrong[ _]version[ _]number|certificate .* does not match host name"
+    r"|alert[ _](?:bad[ _]certificate|certificate[ _](?:required|expired|revoked|unknown)|unknown[ _]ca|protocol)"
+)
+_OVERSIZED_REPLY = re.compile(r"Receive buffer too long|(?i:got more than) \d+ (?:bytes when reading|headers)")
+_LONGEST_MESSAGE = 2000
 
 
 def _os_error(error: OSError) -> Verdict | None:
     return BROKEN if error.errno in _NO_ROUTE else None
 
 
-def _grpc(error: Any) -> Verdict | None:
-    if not hasattr(error, "code"):
-        return None
-    verdict = _GRPC_CODES.get(error.code().name, IGNORED)
-    trailers = error.trailing_metadata() if hasattr(error, "trailing_metadata") else None
-    for name, value in trailers or ():
-        if name == "grpc-retry-pushback-ms":
-            milliseconds = number(value)
-            if milliseconds is None:
-                return verdict._replace(retries_exhausted=True)
-            return verdict._replace(retry_after=milliseconds / 1000)
-    return verdict
-
-
-def _postgresql(error: Any) -> Verdict | None:
-    state = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
-    if not state:
-        # The driver lost or never had the connection. libpq tells the two apart only in words.
-        if type(error).__name__ != "OperationalError":
-            return None
-        if not str(error).startswith(_LIBPQ_CONNECTING):
-            return BROKEN
-        return IGNORED._replace(unsent=True) if _LIBPQ_WRONG_LOGIN.search(str(error)) else UNREACHABLE
-    return _SQLSTATES.get(state) or _SQLSTATE_CLASSES.get(state[:2], IGNORED)
-
-
-def _mysql(error: Exception) -> Verdict | None:
-    code = error.args[0] if error.args else None
-    return _MYSQL_CODES.get(code, IGNORED) if isinstance(code, int) else None
-
-
-def _sqlite(error: Exception) -> Verdict:
-    name = getattr(error, "sqlite_errorname", "")
-    if name == "SQLITE_BUSY_SNAPSHOT":
-        return CONFLICT
-    return TIMED_OUT if name.startswith(("SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_INTERRUPT")) else IGNORED
-
-
-def _aws(error: Any) -> Verdict:
-    metadata = error.response.get("ResponseMetadata", {})
-    verdict = judge_response(metadata.get("HTTPStatusCode", 400), metadata.get("HTTPHeaders", {}))
-    throttled = error.response.get("Error", {}).get("Code") in _AWS_THROTTLING
-    return verdict._replace(outcome=Outcome.BUSY) if throttled else verdict
+def _gave_up(last_error: BaseException | None) -> Verdict:
+    """For the error with which a retry loop ends: the verdict on its last error, but never a further retry."""
+    verdict = None if last_error is None else judge_if_known(last_error)
+    return (verdict or FAILURE)._replace(retries_exhausted=True, unsent=False)
 
 
 _HTTPX: dict[str, Rule] = {
@@ -130,7 +61,7 @@ _HTTPX: dict[str, Rule] = {
     "RemoteProtocolError": BROKEN,
     "ProxyError": BROKEN,
 }
-_LLM_SDK: dict[str, Rule] = {"APITimeoutError": TIMED_OUT, "APIConnectionError": BROKEN}
+_LLM_SDK: dict[str, Rule] = {"APITimeoutError": TIMED_OUT, "APIConnectionError": BROKEN, "APIError": service_errors.llm}
 
 # Top-level package, then class name. The most specific class of an error decides.
 _RULES: dict[str, dict[str, Rule]] = {
@@ -142,7 +73,7 @@ _RULES: dict[str, dict[str, Rule]] = {
     },
     "seawall": {"Rejected": REJECTED, "AttemptTimeout": TIMED_OUT, "DeadlineExceeded": TIMED_OUT},
     "socket": {"gaierror": UNREACHABLE},
-    "ssl": {"SSLEOFError": BROKEN, "SSLZeroReturnError": BROKEN},
+    "ssl": {"SSLEOFError": BROKEN, "SSLZeroReturnError": BROKEN, "SSLCertVerificationError": FAILURE},
     "asyncio": {"IncompleteReadError": BROKEN},
     "http": {"IncompleteRead": BROKEN},
     "urllib": {"HTTPError": judge_if_response},
@@ -153,6 +84,7 @@ _RULES: dict[str, dict[str, Rule]] = {
         "Timeout": TIMED_OUT,
         "ConnectionError": BROKEN,
         "ChunkedEncodingError": BROKEN,
+        "RetryError": FAILURE._replace(retries_exhausted=True),
     },
     "urllib3": {
         "NewConnectionError": UNREACHABLE,
@@ -171,7 +103,59 @@ _RULES: dict[str, dict[str, Rule]] = {
         "ContentTypeError": judge_if_response,
         "ClientResponseError": judge_if_response,
     },
-    "grpc": {"RpcError": _grpc},
+    "grpc": {"RpcError": service_errors.grpc},
+    "smtplib": {
+        "SMTPServerDisconnected": BROKEN,
+        "SMTPResponseException": service_errors.smtp,
+        "SMTPRecipientsRefused": service_errors.smtp,
+    },
+    "kombu": {"OperationalError": BROKEN, "LimitExceeded": REJECTED},
+    "amqp": {"RecoverableConnectionError": BROKEN, "MessageNacked": BUSY},
+    "botocore": {
+        "ConnectTimeoutError": CONNECT_TIMED_OUT,
+        "EndpointConnectionError": UNREACHABLE,
+        "ReadTimeoutError": TIMED_OUT,
+        "ConnectionError": BROKEN,
+        "HTTPClientError": BROKEN,
+        "IncompleteReadError": BROKEN,
+        "ChecksumError": BROKEN,
+        "ClientError": service_errors.aws,
+    },
+    "google": {
+        "Aborted": CONFLICT,
+        "DataLoss": FAILURE,
+        "Unknown": FAILURE,
+        "GoogleAPICallError": service_errors.google,
+        "RetryError": lambda error: _gave_up(error.cause),
+        "TransportError": BROKEN,
+    },
+    "azure": {
+        "ServiceRequestError": BROKEN,
+        "ServiceResponseError": BROKEN,
+        "IncompleteReadError": BROKEN,
+        "HttpResponseError": service_errors.azure,
+    },
+    "stripe": {
+        "APIConnectionError": lambda error: BROKEN if error.should_retry else FAILURE,
+        "QuotaExceededError": FAILURE,
+        "StripeError": service_errors.stripe,
+    },
+    "openai": _LLM_SDK,
+    "anthropic": _LLM_SDK,
+    "elastic_transport": {
+        "ConnectionTimeout": TIMED_OUT,
+        "ConnectionError": BROKEN,
+        "ApiError": service_errors.elasticsearch,
+    },
+    "pymongo": {
+        "WaitQueueTimeoutError": REJECTED,
+        "ServerSelectionTimeoutError": CONNECT_TIMED_OUT,
+        "NetworkTimeout": TIMED_OUT,
+        "ConnectionFailure": BROKEN,
+        "ExecutionTimeout": TIMED_OUT,
+        "WTimeoutError": TIMED_OUT,
+        "OperationFailure": database_errors.mongodb,
+    },
     "redis": {
         "AuthenticationError": IGNORED,
         "AuthorizationError": IGNORED,
@@ -180,27 +164,18 @@ _RULES: dict[str, dict[str, Rule]] = {
         "TimeoutError": TIMED_OUT,
         "ClusterDownError": BROKEN,
         "ReadOnlyError": BROKEN,
+        "OutOfMemoryError": FAILURE,
         "TryAgainError": CONFLICT,
+        "ResponseError": database_errors.redis_reply,
     },
-    "botocore": {
-        "ConnectTimeoutError": CONNECT_TIMED_OUT,
-        "EndpointConnectionError": UNREACHABLE,
-        "ReadTimeoutError": TIMED_OUT,
-        "ConnectionError": BROKEN,
-        "HTTPClientError": BROKEN,
-        "IncompleteReadError": BROKEN,
-        "ClientError": _aws,
-    },
-    "openai": _LLM_SDK,
-    "anthropic": _LLM_SDK,
-    "psycopg": {"ConnectionTimeout": CONNECT_TIMED_OUT, "Error": _postgresql},
+    "psycopg": {"ConnectionTimeout": CONNECT_TIMED_OUT, "Error": database_errors.postgresql},
     "psycopg_pool": {"PoolTimeout": REJECTED, "TooManyRequests": REJECTED},
-    "psycopg2": {"Error": _postgresql},
-    "asyncpg": {"PostgresError": _postgresql},
-    "pymysql": {"MySQLError": _mysql},
-    "MySQLdb": {"MySQLError": _mysql},
-    "asyncmy": {"MySQLError": _mysql},
-    "sqlite3": {"OperationalError": _sqlite},
+    "psycopg2": {"Error": database_errors.postgresql},
+    "asyncpg": {"PostgresError": database_errors.postgresql},
+    "pymysql": {"MySQLError": database_errors.mysql},
+    "MySQLdb": {"MySQLError": database_errors.mysql},
+    "asyncmy": {"MySQLError": database_errors.mysql},
+    "sqlite3": {"OperationalError": database_errors.sqlite},
     "sqlalchemy": {"TimeoutError": REJECTED, "DisconnectionError": BROKEN},
 }
 
@@ -213,7 +188,24 @@ def _rule_for(kind: type) -> Rule | None:
     return None
 
 
-def is_refusal_by_proxy(error: BaseException) -> bool:
+def is_from_known_library(kind: type) -> bool:
+    return any(base.__module__ != "builtins" and base.__module__.partition(".")[0] in _RULES for base in kind.__mro__)
+
+
+def judge_if_permanent(error: BaseException) -> Verdict | None:
+    """The verdict on what looks like a failed connection, if every further attempt would end in the same way."""
+    if _is_refusal_by_proxy(error):
+        return IGNORED
+    try:
+        message = str(error)[:_LONGEST_MESSAGE]
+    except Exception:
+        return None
+    if _TLS_REFUSED.search(message) or type(error).__name__ == "SSLCertVerificationError":
+        return FAILURE
+    return IGNORED if _OVERSIZED_REPLY.search(message) else None
+
+
+def _is_refusal_by_proxy(error: BaseException) -> bool:
     """Whether a proxy answered CONNECT with a status such as 407, which it would give to every attempt."""
     from_tunnel = type(error).__name__ == "ProxyError" or (type(error) is OSError and "Tunnel" in str(error))
     found = _TUNNEL_REFUSED.match(str(error)) if from_tunnel else None
@@ -224,7 +216,14 @@ def judge_if_known(error: BaseException) -> Verdict | None:
     """The verdict on this one error, leaving its causes aside."""
     kind: type = type(error)
     rule = _rule_for(kind)
-    verdict = rule if rule is None or isinstance(rule, Verdict) else rule(error)
+    try:
+        verdict = rule if rule is None or isinstance(rule, Verdict) else rule(error)
+    except (
+        AttributeError,
+        LookupError,
+        TypeError,
+    ):  # a subclass or a test's stand-in that lacks the library's attributes
+        verdict = None
     if verdict is None:
         verdict = judge_if_response(getattr(error, "response", None))
     # An error about a good response, such as a body that is not JSON, is no success.

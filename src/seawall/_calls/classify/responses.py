@@ -8,12 +8,15 @@ from typing import Any
 from seawall._calls.classify.verdicts import SUCCESS, Outcome, Verdict
 
 _OUTCOMES = {
-    429: Outcome.BUSY,
-    502: Outcome.TRANSIENT,
-    503: Outcome.TRANSIENT,
-    504: Outcome.TRANSIENT,
+    **dict.fromkeys((408, 425, 429), Outcome.BUSY),
+    **dict.fromkeys((502, 503, 504), Outcome.TRANSIENT),
+    **dict.fromkeys((521, 522, 523, 524), Outcome.TRANSIENT),  # Cloudflare could not get an answer from the origin
     529: Outcome.TRANSIENT,  # "overloaded", from Anthropic's API
 }
+_TIMEOUTS = (504, 522, 524)
+# The first is sent by OpenAI, Anthropic and Seawall. Either may say "true" or "false".
+_ADVICE_HEADERS = ("x-should-retry", "stripe-should-retry")
+_MILLISECOND_HEADERS = ("retry-after-ms", "x-ms-retry-after-ms")
 _LONGEST_HEADER = 64
 # The attribute in which an adapter that has changed a response's headers keeps those that were sent.
 SERVERS_HEADERS = "_seawall_servers_headers"
@@ -23,34 +26,39 @@ def judge_response(status: int, headers: Mapping[str, Any]) -> Verdict:
     """`headers` must answer to lower-case names."""
     if status < 400:
         return SUCCESS
-    should_retry = str(headers.get("x-should-retry", "")).strip().lower()
-    if status == 409 and should_retry == "true":  # an earlier attempt with this idempotency key is still running
-        return Verdict(Outcome.BUSY, retry_after=retry_after(headers), status=status)
+    advice = {str(headers.get(name, "")).strip().lower() for name in _ADVICE_HEADERS}
+    outcome = _OUTCOMES.get(status, Outcome.FAILURE if status >= 500 else Outcome.IGNORED)
+    if "true" in advice:
+        outcome = Outcome.TRANSIENT if status >= 500 else Outcome.BUSY
     return Verdict(
-        _OUTCOMES.get(status, Outcome.FAILURE if status >= 500 else Outcome.IGNORED),
-        timed_out=status == 504,
-        retries_exhausted=should_retry == "false",
+        outcome,
+        timed_out=status in _TIMEOUTS,
+        retries_exhausted="false" in advice,
         retry_after=retry_after(headers),
         status=status,
+        conflict=outcome is Outcome.BUSY and status != 429,
     )
+
+
+def lower_case(headers: Mapping[Any, Any]) -> dict[str, Any]:
+    return {str(name).lower(): value for name, value in headers.items()}
 
 
 def judge_if_response(candidate: object) -> Verdict | None:
     """The verdict on anything that has a status and headers, as the responses of all the clients do."""
     status = getattr(candidate, "status_code", None) or getattr(candidate, "status", None)
-    # Not `getattr`, to which a mock would answer.
+    # A mock would invent the attribute if it were asked with `getattr`.
     headers = getattr(candidate, "__dict__", {}).get(SERVERS_HEADERS, getattr(candidate, "headers", None)) or {}
     if not isinstance(status, int) or not 100 <= status <= 599 or not hasattr(headers, "get"):
         return None
-    if type(headers) is dict:
-        headers = {str(name).lower(): value for name, value in headers.items()}
-    return judge_response(status, headers)
+    return judge_response(status, lower_case(headers) if type(headers) is dict else headers)
 
 
 def retry_after(headers: Mapping[str, Any]) -> float | None:
-    """The seconds that the server asked for, or None if it did not, or not legibly."""
-    if (milliseconds := number(headers.get("retry-after-ms"))) is not None:
-        return milliseconds / 1000
+    """The wait that the server asked for, in seconds. None if the header is missing or malformed."""
+    for name in _MILLISECOND_HEADERS:
+        if (milliseconds := number(headers.get(name))) is not None:
+            return milliseconds / 1000
     text = headers.get("retry-after")
     if (seconds := number(text)) is not None:
         return seconds

@@ -7,31 +7,34 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from seawall._calls.classify.classifier import causes
-from seawall._calls.classify.known_errors import judge_if_known
+from seawall._calls.classify.verdicts import RETRY_INFO
 
-_ATTRIBUTE = "_seawall_mark"
 _MOST_LINKS = 1000
-# Their error is that of their last try. urllib3 is one of them, but not as requests sets it up.
-_RETRY_BY_THEMSELVES = frozenset({"openai", "anthropic", "botocore", "redis"})
+# These wrap an error of our clients and send nothing besides. Any other wrapper may stand for further requests.
+_PLAIN_WRAPPERS = ("sqlalchemy.", "django.db.", "openai", "anthropic")
 
 
 class RetryInfo(NamedTuple):
-    by: int  # id() of the dependency: an error object that is raised again in a later call starts afresh there
+    # The id() of the dependency's state. A later call of the same dependency replaces this info.
+    by: int
     retries_exhausted: bool
+    # Whether any attempt may have reached the dependency.
     reached: bool
     note: str | None
+    # The attempt failed before its function began. The call replaces this info when it ends.
+    never_ran: bool = False
 
 
 def attach_retry_info(result_or_error: object, info: RetryInfo) -> None:
     try:
         attributes = vars(result_or_error)
-        earlier = attributes.get(_ATTRIBUTE)
+        earlier = attributes.get(RETRY_INFO)
         if earlier is not None and earlier.by != info.by:
             info = info._replace(
                 retries_exhausted=info.retries_exhausted or earlier.retries_exhausted,
                 reached=info.reached or earlier.reached,
             )
-        attributes[_ATTRIBUTE] = info
+        attributes[RETRY_INFO] = info
     except TypeError:
         return  # a plain value, such as a dict that `classify=` called a failure
     if isinstance(result_or_error, BaseException) and (info.note or earlier):
@@ -46,8 +49,13 @@ def record_unsent(error: BaseException, state: object) -> None:
     attach_retry_info(error, RetryInfo(id(state), retries_exhausted=False, reached=False, note=None))
 
 
+def record_never_ran(error: BaseException, state: object) -> None:
+    """Vouch that the attempt which is about to end with this error did not start its function."""
+    attach_retry_info(error, RetryInfo(id(state), retries_exhausted=False, reached=False, note=None, never_ran=True))
+
+
 def retry_info_of(result_or_error: object) -> RetryInfo | None:
-    info = getattr(result_or_error, _ATTRIBUTE, None)
+    info = getattr(result_or_error, RETRY_INFO, None)
     return info if isinstance(info, RetryInfo) else None
 
 
@@ -59,31 +67,28 @@ def are_retries_exhausted(result_or_error: object, *, asking: int = 0) -> bool:
 def outcome_unknown(error: object) -> bool:
     """Whether any attempt of the call that ended with this error or response may have reached the dependency.
 
-    False means that the write certainly did not happen.
+    False means that the write certainly did not happen. That takes proof from Seawall itself: a function that has run
+    may have done anything before it failed, and another library's error shows only the last of its requests.
     """
     if any(info.reached for info in _infos_around(error, contexts=True)):
         return True
-    if not isinstance(error, BaseException):
-        return retry_info_of(error) is None
-    for link in causes(error):
+    for link in causes(error) if isinstance(error, BaseException) else [error]:
         if retry_info_of(link) is not None:
             return False
-        if isinstance(link, BaseExceptionGroup):
-            return True
-        if (verdict := judge_if_known(link)) and (verdict.unsent or verdict.status is not None):
-            return not (verdict.unsent and tells_the_whole_story(error))
+        if not type(link).__module__.startswith(_PLAIN_WRAPPERS):
+            break
     return True
 
 
 def attributes_to_pickle(error: BaseException) -> dict[str, object]:
     """An error's attributes, without those that cannot be pickled, such as a request whose body is an open file.
 
-    Pickling drops an error's causes, so what their marks say is folded into the error's own mark.
+    Pickling drops an error's causes, so their retry info is merged into the error's own.
     """
     attributes = {name: value for name, value in vars(error).items() if _can_pickle(value)}
     if any(_infos_around(error, contexts=True)):
         own = retry_info_of(error) or RetryInfo(0, retries_exhausted=False, reached=False, note=None)
-        attributes[_ATTRIBUTE] = own._replace(
+        attributes[RETRY_INFO] = own._replace(
             retries_exhausted=are_retries_exhausted(error), reached=outcome_unknown(error)
         )
     return attributes
@@ -97,20 +102,6 @@ def _can_pickle(value: object) -> bool:
     except Exception:
         return False
     return True
-
-
-def tells_the_whole_story(error: BaseException) -> bool:
-    """Whether a client's "could not connect" speaks for all that the client and its caller did."""
-    chain = list(causes(error))
-    packages = [type(link).__module__.partition(".")[0] for link in chain]
-    if packages[0] == "urllib3" or not _RETRY_BY_THEMSELVES.isdisjoint(packages):
-        return False
-    # It may come from a look-up or clean-up, made while the failure of the real request was being handled.
-    return not any(
-        link not in chain and (verdict := judge_if_known(link)) and not verdict.unsent
-        for link in _links(error, contexts=True)
-        if isinstance(link, BaseException)
-    )
 
 
 def _infos_around(result_or_error: object, *, contexts: bool) -> Iterator[RetryInfo]:

@@ -24,11 +24,14 @@ class Verdict(NamedTuple):
     outcome: Outcome
     timed_out: bool = False
     unsent: bool = False  # there is proof that nothing reached the dependency
-    retries_exhausted: bool = False  # the dependency asked not to be retried
+    retries_exhausted: bool = False  # the dependency asked not to be retried, or its library has retried already
     retry_after: float | None = None
     status: int | None = None
-    conflict: bool = False  # it is BUSY because it lost a race with another request, not because of a quota
+    conflict: bool = False  # it is BUSY for a reason of its own, such as a lost race, and not because of a quota
 
+
+# The attribute in which a call leaves its `RetryInfo` on the error or the response that it ends with.
+RETRY_INFO = "_seawall_retry_info"
 
 SUCCESS = Verdict(Outcome.SUCCESS)
 IGNORED = Verdict(Outcome.IGNORED)
