@@ -347,7 +347,7 @@ def test_a_rejection_uses_no_attempt_and_its_wait_is_kept(store):
 
 @on_sqlite
 def test_a_retry_waits_for_its_backoff(store, monkeypatch):
-    monkeypatch.setattr("seawall.durable._worker.runner.random", SimpleNamespace(random=lambda: 1))
+    monkeypatch.setattr("seawall.durable._worker.verdicts.random", SimpleNamespace(random=lambda: 1))
     calls = []
 
     @store.handler("order.paid", name="books", attempts=3, backoff=0.1)

@@ -76,25 +76,25 @@ def test_only_old_marks_are_purged_and_in_bounded_batches(store):
         assert not store.first_time(tx, "loop", "younger")
 
 
-def test_a_mark_outlasts_a_copy_that_waits_behind_a_dead_letter(store):
+def test_a_dead_letter_keeps_from_the_purge_only_the_record_of_a_copy_behind_it(store):
     @store.handler("order.paid", name="books")
     def books(tx, message):
         if message.data == "bad":
             raise GiveUp
         record(tx, message)
 
-    for data in ("paid", "bad", "paid"):
+    for data in ("other", "paid", "bad", "paid"):
         publish(store, data, id=data, key="k")
     store.drain()
     age(store, 100)
-    assert store.purge() == 0
+    assert store.purge() == 1
     store.dead_letters.discard(everything=True)
     store.drain()
-    assert effects_in(store) == ["paid"] and store.purge() == 1
+    assert effects_in(store) == ["other", "paid"] and store.purge() == 1
 
 
 @on_sqlite
-def test_each_handler_has_its_own_cutoff_which_a_delayed_message_cannot_move_ahead(store):
+def test_a_delayed_message_neither_stops_the_purge_nor_brings_it_forward(store):
     store.handler("order.paid", name="parked")(lambda tx, message: None)
     publish(store, 1, delay=86400)
     store.drain()
@@ -106,9 +106,9 @@ def test_each_handler_has_its_own_cutoff_which_a_delayed_message_cannot_move_ahe
     store.drain()
     with store.engine.begin() as tx:
         store.first_time(tx, "delayed", "new")
-    assert store.purge() == 1
+    assert store.purge() == 2
     with store.engine.connect() as connection:
-        assert set(connection.scalars(sa.select(marks.c.handler))) == {"parked", "delayed"}
+        assert set(connection.scalars(sa.select(marks.c.handler))) == {"delayed"}
 
 
 @on_sqlite

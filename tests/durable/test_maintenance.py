@@ -32,4 +32,4 @@ async def test_a_busy_worker_vacuums_its_tables(store, monkeypatch):
         await eventually(lambda: not store.status().backlog)
         assert not vacuumed()
         publish(store, 4)
-        await eventually(lambda: vacuumed() == {"seawall_outbox", "seawall_queue"})
+        await eventually(lambda: vacuumed() == {"seawall_outbox", "seawall_queue", "seawall_handler_transactions"})

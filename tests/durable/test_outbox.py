@@ -11,6 +11,7 @@ from sqlalchemy.orm import Session, registry, scoped_session, sessionmaker
 
 from seawall.durable import InvalidMessage, Message, Saga, Store
 from seawall.durable._queue import poll_cycle, rows
+from seawall.durable._queue.dispatch import TopicRotation
 from seawall.durable._worker.handlers import Handler
 from tests.durable.support import (
     effects,
@@ -141,9 +142,7 @@ async def test_a_row_that_commits_after_a_later_one_is_delivered(store):
 def test_a_round_in_progress_never_blocks_a_publisher(store):
     publish(store, 1, 2, 3)
     with store._database.open("claim") as connection:
-        poll_cycle.run(
-            connection, store._database.dialect, poll_cycle.CycleRequest("worker", 30, [], None, [], dispatch=True)
-        )
+        poll_cycle.run(connection, store._database.dialect, poll_cycle.CycleRequest(30, rotation=TopicRotation()))
         publish(store, 4)  # it would wait for the round, whose idle transaction the server would then end
     assert (store.status().outbox, store.status().dead_letters) == (1, 3)
 
@@ -154,9 +153,7 @@ def test_large_messages_are_dispatched_a_few_to_a_transaction(store):
     rounds_played = []
     for _ in range(2):
         with store._database.open("claim") as connection:
-            result = poll_cycle.run(
-                connection, "sqlite", poll_cycle.CycleRequest("worker", 30, [], None, [], dispatch=True)
-            )
+            result = poll_cycle.run(connection, "sqlite", poll_cycle.CycleRequest(30, rotation=TopicRotation()))
         rounds_played.append((store.status().outbox, result.more))
     assert rounds_played == [(2, True), (0, False)]
 

@@ -1,6 +1,5 @@
 """The rules of leases and lanes. Each round is played by hand, so these races come out the same way every time."""
 
-import asyncio
 import contextlib
 import sqlite3
 import time
@@ -11,12 +10,14 @@ import sqlalchemy as sa
 
 from seawall.durable._db import schema
 from seawall.durable._db.link import Abandoned, Link
-from seawall.durable._db.schema import DONE, queue
-from seawall.durable._queue import leases, poll_cycle
+from seawall.durable._db.schema import queue
+from seawall.durable._queue import inbox, leases, poll_cycle
 from seawall.durable._queue.claims import Demand
-from seawall.durable._queue.consumer import Failure, LostLease, RunnerResources
+from seawall.durable._queue.consumer import Failure, LostLease
+from seawall.durable._queue.dispatch import TopicRotation
+from seawall.durable._queue.poison import Admit
 from seawall.durable._queue.rows import message_of
-from seawall.durable._worker.threads import Threads
+from seawall.durable._worker.delivery import Attempt, Delivery
 from tests.durable.support import (
     MemoryBroker,
     effect,
@@ -37,20 +38,27 @@ def books(store):
     store.migrate()
 
 
-def run(store, *finished, worker="one", renew=None, suspect_only=False):
-    """Settle these jobs, and return those claimed."""
-    demands = [Demand(consumer, lanes=10, bytes=2**20, window=10) for consumer in store._consumers.values()]
-    request = poll_cycle.CycleRequest(worker, 300, finished, renew, demands, dispatch=True, suspect_only=suspect_only)
+@contextlib.contextmanager
+def cycle(store, *finished, worker="one", renew=None, admit=Admit.ALL, lanes=10, dispatch=True):
+    """Settle these jobs, and give those claimed. The transaction stays open until the end of the block."""
+    demands = [Demand(each, lanes, 2**20, window=lanes, followers=1000) for each in store._consumers.values() if lanes]
+    renewal = None if renew is None else leases.Renewal(worker, renew, (), about=None)
+    request = poll_cycle.CycleRequest(300, finished, renewal, TopicRotation() if dispatch else None, demands, admit)
     with store._database.open("claim") as connection:
-        return poll_cycle.run(connection, store._database.dialect, request).jobs
+        yield poll_cycle.run(connection, store._database.dialect, request).jobs
+
+
+def run(store, *finished, **options):
+    with cycle(store, *finished, **options) as jobs:
+        return jobs
 
 
 def deliver(job):
-    row, threads = job.rows[0], Threads("test")
-    try:
-        asyncio.run(job.consumer.deliver(message_of(row), row, job, RunnerResources(threads, set())))
-    finally:
-        threads.close()
+    handler = job.consumer
+    fence = handler.new_fence(Attempt(Delivery([job], batch=1), [(job, 0)], continues=False))
+    fence.jobs[job.digests[0]] = job
+    handler.run(handler.new_transaction(), fence, [message_of(job.rows[0])])
+    fence.note_success()
 
 
 def ended(job, failure=None):
@@ -115,7 +123,8 @@ def test_a_commit_in_progress_is_passed_over_by_others_and_awaited_by_its_own_wo
     end_first_leases(store)
     with ThreadPoolExecutor(1) as pool:
         with store.engine.begin() as committing:
-            committing.execute(queue.update().where(queue.c.seq == job.rows[0].seq).values(state=DONE))
+            message = job.digests[0], job.token, job.rows[0].seq
+            committing.execute(*inbox.completion(store._database.dialect, "books", [message]))
             assert run(store, worker="two") == []
             settling = pool.submit(run, store, ended(job, LAST_FAILURE))
             time.sleep(0.2)
@@ -194,7 +203,7 @@ def test_a_transaction_whose_time_is_up_does_not_commit(store):
 @on_postgresql
 def test_only_a_claim_may_commit_ahead_of_the_disk(store):
     """What a listener writes is acknowledged to the broker next."""
-    for mode, waits in {"claim": "off", "write": "on"}.items():
+    for mode, waits in {"claim": "off", "settle": "on", "shared": "on", "write": "on"}.items():
         with store._database.open(mode) as connection:
             assert connection.scalar(sa.text("SHOW synchronous_commit")) == waits
 
@@ -250,4 +259,88 @@ def test_no_new_message_is_leased_in_the_round_that_takes_a_suspect(store, books
         assert data(run(store)) == ["suspect"]
         end_first_leases(store)
     publish(store, "new", topic="order.shipped")
-    assert data(run(store, suspect_only=True)) == ["suspect"]
+    assert data(run(store, admit=Admit.ONE_SUSPECT)) == ["suspect"]
+
+
+@on_servers
+def test_a_worker_does_not_wait_for_the_cycle_of_another(store, books):
+    publish(store, *range(15))
+    run(store, lanes=0)
+    with cycle(store) as first:
+        publish(store, 15)
+        second = run(store, worker="two")
+    assert (data(first), data(second)) == (list(range(10)), list(range(10, 16)))
+
+
+@on_servers
+def test_a_row_stays_in_the_outbox_while_another_worker_moves_an_older_one_of_its_key(store, books):
+    publish(store, "first", key="k")
+    with cycle(store, lanes=0):
+        publish(store, "second", key="k")
+        publish(store, "other", key="other")
+        assert data(run(store, worker="two")) == ["other"]
+    assert data(run(store, worker="two")) == ["first"]
+
+
+@on_servers
+@pytest.mark.parametrize("delay", [0, 0.001])
+def test_a_new_row_does_not_pass_one_of_its_key_that_another_claim_holds(store, books, delay):
+    publish(store, "first", "second", key="k", delay=delay)
+    publish(store, "other", delay=delay)
+    run(store, lanes=0)
+    with store._database.open("claim") as other_claim:
+        first = other_claim.scalar(sa.select(sa.func.min(queue.c.seq)))
+        other_claim.execute(sa.select(queue.c.seq).where(queue.c.seq == first).with_for_update())
+        assert data(run(store)) == ["other"]
+    assert data(run(store)) == ["first"]
+
+
+@on_servers
+def test_a_row_is_not_left_behind_a_head_that_is_being_removed(store, books):
+    publish(store, "first", key="k")
+    [job] = run(store)
+    deliver(job)
+    with cycle(store, ended(job), dispatch=False):
+        publish(store, "second", key="k")
+        assert run(store, worker="two") == []
+    assert data(run(store, worker="two")) == ["second"]
+
+
+@on_servers
+def test_two_workers_cannot_each_give_a_lane_a_head(store, books):
+    """Publishers that do not take turns can commit in the opposite order of their numbers."""
+    with ThreadPoolExecutor(1) as pool, store.engine.connect() as slow:
+        store.publish(slow, "order.paid", "numbered first", key="k")
+        publish(store, "committed first", key="k")
+        with cycle(store) as jobs:
+            slow.commit()
+            second = pool.submit(run, store, worker="two")
+            time.sleep(0.2)
+        with contextlib.suppress(sa.exc.IntegrityError):
+            assert second.result() == []
+    assert data(jobs) == ["committed first"] and run(store, worker="two") == []
+    assert data(run(store, ended(jobs[0]))) == ["numbered first"]
+
+
+def test_a_commit_that_a_failover_has_lost_is_made_again(store, books):
+    publish(store, "first", "second", key="k")
+    [job] = run(store)
+    deliver(job)
+    with store.engine.begin() as tx:
+        for table in (schema.inbox, schema.handler_transactions):
+            tx.execute(table.delete())
+    assert data(run(store, ended(job))) == ["first"]
+
+
+def test_another_topic_leaves_the_outbox_ahead_of_a_flood_unless_that_would_reorder_a_key(store, books):
+    store.handler(["click", "view"], name="stats")(record)
+    store.migrate()
+    with store.engine.begin() as tx:
+        store.publish_many(tx, "click", range(1500), key="k")
+    publish(store, "urgent", key="k")
+    publish(store, "after the clicks", topic="view", key="k")
+    publish(store, "on another key", topic="view", key="other")
+    run(store, lanes=0)
+    with store.engine.connect() as connection:
+        queued = connection.scalars(sa.select(queue.c.payload).where(queue.c.topic != "click")).all()
+    assert sorted(queued) == ['"on another key"', '"urgent"']

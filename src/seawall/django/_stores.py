@@ -48,9 +48,9 @@ class DjangoStore(Store):
         factory = transaction or partial(SessionTransaction, self.engine)
         return super().handler(*args, transaction=factory, **settings)
 
-    def _write(self, tx: Any, write: Write) -> None:
+    def _write(self, tx: Any, write: Write, *, keyed: bool = False) -> None:
         if not self._is_djangos(tx):
-            return super()._write(tx, write)
+            return super()._write(tx, write, keyed=keyed)
         _enclosing.execute(write)
         if tx.in_atomic_block:
             tx.on_commit(self._wakers.wake)

@@ -14,7 +14,10 @@ from django.db import transaction
 from seawall.django import _enclosing, _orm
 from seawall.durable._db.link import LIFT_MYSQL_LIMITS, Link, mysql_limits, postgresql_limits
 from seawall.durable._db.sql import Write
+from seawall.durable._worker.fence import Fence, must_come_first
 from seawall.durable.sagas._definition import is_async
+
+_IDLE = 0  # libpq's status of a connection that is in no transaction
 
 
 class AtomicTransaction:
@@ -25,7 +28,9 @@ class AtomicTransaction:
 
     def __init__(self, timeout: float, *, owns_thread: bool = True) -> None:
         self.beginning = False
-        self._timeout, self._owns_thread = timeout, owns_thread
+        self.fence: Fence | None = None
+        # If this process freezes or loses its network, the server frees the locks after this many seconds.
+        self._time_limit, self._owns_thread = math.ceil(timeout + 1), owns_thread
         self._link = Link()
         self._block: transaction.Atomic | None = None
         self._outermost = self._needs_write_lock = self._has_limits = False
@@ -49,9 +54,12 @@ class AtomicTransaction:
             return _enclosing.execute(write)
 
     def commit(self) -> None:
+        self._connection.validate_no_broken_transaction()  # `atomic` would roll back, and say nothing
+        if (fence := self.fence) and not (fence.can_be_left_to_settling and self._is_unused()):
+            fence.check(self.execute(fence.completion()))
+            fence.is_recorded = True
         self._link.leave_write_lock()
         self._link.check()
-        self._connection.validate_no_broken_transaction()  # `atomic` would roll back, and say nothing
         with noting_outages():
             self._end(None)
 
@@ -82,9 +90,8 @@ class AtomicTransaction:
         with beginning_as(connection, None):
             block.__enter__()
         self._block = block
-        # If this process freezes or loses its network, the server frees the locks for the next worker.
-        limit = math.ceil(self._timeout + 1)
-        if self._outermost and connection.vendor == "postgresql":
+        self._changes_before, limit = getattr(connection.connection, "total_changes", None), self._time_limit
+        if self._outermost and connection.vendor == "postgresql" and not self.fence:  # a fence sets them itself
             self._ask(postgresql_limits(idle=limit, busy=limit))
         elif self._outermost and connection.vendor == "mysql":
             self._has_limits = True
@@ -101,7 +108,20 @@ class AtomicTransaction:
                 self._connection.connection.execute("BEGIN IMMEDIATE")
             self._link.took_write_lock(self._connection.connection)
             self.beginning = self._needs_write_lock = False
+        if (fence := self.fence) and not fence.has_begun and not must_come_first(str(statement[0])):
+            self.beginning = fence.has_begun = True
+            self.execute(fence.beginning(self._time_limit))
+            self.beginning = False
         return execute(*statement)
+
+    def _is_unused(self) -> bool:
+        """Statements on the driver's own connection pass Django by, so the driver is asked. MySQL's cannot say."""
+        connection, driver = self._connection, self._connection.connection
+        if (self.fence and self.fence.has_begun) or connection.vendor == "mysql":
+            return False
+        if connection.vendor == "sqlite":
+            return bool(driver.total_changes == self._changes_before)
+        return bool(driver.info.transaction_status == _IDLE)
 
     def _end(self, error: Exception | None) -> None:
         block, self._block = self._block, None

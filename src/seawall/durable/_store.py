@@ -2,8 +2,9 @@
 
 import asyncio
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import sqlalchemy as sa
@@ -18,13 +19,14 @@ from seawall.durable._db.database import Database
 from seawall.durable._db.sql import BATCH, Write, refuse_autocommit
 from seawall.durable._idempotency.table import purge as purge_keys
 from seawall.durable._message import DEFAULT_MAX_BYTES, UNNAMED_SOURCE, Message, check_name
-from seawall.durable._queue import inbox, rows, status, subscriptions
+from seawall.durable._queue import inbox, leases, purge, rows, status, subscriptions
+from seawall.durable._queue.bulk import new_ids, publications
 from seawall.durable._queue.consumer import Consumer
 from seawall.durable._queue.dead_letters import DeadLetters
+from seawall.durable._queue.retries import DEFAULT_RETRY_FOR
 from seawall.durable._worker.handlers import Handler, HandlerFunction, TransactionFactory
-from seawall.durable._worker.ingest import Listener
+from seawall.durable._worker.registry import Listener, Registry
 from seawall.durable._worker.relay import BrokerRoute
-from seawall.durable._worker.waking import Wakers
 from seawall.durable._worker.worker import Worker
 from seawall.durable.brokers._contract import Sender, Source, broker_topics
 from seawall.durable.sagas import _maintenance
@@ -64,12 +66,11 @@ class Store:
         self.max_bytes = validation.count("max_bytes", max_bytes)
         self._keep_marks = validation.seconds("keep_marks", keep_marks)
         self._keep_sagas = validation.seconds("keep_sagas", keep_sagas)
-        self._consumers: dict[str, Consumer] = {}
-        self._listeners: list[Listener] = []
-        self._wakers = Wakers()
-        # Each worker calls these in a thread, about every ten minutes.
-        self._maintenance_tasks: list[Callable[[], object]] = [self.purge, self._purge_sagas, self._watch_sagas]
-        self._maintenance_tasks.append(lambda: purge_keys(self._database))
+        self._registry = registry = Registry(self._database)
+        self._consumers, self._listeners, self._wakers = registry.consumers, registry.listeners, registry.wakers
+        self._maintenance_tasks = registry.maintenance_tasks
+        self._maintenance_tasks += [self.purge, self._purge_sagas, self._watch_sagas]
+        self._maintenance_tasks += [partial(purge_keys, self._database), partial(leases.purge, self._database)]
         self.dead_letters = DeadLetters(self._database, self._wakers.wake)
         self.sagas = Sagas(self._database, self._add_consumer, self._wakers.wake, self.max_bytes)
 
@@ -103,8 +104,49 @@ class Store:
     ) -> str:
         """Add a message in `tx`, which stays the caller's to commit. Returns the message's id."""
         write = self.publication(topic, data, key=key, id=id, headers=headers, delay=delay)
-        self._write(tx, write)
+        self._write(tx, write, keyed=key is not None)
         return str(write.parameters["id"])
+
+    def publish_many(
+        self,
+        tx: Tx,
+        topic: str,
+        rows: Iterable[T],
+        *,
+        key: str | Callable[[T], str | None] | None = None,
+        id: Callable[[T], str] | None = None,
+        headers: Mapping[str, str] | None = None,
+        delay: Duration = 0,
+    ) -> list[str]:
+        """Add one message for each of `rows`, in order, with one statement. Returns the messages' ids.
+
+        `key` and `id` may be functions of a row. If one row is invalid, nothing is written.
+        """
+        if isinstance(rows, str | bytes | Mapping):
+            raise TypeError(f"rows must be a list with each message's data, not a {type(rows).__name__}")
+        if id is not None and not callable(id):
+            raise TypeError("id must be a function of a row: messages with one id are copies, and only one is handled")
+        data = list(rows)
+        keys = [key(row) for row in data] if callable(key) else [key] * len(data)
+        ids = [id(row) for row in data] if id else new_ids(len(data))
+        common = Message("-", topic, None, None, _with_hooks(headers), self.source)
+        each = zip(ids, keys, data, strict=True)
+        for write in publications(self._database.dialect, common, each, self.max_bytes, _delay(delay)):
+            self._write(tx, write, keyed=key is not None)
+        return ids
+
+    async def apublish_many(
+        self,
+        tx: AsyncTx,
+        topic: str,
+        rows: Iterable[T],
+        *,
+        key: str | Callable[[T], str | None] | None = None,
+        id: Callable[[T], str] | None = None,
+        headers: Mapping[str, str] | None = None,
+        delay: Duration = 0,
+    ) -> list[str]:
+        return await run_sync(tx, self.publish_many, topic, rows, key=key, id=id, headers=headers, delay=delay)
 
     async def apublish(
         self,
@@ -130,19 +172,14 @@ class Store:
         delay: Duration = 0,
     ) -> Write:
         """The one statement that `publish` runs, for a connection that is not SQLAlchemy's."""
-        if (seconds := validation.seconds("delay", delay, allow_zero=True)) > _LONGEST_DELAY:
-            raise ValueError(f"delay must be under 100 years, not {delay!r}")
-        headers = dict(headers or {})
-        for hook in hooks.on_publish:
-            hook(headers)
-        message = Message(str(uuid.uuid4()) if id is None else id, topic, data, key, headers, self.source)
-        return rows.publication(message, max_bytes=self.max_bytes, delay=seconds)
+        message = Message(str(uuid.uuid4()) if id is None else id, topic, data, key, _with_hooks(headers), self.source)
+        return rows.publication(message, max_bytes=self.max_bytes, delay=_delay(delay))
 
-    def _write(self, tx: Tx, write: Write) -> None:
+    def _write(self, tx: Tx, write: Write, *, keyed: bool = False) -> None:
         """Run a statement that adds a message, and have this process's workers look when `tx` commits."""
         tx = _unwrapped(tx)
         refuse_autocommit(tx, write.statement, "the message")
-        if isinstance(tx, Session) and write.parameters["message_key"] is not None:
+        if isinstance(tx, Session) and keyed:
             tx.flush()  # a key's writers take turns by their row locks, which must come before the message's number
         tx.execute(*write)
         self._wakers.wake_on_commit(tx)
@@ -152,18 +189,23 @@ class Store:
         topics: str | Sequence[str],
         *,
         name: str,
-        attempts: int = 10,
+        attempts: int | None = None,
+        retry_for: Duration = DEFAULT_RETRY_FOR,
         backoff: Duration = 1,
         timeout: Duration = 30,
         concurrency: int = 10,
+        batch: int | None = None,
+        renamed_from: str | None = None,
         transaction: TransactionFactory | None = None,
     ) -> Callable[[F], F]:
-        """Have `function(tx, message)` handle these topics.
+        """Have `function(tx, message)` handle these topics. What it has handled is stored under `name`.
 
-        Its messages and deduplication records are stored under `name`.
+        A transient failure is retried for `retry_for`, and any other 10 times. If `attempts` is given, it counts both.
+        With `batch`, the function gets a list of up to that many messages in one transaction.
         """
         patterns = _listed(topics)
-        settings = {"attempts": attempts, "backoff": backoff, "timeout": timeout, "concurrency": concurrency}
+        settings: dict[str, Any] = {"attempts": attempts, "retry_for": retry_for, "backoff": backoff}
+        settings |= {"timeout": timeout, "concurrency": concurrency, "batch": batch, "renamed_from": renamed_from}
 
         def register(function: F) -> F:
             self._add_consumer(Handler(self._database, function, name, patterns, transaction=transaction, **settings))
@@ -177,7 +219,7 @@ class Store:
         broker: Sender,
         *,
         name: str | None = None,
-        attempts: int = 10,
+        attempts: int | None = None,
         backoff: Duration = 1,
         timeout: Duration = 10,
         concurrency: int = BATCH,
@@ -267,7 +309,7 @@ class Store:
 
     def purge(self) -> int:
         """Delete the deduplication records older than `keep_marks`, and return how many. Workers call it."""
-        return inbox.purge(self._database, self._keep_marks)
+        return purge.purge(self._database, self._keep_marks)
 
     def status(self) -> status.Status:
         with self._database.open("read") as connection:
@@ -301,9 +343,7 @@ class Store:
         self.close()
 
     def _add_consumer(self, consumer: Consumer) -> None:
-        if consumer.name in self._consumers:
-            raise ValueError(f"the name {consumer.name!r} is taken: give another name=, or one call a list of topics")
-        self._consumers[consumer.name] = consumer
+        self._registry.add(consumer)
 
 
 async def run_sync(tx: AsyncTx, function: Callable[..., T], *arguments: Any, **options: Any) -> T:
@@ -312,6 +352,19 @@ async def run_sync(tx: AsyncTx, function: Callable[..., T], *arguments: Any, **o
     if not isinstance(tx, AsyncSession | AsyncConnection):
         raise TypeError(f"tx must be an AsyncSession or AsyncConnection, not a {type(tx).__name__}")
     return await tx.run_sync(function, *arguments, **options)
+
+
+def _delay(delay: Duration) -> float:
+    if (seconds := validation.seconds("delay", delay, allow_zero=True)) > _LONGEST_DELAY:
+        raise ValueError(f"delay must be under 100 years, not {delay!r}")
+    return seconds
+
+
+def _with_hooks(headers: Mapping[str, str] | None) -> dict[str, str]:
+    headers = dict(headers or {})
+    for hook in hooks.on_publish:
+        hook(headers)
+    return headers
 
 
 def _unwrapped(tx: Tx) -> Session | sa.Connection:

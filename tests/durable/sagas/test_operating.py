@@ -7,6 +7,7 @@ import seawall
 from seawall._cli import sagas as sagas_command
 from seawall._cli import status as status_command
 from seawall.durable import Saga, SagaError
+from seawall.durable._queue.retries import RetryRule
 from seawall.durable.sagas import _maintenance, _runner
 from seawall.durable.sagas.events import SagasStillStuck, SagaStuck
 from tests.durable.sagas.support import DOWN, NO, SHUT, Calls, finish, start
@@ -168,7 +169,7 @@ def test_a_saga_that_no_worker_knows_is_stuck_until_one_does(new_store, monkeypa
 @on_sqlite
 def test_a_row_that_cannot_be_read_is_stuck_and_a_dead_letter(store):
     start(store, store.register(Calls().saga()))
-    store._consumers["saga:trip"].retry = seawall.Retry(attempts=1)
+    store._consumers["saga:trip"].retry = RetryRule.of(attempts=1, retry_for=60, backoff=1)
     with store.engine.begin() as tx:
         tx.exec_driver_sql("UPDATE seawall_sagas SET history = '[{'")
     store.drain()

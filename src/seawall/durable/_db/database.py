@@ -1,8 +1,8 @@
-"""The store's own transactions.
+"""The store's own connections and transactions, apart from those of the application and its handlers.
 
-Whatever moves rows within the queue holds one lock, on every database as SQLite has by nature. These transactions are
-short and work in batches. In return they cannot deadlock or race, and no publisher or handler waits for that lock on
-PostgreSQL or MySQL.
+Workers lock only the rows that they work on, so on PostgreSQL and MySQL they do not wait for each other. They also
+hold the store's lock in shared mode. A rare change that must not meet a worker's transaction, such as a migration or a
+replay, takes that lock exclusively. Publishers and handlers never take it. SQLite has one writer at a time by nature.
 """
 
 import asyncio
@@ -15,6 +15,7 @@ import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncEngine
 
 from seawall.durable._db import engines
+from seawall.durable._db.connection_limit import ConnectionLimit
 from seawall.durable._db.link import Link, lift_limits, limit_mysql, postgresql_limits
 from seawall.durable._db.schema import versions
 from seawall.durable._db.sql import dialect_of
@@ -22,18 +23,19 @@ from seawall.durable._worker.threads import Threads
 
 T = TypeVar("T")
 
-# read: each statement by itself. write: holds the queue's lock. claim: as write, but PostgreSQL need not wait for the
-# disk, because losing it only repeats a delivery.
-Mode = Literal["read", "write", "claim"]
+# read: each statement commits by itself.
+# write: a transaction that keeps all workers' transactions out.
+# shared: a transaction beside theirs.
+# settle: as shared, for the queue's statements, which all have an index made for them.
+# claim: as settle, but PostgreSQL need not wait for the disk, because losing it only repeats a delivery.
+Mode = Literal["read", "write", "shared", "settle", "claim"]
 
 POSTGRESQL_LOCK = int.from_bytes(b"seawall")
 _MAX_STUCK_THREADS = 32
-# A queue's size swings faster than its statistics follow. Every statement of a claim has an index made for it.
-_CLAIM_SETTINGS = "".join(
-    f"; SET LOCAL {name} = off"
-    for name in ("synchronous_commit", "enable_seqscan", "enable_bitmapscan", "enable_sort", "jit")
-)
-_LOCK_VERSION_ROW = sa.select(versions).with_for_update()
+# A queue's size swings faster than its statistics follow, so the planner is not left to choose.
+_USE_INDEXES = ("enable_seqscan", "enable_bitmapscan", "enable_sort", "jit")
+_SWITCHED_OFF: dict[Mode, tuple[str, ...]] = {"settle": _USE_INDEXES, "claim": (*_USE_INDEXES, "synchronous_commit")}
+_MYSQL_LOCK = {shared: sa.select(versions).with_for_update(read=shared) for shared in (True, False)}
 
 
 class Database:
@@ -47,16 +49,23 @@ class Database:
         self.made_from_url = isinstance(self._given, sa.URL)
         self.engine = self._given if isinstance(self._given, sa.Engine) else engines.sync_engine(self._given)
         self._given_async = async_engine
+        engines.reconnect_after_failover(self.engine)
+        self._limits: dict[sa.Engine, ConnectionLimit] = {}
         self.lease = lease
-        # How long a frozen worker may hold the lock, and how long the others wait for any answer.
+        # How long a frozen worker may hold its locks, and how long the others wait for any answer.
         self._idle_limit = min(max(lease / 6, 1), 5)
         self.timeout = 3 * self._idle_limit + 1
 
     @cached_property
     def async_engine(self) -> AsyncEngine:
-        if isinstance(self._given, AsyncEngine):
-            return self._given
-        return self._given_async or engines.async_engine(self._given)
+        given = self._given
+        engine = given if isinstance(given, AsyncEngine) else self._given_async or engines.async_engine(given)
+        engines.reconnect_after_failover(engine.sync_engine)
+        return engine
+
+    def connection_limit(self, engine: sa.Engine) -> ConnectionLimit:
+        """What all this store's handlers together may take from the pool of one of its engines."""
+        return self._limits.setdefault(engine, ConnectionLimit.of(engine))
 
     @cached_property
     def bookkeeping(self) -> sa.Engine:
@@ -69,6 +78,7 @@ class Database:
         try:
             if mode == "read":
                 yield connection
+                engines.note_healthy(connection)
                 return
             try:
                 self._begin(connection, mode)
@@ -76,6 +86,7 @@ class Database:
                 link.check()
                 connection.exec_driver_sql("COMMIT")
                 lift_limits(connection)
+                engines.note_healthy(connection)
             except BaseException:
                 abandon(connection)
                 raise
@@ -116,14 +127,15 @@ class Database:
     def _begin(self, connection: sa.Connection, mode: Mode) -> None:
         if self.dialect == "postgresql":
             limits = postgresql_limits(idle=self._idle_limit, busy=self.timeout)
+            settings = "".join(f"; SET LOCAL {name} = off" for name in _SWITCHED_OFF.get(mode, ()))
+            lock = "pg_advisory_xact_lock" if mode == "write" else "pg_advisory_xact_lock_shared"
             connection.exec_driver_sql(
-                f"BEGIN ISOLATION LEVEL READ COMMITTED; {limits}{_CLAIM_SETTINGS if mode == 'claim' else ''}; "
-                f"SELECT pg_advisory_xact_lock({POSTGRESQL_LOCK})"
+                f"BEGIN ISOLATION LEVEL READ COMMITTED; {limits}{settings}; SELECT {lock}({POSTGRESQL_LOCK})"
             )
         elif self.dialect == "mysql":
             limit_mysql(connection, idle=self._idle_limit, busy=self.timeout)
             connection.exec_driver_sql("BEGIN")
-            connection.execute(_LOCK_VERSION_ROW).all()
+            connection.execute(_MYSQL_LOCK[mode != "write"]).all()
         else:
             # A deferred transaction that reads and then writes fails at once if another wrote in between.
             connection.exec_driver_sql("BEGIN IMMEDIATE")

@@ -1,11 +1,14 @@
 """From what the application gives, a URL or an engine, to the sync and async engines that the store needs."""
 
+import math
+import uuid
 from importlib.util import find_spec
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
+from seawall._util import clock
 from seawall._util.extras import needs_extra
 from seawall._util.forks import after_fork
 from seawall._util.registry import Registry
@@ -16,6 +19,11 @@ from seawall.sqlalchemy._private_names import connect_argument_names
 _SYNC_DRIVERS = {"postgresql": ["psycopg", "psycopg2"], "mysql": ["pymysql"], "sqlite": ["pysqlite"]}
 _ASYNC_DRIVERS = {"postgresql": ["psycopg", "asyncpg"], "mysql": ["aiomysql"], "sqlite": ["aiosqlite"]}
 _EXTRAS = {"postgresql": "postgresql", "mysql": "mysql", "sqlite": "durable"}
+
+# What a server that has been demoted answers to a write: PostgreSQL's SQLSTATE, and MySQL's error numbers.
+_READ_ONLY = ("25006", 1290, 1792, 1836)
+# A connection that Seawall itself has used this lately is handed out without a ping.
+_HEALTHY_FOR = 0.25
 
 _made_here: Registry[sa.Engine] = Registry()
 
@@ -40,7 +48,7 @@ def sync_engine(like: sa.URL | AsyncEngine) -> sa.Engine:
     if "+" not in url.drivername or url.get_dialect().is_async:
         url = _with_driver(url, _SYNC_DRIVERS[dialect])
     with needs_extra(_EXTRAS[dialect]):
-        return _forgotten_on_fork(sa.create_engine(url, execution_options=options, **_options(url)))
+        return _set_up(sa.create_engine(url, execution_options=options, **_options(url)))
 
 
 def async_engine(like: sa.URL | sa.Engine) -> AsyncEngine:
@@ -50,7 +58,7 @@ def async_engine(like: sa.URL | sa.Engine) -> AsyncEngine:
         url = _with_driver(url, _ASYNC_DRIVERS[dialect])
     with needs_extra(_EXTRAS[dialect]):
         engine = create_async_engine(url, execution_options=options, **_async_options(url))
-    _forgotten_on_fork(engine.sync_engine)
+    _set_up(engine.sync_engine)
     return engine
 
 
@@ -72,6 +80,60 @@ def bookkeeping_engine(engine: sa.Engine) -> sa.Engine:
     return _forgotten_on_fork(
         sa.Engine(pool, engine.dialect, engine.url, execution_options=options, hide_parameters=True)
     )
+
+
+def reconnect_after_failover(engine: sa.Engine) -> None:
+    """A demoted server keeps its connections open. Taking its refusal for a disconnection empties the pool."""
+    if engine.name != "sqlite" and not sa.event.contains(engine, "handle_error", _disconnect_if_read_only):
+        sa.event.listen(engine, "handle_error", _disconnect_if_read_only)
+
+
+def is_read_only(error: BaseException) -> bool:
+    error = getattr(error, "orig", None) or error
+    code = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
+    return code in _READ_ONLY or (bool(error.args) and isinstance(error.args[0], int) and error.args[0] in _READ_ONLY)
+
+
+def note_healthy(connection: sa.Connection) -> None:
+    if not connection.invalidated:
+        connection.info["seawall_healthy_at"] = clock.real_now()
+
+
+def _disconnect_if_read_only(context: sa.engine.ExceptionContext) -> None:
+    if is_read_only(context.original_exception):
+        context.is_disconnect = True
+
+
+def _set_up(engine: sa.Engine) -> sa.Engine:
+    """For an engine that the store has made."""
+
+    def on_connect(connection: Any, record: Any) -> None:
+        record.info["seawall_healthy_at"] = clock.real_now()
+        if engine.driver == "psycopg":
+            _prepare_only_if_direct(connection, record.driver_connection)
+
+    def ping(connection: Any, record: Any, proxy: object) -> None:
+        """As `pool_pre_ping`, but a busy worker does not pay a round trip for each message."""
+        if clock.real_now() - record.info.pop("seawall_healthy_at", -math.inf) > _HEALTHY_FOR:
+            try:
+                engine.dialect.do_ping(connection)
+            except Exception as error:
+                raise sa.exc.InvalidatePoolError from error
+
+    if engine.name != "sqlite":
+        sa.event.listen(engine, "connect", on_connect)
+        sa.event.listen(engine, "checkout", ping)
+    return _forgotten_on_fork(engine)
+
+
+def _prepare_only_if_direct(connection: Any, driver: Any) -> None:
+    """Behind PgBouncer, a prepared statement is lost with its transaction. A pooler gives out made-up process ids."""
+    cursor = connection.cursor()
+    cursor.execute("SELECT pg_backend_pid()")
+    if cursor.fetchone()[0] != driver.info.backend_pid:
+        driver.prepare_threshold = None
+    cursor.close()
+    connection.rollback()
 
 
 def _settings_of(engine: sa.Engine) -> tuple[sa.URL, dict[str, Any]]:
@@ -103,8 +165,11 @@ def _options(url: sa.URL) -> dict[str, Any]:
     name, seconds = ("timeout", 30) if on_sqlite else ("connect_timeout", 10)
     if url.get_driver_name() in ("asyncpg", "pg8000"):
         name = "timeout"
-    connect_args = {} if name in url.query else {name: seconds}
-    return {"pool_size": 12, "max_overflow": 28, "pool_pre_ping": not on_sqlite, "connect_args": connect_args}
+    connect_args: dict[str, Any] = {} if name in url.query else {name: seconds}
+    if url.get_driver_name() == "asyncpg":  # it prepares every statement, and PgBouncer would mix up the names
+        connect_args |= {"statement_cache_size": 0, "prepared_statement_cache_size": 0}
+        connect_args["prepared_statement_name_func"] = lambda: f"seawall_{uuid.uuid4().hex}"
+    return {"pool_size": 12, "max_overflow": 28, "pool_use_lifo": True, "connect_args": connect_args}
 
 
 def _async_options(url: sa.URL) -> dict[str, Any]:

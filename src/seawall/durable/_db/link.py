@@ -99,6 +99,15 @@ def postgresql_limits(*, idle: float, busy: float) -> str:
     )
 
 
+def postgresql_limits_condition(milliseconds: sa.ColumnElement[str]) -> sa.ColumnElement[bool]:
+    """A condition that always holds, and sets both limits as `postgresql_limits` does."""
+    idle, busy = (
+        sa.func.set_config(sa.literal_column(f"'{name}'"), milliseconds, sa.true()).is_not(None)
+        for name in ("idle_in_transaction_session_timeout", "statement_timeout")
+    )
+    return idle & busy
+
+
 def mysql_limits(*, idle: float, busy: float) -> str:
     """MySQL has these settings only for the session, so `LIFT_MYSQL_LIMITS` must follow the transaction."""
     return (

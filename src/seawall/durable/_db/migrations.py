@@ -103,7 +103,8 @@ def _missing(connection: sa.Connection) -> Iterator[_Part]:
     for table in metadata.sorted_tables:
         schema = connection.schema_for_object(table)
         if not inspector.has_table(table.name, schema):
-            yield from (table, *_indexes(table))
+            yield table
+            yield from _indexes(table)
             continue
         columns = {column["name"] for column in inspector.get_columns(table.name, schema)}
         indexes = {index["name"] for index in inspector.get_indexes(table.name, schema)}

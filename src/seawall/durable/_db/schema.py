@@ -31,10 +31,10 @@ NOT_DUE = 2**62  # behind the head, or dead. NULL would sort first, where MariaD
 READY = "ready"
 LEASED = "leased"
 ALONE = "alone"  # leased, and suspected of killing workers, so nothing runs beside it
-DONE = "done"  # its handler has committed, and the row is yet to be removed
 RETRYING = "retrying"  # it waits after a failure that used an attempt
 POSTPONED = "postponed"  # it waits after a failure that used none
 DEAD = "dead"
+# Version 1 also wrote "done", for a leased row whose handler had committed. Its deduplication record says the same.
 
 # subscriptions.kind
 HANDLER = "handler"

@@ -111,24 +111,57 @@ def constant(value: int) -> sa.ColumnElement[int]:
     return sa.literal_column(str(value), sa.BigInteger())
 
 
-class _Numbers(sa.TypeDecorator[Sequence[int]]):
+class _PlainArray(sa.TypeDecorator[Sequence[Any]]):
     """An array that psycopg gets as text. From a list, it takes longer to adapt than the server takes to run."""
 
-    impl = postgresql.ARRAY(sa.BigInteger())
+    impl = postgresql.ARRAY
     cache_ok = True
+
+    def __init__(self, item_type: sa.types.TypeEngine[Any]) -> None:
+        super().__init__(item_type)
+        self.item_type = item_type
 
     def bind_processor(self, dialect: sa.Dialect) -> Callable[[Any], Any] | None:
         if dialect.driver.startswith("psycopg"):
-            return lambda numbers: "{" + ",".join(map(str, numbers)) + "}"
+            return lambda items: "{" + ",".join(map(str, items)) + "}"
         return None
 
 
-def in_list(column: sa.ColumnElement[Any], dialect: Dialect) -> sa.ColumnElement[bool]:
-    """`column` is in the parameter `in_list`. An array keeps PostgreSQL's statement the same for every length."""
+def in_list(
+    column: sa.ColumnElement[Any], dialect: Dialect, name: str = "listed", *, plain: bool = False
+) -> sa.ColumnElement[bool]:
+    """`column` is in the parameter `name`. `plain` says that the values hold only letters and digits."""
+    if dialect == "postgresql":  # an array keeps the statement the same for every length
+        kind = _PlainArray if plain or isinstance(column.type, sa.Integer) else postgresql.ARRAY
+        return column == sa.any_(sa.bindparam(name, type_=kind(column.type)))
+    return column.in_(sa.bindparam(name, expanding=True))
+
+
+def not_in_list(column: sa.ColumnElement[int], dialect: Dialect, name: str = "listed") -> sa.ColumnElement[bool]:
     if dialect == "postgresql":
-        array = _Numbers() if isinstance(column.type, sa.Integer) else postgresql.ARRAY(column.type)
-        return column == sa.any_(sa.bindparam("listed", type_=array))
-    return column.in_(sa.bindparam("listed", expanding=True))
+        return column != sa.all_(sa.bindparam(name, type_=_PlainArray(column.type)))
+    return column.not_in(sa.bindparam(name, expanding=True))
+
+
+def json_rows(dialect: Dialect, **columns: sa.types.TypeEngine[Any]) -> sa.Subquery:
+    """A table made from the parameter `rows`, a JSON list of lists. Its column `n` numbers the rows.
+
+    So one statement with one parameter takes any number of rows, on every database and driver.
+    """
+    fields = [(index, name, isinstance(kind, sa.Integer)) for index, (name, kind) in enumerate(columns.items())]
+    if dialect == "postgresql":
+        values = [f"CAST(r ->> {i} AS {'BIGINT' if whole else 'TEXT'}) AS {name}" for i, name, whole in fields]
+        source = "jsonb_array_elements(CAST(CAST(:rows AS TEXT) AS JSONB)) WITH ORDINALITY AS given (r, n)"
+    elif dialect == "mysql":
+        text = "LONGTEXT CHARACTER SET utf8mb4 COLLATE utf8mb4_bin"
+        paths = ", ".join(f"{name} {'BIGINT' if whole else text} PATH '$[{i}]'" for i, name, whole in fields)
+        values, source = list(columns), f"JSON_TABLE(:rows, '$[*]' COLUMNS (n FOR ORDINALITY, {paths})) AS given"
+    else:
+        values = [f"json_extract(value, '$[{i}]') AS {name}" for i, name, _ in fields]
+        source = "(SELECT key AS n, value FROM json_each(:rows))"
+    select = sa.text(f"SELECT n, {', '.join(values)} FROM {source}").bindparams(sa.bindparam("rows", type_=sa.Text()))
+    typed = [sa.column(name, kind) for name, kind in {"n": sa.Integer(), **columns}.items()]
+    return select.columns(*typed).subquery("json_rows")
 
 
 def force_index(index: str, select: Select, table: sa.FromClause) -> Select:
@@ -181,3 +214,10 @@ def for_keys(connection: sa.Connection, statement: sa.Executable, keys: Sequence
         if result.returns_rows:
             rows += result.all()
     return rows
+
+
+def pairs_for_keys(
+    connection: sa.Connection, statement: sa.Executable, keys: Sequence[Any], **values: Any
+) -> dict[Any, Any]:
+    """As `for_keys`, for a statement that returns two columns."""
+    return {row[0]: row[1] for row in for_keys(connection, statement, keys, **values)}

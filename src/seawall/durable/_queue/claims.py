@@ -1,8 +1,12 @@
-"""Leases the next rows of one subscription. Call under the queue's lock."""
+"""Leases the next rows of one subscription, beside other workers that do the same.
+
+A claim locks the rows that are due, and passes over those that others have locked. A row that is the head of its lane
+is leased. A new row is leased if its lane is empty, and is otherwise put behind the head.
+"""
 
 import itertools
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -11,6 +15,7 @@ import sqlalchemy as sa
 
 from seawall.durable._db.schema import ALONE, AT_ONCE, HEAD, LEASED, UNPLACED, queue
 from seawall.durable._db.sql import (
+    BATCH,
     Dialect,
     Row,
     Select,
@@ -18,61 +23,78 @@ from seawall.durable._db.sql import (
     for_keys,
     force_index,
     in_list,
+    not_in_list,
     number,
     update_by_keys,
 )
-from seawall.durable._queue import inbox, ordering
+from seawall.durable._queue import inbox, ordering, poison
 from seawall.durable._queue.consumer import Consumer, Job
 from seawall.durable._queue.leases import is_renewed
 from seawall.durable._queue.rows import delivery_columns, lane_of, seq_of, size_of
 from seawall.durable._queue.subscriptions import Subscription
 
+_NAME = sa.bindparam("name", type_=sa.String())
+
 
 @dataclass(frozen=True)
 class Demand:
-    """Room for this many more lanes and bytes. `window` is how many rows to look at."""
+    """A consumer has room for this many more lanes and bytes. `window` is how many rows to look at.
+
+    Up to `followers` rows are also read from behind the heads, unless more than `lanes_to_follow` lanes have any.
+    """
 
     consumer: Consumer
     lanes: int
     bytes: int
     window: int
+    followers: int = 0
+    lanes_to_follow: int = BATCH
 
 
 @dataclass(frozen=True)
 class Lease:
-    """What all the rows that one round claims are held by."""
+    """What all the rows that one cycle claims are held by."""
 
+    since: int
     until: int
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
 @dataclass
 class Choice:
+    """What to do with the rows that a claim has locked, by their `seq`."""
+
     lease: list[int] = field(default_factory=list)
     put_behind: list[int] = field(default_factory=list)
     lanes_with_more: set[int] = field(default_factory=set)
     suspect: int | None = None
 
 
-def ready_rows(connection: sa.Connection, demand: Demand) -> Sequence[Row]:
-    return connection.execute(_READY, {"name": demand.consumer.name, "most": demand.window}).all()
+def lock_ready(connection: sa.Connection, name: str, most: int) -> Sequence[Row]:
+    return connection.execute(_READY, {"name": name, "most": most}).all()
 
 
-def timed_rows(connection: sa.Connection, demand: Demand, now: int) -> Sequence[Row]:
+def lock_timed(connection: sa.Connection, name: str, most: int, now: int) -> Sequence[Row]:
     """Those whose delay, backoff or lease has ended."""
-    return connection.execute(_TIMED, {"name": demand.consumer.name, "most": demand.window, "now": now}).all()
+    return connection.execute(_TIMED, {"name": name, "most": most, "now": now}).all()
 
 
-def choose(demand: Demand, ready: Iterable[Row], timed: Iterable[Row]) -> Choice:
+def choose(
+    connection: sa.Connection, dialect: Dialect, name: str, demand: Demand, ready: Sequence[Row], timed: Sequence[Row]
+) -> Choice:
     """Take from both by turns, so that neither new messages nor retries starve the other."""
+    ready, timed = (_without_overtakers(connection, dialect, name, rows) for rows in (ready, timed))
+    new_lanes = {lane for _, lane, position, *_ in (*ready, *timed) if position == UNPLACED}
+    heads = ordering.lock_heads(connection, dialect, name, new_lanes)
     choice, room = Choice(), demand.bytes
     taken: set[int] = set()
     for row in filter(None, itertools.chain.from_iterable(itertools.zip_longest(timed, ready))):
-        seq, lane, position, size, attempts, losses, _, has_head = row
-        if position == UNPLACED and (has_head or lane in taken):
-            choice.put_behind.append(seq)
-            choice.lanes_with_more.add(lane)
-        elif losses > 1 or (losses and attempts >= demand.consumer.retry.attempts):
+        seq, lane, position, _, size, attempts, losses, _ = row
+        if position == UNPLACED and (lane in heads or lane in taken):
+            if heads.get(lane, True):  # otherwise another worker is changing the lane, and the row stays new
+                choice.put_behind.append(seq)
+                choice.lanes_with_more.add(lane)
+        elif losses and poison.is_suspect(demand.consumer, attempts, losses):
             choice.suspect = choice.suspect or seq
         elif len(taken) < demand.lanes and room > 0:
             choice.lease.append(seq)
@@ -84,7 +106,7 @@ def choose(demand: Demand, ready: Iterable[Row], timed: Iterable[Row]) -> Choice
 
 
 def take(
-    connection: sa.Connection, dialect: Dialect, consumer: Consumer, choice: Choice, lease: Lease, *, alone: bool
+    connection: sa.Connection, dialect: Dialect, name: str, demand: Demand, choice: Choice, lease: Lease, *, alone: bool
 ) -> list[list[Row]]:
     """Carry out the choice. For each lane taken, return its head and the rows that may follow on the same lease."""
     ordering.put_behind(connection, dialect, choice.put_behind)
@@ -94,8 +116,10 @@ def take(
         heads = for_keys(connection, _leased(), choice.lease)
     heads.sort(key=seq_of)
     followers = {}
-    if consumer.run_length > 1 and (crowded := [row for row in heads if lane_of(row) in choice.lanes_with_more]):
-        followers = ordering.followers(connection, dialect, consumer.name, crowded, consumer.run_length - 1)
+    crowded = [row for row in heads if lane_of(row) in choice.lanes_with_more]
+    if 0 < len(crowded) <= demand.lanes_to_follow:
+        most = min(demand.consumer.run_length - 1, demand.followers // len(crowded))
+        followers = ordering.followers(connection, dialect, name, crowded, most)
     return [[head, *followers.get(lane_of(head), ())] for head in heads]
 
 
@@ -109,35 +133,80 @@ def jobs_of(
     *,
     alone: bool = False,
 ) -> list[Job]:
-    jobs = [Job(consumer, stored, lease.token, rows, sum(map(size_of, rows)), alone) for rows in runs]
-    if consumer.handles:
-        messages = [(head.source, head.id, head.topic) for head, *_ in runs]
-        marked = inbox.are_recorded(connection, dialect, consumer.name, messages)
-        for job, handled_before in zip(jobs, marked, strict=True):
-            job.handled_before = handled_before
+    jobs = [Job(consumer, stored, lease.token, rows, sum(map(size_of, rows)), lease.since, alone) for rows in runs]
+    if consumer.deduplicates:
+        name = stored.first_name
+        for job in jobs:
+            job.digests = [inbox.digest_of(name, row) for row in job.rows]
+        found = inbox.look_up(connection, dialect, [each for job in jobs for each in job.digests])
+        for job in jobs if found.recorded or found.begun else ():
+            job.recorded = found.recorded.intersection(job.digests)
+            job.partly_committed = found.partly_committed(job.digests)
     return jobs
 
 
 def next_rows(name: sa.ColumnElement[str], *columns: sa.ColumnElement[Any]) -> Select:
-    """A subscription's rows in the order in which they are due, without those whose claims have been renewed."""
+    """A subscription's rows in the order in which they are due, without those whose leases have been renewed."""
     rows = sa.select(*columns).where(queue.c.subscription == name, queue.c.lease.is_(None) | ~is_renewed())
     return force_index("seawall_queue_due", rows.order_by(queue.c.due_at, queue.c.seq), queue)
 
 
-_CANDIDATES = next_rows(
-    sa.bindparam("name", type_=sa.String()),
-    *queue.c["seq", "lane", "position", "size", "attempts", "losses", "lease"],
-    ordering.has_head(),
-).limit(number("most"))
-# With an equality, the planner might walk the primary key in place of the index.
-_READY = _CANDIDATES.where(queue.c.due_at <= constant(AT_ONCE))
-_TIMED = _CANDIDATES.where(queue.c.due_at > constant(AT_ONCE), queue.c.due_at <= number("now"))
+def is_ready() -> sa.ColumnElement[bool]:
+    """With an equality, the planner might walk the primary key in place of the index."""
+    return queue.c.due_at <= constant(AT_ONCE)
+
+
+def is_timed(now: sa.ColumnElement[int]) -> sa.ColumnElement[bool]:
+    return (queue.c.due_at > constant(AT_ONCE)) & (queue.c.due_at <= now)
+
+
+def _without_overtakers(connection: sa.Connection, dialect: Dialect, name: str, rows: Sequence[Row]) -> Sequence[Row]:
+    """Leave out each new row that comes after a new row of its lane which this claim has passed over."""
+    new = [row for row in rows if row[2] == UNPLACED]
+    if not new or dialect == "sqlite":  # SQLite has one writer at a time
+        return rows
+    values = {"name": name, "last_seq": seq_of(new[-1]), "last_due": new[-1].due_at}
+    first: dict[int, tuple[int, int]] = {}
+    for lane, due_at, seq in for_keys(connection, _passed_over(dialect), list(map(seq_of, new)), **values):
+        first[lane] = min(first.get(lane, (due_at, seq)), (due_at, seq))
+
+    def in_turn(seq: int, lane: int, position: int, due_at: int, *_: object) -> bool:
+        return position != UNPLACED or lane not in first or (due_at, seq) < first[lane]
+
+    return [row for row in rows if in_turn(*row)] if first else rows
+
+
+_CANDIDATES = (
+    next_rows(_NAME, *queue.c["seq", "lane", "position", "due_at", "size", "attempts", "losses", "lease"])
+    .limit(number("most"))
+    .with_for_update(skip_locked=True)
+)
+_READY = _CANDIDATES.where(is_ready())
+_TIMED = _CANDIDATES.where(is_timed(number("now")))
+
+
+@cache
+def _passed_over(dialect: Dialect) -> sa.Executable:
+    """The new rows before the claim's last that are not its own. They are few, since other claims hold them."""
+    due = number("last_due")
+    others = sa.select(*queue.c["lane", "due_at", "seq"]).where(
+        queue.c.subscription == _NAME, queue.c.position == constant(UNPLACED), not_in_list(queue.c.seq, dialect)
+    )
+    others = force_index("seawall_queue_due", others, queue)
+    # The lower bound keeps the scan short even if the planner walks the primary key.
+    first = sa.select(queue.c.seq).where(queue.c.subscription == _NAME, queue.c.due_at >= due)
+    first = force_index("seawall_queue_due", first.order_by(queue.c.due_at, queue.c.seq).limit(constant(1)), queue)
+    since_first = queue.c.seq >= first.correlate(None).scalar_subquery()
+    return sa.union_all(
+        others.where(queue.c.due_at == due, since_first, queue.c.seq < number("last_seq")),
+        others.where(queue.c.due_at > constant(AT_ONCE), queue.c.due_at < due),
+    )
 
 
 @cache
 def _lease(dialect: Dialect) -> sa.Update:
     update = update_by_keys(queue, dialect).values(
-        position=constant(HEAD), state=sa.bindparam("new_state"), lease=sa.bindparam("token"), due_at=number("until")
+        **ordering.AS_HEAD, state=sa.bindparam("new_state"), lease=sa.bindparam("token"), due_at=number("until")
     )
     return update if dialect == "mysql" else update.returning(*delivery_columns(queue))
 

@@ -1,21 +1,17 @@
-"""What the queue asks of anything that takes messages from it: a handler, a route to a broker, or another kind."""
+"""What the queue asks of anything that takes messages from it: a handler, a route to a broker, or a saga."""
 
-import asyncio
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from collections.abc import Sequence, Set
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
 
 import sqlalchemy as sa
 
-from seawall._policies.retry import Retry
 from seawall._util import validation
 from seawall.durable._db.sql import Row
 from seawall.durable._message import Message, check_name
+from seawall.durable._queue.retries import DEFAULT_RETRY_FOR, RetryRule
 from seawall.durable._queue.subscriptions import Subscription, check_subscription_name
 from seawall.durable._worker.threads import Threads
-
-_LONGEST_BACKOFF = 300
 
 
 class GiveUp(Exception):
@@ -30,8 +26,19 @@ class Postpone(Exception):
         self.retry_after = retry_after
 
 
+class Refused(Postpone):
+    """A call was refused without being made, as by an open circuit. It is postponed only until `retry_for` is up."""
+
+
+class Outage(Postpone):
+    """What all the subscription's messages need is down: the store's database, or a route's broker.
+
+    A `retry_after` holds back the whole subscription, in every worker.
+    """
+
+
 class LostLease(Exception):
-    """Another worker has the message, so this one must not commit."""
+    """Another worker has the message or has handled it, so this one must not commit."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,22 +46,34 @@ class Failure:
     error: str
     traceback: str | None
     retry_in: float | None  # None makes a dead letter
-    uses_attempt: bool = True
+    # The column of the row that counts it. A postponement counts in neither.
+    counts_in: Literal["attempts", "retries"] | None = "attempts"
+    holds_subscription: bool = False
 
 
 @dataclass(eq=False, slots=True)
 class Job:
-    """The leased head of a lane, and perhaps rows behind it. The first `done` rows are finished."""
+    """The leased head of a lane, and perhaps the rows behind it, which are delivered in order on the same lease.
+
+    The first `done` rows are finished, and `failure` belongs to the next. The rest are given back untouched.
+    """
 
     consumer: "Consumer"
     stored: Subscription
     token: str
     rows: list[Row]
     size: int
+    claimed_at: int  # by the database's clock
     alone: bool = False
-    handled_before: bool = False
     done: int = 0
     failure: Failure | None = None
+    lost_lease: bool = False
+    # For a consumer that deduplicates: the digest of each row, and what is known of their deduplication records.
+    digests: Sequence[str] = ()
+    recorded: Set[str] = frozenset()
+    partly_committed: Set[str] = frozenset()
+    # The digest of the last finished row, if its handler never used its transaction. Settling writes that record.
+    unrecorded: Sequence[str] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,42 +81,55 @@ class RunnerResources:
     """What one worker lends to one consumer. Work that has overrun its timeout and goes on belongs in `stuck`."""
 
     threads: Threads
-    stuck: set[asyncio.Future[Any]]
+    stuck: set[Any] = field(default_factory=set)
 
 
-class Consumer(ABC):
+class Consumer:
     """With no `topics`, it gets only the rows that `rows.addressed_to` writes for it."""
 
     kind: ClassVar[str]
-    # Whether it runs the application's code, which is deduplicated and may kill the worker.
+    # Whether it runs the application's code, which may kill the worker.
     handles: ClassVar[bool]
+    # Whether it keeps deduplication records, by which copies of a message are dropped.
+    deduplicates: ClassVar[bool] = False
     # How many messages of one key it may deliver, one after another, on one lease.
-    run_length: ClassVar[int] = 1
+    run_length: int = 1
+    # How many messages one attempt takes.
+    batch: int = 1
 
     def __init__(
         self,
         name: str,
         topics: Sequence[str],
         *,
-        attempts: int,
+        attempts: int | None,
         backoff: validation.Duration,
         timeout: validation.Duration,
         concurrency: int,
+        retry_for: validation.Duration = DEFAULT_RETRY_FOR,
+        renamed_from: str | None = None,
     ) -> None:
         self.name = check_subscription_name(name)
-        self.subscription = Subscription(name, self.kind, tuple(check_name("topic", topic) for topic in topics))
-        base = validation.seconds("backoff", backoff)
-        self.retry = Retry(validation.count("attempts", attempts), base, max(base, _LONGEST_BACKOFF))
+        patterns = tuple(check_name("topic", topic) for topic in topics)
+        former_names = () if renamed_from is None else (check_subscription_name(renamed_from, "renamed_from"),)
+        if renamed_from == name:
+            raise ValueError(f"renamed_from must be the name that {name!r} had before")
+        self.subscription = Subscription(name, self.kind, patterns, former_names)
+        self.retry = RetryRule.of(attempts, retry_for, backoff)
         self.timeout = validation.seconds("timeout", timeout)
         self.concurrency = validation.count("concurrency", concurrency)
 
-    @abstractmethod
     async def deliver(self, message: Message, row: Row, job: Job, resources: RunnerResources) -> None:
-        """Make one attempt, within `timeout`. Any exception but `Postpone` and `LostLease` uses it up."""
+        """Make one attempt, within `timeout`. A handler has a runner of its own, and does without this."""
+        raise NotImplementedError
 
     def keeps_dead_letter(self, connection: sa.Connection, message: Message, error: str) -> bool:
         """Called in the transaction that would make the dead letter. False drops the message in its place."""
         return True
 
-    async def close(self) -> None:  # noqa: B027 - most have nothing to close
+    def describe(self) -> dict[str, object]:
+        """What a worker says of this consumer in the table of workers, as JSON."""
+        return {"kind": self.kind, "concurrency": self.concurrency}
+
+    async def close(self) -> None:
         """The worker has stopped."""

@@ -128,6 +128,7 @@ class DeadLetters:
                 revived.append(seq)
         if not dry_run:
             anew = {"state": READY, "due_at": AT_ONCE, "dead_at": None, "attempts": 0, "replays": queue.c.replays + 1}
+            anew |= {"retries": 0, "last_error": None, "cause": None}
             for_keys(connection, update_by_keys(queue, dialect).values(anew), revived)
             for name, seqs in copies.items():
                 # A delay that has not ended still holds.
@@ -171,8 +172,9 @@ def _letter(row: Row) -> DeadLetter:
         message = message_of(row)
     except ValueError:  # its JSON was damaged in the table, and is shown as text
         message = Message(row.id, row.topic, row.payload, row.message_key, source=row.source)
-    message = dataclasses.replace(message, attempt=row.attempts)
+    attempts = row.attempts + row.retries
+    message = dataclasses.replace(message, attempt=attempts)
     died_at = to_datetime(row.dead_at)
     return DeadLetter(
-        row.seq, row.subscription, message, row.attempts, row.replays, died_at, failure_history.read(row.errors)
+        row.seq, row.subscription, message, attempts, row.replays, died_at, failure_history.read(row.errors)
     )

@@ -1,18 +1,24 @@
 """Moves committed messages from the outbox to the queue, one copy for each subscription.
 
-It keeps no cursor and reads what is there, so a row that commits after a later one is found all the same. Where a
-consumer has caught up and has room for the whole batch, its copies are leased as they are written, which saves a claim.
+It keeps no cursor and takes the oldest rows that no other worker has locked, so a row that commits after a later one
+is found all the same. While the outbox has a backlog, it also takes a few rows of each other topic in turn, so that a
+flood in one topic does not hold up the rest.
+
+If a consumer has caught up and has room for the whole batch, its copies are leased as they are written. That saves a
+claim.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
 import sqlalchemy as sa
 
+from seawall._util import clock
 from seawall.durable._db import own_source
+from seawall.durable._db.causes import error_columns
 from seawall.durable._db.schema import AT_ONCE, DEAD, HEAD, LEASED, MESSAGE_COLUMNS, NOT_DUE, UNCLAIMED, outbox, queue
 from seawall.durable._db.sql import (
     BATCH,
@@ -20,11 +26,13 @@ from seawall.durable._db.sql import (
     Dialect,
     Now,
     Row,
+    Select,
     constant,
     delete_by_keys,
     for_keys,
     force_index,
     in_list,
+    not_in_list,
     number,
     within,
 )
@@ -35,9 +43,41 @@ from seawall.durable._queue.subscriptions import Subscription
 
 NOBODY_SUBSCRIBES = "no subscription takes this topic"
 
-# Laid out so that `seq_of`, `size_of` and `lane_of` read these rows too.
-_OLDEST = sa.select(*outbox.c["seq", "topic", "size", "lane"]).order_by(outbox.c.seq).limit(constant(BATCH))
+_TOPICS_PER_CYCLE = 4
+_ROWS_PER_TOPIC = 100
+
+_TOPIC = sa.bindparam("topic", type_=sa.String())
 _SUBSCRIPTION = sa.bindparam("name", type_=sa.String())
+_HAS_KEY = outbox.c.message_key.is_not(None)
+# Laid out so that `seq_of`, `size_of` and `lane_of` read these rows too.
+_LOCK = sa.select(*outbox.c["seq", "topic"], _HAS_KEY, *outbox.c["size", "lane"]).with_for_update(skip_locked=True)
+_OLDEST = force_index("PRIMARY", _LOCK.order_by(outbox.c.seq).limit(constant(BATCH)), outbox)
+# With an equality, the planner might walk the primary key in place of the index.
+_OLDEST_OF_TOPIC = force_index(
+    "seawall_outbox_topic",
+    _LOCK.where(outbox.c.topic >= _TOPIC, outbox.c.topic <= _TOPIC, outbox.c.seq > number("after"))
+    .order_by(outbox.c.topic, outbox.c.seq)
+    .limit(constant(_ROWS_PER_TOPIC)),
+    outbox,
+)
+_NEXT_TOPIC = sa.select(sa.func.min(outbox.c.topic)).where(outbox.c.topic > _TOPIC)
+
+
+@dataclass
+class TopicRotation:
+    """Where one worker is in its tour of the outbox's topics."""
+
+    last_topic: str = ""
+    resumes_at: float = 0.0
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Locked rows of the outbox. `left_behind` has, by lane, each topic and its oldest row that is not among them."""
+
+    rows: Sequence[Row] = ()
+    left_behind: Mapping[int, list[tuple[str, int]]] = field(default_factory=dict)
+    is_full: bool = False
 
 
 @dataclass
@@ -47,49 +87,92 @@ class Dispatched:
     leased: dict[str, list[Row]] = field(default_factory=dict)
     fed: set[str] = field(default_factory=set)
     unclaimed: Counter[str] = field(default_factory=Counter)
-    more: bool = False
+    moved: int = 0
+
+
+def lock_batch(connection: sa.Connection, dialect: Dialect, rotation: TopicRotation) -> Batch:
+    oldest = connection.execute(_OLDEST).all()
+    rows = list(within(BATCH_BYTES, oldest, size=size_of))
+    is_full, began = len(oldest) == BATCH or len(rows) < len(oldest), clock.real_now()
+    rotates = is_full and began >= rotation.resumes_at
+    if rotates:
+        rows = sorted([*rows, *_lock_other_topics(connection, rotation, rows)], key=seq_of)
+    left_behind = defaultdict(list)
+    if keyed := [row for row in rows if row[2]]:
+        lanes, own = list(set(map(lane_of, keyed))), list(map(seq_of, keyed))
+        values = {"listed": lanes, "own": own, "last": own[-1]}
+        for lane, topic, seq in connection.execute(_left_behind(dialect), values):
+            left_behind[lane].append((topic, seq))
+    if rotates:
+        # A row far down the outbox can have many older ones of its key. Looking at them gets a third of the time.
+        rotation.resumes_at = began + 3 * (clock.real_now() - began)
+    return Batch(rows, left_behind, is_full)
 
 
 def dispatch(
     connection: sa.Connection,
     dialect: Dialect,
+    batch: Batch,
     stored: Mapping[str, Subscription],
-    now: int,
     caught_up: Mapping[str, Demand],
     lease: Lease,
 ) -> Dispatched:
-    """`caught_up` has the demands of subscriptions in which nothing is due, so that no older row is overtaken."""
-    oldest = connection.execute(_OLDEST).all()
-    rows = within(BATCH_BYTES, oldest, size=size_of)
-    done = Dispatched(more=len(oldest) == BATCH or len(rows) < len(oldest))
-    copies = _by_subscription(rows, stored)
+    """`caught_up` has the demands of the subscriptions in which nothing was due after the batch was locked."""
+
+    @cache
+    def takers(topic: str) -> frozenset[str]:
+        return frozenset([name for name, each in stored.items() if each.takes(topic)] or [UNCLAIMED])
+
+    rows = _without_overtakers(batch, takers)
+    done, copies = Dispatched(moved=len(rows)), defaultdict(list)
+    for row in rows:
+        for name in takers(row[1]):
+            copies[name].append(row)
     if unclaimed := copies.pop(UNCLAIMED, None):
         done.unclaimed.update(row.topic for row in unclaimed)
-        history = failure_history.append(None, now, NOBODY_SUBSCRIBES)
+        history = failure_history.append(None, lease.since, NOBODY_SUBSCRIBES)
         for_keys(connection, _copy_dead(dialect), _seqs(unclaimed), name=UNCLAIMED, history=history)
-    for name, batch in copies.items():
+    for name, its_rows in sorted(copies.items()):
         # MySQL has no RETURNING, and no subquery on the table that it inserts into.
-        if dialect != "mysql" and name in caught_up and _can_all_start(batch, caught_up[name]):
+        if dialect != "mysql" and name in caught_up and _can_all_start(its_rows, caught_up[name]):
             values = {"name": name, "token": lease.token, "until": lease.until}
-            done.leased[name] = for_keys(connection, _copy_leased(dialect), _seqs(batch), **values)
+            done.leased[name] = for_keys(connection, _copy_leased(dialect), _seqs(its_rows), **values)
             taken = set(map(lane_of, done.leased[name]))
-            batch = [row for row in batch if lane_of(row) not in taken]
-        if batch:
-            for_keys(connection, _copy_ready(dialect), _seqs(batch), name=name)
+            its_rows = [row for row in its_rows if lane_of(row) not in taken]
+        if its_rows:
+            for_keys(connection, _copy_ready(dialect), _seqs(its_rows), name=name)
             done.fed.add(name)
     for_keys(connection, delete_by_keys(outbox, dialect), _seqs(rows))
     return done
 
 
-def _by_subscription(rows: Sequence[Row], stored: Mapping[str, Subscription]) -> dict[str, list[Row]]:
-    topics = {topic for _, topic, _, _ in rows}
-    takers = {topic: [name for name, each in stored.items() if each.takes(topic)] or [UNCLAIMED] for topic in topics}
-    copies = defaultdict(list)
-    for row in rows:
-        _, topic, _, _ = row
-        for name in takers[topic]:
-            copies[name].append(row)
-    return copies
+def _lock_other_topics(connection: sa.Connection, rotation: TopicRotation, oldest: Sequence[Row]) -> Sequence[Row]:
+    """The oldest rows of the next few topics, apart from those that have their share of the batch already."""
+    shares = Counter(row[1] for row in oldest)
+    rows: list[Row] = []
+    for _ in range(_TOPICS_PER_CYCLE):
+        rotation.last_topic = topic = connection.scalar(_NEXT_TOPIC, {"topic": rotation.last_topic}) or ""
+        if not topic:
+            break
+        if shares[topic] < min(_ROWS_PER_TOPIC, len(oldest)):
+            rows += connection.execute(_OLDEST_OF_TOPIC, {"topic": topic, "after": seq_of(oldest[-1])}).all()
+    return within(BATCH_BYTES, rows, size=size_of)
+
+
+def _without_overtakers(batch: Batch, takers: Callable[[str], frozenset[str]]) -> Sequence[Row]:
+    """A row stays in the outbox while an older one of its key does, if some subscription takes them both."""
+    if not batch.left_behind:
+        return batch.rows
+    staying = {lane: dict(topics) for lane, topics in batch.left_behind.items()}
+    leaving = []
+    for row in batch.rows:
+        seq, topic, _, _, lane = row
+        older = staying.get(lane, {})
+        if any(first < seq and takers(topic) & takers(other) for other, first in older.items()):
+            older[topic] = min(seq, older.get(topic, seq))
+        else:
+            leaving.append(row)
+    return leaving
 
 
 def _can_all_start(rows: Sequence[Row], demand: Demand) -> bool:
@@ -102,24 +185,31 @@ def _seqs(rows: Sequence[Row]) -> list[int]:
 
 
 @cache
+def _left_behind(dialect: Dialect) -> Select:
+    rows = sa.select(outbox.c.lane, outbox.c.topic, sa.func.min(outbox.c.seq)).group_by(outbox.c.lane, outbox.c.topic)
+    rows = rows.where(_HAS_KEY, in_list(outbox.c.lane, dialect), outbox.c.seq < number("last"))
+    return force_index("seawall_outbox_lane", rows.where(not_in_list(outbox.c.seq, dialect, "own")), outbox)
+
+
+@cache
 def _copy_ready(dialect: Dialect) -> sa.Insert:
     return _copy(dialect, due_at=outbox.c.due_at)
 
 
 @cache
 def _copy_dead(dialect: Dialect) -> sa.Insert:
+    death = {name: sa.literal(value) for name, value in {"state": DEAD, **error_columns(NOBODY_SUBSCRIBES)}.items()}
     history = sa.bindparam("history", type_=sa.Text())
-    return _copy(dialect, due_at=constant(NOT_DUE), state=sa.literal(DEAD), dead_at=Now(), errors=history)
+    return _copy(dialect, due_at=constant(NOT_DUE), dead_at=Now(), errors=history, **death)
 
 
 @cache
 def _copy_leased(dialect: Dialect) -> sa.Executable:
     """It passes over the rows that must wait: for their delay, or behind the head of their lane."""
     may_start = (outbox.c.due_at == constant(AT_ONCE)) & ~ordering.has_head(outbox.c.lane, _SUBSCRIPTION)
-    token = sa.bindparam("token", type_=sa.String())
-    copy = _copy(
-        dialect, may_start, due_at=number("until"), position=constant(HEAD), state=sa.literal(LEASED), lease=token
-    )
+    leased: dict[str, sa.ColumnElement[Any]] = {"state": sa.literal(LEASED), "due_at": number("until")}
+    leased["lease"] = sa.bindparam("token", type_=sa.String())
+    copy = _copy(dialect, may_start, position=constant(HEAD), head_of=outbox.c.lane, **leased)
     return copy.returning(*delivery_columns(queue))
 
 
@@ -127,5 +217,6 @@ def _copy(dialect: Dialect, *conditions: sa.ColumnElement[bool], **values: sa.Co
     values |= {name: outbox.c[name] for name in MESSAGE_COLUMNS}
     values["source"], values["subscription"] = own_source.OF_OUTBOX_ROW, _SUBSCRIPTION
     values["queued_at"] = sa.case((outbox.c.due_at == constant(AT_ONCE), outbox.c.created_at), else_=outbox.c.due_at)
-    source = sa.select(*values.values()).where(in_list(outbox.c.seq, dialect), *conditions).order_by(outbox.c.seq)
+    source = sa.select(*(value.label(name) for name, value in values.items()))
+    source = source.where(in_list(outbox.c.seq, dialect), *conditions).order_by(outbox.c.seq)
     return sa.insert(queue).from_select(list(values), force_index("PRIMARY", source, outbox))

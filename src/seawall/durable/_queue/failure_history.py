@@ -22,9 +22,8 @@ class RecordedError:
 
 
 def summarize(error: BaseException) -> str:
-    """One line. SQLAlchemy's own text would add the statement and its parameters, which may be secret."""
-    inner = getattr(error, "orig", None)
-    return describe_error(inner if isinstance(inner, BaseException) else error)
+    """One line, without SQL, parameters or tokens."""
+    return describe_error(error)
 
 
 def trace(error: BaseException) -> str:

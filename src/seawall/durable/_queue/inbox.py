@@ -1,97 +1,155 @@
-"""Deduplication records say which handler has had which message.
+"""Deduplication records, which say that a handler has had a message. Each commits together with the effect.
 
-A deduplication record commits with its effect, so the effect happens once.
+A record is named by a digest of the handler and the message. A handler's transaction has two statements of Seawall's:
+
+- `beginning` comes first, and adds a row to `handler_transactions`. Whatever commits the handler's writes commits that
+  row too. If it is found without a record, the handler has committed by itself, and must not simply run again.
+- `completion` comes last. It writes the record, provided that the worker still has the lease.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
-from seawall.durable._db.database import Database
-from seawall.durable._db.schema import inbox, queue
+from seawall.durable._db.link import postgresql_limits_condition
+from seawall.durable._db.schema import handler_transactions, inbox, queue
 from seawall.durable._db.sql import (
-    BATCH,
     Dialect,
     Now,
-    Select,
+    Row,
     Write,
-    delete_by_keys,
+    batches,
     for_keys,
     in_list,
     insert_if_new,
+    json_rows,
     refuse_autocommit,
 )
-from seawall.durable._queue.rows import digest
+from seawall.durable._message import to_json
+from seawall.durable._queue.rows import digest, identity_of
+
+PARTLY_COMMITTED = (
+    "the handler committed some of its writes by itself, and did not finish. Another attempt would repeat them: "
+    "undo them and replay this message, or finish its work and discard it"
+)
+
+
+@dataclass(frozen=True)
+class Found:
+    """Of some digests: those that have a record, and the leases under which a transaction has committed for each."""
+
+    recorded: set[str] = field(default_factory=set)
+    begun: dict[str, list[str]] = field(default_factory=dict)
+
+    def partly_committed(self, digests: Iterable[str]) -> set[str]:
+        return {each for each in digests if each in self.begun and each not in self.recorded}
+
+
+def digest_of(handler: str, row: Row) -> str:
+    """A true copy has the same topic. With another, it is a second event that was given the same id."""
+    id, source, topic = identity_of(row)
+    return digest(handler, source, id, topic)
 
 
 def dedup_record(dialect: Dialect, handler: str, source: str, id: str, topic: str = "") -> Write:
-    """Its row count is 0 if the deduplication record exists.
-
-    If another transaction is writing it, it waits for that to end.
-
-    A true copy has the same topic. With another, it is a second event that was given the same id, such as an order's.
-    """
-    return Write(_dedup_record(dialect), {"digest": digest(handler, source, id, topic), "handler": handler})
+    """Its row count is 0 if the record exists. If another transaction is writing it, it waits for that to end."""
+    return Write(_record(dialect), {"digest": digest(handler, source, id, topic), "handler": handler})
 
 
-def first_time(tx: Session | sa.Connection, dedup_record: Write) -> bool:
-    """Write the deduplication record in somebody else's transaction, and tell whether it is new."""
+def first_time(tx: Session | sa.Connection, record: Write) -> bool:
+    """Write the record in somebody else's transaction, and tell whether it is new."""
     # Not through the session, whose flush of a duplicate's objects could fail before it is known for a duplicate.
-    connection = refuse_autocommit(tx, dedup_record.statement, "the mark")
-    return bool(connection.execute(*dedup_record).rowcount)
+    connection = refuse_autocommit(tx, record.statement, "the deduplication record")
+    return bool(connection.execute(*record).rowcount)
 
 
-def are_recorded(
-    connection: sa.Connection, dialect: Dialect, handler: str, messages: Sequence[tuple[str, str, str]]
-) -> list[bool]:
-    digests = [digest(handler, source, id, topic) for source, id, topic in messages]
-    found = {each for (each,) in for_keys(connection, _recorded(dialect), digests)}
-    return [each in found for each in digests]
+def beginning(dialect: Dialect, digests_and_leases: Sequence[tuple[str, str]], limit: float) -> Write:
+    """On PostgreSQL it also sets the transaction's time limits, which saves a round trip."""
+    limits = {"limit": str(round(limit * 1000))} if dialect == "postgresql" else {}
+    return Write(_beginning(dialect), {"rows": to_json(digests_and_leases), **limits})
 
 
-def purge(database: Database, keep: float) -> int:
-    """Delete the deduplication records over `keep` seconds old, a batch to a transaction, and return how many."""
-    with database.open("read") as connection:
-        cutoffs = _cutoffs(connection, keep)
-    total = 0
-    for handler, cutoff in cutoffs.items():
-        purged = BATCH
-        while purged == BATCH:
-            with database.open("claim") as connection:
-                purged = _purge_batch(connection, database.dialect, handler, cutoff)
-            total += purged
-    return total
+def completion(dialect: Dialect, handler: str, messages: Sequence[tuple[str, str, int]]) -> Write:
+    """For each digest, lease token and leased head. Its row count falls short if a lease is lost or a record exists.
 
-
-def _cutoffs(connection: sa.Connection, keep: float) -> dict[str, int]:
-    """For each handler, the time before which its deduplication records may go.
-
-    A copy may wait in the queue for months, behind a dead letter or as one. So age is counted back from the handler's
-    oldest queued message, and a deduplication record is still there when that copy's turn comes.
+    It locks the heads until the commit, so that no other worker can take the leases over in between.
     """
-    now = connection.scalars(sa.select(Now())).one()
-    oldest = sa.select(queue.c.subscription, sa.func.min(queue.c.queued_at)).group_by(queue.c.subscription)
-    held = dict(connection.execute(oldest).all())
-    found, handler = {}, ""
-    while handler := connection.scalars(sa.select(sa.func.min(inbox.c.handler)).where(inbox.c.handler > handler)).one():
-        found[handler] = min(now, held.get(handler, now)) - round(keep * 1000)
+    return Write(_completion(dialect), {"rows": to_json(messages), "name": handler})
+
+
+def write_records(connection: sa.Connection, dialect: Dialect, digests_and_handlers: Sequence[tuple[str, str]]) -> None:
+    for batch in batches(sorted(digests_and_handlers)):
+        connection.execute(_records(dialect), {"rows": to_json(batch)})
+
+
+def look_up(connection: sa.Connection, dialect: Dialect, digests: Sequence[str]) -> Found:
+    found = Found()
+    for each, lease in for_keys(connection, _look_up(dialect), digests):
+        if lease is None:
+            found.recorded.add(each)
+        else:
+            found.begun.setdefault(each, []).append(lease)
     return found
 
 
-def _purge_batch(connection: sa.Connection, dialect: Dialect, handler: str, cutoff: int) -> int:
-    old = sa.select(inbox.c.digest).where(inbox.c.handler == handler, inbox.c.marked_at < cutoff)
-    digests = connection.scalars(old.order_by(inbox.c.marked_at).limit(BATCH)).all()
-    for_keys(connection, delete_by_keys(inbox, dialect), digests)
-    return len(digests)
+def forget_transactions(connection: sa.Connection, dialect: Dialect, found: Found, digests: Collection[str]) -> None:
+    """Delete by the whole key. On MySQL, a part of it would wait for the open transaction of a frozen worker."""
+    by_lease = defaultdict(list)
+    for each in digests if found.begun else ():
+        for lease in found.begun.get(each, ()):
+            by_lease[lease].append(each)
+    for lease, its_digests in by_lease.items():
+        for_keys(connection, _forget(dialect), its_digests, token=lease)
 
 
 @cache
-def _dedup_record(dialect: Dialect) -> sa.Insert:
+def _record(dialect: Dialect) -> sa.Insert:
     return insert_if_new(inbox, dialect).values(marked_at=Now())
 
 
 @cache
-def _recorded(dialect: Dialect) -> Select:
-    return sa.select(inbox.c.digest).where(in_list(inbox.c.digest, dialect))
+def _records(dialect: Dialect) -> sa.Insert:
+    rows = json_rows(dialect, digest=sa.String(), handler=sa.String())
+    return _insert(inbox, dialect, sa.select(rows.c.digest, rows.c.handler, Now()).where(sa.true()))
+
+
+@cache
+def _beginning(dialect: Dialect) -> sa.Insert:
+    rows = json_rows(dialect, digest=sa.String(), lease=sa.String())
+    limit = sa.bindparam("limit", type_=sa.Text())
+    limited = postgresql_limits_condition(limit) if dialect == "postgresql" else sa.true()
+    return _insert(handler_transactions, dialect, sa.select(rows.c.digest, rows.c.lease, Now()).where(limited))
+
+
+@cache
+def _completion(dialect: Dialect) -> sa.Insert:
+    rows = json_rows(dialect, digest=sa.String(), lease=sa.String(), head=sa.BigInteger())
+    held_by = sa.select(queue.c.lease).where(queue.c.seq == rows.c.head).with_for_update(read=True).scalar_subquery()
+    records = sa.select(rows.c.digest, sa.bindparam("name", type_=sa.String()), Now())
+    return _insert(inbox, dialect, records.where(held_by == rows.c.lease))
+
+
+def _insert(table: sa.Table, dialect: Dialect, rows: sa.SelectBase) -> sa.Insert:
+    return insert_if_new(table, dialect).from_select(list(table.columns), rows)
+
+
+@cache
+def _look_up(dialect: Dialect) -> sa.Executable:
+    begun = handler_transactions
+    return sa.union_all(
+        sa.select(begun.c.digest, begun.c.lease).where(in_list(begun.c.digest, dialect, plain=True)),
+        sa.select(inbox.c.digest, sa.null()).where(in_list(inbox.c.digest, dialect, plain=True)),
+    )
+
+
+@cache
+def _forget(dialect: Dialect) -> sa.Delete:
+    table = handler_transactions
+    delete = sa.delete(table).where(
+        in_list(table.c.digest, dialect, plain=True), table.c.lease == sa.bindparam("token")
+    )
+    return delete.prefix_with(table.name).with_hint("FORCE INDEX (PRIMARY)") if dialect == "mysql" else delete

@@ -1,6 +1,10 @@
-"""Keeps the one rule of a lane: while rows wait in it, one row is at its head. Call under the queue's lock."""
+"""The rules of a lane: while rows wait in it, exactly one row is its head.
 
-from collections.abc import Sequence
+The head is also the lane's lock. `put_behind` needs it locked by `lock_heads`, or made in the same transaction.
+`remove_heads` needs it locked by an earlier statement, or else the store's exclusive lock.
+"""
+
+from collections.abc import Collection, Sequence
 from functools import cache
 from typing import Any
 
@@ -17,25 +21,32 @@ from seawall.durable._db.sql import (
     force_index,
     in_list,
     number,
+    pairs_for_keys,
     update_by_keys,
 )
 from seawall.durable._queue.rows import delivery_columns, lane_of, seq_of, size_of
 
 # Rows behind the head are read ahead only if they are this small, which bounds the memory of a claim.
 _MAX_FOLLOWER_SIZE = 16 * 1024
-_FOLLOWERS_PER_CLAIM = 1000
 _WORTH_A_QUERY = 8
+
+# The values that make a row the head of its lane. A unique index on `head_of` refuses a second head.
+AS_HEAD = {"position": constant(HEAD), "head_of": queue.c.lane}
 
 _other = queue.alias("other")
 
 
-def has_head(lane: Any = queue.c.lane, name: Any = queue.c.subscription) -> sa.ColumnElement[bool]:
-    """Whether a row is at the head of a lane, by default that of the enclosing query's row."""
-    in_lane = (_other.c.lane == lane) & (_other.c.subscription == name)
-    at_head = (_other.c.position == constant(HEAD)) & (_other.c.position < constant(UNPLACED))  # as the index has it
+def has_head(lane: sa.ColumnElement[int], name: sa.ColumnElement[str]) -> sa.ColumnElement[bool]:
     # Not EXISTS, which PostgreSQL may answer by reading every lane into a hash table.
-    head = force_index("seawall_queue_lane", sa.select(_other.c.position).where(in_lane, at_head), _other)
+    head = _heads(name, _other.c.position).where(_other.c.lane == lane)
     return head.limit(constant(1)).scalar_subquery().is_not(None)
+
+
+def lock_heads(connection: sa.Connection, dialect: Dialect, name: str, lanes: Collection[int]) -> dict[int, bool]:
+    """The lanes that have a head, and for each whether it could be locked. Until the commit, nobody can remove it."""
+    heads = pairs_for_keys(connection, _heads_of(dialect), list(lanes), name=name)
+    locked = {seq for (seq,) in for_keys(connection, _lock_shared(dialect), list(heads))}
+    return {lane: seq in locked for seq, lane in heads.items()}
 
 
 def put_behind(connection: sa.Connection, dialect: Dialect, seqs: Sequence[int]) -> None:
@@ -56,9 +67,8 @@ def followers(
     connection: sa.Connection, dialect: Dialect, name: str, heads: Sequence[Row], most: int
 ) -> dict[int, list[Row]]:
     """By lane, the next rows behind each head. Whoever has leased the head may go on to them, in order."""
-    most = min(most, _FOLLOWERS_PER_CLAIM // len(heads))
     rows: list[Row] = []
-    if dialect == "postgresql":
+    if dialect == "postgresql" and most:
         rows = for_keys(connection, _followers_of_all(), [seq_of(head) for head in heads], most=most)
     elif most >= _WORTH_A_QUERY:
         for head in heads:
@@ -74,6 +84,23 @@ def followers(
     return runs
 
 
+def _heads(name: sa.ColumnElement[str], *columns: sa.ColumnElement[Any]) -> Select:
+    is_head = (_other.c.position == constant(HEAD)) & (_other.c.position < constant(UNPLACED))  # as the index has it
+    return force_index("seawall_queue_lane", sa.select(*columns).where(_other.c.subscription == name, is_head), _other)
+
+
+@cache
+def _heads_of(dialect: Dialect) -> Select:
+    name = sa.bindparam("name", type_=sa.String())
+    return _heads(name, _other.c.seq, _other.c.lane).where(in_list(_other.c.lane, dialect))
+
+
+@cache
+def _lock_shared(dialect: Dialect) -> Select:
+    rows = sa.select(queue.c.seq).where(in_list(queue.c.seq, dialect))
+    return force_index("PRIMARY", rows.with_for_update(read=True, skip_locked=True), queue)
+
+
 @cache
 def _put_behind(dialect: Dialect) -> sa.Update:
     return update_by_keys(queue, dialect).values(position=queue.c.seq, due_at=NOT_DUE)
@@ -81,7 +108,7 @@ def _put_behind(dialect: Dialect) -> sa.Update:
 
 @cache
 def _bring_forward(dialect: Dialect) -> sa.Update:
-    return update_by_keys(queue, dialect).values(position=HEAD, due_at=AT_ONCE)
+    return update_by_keys(queue, dialect).values(**AS_HEAD, due_at=AT_ONCE)
 
 
 def _behind(*columns: sa.ColumnElement[Any], lane: Any = queue.c.lane, name: Any = queue.c.subscription) -> Select:

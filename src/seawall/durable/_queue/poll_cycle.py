@@ -1,4 +1,4 @@
-"""One round of a worker's bookkeeping, in one transaction: renew, settle, dispatch, claim."""
+"""One cycle of a worker's bookkeeping, in one transaction: renew, settle, dispatch and claim."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -7,62 +7,75 @@ import sqlalchemy as sa
 
 from seawall._util.events import Event
 from seawall.durable._db import migrations
-from seawall.durable._db.schema import HEAD, NOT_DUE, UNCLAIMED, outbox, queue, subscriptions, versions
-from seawall.durable._db.sql import Dialect, Now, constant, force_index
-from seawall.durable._queue import claims, leases
+from seawall.durable._db.schema import HEAD, NOT_DUE, POSTPONED, UNCLAIMED, outbox, queue, subscriptions, versions
+from seawall.durable._db.sql import BATCH, Dialect, Now, constant, force_index
+from seawall.durable._queue import claims, dispatch, leases
 from seawall.durable._queue.claims import Choice, Demand, Lease
-from seawall.durable._queue.consumer import Job
-from seawall.durable._queue.dispatch import NOBODY_SUBSCRIBES, dispatch
+from seawall.durable._queue.consumer import Consumer, Job
+from seawall.durable._queue.dispatch import NOBODY_SUBSCRIBES, Batch, TopicRotation
+from seawall.durable._queue.leases import Renewal
+from seawall.durable._queue.poison import Admit
+from seawall.durable._queue.retries import DRAIN_PATIENCE
 from seawall.durable._queue.settling import Settlement
-from seawall.durable._queue.subscriptions import Subscription, gather
+from seawall.durable._queue.subscriptions import STORED_COLUMNS, Subscription, find, gather, with_states
 from seawall.durable.events import DeadLettered
 
 _NOW = sa.select(Now())
-_HEAD = sa.select(
+_STORE = sa.select(
     Now().label("now"),
     sa.select(sa.func.max(versions.c.version)).scalar_subquery().label("version"),
     sa.select(sa.func.min(outbox.c.seq)).scalar_subquery().label("first"),
 ).subquery()
-# The bound also ends the scan before the index entries of finished leases, which stay until the next vacuum.
-_FIRST_DUE = claims.next_rows(subscriptions.c.name, queue.c.seq).where(queue.c.due_at <= Now()).limit(constant(1))
+# The bound on the time also ends the scan before the index entries of finished leases, which stay until a vacuum.
+_FIRST = claims.next_rows(subscriptions.c.name, queue.c.seq).limit(constant(1))
 _SNAPSHOT = sa.select(
-    _HEAD,
-    *subscriptions.c["name", "kind", "pattern"],
-    _FIRST_DUE.scalar_subquery(),
-).outerjoin_from(_HEAD, subscriptions, sa.true())
+    _STORE,
+    _FIRST.where(claims.is_ready()).scalar_subquery(),
+    _FIRST.where(claims.is_timed(Now())).scalar_subquery(),
+    *STORED_COLUMNS,
+).select_from(with_states(_STORE.outerjoin(subscriptions, sa.true())))
 
 
 @dataclass(frozen=True)
 class QueueSnapshot:
-    """What one cheap query tells: who subscribes, and where work is due."""
+    """What one cheap query tells: who subscribes, and which subscriptions have `ready` or `timed` rows that are due."""
 
     now: int
     published: bool
     stored: dict[str, Subscription]
-    due: set[str]
+    ready: set[str]
+    timed: set[str]
+
+    def open_to(self, consumer: Consumer) -> Subscription | None:
+        """The consumer's stored subscription, unless that is paused, held or removed."""
+        stored = find(self.stored, consumer.name)
+        return None if stored is None or stored.paused or stored.held_until > self.now else stored
+
+    def has_due(self, stored: Subscription | None) -> bool:
+        return stored is not None and (stored.name in self.ready or stored.name in self.timed)
 
     def has_work_for(self, demands: Sequence[Demand]) -> bool:
-        return self.published or any(demand.consumer.name in self.due for demand in demands)
+        return self.published or any(self.has_due(self.open_to(demand.consumer)) for demand in demands)
 
 
 @dataclass(frozen=True)
 class CycleRequest:
-    worker: str
     lease: float
-    finished: Sequence[Job]
-    renew: Collection[str] | None
-    demands: Sequence[Demand]
-    dispatch: bool
-    # No handler runs in the worker just now, and it wants none but a message suspected of killing workers.
-    suspect_only: bool = False
+    finished: Sequence[Job] = ()
+    renewal: Renewal | None = None
+    # None if the worker is stopping, and dispatches nothing more.
+    rotation: TopicRotation | None = None
+    demands: Sequence[Demand] = ()
+    admit: Admit = Admit.ALL
 
 
 @dataclass
 class CycleResult:
+    snapshot: QueueSnapshot
+    events: list[Event]
     jobs: list[Job] = field(default_factory=list)
-    events: list[Event] = field(default_factory=list)
-    # The subscriptions in which rows were put behind others, so that more may lie beyond them.
-    crowded: set[str] = field(default_factory=set)
+    # The consumers for which rows were put behind others, so that more may lie beyond them.
+    crowded: set[Consumer] = field(default_factory=set)
     more: bool = False
     saw_suspect: bool = False
 
@@ -71,80 +84,96 @@ def snapshot(connection: sa.Connection) -> QueueSnapshot:
     rows = connection.execute(_SNAPSHOT).all()
     now, version, published = rows[0][:3]
     migrations.refuse_if_newer(version)  # a later release may have migrated while this worker ran
-    named = [row[3:] for row in rows if row[3] is not None]
+    named = [row[3:] for row in rows if row[5] is not None]
     return QueueSnapshot(
         now,
         published is not None,
-        gather(row[:3] for row in named),
-        due={name for name, _, _, first_due in named if first_due is not None},
+        gather(row[2:] for row in named),
+        ready={name for ready, _, name, *_ in named if ready is not None},
+        timed={name for _, timed, name, *_ in named if timed is not None},
     )
 
 
-def is_pending(connection: sa.Connection, names: Collection[str]) -> bool:
-    """Whether these subscriptions have work left, apart from delayed messages and what dead letters hold back."""
+def is_pending(connection: sa.Connection, consumers: Collection[Consumer]) -> bool:
+    """Whether these consumers have work that `drain()` waits for.
+
+    It does not wait for delayed messages, a paused subscription, what a dead letter holds back, or a long outage.
+    """
+    seen, patience = snapshot(connection), DRAIN_PATIENCE * 1000
+    stored = filter(None, (find(seen.stored, consumer.name) for consumer in consumers))
+    names = [each.name for each in stored if not each.paused and each.held_until < seen.now + patience]
     begun_or_due = (queue.c.due_at < NOT_DUE) & ((queue.c.position == HEAD) | (queue.c.due_at <= Now()))
-    waiting = sa.select(queue.c.seq).where(queue.c.subscription.in_(names), begun_or_due)
+    soon = (queue.c.state != POSTPONED) | (queue.c.due_at <= queue.c.failing_since + patience)
+    waiting = sa.select(queue.c.seq).where(queue.c.subscription.in_(names), begun_or_due, soon)
     queued = sa.exists(force_index("seawall_queue_due", waiting, queue))
     return bool(connection.scalar(sa.select(sa.exists(outbox.select()) | queued)))
 
 
 def run(connection: sa.Connection, dialect: Dialect, request: CycleRequest) -> CycleResult:
-    result, lease_ms = CycleResult(), round(request.lease * 1000)
-    if request.renew is not None:
-        leases.renew_claims(connection, request.worker, request.renew, connection.scalars(_NOW).one() + lease_ms)
+    events: list[Event] = []
+    if request.renewal:
+        leases.renew(connection, dialect, request.renewal, request.lease)
     if request.finished:
         now = connection.scalars(_NOW).one() if any(job.failure for job in request.finished) else 0
-        Settlement(connection, dialect, now, result.events).settle(request.finished)
-    seen = snapshot(connection)
-    lease = Lease(until=seen.now + lease_ms)
-    fed = _dispatch(connection, dialect, request, seen, lease, result) if seen.published and request.dispatch else set()
-    for demand in request.demands:
-        consumer = demand.consumer
-        if consumer.name not in seen.due and consumer.name not in fed:
-            continue
-        choice = _choose(connection, dialect, demand, seen, result)
-        alone = request.suspect_only and consumer.handles
-        if alone:
-            if choice.suspect is None or any(job.alone for job in result.jobs):
-                continue
-            choice = Choice(lease=[choice.suspect])
-        result.saw_suspect |= choice.suspect is not None
-        if choice.put_behind:
-            result.crowded.add(consumer.name)
-        if runs := claims.take(connection, dialect, consumer, choice, lease, alone=alone):
-            stored = seen.stored[consumer.name]
-            result.jobs += claims.jobs_of(connection, dialect, consumer, stored, runs, lease, alone=alone)
+        Settlement(connection, dialect, now, events).settle(request.finished)
+    batch = dispatch.lock_batch(connection, dialect, request.rotation) if request.rotation else Batch()
+    # After the batch is locked. An older row of one of its keys is then either left behind, or seen in the queue.
+    result = CycleResult(seen := snapshot(connection), events)
+    lease = Lease(seen.now, until=seen.now + round(request.lease * 1000))
+    wanted = [(stored, demand) for demand in request.demands if (stored := seen.open_to(demand.consumer))]
+    cycle = _Cycle(connection, dialect, request.admit, lease, result)
+    fed = cycle.dispatch(batch, wanted) if batch.rows else set()
+    for stored, demand in wanted:
+        if seen.has_due(stored) or stored.name in fed:
+            cycle.claim(stored, demand, is_fed=stored.name in fed)
     return result
 
 
-def _dispatch(
-    connection: sa.Connection,
-    dialect: Dialect,
-    request: CycleRequest,
-    seen: QueueSnapshot,
-    lease: Lease,
-    result: CycleResult,
-) -> set[str]:
-    """Returns the subscriptions that were given rows which are yet to be claimed."""
-    demands = [] if request.suspect_only else request.demands
-    caught_up = {demand.consumer.name: demand for demand in demands if demand.consumer.name not in seen.due}
-    dispatched = dispatch(connection, dialect, seen.stored, seen.now, caught_up, lease)
-    result.more = dispatched.more
-    for topic, count in dispatched.unclaimed.items():
-        result.events.append(DeadLettered(UNCLAIMED, topic, NOBODY_SUBSCRIBES, count))
-    for name, heads in dispatched.leased.items():
-        runs = [[head] for head in heads]
-        result.jobs += claims.jobs_of(connection, dialect, caught_up[name].consumer, seen.stored[name], runs, lease)
-    return dispatched.fed
+@dataclass(frozen=True)
+class _Cycle:
+    """The second half of a cycle, which takes on new work and adds it to `result`."""
 
+    connection: sa.Connection
+    dialect: Dialect
+    admit: Admit
+    lease: Lease
+    result: CycleResult
 
-def _choose(
-    connection: sa.Connection, dialect: Dialect, demand: Demand, seen: QueueSnapshot, result: CycleResult
-) -> Choice:
-    name = demand.consumer.name
-    timed = claims.timed_rows(connection, demand, seen.now) if name in seen.due else []
-    if expired := [row.seq for row in timed if row.lease]:
-        Settlement(connection, dialect, seen.now, result.events).recover(demand.consumer, expired)
-        timed = claims.timed_rows(connection, demand, seen.now)
-    ready = claims.ready_rows(connection, demand)
-    return claims.choose(demand, ready, [row for row in timed if not row.lease])
+    def dispatch(self, batch: Batch, wanted: Sequence[tuple[Subscription, Demand]]) -> set[str]:
+        """Returns the subscriptions that were given rows which are yet to be claimed."""
+        seen, result = self.result.snapshot, self.result
+        caught_up = {each.name: demand for each, demand in wanted if not (seen.has_due(each) or self._isolates(demand))}
+        done = dispatch.dispatch(self.connection, self.dialect, batch, seen.stored, caught_up, self.lease)
+        result.more = batch.is_full and done.moved > 0
+        for topic, count in done.unclaimed.items():
+            result.events.append(DeadLettered(UNCLAIMED, topic, NOBODY_SUBSCRIBES, count))
+        for name, heads in done.leased.items():
+            consumer, runs = caught_up[name].consumer, [[head] for head in heads]
+            result.jobs += claims.jobs_of(self.connection, self.dialect, consumer, seen.stored[name], runs, self.lease)
+        return done.fed
+
+    def claim(self, stored: Subscription, demand: Demand, *, is_fed: bool) -> None:
+        connection, dialect, result, consumer = self.connection, self.dialect, self.result, demand.consumer
+        choice = self._choose(stored, demand, is_fed)
+        result.saw_suspect |= choice.suspect is not None
+        if alone := self._isolates(demand):
+            if choice.suspect is None or any(job.alone for job in result.jobs):
+                return
+            choice = Choice(lease=[choice.suspect])
+        if choice.put_behind:
+            result.crowded.add(consumer)
+        result.more |= bool(choice.put_behind) or len(choice.lease) == BATCH
+        if runs := claims.take(connection, dialect, stored.name, demand, choice, self.lease, alone=alone):
+            result.jobs += claims.jobs_of(connection, dialect, consumer, stored, runs, self.lease, alone=alone)
+
+    def _choose(self, stored: Subscription, demand: Demand, is_fed: bool) -> Choice:
+        connection, seen, name = self.connection, self.result.snapshot, stored.name
+        timed = claims.lock_timed(connection, name, demand.window, seen.now) if name in seen.timed else []
+        if expired := [row.seq for row in timed if row.lease]:
+            Settlement(connection, self.dialect, seen.now, self.result.events).recover(demand.consumer, stored, expired)
+            timed = [row for row in timed if not row.lease]
+        ready = claims.lock_ready(connection, name, demand.window) if expired or is_fed or name in seen.ready else []
+        return claims.choose(connection, self.dialect, name, demand, ready, timed)
+
+    def _isolates(self, demand: Demand) -> bool:
+        return self.admit is Admit.ONE_SUSPECT and demand.consumer.handles

@@ -10,7 +10,7 @@ from datetime import timedelta
 from typing import Self
 
 from seawall._calls.classify.classifier import Classifier
-from seawall._calls.classify.verdicts import RETRYABLE, Outcome
+from seawall._calls.classify.verdicts import IGNORED, RETRYABLE, Outcome, Verdict
 from seawall._policies.retry import Retry
 from seawall._util import validation
 
@@ -26,12 +26,19 @@ _CLASSIFIER = Classifier("worker", (), None)
 
 
 def is_transient(error: BaseException) -> bool:
-    return _CLASSIFIER.judge_error(error).outcome in (*RETRYABLE, Outcome.REJECTED)
+    return _verdict_on(error).outcome in (*RETRYABLE, Outcome.REJECTED)
 
 
 def retry_after_of(error: BaseException) -> float:
     """The wait that the failed service asked for, as with HTTP's `Retry-After`, or 0."""
-    return bounded(_CLASSIFIER.judge_error(error).retry_after)
+    return bounded(_verdict_on(error).retry_after)
+
+
+def _verdict_on(error: BaseException) -> Verdict:
+    try:
+        return _CLASSIFIER.judge_error(error)
+    except Exception:  # an attribute of the error has raised, and its message must still be settled
+        return IGNORED
 
 
 def bounded(retry_after: float | None) -> float:

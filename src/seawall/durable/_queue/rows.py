@@ -12,12 +12,13 @@ from seawall.durable._db.sql import Now, Row, Write, constant, number, to_dateti
 from seawall.durable._message import Message, check_name, dump_data, dump_headers
 
 _DELAY = number("delay")
-_DUE = sa.case((constant(0) < _DELAY, Now() + _DELAY), else_=constant(AT_ONCE))
-_PUBLISH = sa.insert(outbox).values(created_at=Now(), due_at=_DUE).inline()
-_ENQUEUE = sa.insert(queue).values(created_at=Now(), queued_at=Now() + _DELAY, due_at=_DUE).inline()
+DUE_AT = sa.case((constant(0) < _DELAY, Now() + _DELAY), else_=constant(AT_ONCE))
+_PUBLISH = sa.insert(outbox).values(created_at=Now(), due_at=DUE_AT).inline()
+_ENQUEUE = sa.insert(queue).values(created_at=Now(), queued_at=Now() + _DELAY, due_at=DUE_AT).inline()
 
 # For rows of `delivery_columns`, where many pass: by name, a column takes over ten times as long to read.
 seq_of, size_of, lane_of = itemgetter(0), itemgetter(-2), itemgetter(-1)
+identity_of = itemgetter(5, 6, 7)  # the id, source and topic
 
 
 def publication(message: Message, *, max_bytes: int, delay: float = 0) -> Write:
@@ -47,16 +48,15 @@ def columns_of(message: Message, max_bytes: int) -> dict[str, Any]:
 
 
 def delivery_columns(table: sa.FromClause) -> list[sa.ColumnElement[Any]]:
-    return [table.c[name] for name in ("seq", "attempts", "replays", *MESSAGE_COLUMNS)]
+    return [table.c[name] for name in ("seq", "attempts", "replays", "retries", "failing_since", *MESSAGE_COLUMNS)]
 
 
 def message_of(row: Row) -> Message:
     """From a row that starts with the `delivery_columns`."""
-    _, attempts, _, id, source, topic, key, payload, headers, created_at = row[:10]
+    _, attempts, _, retries, _, id, source, topic, key, payload, headers, created_at = row[:12]
     time = None if created_at is None else to_datetime(created_at)
-    return Message(
-        id, topic, json.loads(payload), key, json.loads(headers) if headers else {}, source, time, attempts + 1
-    )
+    data, attempt = json.loads(payload), attempts + retries + 1
+    return Message(id, topic, data, key, json.loads(headers) if headers else {}, source, time, attempt)
 
 
 def digest(*parts: str) -> str:
@@ -67,4 +67,4 @@ def digest(*parts: str) -> str:
 def lane_for(source: str, id: str, key: str | None) -> int:
     # Without a key, only copies of one message share a lane, so that they never run at the same time.
     parts = (source, id) if key is None else (key,)
-    return int(digest(*parts)[:16], 16) - 2**63
+    return int.from_bytes(hashlib.sha256("\n".join(parts).encode()).digest()[:8]) - 2**63

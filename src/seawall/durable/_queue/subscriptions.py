@@ -1,16 +1,32 @@
 """Who takes which topics. It is stored, so that a process that does not know a handler cannot lose its messages."""
 
 import fnmatch
+import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import sqlalchemy as sa
 
-from seawall.durable._db.schema import LISTENER, MAX_SUBSCRIPTION_LENGTH, outbox, queue, subscriptions
+from seawall.durable._db.schema import (
+    LISTENER,
+    MAX_SUBSCRIPTION_LENGTH,
+    outbox,
+    queue,
+    subscription_states,
+    subscriptions,
+)
+from seawall.durable._db.sql import Dialect, dialect_of, insert_if_new
 
 _NAME = re.compile(rf"\w[\w.:/@-]{{0,{MAX_SUBSCRIPTION_LENGTH - 1}}}")
+
+# What `gather` reads.
+STORED_COLUMNS = [
+    *subscriptions.c["name", "kind", "pattern"],
+    *subscription_states.c["former_names", "paused_at", "held_until"],
+]
 
 
 @dataclass(frozen=True)
@@ -18,6 +34,14 @@ class Subscription:
     name: str
     kind: str
     patterns: tuple[str, ...]
+    former_names: tuple[str, ...] = ()  # the oldest first
+    paused: bool = False
+    held_until: int = 0
+
+    @property
+    def first_name(self) -> str:
+        """Its deduplication records are kept under this name, however often it is renamed."""
+        return self.former_names[0] if self.former_names else self.name
 
     def takes(self, topic: str) -> bool:
         return self.kind != LISTENER and _matches_any(self.patterns, topic)
@@ -42,31 +66,88 @@ def check_subscription_name(name: object, setting: str = "name") -> str:
     return name
 
 
-def gather(rows: Iterable[tuple[str, str, str]]) -> dict[str, Subscription]:
+def with_states(rows: sa.FromClause) -> sa.FromClause:
+    return rows.outerjoin(subscription_states, subscription_states.c.name == subscriptions.c.name)
+
+
+def gather(rows: Iterable[Sequence[Any]]) -> dict[str, Subscription]:
     found: dict[str, Subscription] = {}
-    for name, kind, pattern in rows:
+    for name, kind, pattern, former_names, paused_at, held_until in rows:
         earlier = found[name].patterns if name in found else ()
-        found[name] = Subscription(name, kind, (*earlier, pattern) if pattern else earlier)
+        patterns, former = (*earlier, pattern) if pattern else earlier, json.loads(former_names or "[]")
+        found[name] = Subscription(name, kind, patterns, tuple(former), paused_at is not None, held_until or 0)
     return found
 
 
 def load(connection: sa.Connection) -> dict[str, Subscription]:
-    stored = sa.select(subscriptions.c.name, subscriptions.c.kind, subscriptions.c.pattern)
-    return gather((name, kind, pattern) for name, kind, pattern in connection.execute(stored))
+    return gather(connection.execute(sa.select(*STORED_COLUMNS).select_from(with_states(subscriptions))))
+
+
+def find(stored: Mapping[str, Subscription], name: str) -> Subscription | None:
+    """By its name or a former one, so that a worker of the last release follows a rename."""
+    return stored.get(name) or next((each for each in stored.values() if name in each.former_names), None)
+
+
+def are_saved(connection: sa.Connection, wanted: Iterable[Subscription]) -> bool:
+    stored = load(connection)
+    return all(
+        (known := stored.get(each.name)) is not None
+        and known.kind == each.kind
+        and set(each.patterns) <= set(known.patterns)
+        and stored.keys().isdisjoint(each.former_names)
+        for each in wanted
+    )
 
 
 def save(connection: sa.Connection, wanted: Iterable[Subscription]) -> None:
-    """Only ever adds: an old worker that starts during a deploy must not undo what a new one stored."""
+    """Call in an exclusive transaction. It removes no topic, so an old worker cannot undo what a new one stored."""
     stored = load(connection)
     for subscription in wanted:
-        known = stored.get(subscription.name)
-        if known and known.kind != subscription.kind:
-            raise ValueError(f"{known.name!r} is stored as a {known.kind}: give this {subscription.kind} another name")
+        for former_name in subscription.former_names:
+            _rename(connection, stored, former_name, subscription)
+            stored = load(connection)
+        known = find(stored, subscription.name)
+        _check_kind(known, subscription)
         new = set(subscription.patterns) - set(known.patterns) if known else set(subscription.patterns) or {""}
         for pattern in sorted(new):
-            connection.execute(
-                sa.insert(subscriptions), {"name": subscription.name, "kind": subscription.kind, "pattern": pattern}
-            )
+            row = {"name": (known or subscription).name, "kind": subscription.kind, "pattern": pattern}
+            connection.execute(sa.insert(subscriptions), row)
+
+
+def hold(connection: sa.Connection, dialect: Dialect, name: str, until: int) -> None:
+    """Have no worker take the subscription's messages before that time."""
+    connection.execute(insert_if_new(subscription_states, dialect), {"name": name})
+    is_sooner = sa.func.coalesce(subscription_states.c.held_until, 0) < until
+    connection.execute(_update_state(name).where(is_sooner).values(held_until=until))
+
+
+def _rename(connection: sa.Connection, stored: Mapping[str, Subscription], old: str, new: Subscription) -> None:
+    """Move the topics, the messages and the state. Deliveries in progress go on, since they name rows by number."""
+    before, after = find(stored, old), find(stored, new.name)
+    if after and before in (None, after) and (after.name == new.name or before is None or before.name != old):
+        return  # it has been done, perhaps with a later rename on top
+    if after and before is not after:
+        raise ValueError(
+            f"{old!r} cannot be renamed, because {new.name!r} is stored already and has had messages of its own: "
+            f"remove renamed_from=, and unsubscribe {old!r}"
+        )
+    _check_kind(before, new)
+    old = before.name if before else old
+    connection.execute(sa.delete(subscription_states).where(subscription_states.c.name == new.name))
+    connection.execute(insert_if_new(subscription_states, dialect_of(connection.dialect.name)), {"name": old})
+    former_names = json.dumps([*(before.former_names if before else ()), old])
+    connection.execute(_update_state(old).values(name=new.name, former_names=former_names))
+    connection.execute(sa.update(subscriptions).where(subscriptions.c.name == old).values(name=new.name))
+    connection.execute(sa.update(queue).where(queue.c.subscription == old).values(subscription=new.name))
+
+
+def _check_kind(known: Subscription | None, wanted: Subscription) -> None:
+    if known and known.kind != wanted.kind:
+        raise ValueError(f"{known.name!r} is stored as a {known.kind}: give this {wanted.kind} another name")
+
+
+def _update_state(name: str) -> sa.Update:
+    return sa.update(subscription_states).where(subscription_states.c.name == name)
 
 
 def remove(connection: sa.Connection, name: str, pattern: str | None, *, discard: bool) -> None:
@@ -86,4 +167,5 @@ def remove(connection: sa.Connection, name: str, pattern: str | None, *, discard
         connection.execute(delete.where(subscriptions.c.pattern == pattern))
     else:
         connection.execute(delete)
+        connection.execute(sa.delete(subscription_states).where(subscription_states.c.name == name))
         connection.execute(sa.delete(queue).where(its_rows))

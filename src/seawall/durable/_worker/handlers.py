@@ -1,8 +1,5 @@
-"""Runs a handler so that its effect, its deduplication record and the check of its lease commit together, or not at
-all.
-"""
+"""Calls a handler so that its effect, its deduplication record and the check of its lease commit together."""
 
-import asyncio
 import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,30 +9,28 @@ import sqlalchemy as sa
 
 from seawall._calls.deadlines import deadline
 from seawall._calls.errors import Rejected
+from seawall._util import validation
 from seawall.durable._db.database import Database
-from seawall.durable._db.schema import DONE, HANDLER, queue
-from seawall.durable._db.sql import Row, Write, number
+from seawall.durable._db.schema import HANDLER
 from seawall.durable._message import Message
 from seawall.durable._queue import failure_history, inbox
-from seawall.durable._queue.consumer import Consumer, GiveUp, Job, LostLease, Postpone, RunnerResources
-from seawall.durable._queue.rows import seq_of
-from seawall.durable._worker.threads import as_exception
+from seawall.durable._queue.consumer import Consumer, GiveUp, LostLease, Outage, Refused, RunnerResources
+from seawall.durable._worker.delivery import Attempt
+from seawall.durable._worker.fence import Fence
 from seawall.durable._worker.transactions import HandlerTransaction, SessionTransaction
 
-HandlerFunction = Callable[[Any, Message], object]
-# Given the handler's timeout. It is called on the event loop, so it must not connect.
+# Its second argument is a `Message`, or with `batch=` a list of them.
+HandlerFunction = Callable[[Any, Any], object]
+# Given the handler's timeout. It may be called on the event loop, so it must not connect.
 TransactionFactory = Callable[[float], HandlerTransaction]
 
-_FENCE = (
-    sa.update(queue)
-    .where(queue.c.seq == number("row"), queue.c.lease == sa.bindparam("token", type_=sa.String()))
-    .values(state=DONE)
-)
+_LARGEST_BATCH = 1000
+_LONGEST_RUN = 100
 
 
 class Handler(Consumer):
     kind = HANDLER
-    handles = True
+    handles = deduplicates = True
 
     def __init__(
         self,
@@ -45,100 +40,104 @@ class Handler(Consumer):
         topics: Sequence[str],
         *,
         transaction: TransactionFactory | None = None,
+        batch: int | None = None,
         **settings: Any,
     ) -> None:
         super().__init__(name, topics, **settings)
-        self._database, self._function, self._transaction = database, function, transaction
+        self._database, self._function, self._takes_list = database, function, batch is not None
+        self.batch = 1 if batch is None else validation.count("batch", batch)
+        if self.batch > _LARGEST_BATCH:
+            raise ValueError(f"batch must be at most {_LARGEST_BATCH:,}, not {batch:,}")
+        self.run_length = _LONGEST_RUN if self.batch == 1 else self.batch
         inner = function if inspect.isroutine(function) or hasattr(function, "func") else type(function).__call__
-        self._is_async = inspect.iscoroutinefunction(inner)
+        self.is_async = inspect.iscoroutinefunction(inner)
         if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
             raise TypeError(f"the handler {name!r} is a generator, so calling it would do nothing")
-        if self._is_async and transaction:
+        if self.is_async and transaction:
             raise TypeError(f"the handler {name!r} has a transaction of its own kind, so it must be a plain def")
         try:
             inspect.signature(function).bind("tx", "message")
         except TypeError:
             raise TypeError(f"the handler {name!r} must take two arguments: tx and message") from None
         # Made now: if it cannot be, the application fails to start, and no message pays for it.
-        engine = database.async_engine.sync_engine if self._is_async else database.engine
-        self._session = partial(SessionTransaction, engine)
+        engine = database.async_engine.sync_engine if self.is_async else database.engine
+        self._transaction = transaction or partial(SessionTransaction, engine, limit=database.connection_limit(engine))
 
-    async def deliver(self, message: Message, row: Row, job: Job, resources: RunnerResources) -> None:
-        transaction: HandlerTransaction
-        work: asyncio.Future[None]
-        with deadline(self.timeout):
-            if self._is_async:
-                transaction = self._session(self.timeout)
-                work = asyncio.create_task(self._run_async(transaction, message, job))
-            else:
-                transaction = (self._transaction or self._session)(self.timeout)
-                work = resources.threads.run(lambda: self._run(transaction, message, job))
-            try:
-                await asyncio.wait([work], timeout=self.timeout)
-            finally:
-                was_beginning = transaction.beginning
-                if not work.done():
-                    self._abandon(transaction, work, resources)
+    def new_transaction(self) -> HandlerTransaction:
+        return self._transaction(self.timeout)
+
+    def new_fence(self, attempt: Attempt) -> Fence:
+        return Fence(self._database.dialect, attempt)
+
+    def run(self, transaction: HandlerTransaction, fence: Fence, messages: list[Message]) -> None:
+        """One attempt of a plain `def`."""
+        transaction.fence = fence
+        if fence.attempt.is_part_of_a_failed_batch:
+            self._refuse_if_partly_committed(fence)
         try:
-            if not work.done():
-                raise TimeoutError(f"the handler did not end within its timeout of {self.timeout:g} s")
-            work.result()
+            with deadline(self.timeout):
+                try:
+                    result = self._function(transaction.open(), messages if self._takes_list else messages[0])
+                    if inspect.iscoroutine(result):
+                        result.close()
+                        raise TypeError("the handler is a plain def that returned a coroutine: make it an async def")
+                    transaction.commit()
+                finally:
+                    transaction.close()
         except Exception as error:
-            if was_beginning or (_lost_connection(error) and not await self._database_answers(resources)):
-                raise Postpone(f"the database is not available: {failure_history.summarize(error)}") from error
-            for cause in (error, error.__cause__):
-                if isinstance(cause, Rejected) and not isinstance(error, GiveUp):
-                    raise Postpone(failure_history.summarize(cause), cause.retry_after) from error
+            self._raise_if_blameless(error, transaction.beginning or (_lost_connection(error) and self._is_down()))
             raise
 
-    def _run(self, transaction: HandlerTransaction, message: Message, job: Job) -> None:
+    async def run_async(
+        self, transaction: HandlerTransaction, fence: Fence, messages: list[Message], resources: RunnerResources
+    ) -> None:
+        """One attempt of an `async def`."""
+        assert isinstance(transaction, SessionTransaction)
+        transaction.fence = fence
+        if fence.attempt.is_part_of_a_failed_batch:
+            await resources.threads.run(partial(self._refuse_if_partly_committed, fence))
         try:
-            result = self._function(transaction.open(), message)
-            if inspect.iscoroutine(result):
-                result.close()
-                raise TypeError("the handler is a plain def that returned a coroutine: make it an async def")
-            self._commit(transaction, message, job)
-        finally:
-            transaction.close()
+            with deadline(self.timeout):
+                try:
+                    await self._function(transaction.open_async(), messages if self._takes_list else messages[0])  # type: ignore[misc]
+                    await transaction.commit_async()
+                finally:
+                    await transaction.close_async()
+        except Exception as error:
+            is_down = transaction.beginning or (_lost_connection(error) and await resources.threads.run(self._is_down))
+            self._raise_if_blameless(error, is_down)
+            raise
 
-    async def _run_async(self, transaction: SessionTransaction, message: Message, job: Job) -> None:
-        session = transaction.open_async()
+    def _raise_if_blameless(self, error: Exception, database_is_down: bool) -> None:
+        """Raise the `Postpone` that stands for the error, if the message had no part in it."""
+        if isinstance(error, LostLease):
+            return
+        if database_is_down:
+            raise Outage(f"the database is not available: {failure_history.summarize(error)}") from error
+        for cause in (error, error.__cause__):
+            if isinstance(cause, Rejected) and not isinstance(error, GiveUp):
+                raise Refused(failure_history.summarize(cause), cause.retry_after) from error
+
+    def _is_down(self) -> bool:
+        """If the database answers, the message itself may be what breaks the connection."""
         try:
-            await self._function(session, message)  # type: ignore[misc]
-            await session.run_sync(lambda _: self._commit(transaction, message, job))
-        except (SystemExit, asyncio.CancelledError) as error:
-            raise as_exception(error) from error
-        finally:
-            await session.run_sync(lambda _: transaction.close())
-
-    def _commit(self, transaction: HandlerTransaction, message: Message, job: Job) -> None:
-        """The lease is checked last, so that its row is locked for no longer than the commit takes."""
-        dedup_record = inbox.dedup_record(self._database.dialect, self.name, message.source, message.id, message.topic)
-        if not transaction.execute(dedup_record):
-            return  # somebody else had the effect meanwhile, and ours is rolled back
-        if not transaction.execute(Write(_FENCE, {"row": seq_of(job.rows[0]), "token": job.token})):
-            raise LostLease
-        transaction.commit()
-
-    def _abandon(self, transaction: HandlerTransaction, work: asyncio.Future[None], resources: RunnerResources) -> None:
-        def forget(ended: asyncio.Future[None]) -> None:
-            resources.stuck.discard(ended)
-            if not ended.cancelled():
-                ended.exception()
-
-        transaction.cut()
-        if self._is_async:
-            work.cancel()
-        resources.stuck.add(work)
-        work.add_done_callback(forget)
-
-    async def _database_answers(self, resources: RunnerResources) -> bool:
-        """If it does, the message itself may be what breaks the connection, so the attempt counts."""
-        try:
-            await self._database.call(resources.threads, "read", lambda connection: connection.scalar(sa.select(1)))
+            with self._database.open("read") as connection:
+                connection.scalar(sa.select(1))
         except (sa.exc.SQLAlchemyError, TimeoutError):
-            return False
-        return True
+            return True
+        return False
+
+    def _refuse_if_partly_committed(self, fence: Fence) -> None:
+        """A claim checks this for each message. The parts of a batch run again without a new claim."""
+        try:
+            with self._database.open("read") as connection:
+                found = inbox.look_up(connection, self._database.dialect, list(fence.jobs))
+        except sa.exc.SQLAlchemyError as error:
+            self._raise_if_blameless(error, database_is_down=True)
+        if found.recorded:
+            raise LostLease  # the whole batch did commit. Settling and the next claim find the records
+        if found.begun:
+            raise GiveUp(inbox.PARTLY_COMMITTED)
 
 
 def _lost_connection(error: Exception) -> bool:

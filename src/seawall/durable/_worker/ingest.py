@@ -14,19 +14,18 @@ import contextlib
 import json
 import os
 import random
-import time
 import uuid
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import sqlalchemy as sa
 
 from seawall._policies.retry import Retry
-from seawall._util import events
+from seawall._util import clock, events
 from seawall.durable._db import own_source
+from seawall.durable._db.causes import error_columns
 from seawall.durable._db.database import Database
 from seawall.durable._db.schema import (
     AT_ONCE,
@@ -45,10 +44,11 @@ from seawall.durable._message import MAX_NAME_LENGTH, UNNAMED_SOURCE, InvalidMes
 from seawall.durable._queue import failure_history, leases, subscriptions
 from seawall.durable._queue.consumer import LostLease
 from seawall.durable._queue.dispatch import NOBODY_SUBSCRIBES
-from seawall.durable._queue.rows import columns_of, digest, lane_for
+from seawall.durable._queue.rows import columns_of, lane_for
 from seawall.durable._queue.subscriptions import Subscription
+from seawall.durable._worker.registry import Listener, save_subscriptions
 from seawall.durable._worker.threads import Threads
-from seawall.durable.brokers._contract import Incoming, Receiver, ResumableSource, Source
+from seawall.durable.brokers._contract import Incoming, Receiver, ResumableSource
 from seawall.durable.events import DeadLettered, WorkerTrouble
 
 # Both fit MariaDB's default packet of 16 MiB, the first when escaped and the second in base64.
@@ -62,18 +62,6 @@ _RECONNECT = Retry(base=0.1, cap=5.0)
 
 # The row of a message, or that of a stand-in that keeps the bytes of one that cannot be read, and the reason.
 _Read = tuple[dict[str, Any], str | None]
-
-
-@dataclass(frozen=True)
-class Listener:
-    broker: Source
-    topics: tuple[str, ...]
-    group: str
-
-    @property
-    def turn(self) -> str:
-        """The name of its lease, and of its stored topics."""
-        return f"listen:{self.group[:80]}:{digest(type(self.broker).__name__, self.group)[:8]}"
 
 
 class BrokerIngest:
@@ -122,7 +110,7 @@ class BrokerIngest:
         ours = Subscription(self._listener.turn, LISTENER, self._listener.topics)
         stored = (await self._database.call(self._threads, "read", subscriptions.load)).get(ours.name, ours)
         topics = tuple(dict.fromkeys([*ours.patterns, *stored.patterns]))
-        await self._database.call(self._threads, "write", self._check_room)
+        await self._database.call(self._threads, "shared", self._check_room)
         positions = await self._database.call(self._threads, "read", self._read_positions)
         broker, group = self._listener.broker, self._listener.group
         try:
@@ -135,7 +123,7 @@ class BrokerIngest:
             raise _WrongSetting(error) from error
         try:
             # The topics are saved only once the broker has accepted them, or a bad one would stop every worker.
-            await self._database.call(self._threads, "write", partial(subscriptions.save, wanted=[ours]))
+            await save_subscriptions(self._database, self._threads, [ours])
             while not self.stopping:
                 await self._take_batch(receiver)
                 self._failures = 0
@@ -144,7 +132,7 @@ class BrokerIngest:
                 await asyncio.wait_for(receiver.close(), 5)
 
     async def _take_batch(self, receiver: Receiver) -> None:
-        if time.monotonic() - self._renewed > self._database.lease / 3 and not await self._lease(leases.keep_turn):
+        if clock.real_now() - self._renewed > self._database.lease / 3 and not await self._lease(leases.keep_turn):
             raise LostLease
         async with asyncio.timeout(_BROKER_SECONDS):
             batch = await receiver.receive(_BATCH)
@@ -169,9 +157,9 @@ class BrokerIngest:
         """Try the write until it works, for as long as this worker can renew its turn."""
         while True:
             try:
-                return await self._database.call(self._threads, "write", write)
+                return await self._database.call(self._threads, "shared", write)
             except (sa.exc.SQLAlchemyError, OSError) as error:
-                if self.stopping or time.monotonic() - self._renewed > self._database.lease:
+                if self.stopping or clock.real_now() - self._renewed > self._database.lease:
                     raise
                 self._report(error)
             await asyncio.sleep(min(_RECONNECT.backoff(self._failures, random.random()), self._database.lease / 3))
@@ -208,6 +196,7 @@ class BrokerIngest:
         # Never to a route, or a service that sends and listens on one topic would pass its messages round for ever.
         handlers = [each for each in subscriptions.load(connection).values() if each.kind == HANDLER]
         alive = {"queued_at": now, "due_at": AT_ONCE, "state": READY, "dead_at": None, "errors": None}
+        alive |= {"last_error": None, "cause": None}
         rows: list[dict[str, Any]] = []
         dead: Counter[tuple[str, str, str]] = Counter()
         ours = own_source.read(connection)
@@ -224,7 +213,7 @@ class BrokerIngest:
                 "dead_at": now,
                 "errors": failure_history.append(None, now, error),
             }
-            rows.append({**columns, **alive, **death, "subscription": name})
+            rows.append({**columns, **alive, **death, **error_columns(error), "subscription": name})
             dead[name, columns["topic"], error] += 1
         connection.execute(sa.insert(queue), rows)
         if positions:
@@ -232,9 +221,9 @@ class BrokerIngest:
         return [DeadLettered(*what, count) for what, count in dead.items()]
 
     async def _lease(self, act: Callable[[sa.Connection, str, str, float], bool], seconds: float | None = None) -> bool:
-        began, seconds = time.monotonic(), self._database.lease if seconds is None else seconds
+        began, seconds = clock.real_now(), self._database.lease if seconds is None else seconds
         held = await self._database.call(
-            self._threads, "write", lambda connection: act(connection, self._listener.turn, self._holder, seconds)
+            self._threads, "shared", lambda connection: act(connection, self._listener.turn, self._holder, seconds)
         )
         self._renewed = began if held and seconds else 0.0
         return held

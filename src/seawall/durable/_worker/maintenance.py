@@ -8,7 +8,7 @@ import sqlalchemy as sa
 
 from seawall._util import events
 from seawall.durable._db.database import Database
-from seawall.durable._db.schema import outbox, queue
+from seawall.durable._db.schema import handler_transactions, outbox, queue
 from seawall.durable._queue import failure_history
 from seawall.durable._worker.threads import Threads
 from seawall.durable.events import WorkerTrouble
@@ -63,7 +63,7 @@ async def _reporting(work: Awaitable[object]) -> None:
 
 def _vacuum(connection: sa.Connection) -> None:
     """It blocks no reader or writer. The server passes over a table that this role does not own."""
-    for table in (queue, outbox):
+    for table in (queue, outbox, handler_transactions):
         name = sa.table(table.name, schema=connection.schema_for_object(table))
         quoted = connection.dialect.identifier_preparer.format_table(name)
         connection.exec_driver_sql(f"VACUUM (SKIP_LOCKED, INDEX_CLEANUP TRUE, TRUNCATE FALSE) {quoted}")

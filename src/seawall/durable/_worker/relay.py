@@ -11,7 +11,7 @@ from seawall.durable._db.schema import ROUTE
 from seawall.durable._db.sql import BATCH, Row
 from seawall.durable._message import Message
 from seawall.durable._queue import failure_history
-from seawall.durable._queue.consumer import Consumer, Job, Postpone, RunnerResources
+from seawall.durable._queue.consumer import Consumer, Job, Outage, Postpone, RunnerResources
 from seawall.durable._queue.rows import digest
 from seawall.durable.brokers._contract import Outgoing, Sender
 
@@ -28,7 +28,7 @@ class BrokerRoute(Consumer):
         self.concurrency = min(self.concurrency, getattr(broker, "max_in_flight", None) or self.concurrency)
 
     async def deliver(self, message: Message, row: Row, job: Job, resources: RunnerResources) -> None:
-        transport_id = digest(self.name, message.source, message.topic, message.id, str(row[2]))[:32]
+        transport_id = digest(job.stored.first_name, message.source, message.topic, message.id, str(row[2]))[:32]
         outgoing = Outgoing.of(message, transport_id)
         cancel_scope = CancelScope(clock.now() + self.timeout)  # a quarter of the cost of `asyncio.timeout`
         cancel_scope.arm()
@@ -46,7 +46,9 @@ class BrokerRoute(Consumer):
             else:
                 # Some clients cancel the pending confirms of a connection that they have lost.
                 reason = "the broker's client cancelled the send" if cancelled else failure_history.summarize(error)
-            raise Postpone(reason, getattr(error, "retry_after", None)) from error
+            # A sender of the application's may call many tenants, of which only this one's circuit is open.
+            kind = Postpone if isinstance(error, Rejected) else Outage
+            raise kind(reason, getattr(error, "retry_after", None)) from error
 
     async def close(self) -> None:
         await self.broker.close()

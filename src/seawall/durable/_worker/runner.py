@@ -1,136 +1,230 @@
-"""One consumer at work in one worker: how much it may take on, and what each attempt's end means."""
+"""One consumer at work in one worker: it asks for jobs, runs their attempts, and hands the jobs back when they end."""
 
 import asyncio
 import contextlib
-import math
 import random
-import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 
-from seawall._policies.retry import Retry
-from seawall._util import events
+from seawall._util import clock, events
 from seawall.durable import hooks
-from seawall.durable._db.sql import BATCH, Row
-from seawall.durable._queue import failure_history
+from seawall.durable._db.sql import BATCH
+from seawall.durable._message import Message
+from seawall.durable._queue import retries
 from seawall.durable._queue.claims import Demand
-from seawall.durable._queue.consumer import Consumer, Failure, GiveUp, Job, LostLease, Postpone, RunnerResources
+from seawall.durable._queue.consumer import Consumer, Job, LostLease, Outage, Postpone, RunnerResources
 from seawall.durable._queue.rows import message_of
+from seawall.durable._worker import verdicts
+from seawall.durable._worker.capacity import Capacity
+from seawall.durable._worker.delivery import Attempt, Delivery, deliveries_of
 from seawall.durable._worker.threads import Threads
-from seawall.durable.events import Delivered, DeliveryFailed, DeliveryPostponed, DuplicateDropped, LeaseLost
+from seawall.durable.events import Delivered
 
 _MAX_BYTES_HELD = 32 * 1024 * 1024
 _MAX_STUCK = 32
+_FOLLOWERS_PER_CLAIM = 1000
 # A run of one key's messages is written down at least this often, so that a crash repeats little of it.
 _RUN_SECONDS = 1.0
+# Work that has waited this long in the reserve is given back, so that another worker can take it.
+_RESERVE_EXPIRES = 1.0
 
-# This many postponements with no success between them are an outage. Then only a few messages try, now and again.
-_OUTAGE_STREAK = 5
-_PROBES = 10
-_POSTPONEMENT = Retry(base=0.25, cap=2.0, jitter="additive")
-_LONGEST_POSTPONEMENT = 3600
-
-_HANDED_BACK = Failure("the worker stopped", None, retry_in=0, uses_attempt=False)
+_NOT_OBSERVED = contextlib.nullcontext()
 
 
 class ConsumerRunner:
-    def __init__(self, consumer: Consumer, on_finish: Callable[[Job], None]) -> None:
+    """Its public methods belong to the event loop. A subclass may run attempts in threads, which then use the rest."""
+
+    def __init__(self, consumer: Consumer, wake: Callable[[], None]) -> None:
         self.consumer = consumer
-        self.running: dict[Job, asyncio.Task[None]] = {}
+        self.in_hand: set[Job] = set()  # until `collect` has returned them
         self.crowded = False
         self.stopping = False
-        self._on_finish = on_finish
-        self._resources = RunnerResources(Threads(consumer.name), set())
-        self._bytes = 0
-        self._streak = 0
-        self._probings = 0
-        self._next_probe = 0.0
+        self.capacity = Capacity(consumer.concurrency, consumer.batch)
+        self._wake = wake
+        self._resources = RunnerResources(Threads(consumer.name))
+        self._waiting: deque[tuple[Delivery, float]] = deque()  # each with the time of its claim
+        self._finished: deque[Delivery] = deque()
+        self._tasks: dict[Delivery, asyncio.Task[None]] = {}
+        self._deliveries = self._bytes = self._low_water = 0
+        self._has_woken = False
+        self._own_fault: Exception | None = None
 
     @property
     def jammed(self) -> bool:
         """So many attempts have outlived their timeout that it takes no more. Only a restart may help."""
         return len(self._resources.stuck) >= _MAX_STUCK
 
-    def demand(self) -> Demand | None:
-        lanes = self.consumer.concurrency - len(self.running)
-        if self._streak >= _OUTAGE_STREAK:
-            lanes = min(lanes, _PROBES) if time.monotonic() >= self._next_probe else 0
-        if lanes <= 0 or self._bytes >= _MAX_BYTES_HELD or self.jammed or self.stopping:
-            return None
-        return Demand(self.consumer, lanes, _MAX_BYTES_HELD - self._bytes, BATCH if self.crowded else min(lanes, BATCH))
+    @property
+    def has_reserve(self) -> bool:
+        return bool(self._waiting)
 
-    def start(self, job: Job) -> None:
-        self._bytes += job.size
-        self.running[job] = asyncio.create_task(self._work(job))
-        if self._streak >= _OUTAGE_STREAK and (now := time.monotonic()) >= self._next_probe:
-            self._probings += 1
-            self._next_probe = now + _POSTPONEMENT.backoff(self._probings, random.random())
+    @property
+    def wants_cycle(self) -> bool:
+        """While much waits in the reserve, finished jobs are left to gather, so that one cycle settles many."""
+        return bool(self._finished) and len(self._waiting) <= self._low_water
+
+    def demand(self) -> Demand | None:
+        consumer, capacity = self.consumer, self.capacity
+        lanes = capacity.room(self._deliveries, clock.real_now()) * consumer.batch
+        well_stocked = len(self._waiting) > capacity.reserve // 2
+        if lanes <= 0 or well_stocked or self._bytes >= _MAX_BYTES_HELD or self.jammed or self.stopping:
+            return None
+        window = BATCH if self.crowded else min(lanes, BATCH)
+        # A batch has no use for more rows than fill it.
+        followers = _FOLLOWERS_PER_CLAIM if consumer.batch == 1 else lanes
+        return Demand(consumer, lanes, _MAX_BYTES_HELD - self._bytes, window, followers, self._lanes_to_follow())
+
+    def start(self, jobs: Sequence[Job]) -> None:
+        now = clock.real_now()
+        self.in_hand.update(jobs)
+        self._bytes += sum(job.size for job in jobs)
+        deliveries = [(each, now) for each in deliveries_of(jobs, self.consumer.batch)]
+        self._deliveries += len(deliveries)
+        self._low_water = max(0, self._deliveries - len(self._finished) - self.consumer.concurrency) // 2
+        self.capacity.claimed(now, random.random())
+        self._waiting += deliveries
+        self._fill_slots()
+
+    def collect(self) -> list[Job]:
+        """The jobs that have ended since the last call."""
+        self._has_woken = False
+        if self._own_fault and not self.stopping:
+            raise RuntimeError(f"the runner of {self.consumer.name!r} has failed") from self._own_fault
+        with contextlib.suppress(IndexError):  # nothing waits
+            if clock.real_now() - self._waiting[0][1] > _RESERVE_EXPIRES:
+                self.capacity.slowed_down()
+                self.give_back_reserve()
+        jobs: list[Job] = []
+        while self._finished:
+            jobs += self._finished.popleft().jobs
+            self._deliveries -= 1
+        self.in_hand.difference_update(jobs)
+        self._bytes -= sum(job.size for job in jobs)
+        return jobs
+
+    def give_back_reserve(self) -> None:
+        while delivery := self._take():
+            self._finish(delivery)
 
     async def cut_short(self) -> None:
-        """Cancel what still runs, and hand it back with no attempt used."""
+        """Cancel what still runs, and give it back with no attempt used."""
+        self.give_back_reserve()
         await asyncio.sleep(0)  # a task that has not begun would not run its `finally`
-        if tasks := list(self.running.values()):
+        if tasks := list(self._tasks.values()):
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks, timeout=2)
         self._resources.threads.close()
 
-    async def _work(self, job: Job) -> None:
-        ends = time.monotonic() + _RUN_SECONDS
+    def _fill_slots(self) -> None:
+        while len(self._tasks) < self.consumer.concurrency and (delivery := self._take()):
+            self._tasks[delivery] = asyncio.create_task(self._work(delivery))
+
+    async def _work(self, delivery: Delivery) -> None:
         try:
-            for row in job.rows:
-                if job.done and (self.stopping or time.monotonic() > ends):
-                    break
+            while attempt := self._next_attempt(delivery):
+                [(job, index)] = attempt.items
                 try:
-                    await self._attempt(job, row)
+                    if self._takes(job, message := message_of(job.rows[index])):
+                        with self._observed([message]):
+                            await self.consumer.deliver(message, job.rows[index], job, self._resources)
                 except Exception as error:
-                    job.failure = self._judge(error, row)
-                    break
-                job.done += 1
-                self._streak = self._probings = 0
-        except asyncio.CancelledError:
-            job.failure = _HANDED_BACK
-            raise
+                    self._end(attempt, error)
+                else:
+                    self._end(attempt, None)
+        except Exception as error:
+            self._break_down(error)
         finally:
-            del self.running[job]
-            self._bytes -= job.size
-            self._on_finish(job)
+            del self._tasks[delivery]
+            self._finish(delivery)
+            self._fill_slots()
 
-    async def _attempt(self, job: Job, row: Row) -> None:
-        consumer, message = self.consumer, message_of(row)
-        if job.handled_before:
-            events.emit(DuplicateDropped(consumer.name, message.topic, message.id))
-        elif consumer.subscription.patterns and not consumer.subscription.takes(message.topic):
-            # If the stored subscription does not take the topic either, it was removed with orders to discard.
-            if job.stored.takes(message.topic):
-                raise Postpone(
-                    "the subscription is stored with this topic, but this worker's code does not take it. "
-                    "If no newer worker will, run `seawall db unsubscribe`",
-                    retry_after=2,
-                )
-        elif not (hooks.around_delivery or events.listeners):
-            await consumer.deliver(message, row, job, self._resources)
-        else:
-            began = time.monotonic()
-            with contextlib.ExitStack() as stack:
+    def _break_down(self, error: Exception) -> None:
+        """For an error that is no attempt's. It ends the worker, which would otherwise hold the job for ever."""
+        self._own_fault = error
+        self._wake()
+
+    def _lanes_to_follow(self) -> int:
+        return BATCH
+
+    def _take(self) -> Delivery | None:
+        try:
+            return self._waiting.popleft()[0]
+        except IndexError:
+            return None
+
+    def _next_attempt(self, delivery: Delivery) -> Attempt | None:
+        if delivery.is_over or self.jammed:
+            return None
+        now = clock.real_now()
+        if delivery.began is None:
+            delivery.began = now
+        elif self.stopping or (self.consumer.batch == 1 and now - delivery.began > _RUN_SECONDS):
+            return None
+        return delivery.next_attempt()
+
+    def _takes(self, job: Job, message: Message) -> bool:
+        """False for a topic that was removed from the subscription with orders to discard its messages."""
+        ours = self.consumer.subscription
+        if not ours.patterns or ours.takes(message.topic):
+            return True
+        if job.stored.takes(message.topic):
+            raise Postpone(
+                "the subscription is stored with this topic, but this worker's code does not take it. "
+                "If no newer worker will, run `seawall db unsubscribe`",
+                retry_after=2,
+            )
+        return False
+
+    def _observed(self, messages: Sequence[Message]) -> contextlib.AbstractContextManager[None]:
+        return self._observing(messages) if hooks.around_delivery or events.listeners else _NOT_OBSERVED
+
+    @contextlib.contextmanager
+    def _observing(self, messages: Sequence[Message]) -> Iterator[None]:
+        name, began = self.consumer.name, clock.real_now()
+        with contextlib.ExitStack() as stack:
+            for message in messages:
                 for hook in hooks.around_delivery:
-                    stack.enter_context(hook(consumer.name, message))
-                await consumer.deliver(message, row, job, self._resources)
-                events.emit(Delivered(consumer.name, message.topic, message.id, time.monotonic() - began))
+                    stack.enter_context(hook(name, message))
+            yield
+            for message in messages:
+                events.emit(Delivered(name, message.topic, message.id, clock.real_now() - began))
 
-    def _judge(self, error: Exception, row: Row) -> Failure:
-        about = self.consumer.name, row.topic, row.id
-        if isinstance(error, LostLease):
-            events.emit(LeaseLost(*about))
-            return _HANDED_BACK
-        if isinstance(error, Postpone):
-            self._streak += 1
-            asked = error.retry_after if error.retry_after and math.isfinite(error.retry_after) else 0
-            wait = _POSTPONEMENT.backoff(self._probings + 1, random.random(), min(asked, _LONGEST_POSTPONEMENT))
-            events.emit(DeliveryPostponed(*about, str(error), wait))
-            return Failure(str(error), None, wait, uses_attempt=False)
-        attempt, summary = row.attempts + 1, failure_history.summarize(error)
-        if isinstance(error, GiveUp) or attempt >= self.consumer.retry.attempts:
-            return Failure(summary, failure_history.trace(error), retry_in=None)
-        wait = self.consumer.retry.backoff(attempt, random.random())
-        events.emit(DeliveryFailed(*about, attempt, summary, wait))
-        return Failure(summary, failure_history.trace(error), wait)
+    def _end(self, attempt: Attempt, error: Exception | None) -> None:
+        delivery = attempt.delivery
+        if error is None:
+            delivery.succeeded(attempt)
+            self.capacity.progressed()
+        elif isinstance(error, LostLease):
+            for job, _ in attempt.items:
+                job.lost_lease = True
+            delivery.stop()
+        elif len(attempt.items) > 1 and not isinstance(error, Outage):
+            delivery.split(attempt)
+        else:
+            self._fail(attempt, error)
+
+    def _fail(self, attempt: Attempt, error: Exception) -> None:
+        now, wait = clock.real_now(), 0.0
+        if isinstance(error, Outage):
+            wait = self.capacity.met_outage(now, hold := retries.bounded(error.retry_after), random.random())
+            for delivery in [attempt.delivery, *(self._tasks if hold else ())]:
+                delivery.stop()
+            if not self.capacity.may_go_on(now):
+                self.give_back_reserve()
+        for job, index in attempt.items:
+            if job.failure is None:
+                job.failure = verdicts.judge(error, job, job.rows[index], wait)
+                if job.failure.counts_in == "attempts" or job.failure.retry_in is None:
+                    self.capacity.progressed()
+                else:
+                    self.capacity.postponed(now)
+        attempt.delivery.advance()
+
+    def _finish(self, delivery: Delivery) -> None:
+        if delivery.began is not None:
+            self.capacity.delivery_took(clock.real_now() - delivery.began)
+        self._finished.append(delivery)
+        if not self._has_woken and self.wants_cycle:
+            self._has_woken = True
+            self._wake()

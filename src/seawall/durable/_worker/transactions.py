@@ -1,14 +1,22 @@
 """The transaction in which a handler runs. `HandlerTransaction` is the seam for an ORM other than SQLAlchemy."""
 
+import asyncio
+import concurrent.futures
+import contextlib
 from typing import Any, Protocol
 
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
+from seawall.durable._db.connection_limit import ConnectionLimit, Permit
+from seawall.durable._db.engines import note_healthy
 from seawall.durable._db.link import Link, lift_limits, limit_mysql, postgresql_limits
 from seawall.durable._db.sql import Write, autocommits, dialect_of
+from seawall.durable._worker.fence import Fence, can_pipeline, complete_and_commit, must_come_first
 from seawall.durable._worker.rollback_detector import RollbackDetector
+from seawall.durable._worker.session import HandlerSession
+from seawall.sqlalchemy._private_names import await_
 
 
 class HandlerTransaction(Protocol):
@@ -16,6 +24,8 @@ class HandlerTransaction(Protocol):
 
     # True from when it starts to connect or begin until it has. A failure in that time is not the message's fault.
     beginning: bool
+    # A handler sets it before `open`. The transaction then runs its first and last statement.
+    fence: Fence | None
 
     def open(self) -> Any:
         """What the handler gets as `tx`."""
@@ -38,40 +48,46 @@ class SessionTransaction:
     For an async handler, `engine` is the `sync_engine` of an async one, and the methods are called through `run_sync`.
     """
 
-    def __init__(self, engine: sa.Engine, timeout: float) -> None:
+    def __init__(self, engine: sa.Engine, timeout: float, limit: ConnectionLimit | None = None) -> None:
         self.beginning = False
-        self._engine, self._timeout = engine, timeout
+        self.fence: Fence | None = None
+        # If this process freezes or loses its network, the server frees the handler's locks after this many seconds.
+        self._time_limit = timeout + 1
+        self._engine, self._limit = engine, limit
+        self._permit: Permit | None = None
         self._link = Link()
         self._connection: sa.Connection | None = None
-        self.detector = RollbackDetector()
+        self._fenced: sa.RootTransaction | None = None
+        self._detector = RollbackDetector()
+        self._is_committing = self._is_closed = False
 
     def open(self) -> Session:
-        self._session = _HandlerSession(self._engine, **self._session_options())
+        self._session = HandlerSession(self._engine, owner=self)
         return self._session
 
     def open_async(self) -> AsyncSession:
-        session = AsyncSession(sync_session_class=_HandlerSession, **self._session_options())
-        self._session = session.sync_session  # type: ignore[assignment]
-        return session
+        self._async_session = AsyncSession(sync_session_class=HandlerSession, owner=self)
+        self._session = self._async_session.sync_session  # type: ignore[assignment]
+        return self._async_session
 
     def execute(self, write: Write) -> int:
-        if not self._session.is_active:
-            raise RuntimeError(
-                "a flush failed and rolled back the writes in tx, and its error was caught: "
-                "let it through, or make that write inside `with tx.begin_nested()`"
-            )
-        self._session.flush()
+        self._flush()
         return self.connection().execute(*write).rowcount
 
     def commit(self) -> None:
-        connection = self.connection()
-        self.detector.release(connection)
-        self._link.leave_write_lock()
-        self._link.check()
-        sa.Connection.commit(connection)
+        if self._has_nothing_to_commit():
+            return self._link.check()
+        self._flush()
+        self._is_committing = True
+        if self._session.has_commit_hooks:
+            self._session.commit()  # it calls `session_committed` between the hooks before and those after
+        else:
+            self._commit()
 
     def close(self) -> None:
-        connection = self._connection
+        self._is_closed, connection = True, self._connection
+        if self._is_unused():
+            return self._release_permit()
         self._link.leave_write_lock()
         try:
             self._session.close()
@@ -82,15 +98,31 @@ class SessionTransaction:
             if connection is not None:
                 connection.invalidate()
         finally:
-            if connection is not None:
-                self._link.release(connection)
+            try:
+                if connection is not None:
+                    self._link.release(connection)
+            finally:
+                self._release_permit()
+
+    async def commit_async(self) -> None:
+        if self._has_nothing_to_commit():
+            return self._link.check()
+        await self._async_session.run_sync(lambda _: self.commit())
+
+    async def close_async(self) -> None:
+        if self._is_unused():
+            return self.close()
+        await self._async_session.run_sync(lambda _: self.close())
 
     def cut(self) -> None:
         self._link.cut()
+        self._release_permit()
 
     def connection(self) -> sa.Connection:
         self._link.check()
-        self.detector.excuse_own_rollback()
+        if self._is_closed:
+            raise RuntimeError("tx was used after its handler had ended")
+        self._detector.excuse_own_rollback()
         if self._connection is None or not self._connection.in_transaction():
             self.beginning = True
             self._link.leave_write_lock()
@@ -98,59 +130,110 @@ class SessionTransaction:
             self._begin(self._connection)
             self.beginning = False
         else:
-            self.detector.check_sqlite(self._connection)
+            self._detector.check_sqlite(self._connection)
         return self._connection
 
-    def _connect(self) -> sa.Connection:
-        connection = self._link.connect(self._engine)
-        connection.commit = _refuse_commit  # type: ignore[method-assign]
-        self.detector.follow(connection)
+    def connection_for(self, statement: object) -> sa.Connection:
+        """For a statement of the handler's."""
+        connection = self.connection()
+        if self.fence and not (isinstance(statement, sa.TextClause) and must_come_first(statement.text)):
+            self.fence.has_begun = True
+            self._begin_fence(connection, self.fence)
+        self._detector.place(connection)
         return connection
 
-    def _session_options(self) -> dict[str, Any]:
-        # The handler's own `commit()` then only flushes, and cannot part its effect from the deduplication record.
-        return {"join_transaction_mode": "rollback_only", "expire_on_commit": False, "owner": self}
+    def session_committed(self) -> bool:
+        if self._is_committing:
+            self._is_committing = False
+            self._commit()
+            return True
+        self._detector.handler_committed()
+        return False
+
+    def _is_unused(self) -> bool:
+        return self._connection is None and not self._session.in_transaction()
+
+    def _has_nothing_to_commit(self) -> bool:
+        can_wait = self.fence is not None and self.fence.can_be_left_to_settling
+        return can_wait and self._is_unused() and not self._session.has_commit_hooks
+
+    def _flush(self) -> None:
+        if not self._session.is_active:
+            raise RuntimeError(
+                "a flush failed and rolled back the writes in tx, and its error was caught: "
+                "let it through, or make that write inside `with tx.begin_nested()`"
+            )
+        self._session.flush()
+
+    def _commit(self) -> None:
+        """The lease is checked last, so that its row is locked for no longer than the commit takes."""
+        fence = self.fence
+        if fence and fence.can_be_left_to_settling and self._connection is None:
+            return self._link.check()
+        connection = self.connection()
+        if fence and can_pipeline(connection.dialect):
+            complete_and_commit(connection, fence)
+        elif fence:
+            if not self._fenced:
+                self._begin_fence(connection, fence)
+            fence.check(connection.execute(*fence.completion()).rowcount)
+        self._detector.release(connection)
+        self._link.leave_write_lock()
+        self._link.check()
+        sa.Connection.commit(connection)
+        note_healthy(connection)
+        if fence:
+            fence.is_recorded = True
+
+    def _connect(self) -> sa.Connection:
+        if self._limit:
+            self._permit = permit = self._permit or self._limit.request()
+            if not permit.done():
+                self._link.check()  # after a cut, nobody would end the wait
+                with contextlib.suppress(concurrent.futures.CancelledError):
+                    await_(asyncio.wrap_future(permit)) if self._engine.dialect.is_async else permit.result()
+        connection = self._link.connect(self._engine)
+        connection.commit = _refuse_commit  # type: ignore[method-assign]
+        self._detector.follow(connection, was_committed=self._fence_stands)
+        return connection
+
+    def _release_permit(self) -> None:
+        if self._limit and self._permit:
+            self._limit.release(self._permit)
 
     def _begin(self, connection: sa.Connection) -> None:
-        dialect = dialect_of(connection.dialect.name)
+        dialect, limit = dialect_of(connection.dialect.name), self._time_limit
         if dialect != "sqlite" and autocommits(connection):
             connection.execution_options(isolation_level="READ COMMITTED")
         connection.begin()
-        # If this process freezes or loses its network, the server frees the handler's locks for the next worker.
-        limit = self._timeout + 1
-        if dialect == "postgresql":
-            limits = postgresql_limits(idle=limit, busy=limit)
-            for statement in [limits] if connection.dialect.driver.startswith("psycopg") else limits.split("; "):
-                connection.exec_driver_sql(statement)
-        elif dialect == "mysql":
+        if dialect == "mysql":
             lift_limits(connection)
             limit_mysql(connection, idle=limit, busy=limit)
-        else:
+        elif dialect == "sqlite":
             if getattr(connection.connection.driver_connection, "in_transaction", False):
                 connection.exec_driver_sql("ROLLBACK")  # the engine has begun a deferred one, which is still empty
             connection.exec_driver_sql("BEGIN IMMEDIATE")
             self._link.took_write_lock(connection.connection.driver_connection)
+        elif not self.fence:  # a fence's first statement sets the limits
+            limits = postgresql_limits(idle=limit, busy=limit)
+            for statement in [limits] if connection.dialect.driver.startswith("psycopg") else limits.split("; "):
+                connection.exec_driver_sql(statement)
+
+    def _begin_fence(self, connection: sa.Connection, fence: Fence) -> None:
+        """Again after each rollback of the handler's own."""
+        if self._fenced is not connection.get_transaction():
+            self.beginning = True
+            connection.execute(*fence.beginning(self._time_limit))
+            self.beginning, self._fenced = False, connection.get_transaction()
+
+    def _fence_stands(self, connection: sa.Connection) -> bool:
+        """After the transaction has ended unexpectedly, this tells a commit from a rollback."""
+        if not self.fence or self._fenced is not connection.get_transaction():
+            return False
+        return not connection.execute(*self.fence.beginning(self._time_limit)).rowcount
 
 
 def _refuse_commit() -> None:
-    raise RuntimeError("committing tx's connection would part the handler's writes from its mark: just return")
-
-
-class _HandlerSession(Session):
-    def __init__(self, *arguments: Any, owner: SessionTransaction, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self._owner = owner
-
-    def get_bind(self, *arguments: Any, **options: Any) -> sa.Connection:
-        connection = self._owner.connection()
-        self._owner.detector.place(connection)
-        return connection
-
-    def keep_what_was_committed(self) -> None:
-        """Its `commit()` was not a real one, so from now on a `rollback()` must stop at a savepoint."""
-        if not self.in_nested_transaction():
-            self._owner.detector.handler_committed()
-            self.join_transaction_mode = "create_savepoint"
-
-
-sa.event.listen(_HandlerSession, "after_commit", _HandlerSession.keep_what_was_committed)
+    raise RuntimeError(
+        "committing tx's connection would part the handler's writes from its deduplication record: just return"
+    )

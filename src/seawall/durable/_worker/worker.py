@@ -3,37 +3,50 @@
 import asyncio
 import contextlib
 import contextvars
+import os
 import random
-import time
+import socket
 import uuid
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import sqlalchemy as sa
 
+from seawall._calls.classify.known_errors import judge_if_known
+from seawall._calls.classify.verdicts import Outcome
 from seawall._policies.retry import Retry
-from seawall._util import events, validation
+from seawall._server.health.probes import Health
+from seawall._util import clock, events, validation
 from seawall.durable._db import migrations, own_source
 from seawall.durable._db.database import Mode
-from seawall.durable._queue import failure_history, poll_cycle, subscriptions
+from seawall.durable._db.engines import is_read_only
+from seawall.durable._message import MAX_NAME_LENGTH, to_json
+from seawall.durable._queue import failure_history, poll_cycle
 from seawall.durable._queue.claims import Demand
-from seawall.durable._queue.consumer import Job
+from seawall.durable._queue.consumer import Consumer, Job
+from seawall.durable._queue.dispatch import TopicRotation
+from seawall.durable._queue.leases import Renewal
+from seawall.durable._queue.poison import Admit, Quarantine
+from seawall.durable._worker.handler_runner import HandlerRunner
+from seawall.durable._worker.handlers import Handler
 from seawall.durable._worker.heartbeat import WorkerHeartbeat
 from seawall.durable._worker.ingest import BrokerIngest
 from seawall.durable._worker.maintenance import Maintenance
+from seawall.durable._worker.registry import HasRegistry, save_subscriptions
 from seawall.durable._worker.runner import ConsumerRunner
 from seawall.durable._worker.threads import Threads
 from seawall.durable.events import WorkerFailed, WorkerTrouble
 
-if TYPE_CHECKING:
-    from seawall._server.health.probes import Health
-    from seawall.durable._store import Store
-
 T = TypeVar("T")
 
 _FIRST_POLL = 0.004
+# While quick handlers work through their reserve, what they finish is settled this often.
+_BUSY_POLL = 0.05
+# An idle worker's only write is its renewal, so this is also how soon it notices that its server was demoted.
+_LONGEST_BETWEEN_RENEWALS = 3.0
 _RECONNECT = Retry(base=0.05, cap=2.0)
+_QUIET_CONFLICTS = 3
 
 
 class Worker:
@@ -45,31 +58,31 @@ class Worker:
 
     def __init__(
         self,
-        store: "Store",
+        store: HasRegistry,
         *,
-        health: "Health | None" = None,
+        health: Health | None = None,
         poll: validation.Duration = 0.1,
         grace: validation.Duration = 20,
     ) -> None:
-        self._store, self._database, self._health = store, store._database, health
+        self._registry, self._database, self._health = store._registry, store._registry.database, health
         self._poll = validation.seconds("poll", poll)
         self._grace = validation.seconds("grace", grace, allow_zero=True)
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._stopping = False
+        self._stopping = self._draining = False
         self._woken = asyncio.Event()
         self._started = asyncio.Event()
         self._urgent = True
         self._finished: list[Job] = []
-        self._runners: list[ConsumerRunner] = []
+        self._runners: dict[Consumer, ConsumerRunner] = {}
         self._ingests: list[BrokerIngest] = []
-        # A message that is suspected of killing workers waits to run alone.
-        self._hushed = False
+        self._quarantine, self._rotation = Quarantine(), TopicRotation()
         self._renew_at = 0.0
-        self._maintenance = Maintenance(store._database, store._maintenance_tasks)
+        self._renewed: set[str] | None = None  # the tokens that may be in the table of leases. None before any renewal
+        self._maintenance = Maintenance(self._database, self._registry.maintenance_tasks)
         self._heartbeat: WorkerHeartbeat | None = None
 
     async def run(self, *, drain: bool = False) -> None:
-        """With `drain`, return once no work is pending. Delayed messages and dead letters are not waited for."""
+        """With `drain`, return once no work is pending. It does not wait for delays, dead letters or a long outage."""
         await self._launch(drain)
 
     def stop(self) -> None:
@@ -98,6 +111,10 @@ class Worker:
     def _wake(self) -> None:
         """Have it look for work now. Any thread may call this."""
         self._urgent = True
+        self._nudge()
+
+    def _nudge(self) -> None:
+        """End its wait, so that it sees what has changed. Any thread may call this."""
         if self._loop is not None:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 self._loop.call_soon_threadsafe(self._woken.set)
@@ -105,16 +122,16 @@ class Worker:
     def _launch(self, drain: bool) -> asyncio.Task[None]:
         if self._loop is not None:
             raise RuntimeError("a worker runs once: get another from store.worker()")
-        self._loop = asyncio.get_running_loop()
+        self._loop, self._draining = asyncio.get_running_loop(), drain
         # An empty context: it must inherit neither a deadline nor a trace from whoever starts it.
-        return self._loop.create_task(self._run(drain), context=contextvars.Context())
+        return self._loop.create_task(self._run(), context=contextvars.Context())
 
-    async def _run(self, drain: bool) -> None:
+    async def _run(self) -> None:
         if self._health is not None:
-            self._heartbeat = WorkerHeartbeat(self._health, self._store, max_age=max(60, 2 * self._database.lease))
+            self._heartbeat = WorkerHeartbeat(self._health, self._registry, max_age=max(60, 2 * self._database.lease))
         failed = False
         try:
-            await self._serve(drain)
+            await self._serve()
         except Exception as error:
             failed = True
             events.emit(WorkerFailed(failure_history.summarize(error)))
@@ -123,45 +140,52 @@ class Worker:
             if self._heartbeat is not None:
                 self._heartbeat.end(failed=failed)
 
-    async def _serve(self, drain: bool) -> None:
-        self._id, self._threads = uuid.uuid4().hex, Threads("worker")
-        self._runners = [ConsumerRunner(consumer, self._on_finish) for consumer in self._store._consumers.values()]
+    async def _serve(self) -> None:
+        registry, self._id, self._threads = self._registry, uuid.uuid4().hex, Threads("worker")
+        self._runners = {each: self._runner_for(each) for each in registry.consumers.values()}
         background: list[asyncio.Task[None]] = []
-        self._store._wakers.add(self._wake)
+        registry.wakers.add(self._wake)
         try:
             await self._until_it_works(self._register)
             self._started.set()
-            self._ingests = [BrokerIngest(listener, self._database, self._wake) for listener in self._store._listeners]
+            self._ingests = [BrokerIngest(listener, self._database, self._wake) for listener in registry.listeners]
             runs = [self._maintenance.run(), *(ingest.run() for ingest in self._ingests)]
             background = [asyncio.create_task(run) for run in runs]
             for task in background:
                 task.add_done_callback(lambda _: self.stop())
-            await self._work(drain, lambda: self._stopping)
+            await self._work(lambda: self._stopping)
             self._wind_down(background)
-            give_up = time.monotonic() + self._grace
-            await self._work(False, lambda: not self._in_hand() or time.monotonic() >= give_up)
+            give_up = clock.real_now() + self._grace
+            await self._work(lambda: not self._has_jobs() or clock.real_now() >= give_up)
         finally:
-            self._store._wakers.discard(self._wake)
+            registry.wakers.discard(self._wake)
             await self._close(background)
+
+    def _runner_for(self, consumer: Consumer) -> ConsumerRunner:
+        if isinstance(consumer, Handler):
+            return HandlerRunner(consumer, self._nudge)
+        return ConsumerRunner(consumer, self._nudge)
 
     async def _register(self) -> None:
         """Before anything is dispatched, so that no message passes by a subscription of this worker."""
         await self._call("read", migrations.check)
-        await self._call("write", own_source.choose_once)
-        wanted = [runner.consumer.subscription for runner in self._runners]
-        await self._call("write", partial(subscriptions.save, wanted=wanted))
+        if await self._call("read", own_source.read) is None:
+            await self._call("write", own_source.choose_once)
+        await save_subscriptions(self._database, self._threads, [each.subscription for each in self._runners])
 
-    async def _work(self, drain: bool, is_over: Callable[[], bool]) -> None:
-        poll = _FIRST_POLL
+    async def _work(self, is_over: Callable[[], bool]) -> None:
+        poll, runners = _FIRST_POLL, self._runners.values()
         while not is_over():
             self._woken.clear()
             found = await self._until_it_works(self._look_for_work, is_over)
-            if drain and not found and await self._until_it_works(self._is_drained, is_over):
+            may_be_drained = self._draining and not (found or self._stopping)
+            if may_be_drained and await self._until_it_works(self._is_drained, is_over):
                 return
             # Work tends to follow work, and a `Connection` reports its commit just before it happens.
             poll = _FIRST_POLL if found else min(2 * poll, self._poll, self._database.lease / 4)
-            if not (self._urgent or self._finished or is_over()):
-                timer = asyncio.get_running_loop().call_later(poll, self._woken.set)
+            if not (self._urgent or any(runner.wants_cycle for runner in runners) or is_over()):
+                wait = _BUSY_POLL if any(runner.has_reserve for runner in runners) else poll
+                timer = asyncio.get_running_loop().call_later(wait, self._woken.set)
                 await self._woken.wait()
                 timer.cancel()
 
@@ -170,14 +194,16 @@ class Worker:
     ) -> T | None:
         failures = 0
         while not (is_over() if is_over else self._stopping):
-            began = time.monotonic()
+            began = clock.real_now()
             try:
                 result = await step()
             except (sa.exc.SQLAlchemyError, OSError) as error:
                 failures += 1
-                # A restart may cure a worker whose calls hang. It cannot help while the database says at once that it
-                # is down, and would take every replica out together.
-                if time.monotonic() - began < self._database.timeout / 4:
+                if _is_conflict(error) and failures <= _QUIET_CONFLICTS:
+                    continue
+                # A restart may cure a worker whose calls hang, or that reaches only a demoted server. It cannot help
+                # while the database says at once that it is down, and would take every replica out together.
+                if clock.real_now() - began < self._database.timeout / 4 and not is_read_only(error):
                     self._beat()
                 events.emit(WorkerTrouble("the database", failure_history.summarize(error)))
                 self._started.set()  # an application should start while its database is down
@@ -188,75 +214,98 @@ class Worker:
         return None
 
     def _beat(self) -> None:
-        if self._heartbeat is not None and not any(runner.jammed for runner in self._runners):
+        if self._heartbeat is not None and not any(runner.jammed for runner in self._runners.values()):
             self._heartbeat.beat()
 
     async def _look_for_work(self) -> bool:
-        """Whether there was a reason for a round."""
+        """Whether there was a reason for a cycle."""
         urgent, self._urgent = self._urgent, False
-        if not (urgent or self._finished or self._renewal_is_due() or self._wants_suspect()):
+        self._collect()
+        admit = self._admit()
+        if not (urgent or self._finished or self._renewal_is_due() or admit is Admit.ONE_SUSPECT):
             seen = await self._call("read", poll_cycle.snapshot)
-            if self._stopping or not seen.has_work_for(self._demands()):
+            if self._stopping or not seen.has_work_for(self._demands(admit)):
                 return False
-        return await self._round() or urgent
+        return await self._cycle() or urgent
 
-    async def _round(self) -> bool:
-        began, finished, suspect_only = time.monotonic(), list(self._finished), self._wants_suspect()
-        held = {job.token for job in self._in_hand()}
-        renew = held if self._renewal_is_due() else None
-        demands = self._demands()
-        request = poll_cycle.CycleRequest(
-            self._id, self._database.lease, finished, renew, demands, not self._stopping, suspect_only
-        )
-        result = await self._call("claim", partial(poll_cycle.run, dialect=self._database.dialect, request=request))
-        del self._finished[: len(finished)]
+    async def _cycle(self, *, leaving: bool = False) -> bool:
+        """Whether it settled or claimed anything."""
+        self._collect()
+        began, finished, admit = clock.real_now(), self._finished, self._admit()
+        renewal = self._renewal(leaving) if leaving or self._renewal_is_due() else None
+        rotation, demands = None if self._stopping else self._rotation, self._demands(admit)
+        request = poll_cycle.CycleRequest(self._database.lease, finished, renewal, rotation, demands, admit)
+        mode: Mode = "settle" if any(job.unrecorded for job in finished) else "claim"
+        result = await self._call(mode, partial(poll_cycle.run, dialect=self._database.dialect, request=request))
+        self._finished = []
         self._maintenance.count_deleted(sum(job.done for job in finished))
-        if renew is not None or not held:
-            self._renew_at = began + self._database.lease / 3
-        self._hushed = result.saw_suspect or (self._hushed and not suspect_only)
-        self._urgent |= result.more or bool(result.crowded)
-        runners = {runner.consumer: runner for runner in self._runners}
+        if renewal:
+            self._renewed = set(renewal.tokens)
+            self._renew_at = began + min(self._database.lease / 3, _LONGEST_BETWEEN_RENEWALS)
+        self._quarantine.after_cycle(admit, saw_suspect=result.saw_suspect)
+        self._urgent |= result.more
         for demand in demands:
-            runners[demand.consumer].crowded = demand.consumer.name in result.crowded
-        for job in result.jobs:
-            runners[job.consumer].start(job)
+            runner = self._runners[demand.consumer]
+            runner.crowded = demand.consumer in result.crowded
+            if jobs := [job for job in result.jobs if job.consumer is demand.consumer]:
+                runner.start(jobs)
+        for consumer, runner in self._runners.items():
+            if result.snapshot.open_to(consumer) is None:
+                runner.give_back_reserve()
         for event in result.events:
             events.emit(event)
-        await asyncio.sleep(0)  # let the jobs begin, so that the next round finds those that end at once
+        await asyncio.sleep(0)  # let the jobs begin, so that the next cycle finds those that end at once
         return bool(result.jobs or finished)
 
-    def _demands(self) -> Sequence[Demand]:
-        running = [job for job in self._in_hand() if job.consumer.handles]
-        hold_back = bool(running) and (self._hushed or running[0].alone)
-        runners = [runner for runner in self._runners if not (hold_back and runner.consumer.handles)]
-        if self._wants_suspect():
-            for runner in runners:
-                runner.crowded = True
-        return [demand for runner in runners if (demand := runner.demand())]
+    def _collect(self) -> None:
+        self._finished = [*self._finished, *(job for runner in self._runners.values() for job in runner.collect())]
 
-    def _wants_suspect(self) -> bool:
-        return self._hushed and not any(runner.running for runner in self._runners if runner.consumer.handles)
+    def _admit(self) -> Admit:
+        runners = (runner for runner in self._runners.values() if runner.consumer.handles)
+        return self._quarantine.admits(next((runner.in_hand for runner in runners if runner.in_hand), ()))
+
+    def _demands(self, admit: Admit) -> list[Demand]:
+        demands = []
+        for runner in self._active_runners():
+            runner.crowded |= admit is Admit.ONE_SUSPECT  # look as far as the cycle that saw the suspect may have
+            if not (runner.consumer.handles and admit is Admit.NONE) and (demand := runner.demand()):
+                demands.append(demand)
+        return demands
+
+    def _active_runners(self) -> list[ConsumerRunner]:
+        now = clock.real_now()
+        return [each for each in self._runners.values() if not (self._draining and each.capacity.has_stalled(now))]
 
     def _renewal_is_due(self) -> bool:
-        return time.monotonic() >= self._renew_at and any(runner.running for runner in self._runners)
+        return clock.real_now() >= self._renew_at
 
-    def _in_hand(self) -> list[Job]:
-        return [job for runner in self._runners for job in runner.running]
+    def _renewal(self, leaving: bool) -> Renewal:
+        in_hand = [job for runner in self._runners.values() for job in runner.in_hand]
+        tokens = {job.token for job in in_hand}
+        self._renewed = (self._renewed or set()) | tokens
+        about = {
+            "host": socket.gethostname()[:MAX_NAME_LENGTH],
+            "pid": os.getpid(),
+            "subscriptions": to_json({consumer.name: consumer.describe() for consumer in self._runners}),
+            "in_flight": len(in_hand),
+        }
+        return Renewal(self._id, tokens, self._renewed, None if leaving else about)
 
-    def _on_finish(self, job: Job) -> None:
-        self._finished.append(job)
-        self._woken.set()
+    def _has_jobs(self) -> bool:
+        return any(runner.in_hand for runner in self._runners.values())
 
     async def _is_drained(self) -> bool:
-        if self._in_hand() or self._finished or not all(ingest.idle for ingest in self._ingests):
+        if self._has_jobs() or self._finished or not all(ingest.idle for ingest in self._ingests):
             return False
-        return not await self._call("read", partial(poll_cycle.is_pending, names=list(self._store._consumers)))
+        consumers = [runner.consumer for runner in self._active_runners()]
+        return not await self._call("read", partial(poll_cycle.is_pending, consumers=consumers))
 
     def _wind_down(self, background: list[asyncio.Task[None]]) -> None:
         """Take on nothing new."""
         self._stopping = True
-        for runner in self._runners:
+        for runner in self._runners.values():
             runner.stopping = True
+            runner.give_back_reserve()
         for ingest in self._ingests:
             ingest.stopping = True
         for task in background:
@@ -265,12 +314,12 @@ class Worker:
 
     async def _close(self, background: list[asyncio.Task[None]]) -> None:
         self._wind_down(background)
-        await asyncio.gather(*(runner.cut_short() for runner in self._runners))
-        if self._finished:
-            await self._last_step(self._round())  # failing that, the leases run out
+        await asyncio.gather(*(runner.cut_short() for runner in self._runners.values()))
+        if self._renewed is not None:
+            await self._last_step(self._cycle(leaving=True))  # failing that, the leases run out
         ends = await asyncio.gather(*background, return_exceptions=True)
-        closers = [runner.consumer for runner in self._runners] + [each.broker for each in self._store._listeners]
-        await asyncio.gather(*(self._last_step(each.close()) for each in closers))
+        closers = [each.close for each in self._runners] + [each.broker.close for each in self._registry.listeners]
+        await asyncio.gather(*(self._last_step(close()) for close in closers))
         await self._last_step(self._database.close_async())
         self._threads.close()
         for end in ends:
@@ -285,3 +334,9 @@ class Worker:
 
     async def _call(self, mode: Mode, work: Callable[[sa.Connection], T]) -> T:
         return await self._database.call(self._threads, mode, work)
+
+
+def _is_conflict(error: Exception) -> bool:
+    """Two workers each gave one lane a head, or deadlocked. The database undid this one's cycle, as is intended."""
+    verdict = judge_if_known(getattr(error, "orig", None) or error)
+    return isinstance(error, sa.exc.IntegrityError) or (verdict is not None and verdict.outcome is Outcome.BUSY)

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from seawall.durable._db.database import Database, Mode
 from seawall.durable._db.sql import Row
 from seawall.durable._queue import failure_history
-from seawall.durable._queue.consumer import Postpone
+from seawall.durable._queue.consumer import Outage
 from seawall.durable._worker.threads import Threads
 from seawall.durable.sagas import _records
 from seawall.durable.sagas._records import Change, Stored
@@ -32,7 +32,7 @@ class SagaBatcher:
         self._loads = _Batches[str, Row | None](
             database, "read", lambda connection, ids: _records.read_all(connection, dialect, ids)
         )
-        self._changes = _Batches(database, "write", _records.apply_all)
+        self._changes = _Batches(database, "shared", _records.apply_all)
         # There, many saves make one statement, which needs neither a transaction nor the queue's lock.
         self._saves = _Batches(database, "read", _records.save_all) if dialect == "postgresql" else self._changes
 
@@ -60,7 +60,7 @@ class _Batches(Generic[Question, Answer]):
         try:
             return await answer
         except (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError, OSError) as error:
-            raise Postpone(f"the database is not available: {failure_history.summarize(error)}") from error
+            raise Outage(f"the database is not available: {failure_history.summarize(error)}") from error
 
     async def _serve(self) -> None:
         while self._waiting:

@@ -18,7 +18,7 @@ from seawall.durable._db.database import Database
 from seawall.durable._db.sql import Row, to_milliseconds
 from seawall.durable._message import Message
 from seawall.durable._queue.consumer import Consumer, Job, LostLease, Postpone, RunnerResources
-from seawall.durable._queue.settling import WORKER_LOST
+from seawall.durable._queue.poison import WORKER_LOST
 from seawall.durable._worker.handlers import TransactionFactory
 from seawall.durable._worker.threads import Threads
 from seawall.durable._worker.transactions import HandlerTransaction, SessionTransaction

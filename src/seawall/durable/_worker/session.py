@@ -1,0 +1,57 @@
+"""The `Session` that a handler gets as `tx`. It cannot commit by itself, and its hooks follow the real commit."""
+
+from typing import Any, Protocol
+
+import sqlalchemy as sa
+from sqlalchemy.orm import Session
+
+
+class Owner(Protocol):
+    def connection_for(self, statement: object) -> sa.Connection: ...
+
+    def session_committed(self) -> bool:
+        """The session has flushed and believes that it has committed. Returns whether the transaction now has."""
+
+
+class HandlerSession(Session):
+    def __init__(self, *arguments: Any, owner: Owner, **options: Any) -> None:
+        # With this mode, its `commit()` only flushes, and cannot part the effect from the deduplication record.
+        options |= {"join_transaction_mode": "rollback_only", "expire_on_commit": False}
+        super().__init__(*arguments, **options)
+        self._owner = owner
+
+    def get_bind(self, *arguments: Any, clause: object = None, **options: Any) -> sa.Connection:
+        return self._owner.connection_for(clause)
+
+    @property
+    def has_commit_hooks(self) -> bool:
+        return len(self.dispatch.before_commit) > 1 or bool(self.dispatch.after_commit)
+
+    def _before_commit(self) -> None:
+        """SQLAlchemy has no setting that holds `after_commit` back, so its list of listeners is wrapped."""
+        dispatch: Any = self.dispatch
+        if not isinstance(dispatch.after_commit, _AfterCommit):
+            dispatch.after_commit = _AfterCommit(dispatch.after_commit.for_modify(dispatch))
+
+
+class _AfterCommit:
+    """Stands in for one session's `after_commit` listeners, and calls them only after a real commit."""
+
+    def __init__(self, listeners: Any) -> None:
+        self._listeners = listeners
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._listeners, name)
+
+    def __bool__(self) -> bool:
+        return bool(self._listeners)
+
+    def __call__(self, session: HandlerSession) -> None:
+        # Any session calls them at the end of a savepoint too.
+        if session.in_nested_transaction() or session._owner.session_committed():
+            self._listeners(session)
+        else:  # from now on, a `rollback()` must stop at what the handler believes to be committed
+            session.join_transaction_mode = "create_savepoint"
+
+
+sa.event.listen(HandlerSession, "before_commit", HandlerSession._before_commit)
