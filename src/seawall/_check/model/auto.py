@@ -4,7 +4,6 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from seawall._check.model.contexts import Contexts
 from seawall._check.model.outbound import Outbound
 from seawall._check.model.reader import Reader
 from seawall._check.model.scopes import Scope, scope_of
@@ -23,10 +22,7 @@ class Protection:
 
 
 class Auto:
-    def __init__(
-        self, modules: list[Scope], launches: list[Launch], reader: Reader, contexts: Contexts, root: Path
-    ) -> None:
-        self._contexts = contexts
+    def __init__(self, modules: list[Scope], launches: list[Launch], reader: Reader, root: Path) -> None:
         self._root = root
         paths = [module.source.path for module in modules]
         self._protections = [
@@ -47,8 +43,6 @@ class Auto:
     def of(self, outbound: Outbound) -> Protection | None:
         """The protection that reaches this call's library in its service. It limits only calls in a request."""
         if not self._protections or not outbound.library.is_patched:
-            return None
-        if self._contexts.of(outbound.call) in ("task", "script") and not outbound.makes_client:
             return None
         folder = self._service_of(outbound.scope.source.path)
         return next((each for each in self._protections if each.folder == folder), None)

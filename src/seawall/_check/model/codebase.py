@@ -46,7 +46,7 @@ class Codebase:
         self.containers = deployment.containers
         self.numbers = numbers
         self._settings = settings
-        self.modules = modules = [scope for scope in scopes if scope.outer is None]
+        modules = [scope for scope in scopes if scope.outer is None]
         self._texts = [file.text for file in files]
         self._found_anywhere: dict[str, bool] = {}
         names = (b.name for scope in scopes for each in scope.bindings.values() for b in each if b.kind == "import")
@@ -54,6 +54,7 @@ class Codebase:
         self.reader = Reader(scopes, Imports(modules, import_names()))
         self.graph = CallGraph(scopes, self.reader)
         self.outbounds = Outbounds(self.reader, self.graph, versions, self.imported)
+        self.auto = Auto(modules, deployment.launches, self.reader, settings.root)
         self.guards = Guards(scopes, self.reader)
         self.database = Database(scopes, self.reader, self.graph, self.imported)
 
@@ -103,10 +104,6 @@ class Codebase:
     def waits(self) -> dict[Outbound, list[Wait]]:
         timeouts = Timeouts(self.scopes, self.reader, self.guards, self.uses, self.anywhere)
         return {each: self._under_auto(each, timeouts.of(each)) for each in self.outbounds.at.values()}
-
-    @cached_property
-    def auto(self) -> Auto:
-        return Auto(self.modules, self.deployment.launches, self.reader, self.contexts, self._settings.root)
 
     def _under_auto(self, outbound: Outbound, waits: list[Wait]) -> list[Wait]:
         """`seawall run` gives its timeout to each call in a request that has none, or a longer one."""

@@ -64,8 +64,13 @@ class Database:
         if name in ("execute", "executemany") and call.args:
             built = re.match(r"sql(alchemy|model)\.[\w.]*(insert|update|delete)\(", self._reader.path(call.args[0]))
             return bool(built or re.match(_SQL_WRITE, self._reader.text(call.args[0])))
-        if name in ("add", "add_all", "merge", "flush") and re.search(_SESSION, chain.lower()):
-            return self._has_sessions or scope_of(call).mentions("^commit$")
+        if name in ("update", "delete") and self._has_sessions and re.search(r"\.query\b", chain):
+            return True
+        if name in ("add", "add_all", "merge", "flush", "delete") and re.search(_SESSION, chain.lower()):
+            is_other = name == "delete" and (
+                call.keywords or self._reader.path(call.func).startswith(("requests", "httpx", "aiohttp"))
+            )
+            return not is_other and (self._has_sessions or scope_of(call).mentions("^commit$"))
         if re.fullmatch("(insert|update|delete|replace)_(one|many)", name):
             return True
         return self._has_models and self._model_write(call, name, chain)

@@ -8,6 +8,7 @@ import ast
 import operator
 import re
 from collections.abc import Callable, Iterable, Sequence
+from itertools import islice
 from typing import Any, Literal, NamedTuple
 
 from seawall._check.model.libraries import is_one_of
@@ -220,7 +221,8 @@ def status_tests(nodes: Iterable[ast.AST], reader: Reader) -> dict[ast.expr, set
 
 def _joined(before: list[Path], after: list[Path]) -> list[Path]:
     ended = [path for path in before if path.end != "next"]
-    return [*ended, *(path.then(rest) for path in before if path.end == "next" for rest in after)][:_MOST_PATHS]
+    longer = (path.then(rest) for path in before if path.end == "next" for rest in after)
+    return [*ended[-_MOST_PATHS:], *islice(longer, _MOST_PATHS)]
 
 
 def _steers(node: ast.AST) -> bool:

@@ -6,7 +6,7 @@ import re
 from seawall._check.model.scopes import scope_of
 
 _BEST_EFFORT = (
-    r"telemetry|analytics|metric|heartbeat|(?<![a-z])(ping|track(ing)?|usage|stats|progress|(pre)?warm\w*|logs?|tests?)"
+    r"telemetry|analytics|record_event|metric|heartbeat|(?<![a-z])(ping|track(ing)?|usage|stats|progress|(pre)?warm\w*|logs?|tests?)"
     r"(?![a-z])"
 )
 _COMES_BACK = (

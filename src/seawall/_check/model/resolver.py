@@ -143,6 +143,8 @@ class Resolver:
     def values(self, subject: ast.expr | Binding) -> Values:
         if (known := self._values.get(subject)) is not None:
             return known
+        if isinstance(subject, ast.Constant):
+            return (subject,)
         if self._steps > _MOST_STEPS:
             return (UNKNOWN,)
         self._values[subject] = (UNKNOWN,)  # What a cycle sees.

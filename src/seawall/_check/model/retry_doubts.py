@@ -12,7 +12,10 @@ from seawall._check.model.syntax import dotted, enclosing, find, last_name, ment
 
 _UNFINISHED = r"^(pending|running|processing|in.progress|queued|ready|done|completed?|finished|issued|active)$"
 _KNOCKS = ("ping", "connect", "connect_ex", "create_connection", "ensure_connection", "head", "get", "urlopen")
-_RACES = r"deadlock|integrityerror|serializationfailure|could not serialize|staledata|watcherror"
+_RACES = (
+    r"deadlock|integrityerror|serializationfailure|could not serialize|staledata|watcherror|conditionalcheckfailed"
+    r"|optimistic|concurrent.?(update|modif)|version.?conflict|precondition.?failed"
+)
 
 
 _LOST_RACE = "it may be repeating a transaction that lost a race"

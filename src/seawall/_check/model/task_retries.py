@@ -7,7 +7,7 @@ from seawall._check.model.calls import bases_of
 from seawall._check.model.pauses import pause_of
 from seawall._check.model.reader import Reader
 from seawall._check.model.retry import Retry
-from seawall._check.model.scopes import Scope, scope_of
+from seawall._check.model.scopes import Scope, owner_of, scope_of
 from seawall._check.model.syntax import (
     ancestors,
     argument,
@@ -67,9 +67,12 @@ def _asked_for(call: ast.Call, reader: Reader) -> Retry | None:
         retry.pause = pause_of([countdown], reader)
     elif decorator is _UNSEEN:
         retry.pause = "unknown"
-    return (
-        retry if _after_error(retry, call, function, reader) or _after_status(retry, call, function, reader) else None
-    )
+    if _after_error(retry, call, function, reader) or _after_status(retry, call, function, reader):
+        return retry
+    if retry.pause != "growing" or decorator is _UNSEEN:
+        return None
+    retry.body, retry.selective = list(owner_of(decorator).node.body), True  # A poll does not back off.
+    return retry
 
 
 def _sent_again(call: ast.Call, reader: Reader) -> Retry | None:

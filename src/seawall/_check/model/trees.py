@@ -53,6 +53,8 @@ def link(module: ast.Module, wanted: frozenset[type]) -> list[tuple[type, ast.AS
             copy.col_offset, copy.end_col_offset = node.col_offset, node.end_col_offset
         if kind in wanted and type(getattr(node, "ctx", None)) is not ast.Load:
             found.append((kind, copy))
+        if kind is ast.Expr and type(node.value) is ast.Constant:
+            node.value.value = ""  # No rule reads a docstring.
         for name in kind._fields:
             value = getattr(node, name)
             if type(value) in slotted:
@@ -68,4 +70,7 @@ def link(module: ast.Module, wanted: frozenset[type]) -> list[tuple[type, ast.AS
 
     module.__dict__["home"] = module
     module.body = [copied(statement, module, module, 1) for statement in module.body]
-    return found
+    # `copied` refers to itself, so what it holds lasts until the garbage collector runs.
+    result = found.copy()
+    found.clear()
+    return result

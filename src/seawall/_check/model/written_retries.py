@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from seawall._check.model.calls import CallGraph, bases_of
 from seawall._check.model.flow import Flow, Path, status_tests
-from seawall._check.model.libraries import is_one_of, is_third_party, raiser_of
+from seawall._check.model.libraries import is_one_of, is_third_party, raiser_of, unlisted_library
 from seawall._check.model.loops import Loop, awaited_names, bound_of, is_sleep, repeats
 from seawall._check.model.outbound import Outbounds
 from seawall._check.model.pauses import pause_in
@@ -173,7 +173,9 @@ class WrittenRetries:
         if any(map(raiser_of, caught)):
             return True
         used = {self._reader.path(call.func).partition(".")[0] for call in calls}
-        if any(is_third_party(name) and name.partition(".")[0] in used for name in caught):
+        if any(
+            unlisted_library(module) for module in used & {name.partition(".")[0] for name in caught if "." in name}
+        ):
             return True  # An unlisted SDK's call and its own error.
         may_be_network = any(re.search(_BROAD, name) for name in caught)
         uses = self._graph.wrapped_by.get(scope_of(retry.at), [])

@@ -9,7 +9,7 @@ import yaml
 
 from seawall._check.reading.yaml_nodes import documents_in, fields_of, nodes_under, text_of
 
-_IN_YAML = re.compile(r"VirtualService|HTTPRoute|retry_policy|retryPolicy|proxy-next-upstream")
+_IN_YAML = re.compile(r"VirtualService|HTTPRoute|retry_on|retryOn|proxy-next-upstream")
 _ANNOTATION = "nginx.ingress.kubernetes.io/proxy-next-upstream"
 _NGINX_PARTS = re.compile(r"#.*|[{};]|[^#{};]+")
 _MOST_HOSTS = 50

@@ -10,7 +10,7 @@ from seawall._check.model.entries import is_relay, is_task
 from seawall._check.model.failures import Catch, catches
 from seawall._check.model.flow import Flow, tests_status
 from seawall._check.model.intent import is_best_effort, is_periodic, is_tried_later
-from seawall._check.model.outbound import Outbound
+from seawall._check.model.outbound import Outbound, Reach
 from seawall._check.model.scopes import Scope, scope_of
 from seawall._check.model.syntax import (
     argument,
@@ -151,10 +151,18 @@ def _may_come_round_again(catch: Catch, site: ast.Call, code: Codebase) -> bool:
     return is_marked or is_periodic(catch.scope.name) or is_tried_later(catch.attempt)
 
 
+def _is_their_job(write: Reach) -> bool:
+    """Whether the functions on the way are there to deliver, as against doing so in the course of other work."""
+    functions = map(scope_of, write.calls[1:])
+    return all(
+        re.search(_DELIVERS, each.name.lower()) or len(find(each.node.body, ast.stmt)) <= 12 for each in functions
+    )
+
+
 def _swallowed(catch: Catch, code: Codebase) -> Iterator[Verdict]:
     """An `except` that at most logs a failed delivery."""
     handler, scope = catch.handler, catch.scope
-    writes = [reach for reach in catch.reaches if code.outbounds.is_write(reach) and reach.hops <= 3]
+    writes = [reach for reach in catch.reaches if code.outbounds.is_write(reach) and _is_their_job(reach)]
     writes = [write for write in writes if write.outbound.publishes or write.outbound.library.kind != "cache"]
     writes = [write for write in writes if not re.match(_READS, last_name(write.site))]
     calls = [call for call in find(handler, ast.Call) if last_name(call) not in _HARMLESS]

@@ -11,7 +11,18 @@ from seawall._check.model.libraries import is_one_of, raiser_of
 from seawall._check.model.outbound import Outbound, Reach
 from seawall._check.model.retry import Retry
 from seawall._check.model.scopes import scope_of
-from seawall._check.model.syntax import argument, find, is_constant, last_name, mentions, quoted, start, words
+from seawall._check.model.syntax import (
+    argument,
+    can_both_run,
+    enclosing,
+    find,
+    is_constant,
+    last_name,
+    mentions,
+    quoted,
+    start,
+    words,
+)
 from seawall._check.rules.contract import GRAVEST_FIRST, Level, Line, Verdict, about_retry, rule
 
 _MOST_WRITES = 6
@@ -49,7 +60,7 @@ _REPEATABLE = (  # Many APIs use POST for these.
 )
 def retry_safety(code: Codebase) -> Iterator[Verdict]:
     for retry, reaches in code.retries.items():
-        writes = [reach for reach in reaches if code.outbounds.is_write(reach)]
+        writes = [reach for reach in reaches if code.outbounds.is_write(reach) and _comes_before(reach, retry)]
         writes = sorted(writes, key=lambda write: not code.outbounds.is_payment(write))[:_MOST_WRITES]
         verdicts = [_verdict(retry, write, code) for write in writes] if _may_repeat_effect(retry) else []
         if retry.resends_posts and not reaches:
@@ -73,6 +84,12 @@ def retry_safety(code: Codebase) -> Iterator[Verdict]:
                 "`non_idempotent` lets nginx send a POST a second time.",
             )
             yield Verdict("defect", at, message, next(iter(mesh.hosts), ""))
+
+
+def _comes_before(write: Reach, retry: Retry) -> bool:
+    """False for a write on a branch that ends before the task can ask for its retry."""
+    is_asked_here = retry.tool == "Celery" and retry.handlers and scope_of(write.site) is scope_of(retry.at)
+    return not is_asked_here or enclosing(write.site, ast.Try) is not None or can_both_run(write.site, retry.at)
 
 
 def _may_repeat_effect(retry: Retry) -> bool:
@@ -158,9 +175,11 @@ def _may_follow(write: Reach, error: str, retry: Retry, code: Codebase) -> bool:
         raised = find([*retry.body, *helpers], ast.Raise)
         return error != "?" and (not write.hops or bool(raised))
     raiser = raiser_of(error)
-    if raiser and raiser.kind != write.outbound.library.kind and not raiser.raises_os_error:
-        later = (each for each in code.retries[retry] if start(each.site) > start(write.site))
-        return raiser.kind == "database" or any(each.outbound.library.kind == raiser.kind for each in later)
+    kind = write.outbound.library.kind
+    if raiser and raiser.kind != kind and not (raiser.kind == "http" and kind == "api"):
+        later = (each for each in code.retries[retry] if start(each.site) >= start(write.site))
+        raising = (each for each in later if each.outbound.library.kind == raiser.kind)
+        return raiser.kind == "database" or any(can_both_run(write.site, each.site) for each in raising)
     is_own = error.partition(".")[0] in (write.outbound.library.name, *write.outbound.library.modules)
     is_transient = is_one_of("status_errors", error) or is_one_of("transport_errors", error)
     return is_transient or (is_own and write.outbound.library.kind == "api")
