@@ -1,13 +1,13 @@
 """With no options set, no repeat doubles an effect, no client is told to retry in vain, and no secret is stored."""
 
-import json
-from base64 import b64decode, b64encode
+from base64 import b64decode
 
 import pytest
 import sqlalchemy as sa
 
 import seawall
 from seawall import idempotency
+from seawall.durable._idempotency import table
 from tests.durable.support import on_sqlite
 from tests.idempotency.sites import Gate, column, is_replay, on_wsgi, refusal, set_every_key
 
@@ -78,10 +78,48 @@ def test_a_response_is_replayed_whole_but_cannot_be_read_from_the_database(new_s
         assert "HUNTER2" not in stored and b"HUNTER2" not in b64decode(stored.partition(":")[2])
 
 
+# As 0.1.0 wrote them: a response, and the claim of a process that died.
+OLD_HEADERS = '[["content-type", "application/json"], ["content-length", "11"], ["set-cookie", "s=1"]]'
+OLD_ROWS = [
+    (
+        "383abcabf656acb05b87d615d1aa5428bfe566ed6a5e0c55b9247c89208e614c",
+        "4a454dce545e08ba82c1b300c43201dab01c0464373d351bc04a46e71a4d8d16",
+        "done",
+        "applied",
+        201,
+        OLD_HEADERS,
+        "eyJwIjoib2sifQo=",
+    ),
+    (
+        "8ccc735461349448bc80670a35fae19256e44454cba0d19c5d43fcd54d6b3c3f",
+        "77ded13270a5df55dffb8f582a8f51bbb3bf33fe517716feebcf67f0f2123a3f",
+        "running",
+        "unknown",
+        None,
+        None,
+        None,
+    ),
+]
+# The encrypted form must stay readable too.
+ENCRYPTED_ROW = (
+    "311b9748b958c0798f86b349aefd94cb6625a94cc9f75716acc64d435e045141",
+    "321383b38eecb2e0ee5f50c07ab099cc5012fe615983034e121a612871f3ab70",
+    "done",
+    "applied",
+    201,
+    None,
+    "enc1:P2p6ec+rchx+ybKKllH41e38ucEuqNKV7pFxzBb4cw==",
+)
+
+
 @on_wsgi
-def test_a_response_that_was_stored_before_encryption_is_replayed(new_site, store):
+def test_keys_that_earlier_releases_stored_still_open(new_site, store):
+    names = ("digest", "fingerprint", "state", "effect", "status", "headers", "body")
+    with store.engine.begin() as tx:
+        for row in [*OLD_ROWS, ENCRYPTED_ROW]:
+            values = dict(zip(names, row, strict=True))
+            tx.execute(table.keys.insert().values(**values, holder="gone", leased_until=0, expires_at=2**62))
     site = new_site()
-    site.post()
-    set_every_key(store, headers=json.dumps([["location", "/charges/7"]]), body=b64encode(b"plain").decode())
-    again = site.post()
-    assert (again.status_code, again.content, again.headers["location"]) == (201, b"plain", "/charges/7")
+    done, died, encrypted = (site.post(key, b"", path=f"/{key}") for key in ("ok", "die", "atomic"))
+    assert (done.status_code, done.json(), done.headers["set-cookie"]) == (201, {"p": "ok"}, "s=1")
+    assert (refusal(died), encrypted.json(), site.runs) == ((500, "outcome_unknown"), {"p": "atomic"}, [])

@@ -10,7 +10,7 @@ from typing import Any
 
 import redis
 
-from seawall._calls import deadlines, trail
+from seawall._calls import deadlines, serving, trail
 from seawall._calls.per_process import PerProcess
 from seawall._calls.rate_limiter.decision import Decision
 from seawall._calls.rate_limiter.limiter import fingerprint
@@ -87,16 +87,17 @@ class RedisLimits(PerProcess):
 class _OutsideRequest:
     """Hides the request from the call to Redis.
 
-    Otherwise a client could skip the shared limit by sending a short deadline, and a failure of Redis would be reported
-    in the request's response.
+    Otherwise a client could skip the shared limit by sending a short deadline, a failure of Redis would be reported
+    in the response, and counting the request would pass for its first write.
     """
 
     def __enter__(self) -> None:
-        self._tokens = deadlines.current.set(None), trail.current.set(None)
+        self._tokens = deadlines.current.set(None), trail.current.set(None), serving.current.set(None)
 
     def __exit__(self, *exception: object) -> None:
         deadlines.current.reset(self._tokens[0])
         trail.current.reset(self._tokens[1])
+        serving.current.reset(self._tokens[2])
 
 
 class _SharedStorage:
