@@ -1,4 +1,4 @@
-"""The inbound side for ASGI: FastAPI, Starlette and the like. It only translates; `serving` decides."""
+"""The inbound side for ASGI: FastAPI, Starlette and the like. It only translates: `_server` decides."""
 
 import asyncio
 import sys
@@ -16,6 +16,7 @@ from seawall._server.health.lifecycle import DrainFor, Lifecycle
 from seawall._server.health.probes import Health
 from seawall._server.request import Request, route_path
 from seawall._server.routes import EXEMPT, Route
+from seawall._server.workers.discovery import AnyioPools
 from seawall._server.wrapped_app import free_streams_from_deadline, note_root_path, own_root_path
 from seawall._util.pauses import running_loop
 
@@ -48,15 +49,15 @@ class Middleware:
         self.app = app
         # None until the first request, by when the application has all its middlewares.
         self._root_path: str | None = None
-        self.admission = Admission(**options)
+        self._admission = Admission(**options)
+        self._pools = AnyioPools()
         self._lifecycle = None if health is None else Lifecycle(health, drain_for, mark_started)
 
     def stats(self) -> ServerStats:
-        return self.admission.stats()
+        return self._admission.stats()
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
-        running_loop()
-        lifecycle = self._lifecycle
+        loop, lifecycle = running_loop(), self._lifecycle
         if scope["type"] != "http":
             if scope["type"] == "lifespan" and lifecycle is not None:
                 receive, send = _following_lifespan(lifecycle, receive, send)
@@ -69,7 +70,8 @@ class Middleware:
         method, path = scope["method"], route_path(scope) if scope.get("root_path") else scope["path"]
         if lifecycle is not None:
             if lifecycle.is_probe(method, path):
-                return await _answer(scope, send, problems.probe_answer(await lifecycle.health.aprobe(path)))
+                report = await lifecycle.health.aprobe(path)
+                return await _answer(scope, send, problems.probe_answer(report, _view(scope)))
             if lifecycle.health.is_draining and scope.get("http_version") == "1.1":
                 send = _closing_connection(send)
         safe, asked = method in SAFE_METHODS, None
@@ -80,34 +82,36 @@ class Middleware:
                     has_body = value != b"0"
                 else:
                     asked = client_timeout(_DEADLINE_HEADERS[name], value.decode("latin-1"), asked)
-        request_context = self.admission.arrive(method, path, _view, scope, safe=safe, asked=asked)
-        if not request_context.start_at_once() and (refusal := await request_context.aadmit()) is not None:
+        request_context = self._admission.arrive(
+            method, path, _view, scope, safe=safe, client_timeout=asked, pool=self._pools.of(loop)
+        )
+        if (refusal := await request_context.aadmit()) is not None:
             return await _answer(scope, send, problems.refusal_answer(refusal, request_context))
-        exchange = _RequestCycle(request_context, scope, receive, send)
+        cycle = _RequestCycle(request_context, scope, receive, send)
         with request_context:
             try:
                 if safe:
-                    request_context.cancel_when_late(exchange.answer_late)
-                await self.app(scope, exchange.receive if has_body else receive, exchange.send)
+                    request_context.cancel_when_late(cycle.answer_late)
+                await self.app(scope, cycle.receive if has_body else receive, cycle.send)
             except BaseException as error:
-                if exchange.late_answer is not None:
+                if cycle.late_answer is not None:
                     request_context.responding()
                     if request_context.was_cancelled(error) or failure_of(error) is not None:
                         return
-                if exchange.started and not request_context.was_cancelled(error):
+                if cycle.started and not request_context.was_cancelled(error):
                     raise
                 if (failure := request_context.failure(error)) is None:
                     if isinstance(error, Exception):
-                        await exchange.flush()
+                        await cycle.flush()
                     raise
-                if not exchange.started:
+                if not cycle.started:
                     await _answer(scope, send, problems.failure_answer(failure))
             else:
-                if exchange.held:
-                    await exchange.flush()
+                if cycle.held:
+                    await cycle.flush()
             finally:
-                if exchange.late_answer is not None:
-                    await exchange.late_answer
+                if cycle.late_answer is not None:
+                    await cycle.late_answer
 
 
 class _RequestCycle:

@@ -1,4 +1,4 @@
-"""The inbound side for WSGI: Flask and the like. It only translates; `serving` decides.
+"""The inbound side for WSGI: Flask and the like. It only translates: `_server` decides.
 
 A thread cannot be interrupted, so the deadline is published and never enforced on the handler itself.
 """
@@ -23,6 +23,7 @@ from seawall._server.request import Request
 from seawall._server.routes import EXEMPT, Route
 from seawall._server.socket_wait import time_in_socket
 from seawall._server.uploads import Upload
+from seawall._server.workers.discovery import gunicorn_pool
 
 __all__ = ["EXEMPT", "Middleware", "Request", "Route", "Shed", "post_worker_init"]
 
@@ -61,25 +62,24 @@ class Middleware:
     def __call__(self, environ: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
         method, path = environ["REQUEST_METHOD"].upper(), environs.path_of(environ)
         if self._lifecycle is not None and self._lifecycle.is_probe(method, path):
-            return send_answer(environ, start_response, problems.probe_answer(self._lifecycle.health.probe(path)))
+            answer = problems.probe_answer(self._lifecycle.health.probe(path), environs.request_of(environ))
+            return send_answer(environ, start_response, answer)
         request_context = self._wsgi_admission.arrive(method, path, environ, environ)
         if (refusal := request_context.admit()) is not None:
             return send_answer(environ, start_response, problems.refusal_answer(refusal, request_context))
         environ[environs.REQUEST_CONTEXT] = request_context
         if environ.get("CONTENT_LENGTH") or "HTTP_TRANSFER_ENCODING" in environ:
             environ["wsgi.input"] = Upload(environ["wsgi.input"], request_context)
-        exchange = _RequestCycle(request_context, start_response)
-        request_context.__enter__()
-        try:
-            return exchange.run(self.app, environ)
-        except BaseException as error:
-            failure = None if exchange.started else request_context.failure(error)
-            exchange.close()
-            if failure is None:
-                raise
-            return send_answer(environ, start_response, problems.failure_answer(failure))
-        finally:
-            request_context.detach()
+        cycle = _RequestCycle(request_context, start_response)
+        with request_context:
+            try:
+                return cycle.run(self.app, environ)
+            except BaseException as error:
+                failure = None if cycle.started else request_context.failure(error)
+                cycle.close()
+                if failure is None:
+                    raise
+                return send_answer(environ, start_response, problems.failure_answer(failure))
 
 
 class WSGIAdmission:
@@ -93,8 +93,10 @@ class WSGIAdmission:
         for key, name in _DEADLINE_KEYS.items():
             if key in environ:
                 asked = client_timeout(name, environ[key], asked)
-        safe = method in SAFE_METHODS
-        request_context = self._admission.arrive(method, path, self._view, raw, safe=safe, asked=asked)
+        safe, pool = method in SAFE_METHODS, gunicorn_pool() if "gunicorn.socket" in environ else None
+        request_context = self._admission.arrive(
+            method, path, self._view, raw, safe=safe, client_timeout=asked, pool=pool
+        )
         if _REQUEST_START_KEY in environ and environ.get("REMOTE_ADDR") in self._proxies:
             by_proxy = time_waited(environ[_REQUEST_START_KEY], time.time())
         request_context.waited_before(time_in_socket(environ.get("gunicorn.socket")), by_proxy=by_proxy)
@@ -121,9 +123,9 @@ class _RequestCycle:
             self._chunks = itertools.chain(list(itertools.islice(chunks, 1)), chunks)
         self._start()
         if self._chunks is not body or self._request_context.holds_slot:
+            self._request_context.outlive_block()
             return self
-        # Unwrapped, so that the server still knows a file when it sees one.
-        self._request_context.leave()
+        # The body goes back unwrapped, so that the server can still recognise a file and use sendfile.
         return body
 
     def __iter__(self) -> Iterator[bytes]:

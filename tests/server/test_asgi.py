@@ -267,7 +267,7 @@ async def test_a_request_leaves_nothing_for_the_garbage_collector():
         assert not [
             each
             for each in gc.get_objects()
-            if type(each) is RequestContext and each.route_config is app.admission._default
+            if type(each) is RequestContext and each.route_config is app._admission._default
         ]
     finally:
         gc.enable()

@@ -46,10 +46,10 @@ def test_work_that_takes_no_slot_is_forgotten_when_it_ends():
     shedder.join(Ticket(3, 1), 3)
     assert shedder.running == {stuck}
     shedder.join(Ticket(5, 1), 5)
-    assert (shedder.stuck, shedder.aside) == ({stuck}, {uploading})
+    assert (shedder.stuck, shedder.uploading) == ({stuck}, {uploading})
     for ticket in (stuck, uploading):
         shedder.finish(ticket, 6)
-    assert not shedder.stuck and not shedder.aside
+    assert not shedder.stuck and not shedder.uploading
 
 
 def test_an_upload_that_has_arrived_counts_again():
@@ -57,7 +57,7 @@ def test_an_upload_that_has_arrived_counts_again():
     (ticket,) = started(shedder, 1)
     shedder.suspend(ticket)
     shedder.resume(ticket)
-    assert (shedder.running, shedder.aside) == ({ticket}, set())
+    assert (shedder.running, shedder.uploading) == ({ticket}, set())
 
 
 def test_stuck_work_and_uploads_are_bounded():
@@ -67,7 +67,7 @@ def test_stuck_work_and_uploads_are_bounded():
     for ticket in started(shedder, CEILING):
         shedder.suspend(ticket)
     shedder.join(Ticket(9, 1), 9)
-    assert (len(shedder.aside), len(shedder.running), shedder.serve(9)) == (CEILING, CEILING, [])
+    assert (len(shedder.uploading), len(shedder.running), shedder.serve(9)) == (CEILING, CEILING, [])
 
 
 @pytest.mark.parametrize(

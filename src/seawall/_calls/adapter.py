@@ -35,6 +35,8 @@ class CallAdapter:
         # Calls with the same endpoint share a breaker and a limit. It is never shown, so it may hold a path.
         self.endpoint = target
         self.idempotent = idempotent
+        # Once such a call has been sent, the deadline of the request that made it refuses and cuts nothing more.
+        self.has_effect = not idempotent
         # Results of these types are successes without asking `judge_result`. A subclass that judges must empty this.
         self.plain_types = dependency._classifier.plain_types
 

@@ -14,7 +14,7 @@ from contextvars import Token
 from enum import Enum, auto
 from typing import Any, TypeVar, cast
 
-from seawall._calls import overrides, trail
+from seawall._calls import overrides, serving, trail
 from seawall._calls.adapter import CallAdapter
 from seawall._calls.call import Call
 from seawall._calls.call_events import AttemptEnded, CallEnded, TimedOut
@@ -36,6 +36,7 @@ _NEAR_THE_END_SHARE = 0.25
 
 # Looked up once, since every call uses them.
 _current_scope, _enter_scope, _leave_scope = current.get, current.set, current.reset
+_current_request = serving.current.get
 
 
 class Stage(Enum):
@@ -59,6 +60,7 @@ class Attempt(CancelScope):
         "holds",
         "number",
         "owner",
+        "request",
         "route",
         "stage",
         "started",
@@ -87,6 +89,8 @@ class Attempt(CancelScope):
         self.holds = self.calls_inside = 0
         self.started = clock.now()
         self.allowed = state.longest_attempt
+        # The inbound request that the call is made for, if any.
+        self.request = _current_request()
         self.outer = _current_scope()
         if self.outer is not None:
             self._look_at_outer_scopes()
@@ -104,10 +108,10 @@ class Attempt(CancelScope):
         """Start, if this is a first attempt and all is well. Otherwise it must go through `admission`."""
         if self.owner is not None or self._call is not None:
             return False
-        state = self.state
+        state, is_refused = self.state, self.request is not None and self.is_refused_by_request()
         with state.lock:
             state.calls += 1
-            if not state.allows_quick_start or overrides.active or self.allowed <= 0.0:
+            if is_refused or not state.allows_quick_start or overrides.active or self.allowed <= 0.0:
                 return False
             if (route := state.admission.start_quickly(self.adapter.endpoint)) is None:
                 return False
@@ -119,13 +123,15 @@ class Attempt(CancelScope):
 
     def begin_at(self, now: float) -> None:
         """Work out the attempt's time afresh, after a wait."""
-        self.allowed = min(self.state.settings.timeout, self.call.seconds_left(now))
+        self.allowed = min(self._own_timeout, self.call.seconds_left(now))
         self.started = now
 
     def run(self, seconds: float) -> None:
         """The function is about to be called, and has this long."""
         self.ends_at = self.started + seconds
         self._token = _enter_scope(self)
+        if self.request is not None:
+            self.request.call_began(self, is_write=self.adapter.has_effect)
         self.stage = RUNNING
         if self.outer is not None:
             self._count_in_outer_scopes(+1)
@@ -149,6 +155,9 @@ class Attempt(CancelScope):
                     self.stage = RELEASED
             if self.stage is RELEASED:
                 _leave_scope(self._token)
+                if self.request is not None:
+                    is_write = self.adapter.has_effect
+                    self.request.call_ended(self, is_write=is_write, had_effect=is_write)
                 if events.listeners:
                     self._report_quick_success(now)
                 return True
@@ -242,6 +251,9 @@ class Attempt(CancelScope):
             verdict = verdict._replace(unsent=False)
         if verdict.unsent:
             self._count_in_outer_scopes(-1)
+        if self.request is not None:
+            is_write = self.adapter.has_effect
+            self.request.call_ended(self, is_write=is_write, had_effect=is_write and not verdict.unsent)
         call.record(result_or_error, verdict, now - self.started, raised=raised)
         if self.owner is not None:
             self.owner.call.inner_verdict = verdict
@@ -280,6 +292,8 @@ class Attempt(CancelScope):
             state.overruns += overran
             state.admission.record(self.route, self._own_ticket(), result)
         self._release()
+        if timed_out and not overran and self.request is not None:
+            self.request.timed_out(self._name_for_request, cut_short=self.is_short)
         self._report_lateness(seconds, timed_out=timed_out and verdict.status is None, overran=overran)
         if events.listeners:
             name, target = state.settings.name, self.adapter.target
@@ -298,6 +312,32 @@ class Attempt(CancelScope):
         for kind in (AttemptEnded, CallEnded):
             events.emit(kind(name, target, 1, Outcome.SUCCESS, False, now - self.started))
 
+    # The request that it is made for
+
+    def is_refused_by_request(self) -> bool:
+        return self.request is not None and self.request.refuses(self._name_for_request)
+
+    def extend(self) -> None:
+        """The request's deadline has been lifted while the attempt runs, so it may take as long as it could without."""
+        longest, scope = min(self._own_timeout, self.state.longest_attempt), self.outer
+        while scope is not None:
+            longest, scope = min(longest, scope.ends_at - self.started), scope.outer
+        if self._call is not None:
+            longest = min(longest, self._call.seconds_left(self.started))
+        self.allowed = max(self.allowed, longest)
+        self.ends_at = max(self.ends_at, self.started + self.allowed)
+
+    @property
+    def _name_for_request(self) -> str:
+        return f"{self.state.settings.name} {self.adapter.host}"
+
+    @property
+    def _own_timeout(self) -> float:
+        """A dependency with no timeout of its own is bounded by the request's, also once the deadline is lifted."""
+        if self.request is None or self.adapter.dependency._has_own_timeout:
+            return self.state.settings.timeout
+        return self.request.seconds_per_call or self.state.settings.timeout
+
     # The scopes around
 
     def tell_outer_attempts_of_retry(self) -> None:
@@ -309,6 +349,8 @@ class Attempt(CancelScope):
 
     def _look_at_outer_scopes(self) -> None:
         """Shorten the attempt to the nearest deadline, and find its owner."""
+        if not self.adapter.dependency._has_own_timeout:
+            self.allowed = min(self.allowed, self._own_timeout)
         scope = self.outer = innermost()
         while scope is not None:
             self.allowed = min(self.allowed, scope.ends_at - self.started)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-from seawall._calls import overrides, trail, waiting
+from seawall._calls import overrides, serving, trail, waiting
 from seawall._calls.adapter import CallAdapter
 from seawall._calls.call_events import CallEnded, GaveUp, Refused, Retrying, Waited, describe_end
 from seawall._calls.classify.retry_info import RetryInfo, are_retries_exhausted, attach_retry_info
@@ -163,6 +163,8 @@ class Call:
             return "unsafe", unsafe
         if self.writes_inside:
             return "unsafe", "a call inside it is not idempotent"
+        if verdict.timed_out and serving.is_short_of_workers():
+            return "workers_busy", "the server is short of workers"
         if self.seconds_left(clock.now()) - wait <= min(self._took, _LEAST_SHARE_FOR_A_RETRY * settings.timeout):
             return "deadline", f"there is no time for a wait of {duration(wait)} and another attempt"
         return None

@@ -23,7 +23,7 @@ _MOST_CLOCK_SKEW = 3600.0
 class CancelScope(Scope):
     """A scope that can also cancel a task at its end."""
 
-    __slots__ = ("_cancellations_before", "_handle", "_task", "_unwatched", "expired")
+    __slots__ = ("_cancellations_before", "_due", "_handle", "_task", "_unwatched", "expired")
 
     def arm(self) -> None:
         """Cancel the current task at `ends_at`, unless `disarm` is called first."""
@@ -66,6 +66,7 @@ class CancelScope(Scope):
         return is_cancellation_in_disguise(error, self._cancellations_before)
 
     def watch(self, now: float) -> None:
+        self._due = self.ends_at
         self._handle = self._task.get_loop().call_later(max(0.0, self.ends_at - now), self._time_is_up)
 
     def _time_is_up(self) -> None:
@@ -75,6 +76,12 @@ class CancelScope(Scope):
             self._expire()
 
     def _expire(self) -> None:
+        if self._due < self.ends_at < NEVER:  # it has been extended since the timer was set
+            self.watch(clock.now())
+        else:
+            self._cancel_task()
+
+    def _cancel_task(self) -> None:
         self.expired = True
         self._task.cancel()
 

@@ -1,4 +1,7 @@
-"""A dependency that an adapter makes by default, with no timeout of its own: the caller's deadline ends its calls."""
+"""A dependency that an adapter makes by default, with no timeout of its own: the caller's deadline ends its calls.
+
+Once a request has had an effect and its deadline is lifted, each call gets the request's whole timeout.
+"""
 
 from seawall._calls.dependency import Dependency
 
@@ -11,9 +14,9 @@ class DeadlineOnlyDependency(Dependency):
 
     def __init__(self, name: str, *, observe_only: bool) -> None:
         super().__init__(name, timeout=_NOMINAL_TIMEOUT, bulkhead=None, observe_only=observe_only)
+        # The settings file or a variable can still give it one.
+        self._has_own_timeout = not self._sources.keys().isdisjoint({"timeout", "total_timeout"})
 
 
 def has_own_timeout(dependency: Dependency) -> bool:
-    """The settings file or a variable can still give a timeout to a `DeadlineOnlyDependency`."""
-    configured = not dependency._sources.keys().isdisjoint({"timeout", "total_timeout"})
-    return configured or not isinstance(dependency, DeadlineOnlyDependency)
+    return dependency._has_own_timeout

@@ -8,6 +8,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from datetime import timedelta
 
+from seawall._calls import serving
 from seawall._util import clock, validation
 from seawall._util.forks import after_fork
 
@@ -47,13 +48,18 @@ def innermost() -> Scope | None:
 
 
 def time_left() -> float | None:
-    """Seconds until the nearest deadline, never below 0, or None outside any. An attempt's timeout is a deadline."""
+    """Seconds until the nearest deadline, never below 0, or None outside any. An attempt's timeout is a deadline.
+
+    Once a request has had an effect its deadline is lifted, and this gives the request's whole timeout for each call.
+    """
     ends_at, scope = NEVER, current.get()
+    if scope is None:
+        return None
     while scope is not None:
         if scope.ends_at < ends_at:
             ends_at = scope.ends_at
         scope = scope.outer
-    return None if ends_at == NEVER else max(0.0, ends_at - clock.now())
+    return serving.seconds_per_call() if ends_at == NEVER else max(0.0, ends_at - clock.now())
 
 
 class within:
@@ -77,12 +83,9 @@ class deadline:
 
     def __init__(self, seconds: validation.Duration) -> None:
         # What is left of another deadline can be negative, and then means "no time".
-        retries_exhausted = (
-            seconds < timedelta(0)
-            if isinstance(seconds, timedelta)
-            else isinstance(seconds, int | float) and seconds < 0
-        )
-        self._seconds = 0.0 if retries_exhausted else validation.seconds("deadline", seconds, allow_zero=True)
+        number = seconds.total_seconds() if isinstance(seconds, timedelta) else seconds
+        has_passed = isinstance(number, int | float) and number < 0
+        self._seconds = 0.0 if has_passed else validation.seconds("deadline", seconds, allow_zero=True)
         self._block: within | None = None
 
     def __enter__(self) -> None:
@@ -101,7 +104,7 @@ class detached:
     """`with detached():` leaves every deadline for the block, as background work and clean-up need to."""
 
     def __enter__(self) -> None:
-        # The scopes around cannot see what the block calls, so they must take it that it reached something.
+        # The outer scopes cannot see the calls in the block, so they must assume that one reached its dependency.
         scope = current.get()
         while scope is not None:
             scope.calls_inside, scope = scope.calls_inside + 1, scope.outer

@@ -46,6 +46,8 @@ class Dependency(PerProcess):
     It may be used at once from threads and event loops, and after a fork. Its limits are per process.
     """
 
+    _has_own_timeout = True
+
     def __init__(
         self,
         name: str,

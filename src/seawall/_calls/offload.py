@@ -1,14 +1,14 @@
 """Python cannot interrupt a blocking call. With `thread=True` the call runs elsewhere, so its caller can leave."""
 
 import contextvars
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from functools import partial
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from seawall._calls import trail
 from seawall._calls.attempt import current_attempt
 from seawall._calls.classify.retry_info import record_never_ran
-from seawall._calls.deadlines import Scope, within
+from seawall._calls.deadlines import NEVER, Scope, within
 from seawall._calls.errors import BulkheadFull
 from seawall._util import clock
 from seawall._util.pauses import Latch, Until
@@ -20,7 +20,8 @@ R = TypeVar("R")
 def on_thread(function: Callable[P, R]) -> Callable[P, R]:
     def attempt(*args: P.args, **kwargs: P.kwargs) -> R:
         job = _Job(partial(function, *args, **kwargs))
-        job.start().block()
+        for pause in job.pauses():
+            pause.block()
         return job.result()
 
     return attempt
@@ -29,7 +30,8 @@ def on_thread(function: Callable[P, R]) -> Callable[P, R]:
 def on_thread_async(function: Callable[P, R]) -> Callable[P, Coroutine[Any, Any, R]]:
     async def attempt(*args: P.args, **kwargs: P.kwargs) -> R:
         job = _Job(partial(function, *args, **kwargs))
-        await job.start().wait()
+        for pause in job.pauses():
+            await pause.wait()
         return job.result()
 
     return attempt
@@ -47,8 +49,11 @@ class _Job(Generic[R]):
         self._scope = Scope(self._attempt.ends_at)
         self._ended = Latch()
 
-    def start(self) -> Until:
+    def pauses(self) -> Iterator[Until]:
+        """Start the thread, and wait for it until the attempt's time is up."""
         attempt = self._attempt
+        if attempt.request is not None:
+            attempt.request.call_began(self, is_write=False)
         self._let_go = attempt.keep_slot()
         self._work_ended = clock.work_began()
         if not attempt.state.threads.start(self._work):
@@ -58,7 +63,16 @@ class _Job(Generic[R]):
             record_never_ran(error, attempt.state)
             raise error
         attempt.call.thread_ended = self._ended
-        return Until(self._ended, attempt.ends_at - clock.now())
+        waited_until = -NEVER
+        while not self._ended.is_open and waited_until < attempt.ends_at:
+            waited_until = attempt.ends_at
+            yield Until(self._ended, waited_until - clock.now())
+
+    def extend(self) -> None:
+        """The request's deadline has been lifted. The work gets the time that its attempt now has."""
+        if (ends_at := self._attempt.ends_at) == NEVER:  # the caller has left
+            ends_at = self._attempt.started + self._attempt.state.longest_attempt
+        self._scope.ends_at = max(self._scope.ends_at, ends_at)
 
     def result(self) -> R:
         if not self._ended.is_open:
@@ -84,6 +98,8 @@ class _Job(Generic[R]):
             self._error = error
 
     def _finish(self) -> None:
+        if (request := self._attempt.request) is not None:
+            request.call_ended(self, is_write=False, had_effect=False)
         self._let_go()
         self._ended.open()
         self._work_ended()

@@ -45,8 +45,8 @@ class ServedRequest:
         """Whether a call must not start, because its dependency keeps timing out and half the workers are stuck."""
         return False
 
-    def timed_out(self, dependency: str) -> None:
-        """An attempt has timed out."""
+    def timed_out(self, dependency: str, *, cut_short: bool) -> None:
+        """An attempt has timed out. It was `cut_short` if a deadline left it less than its own timeout."""
 
     def call_began(self, call: RunningCall | None, *, is_write: bool) -> None:
         """`call_ended` must follow, with the same arguments."""
@@ -62,6 +62,17 @@ def has_spare_workers() -> bool:
     """Whether a blocking call may wait. Outside any request, it holds no server's worker."""
     request = current.get()
     return request is None or request.has_spare_workers()
+
+
+def is_short_of_workers() -> bool:
+    request = current.get()
+    return request is not None and request.is_short_of_workers()
+
+
+def note_effect() -> None:
+    """Report a write that has just happened, or may have."""
+    with writing():
+        pass
 
 
 def seconds_per_call() -> float | None:

@@ -108,6 +108,7 @@ class DependencyLike(Protocol):
 
     _state: DependencyState
     _classifier: Classifier
+    _has_own_timeout: bool
 
     @property
     def settings(self) -> Settings: ...

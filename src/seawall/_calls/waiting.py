@@ -4,6 +4,8 @@ import asyncio
 from contextlib import suppress
 from contextvars import ContextVar
 
+from seawall._calls import serving
+
 
 class FallbackReady:
     """`with FallbackReady():` tells the calls in the block that a lesser answer is at hand, so they do not wait."""
@@ -29,11 +31,11 @@ def may_wait(*, is_async: bool) -> bool:
 
 
 def _may_block() -> bool:
-    """A blocking call that waits holds its thread. On an event loop's thread, that would stop every task."""
+    """A blocking call that waits holds its thread. Its server must have others, and it must not be an event loop's."""
     try:
         asyncio.get_running_loop()
     except RuntimeError:
-        return True
+        return serving.has_spare_workers()
     return False
 
 

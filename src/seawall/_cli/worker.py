@@ -15,6 +15,8 @@ import click
 from seawall._cli._loading import CannotRun
 from seawall._cli._store import opened, store_argument
 from seawall._server.health.probes import Health
+from seawall._server.problems import probe_answer
+from seawall._server.request import Request
 
 if TYPE_CHECKING:
     from seawall.durable import Store, Worker
@@ -101,12 +103,13 @@ def _probes(health: Health, address: _Address | None) -> Iterator[None]:
             if not health.handles(path := self.path.partition("?")[0]):
                 self.send_error(404)
                 return
-            report = health.probe(path)
-            self.send_response(report.status)
-            for name, value in report.headers:
+            request = Request("GET", path, self.headers.items(), self.client_address[0])
+            answer = probe_answer(health.probe(path), request)
+            self.send_response(answer.status)
+            for name, value in answer.headers:
                 self.send_header(name, value)
             self.end_headers()
-            self.wfile.write(report.body)
+            self.wfile.write(answer.body)
 
         def log_message(self, format: str, *arguments: object) -> None:
             pass

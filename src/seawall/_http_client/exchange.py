@@ -74,6 +74,8 @@ class Exchange(CallAdapter):
         idempotent = method in _IDEMPOTENT_METHODS or options.idempotent or has_key or self.needs_key
         super().__init__(options.dependency, target=f"{method} {origin}", idempotent=idempotent)
         self.host, self.endpoint = origin, f"{self.target}{path_shape(path)}"
+        # A PUT, or a POST with a key, may be sent twice, but it is still one step of a write.
+        self.has_effect = is_write and not options.idempotent
         self.plain_types = set()
         self.options = options
         self.origin = origin

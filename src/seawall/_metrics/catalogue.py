@@ -71,6 +71,7 @@ _REFUSALS = ("circuit_open", "bulkhead_full", "rate_limited", "deadline")
 _WAITS = ("recovery", "slot")
 _STOPS = (
     *("attempts", "budget", "failing", "unsafe", "spent", "retries_off", "override", "still_running", "not_transient"),
+    "workers_busy",
     *_REFUSALS,
 )
 _FAILURES = ("timeout", "dependency_timeout", "dependency_unavailable", "dependency_failed", *_REFUSALS[:3])
@@ -143,7 +144,12 @@ REQUESTS = _define(
 )
 REQUEST_DURATION = _define("histogram", "request.duration", "Time from arrival to the start of the response", ROUTE)
 SHED = _define(
-    "counter", "requests.shed", "Requests that were shed", ROUTE, priority=PRIORITIES, reason=("overloaded", "expired")
+    "counter",
+    "requests.shed",
+    "Requests that were shed",
+    ROUTE,
+    priority=PRIORITIES,
+    reason=("overloaded", "isolated", "expired"),
 )
 RATE_LIMITED = _define("counter", "requests.rate_limited", "Requests over their client's rate limit", ROUTE)
 FAILED = _define("counter", "requests.failed", "Requests answered in the handler's place", ROUTE, reason=_FAILURES)
@@ -157,6 +163,16 @@ REQUESTS_WOULD_HAVE = _define(
 )
 SERVER_IN_FLIGHT = _define("gauge", "server.in_flight", "Requests that hold a slot", _SERVER)
 SERVER_QUEUED = _define("gauge", "server.queued", "Requests that wait for a slot", _SERVER)
+SERVER_HUNG_ROUTES = _define(
+    "gauge", "server.hung_routes", "Routes that hang, and have a limit of their own", _SERVER, combine=max
+)
+SERVER_STUCK_WORKERS = _define(
+    "gauge",
+    "server.stuck_workers",
+    "The largest share of a pool's workers that stuck requests hold",
+    _SERVER,
+    combine=max,
+)
 SERVER_LIMIT = _define(
     "gauge", "server.limit", "The lowest limit on a process's requests, while there is one", _SERVER, combine=min
 )

@@ -23,6 +23,9 @@ def read_process() -> Iterator[Reading]:
         stats = server.stats()
         yield m.SERVER_IN_FLIGHT, (stats.name,), stats.in_flight
         yield m.SERVER_QUEUED, (stats.name,), stats.queued
+        yield m.SERVER_HUNG_ROUTES, (stats.name,), stats.hung_routes
+        if stats.workers:
+            yield m.SERVER_STUCK_WORKERS, (stats.name,), stats.stuck_workers / stats.workers
         if stats.limit is not None:
             yield m.SERVER_LIMIT, (stats.name,), stats.limit
 

@@ -1,16 +1,18 @@
 """Which requests a server takes on. It knows no framework, so that every adapter decides alike.
 
-request context = admission.arrive(method, path, view, safe=..., asked=...)
-if refusal := request_context.admit():          # or: await request_context.aadmit()
-    return ...
-with request_context:                           # the deadline and the trail
-    try:
-        response = handler()
-    except Exception as error:
-        if (failure := request context.failure(error)) is None:
-            raise
+An adapter uses it like this:
+
+    request_context = admission.arrive(method, path, view, safe=..., client_timeout=...)
+    if refusal := request_context.admit():          # or: await request_context.aadmit()
         return ...
-    request context.responding(response.status)
+    with request_context:                           # the deadline and the trail
+        try:
+            response = handler()
+        except Exception as error:
+            if (failure := request_context.failure(error)) is None:
+                raise
+            return ...
+        request_context.responding(response.status)
 """
 
 import inspect
@@ -23,12 +25,14 @@ from seawall._calls.deadlines import NEVER
 from seawall._policies.shedding.queue import PRIORITIES, Priority
 from seawall._policies.shedding.shedder import Shed
 from seawall._server.concurrency import ConcurrencyLimiter
-from seawall._server.context import Counts, RequestContext, RouteConfig
+from seawall._server.context import RequestContext
 from seawall._server.observing import ObservedConcurrencyLimiter, ObservedRequestContext
-from seawall._server.quotas import KeyFunction, Quota, as_limiter
+from seawall._server.quotas import KeyFunction, Quota, as_limiter, client_key
 from seawall._server.request import Request
+from seawall._server.route_config import Counts, RouteConfig
 from seawall._server.routes import Limits, Route, RouteTable
-from seawall._util import events, validation
+from seawall._server.workers.pools import WorkerPool
+from seawall._util import clock, events, validation
 from seawall._util.forks import after_fork
 from seawall._util.registry import Registry
 from seawall._util.text import describe_error
@@ -54,7 +58,11 @@ class Options(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class ServerStats:
-    """A server at one moment, in this process. `limit` is the shared one, and None while there is none."""
+    """A server at one moment, in this process. `limit` is the shared one, and None while there is none.
+
+    `isolated` counts those of the `shed` requests whose route was hung. `workers` is the size of the pool that this
+    process serves in, if one was found, and `stuck_workers` is how many of those are held by stuck requests.
+    """
 
     name: str
     in_flight: int
@@ -65,6 +73,10 @@ class ServerStats:
     rate_limited: int
     failed: int
     would_have: Mapping[str, int]
+    isolated: int = 0
+    hung_routes: int = 0
+    workers: int | None = None
+    stuck_workers: int = 0
 
 
 class Admission:
@@ -98,26 +110,20 @@ class Admission:
         self.timeout = validation.seconds("timeout", timeout)
         self._trust_deadline = validation.flag("trust_deadline", trust_deadline)
         self.observe_only = validation.flag("observe_only", observe_only)
-        self._new_request_context, self._new_concurrency_limiter = (
-            (ObservedRequestContext, ObservedConcurrencyLimiter)
-            if observe_only
-            else (RequestContext, ConcurrencyLimiter)
-        )
+        self._context_type = ObservedRequestContext if observe_only else RequestContext
+        self._limiter_type = ObservedConcurrencyLimiter if observe_only else ConcurrencyLimiter
         self._key, self._priority = key, priority
         self._counts = Counts()
-        self._concurrency_limiter = (
-            None if shed is None else self._new_concurrency_limiter(shed, name, "*", self.timeout)
-        )
-        self._limiter = as_limiter(rate_limit, name)
+        # The pool of the latest request, for `stats`.
+        self._pool: WorkerPool | None = None
+        self._shared_limiter = None if shed is None else self._limiter_type(shed, name, "*", self.timeout)
+        self._rate_limiter = as_limiter(rate_limit, name)
         self._default = self._route_config("*", Route())
-        route_configs = {pattern: self._route_config(pattern, route) for pattern, route in (routes or {}).items()}
-        self._table = RouteTable(route_configs, self._default) if route_configs else None
-        self.route_configs = (self._default, *route_configs.values())
-        self._concurrency_limiters = {
-            route_config.concurrency_limiter
-            for route_config in self.route_configs
-            if route_config.concurrency_limiter is not None
-        }
+        configs = {pattern: self._route_config(pattern, route) for pattern, route in (routes or {}).items()}
+        self._table = RouteTable(configs, self._default) if configs else None
+        self.route_configs = (self._default, *configs.values())
+        self._limiters = {config.limiter for config in self.route_configs if config.limiter is not None}
+        self._limiters |= {each.for_hung_routes for each in self._limiters if each.for_hung_routes is not None}
         _all.add(self)
 
     def arrive(
@@ -128,85 +134,103 @@ class Admission:
         raw: object = None,
         *,
         safe: bool = False,
-        asked: float | None = None,
+        client_timeout: float | None = None,
+        pool: WorkerPool | None = None,
     ) -> RequestContext:
         """`view(raw)` makes the `Request`, and is called only if `key=` or `priority=` needs it.
 
-        `asked` is the seconds that the caller says it will wait. `safe` means that stopping half-way does no harm.
+        `client_timeout` is the seconds that the caller says it will wait. `safe` means that the method promises no
+        effect. `pool` is the workers of which the handler will hold one.
         """
-        route_config = self._default if self._table is None else self._table.find(method, path)
-        if route_config.quota is None and self._priority is None:
-            request_context = self._new_request_context(route_config, route_config.priority)
+        config = self._default if self._table is None else self._table.find(method, path)
+        if self._key is None and self._priority is None:
+            request_context = self._context_type(config, config.priority, method, path)
         else:
-            request_context = self._identify(route_config, view(raw))
-        if asked is not None:
-            request_context.apply_client_deadline(
-                asked, obeyed=safe or self._trust_deadline, trusted=self._trust_deadline
-            )
+            request_context = self._identify(config, method, path, view(raw))
+        if client_timeout is not None:
+            trusted = self._trust_deadline
+            request_context.apply_client_deadline(client_timeout, obeyed=safe or trusted, trusted=trusted)
+        if pool is not None:
+            self._pool = pool
+            request_context.runs_in(pool)
         return request_context
 
     def stats(self) -> ServerStats:
-        for concurrency_limiter in self._concurrency_limiters:
-            if isinstance(concurrency_limiter, ObservedConcurrencyLimiter):
-                concurrency_limiter.catch_up()
-        shedders, counts = (
-            [concurrency_limiter.shedder for concurrency_limiter in self._concurrency_limiters],
-            self._counts,
-        )
+        now, counts, hung_routes = clock.now(), self._counts, 0
+        for limiter in self._limiters:
+            limiter.catch_up()
+            with limiter.lock:
+                hung_routes += limiter.hung_routes.count(now)
+        shedders = [limiter.shedder for limiter in self._limiters]
+        load = None if self._pool is None else self._pool.total_load(now)
         return ServerStats(
             name=self.name,
-            in_flight=sum(len(shedder.running) + len(shedder.stuck) + len(shedder.aside) for shedder in shedders),
+            in_flight=sum(len(shedder.running) + len(shedder.stuck) + len(shedder.uploading) for shedder in shedders),
             queued=sum(shedder.waiting.size for shedder in shedders),
-            limit=self._concurrency_limiter.limit if self._concurrency_limiter else None,
+            limit=self._shared_limiter.limit if self._shared_limiter else None,
             admitted=counts.admitted,
             shed=counts.shed,
             rate_limited=counts.rate_limited,
             failed=counts.failed,
             would_have=dict(counts.would_have),
+            isolated=counts.isolated,
+            hung_routes=hung_routes,
+            workers=None if load is None else load.size,
+            stuck_workers=0 if load is None else load.stuck(now),
         )
 
     def reset(self) -> None:
         """Forget all load and counts, as a forked child does."""
-        for concurrency_limiter in self._concurrency_limiters:
-            concurrency_limiter.reset()
+        for limiter in self._limiters:
+            limiter.reset()
         self._counts.reset()
+        self._pool = None
 
     def _route_config(self, pattern: str, route: Route) -> RouteConfig:
         timeout = self.timeout if route.timeout == "inherit" else route.timeout or NEVER
-        if timeout == NEVER or route.shed is None:
-            concurrency_limiter = None
-        elif route.shed != "inherit":
-            concurrency_limiter = self._new_concurrency_limiter(route.shed, self.name, pattern, timeout)
-        elif (
-            timeout != self.timeout
-            and self._concurrency_limiter is not None
-            and self._concurrency_limiter.settings.limit == "auto"
-        ):
-            # One limit cannot serve latencies of different scales: a few long reports would pass for a queue.
-            concurrency_limiter = self._new_concurrency_limiter(
-                self._concurrency_limiter.settings, self.name, pattern, timeout
-            )
-        else:
-            concurrency_limiter = self._concurrency_limiter
-        own_limit = route.rate_limit != "inherit"
-        limiter = as_limiter(route.rate_limit, f"{self.name} {pattern}") if own_limit else self._limiter
-        quota = None if limiter is None else Quota(limiter, self._key, route.cost)
-        return RouteConfig(self.name, pattern, timeout, route.priority, concurrency_limiter, quota, self._counts)
+        has_own_rate_limit = route.rate_limit != "inherit"
+        rate_limiter = (
+            as_limiter(route.rate_limit, f"{self.name} {pattern}") if has_own_rate_limit else self._rate_limiter
+        )
+        quota = None if rate_limiter is None else Quota(rate_limiter, self._key, route.cost)
+        limiter = self._limiter_for(pattern, route, timeout)
+        return RouteConfig(self.name, pattern, timeout, route.priority, limiter, quota, self._counts)
 
-    def _identify(self, route_config: RouteConfig, request: Request) -> RequestContext:
+    def _limiter_for(self, pattern: str, route: Route, timeout: float) -> ConcurrencyLimiter | None:
+        shared = self._shared_limiter
+        if timeout == NEVER or route.shed is None:
+            return None
+        if route.shed != "inherit":
+            return self._limiter_type(route.shed, self.name, pattern, timeout)
+        if timeout != self.timeout and shared is not None and shared.settings.limit == "auto":
+            # One adaptive limit cannot serve latencies of different scales: a few long reports would look like a queue.
+            return self._limiter_type(shared.settings, self.name, pattern, timeout)
+        return shared
+
+    def _identify(self, config: RouteConfig, method: str, path: str, request: Request) -> RequestContext:
         try:
-            request_context = self._new_request_context(
-                route_config, self._priority_of(request) or route_config.priority
-            )
-            if route_config.quota is not None:
-                request_context.key = route_config.quota.key(request)
+            request_context = self._context_type(config, self._priority_of(request) or config.priority, method, path)
+            key = None if config.quota is None else config.quota.key(request)
         except Exception as error:
             if not self.observe_only:
                 raise
             message = f"{self.name}: observing only; key= or priority= would fail a request: {describe_error(error)}"
             events.log(logging.ERROR, ("identify", self.name), message)
-            return self._new_request_context(replace(route_config, quota=None), route_config.priority)
+            return self._context_type(replace(config, quota=None), config.priority, method, path)
+        if key is not None:
+            request_context.key = key
+        if self._key is not None and config.limiter is not None:
+            request_context.tenant = config.limiter.tenant(key or self._key_for_shedding(self._key, request))
         return request_context
+
+    def _key_for_shedding(self, key: KeyFunction, request: Request) -> str:
+        """With no rate limit to enforce, a key that cannot be found is no reason to fail the request."""
+        try:
+            return client_key(key, request)
+        except Exception as error:
+            message = f"{self.name}: key= failed, so the request is shed as one without a key: {describe_error(error)}"
+            events.log(logging.WARNING, ("key", self.name), message)
+            return client_key(lambda _: None, request)
 
     def _priority_of(self, request: Request) -> Priority | None:
         priority = None if self._priority is None else self._priority(request)

@@ -3,13 +3,10 @@
 from collections.abc import Callable, Iterable
 from functools import lru_cache
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
-from typing import TYPE_CHECKING
 
 from seawall._calls.rate_limiter.limiter import Key, fingerprint, key_text
+from seawall._server.request import Request
 from seawall._util import validation
-
-if TYPE_CHECKING:
-    from seawall._server.request import Request
 
 Address = IPv4Address | IPv6Address
 
@@ -18,6 +15,14 @@ UNKNOWN = "unknown"
 
 _LONGEST_ADDRESS = 64
 _MOST_HOPS = 32
+# Not `is_private`, which also holds for the ranges that are reserved for documentation and benchmarks.
+_PRIVATE_NETWORKS = (
+    "127.0.0.0/8 10.0.0.0/8 172.16.0.0/12 192.168.0.0/16 169.254.0.0/16 100.64.0.0/10 ::1 fc00::/7 fe80::/10"
+)
+# Starlette's test client gives this in place of an address.
+_TEST_CLIENT = "testclient"
+_CLIENT_HEADERS = ("x-forwarded-for", "forwarded", "x-real-ip", "cf-connecting-ip", "true-client-ip")
+_PROXY_HEADERS = (*_CLIENT_HEADERS, "x-forwarded-host", "x-forwarded-proto", "x-envoy-external-address", "via")
 
 
 class ClientAddress(str):
@@ -43,7 +48,7 @@ class TrustedProxies:
         return address is not None and any(address in network for network in self._networks)
 
 
-def client_ip(*, trusted_proxies: Iterable[str] | str | int = (), ipv6_prefix: int = 64) -> "Callable[[Request], str]":
+def client_ip(*, trusted_proxies: Iterable[str] | str | int = (), ipv6_prefix: int = 64) -> Callable[[Request], str]:
     """A `key=` function that gives the client's address.
 
     `trusted_proxies` is the addresses or networks of your own proxies, or how many of them every request passes.
@@ -57,7 +62,7 @@ def client_ip(*, trusted_proxies: Iterable[str] | str | int = (), ipv6_prefix: i
     if validation.count("ipv6_prefix", ipv6_prefix) > 128:
         raise ValueError(f"ipv6_prefix must be at most 128, not {ipv6_prefix}")
 
-    def key(request: "Request") -> str:
+    def key(request: Request) -> str:
         client = _address(request.peer or "")
         if hops or request.peer in proxies:
             # Each proxy appends the address that it saw, so the header is true from the right, up to a stranger.
@@ -73,6 +78,29 @@ def client_ip(*, trusted_proxies: Iterable[str] | str | int = (), ipv6_prefix: i
         return ClientAddress(UNKNOWN if client is None else client)
 
     return key
+
+
+peer_address = client_ip()
+
+
+def is_insider(request: Request) -> bool:
+    """Whether the request comes straight from a private address. Behind a proxy, everyone's address is private."""
+    is_private = request.peer == _TEST_CLIENT or request.peer in _private_networks()
+    return is_private and not any(name in request.headers for name in _PROXY_HEADERS)
+
+
+def is_untrusted_proxy(request: Request, key: str) -> bool:
+    """Whether `key`, which `client_ip` found, is the address of a proxy that speaks for another client."""
+    named = [request.headers[name] for name in _CLIENT_HEADERS if name in request.headers]
+    # A server such as uvicorn may already have put the forwarded address in the peer's place.
+    if not named or (request.peer and any(request.peer in value for value in named)):
+        return False
+    return (not request.peer or request.peer in _private_networks()) and key == peer_address(request)
+
+
+@lru_cache(maxsize=1)
+def _private_networks() -> TrustedProxies:
+    return TrustedProxies(_PRIVATE_NETWORKS.split())
 
 
 def log_identifier(key: Key) -> str:

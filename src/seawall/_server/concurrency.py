@@ -1,10 +1,17 @@
-"""A shedder with a lock round it and a way to wait for it, for threads and tasks alike."""
+"""A shedder with a lock round it and a way to wait for it, for threads and tasks alike.
+
+An adaptive limiter has a second one beside it, to which it sends the requests of hung routes. Their timeouts then
+lower only that limit, and the other routes are not refused for them. A fixed limit lets hung routes have half
+its slots.
+"""
 
 import math
 import threading
 
+from seawall._policies.isolation.hung_routes import HungRoutes
 from seawall._policies.shedding.proxy_clock import ProxyClock
 from seawall._policies.shedding.shedder import Shed, Shedder, Ticket
+from seawall._policies.shedding.tenants import Tenant, Tenants
 from seawall._server.events import SheddingChanged
 from seawall._server.pacing import Pacer
 from seawall._util import clock, events
@@ -12,21 +19,76 @@ from seawall._util.pauses import Latch
 
 
 class ConcurrencyLimiter:
-    def __init__(self, settings: Shed, server: str, route: str, timeout: float) -> None:
+    def __init__(
+        self, settings: Shed, server: str, route: str, timeout: float, main: "ConcurrencyLimiter | None" = None
+    ) -> None:
+        """`main` is given to the limiter for hung routes: the one that it stands beside."""
         self.settings = settings
         self._names = server, route
         self._timeout = timeout
+        self._main = main
+        self.refusal_reason = "overloaded" if main is None else "isolated"
+        self.for_hung_routes: ConcurrencyLimiter | None = None
+        if main is None and settings.limit == "auto":
+            self.for_hung_routes = type(self)(settings, server, route, timeout, self)
         self.reset()
 
     def reset(self) -> None:
         # Re-entrant, because the garbage collector can end an abandoned request in the middle of other work.
         self.lock = threading.RLock()
         self.shedder = Shedder(self.settings)
-        # Pacing needs room to queue a whole burst in.
+        # Pacing holds a whole burst in the queue, so it needs the default one, which has room for that.
         self.pacer = Pacer(self.serve, self._timeout) if self.settings == Shed() else None
+        self.hung_routes = HungRoutes()
+        # Under a fixed limit: the requests of hung routes that hold a slot or wait for one.
+        self._of_hung_routes: set[Ticket] = set()
+        self._tenants = Tenants()
         self._proxy_clock = ProxyClock()
         self._latches: dict[Ticket, Latch] = {}
         self._limiting = False
+
+    def catch_up(self) -> None:
+        """Called before its figures are read. Only the limiter of observe-only mode has anything to do."""
+
+    def tenant(self, key: str) -> Tenant:
+        with self.lock:
+            return self._tenants.arrive(hash(key))
+
+    def for_route(self, ticket: Ticket, method: str, path: str, now: float) -> "ConcurrencyLimiter | None":
+        """The limiter in which a request takes its slot, or None if hung routes have all the slots that they may."""
+        if not self.hung_routes.are_any:
+            return self
+        with self.lock:
+            if not self.hung_routes.is_hung(method, path, now):
+                return self
+            if self.for_hung_routes is not None:
+                return self.for_hung_routes
+            self._of_hung_routes = {each for each in self._of_hung_routes if self.shedder.has(each)}
+            if 2 * len(self._of_hung_routes) >= self.shedder.limit > 1:
+                return None
+            self._of_hung_routes.add(ticket)
+        return self
+
+    def note_ending(self, ticket: Ticket, method: str, path: str, status: int | None, now: float) -> bool:
+        """Learn whether the route hangs. True if it does, and so this limiter must not measure the request."""
+        main, began, timeout = self._main or self, ticket.began + ticket.upload_seconds, self._timeout
+        is_late = ticket.is_late(now) and now - began > timeout / 2
+        with main.lock:
+            if is_late:
+                return main.hung_routes.was_late(method, path, began, timeout, now) and main is self
+            if status is not None and status < 400:
+                main.hung_routes.succeeded(method, path, began, timeout, now)
+            if main is not self and self.shedder.waiting.size:
+                main.hung_routes.keep_hung(method, path, timeout, now)
+        return False
+
+    def finish(self, ticket: Ticket, now: float, measured: bool) -> None:
+        """Give the slot back, and wake whoever gets it."""
+        with self.lock:
+            limit = self.shedder.limit
+            served = self.shedder.finish(ticket, now, measured)
+        if served or self.shedder.limit != limit:
+            self._announce(served)
 
     def after_backlog(self, ticket: Ticket, measured: float, claimed: float | None, now: float) -> tuple[float, bool]:
         """For a wait in front of this process: how long it was, and whether the request is still worth doing."""
@@ -48,7 +110,7 @@ class ConcurrencyLimiter:
             seconds = shedder.longest_wait(ticket, now)
         _open(latches)
         if self._limiting:
-            self.announce(None)
+            self._announce(None)
         return latch, seconds
 
     def stop_waiting(self, ticket: Ticket, *, overdue: bool) -> bool:
@@ -59,7 +121,7 @@ class ConcurrencyLimiter:
                 self.shedder.refused(ticket, clock.now())
             return ticket.began != math.inf
 
-    def announce(self, served: list[Ticket] | None) -> None:
+    def _announce(self, served: list[Ticket] | None) -> None:
         """After the shedder has served anyone or may have moved its limit: wake them, and tell of the change."""
         adaptive = self.shedder.adaptive
         with self.lock:
@@ -68,14 +130,14 @@ class ConcurrencyLimiter:
             changed, self._limiting = limiting != self._limiting, limiting
         _open(latches)
         if changed:
-            events.emit(SheddingChanged(*self._names, self.limit))
+            events.emit(SheddingChanged(*self._names, self.limit, self._main is not None))
 
     def serve(self, most: int) -> int:
         """Let in up to `most` waiters. Others are then held back for the next call, unless there were too few."""
         now = clock.now()
         with self.lock:
             latches = self._latches_of(self.shedder.serve(now, most))
-            # The hold runs out by itself, in case the event loop that set it is closed.
+            # The hold expires by itself, in case the event loop that would end it is closed first.
             self.shedder.paced_until = now + self._timeout if len(latches) == most else -math.inf
         _open(latches)
         return len(latches)

@@ -2,16 +2,13 @@
 
 from collections.abc import Iterator
 from http.client import responses
-from typing import TYPE_CHECKING
 from wsgiref.types import StartResponse, WSGIEnvironment
 
+from seawall._server.problems import Answer
 from seawall._server.request import Request
 
-if TYPE_CHECKING:
-    from seawall._server.problems import Answer
-
 # Where a framework's error hook finds the request's `RequestContext`.
-REQUEST_CONTEXT = "seawall.visit"
+REQUEST_CONTEXT = "seawall.request_context"
 
 
 def path_of(environ: WSGIEnvironment) -> str:
@@ -29,7 +26,7 @@ def request_of(environ: WSGIEnvironment) -> Request:
     return Request(method, path_of(environ), _headers(environ), peer, environ)
 
 
-def send_answer(environ: WSGIEnvironment, start_response: StartResponse, answer: "Answer") -> list[bytes]:
+def send_answer(environ: WSGIEnvironment, start_response: StartResponse, answer: Answer) -> list[bytes]:
     start_response(f"{answer.status} {responses.get(answer.status, 'Unknown')}", answer.headers)
     return [] if environ["REQUEST_METHOD"].upper() == "HEAD" else [answer.body]
 

@@ -35,7 +35,7 @@ class _RequestEvent(Event):
 
 @dataclass(frozen=True)
 class RequestShed(_RequestEvent):
-    """`reason` is "overloaded", or "expired" if the caller's own deadline ran out first."""
+    """`reason` is "overloaded", "isolated" if its route hangs, or "expired" if the caller's deadline ran out."""
 
     priority: str
     reason: str
@@ -109,9 +109,13 @@ class RequestObserved(_RequestEvent):
 
 @dataclass(frozen=True)
 class SheddingChanged(_RequestEvent):
-    """The adaptive limit has come on, or has gone off (None). Its steps in between show in `stats()`."""
+    """The adaptive limit has come on, or has gone off (None). Its steps in between show in `stats()`.
+
+    With `hung_routes`, the limit is the separate one for routes that hang, and binds no other route.
+    """
 
     limit: int | None
+    hung_routes: bool = False
 
     @property
     def level(self) -> int:
@@ -119,6 +123,7 @@ class SheddingChanged(_RequestEvent):
 
     def __str__(self) -> str:
         name = self.server + ("" if self.route == "*" else f" {self.route}")
+        name += " (hung routes only)" if self.hung_routes else ""
         if self.limit is None:
             return f"{name}: the load has passed, and the limit on requests is lifted"
         return f"{name}: requests are queueing or late, so at most {self.limit} may run at once for now"

@@ -8,22 +8,25 @@ import math
 from collections.abc import Iterable
 from functools import lru_cache
 from http import HTTPStatus
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 from urllib.parse import quote
 
 from seawall._calls.rate_limiter.decision import Decision
 from seawall._calls.trail import Trail
 from seawall._headers.names import DEGRADED, SHOULD_RETRY
+from seawall._server.clients import is_insider
+from seawall._server.context import RequestContext
+from seawall._server.entry import Refusal
+from seawall._server.failures import Failure
+from seawall._server.health.probes import Report
 from seawall._server.rate_headers import rate_headers
-
-if TYPE_CHECKING:
-    from seawall._server.context import Refusal, RequestContext
-    from seawall._server.failures import Failure
-    from seawall._server.health.probes import Report
+from seawall._server.request import Request
 
 Header = tuple[str, str]
 
 LONGEST_RETRY_AFTER = 86400
+# A dependency's wait is about its own trouble, or about one quota. Our callers should come back sooner and see.
+_LONGEST_RETRY_AFTER_A_FAILURE = 60
 DO_NOT_RETRY: Header = (SHOULD_RETRY.lower(), "false")
 _NO_STORE: Header = ("cache-control", "no-store")
 # Each of these would let some cache keep a degraded response in spite of `no-store`, or revalidate it as fresh.
@@ -33,6 +36,7 @@ _CACHING_HEADERS = frozenset(
 )
 _DETAILS = {
     "overloaded": "The service is over its capacity. The request was not processed.",
+    "isolated": "Requests like this one are timing out, so only a few are let in. This one was not processed.",
     "expired": "The request's time ran out before it could start. It was not processed.",
     "client_rate_limited": "The rate limit is used up. The request was not processed.",
     "timeout": "The request ran out of time.",
@@ -67,21 +71,24 @@ def retry_after(seconds: float) -> Header:
     return "retry-after", str(max(1, math.ceil(min(seconds, LONGEST_RETRY_AFTER))))
 
 
-def refusal_answer(refusal: "Refusal", request_context: "RequestContext") -> Answer:
+def refusal_answer(refusal: Refusal, request_context: RequestContext) -> Answer:
     """It never says "do not retry": the handler has not run, and another replica may have room."""
     if refusal.status == 429 and request_context.decision is not None:
         return problem(429, refusal.reason, rate_headers(request_context.decision))
     return problem(refusal.status, refusal.reason, [retry_after(refusal.retry_after)])
 
 
-def failure_answer(failure: "Failure") -> Answer:
+def failure_answer(failure: Failure) -> Answer:
     headers = [DO_NOT_RETRY] if failure.retries_exhausted else []
     if failure.retry_after is not None:
-        headers.append(retry_after(failure.retry_after))
+        headers.append(retry_after(min(failure.retry_after, _LONGEST_RETRY_AFTER_A_FAILURE)))
     return problem(failure.status, failure.reason, headers)
 
 
-def probe_answer(report: "Report") -> Answer:
+def probe_answer(report: Report, request: Request) -> Answer:
+    """Only an insider is told of checks and dependencies. Anyone else learns no more than the status code says."""
+    if not is_insider(request):
+        report = Report(report.status, {"status": "ok" if report.status == 200 else "failed"})
     body = report.body
     headers = [(name.lower(), value) for name, value in report.headers]
     return Answer(report.status, [*headers, ("content-length", str(len(body)))], body)

@@ -24,6 +24,8 @@ class SqlAdapter(CallAdapter):
         # Connections, statements and commits share one breaker, since only the last two can close it.
         self.endpoint = "sql"
         self.plain_types = {type(None)}
+        # Only a commit is an effect, and `commits.py` reports each one.
+        self.has_effect = False
         self._own_error, self._connection_error = own_error, connection_error
 
     @property

@@ -1,12 +1,14 @@
 """Tells the protected calls that are running that a transaction has been committed inside them.
 
-A function that has committed must not be run again. Every way to commit ends in `note_commit`: the library's method, a
-statement, a write in autocommit, and a call on the driver's own connection.
+A function that has committed must not be run again, and a request that has committed is free of its deadline. Every
+way to commit ends in `note_commit`: the library's method, a statement, a write in autocommit, and a call on the
+driver's own connection.
 """
 
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from seawall._calls import serving
 from seawall._calls.attempt import Attempt
 from seawall._calls.deadlines import innermost
 from seawall._sql.conflicts import is_conflict
@@ -18,6 +20,7 @@ COMMITTED = "seawall.sql.committed"
 
 
 def note_commit() -> None:
+    serving.note_effect()
     scope = innermost()
     while scope is not None:
         if isinstance(scope, Attempt):

@@ -53,7 +53,7 @@ class ProtectedDatabase:
         self._connecting = ConnectAdapter(dependency, own_error, connection_error)
         self._statement = SqlAdapter(dependency, own_error, "a statement", connection_error)
         self._commit = SqlAdapter(dependency, own_error, "the commit", connection_error)
-        self._commit.is_never_refused = True
+        self._commit.is_never_refused = self._commit.has_effect = True
 
     def seconds_left(self) -> float:
         left = time_left()

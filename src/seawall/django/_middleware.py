@@ -1,6 +1,5 @@
-"""The inbound side, for WSGI and ASGI alike. It only translates; `serving` decides."""
+"""The inbound side, for WSGI and ASGI alike. It only translates: `_server` decides."""
 
-import functools
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
@@ -10,7 +9,6 @@ from django.core.handlers.asgi import ASGIRequest
 from django.http import HttpRequest, HttpResponse
 from django.http.response import HttpResponseBase
 
-from seawall._calls import deadlines
 from seawall._headers.names import SAFE_METHODS
 from seawall._server import problems
 from seawall._server.admission import Admission
@@ -19,7 +17,6 @@ from seawall._server.context import RequestContext
 from seawall._server.failures import failure_of
 from seawall._server.health.lifecycle import Lifecycle
 from seawall._server.uploads import Upload
-from seawall._util import clock
 from seawall.django import _conf, _failures, _private_names
 from seawall.django._probes import configured_health
 from seawall.django._translation import request_of, response_of
@@ -60,47 +57,39 @@ class Middleware:
         if self._is_async:
             return self._acall(request)
         if (lifecycle := self._lifecycle) is not None and lifecycle.is_probe(request.method or "", request.path_info):
-            return _response(problems.probe_answer(lifecycle.health.probe(request.path_info)))
+            return _response(problems.probe_answer(lifecycle.health.probe(request.path_info), request_of(request)))
         request_context = self._arrive(request)
         if (refusal := request_context.admit()) is not None:
             return _response(problems.refusal_answer(refusal, request_context))
         if request.META.get("CONTENT_LENGTH") and "wsgi.input" in request.META:
             _private_names.wrap_body_stream(request, lambda stream: Upload(stream, request_context))
-        request_context.__enter__()
-        try:
-            return _sent_off(self.get_response(request), request, request_context)
-        except BaseException as error:
-            if (response := _instead_of(error, request_context)) is None:
-                raise
-            return response
-        finally:
-            request_context.detach()
+        with request_context:
+            try:
+                return _finished(self.get_response(request), request, request_context)
+            except BaseException as error:
+                if (response := _instead_of(error, request_context)) is None:
+                    raise
+                return response
 
     async def _acall(self, request: HttpRequest) -> HttpResponseBase:
         if (lifecycle := self._lifecycle) is not None and lifecycle.is_probe(request.method or "", request.path_info):
-            return _response(problems.probe_answer(await lifecycle.health.aprobe(request.path_info)))
+            return _response(
+                problems.probe_answer(await lifecycle.health.aprobe(request.path_info), request_of(request))
+            )
         request_context = self._arrive(request)
         if (refusal := await request_context.aadmit()) is not None:
             return _response(problems.refusal_answer(refusal, request_context))
-        request_context.__enter__()
-        # The request context's deadline ends with the response, and the thread of a cancelled view must not run on
-        # without one.
-        left = deadlines.time_left()
-        in_view = deadlines.Scope(deadlines.NEVER if left is None else clock.now() + left)
-        deadlines.current.set(in_view)
-        try:
-            if request.method in SAFE_METHODS:
-                request_context.cancel_when_late()
-            response = _sent_off(await self.get_response(request), request, request_context)
-            in_view.ends_at = deadlines.NEVER
-        except BaseException as error:
-            if request.resolver_match is None or iscoroutinefunction(request.resolver_match.func):
-                in_view.ends_at = deadlines.NEVER
-            if (answer := _instead_of(error, request_context)) is None:
-                raise
-            response = answer
-        finally:
-            request_context.detach()
+        with request_context:
+            try:
+                if request.method in SAFE_METHODS:
+                    request_context.cancel_when_late()
+                response = _finished(await self.get_response(request), request, request_context)
+            except BaseException as error:
+                if request.resolver_match is not None and not iscoroutinefunction(request.resolver_match.func):
+                    request_context.keep_deadline()
+                if (answer := _instead_of(error, request_context)) is None:
+                    raise
+                response = answer
         if lifecycle is not None and lifecycle.health.is_draining and _keeps_its_connection(request):
             response.headers["Connection"] = "close"
         return response
@@ -139,7 +128,8 @@ def _response(answer: problems.Answer) -> HttpResponse:
     return response
 
 
-def _sent_off(response: HttpResponseBase, request: HttpRequest, request_context: RequestContext) -> HttpResponseBase:
+def _finished(response: HttpResponseBase, request: HttpRequest, request_context: RequestContext) -> HttpResponseBase:
+    """The view's response, with the status of a dependency's failure and the headers that its calls require."""
     error = _failures.take(request)
     failure = request_context.failure(error) if error is not None and response.status_code >= 500 else None
     if failure is not None:
@@ -162,14 +152,13 @@ def _sent_off(response: HttpResponseBase, request: HttpRequest, request_context:
         )
         response.headers = type(response.headers)(dict(headers))
     if response.streaming and request_context.holds_slot:
-        _after_stream(response, request, functools.cache(request_context.leave))
-    else:
-        request_context.leave()
+        request_context.outlive_block()
+        _after_stream(response, request, request_context.leave)
     return response
 
 
-def _after_stream(response: Any, request: HttpRequest, leave_once: Callable[[], None]) -> None:
-    _private_names.call_on_close(response, leave_once)
+def _after_stream(response: Any, request: HttpRequest, leave: Callable[[], None]) -> None:
+    _private_names.call_on_close(response, leave)
     if not isinstance(request, ASGIRequest):
         return
     # Under ASGI, Django does not close a response whose stream has raised.
@@ -179,7 +168,7 @@ def _after_stream(response: Any, request: HttpRequest, leave_once: Callable[[], 
         try:
             yield from content
         except Exception:
-            leave_once()
+            leave()
             raise
 
     async def async_chunks() -> AsyncIterator[bytes]:
@@ -187,7 +176,7 @@ def _after_stream(response: Any, request: HttpRequest, leave_once: Callable[[], 
             async for chunk in content:
                 yield chunk
         except Exception:
-            leave_once()
+            leave()
             raise
 
     response.streaming_content = async_chunks() if response.is_async else chunks()
@@ -195,7 +184,6 @@ def _after_stream(response: Any, request: HttpRequest, leave_once: Callable[[], 
 
 def _instead_of(error: BaseException, request_context: RequestContext) -> HttpResponse | None:
     failure = request_context.failure(error)
-    request_context.leave()
     return None if failure is None else _response(problems.failure_answer(failure))
 
 

@@ -1,18 +1,22 @@
 """Hands each step of a Django connection to `ProtectedDatabase`, while there is a deadline.
 
-Without one nothing changes, so a migration or a management command takes as long as it needs. Django has a hook around
-statements alone. The other steps are wrapped on each connection's own object; no class is touched.
+Without one nothing changes, so a migration or a management command takes as long as it needs. Once a request has
+committed, its deadline is lifted and each step gets the request's whole timeout.
+
+Django has a hook around statements alone. The other steps are wrapped on each connection's own object; no class is
+touched.
 """
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, TypeVar
 
 from django import db
 from django.core.exceptions import ImproperlyConfigured
 from django.db.transaction import TransactionManagementError
 
+from seawall._calls import serving
 from seawall._calls.classify.client_errors import ClientErrors
 from seawall._calls.deadline_only import DeadlineOnlyDependency
 from seawall._calls.deadlines import detached, time_left
@@ -22,6 +26,7 @@ from seawall._sql.cursors import BoundedCursor
 from seawall._sql.database import ProtectedDatabase
 from seawall._sql.drivers import LONGEST_INTERRUPT_SECONDS, DriverConnection
 from seawall._sql.runners import Threads
+from seawall._sql.statements import Effect, effect_of
 from seawall.django import _conf, _drivers, _private_names
 
 R = TypeVar("R")
@@ -127,9 +132,11 @@ class _Hooks:
     def _execute(self, execute: Callable[..., Any], sql: Any, params: Any, many: bool, context: Any) -> Any:
         wrapper = context["cursor"]
         cursor = wrapper.cursor = wrapper.cursor.plain if isinstance(wrapper.cursor, _Rows) else wrapper.cursor
-        if (driver_connection := self._bounded_connection()) is None:
-            return execute(sql, params, many, context)
         text = sql if isinstance(sql, str) else "SQL"  # psycopg also takes composed statements
+        if (driver_connection := self._bounded_connection()) is None:
+            # A write in a `detached()` block has no deadline, but it is still the request's effect.
+            with serving.writing() if self._commits_for_a_request(text) else nullcontext():
+                return execute(sql, params, many, context)
 
         def work() -> Any:
             result = self._with_drivers_errors(execute, sql, params, many, context)
@@ -146,9 +153,15 @@ class _Hooks:
         with self._as_django_expects(driver_connection):
             return self._database.execute(driver_connection, text, work)
 
+    def _commits_for_a_request(self, sql: str) -> bool:
+        if serving.current.get() is None or self._connection.in_atomic_block:
+            return False
+        return Effect.WRITE in effect_of(sql, self._kind.dialect)
+
     def _commit(self, commit: Callable[[], None]) -> None:
         if (driver_connection := self._bounded_connection()) is None:
-            return commit()
+            with serving.writing():
+                return commit()
         with self._as_django_expects(driver_connection):
             self._database.commit(driver_connection, lambda: self._with_drivers_errors(commit))
 

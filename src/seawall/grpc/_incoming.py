@@ -6,19 +6,19 @@ Sync and async.
 import math
 import threading
 from collections.abc import AsyncIterator, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import grpc
 from grpc import StatusCode
 
-from seawall._calls.deadlines import deadline
 from seawall._headers.margin import less_margin
 from seawall._server.admission import Admission
-from seawall._server.context import Refusal
+from seawall._server.entry import Refusal
 from seawall._server.problems import LONGEST_RETRY_AFTER, degraded_names
 from seawall._server.request import Request
+from seawall._server.workers.discovery import executor_pool
 from seawall._util import clock
 from seawall.grpc._wire import DEGRADED, NOT_PROCESSED, PUSHBACK
 
@@ -58,9 +58,9 @@ class Arrival(NamedTuple):
 
 
 class _Worker(threading.local):
-    """gRPC does not say when a thread took an RPC up. One that had to wait was taken up as the last one ended.
+    """When this thread finished its last RPC. An RPC that arrived before then has waited in gRPC's queue until then.
 
-    The time since its arrival will not do, as that includes the upload of its message.
+    gRPC does not report that wait, and the time since the arrival also includes the upload of the message.
     """
 
     free_since = -math.inf
@@ -78,13 +78,12 @@ class Incoming:
         self.context = context
         self.code = StatusCode.OK
         self.trailers: tuple[tuple[str, Any], ...] = tuple(getattr(context, "trailing_metadata", tuple)() or ())
-        self.request_context = request_context = arrival.admission.arrive("POST", arrival.method, self._view, context)
+        pool = executor_pool() if on_thread else None
+        request_context = arrival.admission.arrive("POST", arrival.method, self._view, context, pool=pool)
+        self.request_context = request_context
         now, left = clock.now(), context.time_remaining()
-        waited = (
-            max(0.0, _worker.free_since - arrival.at)
-            if on_thread and request_context.route_config.concurrency_limiter is not None
-            else 0.0
-        )
+        is_shed = request_context.route_config.limiter is not None
+        waited = max(0.0, _worker.free_since - arrival.at) if on_thread and is_shed else 0.0
         request_context.waited_before(waited)
         self._ends_at: float | None = None
         if left is not None and left < _NO_DEADLINE_SECONDS:
@@ -108,12 +107,13 @@ class Incoming:
     def running(self) -> Iterator[None]:
         """Around the handler. Swallows an error that `status` then answers for."""
         request_context, handler = self.request_context, self._arrival.handler
-        # The caller's deadline covers a whole stream, while the request context's ends with the first message.
-        with nullcontext() if self._ends_at is None else deadline(self._ends_at - clock.now()), request_context:
+        with request_context:
+            if self._ends_at is not None:
+                # The caller's deadline covers a whole stream, while the route's timeout ends with the first message.
+                request_context.bound_stream(self._ends_at)
             if handler.request_streaming and handler.response_streaming:
-                request_context.responding(
-                    200, measured=False
-                )  # a conversation goes at the client's pace from the start
+                # A two-way stream goes at the client's pace from the start.
+                request_context.responding(200, measured=False)
             elif self._arrival.is_safe and not self._on_thread:
                 request_context.cancel_when_late()
             try:
@@ -188,9 +188,8 @@ class Incoming:
         if self.code is not StatusCode.OK:
             self.request_context.responding(_HTTP_STATUSES.get(self.code, 400))  # `abort` raises, and its status stands
         elif self._ends_at is not None and clock.now() >= self._ends_at:
-            self.request_context.responding(
-                504
-            )  # gRPC cancels a late handler, and the shedder must learn that it was late
+            # gRPC cancels a late handler, and the shedder must learn that it was late.
+            self.request_context.responding(504)
         failure = self.request_context.failure(error)
         if failure is None:
             self.mark()

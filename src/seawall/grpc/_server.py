@@ -1,4 +1,4 @@
-"""The server interceptors. They only translate: `serving` decides."""
+"""The server interceptors. They only translate: `_server` decides."""
 
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator

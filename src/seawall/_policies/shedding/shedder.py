@@ -9,16 +9,23 @@ from typing import Literal
 
 from seawall._policies.shedding.adaptive_limit import CEILING, AdaptiveLimit
 from seawall._policies.shedding.queue import Priority, WaitingRoom
+from seawall._policies.shedding.tenants import ANYONE
 from seawall._util import validation
 
 # Work this many timeouts old is stuck. It stops counting against an adaptive limit, or it could fill it for good.
 _STUCK_TIMEOUTS = 4
-# Of requests that take under a hundredth of their timeout, a sample tells enough, and costs less.
-_TRIFLING = 100
+# A request is fast if it takes under a hundredth of its timeout. Only a sample of those is measured, to save time.
+_FAST_REQUESTS_A_TIMEOUT = 100
 _FAST_REQUESTS_A_SAMPLE = 16
 _TIMEOUTS_AVERAGED = 16
-# A backlog settles at the wait that the lowest priority still served is allowed, and so refuses all below it.
-_BACKLOG_FACTORS: dict[Priority, float] = {"low": 0.5, "normal": 1.0, "high": 1.2, "critical": 1.4}
+# A server's own backlog cannot be reordered. It grows until some requests have waited too long and are refused, so
+# those that are allowed the shortest wait go first. Each pair is for the lightest tenant and for the heaviest.
+_BACKLOG_FACTORS: dict[Priority, tuple[float, float]] = {
+    "low": (0.5, 0.3),
+    "normal": (1.0, 0.6),
+    "high": (1.2, 1.04),
+    "critical": (1.4, 1.24),
+}
 
 
 @dataclass(frozen=True, init=False)
@@ -39,17 +46,22 @@ class Shed:
 class Ticket:
     """One request's claim on a slot. `timeout` is the seconds that it has in all, from when it `arrived`."""
 
-    __slots__ = ("arrived", "began", "finished_before", "priority", "timeout", "upload_seconds")
+    __slots__ = ("arrived", "began", "finished_before", "priority", "tenant", "timeout", "upload_seconds")
     finished_before: int
 
     def __init__(self, arrived: float, timeout: float, priority: Priority = "normal") -> None:
         self.arrived = arrived
         self.timeout = timeout
         self.priority = priority
-        # When it was given its slot: never, so far.
+        self.tenant = ANYONE
+        # When it was given its slot. It is infinite until then.
         self.began = math.inf
         # The time that it has spent waiting for its own client.
         self.upload_seconds = 0.0
+
+    def is_late(self, now: float) -> bool:
+        # A timer may go off a moment early.
+        return now - self.arrived >= 0.99 * self.timeout
 
 
 class Shedder:
@@ -59,9 +71,9 @@ class Shedder:
         self.running: set[Ticket] = set()
         # Those that are admitted and take no slot: work that is stuck, and work that waits for its own client.
         self.stuck: set[Ticket] = set()
-        self.aside: set[Ticket] = set()
+        self.uploading: set[Ticket] = set()
         self.waiting: WaitingRoom[Ticket] = WaitingRoom()
-        # Until then, slots are given out by `serve` alone: the caller knows that the processor is the bottleneck.
+        # Until this time, only `serve` gives out slots. The pacer sets it while the event loop is the bottleneck.
         self.paced_until = -math.inf
         self._longest_queue = CEILING if settings.queue == "auto" else settings.queue
         self._finished = self._fast_requests_to_skip = 0
@@ -79,7 +91,7 @@ class Shedder:
         return True
 
     def join(self, ticket: Ticket, now: float) -> Ticket | None:
-        """Queue. If the queue is full, returns who is refused for it: this ticket, or one of a lower priority."""
+        """Queue. If the queue is full, returns who is refused for it: this ticket, or one that it displaces."""
         if self.adaptive is not None:
             self._sweep(now, ticket.timeout)
             self.adaptive.lapse(now, self._timeout)
@@ -88,28 +100,34 @@ class Shedder:
                 self.adaptive.held_back(now, refused=False)
         loser = None
         if self.waiting.size >= self._longest_queue:
-            loser = self.waiting.displace_for(ticket.priority) or ticket
+            loser = self.waiting.displace_for(ticket.priority, ticket.tenant.id) or ticket
             self.refused(loser, now)
         if loser is not ticket:
-            self.waiting.add(ticket, ticket.priority)
+            self.waiting.add(ticket, ticket.priority, ticket.tenant.id)
         return loser
 
     def longest_wait(self, ticket: Ticket, now: float) -> float:
         """How long after its arrival a request may still be waiting."""
-        seconds = self.waiting.longest_wait(ticket.priority, ticket.timeout, now)
+        seconds = self.waiting.longest_wait(ticket.priority, ticket.timeout, now, is_light=ticket.tenant.is_light)
         if self.adaptive is None or not self.adaptive.is_on:
             return seconds
-        # It must be left the time that the work takes.
+        # Leave the request enough of its timeout to do its work.
         return min(seconds, max(ticket.timeout / 20, (ticket.timeout - self.adaptive.aim(ticket.timeout)) * 2 / 3))
 
     def longest_backlog(self, ticket: Ticket) -> float:
         """How long a request may have waited in the server's own queue, which is always first in, first out."""
         spare = ticket.timeout - (self.adaptive.base if self.adaptive else 0.0)
-        return _BACKLOG_FACTORS[ticket.priority] * max(ticket.timeout / 10, min(ticket.timeout / 2, 0.7 * spare))
+        lightest, heaviest = _BACKLOG_FACTORS[ticket.priority]
+        factor = lightest - (lightest - heaviest) * ticket.tenant.share
+        return factor * max(ticket.timeout / 10, min(ticket.timeout / 2, 0.7 * spare))
+
+    def has(self, ticket: Ticket) -> bool:
+        """Whether the ticket holds a slot or waits for one."""
+        return ticket in self.running or self.waiting.has(ticket, ticket.priority, ticket.tenant.id)
 
     def withdraw(self, ticket: Ticket) -> bool:
         """Leave the queue. False means that the ticket was given a slot first, or was displaced."""
-        return self.waiting.remove(ticket, ticket.priority)
+        return self.waiting.remove(ticket, ticket.priority, ticket.tenant.id)
 
     def refused(self, ticket: Ticket, now: float) -> None:
         """A request has waited as long as it may."""
@@ -118,27 +136,27 @@ class Shedder:
             self.adaptive.held_back(now, refused=True)
 
     def suspend(self, ticket: Ticket) -> None:
-        """The request waits for its client. Left to count, slow uploads would pass for a queue, and fill the limit."""
-        if self.adaptive is not None and ticket in self.running and len(self.aside) < CEILING:
+        """Free the slot while the request waits for its body. Otherwise slow uploads could fill the limit."""
+        if self.adaptive is not None and ticket in self.running and len(self.uploading) < CEILING:
             self.running.remove(ticket)
-            self.aside.add(ticket)
+            self.uploading.add(ticket)
 
     def resume(self, ticket: Ticket) -> None:
-        """It is half done, so it has its slot again even if none is free."""
-        if ticket in self.aside:
-            self.aside.remove(ticket)
+        """Give the slot back after `suspend`. The request is half done, so it does not wait even if none is free."""
+        if ticket in self.uploading:
+            self.uploading.remove(ticket)
             self.running.add(ticket)
 
     def finish(self, ticket: Ticket, now: float, measured: bool = True) -> list[Ticket] | None:
         """Give a slot back, and return the waiters that now have one."""
         if ticket not in self.running:
             self.stuck.discard(ticket)
-            self.aside.discard(ticket)
+            self.uploading.discard(ticket)
         else:
             self.running.remove(ticket)
             if measured and (adaptive := self.adaptive) is not None:
                 self._finished += 1
-                if adaptive.is_on or (now - ticket.began) * _TRIFLING > ticket.timeout:
+                if adaptive.is_on or (now - ticket.began) * _FAST_REQUESTS_A_TIMEOUT > ticket.timeout:
                     self._measure(adaptive, ticket, now, 1)
                 elif self._fast_requests_to_skip:
                     self._fast_requests_to_skip -= 1
@@ -158,11 +176,13 @@ class Shedder:
         return served
 
     def _measure(self, adaptive: AdaptiveLimit, ticket: Ticket, now: float, weight: int) -> None:
-        if ticket.upload_seconds * 10 > now - ticket.began and ticket.upload_seconds * _TRIFLING > ticket.timeout:
+        if (
+            ticket.upload_seconds * 10 > now - ticket.began
+            and ticket.upload_seconds * _FAST_REQUESTS_A_TIMEOUT > ticket.timeout
+        ):
             return  # a slow upload says nothing about the load
-        # A timer may go off a moment early.
-        late, meanwhile = now - ticket.arrived >= 0.99 * ticket.timeout, self._finished - ticket.finished_before
-        # Trusted callers bring timeouts of their own, and no single one of them may decide for the rest.
+        late, meanwhile = ticket.is_late(now), self._finished - ticket.finished_before
+        # Trusted callers bring timeouts of their own. Use the average, so that no single caller decides the limit.
         self._timeout += (ticket.timeout - self._timeout) / (_TIMEOUTS_AVERAGED if self._timeout else 1)
         if adaptive.is_on:
             adaptive.steer(now, ticket.began, self._timeout, late, len(self.running), meanwhile)

@@ -39,7 +39,7 @@ class Lifecycle:
         self._mark_started = validation.flag("mark_started", mark_started)
         self._probed = self._signalled = False
         self._own_handler: _Handler | None = None
-        # The process in which it has stepped in front of the server's handler.
+        # The id of the process in which our handler has been put in front of the server's.
         self._watching_in: int | None = None
         self._watched_loop: asyncio.AbstractEventLoop | None = None
         self._delays_hypercorn = False
@@ -54,7 +54,7 @@ class Lifecycle:
             return False
         if not self._probed:
             self._probed = True
-            # A server that tells of no start-up has finished it by the time that it serves.
+            # A server that has no lifespan events must have finished starting, since it is serving.
             if not self.health.is_draining:
                 self.started()
             self.watch_unless_watching()
@@ -68,7 +68,8 @@ class Lifecycle:
         """Step in front of the server's own handler. Only the main thread can, and only once the server has one."""
         if self._drain_for is None:
             return
-        # `signal` raises this on other threads. `threading` cannot be asked, since eventlet changes its answer.
+        stop_signals.warn_if_unsupported()
+        # `signal` raises ValueError on any thread but the main one. Asking `threading` first would fail under eventlet.
         with suppress(ValueError):
             self._delays_hypercorn = self._delays_hypercorn or stop_signals.delay_hypercorn_worker(self._begin_drain)
             if self._delays_hypercorn:
@@ -86,7 +87,7 @@ class Lifecycle:
         handler = signal.getsignal(signal.SIGTERM)
         if not callable(handler) or handler is self._own_handler:
             return False
-        # That handler may call an earlier one of ours. Were the two the same, it would call itself forever.
+        # Make a new handler each time. The server's may call an earlier one of ours, and reusing that would loop.
         own_handler = partial(self._on_sigterm, handler)
         signal.signal(signal.SIGTERM, own_handler)
         self._own_handler, self._watching_in = own_handler, os.getpid()

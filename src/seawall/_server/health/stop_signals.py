@@ -1,6 +1,12 @@
-"""How granian and hypercorn learn that they must stop, so that `lifecycle` can delay it."""
+"""How granian and hypercorn learn that they must stop, so that `lifecycle` can delay it.
+
+Neither server has a public hook for this, so all their private names are kept here. If a release lacks one, the
+server still runs, and `warn_if_unsupported` says that it will stop without draining.
+"""
 
 import asyncio
+import inspect
+import logging
 import math
 import signal
 import sys
@@ -9,10 +15,33 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from seawall._util import clock
+from seawall._util import clock, events
+from seawall._util.version_checks import unsupported
 
 # Where these servers give SIGTERM and SIGINT one and the same handler on the event loop.
 _MODULES_WITH_LOOP_HANDLERS = ("granian._signals", "hypercorn.asyncio.run")
+
+
+def warn_if_unsupported() -> None:
+    """Log it if this thread is run by a release of granian or hypercorn that lacks what the hooks below rely on."""
+    frames = [frame for frame, _ in traceback.walk_stack(None)]
+    packages = {str(frame.f_globals.get("__name__")).partition(".")[0] for frame in frames}
+    if "granian" in packages and not hasattr(sys.modules.get("granian._signals"), "set_sync_signals"):
+        _warn("granian", "granian._signals.set_sync_signals")
+    elif "granian" in packages and "granian.server.mp" not in sys.modules:
+        _warn("granian", "granian.server.mp")
+    elif "hypercorn" in packages and not _hypercorns_worker_takes_an_event():
+        _warn("hypercorn", "hypercorn.asyncio.run.asyncio_worker(shutdown_event=...)")
+
+
+def _hypercorns_worker_takes_an_event() -> bool:
+    worker = getattr(sys.modules.get("hypercorn.asyncio.run"), "asyncio_worker", None)
+    return callable(worker) and "shutdown_event" in inspect.signature(worker).parameters
+
+
+def _warn(server: str, missing: str) -> None:
+    message = f"SIGTERM may stop this server at once, without draining. {unsupported(server, missing)}"
+    events.log(logging.WARNING, ("stop signals", server), message)
 
 
 def loop_with_stop_handlers() -> asyncio.AbstractEventLoop | None:
@@ -41,9 +70,9 @@ def after_granian_sets_wsgi_handlers(action: Callable[[], object]) -> None:
     if (set_handlers := getattr(module, "set_sync_signals", None)) is None:
         return
 
-    def set_handlers_and_act() -> object:
+    def set_handlers_and_act(*arguments: object, **keywords: object) -> object:
         module.set_sync_signals = set_handlers
-        result = set_handlers()
+        result = set_handlers(*arguments, **keywords)
         action()
         return result
 

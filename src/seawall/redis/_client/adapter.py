@@ -6,6 +6,7 @@ from typing import NoReturn, TypeVar
 import redis
 from redis.exceptions import BusyLoadingError, ClusterDownError, ReadOnlyError, TryAgainError
 
+from seawall._calls import serving
 from seawall._calls.adapter import CallAdapter
 from seawall._calls.attempt import current_attempt
 from seawall._calls.classify.verdicts import Verdict
@@ -15,7 +16,7 @@ from seawall._calls.executor import execute_async, execute_sync
 from seawall._util import clock
 from seawall.redis._client import errors
 from seawall.redis._client.command_state import CommandState
-from seawall.redis._client.commands import Command, is_repeatable, name_of, reads_before_writing
+from seawall.redis._client.commands import Command, is_repeatable, name_of, reads_before_writing, writes
 
 R = TypeVar("R")
 
@@ -37,6 +38,8 @@ class RedisAdapter(CallAdapter):
         watching: bool = False,
     ) -> None:
         super().__init__(dependency, target=target, idempotent=idempotent)
+        # Looking at the commands takes time, and only a request needs the answer.
+        self.has_effect = not idempotent and serving.current.get() is not None and writes(commands)
         self._commands, self._watching = commands, watching
         self._exchange: CommandState | None = None
 

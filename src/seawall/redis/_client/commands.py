@@ -54,6 +54,10 @@ def is_repeatable(command: Command) -> bool:
     return name in _PLAIN_WRITES or name == "SCRIPT LOAD" or _is_read(command)
 
 
+def writes(commands: Sequence[Command]) -> bool:
+    return not all(map(_is_read, commands))
+
+
 def reads_before_writing(commands: Sequence[Command]) -> bool:
     """As GET and then SET do. Sent twice, they would give the new value for the old."""
     after_a_read = itertools.dropwhile(lambda command: not _is_read(command), commands)

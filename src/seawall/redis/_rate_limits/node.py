@@ -86,6 +86,7 @@ class Node:
         self._idle: dict[tuple[int, asyncio.AbstractEventLoop | None], Idle] = {}
         self._idle_here(None).append((self._new_connection(is_async=False), 0.0))  # a bad setting shows now
         adapter = _StoreAdapter(self._dependency, target="EVALSHA", idempotent=False)
+        adapter.has_effect = False  # counting a request is no step of its write
         self.send, self.asend = execute_sync(adapter, self._send), execute_async(adapter, self._asend)
 
     def close(self) -> None:

@@ -1,0 +1,108 @@
+"""A request's deadline, and the rule that it never splits a write.
+
+The deadline refuses and cuts calls, and under asyncio it may cancel the handler. Once the request has had an effect it
+does none of these: it is *lifted*, and each later call is bounded by its own timeout.
+"""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from seawall._calls.cancel_scope import CancelScope
+from seawall._calls.deadlines import NEVER, Scope
+from seawall._calls.serving import RunningCall
+
+# How long a cancelled handler has to end by itself, and how often one that cannot be cancelled yet is looked at.
+_GRACE = 0.05
+
+
+class RequestDeadline(CancelScope):
+    """`timeout` is the route's. `if_still_running` is called once if the handler outlasts its cancellation."""
+
+    __slots__ = ("_calls", "_writes", "if_still_running", "is_lifted", "seconds_per_call", "stream_scope", "timeout")
+
+    def __init__(self, ends_at: float, timeout: float) -> None:
+        super().__init__(ends_at)
+        self.timeout = timeout
+        self.if_still_running: Callable[[], None] | None = None
+        # A gRPC caller's deadline, which goes on after the response has started.
+        self.stream_scope: Scope | None = None
+        self.is_lifted = False
+        self.seconds_per_call: float | None = None
+        # Calls come from several threads. Each operation on these two is atomic, which `+= 1` would not be.
+        self._calls: dict[RunningCall, None] = {}
+        self._writes: list[None] = []
+
+    def end(self) -> None:
+        """The response has started. What runs on, such as a stream or a background task, has no deadline."""
+        self.ends_at, self.seconds_per_call = NEVER, None
+
+    # Effects
+
+    def call_began(self, call: RunningCall | None, *, is_write: bool) -> None:
+        if call is not None:
+            self._calls[call] = None
+        if is_write:
+            self._writes.append(None)
+
+    def call_ended(self, call: RunningCall | None, *, is_write: bool, had_effect: bool) -> None:
+        if call is not None:
+            self._calls.pop(call, None)
+        if had_effect and not self.is_lifted:
+            self._lift()
+        if is_write:
+            self._writes.pop()
+
+    def _lift(self) -> None:
+        self.is_lifted = True
+        if self.ends_at != NEVER and self.timeout != NEVER:
+            self.seconds_per_call = self.timeout
+        self.ends_at = NEVER
+        if self.stream_scope is not None:
+            self.stream_scope.ends_at = NEVER
+        # They are in the order in which they began, so a call is extended before those inside it.
+        for call in list(self._calls):
+            call.extend()
+
+    # Cancelling the handler
+
+    def watch(self, now: float) -> None:
+        if not self.is_lifted:
+            super().watch(now)
+
+    def expire_now(self) -> None:
+        if not self.expired and not self.is_lifted:
+            self._cancel_task()
+
+    def _expire(self) -> None:
+        if self.is_lifted:
+            return
+        if self._writes:
+            # If the write has its effect, the handler must go on. So wait to see.
+            self._handle = self._task.get_loop().call_later(_GRACE, self._expire)
+            return
+        if not _awaits_a_thread(self._task):
+            self.expire_now()
+        self._handle = self._task.get_loop().call_later(_GRACE, self._look_again)
+
+    def _look_again(self) -> None:
+        if self.expired or not (self.is_lifted or self._writes):
+            tell, self.if_still_running = self.if_still_running, None
+        else:
+            tell = None
+        if not self.expired:
+            self._expire()
+        if tell is not None:
+            tell()
+
+
+def _awaits_a_thread(task: "asyncio.Task[Any]") -> bool:
+    """Whether the task waits for a `def` endpoint under an older anyio, such as 4.9.
+
+    Cancelling it there leaves the thread running, while FastAPI closes the database session that the thread is using.
+    Newer releases of anyio wait for the thread themselves, in a coroutine with another name.
+    """
+    innermost: Any = task.get_coro()
+    while hasattr(inner := getattr(innermost, "cr_await", None), "cr_await"):
+        innermost = inner
+    return getattr(innermost, "__name__", None) == "run_sync_in_worker_thread"
