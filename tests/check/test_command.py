@@ -222,5 +222,5 @@ def test_the_manual_lists_every_json_key(project):
 
 
 def test_the_manual_lists_every_rule():
-    page = (ROOT / "docs" / "check.md").read_text()
+    page = (ROOT / "docs" / "check-rules.md").read_text()
     assert [name for name in RULES if f"`{name}`" not in page] == []

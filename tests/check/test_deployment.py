@@ -97,6 +97,11 @@ def test_seawall_run_limits_the_calls_of_a_request(project, files):
     project.expect("timeout", {"app.py": SERVICE.format(""), **files})
 
 
+def test_a_worker_under_seawall_run_limits_the_calls_of_a_task(project):
+    service = SERVICE.format("  # defect").rstrip().removesuffix("  # defect")
+    project.expect("timeout", {"app.py": service, "Procfile": "worker: seawall run --timeout 9 -- celery worker"})
+
+
 @pytest.mark.parametrize(
     "files",
     [

@@ -9,6 +9,7 @@ from seawall._check.model.reader import Reader
 from seawall._check.model.scopes import Scope, scope_of
 from seawall._check.model.syntax import argument
 from seawall._check.reading.launches import Launch
+from seawall._check.result import Context
 
 _PROJECT_FILES = ("pyproject.toml", "requirements.txt", "setup.py", "manage.py", "Dockerfile", "Procfile")
 _ENTRY = r"(?<![\w./-])(?:([\w.]+):\w+|([\w./]+)\.py\b|(?:-A|-m|--app) ([\w.]+))"
@@ -19,6 +20,7 @@ class Protection:
     folder: Path
     """The root of the service that is protected. A repository may hold several."""
     seconds: float | None
+    context: Context = "request"
 
 
 class Auto:
@@ -26,7 +28,7 @@ class Auto:
         self._root = root
         paths = [module.source.path for module in modules]
         self._protections = [
-            Protection(self._service_of(path), launch.seconds)
+            Protection(self._service_of(path), launch.seconds, _context_of(launch))
             for launch in launches
             for path in _entries(launch, paths)
         ]
@@ -40,12 +42,16 @@ class Auto:
         folders = (folder for folder in file.parents if folder.is_relative_to(self._root))
         return next((each for each in folders if any((each / name).exists() for name in _PROJECT_FILES)), self._root)
 
-    def of(self, outbound: Outbound) -> Protection | None:
-        """The protection that reaches this call's library in its service. It limits only calls in a request."""
+    def of(self, outbound: Outbound) -> dict[Context, float | None]:
+        """For each context in which this call is protected, the timeout that it gets there."""
         if not self._protections or not outbound.library.is_patched:
-            return None
+            return {}
         folder = self._service_of(outbound.scope.source.path)
-        return next((each for each in self._protections if each.folder == folder), None)
+        return {each.context: each.seconds for each in self._protections if each.folder == folder}
+
+
+def _context_of(launch: Launch) -> Context:
+    return "task" if re.search(r"\bcelery\b", launch.command) else "request"
 
 
 def _entries(launch: Launch, paths: list[Path]) -> list[Path]:

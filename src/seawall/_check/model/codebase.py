@@ -106,20 +106,19 @@ class Codebase:
         return {each: self._under_auto(each, timeouts.of(each)) for each in self.outbounds.at.values()}
 
     def _under_auto(self, outbound: Outbound, waits: list[Wait]) -> list[Wait]:
-        """`seawall run` gives its timeout to each call in a request that has none, or a longer one."""
-        protection = self.auto.of(outbound)
-        if protection is None:
+        """`seawall run` gives its timeout to each call that has none, in a request or a task."""
+        if not (timeouts := self.auto.of(outbound)):
             return waits
         found = []
         for wait in waits:
             uses = [use.call for use in self.uses.get(wait.at, [])] or [wait.at]
             contexts = set(map(self.contexts.of, uses))
-            if wait.how == "set" or contexts & {"task", "script"}:
+            if wait.how == "set" or contexts - {*timeouts, "unknown"}:
                 found.append(wait)
-            elif contexts == {"request"}:
-                found.append(Wait(wait.at, "set", protection.seconds))
+            elif "unknown" in contexts:
+                found.append(Wait(wait.at, "hidden", note="`seawall run` gives one only in a request or a task"))
             else:
-                found.append(Wait(wait.at, "hidden", note="`seawall run` gives one only if this runs in a request"))
+                found.append(Wait(wait.at, "set", timeouts[min(contexts)]))
         return found
 
     @cached_property

@@ -263,7 +263,7 @@ class WrittenRetries:
             for handler in (each for each in attempt.handlers if call in find(each, ast.Call)):
                 pause = pause_in([handler], self._reader, self._outbounds)
                 retry = Retry(call, "recursion", list(attempt.body), pause=pause)
-                if (pause == "none" and not counts) or not self._is_remote(attempt, [handler], retry):
+                if (pause in ("none", "unknown") and not counts) or not self._is_remote(attempt, [handler], retry):
                     return None
                 if not paths_to(call, handler.body, UNAVAILABLE, self._reader) + paths_to(
                     call, handler.body, 429, self._reader

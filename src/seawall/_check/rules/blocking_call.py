@@ -3,15 +3,17 @@
 import ast
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.outbound import Outbound, Reach
 from seawall._check.model.scopes import Scope, scope_of
-from seawall._check.model.summaries import Summary
+from seawall._check.model.summaries import Chain, Summary
 from seawall._check.model.syntax import parent, quoted
 from seawall._check.rules.contract import Verdict, rule
 
 _SHORTEST_SLEEP = 0.01
+_MOST_CALLS = 5
 _STARTS_UP = r"lifespan|start_?up|shutdown|^_*a?(main|setup|init\w*)$"
 _HANDLER = """
     import fastapi, {}
@@ -61,23 +63,28 @@ def blocking_call(code: Codebase) -> Iterator[Verdict]:
             callees = code.reader.targets.get(call, []) if _is_plain(call, code) else []
             found = [(call, None)] if call in blocking else [pair for f in callees for pair in below.of(f).items()]
             for last, chain in found[:1]:
-                outbound = blocking[last]
-                reach = Reach(call, outbound, chain) if outbound else None
-                yield _judge(call, last, reach, function in shared, code)
+                yield _judge(call, chain, blocking[last], function in shared, code)
 
 
-def _judge(call: ast.Call, last: ast.Call, reach: Reach | None, is_shared: bool, code: Codebase) -> Verdict:
-    dependency = code.dependency(reach.outbound) if reach else "sleep"
-    cause = code.origin(reach.outbound) if reach else scope_of(last).node
-    between = [scope_of(each) for each in reach.calls[1:]] if reach else [scope_of(last)]
-    runs_once = re.search(_STARTS_UP, scope_of(call).name) or any(f.decorated("cache", "lru_cache") for f in between)
+def _judge(call: ast.Call, chain: Chain | None, outbound: Outbound | None, is_shared: bool, code: Codebase) -> Verdict:
+    """`is_shared` says that an async handler leads here, so that other requests or messages are on the same loop."""
+    calls = [call, *(chain.calls() if chain else ())]
+    is_cached = any(scope_of(each).decorated("cache", "lru_cache") for each in calls[1:])
+    runs_once = is_cached or re.search(_STARTS_UP, scope_of(call).name)
     if not is_shared and (runs_once or code.contexts.of(call) != "unknown"):
         return Verdict("pass", call)  # The loop is this job's own, or is not yet serving.
-    is_far = reach and reach.hops > (3 if is_shared and reach.outbound.library.kind != "process" else 1)
-    if runs_once or is_far:
-        return Verdict("review", call, "A call may block an event loop.", dependency, reach, cause)
-    inner = "" if last is call else f", in {quoted(last)}"
-    return Verdict("defect", call, f"{quoted(call)} blocks the event loop{inner}.", dependency, reach, cause)
+    is_request = outbound and outbound.library.kind != "process"
+    is_far = len(calls) > (_MOST_CALLS if is_shared and is_request else 2)  # Far down, it may lie on a rare branch.
+    inner = f", in {quoted(calls[-1])}" if chain else ""
+    verdict = Verdict(
+        "defect", call, f"{quoted(call)} blocks the event loop{inner}.", "sleep", cause=scope_of(calls[-1]).node
+    )
+    if outbound:
+        about = Reach(call, outbound, chain)
+        verdict = replace(verdict, dependency=code.dependency(outbound), about=about, cause=code.origin(outbound))
+    return (
+        replace(verdict, level="review", message="A call may block an event loop.") if runs_once or is_far else verdict
+    )
 
 
 def _is_plain(call: ast.Call, code: Codebase) -> bool:

@@ -48,6 +48,6 @@ def breaker(code: Codebase) -> Iterator[Verdict]:
 def breaker_of(outbound: Outbound, code: Codebase) -> str:
     if (guard := code.guard.get(outbound)) and guard.has("breaker"):
         return "Seawall"
-    if code.auto.of(outbound) and code.contexts.of(outbound.call) == "request":
+    if (protected := code.auto.of(outbound)) and code.contexts.of(outbound.call) in protected:
         return "seawall run"
     return "a breaker library" if code.guards.has_breaker(outbound) else ""
