@@ -40,6 +40,8 @@ def test_it_serves_its_capacity_and_no_more():
     [
         ("slow", [(200, 0.55), (200, 2.0), (200, 2.1), (200, 3.05)]),
         ("outage", [(200, 0.55), (503, 1.5), (503, 1.5), (200, 3.05)]),
+        ("blip", [(200, 0.55), (503, 1.5), (503, 1.5), (200, 3.05)]),
+        ("brownout", [(200, 0.55), (200, 1.55), (200, 1.57), (200, 3.05)]),
         ("hang", [(200, 0.55), (200, 2.05), (200, 2.06), (200, 3.05)]),
     ],
 )
@@ -50,3 +52,8 @@ def test_a_fault_begins_and_ends_on_cue(fault, expected):
 def test_flaky_fails_about_one_in_ten():
     statuses = [status for status, _ in answers("flaky", [1.5] * 1000)]
     assert 80 <= statuses.count(503) <= 120
+
+
+def test_a_quota_serves_its_rate_and_one_burst():
+    statuses = [status for status, _ in answers("quota", [1 + n / 200 for n in range(200)])]
+    assert (statuses.count(200), statuses.count(429)) == (pytest.approx(60, abs=1), pytest.approx(140, abs=1))

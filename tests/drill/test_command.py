@@ -1,12 +1,9 @@
 """`seawall drill` for real. Whether targets are met depends on the machine, so that is left to the benchmark."""
 
 import ast
-import contextlib
 import json
 import os
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -18,34 +15,11 @@ from seawall._drill.comparison import compare
 from seawall._drill.scale import Scale
 from seawall._drill.scenarios import Trial
 from tests.drill.made_up import run_of, storm
+from tests.drill.processes import drill, servers_of, still_running
 from tests.support.cli import CliRunner
-from tests.support.processes import free_port, program, wait_until
+from tests.support.processes import free_port, wait_until
 
 BRIEFLY = ["--fault-for", "1", "--watch-for", "1"]
-
-
-@contextlib.contextmanager
-def drill(*arguments, **popen):
-    words = [sys.executable, "-m", "seawall", "drill", *map(str, arguments)]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(words, process_group=0, **pipes, **popen) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
-def ps(*options):
-    words = [program("ps", package="procps"), *options]
-    return [line.split() for line in subprocess.run(words, capture_output=True, text=True).stdout.splitlines()]
-
-
-def servers_of(process):
-    return [int(pid) for pid, parent in ps("-A", "-o", "pid=", "-o", "ppid=") if int(parent) == process.pid]
-
-
-def still_running(pids):
-    return [state for [state] in ps("-o", "stat=", "-p", ",".join(map(str, pids))) if not state.startswith("Z")]
 
 
 def wait_for_load(process):
@@ -86,7 +60,7 @@ def test_with_no_name_slow_runs_and_the_others_are_named(monkeypatch, attempts, 
     assert result.exit_code == status
     assert result.stdout.startswith("slow: ")
     assert f"Seawall {verdict} targets" in result.stdout
-    assert "seawall drill outage hang flaky overload" in result.stdout
+    assert "seawall drill outage hang flaky blip brownout quota overload" in result.stdout
 
 
 def test_several_names_run_once_each_in_order(monkeypatch):
@@ -105,8 +79,7 @@ def test_several_names_run_once_each_in_order(monkeypatch):
     [(signal.SIGINT, 130, True), (signal.SIGTERM, 143, True), (signal.SIGKILL, -9, True), (signal.SIGKILL, -9, False)],
 )
 def test_no_server_outlives_the_drill(number, status, under_load):
-    # A test run in the background ignores SIGINT, and its children would too.
-    with drill(preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as process:
+    with drill() as process:
         if under_load:
             wait_for_load(process)
         servers = wait_until(lambda: len(pids := servers_of(process)) == 3 and pids, what="three servers")
@@ -134,7 +107,7 @@ def test_a_server_that_dies_ends_the_drill_with_no_result():
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["slwo"], "'slow', 'outage', 'hang', 'flaky', 'overload'"),
+        (["slwo"], "'slow', 'outage', 'hang', 'flaky', 'blip', 'brownout', 'quota', 'overload'"),
         (["--call-time", "nan"], "nan is not a number"),
         (["--call-time", "50"], "not in the range"),
         (["--callers", "0"], "not in the range"),

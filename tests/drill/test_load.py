@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from seawall._drill.load import evenly, send
+from seawall._drill.load import Target, evenly, send, send_to
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
 
@@ -91,3 +91,24 @@ async def test_a_refused_connection_is_no_answer():
         unheard.bind(("127.0.0.1", 0))
         [sample] = await send([unheard.getsockname()[1]], [0], timeout=1)
     assert not sample.ok
+
+
+@pytest.mark.parametrize(
+    ("answer", "is_whole"),
+    [
+        (b"HTTP/1.1 103 Early Hints\r\n\r\n" + OK, True),
+        (b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n1\r\no\r\n1\r\nk\r\n0\r\n\r\n", True),
+        (b"HTTP/1.0 200 OK\r\n\r\nok", True),
+        (b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nok", False),
+    ],
+)
+async def test_a_target_judges_the_whole_body_however_it_is_framed(answer, is_whole):
+    async def answer_and_close(reader, writer):
+        await reader.readline()
+        writer.write(answer)
+        writer.close()
+
+    async with await asyncio.start_server(answer_and_close, "127.0.0.1", 0) as server:
+        target = Target(*server.sockets[0].getsockname(), lambda: b"\n", lambda status, body: body == b"ok")
+        [sample] = await send_to([target], [0], timeout=30)
+    assert sample.ok is is_whole

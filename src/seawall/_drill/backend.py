@@ -7,12 +7,14 @@ import time
 from collections.abc import Awaitable, Callable, MutableMapping
 from typing import Any
 
-from seawall._drill.scenarios import FLAKY_SHARE, SLOWDOWN
+from seawall._drill.scenarios import FLAKY_SHARE, REDUCED_CAPACITY, SLOWDOWN
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 App = Callable[[Message, Receive, Send], Awaitable[None]]
+
+_QUOTA_BURST = 10
 
 
 async def answer(send: Send, status: int) -> None:
@@ -30,6 +32,7 @@ class Backend:
         self._capacity, self._call_time, self._clock = capacity, call_time, clock
         self._queue = asyncio.Lock()  # first in, first out
         self._free_at = -math.inf
+        self._quota_full_at = -math.inf
         self._random = random.Random(0)
         self._fault, self._breaks_at, self._mends_at = "", math.inf, math.inf
         self.arrivals: list[float] = []
@@ -43,8 +46,10 @@ class Backend:
 
     async def serve(self, arrived: float) -> int:
         fault = self._fault_at(arrived)
-        if fault == "outage" or (fault == "flaky" and self._random.random() < FLAKY_SHARE):
+        if fault in ("outage", "blip") or (fault == "flaky" and self._random.random() < FLAKY_SHARE):
             return 503
+        if fault == "quota" and not self._fits_quota(arrived):
+            return 429
         async with self._queue:
             # Counted from when its turn was due, so that late wake-ups do not eat into the capacity.
             starts_at = max(arrived, self._free_at)
@@ -52,9 +57,17 @@ class Backend:
                 starts_at = self._mends_at
             await asyncio.sleep(starts_at - self._clock())
             slowdown = SLOWDOWN if self._fault_at(starts_at) == "slow" else 1
-            self._free_at = starts_at + slowdown / self._capacity
+            capacity = REDUCED_CAPACITY if self._fault_at(starts_at) == "brownout" else self._capacity
+            self._free_at = starts_at + slowdown / capacity
         await asyncio.sleep(slowdown * self._call_time)
         return 200
+
+    def _fits_quota(self, arrived: float) -> bool:
+        """A token bucket, kept as the time at which it will be full again. A refused request takes no token."""
+        full_at = max(arrived, self._quota_full_at) + 1 / REDUCED_CAPACITY
+        if fits := round((full_at - arrived) * REDUCED_CAPACITY, 6) <= _QUOTA_BURST:
+            self._quota_full_at = full_at
+        return fits
 
     def _fault_at(self, moment: float) -> str | None:
         return self._fault if self._breaks_at <= moment < self._mends_at else None

@@ -12,8 +12,15 @@ from seawall._drill.scenarios import SEAWALL, Trial
 TIMELINE_POINTS = 60
 
 _MOST_LOAD = Target("at most", 1.15)
+_MOST_FLAKY_LOAD = Target("at most", 1.25)
 _RECOVERY = Target("at most", 3.0)
-_FLAKY_SUCCESS = Target("at least", 0.98)
+# In a brownout or under a quota, the dependency can serve 50 of the 80 requests a second, which is 62.5%.
+_SUCCESS = {
+    "flaky": Target("at least", 0.98),
+    "blip": Target("at least", 0.95),
+    "brownout": Target("at least", 0.55),
+    "quota": Target("at least", 0.55),
+}
 _NEVER = Target("at most", 0)
 _GOODPUT = Target("at least", 0.9)
 _FIRST_SECONDS = 5.0
@@ -98,11 +105,11 @@ def _fault_figures(trial: Trial, values: Values, runs: Sequence[Run]) -> Iterato
     fault, after = (trial.onset, trial.watch_from), (trial.watch_from, trial.end)
     is_flaky = trial.scenario == "flaky"
     load = values(lambda run: run.load(*fault) / USUAL_RATE)
-    yield Figure("load", "Dependency's load in the fault", "times", load, _MOST_LOAD)
+    yield Figure("load", "Dependency's load in the fault", "times", load, _MOST_FLAKY_LOAD if is_flaky else _MOST_LOAD)
     peak = values(lambda run: run.peak_load(*fault) / USUAL_RATE)
     yield Figure("peak_load", "... in its busiest second", "times", peak)
     success = values(lambda run: run.success(*fault))
-    yield Figure("success", "Success in the fault", "share", success, _FLAKY_SUCCESS if is_flaky else None)
+    yield Figure("success", "Success in the fault", "share", success, _SUCCESS.get(trial.scenario))
     wait = values(lambda run: run.latency(*fault, 0.5))
     yield Figure("wait", "Median wait in the fault", "seconds", wait, when_none=f"over {trial.longest_wait:g} s")
     if not is_flaky:

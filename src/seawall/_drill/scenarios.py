@@ -6,6 +6,8 @@ from seawall._drill.scale import CALM_SECONDS, CAPACITY, USUAL_RATE, Scale
 
 SLOWDOWN = 10
 FLAKY_SHARE = 0.1
+BLIP_SECONDS = 1.0
+REDUCED_CAPACITY = CAPACITY // 2  # in a brownout, and under a quota
 OVERLOAD_FACTORS = (2, 5)
 TIMEOUTS_TO_SETTLE = 10
 SECONDS_PAST_THE_TIMEOUT = 0.5
@@ -17,6 +19,9 @@ SCENARIOS = {
     "outage": "the dependency answers every request with 503",
     "hang": "the dependency takes requests and answers none",
     "flaky": f"the dependency answers {FLAKY_SHARE:.0%} of requests with 503",
+    "blip": "the dependency answers 503 while it restarts",
+    "brownout": "the dependency's capacity halves",
+    "quota": f"the dependency answers 429 beyond {REDUCED_CAPACITY} requests/s",
     "overload": f"a service gets {' and '.join(map(str, OVERLOAD_FACTORS))} times the load that it can serve",
 }
 
@@ -51,9 +56,16 @@ class Trial:
         return min(CALM_SECONDS, self.scale.watch_for / 2)  # a brief drill has a brief lead-in
 
     @property
+    def fault_for(self) -> float:
+        """A blip is short enough that a request could wait for its end and still be served."""
+        if self.scenario == "blip":
+            return min(BLIP_SECONDS, self.scale.service_timeout / 2, self.scale.fault_for)
+        return self.scale.fault_for
+
+    @property
     def watch_from(self) -> float:
         """When the fault is mended, or when an overloaded service should have settled."""
-        return self.onset + (TIMEOUTS_TO_SETTLE * self.scale.timeout if self.is_overload else self.scale.fault_for)
+        return self.onset + (TIMEOUTS_TO_SETTLE * self.scale.timeout if self.is_overload else self.fault_for)
 
     @property
     def end(self) -> float:
@@ -81,7 +93,7 @@ class Trial:
     def headline(self) -> str:
         if self.is_overload:
             return f"a service gets {self.overload_factor} times the load that it can serve"
-        return f"{SCENARIOS[self.scenario]} for {self.scale.fault_for:g} s"
+        return f"{SCENARIOS[self.scenario]} for {self.fault_for:g} s"
 
     @property
     def setup(self) -> str:

@@ -18,16 +18,17 @@ def address_name(host: str, port: int | None) -> str:
 
 
 def plain_host(host: str) -> str:
-    return host.lower().rstrip(".")
+    """One spelling for each host: in lower case, with no final dot, and an IPv4 address not in its IPv6 form."""
+    host = host.lower().rstrip(".")
+    return host.removeprefix("::ffff:") if "." in host else host
 
 
 def is_loopback(host: str) -> bool:
     """Whether `host` is `localhost`, or a numeric address that stays on this machine."""
     try:
-        address = ipaddress.ip_address(host)
+        address = ipaddress.ip_address(plain_host(host))
     except ValueError:
         return plain_host(host) == "localhost"
-    address = getattr(address, "ipv4_mapped", None) or address
     # A connection to 0.0.0.0 or :: goes to loopback.
     return address.is_loopback or address.is_unspecified
 

@@ -65,9 +65,8 @@ class Control:
             return self._allows_library(question["library"])
         if "host" in question:
             return await self.redirect(question["host"], question["port"])
-        if "closed" in question:
-            return self._closed_port
-        return [host for host, port in self._permissions if port is None]
+        allowed_hosts = [host for host, port in self._permissions if port is None]
+        return {"allowed_hosts": allowed_hosts, "closed_port": self._closed_port}
 
     def _allows_library(self, library: str) -> bool:
         if library not in self._allowed_libraries:

@@ -32,13 +32,14 @@ _PG_SOCKET_FOLDERS = ("/var/run/postgresql", "/tmp")
 
 # Read now, since the service may clear its environment.
 _control = os.environ.get(CONTROL_VARIABLE, "")
-# The name that each numeric address was last resolved from. `connect` sees only the number.
-_names: dict[str, str] = {}
-_allowed_hosts: list[str] = []
+# The name that each numeric address and port was last resolved from. `connect` sees only the number.
+_names: dict[tuple[str, int], str] = {}
+# What the drill told this process when it started.
+_greeting: dict[str, Any] = {}
 
 
 def install() -> None:
-    _allowed_hosts.extend(_ask())
+    _greeting.update(_ask())
     # A process that leaves the service's group, as a daemon does, must still be ended with the drill.
     os.register_at_fork(after_in_child=_report_process_group)
     for name in ("socket", "gevent.socket"):
@@ -86,7 +87,9 @@ def _text(host: str | bytes) -> str:
 
 def _proxy_port(host: str | bytes, port: int | str) -> int | None:
     name = _text(host) or _LOOPBACK
-    answer: int | None = _ask(host=_names.get(name, name), port=int(port))
+    # A client may resolve a name without saying for which port.
+    name = _names.get((name, int(port))) or _names.get((name, 0), name)
+    answer: int | None = _ask(host=name, port=int(port))
     return answer
 
 
@@ -103,7 +106,7 @@ def _remember_names(host: str | bytes | None, found: Any) -> Any:
         if len(_names) > _MOST_NAMES:
             _names.clear()
         # Clients often resolve a number that they got from a name, and that must not replace the name.
-        _names.update({address[0]: _text(host) for *_, address in found if address[0] != _text(host)})
+        _names.update({address[:2]: _text(host) for *_, address in found if address[0] != _text(host)})
     return found
 
 
@@ -208,14 +211,37 @@ def _redirected_server(host: str, address: str, port: str) -> tuple[str, str, st
 
 
 def _hook_pycurl(pycurl: Any) -> None:
-    class Curl(pycurl.Curl):  # type: ignore[misc]
-        def setopt(self, option: int, value: Any) -> None:
-            # A proxy of the service's own would carry requests past the drill.
-            super().setopt(option, "" if option == pycurl.PROXY else value)
-            if option == pycurl.URL:
-                super().setopt(pycurl.CONNECT_TO, _curl_redirections(_text(value)))
+    """A handle may be used many times, so it asks where to connect before each transfer."""
 
-    pycurl.Curl = Curl
+    def remembering_url(set_option: Callable[[Any, int, Any], None]) -> Callable[[Any, int, Any], None]:
+        def method(curl: Any, option: int, value: Any) -> None:
+            set_option(curl, option, value)
+            if option == pycurl.URL and value is not None:
+                curl._seawall_drill_url = _text(value)
+
+        return method
+
+    def redirect(curl: Any) -> None:
+        # A proxy of the service's own would carry requests past the drill.
+        base.setopt(curl, pycurl.PROXY, "")
+        base.setopt(curl, pycurl.CONNECT_TO, _curl_redirections(getattr(curl, "_seawall_drill_url", "")))
+
+    def redirecting(perform: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def method(curl: Any) -> Any:
+            redirect(curl)
+            return perform(curl)
+
+        return method
+
+    class CurlMulti(pycurl.CurlMulti):  # type: ignore[misc]
+        def add_handle(self, curl: Any) -> None:
+            redirect(curl)
+            super().add_handle(curl)
+
+    base = pycurl.Curl
+    methods = {name: redirecting(getattr(base, name)) for name in ("perform", "perform_rb", "perform_rs")}
+    setters = {name: remembering_url(getattr(base, name)) for name in ("setopt", "setopt_string")}
+    pycurl.Curl, pycurl.CurlMulti = type("Curl", (base,), {**methods, **setters}), CurlMulti
 
 
 def _curl_redirections(url: str) -> list[str]:
@@ -229,8 +255,8 @@ def _curl_redirections(url: str) -> list[str]:
         host, port = parts.hostname, parts.port or _CURL_PORTS.get(parts.scheme)
         if host and port and (proxy_port := _proxy_port(host, port)):
             rules.append(f"{_bracketed(host)}:{port}:{_LOOPBACK}:{proxy_port}")
-    direct = map(_bracketed, ("localhost", _LOOPBACK, "::1", *_allowed_hosts))
-    return [*rules, *(f"{host}::{host}:" for host in direct), f"::{_LOOPBACK}:{_ask(closed=True)}"]
+    direct = map(_bracketed, ("localhost", _LOOPBACK, "::1", *_greeting["allowed_hosts"]))
+    return [*rules, *(f"{host}::{host}:" for host in direct), f"::{_LOOPBACK}:{_greeting['closed_port']}"]
 
 
 def _bracketed(host: str) -> str:

@@ -40,7 +40,9 @@ class Service:
                 )
         # Sessions of their own keep the terminal's Ctrl-C from both, so that they are stopped in order.
         watch = [sys.executable, "-I", "-S", reaper.__file__]
-        with subprocess.Popen(watch, stdin=subprocess.PIPE, bufsize=0, start_new_session=True) as self._reaper:
+        with subprocess.Popen(
+            watch, stdin=subprocess.PIPE, stdout=self._log, stderr=self._log, bufsize=0, start_new_session=True
+        ) as self._reaper:
             self._process = subprocess.Popen(
                 self._command,
                 env=self._environment,
@@ -58,11 +60,15 @@ class Service:
                 self._control.on_process_group = lambda group: None
                 await asyncio.to_thread(self._stop)
 
-    def check(self) -> None:
+    @property
+    def exit_status(self) -> int | None:
+        return self._process.poll()
+
+    def check(self, *, may_have_ended: bool = False) -> None:
         """Raise if the drill cannot go on."""
         if self._control.must_stop:
             raise DrillError(self._control.must_stop)
-        if (status := self._process.poll()) is not None:
+        if (status := self.exit_status) is not None and not may_have_ended:
             hint = " It must stay in the foreground." if status == 0 else ""
             raise self.error(f"the service ended early, with status {status}.{hint}")
 

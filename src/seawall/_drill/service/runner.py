@@ -184,7 +184,11 @@ class Drill:
         async with Traffic(self._routes, until=last_due + judging_delay) as traffic:
             while judged_to < last_due and (recovery is None or judged_to - length - recovery < SETTLE_SECONDS):
                 await asyncio.sleep(_TICK)
-                self._service.check()
+                self._service.check(may_have_ended=True)
+                if (status := self._service.exit_status) is not None and traffic.now > length:
+                    self._note(f"The service ended with status {status} ({stack}: {dependency.name}, {fault}).")
+                    recovery = None
+                    break
                 phase = fault if traffic.now < length else f"recovering from the {fault}"
                 left = seconds_left - min(traffic.now, usual_seconds - 1)
                 self._watcher.doing(f"{stack}: {dependency.name}, {phase}", left)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from seawall._drill.errors import DrillError
-from seawall._drill.scenarios import SECONDS_PAST_THE_TIMEOUT
+from seawall._drill.scenarios import BLIP_SECONDS, SECONDS_PAST_THE_TIMEOUT
 
 FAULTS = {
     "hang": "takes connections and answers nothing",
@@ -15,7 +15,6 @@ BARE, PROTECTED = "as it is", "seawall run"
 
 USUAL_RATE = 4.0
 USUAL_WAIT = 5.0
-BLIP_SECONDS = 1.0
 USUAL_DELAY = 0.25
 
 # How long a fault lasts, in multiples of the user's wait. A hang needs time to use up the workers.
