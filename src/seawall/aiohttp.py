@@ -82,7 +82,7 @@ class ClientSession(private_names.HookedSession):
             raise TypeError("with connector=, give max_connections and idle_timeout as its limit and keepalive_timeout")
         for option, mixin, usual in (
             ("request_class", hops.WatchedRequest, aiohttp.ClientRequest),
-            ("response_class", hops.MarkedResponse, aiohttp.ClientResponse),
+            ("response_class", hops.ResponseWithRetryInfo, aiohttp.ClientResponse),
         ):
             options[option] = with_mixin(mixin, options.get(option, usual))
         if enforcing and not options.keys() & {"timeout", "read_timeout", "conn_timeout"}:
@@ -122,7 +122,7 @@ class ClientSession(private_names.HookedSession):
             if exchange.needs_key:
                 key = exchange.key(lambda: self._identify(method, url, options, exchange.kept))
                 options["headers"][names.IDEMPOTENCY_KEY] = key
-            exchange.begin_hop()
+            exchange.progress.begin_hop()
             response = await self._send_unprotected(method, url, options)
             if response.status == SWITCHING_PROTOCOLS:
                 return response

@@ -164,7 +164,8 @@ class Session(requests.Session):
         if isinstance(exchange := active.get(), _Exchange):
             if not exchange.sends_key_to(_origin(prepared_request.url)):
                 prepared_request.headers.pop(names.IDEMPOTENCY_KEY, None)
-            exchange.sent, exchange.redirect = True, prepared_request
+            exchange.progress.confirm_sent()
+            exchange.redirect = prepared_request
 
     def _attempt(self, exchange: _Exchange, options: dict[str, Any]) -> requests.Response:
         with exchange:
@@ -185,7 +186,7 @@ class Session(requests.Session):
             except (requests.Timeout, requests.ConnectionError) as error:
                 if error.args and isinstance(error.args[0], SeawallError):
                     raise error.args[0] from None
-                if exchange.is_late and not isinstance(error, SeawallError):
+                if exchange.progress.is_late and not isinstance(error, SeawallError):
                     raise exchange.attempt.timeout_error() from error
                 raise
 
@@ -197,7 +198,7 @@ class Session(requests.Session):
         exchange.note_destination(str(request.method).upper(), origin := _origin(request.url))
         if exchange.tells_timeout_to(origin):
             request.headers[names.TIMEOUT] = exchange.timeout_header()
-        exchange.begin_hop()
+        exchange.progress.begin_hop()
         try:
             return super().send(request, **{**options, "timeout": exchange.hop_timeout()})
         finally:
@@ -205,7 +206,7 @@ class Session(requests.Session):
 
 
 def _hand_over(exchange: _Exchange, response: requests.Response) -> None:
-    exchange.sent = True
+    exchange.progress.confirm_sent()
     if exchange.may_be_retried(response):
         streams.drain(response, exchange)
     else:

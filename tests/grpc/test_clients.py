@@ -36,6 +36,16 @@ async def test_what_is_retried_and_counted(connect, backend, method, script, att
     assert caught.value.details() == "scripted" and seawall.outcome_unknown(caught.value)
 
 
+@pytest.mark.parametrize("limit", ["grpc.max_receive_message_length", "grpc.max_send_message_length"])
+def test_a_message_over_the_channels_limit_is_not_retried_or_counted(backend, limit):
+    stock = seawall.Dependency("stock", timeout=20)
+    interceptor = seawall.grpc.ClientInterceptor(stock, idempotent=True)
+    plain = grpc.insecure_channel(backend.address, options=[(limit, 1)])
+    with grpc.intercept_channel(plain, interceptor) as channel, fails(StatusCode.RESOURCE_EXHAUSTED):
+        channel.unary_unary(path("Get"))(b"ok")
+    assert (stock.stats().attempts, stock.stats().failures) == (1, 0)
+
+
 async def test_a_pushback_is_waited_for(connect):
     began = time.monotonic()
     assert await connect().call("UNAVAILABLE:150 ok") == b"done"

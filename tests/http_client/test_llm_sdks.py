@@ -75,6 +75,20 @@ async def test_529_and_retry_after_ms_are_understood(sdk, server):
     assert counts(server) == ["0"] * 3
 
 
+async def test_what_the_sdk_would_retry_is_retried(sdk, server):
+    server.script(failure(500), failure(409), failure(408), ANSWER)
+    sdk.connect(api(attempts=4), server.url)
+    assert await sdk.ask() == "hi"
+
+
+async def test_an_exhausted_quota_is_not_retried(sdk, server):
+    server.script(reply(429, b'{"error": {"code": "insufficient_quota"}}', JSON))
+    sdk.connect(api(), server.url)
+    with pytest.raises(sdk.package.RateLimitError):
+        await sdk.ask()
+    assert len(server.requests) == 1
+
+
 @pytest.mark.parametrize(("status", "attempts"), [(503, 3), (500, 3)])
 async def test_attempts_do_not_multiply_on_a_status(sdk, server, status, attempts):
     server.script(failure(status, **{"x-should-retry": "true"}))

@@ -1,4 +1,7 @@
-"""A request is sent again with the same bytes or not at all. A spent file would go out empty, and might get a 200."""
+"""Tracks the sources of a request's body, so that the request is sent again with the same bytes or not at all.
+
+A file that has been read to its end would otherwise go out empty, and the server might well accept that.
+"""
 
 import inspect
 from collections.abc import Iterable, Iterator
@@ -18,6 +21,9 @@ class Body:
     @property
     def is_in_memory(self) -> bool:
         return not self._starts
+
+    def can_rewind(self) -> bool:
+        return not self.used or all(None not in (start, _position(source)) for source, start in self._starts)
 
     def rewind(self) -> bool:
         """Get ready to be sent from the start. False if that cannot be done."""

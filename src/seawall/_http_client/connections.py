@@ -28,7 +28,7 @@ from seawall._util.text import duration
 
 def longest_pool_wait(exchange: Exchange) -> float:
     """A connection is no use without the time to use it."""
-    return max(0.0, exchange.seconds_left() / 2)
+    return max(0.0, exchange.progress.seconds_left() / 2)
 
 
 def pool_full(dependency: DependencyLike, waited: float) -> BulkheadFull:
@@ -100,7 +100,7 @@ class Connections:
             raise
         finally:
             if exchange is not None:
-                exchange.pool_wait += clock.now() - began
+                exchange.progress.waited_for_pool(clock.now() - began)
         if self._withdraw(turn):
             error = pool_full(self._dependency, clock.now() - began)
             raise error if exchange is None else exchange.own_error(error)

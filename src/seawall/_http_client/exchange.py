@@ -1,12 +1,13 @@
-"""One request and all its attempts: what may be sent again, what the server is told, and what each end means.
+"""One HTTP request across its attempts: what may be sent again, what the server is told, and what each result means.
 
-An attempt is one or more hops, since redirects and authentication make further requests. An adapter reports its
-progress here, and asks here before each wait.
+An attempt is one or more hops, since redirects and authentication make further requests. What changes during an attempt
+is in its `Progress`. The methods that judge, or that ask whether something may be done, change nothing.
 """
 
 import asyncio
 import copy
 from collections.abc import Awaitable, Callable, Hashable, Mapping
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ from seawall._calls.attempt import Attempt, current_attempt
 from seawall._calls.call_events import TimedOut
 from seawall._calls.classify.responses import judge_response
 from seawall._calls.classify.verdicts import RETRYABLE, UNAVAILABLE, Outcome, Verdict
+from seawall._calls.deadlines import NEVER
 from seawall._calls.errors import AttemptTimeout, SeawallError
 from seawall._headers import names
 from seawall._headers.margin import less_margin
@@ -23,6 +25,7 @@ from seawall._headers.names import SAFE_METHODS
 from seawall._http_client import keys
 from seawall._http_client.bodies import Body
 from seawall._http_client.options import ClientOptions, shortest
+from seawall._http_client.progress import UNKNOWN, Progress
 from seawall._util import clock, events
 from seawall._util.paths import path_shape
 from seawall._util.text import duration
@@ -33,8 +36,8 @@ _IDEMPOTENT_METHODS = SAFE_METHODS | {"PUT", "DELETE"}
 
 # A timeout is not the server's fault if the wait for a connection took this much of the attempt.
 _POOL_SHARE_THAT_EXCUSES = 0.1
-# Sockets round their timeouts.
-_TIMER_SLACK = 0.002
+_CONFLICT = 409
+_LONGEST_WAIT_FOR_A_KEY = 5.0
 
 # How much of a failed stream's body is kept for the caller, when its connection is freed for the retry.
 MOST_FAILED_BODY = 1024 * 1024
@@ -48,15 +51,12 @@ class Exchange(CallAdapter):
     """`origin` is the scheme, host and port, with no credentials. `with exchange:` goes around each attempt."""
 
     attempt: Attempt
-    # When the wait that is under way must end: with the attempt, or later with a stream's idle timeout.
-    ends_at: float
-    # Whether this attempt has sent anything. None if we cannot tell: under a foreign transport, or a scripted fault.
-    sent: bool | None = None
-    pool_wait = 0.0
+    progress: Progress
     # The request is made inside `protect` on the same dependency, which does the retrying.
     is_nested = False
     _write: keys.Write | None = None
-    _judged: tuple[int, Verdict] | None = None
+    # Whether an earlier attempt may have reached the server.
+    _was_sent_before = False
 
     def __init__(
         self,
@@ -81,27 +81,43 @@ class Exchange(CallAdapter):
         self.origin = origin
         self.body = body
         self.error_attributes = error_attributes
-        self._method = method
+        self._method, self._is_keyed = method, has_key or self.needs_key
+        self._forget_progress()
 
     def __enter__(self) -> None:
         self.attempt = current_attempt()
-        self.ends_at = self.attempt.ends_at
-        self.sent, self.pool_wait, self.is_nested = False, 0.0, self.attempt.owner is not None
-        self._judged = None
+        self.progress = Progress(self.attempt.ends_at)
+        self.is_nested = self.attempt.owner is not None
         self._token = active.set(self)
 
-    def __exit__(self, *exception: object) -> None:
-        # The attempt refers to this call adapter. A cycle would keep bodies and dropped streams until the next
-        # collection.
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        # The attempt refers to this object. A cycle would keep bodies and dropped streams until the next collection.
         del self.attempt
-        try:  # noqa: SIM105
+        with suppress(ValueError):  # an abandoned coroutine, closed by the garbage collector in some other context
             active.reset(self._token)
-        except ValueError:  # an abandoned coroutine, closed by the garbage collector in some other context
-            pass
+        if error is not None:
+            self._note_failure(error)
+
+    def _note_failure(self, error: BaseException) -> None:
+        if self.progress.is_proved_unsent:
+            self.body.used = False
+            if self._write is not None:
+                self._write.sends -= 1
+        elif self._write is not None and isinstance(error, Exception):  # a hook may have raised for a status
+            self._settle_write(self.judge_error(error))
+
+    def prepare_retry(self) -> None:
+        self._was_sent_before = self._was_sent_before or not self.progress.is_proved_unsent
+        self.body.rewind()
+        self._forget_progress()
+
+    def _forget_progress(self) -> None:
+        """The next attempt may be a scripted fault, which never enters the block and so reports nothing."""
+        self.progress = Progress(NEVER, UNKNOWN)
 
     @property
     def is_write(self) -> bool:
-        """Each run of a function would generate a key of its own."""
+        """A generated key does not help here, since each run of a function would generate its own."""
         return self.needs_key or not self.idempotent
 
     def allow_hedging(self, *, is_streamed: bool) -> None:
@@ -116,7 +132,9 @@ class Exchange(CallAdapter):
         """The generated idempotency key, if `needs_key`. Ask once in each attempt."""
         self._write = self._write or keys.write_for(self.attempt, identify)
         if self._write is None:
-            self.sent, name = True, self.dependency.name  # the write that it may be was sent
+            # This may be a changed copy of a request that was sent, so its outcome is reported as unknown.
+            self.progress.confirm_sent()
+            name = self.dependency.name
             message = (
                 f"{name}: {self.target} was not sent, since a retried function made it in the place of a different "
                 f"write. Build the request outside the function, or give it an {names.IDEMPOTENCY_KEY} of your own"
@@ -138,57 +156,50 @@ class Exchange(CallAdapter):
         if not (_is_same_server(self.origin, origin) or method in _IDEMPOTENT_METHODS or self.options.idempotent):
             self.idempotent = False
 
-    def begin_hop(self) -> None:
-        self.sent = self.sent or None
-
-    def watch_hop(self) -> None:
-        """The caller promises to set `sent` before the hop's first byte goes out."""
-        self.sent = self.sent or False
-
     def take_body(self) -> bool:
-        """Before a hop that carries the body. False if it is spent."""
+        """Call before a hop that carries the body. False if the body has been read and cannot be rewound."""
         ready = self.body.rewind()
         self.body.used = True
         return ready
 
-    def seconds_left(self) -> float:
-        return self.ends_at - clock.now()
-
-    def bounded(self, timeout: float | None) -> float | None:
-        """A socket's timeout for its next wait, cut to the time left. Raises TimeoutError if there is none.
-
-        A timeout for each read is not enough: a reply that drips never trips it.
-        """
-        left = self.seconds_left()
-        if left <= 0:
-            raise TimeoutError("timed out")
-        return shortest(timeout, left)
-
     def longest_wait(self) -> float | None:
         """A timeout to hand to a transport whose sockets are out of our reach."""
-        return max(self.seconds_left(), 0.001) if self.options.enforcing else None
+        return max(self.progress.seconds_left(), 0.001) if self.options.enforcing else None
 
     def restart_idle_timeout(self) -> None:
-        self.ends_at = clock.now() + self.options.idle_timeout
-
-    @property
-    def is_late(self) -> bool:
-        return self.seconds_left() <= _TIMER_SLACK
+        self.progress.restart_timer(self.options.idle_timeout)
 
     def tells_timeout_to(self, origin: str) -> bool:
         return origin == self.origin and self.options.enforcing
 
     def timeout_header(self) -> str:
-        return str(max(1, int(1000 * less_margin(self.seconds_left()))))
+        return str(max(1, int(1000 * less_margin(self.progress.seconds_left()))))
 
     def may_be_retried(self, response: object) -> bool:
         """If so, a stream's body must be read and its connection freed within the attempt."""
         return self.options.enforcing and self.judge_result(response).outcome in RETRYABLE
 
     def end_with(self, response: T) -> T:
-        """The attempt's result. A success is declared plain, so that it takes the driver's short way out."""
-        self.plain_types = {type(response)} if self.judge_result(response).outcome is Outcome.SUCCESS else set()
+        """Record the attempt's result. A success is declared a plain type, so that it takes the fast path."""
+        verdict = self.judge_result(response)
+        if verdict.status == _CONFLICT and self._may_still_be_running(verdict, response):
+            verdict = self._wait_for_key(verdict)
+        self.progress.judged = id(response), verdict
+        self.plain_types = {type(response)} if verdict.outcome is Outcome.SUCCESS else set()
+        self._settle_write(verdict)
         return response
+
+    def _may_still_be_running(self, verdict: Verdict, response: Any) -> bool:
+        """Whether a 409 can mean that our own earlier attempt holds the key, as in Stripe and in the IETF draft."""
+        is_final = verdict.retries_exhausted or "idempotent-replayed" in response.headers
+        return self._is_keyed and self._was_sent_before and not is_final
+
+    def _wait_for_key(self, verdict: Verdict) -> Verdict:
+        """The earlier attempt has already outlasted one timeout, so an ordinary backoff would be far too short."""
+        if verdict.retry_after is not None:
+            return verdict
+        half_of_the_rest = self.attempt.call.seconds_left(clock.now()) / 2
+        return verdict._replace(retry_after=min(self.dependency.timeout, half_of_the_rest, _LONGEST_WAIT_FOR_A_KEY))
 
     def deliver(self, response: Any) -> None:
         """Take note of the response that the caller gets."""
@@ -218,27 +229,26 @@ class Exchange(CallAdapter):
         return f"{self.dependency.name}: the body of this failed response was cut off at {MOST_FAILED_BODY} bytes"
 
     def judge_result(self, result: Any) -> Verdict:
-        if self._judged is None or self._judged[0] != id(result):
-            status = getattr(result, "status_code", None) or result.status
-            verdict = self.dependency._classifier.amend(result, judge_response(status, result.headers))
-            self._judged = id(result), self._settle(verdict)
-        return self._judged[1]
+        if (judged := self.progress.judged) is not None and judged[0] == id(result):
+            return judged[1]
+        return self.dependency._classifier.amend(result, self.built_in_verdict(result))
+
+    def built_in_verdict(self, response: Any) -> Verdict:
+        verdict = judge_response(getattr(response, "status_code", None) or response.status, response.headers)
+        if verdict.status == _CONFLICT and self._may_still_be_running(verdict, response):
+            return verdict._replace(outcome=Outcome.BUSY, conflict=True)
+        return verdict
 
     def judge_error(self, error: Exception) -> Verdict:
-        verdict = self._settle(self.dependency._classifier.judge_error(error))
-        if self.sent is False:
-            self.body.used = False
-            if self._write is not None:
-                self._write.sends -= 1
-        if verdict.timed_out and self.pool_wait > _POOL_SHARE_THAT_EXCUSES * self.dependency.timeout:
+        verdict, progress = self.dependency._classifier.judge_error(error), self.progress
+        if verdict.timed_out and progress.pool_wait > _POOL_SHARE_THAT_EXCUSES * self.dependency.timeout:
             verdict = verdict._replace(outcome=Outcome.REJECTED)
-        return verdict._replace(unsent=verdict.unsent if self.sent is None else not self.sent)
+        return verdict if progress.delivery is UNKNOWN else verdict._replace(unsent=progress.is_proved_unsent)
 
     def why_unsafe(self, end: object, verdict: Verdict) -> str | None:
-        self.sent = None  # the next attempt may be a scripted fault, which never enters the block
         if not (self.idempotent or verdict.unsent):
             return f"a {self._method} without an {names.IDEMPOTENCY_KEY} may have had its effect"
-        if not self.body.rewind():
+        if not self.body.can_rewind():
             return "its body cannot be sent again"
         return None
 
@@ -248,11 +258,10 @@ class Exchange(CallAdapter):
     def connection_error(self, error: ConnectionError) -> Exception:
         return self.options.errors.wrap(error, **self.error_attributes)
 
-    def _settle(self, verdict: Verdict) -> Verdict:
+    def _settle_write(self, verdict: Verdict) -> None:
         is_final = verdict.outcome is Outcome.SUCCESS or (verdict.status and verdict.outcome not in UNAVAILABLE)
         if self._write is not None and is_final:
             self._write.settle()
-        return verdict
 
 
 def _is_same_server(origin: str, destination: str) -> bool:
@@ -264,6 +273,6 @@ def _is_same_server(origin: str, destination: str) -> bool:
 
 
 def bounded(timeout: float | None) -> float | None:
-    """`Exchange.bounded`, for whichever request is under way here."""
+    """`Progress.bounded`, for whichever request is under way here."""
     exchange = active.get()
-    return timeout if exchange is None else exchange.bounded(timeout)
+    return timeout if exchange is None else exchange.progress.bounded(timeout)

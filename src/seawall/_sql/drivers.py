@@ -12,6 +12,7 @@ from contextlib import closing, contextmanager, suppress
 from typing import Any, ClassVar
 
 from seawall._sql import libpq, private_names
+from seawall._sql.conflicts import is_read_only
 
 # A request to stop outlives the caller's wait by this much: it still spares a slow server the rest of the work.
 LONGEST_INTERRUPT_SECONDS = 5.0
@@ -56,6 +57,10 @@ class DriverConnection:
     def in_transaction(self) -> bool | None:
         """Whether a transaction is open, by the server's last reply. None if the driver does not say."""
         return None
+
+    def is_demoted(self, error: BaseException) -> bool:
+        """Whether the error shows that the server takes no writes, so that the primary is now somewhere else."""
+        return is_read_only(error)
 
     def commits_each_statement(self) -> bool:
         """Whether the statement that has just run was committed by itself."""
@@ -113,6 +118,15 @@ class DriverConnection:
 class _PostgreSQL(DriverConnection):
     dialect = "postgresql"
 
+    def is_demoted(self, error: BaseException) -> bool:
+        """A caller's own READ ONLY transaction gives the same error. PostgreSQL 14 and later say which it is."""
+        settings = ("in_hot_standby", "default_transaction_read_only")
+        return is_read_only(error) and any(self._reported_setting(name) != "off" for name in settings)
+
+    def _reported_setting(self, name: str) -> str | None:
+        setting: str | None = self.driver.info.parameter_status(name)
+        return setting
+
     def was_stopped(self) -> None:
         self.failed = not self.connection.autocommit
 
@@ -161,6 +175,9 @@ class Psycopg2(_Libpq):
 
 
 class Asyncpg(_PostgreSQL):
+    def _reported_setting(self, name: str) -> str | None:
+        return getattr(self.driver.get_settings(), name, None)
+
     def in_transaction(self) -> bool | None:
         return None if self.driver.is_closed() else bool(self.driver.is_in_transaction())
 

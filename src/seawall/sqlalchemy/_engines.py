@@ -211,6 +211,11 @@ class _Hooks:
         if (driver_connection := connection.info.get(_DRIVER_CONNECTION)) and driver_connection.lost:
             # One slow statement is no reason to reconnect the whole pool.
             context.is_disconnect, context.invalidate_pool_on_disconnect = True, False
+        elif (
+            driver_connection and self._database.enforcing and driver_connection.is_demoted(context.original_exception)
+        ):
+            # Every pooled connection leads to the old primary. New ones look its name up again.
+            context.is_disconnect = context.invalidate_pool_on_disconnect = True
         elif isinstance(context.original_exception, SeawallError):
             # SQLAlchemy assumes that any TimeoutError has left the connection in the middle of a reply.
             context.is_disconnect = False

@@ -55,7 +55,7 @@ class AiohttpExchange(Exchange):
 async def before_their_middlewares(request: ClientRequest, send: ClientHandlerType) -> ClientResponse:
     """The outermost middleware. That it runs shows that `send_hop` will run before anything is sent."""
     if (exchange := active.get()) is not None:
-        exchange.watch_hop()
+        exchange.progress.watch_hop()
     return await send(request)
 
 
@@ -64,17 +64,17 @@ async def send_hop(request: ClientRequest, send: ClientHandlerType) -> ClientRes
     exchange, connector = active.get(), request.session.connector
     if exchange is None or connector is None:
         return await send(request)
-    exchange.watch_hop()
+    exchange.progress.watch_hop()
     _prepare(request, exchange)
     if exchange.options.enforcing and private_names.is_full(connector, request):
         await _wait_for_the_pool(connector, request, exchange)
-    sent_before, exchange.sent = exchange.sent, True
+    exchange.progress.presume_sent()
     try:
         return await send(request)
     except BaseException as error:
         if _ended_a_connect(error):
-            exchange.sent = sent_before
-            if not sent_before:  # A middleware of the caller's may try again within this attempt.
+            exchange.progress.take_back()
+            if exchange.progress.is_proved_unsent:  # A middleware of the caller's may try again within this attempt.
                 exchange.body.used = False
         raise
 
@@ -95,17 +95,17 @@ async def _wait_for_the_pool(connector: BaseConnector, request: ClientRequest, e
     except TimeoutError:
         raise exchange.own_error(pool_full(exchange.dependency, clock.now() - began)) from None
     finally:
-        exchange.pool_wait += clock.now() - began
+        exchange.progress.waited_for_pool(clock.now() - began)
 
 
-class MarkedResponse:
+class ResponseWithRetryInfo:
     def raise_for_status(self) -> None:
         """aiohttp's error does not hold its response, so an outer layer could not see that this one gave up."""
         try:
             super().raise_for_status()  # type: ignore[misc]
         except ClientResponseError as error:
-            if (mark := retry_info_of(self)) is not None:
-                attach_retry_info(error, mark)
+            if (info := retry_info_of(self)) is not None:
+                attach_retry_info(error, info)
             raise
 
 
@@ -128,7 +128,7 @@ class WatchedRequest:
 
 
 def _prepare(request: ClientRequest, exchange: Exchange) -> None:
-    carries_body = not exchange.sent or isinstance(request.body, KeptPayload)
+    carries_body = not exchange.progress.is_sent or isinstance(request.body, KeptPayload)
     if carries_body and not exchange.take_body():
         raise ClientPayloadError(exchange.spent_body_message())
     exchange.note_destination(request.method, destination := origin(request.url))

@@ -1,6 +1,6 @@
 """The base classes of the httpx and httpx2 clients, which differ only in the library that they are mixed with.
 
-`send` is the retry loop. Each attempt runs the library's own `send`, whose hops pass through `httpx_transports`.
+`send` is the retry loop. Each attempt runs the library's own `send`, whose hops pass through `transports.py`.
 """
 
 from types import ModuleType
@@ -113,7 +113,7 @@ class SyncClient(_Client):
                     self._hand_over(exchange, response)
                 return exchange.end_with(response)
             except self._library.httpx.TimeoutException as error:
-                if exchange.is_late and not isinstance(error, SeawallError):
+                if exchange.progress.is_late and not isinstance(error, SeawallError):
                     raise exchange.attempt.timeout_error() from error
                 raise
 
@@ -127,7 +127,7 @@ class SyncClient(_Client):
                 body.drain()
                 return
             least = exchange.bytes_within_attempt(response)
-            idle = max(exchange.options.idle_timeout, exchange.seconds_left() if least else 0)
+            idle = max(exchange.options.idle_timeout, exchange.progress.seconds_left() if least else 0)
             exchange.timeouts["read"] = shortest(exchange.request.extensions.get("timeout", {}).get("read"), idle)
             body.read_ahead(least)
             body.keep_slot()

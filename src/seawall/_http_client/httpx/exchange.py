@@ -5,6 +5,8 @@ from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
+from seawall._calls.classify.service_errors import by_llm_rules
+from seawall._calls.classify.verdicts import Outcome, Verdict
 from seawall._headers import names
 from seawall._http_client import keys, sdks
 from seawall._http_client.bodies import Body
@@ -38,7 +40,7 @@ class HttpxExchange(Exchange):
         if self.needs_key:
             self.request.headers[names.IDEMPOTENCY_KEY] = self.key(self._identify)
         # A mock can answer in place of our transport, so its silence does not prove that nothing was sent.
-        self.sent = None
+        self.progress.begin_hop()
         return self.request
 
     def _fresh_request(self) -> Any:
@@ -67,7 +69,7 @@ class HttpxExchange(Exchange):
         self.timeouts = timeouts = dict(request.extensions.get("timeout", ()))
         timeouts["connect"] = shortest(timeouts.get("connect"), self.options.connect_timeout)
         wire.extensions = {**request.extensions, "timeout": timeouts}
-        self.begin_hop()
+        self.progress.begin_hop()
         return wire
 
     def deliver(self, response: Any) -> None:
@@ -79,6 +81,16 @@ class HttpxExchange(Exchange):
         key = names.IDEMPOTENCY_KEY
         if not self.sends_key_to(origin) and request.headers.get(key) == self.request.headers.get(key):
             request.headers.pop(key, None)
+
+    def built_in_verdict(self, response: Any) -> Verdict:
+        """We do an SDK's retrying for it, so its own rules apply."""
+        verdict = super().built_in_verdict(response)
+        if not self.for_sdk or verdict.outcome is Outcome.SUCCESS:
+            return verdict
+        body = None
+        with suppress(ValueError, RecursionError, self._httpx.StreamError):  # it is not JSON, or is still unread
+            body = response.json()
+        return by_llm_rules(verdict, body)
 
     def is_read_whole(self, response: Any) -> bool:
         return self.for_sdk and sdks.is_read_whole(self.request.headers, response.headers)

@@ -71,14 +71,14 @@ class _Hop:
         self._core = core
         self._exchange = exchange
         self._trace: Trace | None = None
-        exchange.sent = self._sent_before = bool(exchange.sent)
+        exchange.progress.watch_hop()
 
     @property
     def half_open(self) -> Any:
         return self._trace and self._trace.half_open
 
     def begin(self, connection: Any, *, is_async: bool) -> None:
-        self._exchange.sent = True
+        self._exchange.progress.presume_sent()
         # Tracing costs time, so only a connection that has yet to connect is traced.
         if connection.is_idle():
             start_sending(self._exchange, self.request)
@@ -90,15 +90,15 @@ class _Hop:
         core = self._core
         was_connecting = self._trace is not None and self._trace.connect_failure is not None
         if was_connecting or isinstance(error, core.ConnectError | core.ConnectTimeout | core.ProxyError):
-            self._exchange.sent = self._sent_before
+            self._exchange.progress.take_back()
 
     def not_taken(self, connection: Any) -> None:
         """The connection turned the request away unprocessed, and another will be tried."""
         exchange = self._exchange
         # An HTTP/2 server can do so after some of the body was read. Only a new attempt rewinds that.
-        if exchange.sent and not exchange.body.is_in_memory and "HTTP/2" in connection.info():
+        if exchange.progress.is_sent and not exchange.body.is_in_memory and "HTTP/2" in connection.info():
             raise self._core.RemoteProtocolError("The server closed the connection during the upload.")
-        exchange.sent = self._sent_before
+        exchange.progress.take_back()
 
 
 class _Pool:

@@ -81,7 +81,7 @@ class SyncStream(_Stream):
         try:
             return self._next()
         except self._library.TimeoutException as error:
-            if exchange.is_late:
+            if exchange.progress.is_late:
                 raise exchange.idle_error() from error
             raise
         finally:

@@ -52,7 +52,7 @@ class Trace:
 
 def start_sending(exchange: Exchange, request: Any) -> None:
     """Record that an httpcore request is going out, and tell the server the time that is left after connecting."""
-    exchange.sent = True
+    exchange.progress.presume_sent()
     for index, (name, _) in enumerate(request.headers):
         if name == _TIMEOUT:
             request.headers[index] = name, exchange.timeout_header().encode()

@@ -38,7 +38,7 @@ class SyncTransport(_Transport):
             exchange.timeouts[phase] = shortest(exchange.timeouts.get(phase), left)
         with chosen_pool(self._own_pool):
             response = self._wrapped.handle_request(wire)
-        exchange.sent = True
+        exchange.progress.confirm_sent()
         return response
 
     def close(self) -> None:
@@ -66,7 +66,7 @@ class AsyncTransport(_Transport):
         wire = self._wire_request(exchange, request, is_async=True)
         with chosen_pool(self._own_pool):
             response = await self._wrapped.handle_async_request(wire)
-        exchange.sent = True
+        exchange.progress.confirm_sent()
         return response
 
     async def aclose(self) -> None:

@@ -46,15 +46,6 @@ class Urllib3Exchange(Exchange):
     read_timeout: float | None = None
     # The attempt is over and the caller reads the body.
     streaming = False
-    # No connection has carried any of this attempt yet.
-    awaits_first_connection = False
-
-    def presume_sent(self) -> None:
-        self.awaits_first_connection, self.sent = not self.sent, True
-
-    def note_failure_to_connect(self) -> None:
-        if self.awaits_first_connection:
-            self.sent = False
 
 
 def adopt(adapter: Any) -> None:
@@ -166,7 +157,8 @@ class _BoundedPool:
 
     def urlopen(self, *args: Any, **options: Any) -> Any:
         if (exchange := _exchange()) is not None:
-            exchange.presume_sent()
+            exchange.progress.watch_hop()
+            exchange.progress.presume_sent()
             options["retries"] = _NO_RETRIES
         return super().urlopen(*args, **options)  # type: ignore[misc]
 
@@ -178,11 +170,11 @@ class _BoundedPool:
         try:
             return _adopt_connection(get_conn(longest_pool_wait(exchange)))
         except EmptyPoolError as error:
-            exchange.note_failure_to_connect()
+            exchange.progress.take_back()
             # urllib3 takes any other error to mean that a connection was lost, and would make room for another.
             raise error from exchange.own_error(pool_full(exchange.dependency, clock.now() - began))
         finally:
-            exchange.pool_wait += clock.now() - began
+            exchange.progress.waited_for_pool(clock.now() - began)
 
 
 class _SharedPool(_BoundedPool):
@@ -193,7 +185,7 @@ class _SharedPool(_BoundedPool):
         # Under vcrpy the pool must choose the connection. A real one of ours would send the request past the cassette.
         if exchange is None or not _is_real(self.ConnectionCls):
             return urlopen(*args, **options)
-        exchange.watch_hop()
+        exchange.progress.watch_hop()
         connections = exchange.connections
         if not connections.reserve():
             with connections.queue() as pause:
@@ -244,7 +236,7 @@ class _Connection:
             super().connect()  # type: ignore[misc]
         except Exception:
             if (exchange := _exchange()) is not None:
-                exchange.note_failure_to_connect()
+                exchange.progress.take_back()
             raise
 
     def _new_conn(self: Any) -> socket.socket:
@@ -260,14 +252,14 @@ class _Connection:
             finally:
                 self._dns_host, self.timeout = name, timeout
             try:
-                sock.settimeout(exchange.bounded(timeout))  # for the TLS handshake
+                sock.settimeout(exchange.progress.bounded(timeout))  # for the TLS handshake
             except TimeoutError:
                 sock.close()
                 raise
             return sock
 
         try:
-            return connect_in_time(name, self.port, exchange.bounded(timeout), connect, (ConnectTimeoutError,))
+            return connect_in_time(name, self.port, exchange.progress.bounded(timeout), connect, (ConnectTimeoutError,))
         except socket.gaierror as error:
             raise NameResolutionError(self.host, self, error) from error
         except TimeoutError as error:
@@ -277,7 +269,7 @@ class _Connection:
         if (exchange := _exchange()) is not None:
             if self.sock is None:
                 self.connect()
-            exchange.sent, exchange.awaits_first_connection = True, False
+            exchange.progress.confirm_sent()
             if headers is not None and names.TIMEOUT in headers:
                 headers[names.TIMEOUT] = exchange.timeout_header()
         super().request(method, url, body, headers, **options)  # type: ignore[misc]
@@ -289,7 +281,7 @@ class _Connection:
             return
         view = memoryview(data).cast("B")
         for start in range(0, len(view), WRITE_BYTES):
-            self.sock.settimeout(exchange.bounded(exchange.read_timeout))
+            self.sock.settimeout(exchange.progress.bounded(exchange.read_timeout))
             send(view[start : start + WRITE_BYTES])
 
 
@@ -312,7 +304,7 @@ class BoundedReader(io.RawIOBase):
         exchange = self._exchange
         if exchange.streaming:
             exchange.restart_idle_timeout()
-        self._sock.settimeout(exchange.bounded(exchange.read_timeout))
+        self._sock.settimeout(exchange.progress.bounded(exchange.read_timeout))
         return self._raw.readinto(buffer)
 
     def close(self) -> None:

@@ -27,11 +27,11 @@ class Signer:
 
     def can_sign(self) -> bool:
         """False if the auth has read a body that cannot be read again."""
-        return self._body.rewind()
+        return self._body.can_rewind()
 
     def sign(self, key: Any = None) -> PreparedRequest:
         """A signed copy of the request, in which the auth finds this idempotency key."""
-        if not self.can_sign():
+        if not self._body.rewind():
             raise UnrewindableBodyError("auth has read the request's body, which cannot be read again")
         request = self.unsigned.copy()
         if key:

@@ -72,6 +72,6 @@ class _StreamedResponse(requests.Response):
         try:
             yield from chunks
         except requests.ConnectionError as error:
-            if self._exchange is not None and self._exchange.is_late:
+            if self._exchange is not None and self._exchange.progress.is_late:
                 raise self._exchange.idle_error() from error
             raise

@@ -4,12 +4,13 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import NoReturn, TypeVar
 
 import redis
-from redis.exceptions import BusyLoadingError, ClusterDownError, ReadOnlyError, TryAgainError
+from redis.exceptions import BusyLoadingError
 
 from seawall._calls import serving
 from seawall._calls.adapter import CallAdapter
 from seawall._calls.attempt import current_attempt
-from seawall._calls.classify.verdicts import Verdict
+from seawall._calls.classify.known_errors import judge_if_known
+from seawall._calls.classify.verdicts import UNAVAILABLE, Verdict
 from seawall._calls.dependency import Dependency
 from seawall._calls.errors import SeawallError
 from seawall._calls.executor import execute_async, execute_sync
@@ -20,8 +21,6 @@ from seawall.redis._client.commands import Command, is_repeatable, name_of, read
 
 R = TypeVar("R")
 
-# The server's ways to say that it did not run a command.
-_TURNED_AWAY = (BusyLoadingError, ClusterDownError, ReadOnlyError, TryAgainError)
 _SCRIPTS = ("EVAL", "EVALSHA", "FCALL")
 
 
@@ -54,12 +53,12 @@ class RedisAdapter(CallAdapter):
         return await execute_async(self, self._async_attempt)(send)
 
     def judge_error(self, error: Exception) -> Verdict:
-        verdict, exchange, self._exchange = super().judge_error(error), self._exchange, None
+        verdict, exchange = super().judge_error(error), self._exchange
         if exchange is None:  # a scripted fault, or redis-py's own connection
             return verdict
         # Of several commands, or a script, some part may have run before the server turned the rest away.
         is_whole = len(self._commands) == 1 and name_of(self._commands[0]) not in _SCRIPTS
-        was_turned_away = is_whole and isinstance(error, _TURNED_AWAY)
+        was_turned_away = is_whole and _was_turned_away(error)
         was_not_encoded = isinstance(error, redis.DataError) and not exchange.sent
         return verdict._replace(unsent=exchange.is_proved_unsent or was_turned_away or was_not_encoded)
 
@@ -73,6 +72,9 @@ class RedisAdapter(CallAdapter):
         if reads_before_writing(self._commands):
             return "it may have run, and its reads would then see its own writes"
         return None
+
+    def prepare_retry(self) -> None:
+        self._exchange = None
 
     def own_error(self, error: SeawallError) -> Exception:
         return errors.as_redis_error(error)
@@ -107,3 +109,11 @@ class RedisAdapter(CallAdapter):
         if isinstance(error, redis.TimeoutError) and clock.now() >= current_attempt().ends_at:
             raise current_attempt().timeout_error() from error
         raise error
+
+
+def _was_turned_away(error: Exception) -> bool:
+    """Whether the server said that it cannot run the command now, as with LOADING, READONLY and OOM."""
+    if isinstance(error.__context__, redis.ReadOnlyError) and "previous master" in str(error):
+        return True  # a Sentinel connection reports READONLY as a lost connection
+    verdict = judge_if_known(error) if isinstance(error, redis.ResponseError | BusyLoadingError) else None
+    return verdict is not None and verdict.outcome in UNAVAILABLE

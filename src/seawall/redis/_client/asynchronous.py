@@ -12,9 +12,11 @@ from seawall.redis._client.adapter import RedisAdapter
 from seawall.redis._client.command_state import current_exchange
 from seawall.redis._client.commands import name_of, wait_of
 from seawall.redis._client.connections import ain_time
+from seawall.redis._client.failover import adisconnect_if_demoted
 from seawall.redis._client.pipelines import AsyncPipeline
 from seawall.redis._client.pool_gauge import measure
 from seawall.redis._client.pools import checked_url, settings_for, take_over
+from seawall.redis._client.sentinels import bound_sentinels
 from seawall.redis._client.time_limited import BlockingCommand
 
 
@@ -27,6 +29,7 @@ class AsyncRedis(redis.asyncio.Redis):
         self._connection_lock: asyncio.Lock | None = None
         if not dependency.settings.observe_only:
             take_over(self.connection_pool)
+            bound_sentinels(self.connection_pool, dependency)
             # redis-py has such a lock too, but we could not tell that a command had timed out waiting for it.
             self._connection_lock = asyncio.Lock() if self.single_connection_client else None
         measure(self.connection_pool, dependency)
@@ -54,7 +57,7 @@ class AsyncRedis(redis.asyncio.Redis):
     async def execute_command(self, *args: Any, **options: Any) -> Any:
         name, send = name_of(args), partial(super().execute_command, **options)
         if self._connection_lock is not None:
-            send = partial(_send_in_turn, self._connection_lock, send)
+            send = partial(self._send_in_turn, self._connection_lock, send)
         if (wait := wait_of(name, args)) is None:
             return await RedisAdapter(self.dependency, name, [args], idempotent=self._idempotent).arun(
                 partial(send, *args)
@@ -66,9 +69,10 @@ class AsyncRedis(redis.asyncio.Redis):
             reply = await send(*blocking.command)
         return blocking.checked(reply)
 
-
-async def _send_in_turn(lock: asyncio.Lock, send: Any, *command: Any) -> Any:
-    if (exchange := current_exchange.get()) is None:
-        return await send(*command)
-    async with ain_time(lock, exchange):
-        return await send(*command)
+    async def _send_in_turn(self, lock: asyncio.Lock, send: Any, *command: Any) -> Any:
+        if (exchange := current_exchange.get()) is None:
+            return await send(*command)
+        async with ain_time(lock, exchange):
+            if self.connection is not None:
+                await adisconnect_if_demoted(self.connection_pool, self.connection)
+            return await send(*command)

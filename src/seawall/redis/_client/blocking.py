@@ -12,10 +12,12 @@ from seawall.redis._client.adapter import RedisAdapter
 from seawall.redis._client.command_state import current_exchange
 from seawall.redis._client.commands import name_of, wait_of
 from seawall.redis._client.connections import in_time
+from seawall.redis._client.failover import disconnect_if_demoted
 from seawall.redis._client.pipelines import Pipeline
 from seawall.redis._client.pool_gauge import measure
 from seawall.redis._client.pools import checked_url, settings_for, take_over
 from seawall.redis._client.private_names import get_connection
+from seawall.redis._client.sentinels import bound_sentinels
 from seawall.redis._client.time_limited import BlockingCommand
 
 
@@ -35,6 +37,7 @@ class Redis(redis.Redis):
             self._connection_lock = threading.RLock()
         super().__init__(**settings)
         take_over(self.connection_pool)
+        bound_sentinels(self.connection_pool, dependency)
         measure(self.connection_pool, dependency)
 
     @classmethod
@@ -78,4 +81,5 @@ class Redis(redis.Redis):
             return send()
         with in_time(self._connection_lock, exchange):
             self.connection = self.connection or get_connection(self.connection_pool)
+            disconnect_if_demoted(self.connection_pool, self.connection)
             return send()

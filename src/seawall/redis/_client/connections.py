@@ -15,7 +15,7 @@ import redis
 
 from seawall._calls.opening import open_in_time
 from seawall._util import clock
-from seawall.redis._client import private_names
+from seawall.redis._client import failover, private_names
 from seawall.redis._client.command_state import BeforeSending, CommandState, current_exchange
 
 _A_YEAR = 365 * 24 * 3600
@@ -102,21 +102,20 @@ class BoundedConnection(private_names.SocketHook):
             exchange.sent, check_health = True, False
         super().send_packed_command(command, check_health)  # type: ignore[misc]
 
-    if private_names.IS_BEFORE_8_1:
-
-        def read_response(self, *args: Any, **options: Any) -> Any:
-            """As in 8.1, a subscriber may wait for any length of time, and a cluster's errors have their classes."""
-            if sock := private_names.socket_of(self) if options.get("push_request") else None:
-                usual = sock.gettimeout()
-                sock.settimeout(None)
-            try:
-                return super().read_response(*args, **options)  # type: ignore[misc]
-            except redis.ResponseError as error:
-                private_names.raise_cluster_error(error)
-                raise
-            finally:
-                if sock:
-                    sock.settimeout(usual)
+    def read_response(self, *args: Any, **options: Any) -> Any:
+        # Before 8.1, a subscriber would be cut off by `socket_timeout`.
+        is_quiet = private_names.IS_BEFORE_8_1 and options.get("push_request")
+        if sock := private_names.socket_of(self) if is_quiet else None:
+            usual = sock.gettimeout()
+            sock.settimeout(None)
+        try:
+            return super().read_response(*args, **options)  # type: ignore[misc]
+        except redis.ResponseError as error:
+            _note_error_reply(self, error)
+            raise
+        finally:
+            if sock:
+                sock.settimeout(usual)
 
 
 class AsyncBoundedConnection:
@@ -140,13 +139,17 @@ class AsyncBoundedConnection:
             exchange.sent, check_health = True, False
         await super().send_packed_command(command, check_health)  # type: ignore[misc]
 
-    if private_names.IS_BEFORE_8_1:
+    async def read_response(self, *args: Any, **options: Any) -> Any:
+        if private_names.IS_BEFORE_8_1 and options.get("push_request") and options.get("timeout") is None:
+            options["timeout"] = _A_YEAR  # None would mean `socket_timeout`.
+        try:
+            return await super().read_response(*args, **options)  # type: ignore[misc]
+        except redis.ResponseError as error:
+            _note_error_reply(self, error)
+            raise
 
-        async def read_response(self, *args: Any, **options: Any) -> Any:
-            if options.get("push_request") and options.get("timeout") is None:
-                options["timeout"] = _A_YEAR  # None would mean `socket_timeout`.
-            try:
-                return await super().read_response(*args, **options)  # type: ignore[misc]
-            except redis.ResponseError as error:
-                private_names.raise_cluster_error(error)
-                raise
+
+def _note_error_reply(connection: Any, error: redis.ResponseError) -> None:
+    failover.note_error_reply(connection, error)
+    if private_names.IS_BEFORE_8_1:
+        private_names.raise_cluster_error(error)

@@ -15,6 +15,7 @@ from redis.connection import parse_url
 from seawall._calls.dependency import Dependency
 from seawall._http_client.mixins import with_mixin
 from seawall._http_client.options import checked_dependency
+from seawall.redis._client import failover
 from seawall.redis._client.command_state import BeforeSending, current_exchange
 from seawall.redis._client.connections import AsyncBoundedConnection, BoundedConnection
 from seawall.redis._client.private_names import disconnect_if_closed, has_connections
@@ -66,7 +67,9 @@ def take_over(pool: Any) -> None:
 def _get_connection(reference: Any, *args: Any, **options: Any) -> Any:
     pool = reference()
     with _first_checkout():
-        return type(pool).get_connection(pool, *args, **options)
+        connection = type(pool).get_connection(pool, *args, **options)
+    failover.disconnect_if_demoted(pool, connection)
+    return connection
 
 
 async def _aget_connection(reference: Any, *args: Any, **options: Any) -> Any:
@@ -74,6 +77,7 @@ async def _aget_connection(reference: Any, *args: Any, **options: Any) -> Any:
     with _first_checkout():
         connection = await type(pool).get_connection(pool, *args, **options)
     await disconnect_if_closed(connection)
+    await failover.adisconnect_if_demoted(pool, connection)
     return connection
 
 

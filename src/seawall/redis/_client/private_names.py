@@ -44,9 +44,14 @@ def raise_cluster_error(error: redis.ResponseError) -> None:
         raise _CLUSTER_ERRORS[code](rest) from None
 
 
+def unwrapped(connection: Any) -> Any:
+    """With client-side caching, the pool hands out a proxy that holds the connection."""
+    return getattr(connection, "_conn", connection)
+
+
 def socket_of(connection: Any) -> Any:
-    """A blocking connection's socket, or None. With client-side caching, the connection is inside a proxy."""
-    return getattr(connection, "_conn", connection)._sock
+    """A blocking connection's socket, or None."""
+    return unwrapped(connection)._sock
 
 
 def is_connected(connection: Any) -> bool:

@@ -1,0 +1,90 @@
+"""What changes during one attempt at an HTTP request: its time limit, and whether any of the request has left.
+
+Whether it has left decides if a POST may be sent again. The adapters report each step here:
+
+    UNSENT  --begin_hop-->    UNKNOWN     the library has the request, and a mock or a foreign transport may send it
+    UNKNOWN --watch_hop-->    UNSENT      our hook is running, and will see the request before it leaves
+    either  --presume_sent--> SENT        a connection has the request
+    SENT    --take_back-->    as it was   that connection is seen to have sent nothing
+    any     --confirm_sent--> SENT        for good: bytes have left, or an answer has come
+
+UNSENT always takes a positive report. So if a library stops calling a hook, a write loses a retry and is not repeated.
+"""
+
+from enum import Enum, auto
+
+from seawall._calls.classify.verdicts import Verdict
+from seawall._http_client.options import shortest
+from seawall._util import clock
+
+# Sockets round their timeouts.
+_TIMER_SLACK = 0.002
+
+
+class Delivery(Enum):
+    UNSENT = auto()
+    UNKNOWN = auto()
+    SENT = auto()
+
+
+UNSENT, UNKNOWN, SENT = Delivery
+
+
+class Progress:
+    __slots__ = ("_before_hop", "delivery", "ends_at", "judged", "pool_wait")
+
+    def __init__(self, ends_at: float, delivery: Delivery = UNSENT) -> None:
+        # When the wait that is under way must end: with the attempt, or later with a stream's idle timeout.
+        self.ends_at = ends_at
+        self.delivery = self._before_hop = delivery
+        self.pool_wait = 0.0
+        # The id() of the response that the attempt ended with, and the verdict on it.
+        self.judged: tuple[int, Verdict] | None = None
+
+    @property
+    def is_sent(self) -> bool:
+        return self.delivery is SENT
+
+    @property
+    def is_proved_unsent(self) -> bool:
+        return self.delivery is UNSENT
+
+    def begin_hop(self) -> None:
+        self.delivery = self._before_hop = SENT if self.is_sent else UNKNOWN
+
+    def watch_hop(self) -> None:
+        """The caller promises to call `presume_sent` before the hop's first byte goes out."""
+        self.delivery = self._before_hop = SENT if self.is_sent else UNSENT
+
+    def presume_sent(self) -> None:
+        self.delivery = SENT
+
+    def take_back(self) -> None:
+        """This hop sent nothing after all. An earlier hop of the attempt still counts."""
+        self.delivery = self._before_hop
+
+    def confirm_sent(self) -> None:
+        self.delivery = self._before_hop = SENT
+
+    def waited_for_pool(self, seconds: float) -> None:
+        self.pool_wait += seconds
+
+    def restart_timer(self, seconds: float) -> None:
+        self.ends_at = clock.now() + seconds
+
+    def seconds_left(self) -> float:
+        return self.ends_at - clock.now()
+
+    @property
+    def is_late(self) -> bool:
+        return self.seconds_left() <= _TIMER_SLACK
+
+    def bounded(self, timeout: float | None) -> float | None:
+        """A socket's timeout for its next wait, cut to the time left. Raises TimeoutError if there is none.
+
+        A timeout for each read is not enough, since a reply that arrives a byte at a time never trips it.
+        """
+        left = self.seconds_left()
+        if left <= 0:
+            raise TimeoutError("timed out")
+        return shortest(timeout, left)
