@@ -241,3 +241,16 @@ def test_observing_counts_a_late_query_and_lets_it_run(url):
         with seawall.deadline(0), transaction.atomic():
             assert list(run("SELECT 1")) == [(1,)]
         assert _orm.dependencies()["default"].stats().would_have["refuse"]
+
+
+@pytest.mark.parametrize("url", ["postgresql"], indirect=True)
+@pytest.mark.parametrize("seconds", [None, 20])
+@pytest.mark.parametrize("block", [contextlib.nullcontext, transaction.atomic])
+def test_a_connection_to_a_demoted_primary_is_dropped(database, seconds, block):
+    with connection.cursor() as cursor:
+        cursor.execute("SET default_transaction_read_only = on")
+    with seawall.deadline(seconds) if seconds else contextlib.nullcontext():
+        with pytest.raises(db.InternalError, match="read-only"), block():
+            Order.objects.create(note="refused")
+        Order.objects.create(note="on the new primary")
+    assert notes() == ["on the new primary"]

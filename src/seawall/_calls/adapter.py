@@ -77,6 +77,9 @@ class CallAdapter:
             return "its response is still open"
         return None
 
+    def prepare_retry(self) -> None:
+        """Another attempt will follow, so put back whatever the last one used up."""
+
     def own_error(self, error: SeawallError) -> Exception:
         """The error to raise for one of ours, so that an adapter can make it its client's too."""
         return error

@@ -143,6 +143,7 @@ class Call:
     def _retry(self, wait: float) -> Iterator[Pause]:
         name, status = self._state.settings.name, self._verdict.status
         events.emit(Retrying(name, self._adapter.target, self.attempts + 1, wait, self._error, status))
+        self._adapter.prepare_retry()
         yield Sleep(wait)
         yield from self._hold_back_last_attempt()
 

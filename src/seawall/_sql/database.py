@@ -1,4 +1,7 @@
-"""What each step on a connection may take, and whether it may be refused."""
+"""Runs each step on a SQL connection under a dependency: how long it may take, and whether it may be refused.
+
+The SQLAlchemy and Django adapters both hand their connects, statements, commits and rollbacks to `ProtectedDatabase`.
+"""
 
 import time
 from collections.abc import Callable
@@ -14,8 +17,10 @@ from seawall._calls.executor import execute_sync
 from seawall._sql.adapters import ConnectAdapter, LostError, OwnError, SqlAdapter
 from seawall._sql.commits import note_commit, run_commit
 from seawall._sql.drivers import DriverConnection
+from seawall._sql.hosts import HostOrder
 from seawall._sql.runners import Runner, Watch
 from seawall._sql.statements import Effect, effect_of
+from seawall._util import clock
 from seawall._util.text import duration
 
 R = TypeVar("R")
@@ -25,6 +30,8 @@ GRACE_SECONDS = 0.25
 # The interrupt leaves a little early, so that the server has answered by the time that the caller's time is up.
 _HEAD_START_SECONDS = 0.02
 _HEAD_START_SHARE = 0.1
+# A host is silent if connecting to it failed after this share of the timeout.
+_SILENT_SHARE = 0.9
 
 # SQL that does only these things is never refused, since that would leave the transaction open.
 _ENDS_WORK = Effect.COMMIT | Effect.ROLLBACK | Effect.RELEASE
@@ -32,7 +39,7 @@ _ENDS_WORK = Effect.COMMIT | Effect.ROLLBACK | Effect.RELEASE
 
 class ProtectedDatabase:
     """`own_error` turns one of our errors into one that is also the adapter's, and `undone_error` makes the error for
-    work in a transaction that no longer exists. After any error, an adapter discards a line that is `lost`.
+    work in a transaction that no longer exists. After any error, an adapter discards a connection that is `lost`.
     `connection_error` does as `own_error` for a scripted fault.
 
     Unless it is `enforcing`, each step is only counted, and an adapter must set no limit of its own either.
@@ -49,6 +56,7 @@ class ProtectedDatabase:
         self.dependency = dependency
         self.enforcing = not dependency.settings.observe_only
         self.runner = runner
+        self.hosts = HostOrder()
         self._own_error, self._undone_error = own_error, undone_error
         self._connecting = ConnectAdapter(dependency, own_error, connection_error)
         self._statement = SqlAdapter(dependency, own_error, "a statement", connection_error)
@@ -62,8 +70,17 @@ class ProtectedDatabase:
     def connect(self, open_connection: Callable[[], R]) -> R:
         """Open a connection to a server, with retries."""
         connect = partial(self.runner.connect, open_connection) if self.enforcing else open_connection
-        # In a tuple, which cannot take the mark that the call leaves on its result.
-        return self.runner.drive(self._connecting, lambda: (connect(),))[0]
+        # The result goes in a tuple, so that the call does not attach its retry info to the connection.
+        return self.runner.drive(self._connecting, lambda: (self._try_to_connect(connect),))[0]
+
+    def _try_to_connect(self, connect: Callable[[], R]) -> R:
+        attempt, skipped = current_attempt(), self.hosts.skipped
+        try:
+            return connect()
+        except BaseException:  # an async attempt ends by being cancelled
+            if clock.now() - attempt.started >= _SILENT_SHARE * self.dependency.timeout:
+                self.hosts.skip_one_more(than=skipped)
+            raise
 
     def no_free_connection(self, seconds: float, own_error: OwnError) -> NoReturn:
         """Refuse a caller who has waited in vain for the pool. That says nothing about the server."""

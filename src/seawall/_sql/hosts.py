@@ -25,7 +25,7 @@ class HostOrder:
         self._skipped, self._until = than + 1, clock.now() + _SECONDS_TRIED_LAST
 
     def arrange(self, arguments: dict[str, Any]) -> None:
-        """Reorder the arguments of a driver's `connect`. libpq takes lists as text with commas, and asyncpg as lists."""
+        """Reorder the arguments of a driver's `connect`. libpq takes text with commas, and asyncpg takes lists."""
         skipped = self.skipped
         for name in ("host", "hostaddr", "port") if skipped else ():
             value = arguments.get(name)

@@ -1,4 +1,7 @@
-"""The two ways to wait for a driver and yet leave on time: with a watchdog thread, or with tasks. Neither decides."""
+"""The two ways to wait for a driver and still leave on time: a watchdog thread, or tasks for async drivers.
+
+They only carry out the limits that `database.py` sets.
+"""
 
 import asyncio
 import contextvars
@@ -26,7 +29,7 @@ _REPEAT_SECONDS = 0.05
 
 @dataclass
 class Watch:
-    """Interrupt the work after `seconds`, if it is `interruptible`, and cut its line `grace` seconds after that."""
+    """Interrupt the work after `seconds`, if it is `interruptible`, and close its connection `grace` seconds later."""
 
     driver_connection: DriverConnection
     seconds: float
@@ -48,7 +51,7 @@ class Runner(Protocol):
         """For use inside `drive`. Ends with the attempt's time."""
 
     def run(self, watch: Watch, work: Callable[[], R]) -> R:
-        """When this ends, either no interrupt is under way or the line is cut: none can hit the next statement."""
+        """When this ends, no interrupt can hit the next statement: none is under way, or the connection is closed."""
 
 
 class Threads:
@@ -102,7 +105,7 @@ def _start_interrupting(driver_connection: DriverConnection, ended: threading.Ev
 
 def _keep_interrupting(driver_connection: DriverConnection, ended: threading.Event) -> None:
     while not ended.is_set():
-        with suppress(Exception):  # the cut deals with a server that cannot be asked
+        with suppress(Exception):  # if the server cannot be asked, the connection is closed instead
             driver_connection.interrupt()
         ended.wait(_REPEAT_SECONDS)
 
@@ -158,7 +161,7 @@ class TaskRunner:
 
     async def _keep_interrupting(self, driver_connection: DriverConnection, working: "asyncio.Task[Any]") -> None:
         while not working.done():
-            with suppress(Exception):  # the cut deals with a server that cannot be asked
+            with suppress(Exception):  # if the server cannot be asked, the connection is closed instead
                 async with asyncio.timeout(LONGEST_INTERRUPT_SECONDS):
                     await self._spawn(driver_connection.interrupt)
             await asyncio.wait([working], timeout=_REPEAT_SECONDS)

@@ -129,7 +129,23 @@ class _Hooks:
             cause: BaseException = error.__cause__
         raise cause
 
-    def _execute(self, execute: Callable[..., Any], sql: Any, params: Any, many: bool, context: Any) -> Any:
+    def _execute(self, *statement: Any) -> Any:
+        try:
+            return self._run_statement(*statement)
+        except db.Error as error:
+            if self._database.enforcing and self._driver_connection and self._driver_connection.is_demoted(error):
+                self._leave_demoted_primary(self._driver_connection)
+            raise
+
+    def _leave_demoted_primary(self, driver_connection: DriverConnection) -> None:
+        """Django would keep the connection, since it still answers. The next one looks the primary's name up again."""
+        with suppress(self._connection.Database.Error):
+            driver_connection.connection.close()  # or a pool would take it back
+        self._discard()
+        if drain := getattr(getattr(self._connection, "pool", None), "drain", None):  # psycopg-pool 3.3 and later
+            drain()
+
+    def _run_statement(self, execute: Callable[..., Any], sql: Any, params: Any, many: bool, context: Any) -> Any:
         wrapper = context["cursor"]
         cursor = wrapper.cursor = wrapper.cursor.plain if isinstance(wrapper.cursor, _Rows) else wrapper.cursor
         text = sql if isinstance(sql, str) else "SQL"  # psycopg also takes composed statements
@@ -208,6 +224,7 @@ class _Hooks:
         return self._open_within(LONGEST_INTERRUPT_SECONDS, self._connection.get_connection_params())
 
     def _open_within(self, seconds: float, arguments: dict[str, Any]) -> Any:
+        self._database.hosts.arrange(arguments)
         lift_limit = self._kind.limit_connecting(arguments, seconds)
         driver = self._plain_open(arguments)
         lift_limit(driver)

@@ -90,7 +90,7 @@ class _Hooks:
         }
         if not self._kind.embedded:
             hooks |= {"get_isolation_level": self._housekeeping, "set_isolation_level": self._housekeeping}
-            if not self._is_async and self._database.enforcing:
+            if self._database.enforcing:
                 hooks["connect"] = self._driver_connect
             _private_names.replace_connect_function(engine.pool, self._connect)
         for name, hook in hooks.items():
@@ -136,6 +136,9 @@ class _Hooks:
         return connection
 
     def _driver_connect(self, connect: Callable[..., Any], /, *args: Any, **arguments: Any) -> Any:
+        self._database.hosts.arrange(arguments)
+        if self._is_async:
+            return connect(*args, **arguments)
         seconds = max(self._database.dependency.timeout, LONGEST_INTERRUPT_SECONDS)
         lift_limit = self._kind.limit_connecting(arguments, seconds)
         connection = connect(*args, **arguments)
