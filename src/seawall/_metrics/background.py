@@ -12,7 +12,11 @@ from seawall._util import events
 from seawall._util.forks import after_fork
 from seawall._util.text import describe_error
 
-_WORKER_FRAMES = {("gunicorn.arbiter", "spawn_worker"), ("uvicorn._subprocess", "subprocess_started")}
+_WORKER_FRAMES = {
+    ("gunicorn.arbiter", "spawn_worker"),
+    ("uvicorn._subprocess", "subprocess_started"),
+    ("billiard.pool", "workloop"),
+}
 _PAUSE_AFTER_ERROR = 1.0
 _STEP_BEFORE_FORK_SECONDS = 0.5
 

@@ -50,7 +50,7 @@ class RequestContext(Entry):
         self.trail = Trail()
         self._status: int | None = None
         self._responded_at = self.arrived
-        self._may_cancel = self._outlives_block = self._keeps_deadline = False
+        self._may_cancel = self._outlives_block = False
 
     def __enter__(self) -> Self:
         self._start_deadline()
@@ -92,7 +92,7 @@ class RequestContext(Entry):
 
     def keep_deadline(self) -> None:
         """The handler's thread runs on although its task was cancelled, so the deadline must outlast the response."""
-        self._keeps_deadline = True
+        self._deadline.is_kept = True
 
     def suspend(self) -> float:
         """The handler begins to wait for its client. Give the result to `resume` when the wait is over."""
@@ -188,8 +188,7 @@ class RequestContext(Entry):
         self._deadline, self.stage = RequestDeadline(self.arrived + seconds, timeout), RUNNING
 
     def _end_deadline(self) -> None:
-        if not self._keeps_deadline:
-            self._deadline.end()
+        self._deadline.end()
         if self._may_cancel:
             self._deadline.disarm()
             # The callback refers to this object, and the cycle would leave every request to the garbage collector.

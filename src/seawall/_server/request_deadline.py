@@ -19,7 +19,16 @@ _GRACE = 0.05
 class RequestDeadline(CancelScope):
     """`timeout` is the route's. `if_still_running` is called once if the handler outlasts its cancellation."""
 
-    __slots__ = ("_calls", "_writes", "if_still_running", "is_lifted", "seconds_per_call", "stream_scope", "timeout")
+    __slots__ = (
+        "_calls",
+        "_writes",
+        "if_still_running",
+        "is_kept",
+        "is_lifted",
+        "seconds_per_call",
+        "stream_scope",
+        "timeout",
+    )
 
     def __init__(self, ends_at: float, timeout: float) -> None:
         super().__init__(ends_at)
@@ -28,6 +37,8 @@ class RequestDeadline(CancelScope):
         # A gRPC caller's deadline, which goes on after the response has started.
         self.stream_scope: Scope | None = None
         self.is_lifted = False
+        # The handler was cancelled and its thread runs on, so the deadline must outlast the response.
+        self.is_kept = False
         self.seconds_per_call: float | None = None
         # Calls come from several threads. Each operation on these two is atomic, which `+= 1` would not be.
         self._calls: dict[RunningCall, None] = {}
@@ -35,7 +46,8 @@ class RequestDeadline(CancelScope):
 
     def end(self) -> None:
         """The response has started. What runs on, such as a stream or a background task, has no deadline."""
-        self.ends_at, self.seconds_per_call = NEVER, None
+        if not self.is_kept:
+            self.ends_at, self.seconds_per_call = NEVER, None
 
     # Effects
 

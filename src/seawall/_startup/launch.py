@@ -49,6 +49,12 @@ def check_command(command: Sequence[str]) -> None:
         )
 
 
+def is_python(program: str) -> bool:
+    """Whether the program is Python, or a script whose `#!` line names it."""
+    path = shutil.which(program) or program
+    return any(_PYTHON.fullmatch(Path(word).name) for word in [path, *_interpreter_line(path)])
+
+
 def _interpreter_line(program: str) -> list[str]:
     try:
         with open(program, "rb") as file:

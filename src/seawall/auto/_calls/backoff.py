@@ -1,0 +1,80 @@
+"""Keeps an SDK's own retries within the time of its first try.
+
+A sleep that does not fit is skipped, and the retries after it are refused without being sent. The SDK then runs out of
+tries at once, and raises its usual error.
+"""
+
+import asyncio
+import math
+import time
+from collections.abc import Awaitable, Callable
+from types import ModuleType
+from typing import Any
+
+from seawall._calls.classify.verdicts import SUCCESS
+from seawall._calls.deadlines import NEVER, time_left
+from seawall._calls.errors import DeadlineExceeded
+from seawall._util import clock
+from seawall.auto import _patching, _private_names, _settings, _work
+from seawall.auto._calls.call import latest
+from seawall.auto._patching import Function
+
+# A loop that retries for ever would spin once its sleeps are skipped.
+_MOST_SKIPPED_SLEEPS = 50
+
+
+def patch(module: ModuleType) -> None:
+    """Patch the sleeps of the module that holds an SDK's retry loop, and those of no other code."""
+    for name, value in _private_names.sleepers_of(module).items():
+        if value is asyncio.sleep:
+            _patching.replace(module, name, _async_sleep(value))
+        elif not isinstance(value, ModuleType):
+            _patching.replace(module, name, _sleep)
+        else:
+            sleep = _sleep if value is time else _async_sleep(lambda seconds, module=value: module.sleep(seconds))
+            _patching.replace(module, name, _WithOwnSleep(value, sleep))
+
+
+def patch_stripe(module: ModuleType) -> None:
+    patch(module)
+    for client in (getattr(module, name, None) for name in ("HTTPXClient", "AIOHTTPClient")):
+        if client is not None:
+            _patching.wrap(client, "sleep_async", _async_sleep_method)
+
+
+class _WithOwnSleep:
+    """Stands for the module `time` or `anyio` in one other module."""
+
+    def __init__(self, module: ModuleType, sleep: Function) -> None:
+        self._module, self.sleep = module, sleep
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+def _sleep(seconds: float) -> None:
+    time.sleep(_seconds_to_sleep(seconds))
+
+
+def _async_sleep(sleep: Callable[[float], Awaitable[None]]) -> Function:
+    return lambda seconds: sleep(_seconds_to_sleep(seconds))
+
+
+def _async_sleep_method(original: Function) -> Function:
+    return lambda client, seconds: original(client, _seconds_to_sleep(seconds))
+
+
+def _seconds_to_sleep(seconds: float) -> float:
+    call = latest.get()
+    if call is None or call.verdict is SUCCESS or call.retries_end_at == NEVER or _settings.current.observe_only:
+        return seconds
+    if call.work is not _work.under_way() or (call.attempt is None and time_left() is None):
+        return seconds
+    call.will_be_retried = call.attempt is None
+    if clock.now() + seconds < call.retries_end_at:
+        return seconds
+    call.retries_end_at, call.is_late = -math.inf, True
+    call.skipped_sleeps += 1
+    if call.skipped_sleeps > _MOST_SKIPPED_SLEEPS:
+        raise DeadlineExceeded(f"{call.host}: there is no time for another try", dependency=call.dependency.name)
+    return 0.0

@@ -1,0 +1,272 @@
+"""One request of a patched client, run once under its host's dependency.
+
+How long it may take depends on where it is made:
+
+- Under a deadline, or with a `timeout` from the settings file, it has its attempt's time.
+- In a Celery task, it may be silent for the timeout.
+- Anywhere else it is background work, such as a long poll or a download. It is counted and never refused, and only
+  its connecting is bounded.
+"""
+
+import math
+import weakref
+from asyncio import _get_running_loop
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from typing import Any, NoReturn, TypeVar
+
+from seawall._calls import deadlines
+from seawall._calls.adapter import CallAdapter
+from seawall._calls.attempt import Attempt, current_attempt
+from seawall._calls.classify.responses import judge_response
+from seawall._calls.classify.verdicts import IGNORED, RETRYABLE, SUCCESS, TIMED_OUT, UNAVAILABLE, Outcome, Verdict
+from seawall._calls.deadlines import NEVER, Scope, time_left, within
+from seawall._calls.errors import CircuitOpen, DeadlineExceeded, SeawallError
+from seawall._calls.executor import execute_async, execute_sync
+from seawall._headers.names import SAFE_METHODS
+from seawall._util import clock
+from seawall._util.paths import path_shape
+from seawall._util.text import duration
+from seawall.auto import _settings, _work
+from seawall.auto._calls import blocking, hosts
+
+R = TypeVar("R")
+ClientError = Callable[[SeawallError], Exception]
+
+_NO_TYPES: set[type] = set()
+# Sockets round their timeouts.
+_TIMER_SLACK = 0.002
+
+# The latest call of this thread or task. The socket and sleep patches ask it what to do.
+latest: ContextVar["HostCall | None"] = ContextVar("seawall.auto.call", default=None)
+
+
+class HostCall(CallAdapter):
+    """`client_error` turns one of our errors into one that the client could have raised."""
+
+    # After the call, its socket still delivers the rest of the answer, as with an HTTP body.
+    has_tail = False
+    socket: "weakref.ref[Any] | None" = None
+    is_blocking = False
+    # A blocking call has begun to read an answer, so its request has been sent.
+    has_read = False
+    # The attempt, while the client is at work.
+    attempt: Attempt | None = None
+    verdict: Verdict | None = None
+    # The time was up, whatever error the client then made of that.
+    is_late = False
+    # The end of the time that this call shares with its client's retries of it.
+    retries_end_at = NEVER
+    # The client is backing off, and its next call to this endpoint is a retry.
+    will_be_retried = False
+    skipped_sleeps = 0
+
+    def __init__(self, host: str, operation: str, path: str, client_error: ClientError, *, is_read: bool) -> None:
+        known = hosts.host_named(host)
+        self.dependency = known.dependency
+        self.host, self.idempotent, self.plain_types = host, is_read, _NO_TYPES
+        self.has_effect = not is_read
+        self.target = f"{operation} {host}"
+        self.endpoint = self.target + path
+        self.client_error = client_error
+        self.work = work = _work.under_way()
+        self._idle_timeout = None if work is None else work.idle_timeout
+        self.has_deadline = known.has_own_timeout or time_left() is not None
+        self.is_never_refused = not self.has_deadline and self._idle_timeout is None
+
+    # Running
+
+    def run(self, send: Callable[..., R], *arguments: Any, **keywords: Any) -> R:
+        self.is_blocking = True
+        ends_at = self._begin()
+        breaker = None
+        if self.work is not None and _get_running_loop() is not None:
+            blocking.report(self.host)
+            if self.has_deadline and not self.dependency.settings.observe_only:
+                breaker, began = hosts.event_loop_breaker(self.host), clock.now()
+                self._refuse_if_open(breaker.open_for(began))
+                ends_at = min(ends_at, began + breaker.call_limit)
+        try:
+            if ends_at == NEVER:
+                return execute_sync(self, self._attempt)(send, arguments, keywords)
+            with within(Scope(ends_at)):
+                return execute_sync(self, self._attempt)(send, arguments, keywords)
+        finally:
+            if breaker is not None and self.verdict is not None:
+                breaker.record(now := clock.now(), now - began, timed_out=self.verdict.timed_out)
+            self._end()
+
+    async def arun(self, send: Callable[..., Awaitable[R]], *arguments: Any, **keywords: Any) -> R:
+        ends_at = self._begin()
+        if self._idle_timeout is not None:
+            ends_at = min(ends_at, clock.now() + self._idle_timeout)
+        try:
+            if ends_at == NEVER:
+                return await execute_async(self, self._async_attempt)(send, arguments, keywords)
+            with within(Scope(ends_at)):
+                return await execute_async(self, self._async_attempt)(send, arguments, keywords)
+        finally:
+            self._end()
+
+    def _attempt(self, send: Callable[..., R], arguments: Any, keywords: Any) -> R:
+        self._start_attempt()
+        return self._judged(send(*arguments, **keywords))
+
+    async def _async_attempt(self, send: Callable[..., Awaitable[R]], arguments: Any, keywords: Any) -> R:
+        self._start_attempt()
+        return self._judged(await send(*arguments, **keywords))
+
+    def _judged(self, result: R) -> R:
+        self.verdict = self.dependency._classifier.amend(result, self.verdict_on_result(result))
+        if self.verdict is SUCCESS:
+            # A result of a plain type takes the engine's short way out.
+            self.plain_types = {type(result)}
+        return result
+
+    def _begin(self) -> float:
+        """Refuse a repeat that there is no time for. Returns a limit for this call beyond its deadline, or `NEVER`."""
+        before, work = latest.get(), self.work
+        latest.set(self)
+        if work is not None and self.dependency.settings.observe_only:
+            # The middleware sets no deadline in this mode, and the dependency needs one to tell what it would cut.
+            self.is_never_refused = False
+            return (work.began if work.idle_timeout is None else clock.now()) + _settings.current.timeout
+        if before is not None and before.will_be_retried and before.endpoint == self.endpoint:
+            self.retries_end_at, self.skipped_sleeps = before.retries_end_at, before.skipped_sleeps
+            if self.retries_end_at <= clock.now():
+                self._refuse(DeadlineExceeded(f"{self.host}: not called again, there is no time for another try"))
+        # After a write, each call has its own time. That must not let a retry loop wait for one hung host again.
+        if work is not None and self.endpoint in work.timed_out:
+            self._refuse(DeadlineExceeded(f"{self.host}: not called again, it has timed out in this request"))
+        return self.retries_end_at
+
+    def _start_attempt(self) -> None:
+        attempt = self.attempt = current_attempt()
+        if self.has_deadline:
+            self.retries_end_at = min(self.retries_end_at, attempt.ends_at)
+            if self.work is not None:
+                self.work.running.add(self)
+
+    def _end(self) -> None:
+        attempt, self.attempt, work, verdict = self.attempt, None, self.work, self.verdict
+        if work is None:
+            return
+        work.running.discard(self)
+        if attempt is None or verdict is None:
+            return
+        if verdict.outcome in RETRYABLE or verdict.outcome is Outcome.REJECTED:
+            work.note_failure(self.host, 504 if verdict.timed_out else 503)
+        elif work.failure is not None and work.failure[0] == self.host and verdict.outcome not in UNAVAILABLE:
+            work.failure = None
+        if self.is_late and clock.now() - attempt.started >= _settings.current.timeout / 2:
+            work.note_timeout(self.endpoint)
+
+    def release(self) -> None:
+        """The request has been answered without waiting for this call, which is therefore background work."""
+        if (attempt := self.attempt) is not None and not hosts.host_named(self.host).has_own_timeout:
+            self.has_deadline, self.retries_end_at = False, NEVER
+            attempt.ends_at = attempt.started + self.dependency.timeout
+            attempt.allowed = self.dependency.timeout
+
+    # Time
+
+    def seconds_left(self, *, connecting: bool = False) -> float | None:
+        """The limit for the client's next wait, or None if it has none."""
+        if self.dependency.settings.observe_only:
+            return None
+        if self.attempt is None:
+            left, work = time_left(), self.work
+            return left if left is not None or work is None or work.is_over else work.idle_timeout
+        if self.has_deadline:
+            return -math.inf if self.is_late else self.attempt.ends_at - clock.now()
+        return _settings.current.timeout if connecting else self._idle_timeout
+
+    def has_more_time(self) -> bool:
+        """After a wait has used up `seconds_left`: whether the call's limit was lifted in the meantime."""
+        left = self.seconds_left()
+        return left is None or (self.attempt is not None and self.has_deadline and left > _TIMER_SLACK)
+
+    def ran_out_of_time(self) -> SeawallError:
+        """Note that a wait was ended at `seconds_left`, and return the error for it."""
+        self.is_late = self.has_deadline
+        if self.attempt is None and self.work is not None:
+            self.work.note_failure(self.host, 504)
+        return DeadlineExceeded(f"{self.target} did not answer in time", dependency=self.dependency.name)
+
+    # Refusing
+
+    def _refuse_if_open(self, seconds: float) -> None:
+        if seconds:
+            why = "it timed out while it blocked the event loop"
+            message = f"{self.host}: not called, {why}; try again in {duration(seconds)}"
+            self._refuse(CircuitOpen(message, retry_after=seconds))
+
+    def _refuse(self, error: SeawallError) -> NoReturn:
+        """Refuse through the dependency, so that its counts and events show it."""
+        state = self.dependency._state
+        with state.lock:
+            state.calls += 1
+        call = Attempt(self, None).call
+        call.refused(error)
+        call.conclude()
+        raise AssertionError("a refused call raises")
+
+    # What the dependency asks
+
+    def own_error(self, error: SeawallError) -> Exception:
+        is_timeout = isinstance(error, TimeoutError)
+        if self.attempt is not None:
+            self.is_late = True
+        else:
+            self.retries_end_at = -math.inf
+            # A retry that is refused keeps the status of the failure that it follows.
+            if self.work is not None and not (self.work.failure and self.work.failure[0] == self.host):
+                self.work.note_failure(self.host, 504 if is_timeout else 503)
+        return self.client_error(error)
+
+    def judge_result(self, result: Any) -> Verdict:
+        return self.verdict or SUCCESS
+
+    def judge_error(self, error: Exception) -> Verdict:
+        verdict = self.verdict_on_error(error)
+        if self.has_read:
+            # The client retried, and its error speaks only of the last try.
+            verdict = verdict._replace(unsent=False)
+        if self.is_late:
+            verdict = TIMED_OUT._replace(unsent=verdict.unsent)
+        elif verdict.timed_out and self.is_never_refused and not verdict.unsent:
+            # A long poll often ends with its client's own timeout.
+            verdict = IGNORED
+        self.verdict = verdict
+        return verdict
+
+    def why_unsafe(self, result_or_error: object, verdict: Verdict) -> str:
+        return "its client does its own retrying"
+
+    def verdict_on_result(self, result: Any) -> Verdict:
+        return SUCCESS
+
+    def verdict_on_error(self, error: Exception) -> Verdict:
+        return self.dependency._classifier.judge_error(error)
+
+
+class HttpCall(HostCall):
+    has_tail = True
+
+    def __init__(self, method: str, host: str, port: int | None, path: str, client_error: ClientError) -> None:
+        method = method.upper()
+        name = hosts.name_of(host, port)
+        super().__init__(name, method, path_shape(path), client_error, is_read=method in SAFE_METHODS)
+
+    def verdict_on_result(self, result: Any) -> Verdict:
+        return judge_response(getattr(result, "status_code", None) or result.status, result.headers)
+
+
+def is_inside_attempt() -> bool:
+    """Whether a call is under a dependency already: the user's own, or that of a patch further out."""
+    scope = deadlines.current.get()
+    while scope is not None:
+        if isinstance(scope, Attempt) and scope.ends_at != NEVER:
+            return True
+        scope = scope.outer
+    return False

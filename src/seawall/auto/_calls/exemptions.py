@@ -1,0 +1,51 @@
+"""The calls that are left alone: those that have a dependency already, and those that carry telemetry.
+
+A log record, an error report or a span is most needed when its request has failed or run out of time.
+"""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextvars import ContextVar
+from types import ModuleType
+from typing import Any
+
+from seawall._startup.import_hooks import when_imported
+from seawall.auto import _patching, _private_names, _work
+from seawall.auto._calls import call
+from seawall.auto._patching import Function
+
+# How the names of the exporters' threads begin, and those of Seawall's own.
+_THREAD_NAMES = ("sentry", "raven-sentry", "Otel", "ddtrace", "NR-", "seawall-overrides", "seawall-metrics")
+
+_is_exporting: ContextVar[bool] = ContextVar("seawall.auto.exporting", default=False)
+_is_opentelemetry_exporting: Callable[[], object] = bool
+
+
+def is_exempt() -> bool:
+    if _is_exporting.get() or call.is_inside_attempt() or _is_opentelemetry_exporting():
+        return True
+    return _work.current.get() is None and threading.current_thread().name.startswith(_THREAD_NAMES)
+
+
+def patch() -> None:
+    _patching.wrap(logging.Handler, "handle", _exempted)
+    when_imported("opentelemetry.context", _follow_opentelemetry)
+
+
+def _exempted(original: Function) -> Function:
+    def handle(handler: logging.Handler, record: logging.LogRecord) -> Any:
+        # A client can log in the middle of a call, and that call's limit is not for the handler's socket.
+        exporting, latest = _is_exporting.set(True), call.latest.set(None)
+        try:
+            return original(handler, record)
+        finally:
+            call.latest.reset(latest)
+            _is_exporting.reset(exporting)
+
+    return handle
+
+
+def _follow_opentelemetry(context: ModuleType) -> None:
+    global _is_opentelemetry_exporting
+    _is_opentelemetry_exporting = _private_names.opentelemetry_export_test(context)

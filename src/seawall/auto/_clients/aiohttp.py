@@ -1,0 +1,51 @@
+"""aiohttp's client. Each request gets one more middleware, innermost, and `read()` of its response is bounded."""
+
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+from seawall._calls.classify.client_errors import ClientErrors
+from seawall.auto import _patching, _private_names
+from seawall.auto._calls.async_bodies import read_in_time
+from seawall.auto._calls.call import HttpCall
+from seawall.auto._calls.exemptions import is_exempt
+from seawall.auto._patching import Function
+
+_CALL = "_seawall_call"
+
+
+def patch(aiohttp: ModuleType) -> None:
+    request_method = _private_names.aiohttp_request_method(aiohttp)
+    errors = ClientErrors(timeout=aiohttp.ServerTimeoutError, connection=aiohttp.ClientConnectionError)
+
+    async def middleware(request: Any, send: Function) -> Any:
+        if is_exempt():
+            return await send(request)
+        url = request.url
+        call = HttpCall(request.method, url.raw_host or "", url.explicit_port, url.raw_path, errors.blend)
+        response = await call.arun(send, request)
+        if not call.is_never_refused:
+            setattr(response, _CALL, call)
+        return response
+
+    _patching.wrap(aiohttp.ClientSession, request_method, partial(_with_middleware, middleware))
+    _patching.wrap(aiohttp.ClientResponse, "read", _bounded_read)
+
+
+def _with_middleware(middleware: Function, original: Function) -> Function:
+    def request(session: Any, *arguments: Any, middlewares: Any = None, **keywords: Any) -> Any:
+        # A request's own middlewares replace the session's.
+        theirs = _private_names.aiohttp_middlewares(session) if middlewares is None else middlewares
+        return original(session, *arguments, middlewares=(*(theirs or ()), middleware), **keywords)
+
+    return request
+
+
+def _bounded_read(original: Function) -> Function:
+    async def read(response: Any) -> Any:
+        call = getattr(response, _CALL, None)
+        if call is None or response.content.is_eof():
+            return await original(response)
+        return await read_in_time(call, partial(original, response))
+
+    return read

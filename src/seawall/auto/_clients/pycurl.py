@@ -1,0 +1,164 @@
+"""pycurl. Its sockets are inside libcurl, so a subclass of `Curl` sets libcurl's own timeouts for each transfer."""
+
+import math
+from types import ModuleType
+from typing import Any
+from urllib.parse import urlsplit
+
+import pycurl
+
+from seawall._calls.classify.responses import judge_response
+from seawall._calls.classify.verdicts import BROKEN, CONNECT_TIMED_OUT, IGNORED, TIMED_OUT, UNREACHABLE, Verdict
+from seawall._calls.errors import SeawallError
+from seawall.auto import _patching, _settings
+from seawall.auto._calls.call import HttpCall
+from seawall.auto._calls.exemptions import is_exempt
+from seawall.auto._patching import Function
+
+_METHODS = {
+    pycurl.HTTPGET: "GET",
+    pycurl.NOBODY: "HEAD",
+    pycurl.UPLOAD: "PUT",
+    **dict.fromkeys((pycurl.POST, pycurl.POSTFIELDS, pycurl.COPYPOSTFIELDS, pycurl.HTTPPOST), "POST"),
+}
+if hasattr(pycurl, "MIMEPOST"):
+    _METHODS[pycurl.MIMEPOST] = "POST"
+# Options in seconds, and their twins in milliseconds.
+_IN_MILLISECONDS = {pycurl.TIMEOUT: pycurl.TIMEOUT_MS, pycurl.CONNECTTIMEOUT: pycurl.CONNECTTIMEOUT_MS}
+_LIMITS = (pycurl.TIMEOUT_MS, pycurl.CONNECTTIMEOUT_MS, pycurl.LOW_SPEED_LIMIT, pycurl.LOW_SPEED_TIME)
+_WATCHED = frozenset((pycurl.URL, pycurl.CUSTOMREQUEST, *_METHODS, *_IN_MILLISECONDS, *_LIMITS))
+_VERDICTS = {
+    **dict.fromkeys((pycurl.E_COULDNT_CONNECT, pycurl.E_COULDNT_RESOLVE_HOST), UNREACHABLE),
+    **dict.fromkeys((pycurl.E_GOT_NOTHING, pycurl.E_SEND_ERROR, pycurl.E_RECV_ERROR, pycurl.E_PARTIAL_FILE), BROKEN),
+}
+
+# What the user has set on a handle, by option. The method is under the key "method".
+Options = dict[int | str, Any]
+
+
+def patch(module: ModuleType) -> None:
+    base: Any = module.Curl
+
+    class Curl(base):  # type: ignore[misc]
+        # No class attribute may be named `_seawall_options`: pycurl would let it hide the handle's own.
+
+        def setopt(self, option: int, value: Any) -> None:
+            base.setopt(self, option, value)
+            if option in _WATCHED:
+                _remember(_options_of(self), option, value)
+
+        def setopt_string(self, option: int, value: Any) -> None:
+            self.setopt(option, value)
+
+        def unsetopt(self, option: int) -> None:
+            base.unsetopt(self, option)
+            _remember(_options_of(self), option, None)
+
+        def reset(self) -> None:
+            base.reset(self)
+            _options_of(self).clear()
+
+        def duphandle(self) -> Any:
+            twin = base.duphandle(self)
+            twin._seawall_options = dict(_options_of(self))
+            return twin
+
+        def perform(self) -> Any:
+            return _perform(self, base.perform, base.setopt)
+
+        def perform_rb(self) -> Any:
+            return _perform(self, base.perform_rb, base.setopt)
+
+        def perform_rs(self) -> Any:
+            return _perform(self, base.perform_rs, base.setopt)
+
+    _patching.replace(module, "Curl", Curl)
+
+
+def _options_of(handle: Any) -> Options:
+    try:
+        return handle._seawall_options  # type: ignore[no-any-return]
+    except AttributeError:
+        options: Options = {}
+        handle._seawall_options = options
+        return options
+
+
+def _remember(options: Options, option: int, value: Any) -> None:
+    if option in _METHODS:
+        options["method"] = _METHODS[option] if value not in (None, 0) else "GET"
+    elif option in _IN_MILLISECONDS:
+        options[_IN_MILLISECONDS[option]] = 1000 * (value or 0)
+    else:
+        options[option] = value.decode("latin-1") if isinstance(value, bytes) else value
+
+
+def _perform(handle: Any, perform: Function, setopt: Function) -> Any:
+    options = _options_of(handle)
+    text = options.get(pycurl.URL) or ""
+    try:
+        url = urlsplit(text if "://" in text else f"http://{text}")
+        host, port = url.hostname, url.port
+    except ValueError:
+        host = None
+    if not host or url.scheme not in ("http", "https") or is_exempt():
+        return perform(handle)
+    call = _Call(options.get(pycurl.CUSTOMREQUEST) or options.get("method", "GET"), host, port, url.path, _error)
+    return call.run(call.transfer, handle, options, perform, setopt)
+
+
+class _Call(HttpCall):
+    _status = 0
+    _has_connected = True
+
+    def transfer(self, handle: Any, options: Options, perform: Function, setopt: Function) -> Any:
+        limits = self._limits(options)
+        for option, value in limits.items():
+            setopt(handle, option, value)
+        try:
+            result = perform(handle)
+        except pycurl.error as error:
+            self._has_connected = handle.getinfo(pycurl.PRETRANSFER_TIME) > 0 or handle.getinfo(pycurl.REDIRECT_COUNT)
+            if error.args[0] == pycurl.E_OPERATION_TIMEDOUT and pycurl.TIMEOUT_MS in limits:
+                took = 1000 * handle.getinfo(pycurl.TOTAL_TIME)
+                self.is_late = took >= 0.9 * limits[pycurl.TIMEOUT_MS]
+            raise
+        finally:
+            self._status = handle.getinfo(pycurl.RESPONSE_CODE)
+            for option in limits:
+                setopt(handle, option, options.get(option) or 0)
+        return result
+
+    def _limits(self, options: Options) -> dict[int, int]:
+        """The options to set for this transfer, where the user's own are looser."""
+        if self.dependency.settings.observe_only:
+            return {}
+        if self.has_deadline and (left := self.seconds_left()) is not None:
+            milliseconds = max(1, math.ceil(1000 * left))
+            own = options.get(pycurl.TIMEOUT_MS)
+            return {} if own and own <= milliseconds else {pycurl.TIMEOUT_MS: milliseconds}
+        limits = {}
+        if not options.get(pycurl.CONNECTTIMEOUT_MS):
+            limits[pycurl.CONNECTTIMEOUT_MS] = math.ceil(1000 * _settings.current.timeout)
+        if (idle := self.seconds_left()) is not None and not options.get(pycurl.LOW_SPEED_TIME):
+            limits |= {pycurl.LOW_SPEED_LIMIT: 1, pycurl.LOW_SPEED_TIME: math.ceil(idle)}
+        return limits
+
+    def verdict_on_result(self, result: Any) -> Verdict:
+        return judge_response(self._status, {})
+
+    def verdict_on_error(self, error: Exception) -> Verdict:
+        code = error.args[0] if isinstance(error, pycurl.error) else None
+        if code == pycurl.E_OPERATION_TIMEDOUT:
+            return TIMED_OUT if self._has_connected else CONNECT_TIMED_OUT
+        if code == pycurl.E_HTTP_RETURNED_ERROR:
+            return judge_response(self._status, {})
+        verdict = _VERDICTS.get(code or 0, IGNORED)
+        return verdict._replace(unsent=not self._has_connected)
+
+
+def _error(ours: SeawallError) -> Exception:
+    code = pycurl.E_OPERATION_TIMEDOUT if isinstance(ours, TimeoutError) else pycurl.E_COULDNT_CONNECT
+    error = pycurl.error(code, str(ours))
+    error.__cause__ = ours
+    return error

@@ -1,0 +1,74 @@
+"""urllib3, and so requests, boto3, Stripe and Elasticsearch. One call covers `urlopen` with all its retries."""
+
+from functools import partial
+from types import ModuleType
+from typing import Any
+
+from urllib3 import exceptions
+from urllib3.util import parse_url, retry
+
+from seawall._calls.classify.verdicts import BROKEN, Verdict
+from seawall._calls.errors import SeawallError
+from seawall.auto import _patching
+from seawall.auto._calls import backoff
+from seawall.auto._calls.call import HttpCall, latest
+from seawall.auto._calls.exemptions import is_exempt
+from seawall.auto._patching import Function
+
+# Where `retries` stands among the arguments of `urlopen` that follow the URL.
+_RETRIES_POSITION = 2
+
+
+def patch(module: ModuleType) -> None:
+    backoff.patch(retry)
+    _patching.wrap(module.HTTPConnectionPool, "urlopen", _protected)
+
+
+class _Call(HttpCall):
+    def verdict_on_error(self, error: Exception) -> Verdict:
+        if isinstance(getattr(error, "reason", None), exceptions.ResponseError):
+            return BROKEN  # every try was answered with a status that its `Retry` lists
+        return super().verdict_on_error(error)
+
+
+def _protected(original: Function) -> Function:
+    def wait_for_pool_in_time(pool: Any, method: str, url: str, *arguments: Any, **keywords: Any) -> Any:
+        call = latest.get()
+        left = None if call is None else call.seconds_left()
+        own = keywords.get("pool_timeout")
+        if call is None or left is None or len(arguments) > _RETRIES_POSITION or (own is not None and own <= left):
+            return original(pool, method, url, *arguments, **keywords)
+        try:
+            return original(pool, method, url, *arguments, **{**keywords, "pool_timeout": max(left, 0.0)})
+        except exceptions.EmptyPoolError:
+            raise _error(pool, url, arguments, keywords, call.ran_out_of_time()) from None
+
+    def urlopen(pool: Any, method: str, url: str, *arguments: Any, **keywords: Any) -> Any:
+        if is_exempt():
+            return original(pool, method, url, *arguments, **keywords)
+        host, port, path = pool.host, pool.port, url
+        if not url.startswith("/"):
+            # Behind a proxy, the pool is the proxy's.
+            parts = parse_url(url)
+            host, port, path = (parts.host, parts.port, parts.path or "/") if parts.host else (host, port, path)
+        call = _Call(method, host, port, path, partial(_error, pool, url, arguments, keywords))
+        return call.run(wait_for_pool_in_time if pool.block else original, pool, method, url, *arguments, **keywords)
+
+    return urlopen
+
+
+def _error(pool: Any, url: str, arguments: Any, keywords: Any, ours: SeawallError) -> Exception:
+    """What urllib3 raises when it cannot connect, which is what the libraries on top of it expect."""
+    error: Exception
+    if isinstance(ours, TimeoutError):
+        error = exceptions.ConnectTimeoutError(pool, str(ours))
+    else:
+        error = exceptions.NewConnectionError(pool, str(ours))
+    error.__cause__ = ours
+    retries = arguments[_RETRIES_POSITION] if len(arguments) > _RETRIES_POSITION else keywords.get("retries")
+    retries = pool.retries if retries is None else retries
+    if getattr(retries, "total", retries) is False:
+        return error
+    wrapper = exceptions.MaxRetryError(pool, url, error)
+    wrapper.__cause__ = error
+    return wrapper

@@ -1,0 +1,55 @@
+"""The libraries that Seawall patches, and the well-known ones that it cannot."""
+
+from typing import NamedTuple
+
+
+class Patch(NamedTuple):
+    """`function` is "module:name" inside `seawall.auto`, and is given the library's module.
+
+    `label` is what the report calls the library. One with no label only helps the others, and is not reported.
+    """
+
+    function: str
+    label: str | None = None
+    serves: bool = False
+
+
+# By the module whose import sets the patch off.
+PATCHES = {
+    "starlette.applications": Patch("_servers.starlette:patch", "Starlette", serves=True),
+    "flask.app": Patch("_servers.flask:patch", "Flask", serves=True),
+    "django.core.handlers.base": Patch("_servers.django:patch", "Django and its ORM", serves=True),
+    "celery.app.trace": Patch("_servers.celery:patch", "Celery", serves=True),
+    "gunicorn.workers.base": Patch("_servers.workers:patch_gunicorn"),
+    "uvicorn.config": Patch("_servers.workers:patch_uvicorn"),
+    "urllib3.connectionpool": Patch("_clients.urllib3:patch", "urllib3"),
+    "urllib.request": Patch("_clients.urllib:patch", "urllib"),
+    "httpx": Patch("_clients.httpx:patch", "httpx"),
+    "httpx2": Patch("_clients.httpx:patch", "httpx2"),
+    "aiohttp": Patch("_clients.aiohttp:patch", "aiohttp"),
+    "pycurl": Patch("_clients.pycurl:patch", "pycurl"),
+    "redis": Patch("_clients.redis:patch", "redis-py"),
+    "smtplib": Patch("_clients.smtplib:patch", "smtplib"),
+    "sqlalchemy": Patch("_clients.sqlalchemy:patch", "SQLAlchemy"),
+    "botocore.endpoint": Patch("_calls.backoff:patch", "boto3"),
+    "openai._base_client": Patch("_calls.backoff:patch", "OpenAI"),
+    "anthropic._base_client": Patch("_calls.backoff:patch", "Anthropic"),
+    "stripe._http_client": Patch("_calls.backoff:patch_stripe", "Stripe"),
+    "tenacity.nap": Patch("_calls.backoff:patch"),
+}
+
+# These are covered through the libraries above.
+BUILT_ON_OTHERS = {"requests": "requests"}
+
+_OUTSIDE_AN_ORM = "{} (outside SQLAlchemy and Django)"
+NOT_COVERED = {
+    **{name: _OUTSIDE_AN_ORM.format(name) for name in ("asyncpg", "psycopg", "psycopg2", "pymysql", "MySQLdb")},
+    **{
+        name: name
+        for name in (
+            *("aio_pika", "aiokafka", "aiosmtplib", "cassandra", "confluent_kafka", "curl_cffi", "eventlet", "grpc"),
+            *("kafka", "ldap", "ldap3", "nats", "oracledb", "paramiko", "pika", "pylibmc", "pymemcache", "pymongo"),
+            *("pyodbc", "tornado", "valkey", "bottle", "falcon", "litestar", "pyramid", "quart", "sanic"),
+        )
+    },
+}

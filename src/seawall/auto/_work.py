@@ -1,0 +1,95 @@
+"""One request or Celery task, as the patched clients see it: what failed during it, and how long its calls may take."""
+
+from asyncio import CancelledError
+from contextvars import ContextVar
+from typing import Protocol, Self
+
+from seawall._calls import trail
+from seawall._server.request_calls import enclosing_request
+from seawall._util import clock
+from seawall._util.forks import after_fork
+from seawall.auto import _settings
+
+_MOST_TIMED_OUT = 100
+# An event loop's timer can go off this early.
+_TIMER_SLACK = 0.002
+
+
+class Releasable(Protocol):
+    def release(self) -> None: ...
+
+
+class Work:
+    """`with Work():` goes around a request's handler, inside the middleware."""
+
+    # A task has no deadline. Instead, each of its calls may be silent for this long.
+    idle_timeout: float | None = None
+    is_over = False
+    # The host whose failure has not been followed by a success, and the status that stands for that failure.
+    failure: tuple[str, int] | None = None
+    _has_seen_failure = False
+    has_used_executor = False
+
+    def __init__(self) -> None:
+        self.began = clock.now()
+        self.running: set[Releasable] = set()
+        self.timed_out: set[str] = set()
+        self._trail = trail.current.get()
+
+    def __enter__(self) -> Self:
+        self._token = current.set(self)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self.has_used_executor and isinstance(error, CancelledError) and (request := enclosing_request()):
+            # The handler's threads cannot be cancelled with it, and must not run on without a deadline.
+            request.deadline.is_kept = request.deadline.ends_at <= clock.now() + _TIMER_SLACK
+        self.is_over = True
+        try:  # noqa: SIM105 - `suppress` would add three calls to every request
+            current.reset(self._token)
+        except ValueError:  # an abandoned coroutine, closed by the garbage collector in another context
+            pass
+
+    def note_failure(self, host: str, status: int) -> None:
+        self.failure, self._has_seen_failure = (host, status), True
+
+    def note_timeout(self, endpoint: str) -> None:
+        if len(self.timed_out) < _MOST_TIMED_OUT:
+            self.timed_out.add(endpoint)
+
+    def respond(self, status: int) -> int:
+        """The response starts. Returns its status: a 500 that follows a dependency's failure becomes 503 or 504.
+
+        That does not depend on the error, which a library may have wrapped and the handler may have caught.
+        """
+        self.is_over = True
+        if status < 500:
+            # Nobody waited for these calls, so they are background work, which the deadline must not cut.
+            for call in self.running.copy():
+                call.release()
+        if status != 500 or _settings.current.observe_only:
+            return status
+        if self.failure is not None:
+            return self.failure[1]
+        # The calls to a database do not pass through here, and only leave their mark on the trail.
+        if self._trail is not None and self._trail.retries_exhausted and not self._has_seen_failure:
+            return 504 if clock.now() - self.began >= 0.9 * _settings.current.timeout else 503
+        return status
+
+
+class Task(Work):
+    def __init__(self) -> None:
+        super().__init__()
+        self.idle_timeout = _settings.current.timeout
+
+
+current: ContextVar[Work | None] = ContextVar("seawall.auto.work", default=None)
+
+
+def under_way() -> Work | None:
+    work = current.get()
+    return None if work is None or work.is_over else work
+
+
+# A pool's worker that is forked inside a request never leaves that request.
+after_fork(lambda: current.set(None))

@@ -1,0 +1,159 @@
+"""What must go on working: writes, background work, telemetry and Seawall's own clients."""
+
+import asyncio
+import logging
+import logging.handlers
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import aiohttp
+import httpx
+import pytest
+import requests
+import sentry_sdk
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor, SpanExporter
+
+import seawall
+import seawall.aiohttp
+import seawall.httpx
+import seawall.requests
+from seawall.auto._calls import hosts
+from tests.auto.support import SOON, TIMEOUT, serve, serve_async, stats_of, with_async_httpx, with_requests
+from tests.support.http_server import chunks, hang, reply
+
+LATE = 1.5 * TIMEOUT
+
+
+def test_the_deadline_does_not_split_a_write(protected, server):
+    def transfer():
+        with_requests("POST", server.url + "/debit")
+        time.sleep(LATE)
+        with_requests("POST", server.url + "/credit")
+
+    assert serve(transfer, "POST").status == 200
+    assert [request.path for request in server.requests] == ["/debit", "/credit"]
+
+
+def test_after_a_write_times_out_its_repeats_are_refused_and_its_clean_up_is_sent(protected, server):
+    server.script(hang, reply())
+
+    def charge():
+        for _ in range(3):
+            try:
+                return with_requests("POST", server.url + "/charge")
+            except requests.RequestException:
+                pass
+        return with_requests("DELETE", server.url + "/reservation")
+
+    assert serve(charge, "POST").result == b"ok"
+    assert [request.path for request in server.requests] == ["/charge", "/reservation"]
+
+
+def test_a_download_survives_in_a_write_and_after_the_response(protected, server):
+    server.script(chunks(b"a", *[TIMEOUT / 4, b"a"] * 6))
+    assert serve(lambda: with_requests("POST", server.url), "POST").result == b"a" * 7
+    assert serve(lambda: requests.get(server.url, stream=True)).result.content == b"a" * 7
+
+
+def test_a_job_that_a_blocking_handler_leaves_behind_is_not_cut(protected, server):
+    server.script(reply(after=LATE))
+    with ThreadPoolExecutor() as pool:
+        assert serve(lambda: pool.submit(with_requests, "POST", server.url)).result.result() == b"ok"
+
+
+async def test_calls_that_an_async_handler_leaves_behind_are_not_cut(protected, server):
+    server.script(reply(after=LATE))
+
+    async def handler():
+        in_thread = asyncio.get_running_loop().run_in_executor(None, with_requests, "GET", server.url)
+        in_task = asyncio.create_task(with_async_httpx("GET", server.url))
+        while len(server.requests) < 2:
+            await asyncio.sleep(0.002)
+        return in_thread, in_task
+
+    served = await serve_async(handler, "POST")
+    assert await asyncio.gather(*served.result) == [b"ok", b"ok"]
+
+
+async def test_the_deadline_follows_a_job_into_an_executor(protected, server):
+    server.script(hang)
+    loop = asyncio.get_running_loop()
+    served = await serve_async(lambda: loop.run_in_executor(None, with_requests, "GET", server.url), "POST")
+    assert (served.status, served.seconds < SOON) == (504, True)
+
+
+async def test_a_job_keeps_the_deadline_after_its_request_has_timed_out(protected):
+    def job():
+        time.sleep(LATE)
+        seen.append(seawall.time_left())
+
+    seen = []
+    with ThreadPoolExecutor() as pool:
+        served = await serve_async(lambda: asyncio.get_running_loop().run_in_executor(pool, job))
+    assert (served.status, seen) == (504, [0])
+
+
+async def test_seawalls_own_clients_keep_their_retries_and_get_no_second_dependency(protected, server):
+    server.script(*[reply(503), reply(200)] * 4)
+    billing = seawall.Dependency("billing", timeout=5, retry=seawall.Retry(base=0.001))
+    with seawall.requests.Session(billing) as session, seawall.httpx.Client(billing) as client:
+        assert (session.get(server.url).status_code, client.get(server.url).status_code) == (200, 200)
+    async with seawall.aiohttp.ClientSession(billing) as session, seawall.httpx.AsyncClient(billing) as client:
+        assert ((await session.get(server.url)).status, (await client.get(server.url)).status_code) == (200, 200)
+    assert (billing.stats().attempts, hosts._hosts) == (8, {})
+
+
+def test_telemetry_goes_out_after_the_deadline(protected, server):
+    class Exporter(SpanExporter):
+        def export(self, spans):
+            requests.post(server.url + "/spans")
+
+    tracing = TracerProvider(shutdown_on_exit=False)
+    tracing.add_span_processor(SimpleSpanProcessor(Exporter()))
+    dsn = f"http://dummy@127.0.0.1:{server.port}/1"
+    sentry = sentry_sdk.Client(dsn, default_integrations=False, auto_session_tracking=False, send_client_reports=False)
+    with seawall.deadline(0):
+        tracing.get_tracer("test").start_span("late").end()
+        sentry.capture_event({"message": "late"})
+        sentry.close(timeout=20)
+    assert [request.path for request in server.requests] == ["/spans", "/api/1/envelope/"]
+    assert hosts._hosts == {}
+
+
+def test_a_log_handler_may_send_after_the_deadline(protected, server):
+    class Handler(logging.Handler):
+        def emit(self, record):
+            requests.post(server.url, data=record.getMessage())
+
+    with seawall.deadline(0):
+        Handler().handle(logging.makeLogRecord({"msg": "it failed"}))
+    assert [request.body for request in server.requests] == [b"it failed"]
+
+
+def test_observing_changes_nothing_and_says_what_it_would_have_done(protect, server, capsys):
+    protect(observe_only=True)
+    server.script(reply(after=LATE), reply(503))
+    served = serve(lambda: (with_requests("GET", server.url), requests.get(server.url).raise_for_status()))
+    assert (served.status, type(served.error), len(server.requests)) == (500, requests.HTTPError, 2)
+    assert stats_of(server).would_have == {"cut_short": 1, "refuse": 1}
+    assert "would have" in capsys.readouterr().err
+
+
+async def test_observing_leaves_async_calls_alone(protect, server):
+    protect(observe_only=True)
+    server.script(reply(after=LATE))
+
+    async def handler():
+        async with httpx.AsyncClient(verify=False) as client, aiohttp.ClientSession() as session:
+            await asyncio.gather(client.get(server.url), session.get(server.url))
+
+    assert (await serve_async(handler)).status == 200
+    assert stats_of(server).would_have.keys() <= {"cut_short", "refuse"}
+
+
+@pytest.mark.parametrize("options", [{"timeout": 0}, {"timeout": "10"}, {"metrics": "nine"}, {"routes": {"/": 3}}])
+def test_a_wrong_option_is_raised_before_anything_is_patched(protect, options):
+    with pytest.raises((TypeError, ValueError)):
+        protect(**options)
+    assert not seawall.auto._hook.is_watching()

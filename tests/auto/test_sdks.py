@@ -1,0 +1,157 @@
+"""SDKs that the service does not configure: their own retries and sleeps end with the deadline."""
+
+import smtplib
+import socket
+
+import botocore.config
+import botocore.exceptions
+import botocore.session
+import openai
+import pytest
+import redis
+import redis.asyncio
+import requests
+import sqlalchemy as sa
+import stripe
+import tenacity
+import urllib3
+from redis.backoff import ConstantBackoff
+from redis.retry import Retry
+
+import seawall
+import seawall.sqlalchemy
+from seawall.auto._calls import hosts
+from tests.auto.support import SOON, TIMEOUT, serve, serve_async, stats_of
+from tests.support.http_server import hang, reply
+from tests.support.redis_server import redis_server
+
+pytestmark = pytest.mark.usefixtures("protected")
+COME_BACK_LATER = reply(503, b"{}", {"Retry-After": 20})
+ENDLESS = sa.text("WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT count(*) FROM n")
+
+
+def with_boto(url):
+    config = botocore.config.Config(retries={"total_max_attempts": 10}, s3={"addressing_style": "path"})
+    session = botocore.session.Session()
+    session.set_credentials("dummy", "dummy")
+    client = session.create_client("s3", "us-east-1", endpoint_url=url, config=config)
+    return lambda: client.head_bucket(Bucket="files"), botocore.exceptions.BotoCoreError
+
+
+def with_openai(url):
+    embeddings = openai.OpenAI(base_url=url, api_key="dummy", max_retries=10).embeddings
+    return lambda: embeddings.create(model="m", input="text"), openai.APIConnectionError
+
+
+def with_stripe(url):
+    stripe.enable_telemetry = False
+    customers = stripe.StripeClient("sk_dummy", base_addresses={"api": url}, max_network_retries=10).v1.customers
+    return customers.create, stripe.APIConnectionError
+
+
+def with_urllib3_retry(url):
+    session = requests.Session()
+    session.mount("http://", requests.adapters.HTTPAdapter(max_retries=urllib3.Retry(10, backoff_factor=2)))
+    return lambda: session.get(url), requests.RequestException
+
+
+def with_tenacity(url):
+    retry = tenacity.retry(wait=tenacity.wait_fixed(10), stop=tenacity.stop_after_attempt(5), reraise=True)
+    return retry(lambda: requests.get(url).raise_for_status()), requests.RequestException
+
+
+@pytest.mark.parametrize("sdk", [with_boto, with_openai, with_stripe, with_urllib3_retry])
+def test_a_hung_host_costs_one_timeout_whatever_the_sdks_retries(sdk, server):
+    server.script(hang)
+    request, error_type = sdk(server.url)
+    served = serve(request, "POST")
+    assert (served.status, served.seconds < SOON, len(server.requests) <= 1) == (504, True, True)
+    assert isinstance(served.error, error_type)
+
+
+@pytest.mark.parametrize("sdk", [with_openai, with_stripe, with_urllib3_retry, with_tenacity])
+def test_a_retry_whose_wait_does_not_fit_is_not_sent_early(sdk, server):
+    server.script(COME_BACK_LATER)
+    request, error_type = sdk(server.url)
+    served = serve(request, "POST")
+    assert (served.status in (503, 504), served.seconds < SOON, len(server.requests) <= 1) == (True, True, True)
+    assert isinstance(served.error, error_type)
+
+
+def test_a_retry_that_fits_is_made(server):
+    server.script(reply(503, b"{}", {"Retry-After-Ms": 5}), reply(200, b'{"data": []}'))
+    client = openai.OpenAI(base_url=server.url, api_key="dummy")
+    with seawall.deadline(20):
+        client.models.with_raw_response.list()
+    assert (len(server.requests), stats_of(server).successes) == (2, 1)
+
+
+async def test_async_openai_does_not_sleep_past_the_deadline(server):
+    server.script(COME_BACK_LATER)
+    async with openai.AsyncOpenAI(base_url=server.url, api_key="dummy") as client:
+        embeddings = client.embeddings
+        served = await serve_async(lambda: embeddings.create(model="m", input="text"), "POST")
+    assert (served.status in (503, 504), served.seconds < SOON, len(server.requests) <= 1) == (True, True, True)
+
+
+def test_a_loop_that_retries_for_ever_does_not_spin(server):
+    server.script(COME_BACK_LATER)
+    served = serve(tenacity.retry(wait=tenacity.wait_fixed(10))(lambda: requests.get(server.url).raise_for_status()))
+    assert isinstance(served.error, seawall.DeadlineExceeded)
+
+
+@pytest.fixture
+def silent_port():
+    """A port that takes connections and never answers."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        yield listener.getsockname()[1]
+
+
+def test_redis_retries_end_with_the_deadline(silent_port):
+    client = redis.Redis("127.0.0.1", silent_port, socket_timeout=None, retry=Retry(ConstantBackoff(5), 10))
+    for request in (lambda: client.get("key"), lambda: client.pipeline().get("key").execute()):
+        served = serve(request)
+        assert (served.status, served.seconds < SOON, isinstance(served.error, redis.RedisError)) == (504, True, True)
+
+
+async def test_async_redis_is_bounded(silent_port):
+    client = redis.asyncio.Redis(host="127.0.0.1", port=silent_port, socket_timeout=None)
+    served = await serve_async(lambda: client.get("key"), "POST")
+    assert (served.status, served.seconds < SOON, isinstance(served.error, redis.TimeoutError)) == (504, True, True)
+
+
+def test_redis_works_as_before_and_blocking_commands_are_left_alone(tmp_path):
+    with redis_server(tmp_path) as server, redis.Redis.from_url(server.url) as client:
+        assert serve(lambda: client.blpop("jobs", 1.5 * TIMEOUT)).status == 200
+        with seawall.deadline(20):
+            assert client.transaction(lambda pipe: (pipe.get("n"), pipe.multi(), pipe.incr("n")), "n") == [1]
+        assert stats_of(server).successes == 3
+
+
+def test_a_silent_mail_server_is_bounded(silent_port):
+    served = serve(lambda: smtplib.SMTP("127.0.0.1", silent_port, "localhost"))
+    assert (served.status, served.seconds < SOON, isinstance(served.error, smtplib.SMTPException)) == (504, True, True)
+
+
+def test_an_engine_is_bounded_inside_requests():
+    engine = sa.create_engine("sqlite://")
+
+    def query():
+        with engine.connect() as connection:
+            connection.execute(ENDLESS)
+
+    served = serve(query)
+    assert (served.status, served.seconds < SOON, isinstance(served.error, sa.exc.OperationalError)) == (
+        504,
+        True,
+        True,
+    )
+    assert hosts._hosts["sqlite"].dependency.stats().timeouts == 1
+
+
+def test_an_engine_that_only_a_migration_uses_is_untouched_and_the_service_may_protect_it():
+    engine, own = sa.create_engine("sqlite://"), seawall.Dependency("db", timeout=5)
+    engine.connect().close()
+    seawall.sqlalchemy.protect(engine, own)
+    assert serve(lambda: engine.connect().scalar(sa.text("SELECT 1"))).result == 1
+    assert (own.stats().successes, hosts._hosts) == (1, {})

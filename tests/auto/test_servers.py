@@ -1,0 +1,96 @@
+"""The frameworks in one process: the middleware is added once, and the event loop is kept alive."""
+
+import asyncio
+import inspect
+import time
+
+import celery
+import fastapi
+import flask
+import pytest
+import requests
+
+import seawall
+import seawall.asgi
+import seawall.wsgi
+from seawall._policies.event_loop_breaker import EventLoopBreaker
+from tests.auto.support import TIMEOUT, ask, name_of, serve, serve_async, with_async_httpx, with_requests
+from tests.support.http_server import chunks, hang, reply
+
+
+async def test_an_uncaught_failure_gives_504_and_still_reaches_the_error_handler(protected, server):
+    server.script(hang)
+    app, seen = fastapi.FastAPI(), []
+    app.post("/")(lambda: with_requests("GET", server.url))
+    app.add_exception_handler(Exception, lambda request, error: seen.append(error) or fastapi.Response("sorry", 500))
+    response = await ask(app, "POST")
+    assert (response.status_code, response.text, isinstance(seen[0], requests.Timeout)) == (504, "sorry", True)
+
+
+async def test_an_application_with_its_own_middleware_keeps_its_timeout(protected):
+    added, wrapped, mounted, outer = (fastapi.FastAPI() for _ in range(4))
+    for app in (added, wrapped, mounted):
+        app.get("/")(lambda: seawall.time_left() > 10)
+    added.add_middleware(seawall.asgi.Middleware, timeout=30)
+    outer.mount("/", mounted)
+    outer.add_middleware(seawall.asgi.Middleware, timeout=30)
+    for app in (added, seawall.asgi.Middleware(wrapped, timeout=30), outer):
+        assert (await ask(app)).json() is True
+
+    site = flask.Flask("site")
+    site.get("/")(lambda: [seawall.time_left() > 10])
+    site.wsgi_app = seawall.wsgi.Middleware(site.wsgi_app, timeout=30)
+    assert site.test_client().get("/").json == [True]
+
+
+def test_a_route_can_have_no_deadline(protect):
+    protect(routes={"/events": seawall.wsgi.EXEMPT})
+    assert serve(seawall.time_left, path="/events").result is None
+    assert serve(seawall.time_left).result <= TIMEOUT
+
+
+async def test_a_blocking_call_on_the_loop_is_reported_once_and_blocks_it_once(protected, server, capsys):
+    server.script(hang)
+
+    async def handler():
+        with_requests("POST", server.url)
+
+    statuses = [(await serve_async(handler, "POST")).status for _ in range(3)]
+    assert (statuses, len(server.requests)) == ([504, 503, 503], 1)
+    line = inspect.getsourcelines(with_requests)[1] + 1
+    assert capsys.readouterr().err.count(f"support.py:{line}: a blocking call to {name_of(server)}") == 1
+
+    server.script(reply())
+    while (await serve_async(handler, "POST")).status != 200:
+        await asyncio.sleep(TIMEOUT / 4)
+
+
+def test_the_event_loops_breaker_probes_briefly_and_now_and_then_for_longer():
+    breaker, now, limits = EventLoopBreaker(10), 0.0, []
+    breaker.record(now, 1.0, timed_out=True)
+    assert breaker.open_for(now) == 0
+    for _ in range(17):
+        limits.append(seconds := min(10, breaker.call_limit))
+        breaker.record(now := now + seconds, seconds, timed_out=True)
+        assert breaker.open_for(now) == 10
+        now += 10
+    assert limits == [10, 1, 2, 1, 4, 1, 2, 1, 8, 1, 2, 1, 4, 1, 2, 1, 10]
+    breaker.record(now, 0.1, timed_out=False)
+    assert (breaker.open_for(now), breaker.call_limit) == (0, float("inf"))
+
+
+def test_a_celery_task_has_no_deadline_but_none_of_its_calls_hangs(protected, server):
+    app = celery.Celery(set_as_current=False)
+
+    @app.task
+    def long_job():
+        time.sleep(1.2 * TIMEOUT)
+        body = with_requests("GET", server.url)
+        with pytest.raises(requests.Timeout):
+            with_requests("GET", server.url)
+        with pytest.raises(TimeoutError):
+            asyncio.run(with_async_httpx("GET", server.url))
+        return body
+
+    server.script(chunks(*[b"a", TIMEOUT / 4] * 6), hang)
+    assert long_job.apply(throw=True).get() == b"a" * 6
