@@ -54,3 +54,18 @@ async def test_oversized_headers_are_not_asked_for_again(connect, server):
     with pytest.raises(client.any_error):
         await client.send("GET", server.url)
     assert (dependency.stats().attempts, dependency.stats().failures) == (1, 0)
+
+
+async def test_a_keyed_charge_that_was_sent_is_not_made_again_at_a_second_provider(connect, server, refusing_url):
+    billing = api(breaker=None)
+    client = connect(billing, idempotency_keys=True)
+
+    @billing.protect(idempotent=True, fallback=seawall.Fallback(call=lambda url: "second provider"))
+    async def charge(url):
+        await client.send("POST", url, b"pay")
+
+    assert await charge(refusing_url) == "second provider"
+    server.script(abort)
+    with pytest.raises(client.any_error) as caught:
+        await charge(server.url)
+    assert "no fallback" in caught.value.__notes__[-1]

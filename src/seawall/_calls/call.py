@@ -51,6 +51,8 @@ class Call:
         # What protected calls inside its attempts have done: runs of functions that must not run twice, and retries.
         self.writes_inside = 0
         self.retried_inside = False
+        # Whether a request with an idempotency key may have been sent inside one of its attempts.
+        self.sent_keyed_write = False
         # Set while two runs of a hedged attempt may race. It is called before a call inside that is not idempotent.
         self.before_write: Callable[[], None] | None = None
         # For adapters: what must stay the same across attempts, such as an idempotency key.
@@ -249,7 +251,7 @@ class Call:
             note = f"{name}: {what}, {why}; {left} left; last error {describe_end(self._error, self._verdict.status)}"
             if unavailable:
                 events.emit(GaveUp(name, self._adapter.target, reason, note))
-        info = RetryInfo(id(self._state), unavailable or self.attempts > 1, self._reached, note)
+        info = RetryInfo(id(self._state), unavailable or self.attempts > 1, self._reached, note, self.sent_keyed_write)
         return attach_retry_info(self._result_or_error, info)
 
     def _annotate_silently(self) -> None:

@@ -13,7 +13,7 @@ from seawall._calls import trail
 from seawall._calls.adapter import CallAdapter
 from seawall._calls.call_events import FellBack
 from seawall._calls.cancel_scope import cancellations, is_cancellation_in_disguise
-from seawall._calls.classify.retry_info import outcome_unknown
+from seawall._calls.classify.retry_info import outcome_unknown, retry_info_of
 from seawall._calls.classify.verdicts import UNAVAILABLE, Outcome
 from seawall._calls.deadlines import deadline, time_left
 from seawall._calls.waiting import FallbackReady
@@ -141,7 +141,7 @@ class _Rescue:
             source, answer = "default", partial(copy.deepcopy, fallback.default)
         elif fallback.call is None:
             return None
-        elif adapter.idempotent or fallback.even_if_unknown or not outcome_unknown(end):
+        elif fallback.even_if_unknown or not self._may_have_written(end):
             source, answer = "call", partial(fallback.call, *self._args, **self._kwargs)
         else:
             if raised and not self._state.settings.observe_only:
@@ -161,6 +161,12 @@ class _Rescue:
             return None
         with self._state.lock:
             return self._stale.get(self._key, clock.now())
+
+    def _may_have_written(self, end: object) -> bool:
+        """An idempotency key makes a charge safe to repeat at its own provider, but not at a second one."""
+        info = retry_info_of(end)
+        is_write = not self._adapter.idempotent or (info is not None and info.sent_keyed_write)
+        return is_write and outcome_unknown(end)
 
     def _remember(self, result: object) -> None:
         if self._stale is None:

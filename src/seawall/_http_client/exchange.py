@@ -91,6 +91,9 @@ class Exchange(CallAdapter):
         self._token = active.set(self)
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._is_keyed and not self.progress.is_proved_unsent:
+            for around in keys.attempts_around(self.attempt):
+                around.call.sent_keyed_write = True
         # The attempt refers to this object. A cycle would keep bodies and dropped streams until the next collection.
         del self.attempt
         with suppress(ValueError):  # an abandoned coroutine, closed by the garbage collector in some other context

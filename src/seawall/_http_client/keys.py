@@ -39,7 +39,7 @@ class Write:
     settled: float = math.inf
 
     def settle(self) -> None:
-        """The server has given its last word on it."""
+        """Record that the server has given its final answer to this write."""
         self.settled = next(_moments)
 
 
@@ -59,7 +59,7 @@ def identity(method: str, url: object, body: Iterable[object], content_type: str
 
 def write_for(attempt: Attempt, identify: Callable[[], Hashable]) -> Write | None:
     """The write that this request is, or None if that cannot be told."""
-    around = list(_attempts_around(attempt))
+    around = list(attempts_around(attempt))
     if not around:
         return Write()
     identity = identify()
@@ -76,8 +76,8 @@ def write_for(attempt: Attempt, identify: Callable[[], Hashable]) -> Write | Non
         return write
 
 
-def _attempts_around(attempt: Attempt) -> Iterator[Attempt]:
-    """Those that can be retried, of whatever dependency, innermost first."""
+def attempts_around(attempt: Attempt) -> Iterator[Attempt]:
+    """The enclosing attempts that can be retried, of whatever dependency, innermost first."""
     scope = attempt.outer
     while scope is not None:
         if isinstance(scope, Attempt) and scope.owner is None:

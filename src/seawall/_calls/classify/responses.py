@@ -16,7 +16,7 @@ _OUTCOMES = {
 _TIMEOUTS = (504, 522, 524)
 # The first is sent by OpenAI, Anthropic and Seawall. Either may say "true" or "false".
 _ADVICE_HEADERS = ("x-should-retry", "stripe-should-retry")
-_MILLISECOND_HEADERS = ("retry-after-ms", "x-ms-retry-after-ms")
+_MILLISECOND_HEADERS = ("retry-after-ms", "x-ms-retry-after-ms", "x-amz-retry-after")
 _LONGEST_HEADER = 64
 # The attribute in which an adapter that has changed a response's headers keeps those that were sent.
 SERVERS_HEADERS = "_seawall_servers_headers"

@@ -21,6 +21,8 @@ class RetryInfo(NamedTuple):
     # Whether any attempt may have reached the dependency.
     reached: bool
     note: str | None
+    # Whether one of our HTTP clients may have sent a request with an idempotency key inside the call.
+    sent_keyed_write: bool = False
     # The attempt failed before its function began. The call replaces this info when it ends.
     never_ran: bool = False
 

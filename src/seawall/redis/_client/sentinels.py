@@ -40,7 +40,7 @@ class _Blocking(_SentinelClient, redis.Redis):
             self.connection_pool.disconnect(inuse_connections=False)
 
 
-class _Async(_SentinelClient, redis.asyncio.Redis):
+class _Async(_SentinelClient, redis.asyncio.Redis):  # type: ignore[misc]
     async def execute_command(self, *args: Any, **options: Any) -> Any:
         seconds = self._seconds()
         try:
