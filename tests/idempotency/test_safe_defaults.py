@@ -123,3 +123,16 @@ def test_keys_that_earlier_releases_stored_still_open(new_site, store):
     done, died, encrypted = (site.post(key, b"", path=f"/{key}") for key in ("ok", "die", "atomic"))
     assert (done.status_code, done.json(), done.headers["set-cookie"]) == (201, {"p": "ok"}, "s=1")
     assert (refusal(died), encrypted.json(), site.runs) == ((500, "outcome_unknown"), {"p": "atomic"}, [])
+
+
+@pytest.mark.parametrize("charges", [True, False])
+def test_a_handlers_own_503_frees_the_key_only_before_an_effect(new_site, charges):
+    payments = seawall.Dependency("payments", timeout=30)
+
+    def handle(*_):
+        payments.call(int, idempotent=not charges, thread=False)
+        return b"the mail server is down", 503, [("Retry-After", "5")]
+
+    site = new_site(handle, outside={"timeout": 30})
+    assert ["retry-after" in site.post().headers for _ in range(2)] == [not charges] * 2
+    assert len(site.runs) == (1 if charges else 2)

@@ -15,6 +15,7 @@ from seawall._headers import names
 from seawall._server import problems
 from seawall._server.failures import drop_retry_after, failure_of
 from seawall._server.problems import Answer, Header
+from seawall._server.request_calls import RequestCalls, enclosing_request
 from seawall._util import events
 from seawall._util.clock import real_now
 from seawall.durable._idempotency import identity, responses, table
@@ -79,6 +80,8 @@ class Lease:
         # If set, the client must get this, whatever the handler makes of the error that it was given.
         self.refusal: Answer | None = None
         self.settings, self.caller, self._trail = settings, caller, Trail()
+        # The request that Seawall's middleware serves, if it can tell whether the handler has had an effect.
+        self._request: RequestCalls | None = None
         self._completing = False
         self._refused_writes = 0
         self._ending: Ending | None = None
@@ -87,6 +90,8 @@ class Lease:
     def __enter__(self) -> Self:
         self._reset = current_lease.set(self)
         self._trail.__enter__()
+        if (request := enclosing_request()) is not None and not request.deadline.is_lifted:
+            self._request = request
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -190,6 +195,9 @@ class Lease:
     def _marked(self, ending: Ending) -> Ending:
         """Add the headers that Seawall's middleware adds. From further out, it would add them too late to store."""
         headers = ending.headers
+        had_effect = self._request is not None and self._request.deadline.is_lifted
+        if ending.status == 503 and had_effect:  # it is no longer a mere refusal, so it must not free the key
+            headers = [*headers, problems.DO_NOT_RETRY]
         if self._trail.degraded:
             headers = [header for header in headers if header[0].lower() != names.DEGRADED.lower()]
         return ending._replace(headers=problems.marked(ending.status, headers, self._trail, None))
