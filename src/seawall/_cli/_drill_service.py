@@ -32,7 +32,13 @@ def drill_service(
     with log.open("w+b") if log else tempfile.TemporaryFile() as output, terminal.watching(errors) as progress:
         drill = Drill(settings, routes, progress, output)
         terminal.print_intent(errors, settings, routes)
-        report = asyncio.run(drill.run())
+        try:
+            report = asyncio.run(drill.run())
+        except DrillError:
+            if drill.first_run is not None:
+                terminal.print_grids(errors, drill.first_run)
+                errors.print("That was the service as it is. The run under seawall run could not finish.")
+            raise
     if html:
         html.write_text(page(report), encoding="utf-8")
     if as_json:

@@ -28,6 +28,7 @@ class Service:
         self._command, self._control, self._log = command, control, log
         self._groups: set[int] = set()
         self._has_hooks = False
+        self._log_start = os.fstat(log.fileno()).st_size
         kept = {name: value for name, value in os.environ.items() if name.lower() not in _PROXY_VARIABLES}
         self._environment = environment(hooks.__name__, kept | {hooks.CONTROL_VARIABLE: control_address})
 
@@ -75,7 +76,7 @@ class Service:
     def error(self, what: str) -> DrillError:
         """An error that ends with the service's last output."""
         size = os.fstat(self._log.fileno()).st_size
-        tail = os.pread(self._log.fileno(), _LOG_TAIL_BYTES, max(0, size - _LOG_TAIL_BYTES))
+        tail = os.pread(self._log.fileno(), _LOG_TAIL_BYTES, max(self._log_start, size - _LOG_TAIL_BYTES))
         lines = [f"  {line}" for line in tail.decode(errors="replace").splitlines()[-_LOG_TAIL_LINES:]]
         parts = [what, *(["Its last output:", *lines] if lines else [])]
         if blocked := self._control.blocked:

@@ -6,6 +6,7 @@ import itertools
 import sys
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
+from dataclasses import replace
 from typing import IO, Protocol
 
 from seawall._drill import load
@@ -18,7 +19,7 @@ from seawall._drill.service.plan import Route
 from seawall._drill.service.process import START_SECONDS, Service
 from seawall._drill.service.report import Report
 from seawall._drill.service.scoring import Dependency, Trial
-from seawall._drill.service.settings import PROTECTED, Settings
+from seawall._drill.service.settings import BARE, PROTECTED, Settings
 from seawall._drill.service.traffic import Traffic
 
 # The load runs for this long before the first fault, to learn what is usual.
@@ -43,11 +44,14 @@ class Watcher(Protocol):
 
 
 class Drill:
+    """`first_run` keeps the report of the service as it is, in case the run under `seawall run` cannot finish."""
+
     def __init__(self, settings: Settings, routes: Sequence[Route], watcher: Watcher, log: IO[bytes]) -> None:
         self._settings, self._routes, self._watcher, self._log = settings, routes, watcher, log
         self._addresses = list(dict.fromkeys(route.address for route in routes))
         self._control = Control(settings, {port for _, port in self._addresses})
         self._report = Report(settings, list(routes))
+        self.first_run: Report | None = None
         self._prompt: dict[str, float] = {}
         self._seconds_left: float | None = None
 
@@ -55,9 +59,12 @@ class Drill:
         async with self._control.serving() as self._control_address:
             for stack in self._settings.stacks:
                 await self._drill_stack(stack)
-        self._report.blocked = self._control.blocked
-        for library in self._control.unhooked_libraries:
-            self._note(f"Connections through {library} were neither broken nor restrained.")
+                self._report.blocked = self._control.blocked
+                for library in self._control.unhooked_libraries:
+                    self._note(f"Connections through {library} were neither broken nor restrained.")
+                if stack == BARE:
+                    settings, trials = replace(self._settings, timeout=None), list(self._report.trials)
+                    self.first_run = replace(self._report, settings=settings, trials=trials)
         return self._report
 
     async def _drill_stack(self, stack: str) -> None:
@@ -189,7 +196,7 @@ class Drill:
                     self._note(f"The service ended with status {status} ({stack}: {dependency.name}, {fault}).")
                     recovery = None
                     break
-                phase = fault if traffic.now < length else f"recovering from the {fault}"
+                phase = fault if traffic.now < length else f"{fault} mended"
                 left = seconds_left - min(traffic.now, usual_seconds - 1)
                 self._watcher.doing(f"{stack}: {dependency.name}, {phase}", left)
                 judged_to = min(traffic.now - judging_delay, last_due)

@@ -62,7 +62,7 @@ def watching(console: Console) -> Iterator[Progress]:
         yield Progress(console, live)
 
 
-def print_report(console: Console, report: Report) -> None:
+def print_grids(console: Console, report: Report) -> None:
     settings = report.settings
     per_table = max(1, (console.width - _LABEL_WIDTH) // (_CELL_WIDTH * len(settings.stacks)))
     for fault in settings.faults:
@@ -73,6 +73,10 @@ def print_report(console: Console, report: Report) -> None:
     say(console, f"Each cell has the share of good answers within {settings.within:g} s, and the worst wait.", "dim")
     say(console, "* marks a route that uses the dependency, and ! marks a failure.", "dim")
     console.print()
+
+
+def print_report(console: Console, report: Report) -> None:
+    print_grids(console, report)
     if findings := report.findings():
         say(console, "What to fix first", "bold")
     for number, finding in enumerate(findings, 1):
