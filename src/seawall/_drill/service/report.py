@@ -102,7 +102,7 @@ class Report:
     def totals(self, trial: Trial) -> dict[str, tuple[str, bool]]:
         """The figures of a whole trial: for each label, its words and whether it is a failure."""
         about = "" if trial.dependency.is_counted_exactly else "about "
-        load = "-" if trial.load is None else f"{about}{trial.load:.1f}x"
+        load = "-" if trial.load is None else about + in_words(trial.load, "times")
         recovery = f"not in {self.settings.longest_watch:g} s" if trial.recovery is None else f"{trial.recovery:g} s"
         totals = {"Load on it": (load, False), "Recovery": (recovery, trial.recovery is None)}
         if (right := trial.probes_stayed_right) is not None:

@@ -79,9 +79,11 @@ def print_report(console: Console, report: Report) -> None:
     print_grids(console, report)
     if findings := report.findings():
         say(console, "What to fix first", "bold")
+    fix_before = ""
     for number, finding in enumerate(findings, 1):
+        fix, fix_before = "" if finding.fix == fix_before else finding.fix, finding.fix
         label = ("Failure", "red") if finding.fails else ("Advice", "yellow")
-        say(console, Text.assemble(f"{number}. ", label, f": {finding.problem} ", (finding.fix, "dim")))
+        say(console, Text.assemble(f"{number}. ", label, f": {finding.problem} ", (fix, "dim")))
         console.print()
     for note in report.all_notes:
         say(console, f"Note: {note}", "yellow")
