@@ -23,7 +23,7 @@ from seawall._server.request import Request
 from seawall._server.routes import EXEMPT, Route
 from seawall._server.socket_wait import time_in_socket
 from seawall._server.uploads import Upload
-from seawall._server.workers.discovery import gunicorn_pool
+from seawall._server.workers.discovery import wsgi_pool
 
 __all__ = ["EXEMPT", "Middleware", "Request", "Route", "Shed", "post_worker_init"]
 
@@ -93,7 +93,7 @@ class WSGIAdmission:
         for key, name in _DEADLINE_KEYS.items():
             if key in environ:
                 asked = client_timeout(name, environ[key], asked)
-        safe, pool = method in SAFE_METHODS, gunicorn_pool() if "gunicorn.socket" in environ else None
+        safe, pool = method in SAFE_METHODS, wsgi_pool(environ)
         request_context = self._admission.arrive(
             method, path, self._view, raw, safe=safe, client_timeout=asked, pool=pool
         )

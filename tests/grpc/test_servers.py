@@ -58,6 +58,7 @@ async def serve(request):
                 grpc.aio.insecure_channel(address, DIRECT, interceptors=interceptors)
             )
 
+        serve.kind = request.param
         yield serve
 
 
@@ -317,3 +318,32 @@ async def test_the_health_service_follows_health(serve):
     assert (await watch.read()).status == HealthCheckResponse.SERVING
     health.drain()
     assert (await watch.read()).status == HealthCheckResponse.NOT_SERVING
+
+
+@pytest.mark.parametrize("limit", ["the server's", "the caller's"])
+async def test_no_deadline_splits_a_write(serve, limit):
+    books = []
+    write = seawall.Dependency("bank", timeout=20).protect(idempotent=False, thread=False)(books.append)
+
+    def transfer(request, context):
+        write("debit")
+        time.sleep(0.45)
+        write("credit")
+        return b"done"
+
+    async def async_transfer(request, context):
+        write("debit")
+        await asyncio.sleep(0.45)
+        write("credit")
+        return b"done"
+
+    channel = await serve(
+        {"Transfer": async_transfer if serve.kind == "aio" else transfer},
+        timeout=0.3 if limit == "the server's" else 20,
+        as_written=True,
+        safe=True,
+    )
+    await channel.channel_ready()
+    with contextlib.suppress(grpc.RpcError):
+        await channel.unary_unary(path("Transfer"))(b"", timeout=0.3 if limit == "the caller's" else 20)
+    await asyncio.to_thread(wait_until, lambda: books == ["debit", "credit"], timeout=5)

@@ -45,3 +45,27 @@ def test_routes_and_probes_leave_out_the_applications_own_root_path():
     client = TestClient(Middleware(GZipMiddleware(app), timeout=30, key=key, routes=routes, health=health))
     assert [client.post(path).status_code for path in ("/v1/login", "/v1/login", "/login")] == [200, 429, 429]
     assert client.get("/v1/health/live").status_code == 200
+
+
+@pytest.mark.parametrize("outer_has_one", [False, True])
+def test_the_deadline_does_not_bind_a_stream_behind_a_mounted_applications_own_http_middleware(outer_has_one):
+    async def pass_on(request, call_next):
+        return await call_next(request)
+
+    async def chunks():
+        yield str(seawall.time_left())
+
+    site, api, version = FastAPI(), FastAPI(), FastAPI()
+    version.middleware("http")(pass_on)
+    if outer_has_one:
+        site.middleware("http")(pass_on)
+
+    @version.get("/feed")
+    async def feed():
+        assert seawall.time_left() is not None
+        return StreamingResponse(chunks())
+
+    api.mount("/v1", version)
+    site.mount("/api", api)
+    site.add_middleware(Middleware, timeout=30)
+    assert TestClient(site).get("/api/v1/feed").text == "None"

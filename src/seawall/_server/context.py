@@ -66,6 +66,11 @@ class RequestContext(Entry):
 
     # While the handler runs
 
+    @property
+    def is_writing(self) -> bool:
+        """Whether the handler has had an effect, or is in the middle of one."""
+        return self.stage is RUNNING and self._deadline.is_writing
+
     def cancel_when_late(self, if_still_running: Callable[[], None] | None = None) -> None:
         """Cancel the current task at the deadline, unless the response has started or there has been an effect.
 

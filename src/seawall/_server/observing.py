@@ -85,6 +85,10 @@ class ObservedRequestContext(RequestContext):
         self._own_trail = Trail().__enter__()
         return self
 
+    @property
+    def is_writing(self) -> bool:
+        return False
+
     def cancel_when_late(self, if_still_running: object = None) -> None:
         self._would_cancel = True
 

@@ -14,9 +14,9 @@ class RequestCalls(ServedRequest):
     def __init__(self, deadline: RequestDeadline, claim: WorkerClaim | None, *, has_trusted_deadline: bool) -> None:
         self._outer = outer = enclosing_request()
         self.deadline = deadline
-        self.claim = claim if outer is None or claim is not None else outer.claim
+        self.claim: WorkerClaim | None = claim if outer is None or claim is not None else outer.claim
         # False if a stranger's header has shortened the deadline.
-        self.has_trusted_deadline = has_trusted_deadline and (outer is None or outer.has_trusted_deadline)
+        self.has_trusted_deadline: bool = has_trusted_deadline and (outer is None or outer.has_trusted_deadline)
         self.is_open = True
 
     @property

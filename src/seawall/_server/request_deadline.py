@@ -51,6 +51,10 @@ class RequestDeadline(CancelScope):
 
     # Effects
 
+    @property
+    def is_writing(self) -> bool:
+        return self.is_lifted or bool(self._writes)
+
     def call_began(self, call: RunningCall | None, *, is_write: bool) -> None:
         if call is not None:
             self._calls[call] = None
@@ -98,10 +102,9 @@ class RequestDeadline(CancelScope):
         self._handle = self._task.get_loop().call_later(_GRACE, self._look_again)
 
     def _look_again(self) -> None:
-        if self.expired or not (self.is_lifted or self._writes):
+        tell = None
+        if self.expired or not self.is_writing:
             tell, self.if_still_running = self.if_still_running, None
-        else:
-            tell = None
         if not self.expired:
             self._expire()
         if tell is not None:

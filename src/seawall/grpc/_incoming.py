@@ -18,7 +18,7 @@ from seawall._server.admission import Admission
 from seawall._server.entry import Refusal
 from seawall._server.problems import LONGEST_RETRY_AFTER, degraded_names
 from seawall._server.request import Request
-from seawall._server.workers.discovery import executor_pool
+from seawall._server.workers.discovery import grpc_pool
 from seawall._util import clock
 from seawall.grpc._wire import DEGRADED, NOT_PROCESSED, PUSHBACK
 
@@ -78,7 +78,7 @@ class Incoming:
         self.context = context
         self.code = StatusCode.OK
         self.trailers: tuple[tuple[str, Any], ...] = tuple(getattr(context, "trailing_metadata", tuple)() or ())
-        pool = executor_pool() if on_thread else None
+        pool = grpc_pool() if on_thread else None
         request_context = arrival.admission.arrive("POST", arrival.method, self._view, context, pool=pool)
         self.request_context = request_context
         now, left = clock.now(), context.time_remaining()

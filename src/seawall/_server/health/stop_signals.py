@@ -24,7 +24,7 @@ _MODULES_WITH_LOOP_HANDLERS = ("granian._signals", "hypercorn.asyncio.run")
 
 def warn_if_unsupported() -> None:
     """Log it if this thread is run by a release of granian or hypercorn that lacks what the hooks below rely on."""
-    frames = [frame for frame, _ in traceback.walk_stack(None)]
+    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
     packages = {str(frame.f_globals.get("__name__")).partition(".")[0] for frame in frames}
     if "granian" in packages and not hasattr(sys.modules.get("granian._signals"), "set_sync_signals"):
         _warn("granian", "granian._signals.set_sync_signals")

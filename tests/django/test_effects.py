@@ -1,0 +1,97 @@
+"""The request's deadline never splits what a view writes, under Django's defaults."""
+
+import time
+
+import pytest
+from asgiref.sync import async_to_sync
+from django.db import transaction
+from django.http import HttpResponse
+from django.test import AsyncClient, Client
+
+import seawall
+from tests.django import site
+from tests.django.shop.models import Order
+from tests.django.test_orm import SLOW, notes, run
+
+TIMEOUT = 0.3
+
+
+def status_of(view, server="wsgi", method="POST", middleware=()):
+    async def under_asgi():
+        return await AsyncClient().generic(method, "/")
+
+    Order.objects.count()  # connects, so that a busy machine does not spend the timeout on that
+    with site.serving(view, middleware, TIMEOUT=TIMEOUT):
+        return (Client().generic(method, "/") if server == "wsgi" else async_to_sync(under_asgi)()).status_code
+
+
+def outlast_the_deadline():
+    time.sleep(TIMEOUT + 0.05)
+
+
+@pytest.mark.parametrize("server, method", [("wsgi", "POST"), ("asgi", "GET")])
+def test_a_slow_view_in_autocommit_makes_both_its_writes(database, server, method):
+    def transfer(request):
+        Order.objects.create(note="debit")
+        outlast_the_deadline()
+        Order.objects.create(note="credit")
+        return HttpResponse()
+
+    assert status_of(transfer, server, method) == 200
+    assert notes() == ["credit", "debit"]
+
+
+def saves_a_session(get_response):
+    def middleware(request):
+        response = get_response(request)
+        Order.objects.create(note="session")
+        return response
+
+    return middleware
+
+
+@site.on_sqlite
+def test_what_follows_a_late_commit_is_not_refused(database):
+    def order(request):
+        with transaction.atomic():
+            Order.objects.create(note="order")
+            transaction.on_commit(lambda: Order.objects.create(note="on_commit"))
+            outlast_the_deadline()
+        return HttpResponse()
+
+    assert status_of(order, middleware=[f"{__name__}.saves_a_session"]) == 200
+    assert notes() == ["on_commit", "order", "session"]
+
+
+@site.on_sqlite
+def test_a_transaction_that_has_not_committed_is_still_refused_whole(database):
+    @transaction.atomic
+    def transfer(request):
+        Order.objects.create(note="debit")
+        outlast_the_deadline()
+        Order.objects.create(note="credit")
+
+    assert status_of(transfer) == 504
+    assert notes() == []
+
+
+@site.on_sqlite
+def test_a_write_in_a_detached_block_is_an_effect_too(database):
+    def transfer(request):
+        with seawall.detached():
+            Order.objects.create(note="debit")
+        outlast_the_deadline()
+        Order.objects.create(note="credit")
+        return HttpResponse()
+
+    assert status_of(transfer) == 200
+
+
+def test_after_an_effect_each_query_has_the_requests_timeout(database):
+    def view(request):
+        Order.objects.create(note="debit")
+        run(SLOW[database])
+
+    began = time.monotonic()
+    assert status_of(view) == 504
+    assert time.monotonic() - began < 4
