@@ -265,6 +265,7 @@ def test_an_unknown_error_that_keeps_coming_is_logged_once_with_the_setting_for_
         "sent {'Authorization': 'Token SECRET'}",
         "refused Bearer SECRET",
         "host=db password=SECRET",
+        "Field 'id' expected a number but got 'SECRET'.",
         "bad session eyJhbGciOi.SECRET.x",
     ],
 )

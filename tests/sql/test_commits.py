@@ -127,6 +127,8 @@ def test_no_parameter_or_row_is_in_the_description_of_an_error(rig):
         "INSERT INTO accounts VALUES (:card, 1)",
         "SELECT 1 :card :card",
     ]
+    if rig.kind == "postgresql":
+        statements.append("DO $$ BEGIN RAISE unique_violation USING MESSAGE = 'card 4111 is taken'; END $$")
     for statement in statements:
         with pytest.raises(sa.exc.DBAPIError) as caught, engine.begin() as connection:
             connection.execute(sa.text(statement), {"card": secret})

@@ -108,10 +108,15 @@ def _statements(sql: str, dialect: str) -> Iterator[list[str]]:
             words = []
         elif token:
             words.append(token.lower())
-            if is_single and words[0] == "insert":  # a bulk insert may be megabytes long
+            if is_single and len(words) == 1 and _is_told_by_first_word(words[0], sql):
                 break
     if words:
         yield words
+
+
+def _is_told_by_first_word(word: str, sql: str) -> bool:
+    """The commonest statements need no further reading, which matters when one is megabytes long."""
+    return word in ("insert", "update", "delete") or (word == "select" and "into" not in sql.lower())
 
 
 def _end_of_nested_comment(sql: str, position: int) -> int:

@@ -30,6 +30,8 @@ _SECRETS = "|".join(
 _AFTER_A_LABEL = (
     r"((?i:(?:password|passwd|pwd|secret|token|(?:api|access|account|private)[-_ ]?key|authorization|cookie|signature)"
     r"['\"]?\s*[=:]\s*|(?:invalid|illegal) header (?:value|part):? |in header value: |\bbearer )"
+    # Python and Django quote a value that they could not convert.
+    r"|with base \d+: |string to float: |isoformat string: |expected a number but got "
     r"|\bBasic (?=[A-Za-z0-9+/]{8,}={0,2}(?:['\"]|$))).+"
 )
 _FROM_THE_FIRST_QUOTE = r"(?s)(?<!\w)b?['\"`{\[].*"
@@ -39,6 +41,10 @@ _SQLSTATES_WITHOUT_DATA = ("08", "23", "25", "28", "3D", "40", "42501", "42703",
 _MYSQL_CODES_WITHOUT_DATA = frozenset(
     {1040, 1044, 1045, 1048, 1049, 1053, 1114, 1146, 1205, 1213, 1290, 1305, 1364, 1406, 1451, 1452, 1792, 1836}
     | {2002, 2003, 2005, 2006, 2013}
+)
+_REDIS_REPLIES_WITHOUT_DATA = (
+    r"(?:WRONGTYPE|OOM|MISCONF|BUSY|BUSYGROUP|NOGROUP|NOREPLICAS|CROSSSLOT|UNBLOCKED)\b"
+    r"|unknown command|wrong number of arguments|value is not an? \w+|syntax error|no such key"
 )
 
 
@@ -101,7 +107,13 @@ def _postgresql(error: Any) -> str:
     state = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
     if not state:  # the driver raised it
         return str(error) if type(error).__name__ == "OperationalError" else _unquoted(error)
-    return str(error) if state.startswith(_SQLSTATES_WITHOUT_DATA) else f"SQLSTATE {state}"
+    # A trigger or a function can RAISE any text under any code.
+    source = getattr(getattr(error, "diag", None), "source_function", None) or getattr(
+        error, "server_source_function", ""
+    )
+    return (
+        str(error) if state.startswith(_SQLSTATES_WITHOUT_DATA) and source != "exec_stmt_raise" else f"SQLSTATE {state}"
+    )
 
 
 def _mysql(error: Exception) -> str:
@@ -128,7 +140,7 @@ def _redis(error: Exception) -> str:
     """A pipeline puts the whole command before the server's message, which may be a script's own or name a key."""
     message = str(error).rpartition(" of pipeline caused error: ")[2].removeprefix("('").removesuffix("',)")
     if type(error).__name__ in ("ResponseError", "NoPermissionError"):
-        known = re.match(r"[A-Z]{4,}\b|unknown command|wrong number of arguments|value is not an? \w+", message)
+        known = re.match(_REDIS_REPLIES_WITHOUT_DATA, message)
         return known[0] if known else ""
     return _unquoted(message)
 
@@ -159,4 +171,5 @@ _RULES: dict[str, Callable[[Any], str]] = {
     **dict.fromkeys(("openai", "anthropic", "stripe", "botocore", "azure", "google", "smtplib"), _by_code),
     **dict.fromkeys(("pymongo", "bson", "elasticsearch", "elastic_transport"), _by_code),
     "grpc": _grpc,
+    "django.core.exceptions": lambda error: _by_code(error) if hasattr(error, "messages") else str(error),
 }
