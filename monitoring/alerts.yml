@@ -111,7 +111,7 @@ groups:
 
       - alert: SeawallShedding
         expr: |
-          sum by (job, server) (rate(seawall_requests_shed_total{reason="overloaded"}[2m]))
+          sum by (job, server) (rate(seawall_requests_shed_total{reason=~"overloaded|isolated"}[2m]))
             / (sum by (job, server) (rate(seawall_requests_shed_total[2m])) + sum by (job, server) (rate(seawall_requests_total[2m])))
             > 0.01
         for: 5m
