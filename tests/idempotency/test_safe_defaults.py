@@ -108,7 +108,7 @@ ENCRYPTED_ROW = (
     "applied",
     201,
     None,
-    "enc1:P2p6ec+rchx+ybKKllH41e38ucEuqNKV7pFxzBb4cw==",
+    "aesgcm:F76uVCrqrkSYXSHwf/ckKE8EZSLe//NaeGlYDyduSjK+G1Nj4HJSa9KUww==",
 )
 
 

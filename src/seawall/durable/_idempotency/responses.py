@@ -1,13 +1,10 @@
 """Responses: which ones free a key, how the others are stored and replayed, and the refusals.
 
-A response may hold session cookies or tokens, so its headers and body are stored encrypted. The secret comes from the
-caller and the key. A repeat of the request has both, and someone who only reads the database has neither.
+A response may hold session cookies or tokens, so its headers and body are stored encrypted (`encryption.py`).
 """
 
-import hashlib
 import json
-import os
-from base64 import b64decode, b64encode
+from base64 import b64decode
 from collections.abc import Iterable
 from enum import Enum, auto
 from http import HTTPStatus
@@ -15,6 +12,7 @@ from typing import Any, NamedTuple
 
 from seawall._server.problems import DO_NOT_RETRY, Answer, Header, retry_after
 from seawall._util import events
+from seawall.durable._idempotency.encryption import decrypt, encrypt, is_encrypted
 from seawall.durable._idempotency.events import KeyAnswered
 from seawall.durable._idempotency.identity import MAX_KEY_LENGTH
 from seawall.durable._idempotency.table import APPLIED, NONE, UNKNOWN, Record
@@ -42,9 +40,6 @@ _NOT_STORED = frozenset(
 # Each says that the request was not carried out and should be sent again: elsewhere, with credentials, or later.
 _TRY_AGAIN = frozenset({307, 308, 401, 407, 408, 421, 425, 429, 503})
 _RETRY_AFTER = ("retry-after", "retry-after-ms")
-# Starts each encrypted value. Rows from before encryption hold plain JSON and base64, which cannot start so.
-_ENCRYPTED = "enc1:"
-_NONCE_BYTES = 16
 
 
 class Ending(NamedTuple):
@@ -124,14 +119,14 @@ def without_retry_after(headers: Iterable[Header]) -> list[Header]:
 def columns(ending: Ending, secret: bytes, *, cookies: bool) -> dict[str, Any]:
     lowered = [(name.lower(), value) for name, value in ending.headers]
     kept = [each for each in lowered if each[0] not in _NOT_STORED and (cookies or each[0] != "set-cookie")]
-    body = None if ending.body is None else _encrypt(ending.body, secret)
-    return {"status": ending.status, "headers": _encrypt(json.dumps(kept).encode(), secret), "body": body}
+    body = None if ending.body is None else encrypt(ending.body, secret)
+    return {"status": ending.status, "headers": encrypt(json.dumps(kept).encode(), secret), "body": body}
 
 
 def stored(record: Record, secret: bytes) -> Answer | None:
     if record.status is None or record.body is None:
         return None
-    body = _decrypt(record.body, secret) if record.body.startswith(_ENCRYPTED) else b64decode(record.body)
+    body = decrypt(record.body, secret) if is_encrypted(record.body) else b64decode(record.body)
     return Answer(record.status, _headers(record, secret), body)
 
 
@@ -152,21 +147,5 @@ def replay(record: Record, secret: bytes, docs_url: str | None) -> Answer:
 
 def _headers(record: Record, secret: bytes) -> list[Header]:
     text = record.headers or "[]"
-    pairs = json.loads(_decrypt(text, secret) if text.startswith(_ENCRYPTED) else text)
+    pairs = json.loads(decrypt(text, secret) if is_encrypted(text) else text)
     return [(name, value) for name, value in pairs]
-
-
-def _encrypt(plain: bytes, secret: bytes) -> str:
-    nonce = os.urandom(_NONCE_BYTES)
-    return _ENCRYPTED + b64encode(nonce + _xor_keystream(plain, secret + nonce)).decode()
-
-
-def _decrypt(text: str, secret: bytes) -> bytes:
-    data = b64decode(text.removeprefix(_ENCRYPTED))
-    return _xor_keystream(data[_NONCE_BYTES:], secret + data[:_NONCE_BYTES])
-
-
-def _xor_keystream(data: bytes, seed: bytes) -> bytes:
-    """SHAKE-256 as a stream cipher. It hides the data from readers, and does not detect changes to it."""
-    keystream = hashlib.shake_256(seed).digest(len(data))
-    return (int.from_bytes(data) ^ int.from_bytes(keystream)).to_bytes(len(data))
