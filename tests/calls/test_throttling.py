@@ -1,6 +1,7 @@
 """The automatic limit and its queue: batches, quotas, lost capacity and lasting overload."""
 
 import asyncio
+import collections
 import tracemalloc
 
 import httpx
@@ -57,6 +58,26 @@ def test_a_quota_is_found_and_let_go_of(world, heard):
     world.clock.sleep(3)
     assert not billing.stats().throttled and billing.stats().limit == 100
     assert [event.throttled for event in heard(ThrottleChanged)] == [True, False]
+
+
+@pytest.mark.parametrize(("workers", "quota", "window"), [(20, 60, 60), (50, 100, 10)])
+@in_virtual_time
+async def test_workers_lose_no_job_to_a_quota_that_says_when_it_is_renewed(workers, quota, window):
+    llm, loop, used = Dependency("llm", timeout=window), asyncio.get_running_loop(), collections.Counter()
+    jobs = iter(range(3 * quota))
+
+    @llm.protect(idempotent=True)
+    async def ask():
+        number, second = divmod(loop.time(), window)
+        used[number] += 1
+        if used[number] > quota:
+            return await asyncio.sleep(0.02, httpx.Response(429, headers={"Retry-After": str(window - int(second))}))
+        return await asyncio.sleep(0.5 + used[number] / 1000, "done")
+
+    async def worker():
+        return [await ask() for _ in jobs]
+
+    assert {end for ends in await asyncio.gather(*(worker() for _ in range(workers))) for end in ends} == {"done"}
 
 
 @in_virtual_time

@@ -183,7 +183,9 @@ class Call:
             # A retry that waits for the breaker to close adds nothing to the load while the dependency is down.
             if state.budget is None or (is_automatic and is_open and not self._verdict.timed_out):
                 return None
-            if state.budget.spend(now, state.calls) or (is_automatic and admission.allows_free_retry(self.route)):
+            if state.budget.spend(now, state.calls):
+                return None
+            if is_automatic and admission.allows_free_retry(self.route, self._verdict.retry_after or 0.0):
                 return None
         return "budget", "the budget is empty"
 

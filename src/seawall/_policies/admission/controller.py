@@ -25,6 +25,8 @@ _HOST_LIMIT = 3 * AUTOMATIC_FLOOR
 _LOOKS_FOR_AN_EVICTION = 8
 # Beyond the budget, retries go only while more than this share of attempts succeed.
 _HEALTH_FOR_FREE_RETRIES = 0.5
+# A Retry-After of a second is what any busy server says. One this long names the time at which a quota is renewed.
+_LONG_RETRY_AFTER = 2.0
 
 
 class Summary(NamedTuple):
@@ -166,9 +168,14 @@ class AdmissionController:
     def is_open(self, route: Route) -> bool:
         return any(domain.breakers and domain.breakers.main.state != "closed" for domain in route)
 
-    def allows_free_retry(self, route: Route) -> bool:
-        """Retries that overload a dependency lower its health, and so stop themselves. Under a quota they queue."""
-        return route[0].history.health > _HEALTH_FOR_FREE_RETRIES or any(each.limit.is_under_quota for each in route)
+    def allows_free_retry(self, route: Route, retry_after: float) -> bool:
+        """Whether a retry may go without a token from the budget.
+
+        Retries that overload a dependency lower its health, and so stop themselves. Under a quota they only queue. And
+        after a long Retry-After they come when they were asked to, while a caller that gave up would come back sooner.
+        """
+        is_under_quota = retry_after >= _LONG_RETRY_AFTER or any(domain.limit.is_under_quota for domain in route)
+        return is_under_quota or route[0].history.health > _HEALTH_FOR_FREE_RETRIES
 
     def summary(self, now: float) -> Summary:
         domains = list(self._domains())

@@ -39,7 +39,7 @@ class Streak:
         is_stale = result.started - self._failed_at > _FORGOTTEN_AFTER
         if not self.length or is_stale or (self._saw_older_success and not follows):
             self.length, self.began, self._saw_older_success = 0, now, False
-            is_sudden = self._history.health > _HEALTHY and result.signal in (Signal.UNREACHABLE, Signal.UNAVAILABLE)
+            is_sudden = self._history.health > _HEALTHY and result.signal not in (Signal.TIMEOUT, Signal.ERROR)
             self._is_unbroken = follows = is_sudden
             # The more often attempts fail anyway, the longer the streaks that come by chance.
             self._scale = max(0.01, self._history.health) ** -2
