@@ -165,6 +165,7 @@ class Codebase:
     def contexts(self) -> Contexts:
         views = [scope for scope in self.scopes if entries.handles_requests(scope, self.reader)]
         tasks = [consumer.scope for consumer in self.consumers]
+        tasks += [scope for scope in self.scopes if entries.is_task_method(scope, self.reader)]
         requests = {*views, *(route.handler for route in self.routes)}.difference(tasks)
         return Contexts(self.scopes, self.reader, self.graph, self._settings.root, requests, tasks)
 

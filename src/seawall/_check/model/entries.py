@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from seawall._check.model.calls import bases_of
 from seawall._check.model.libraries import VERBS
 from seawall._check.model.outbound import Outbounds
 from seawall._check.model.reader import Reader
@@ -88,6 +89,13 @@ def _handlers(view: ast.expr, reader: Reader) -> Iterator[Scope]:
 
 def is_task(scope: Scope) -> bool:
     return scope.is_function and any(map(makes_task, scope.decorators))
+
+
+def is_task_method(scope: Scope, reader: Reader) -> bool:
+    """Whether it is the body of a Celery task that is written as a class."""
+    if scope.owner is None or not re.match(r"run($|_)|execute$", scope.name):
+        return False
+    return any(base.startswith("celery.") for base in bases_of(scope.owner, reader))
 
 
 def makes_task(decorator: ast.expr) -> bool:

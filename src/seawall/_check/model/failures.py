@@ -6,11 +6,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from seawall._check.model.codebase import Codebase
-from seawall._check.model.libraries import is_one_of, raiser_of
+from seawall._check.model.flow import Flow, Path
+from seawall._check.model.libraries import is_one_of, is_third_party, raiser_of, unlisted_library
 from seawall._check.model.outbound import Reach
-from seawall._check.model.scopes import Scope
-from seawall._check.model.syntax import LOOPS, Region, enclosing, find, is_log
+from seawall._check.model.retry import NOT_YET, STATUS
+from seawall._check.model.scopes import Scope, scope_of
+from seawall._check.model.syntax import LOOPS, Region, enclosing, find, following, holds, is_log
+from seawall._check.model.values import Instance
 
+_REFUSALS = r"(?i:auth|token|permission|forbidden|denied|invalid|missing|404|40[013]|unsupported)"
 _BROAD = r"(.*\.)?(Exception|BaseException|ConnectionError|TimeoutError|[Tt]imeout)"
 
 
@@ -23,6 +27,8 @@ class Catch:
     handler: ast.ExceptHandler
     reaches: list[Reach]
     dependency: str
+    is_specific: bool = False
+    """It names the remote failure, as against every exception."""
 
     @property
     def at(self) -> ast.AST:
@@ -52,13 +58,65 @@ def _remote(
         is_broad = any(re.fullmatch(_BROAD, name) for name in names)
         kinds = {raiser.kind for raiser in raisers}
         is_os = not {"OSError", "IOError"}.isdisjoint(names)
-        libraries = ((reach, reach.outbound.library) for reach in reaches)
-        if caught := [r for r, each in libraries if is_broad or each.kind in kinds or (is_os and each.raises_os_error)]:
-            yield Catch(scope, attempt, handler, caught, code.dependency(caught[0].outbound))
+        is_sdks = any(
+            is_third_party(name) and is_one_of("remote_errors", name) and not _is_ordinary(name) for name in names
+        )
+        own = {name for name in names if "." not in name and not _is_ordinary(name) and not is_broad}
+        caught = [
+            reach
+            for reach in reaches
+            if is_broad
+            or reach.outbound.library.kind in kinds
+            or (is_os and reach.outbound.library.raises_os_error)
+            or (own and _is_raised_as(own, reach, code))
+        ]
+        if caught:
+            yield Catch(scope, attempt, handler, caught, code.dependency(caught[0].outbound), not is_broad)
         elif raisers and raisers[0].kind in ("http", "api", "rpc", "model", "mail", "cache"):
-            yield Catch(scope, attempt, handler, [], raisers[0].name)
+            yield Catch(scope, attempt, handler, [], raisers[0].name, is_specific=True)
+        elif is_sdks and (
+            unlisted := next(filter(None, (unlisted_library(n.partition(".")[0]) for n in names if "." in n)), None)
+        ):
+            yield Catch(scope, attempt, handler, [], unlisted.name, is_specific=True)
         if any(is_one_of("base_errors", name) for name in names):  # Later handlers get none of that library's errors.
             reaches = [reach for reach in reaches if reach.outbound.library.kind not in kinds]
+
+
+def _is_ordinary(error: str) -> bool:
+    """Whether it is an answer, such as "not found" or "not allowed", and no failure of the dependency."""
+    groups = ("ordinary_errors", "client_errors", "builtin_errors")
+    return any(is_one_of(group, error) for group in groups) or re.search(f"{NOT_YET}|{_REFUSALS}", error) is not None
+
+
+def _is_raised_as(errors: set[str], reach: Reach, code: Codebase) -> bool:
+    """Whether a function on the way turns the call's failure into one of these errors of the project's own."""
+    for call in reach.calls[1:]:
+        attempt = enclosing(call, ast.Try)
+        handlers = attempt.handlers if attempt and holds(attempt.body, call) else []
+        broad = [each for each in handlers if not all(map(_is_ordinary, code.reader.type_names(each.type)))]
+        broad = [each for each in broad if not logs(each)]
+        refusals = [path.steps[-1] for path in _refusals(call, code)] if call is reach.outbound.call else []
+        for raised in find([*broad, *refusals], ast.Raise):
+            made = (
+                (value.of for value in code.reader.values(raised.exc) if isinstance(value, Instance))
+                if raised.exc
+                else ()
+            )
+            if any(
+                isinstance(base, Scope) and base.name in errors for cls in made for base in code.reader.lineage(cls)
+            ):
+                return True
+    return False
+
+
+def _refusals(request: ast.Call, code: Codebase) -> list[Path]:
+    """The ways on which a 503 surely ends in an exception."""
+    statement = enclosing(request, ast.stmt)
+    if statement is None or not scope_of(request).mentions(STATUS):
+        return []
+    return [
+        path for path in Flow(code.reader, 503).paths(following(statement)) if path.end == "raise" and not path.guesses
+    ]
 
 
 def logs(region: Region) -> bool:

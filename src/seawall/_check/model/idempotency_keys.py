@@ -9,10 +9,9 @@ from seawall._check.model.outbound import Reach
 from seawall._check.model.scopes import scope_of
 from seawall._check.model.syntax import Region, enclosing, find, is_constant, is_log, last_name, walk, words
 
-_KEY = re.compile(
-    r"(?im)^(?!idempoten(t|cy_keys)$).*"  # Seawall's own options are no key.
-    r"(idempoten|dedup|client_?(request)?token|transaction.?id$|txn.?id|paypal.request.id|webhook.id$|delivery.id$)"
-)
+# Seawall's own options, `idempotent` and `idempotency_keys`, are no key.
+_KEY = re.compile(r"(?im)^(?!idempoten(t|cy_keys)$).*(idempoten|dedup|client_?(request)?token|paypal.request.id)")
+_KEY_IF_SENT = re.compile(r"(?im)(transaction|txn|webhook|delivery).?id$")
 _RANDOM = r"(?m)^(uuid4|uuid1|token_hex|token_urlsafe|get_random_string)$"
 
 
@@ -26,7 +25,8 @@ def has_key(write: Reach, around: Region, code: Codebase) -> bool:
         return True
     for call, inner in zip(calls, [*calls[1:], None], strict=True):
         given = [each for each in (*call.args, *call.keywords) if not _is_blank(each, code)]
-        if _KEY.search(code.reader.behind(given, 2 if inner is None else 0)):
+        sent = code.reader.behind(given, 2 if inner is None else 0)
+        if _KEY.search(sent) or _KEY_IF_SENT.search(sent):
             return True
         if inner is not None:
             function = scope_of(inner)

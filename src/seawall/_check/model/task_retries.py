@@ -15,8 +15,10 @@ from seawall._check.model.syntax import (
     find,
     is_constant,
     last_name,
+    mentions,
     parent,
     receiver,
+    start,
 )
 from seawall._check.model.values import UNKNOWN
 from seawall._check.model.written_retries import BAD_REQUESTS, UNAVAILABLE, paths_to, sorts_out
@@ -69,9 +71,13 @@ def _asked_for(call: ast.Call, reader: Reader) -> Retry | None:
         retry.pause = "unknown"
     if _after_error(retry, call, function, reader) or _after_status(retry, call, function, reader):
         return retry
-    if retry.pause != "growing" or decorator is _UNSEEN:
+    for caller in reader.callers.get(function, [])[:5] if not enclosing(call, ast.If) else ():
+        if _after_error(retry, caller, scope_of(caller), reader):  # The function is a helper that only retries.
+            return retry
+    reasons = [each.test for each in function.branches if start(each) < start(call)]
+    if retry.pause != "growing" or not mentions(reasons, "error|fail|status_code|retryable"):
         return None
-    retry.body, retry.selective = list(owner_of(decorator).node.body), True  # A poll does not back off.
+    retry.body, retry.selective = list((function if decorator is _UNSEEN else owner_of(decorator)).node.body), True
     return retry
 
 
@@ -81,8 +87,11 @@ def _sent_again(call: ast.Call, reader: Reader) -> Retry | None:
     if not enclosing(call, ast.ExceptHandler) or task not in reader.functions(receiver(call)):
         return None
     countdown = argument(call, "countdown") or argument(call, "eta")
+    counts = bool(find([*call.args, *call.keywords], ast.BinOp))
+    if not countdown and not counts:
+        return None  # It may be going on from where it stopped.
     retry = Retry(call, "Celery", pause=pause_of([countdown], reader) if countdown else "none")
-    retry.bounded = True if find([*call.args, *call.keywords], ast.BinOp) else None if task.branches else False
+    retry.bounded = True if counts else None if task.branches else False
     return retry if _after_error(retry, call, task, reader) else None
 
 

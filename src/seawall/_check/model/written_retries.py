@@ -142,6 +142,8 @@ class WrittenRetries:
             return False
         if isinstance(loop, ast.While) and not isinstance(loop.test, ast.Compare):
             return not again
+        if any(map(self._outbounds.is_payment, self._outbounds.reached(body))):
+            return True  # Nobody polls by paying.
         answers = {dotted(each.targets[0]) for each in find(body, ast.Assign)}
         return all(any(_is_empty(test, taken, answers) for test, taken in path.guesses) for path in again)
 

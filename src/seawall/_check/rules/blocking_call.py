@@ -9,7 +9,7 @@ from seawall._check.model.codebase import Codebase
 from seawall._check.model.outbound import Outbound, Reach
 from seawall._check.model.scopes import Scope, scope_of
 from seawall._check.model.summaries import Chain, Summary
-from seawall._check.model.syntax import parent, quoted
+from seawall._check.model.syntax import last_name, parent, quoted
 from seawall._check.rules.contract import Verdict, rule
 
 _SHORTEST_SLEEP = 0.01
@@ -58,7 +58,8 @@ def blocking_call(code: Codebase) -> Iterator[Verdict]:
     in_plain_code = ((call, call) for call in blocking if not _is_async(scope_of(call)))
     below = Summary(code.graph, in_plain_code, 1, stays_on_thread)
     shared = code.contexts.reached_from(each for each in code.contexts.entries if _is_async(each))
-    for function in coroutines:
+    private = code.contexts.reached_from(_run_from_plain_code(code)) - shared
+    for function in (each for each in coroutines if each not in private):
         for call in filter(code.graph.is_in_place, function.calls):
             callees = code.reader.targets.get(call, []) if _is_plain(call, code) else []
             found = [(call, None)] if call in blocking else [pair for f in callees for pair in below.of(f).items()]
@@ -85,6 +86,21 @@ def _judge(call: ast.Call, chain: Chain | None, outbound: Outbound | None, is_sh
     return (
         replace(verdict, level="review", message="A call may block an event loop.") if runs_once or is_far else verdict
     )
+
+
+def _run_from_plain_code(code: Codebase) -> Iterator[Scope]:
+    """The coroutines for which a plain function makes a loop. That of `main` is left out, since it may be a server."""
+    for call in code.calls_named("async_to_sync", "run", "run_until_complete"):
+        is_runner = last_name(call) != "run" or code.reader.path(call.func) == "asyncio.run"
+        if (
+            is_runner
+            and call.args
+            and scope_of(call).is_function
+            and not re.search("main|serve|start|run$", scope_of(call).name)
+        ):
+            given = call.args[0]
+            yield from code.reader.functions(given.func if isinstance(given, ast.Call) else given)
+    yield from (scope for scope in code.scopes if scope.decorated("async_to_sync"))
 
 
 def _is_plain(call: ast.Call, code: Codebase) -> bool:

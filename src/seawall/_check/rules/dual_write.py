@@ -201,7 +201,8 @@ def _belong_together(write: ast.Call, publish: ast.Call, code: Codebase) -> bool
     distance = code.database.distance(write)
     if distance and re.match(_LOOKS_UP, last_name(write)):
         return False
-    if (distance or 0) > 1 and not _subjects(write) & _subjects(publish):
+    is_indirect = (distance or 0) + (publish not in code.outbounds.at) > 1
+    if is_indirect and not (_subjects(write) & _subjects(publish)) - {"self"}:
         return False
     one, other = ({node for node in ancestors(call) if isinstance(node, LOOPS)} for call in (write, publish))
     in_two_loops = one and other and one.isdisjoint(other)

@@ -107,7 +107,7 @@ def _judge_handler(catch: Catch, code: Codebase) -> Verdict:
         or waits
         or _only_looks(catch)
         or code.outbounds.reached(after)
-        or (catch.reaches and (not certain or certain[0].hops > 2))
+        or (catch.reaches and not catch.is_specific and (not certain or certain[0].hops > 2))
     ):
         return Verdict("review", catch.at, "A failure is ignored with no log or metric.", catch.dependency)
     message = f"The handler at line {handler.lineno} hides a remote failure: no log, metric or mark."
