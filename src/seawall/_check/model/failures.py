@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.flow import Flow, Path
-from seawall._check.model.libraries import is_one_of, is_third_party, raiser_of, unlisted_library
+from seawall._check.model.libraries import Library, is_one_of, raiser_of, unlisted_library
 from seawall._check.model.outbound import Reach
 from seawall._check.model.retry import NOT_YET, STATUS
 from seawall._check.model.scopes import Scope, scope_of
@@ -58,9 +58,6 @@ def _remote(
         is_broad = any(re.fullmatch(_BROAD, name) for name in names)
         kinds = {raiser.kind for raiser in raisers}
         is_os = not {"OSError", "IOError"}.isdisjoint(names)
-        is_sdks = any(
-            is_third_party(name) and is_one_of("remote_errors", name) and not _is_ordinary(name) for name in names
-        )
         own = {name for name in names if "." not in name and not _is_ordinary(name) and not is_broad}
         caught = [
             reach
@@ -74,12 +71,16 @@ def _remote(
             yield Catch(scope, attempt, handler, caught, code.dependency(caught[0].outbound), not is_broad)
         elif raisers and raisers[0].kind in ("http", "api", "rpc", "model", "mail", "cache"):
             yield Catch(scope, attempt, handler, [], raisers[0].name, is_specific=True)
-        elif is_sdks and (
-            unlisted := next(filter(None, (unlisted_library(n.partition(".")[0]) for n in names if "." in n)), None)
-        ):
-            yield Catch(scope, attempt, handler, [], unlisted.name, is_specific=True)
+        elif sdk := next(filter(None, map(_unlisted_raiser, names)), None):
+            yield Catch(scope, attempt, handler, [], sdk.name, is_specific=True)
         if any(is_one_of("base_errors", name) for name in names):  # Later handlers get none of that library's errors.
             reaches = [reach for reach in reaches if reach.outbound.library.kind not in kinds]
+
+
+def _unlisted_raiser(error: str) -> Library | None:
+    """The unlisted SDK that has this error, if it is named like a remote failure."""
+    is_remote = "." in error and is_one_of("remote_errors", error) and not _is_ordinary(error)
+    return unlisted_library(error.partition(".")[0]) if is_remote else None
 
 
 def _is_ordinary(error: str) -> bool:
@@ -96,16 +97,10 @@ def _is_raised_as(errors: set[str], reach: Reach, code: Codebase) -> bool:
         broad = [each for each in handlers if not all(map(_is_ordinary, code.reader.type_names(each.type)))]
         broad = [each for each in broad if not logs(each)]
         refusals = [path.steps[-1] for path in _refusals(call, code)] if call is reach.outbound.call else []
-        for raised in find([*broad, *refusals], ast.Raise):
-            made = (
-                (value.of for value in code.reader.values(raised.exc) if isinstance(value, Instance))
-                if raised.exc
-                else ()
-            )
-            if any(
-                isinstance(base, Scope) and base.name in errors for cls in made for base in code.reader.lineage(cls)
-            ):
-                return True
+        raised = [each.exc for each in find([*broad, *refusals], ast.Raise) if each.exc]
+        classes = [value.of for each in raised for value in code.reader.values(each) if isinstance(value, Instance)]
+        if any(isinstance(base, Scope) and base.name in errors for cls in classes for base in code.reader.lineage(cls)):
+            return True
     return False
 
 

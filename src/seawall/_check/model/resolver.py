@@ -4,7 +4,6 @@ import ast
 import builtins
 import os
 import re
-from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import accumulate
@@ -14,17 +13,11 @@ from seawall._check.model.imports import Imports
 from seawall._check.model.scopes import Binding, Scope, binding_of, defined_by, scope_of
 from seawall._check.model.syntax import (
     FUNCTIONS,
-    LOOPS,
-    ancestors,
     argument,
-    block_of,
-    enclosing,
-    holds,
     is_constant,
     last_name,
     parent,
     receiver,
-    start,
 )
 from seawall._check.model.values import (
     MOST_VALUES,
@@ -37,6 +30,7 @@ from seawall._check.model.values import (
     Values,
     union,
 )
+from seawall._check.model.variables import bindings_of, slot_of
 
 _MOST_STEPS = 40
 _MOST_NAMESAKES = 40
@@ -75,7 +69,7 @@ class Resolver:
             for call in scope.calls:
                 self.named[last_name(call)].append(call)
             for store in scope.stores:
-                if slot := _slot(store):
+                if slot := slot_of(store):
                     self._app_state[slot].append(binding_of(store))
         calls = [call for scope in scopes for call in scope.calls]
         for _ in range(2):  # The second round knows the callers, and so what the parameters hold.
@@ -162,7 +156,7 @@ class Resolver:
                 if len(bindings) == 1:
                     return self.values(bindings[0])
                 return union(map(self.values, bindings)) if bindings else self._unbound(node.id, scope_of(node).module)
-            case ast.Attribute() | ast.Subscript() if self._app_state and (slot := _slot(node)) in self._app_state:
+            case ast.Attribute() | ast.Subscript() if self._app_state and (slot := slot_of(node)) in self._app_state:
                 return union(map(self.values, self._app_state[slot][:MOST_VALUES]))
             case ast.Attribute(value=owner, attr=name):
                 owners = self.values(owner)
@@ -183,28 +177,7 @@ class Resolver:
                 return union(self._item(value, key) for value in self.values(owner))
         return (node,)
 
-    def bindings(self, name: ast.Name) -> list[Binding]:
-        """The assignments that may have given this name its value."""
-        home = scope_of(name)
-        scope: Scope | None = home
-        while scope and (name.id not in scope.bindings or (scope.is_class and scope is not home)):
-            scope = scope.outer
-        bindings = scope.bindings[name.id] if scope else []
-        if scope is not home or len(bindings) == 1:
-            return bindings[-MOST_VALUES:]
-        around, found = {name, *ancestors(name)}, []
-        end = bisect_left(bindings, start(name), key=lambda binding: start(binding.at))
-        for binding in reversed(bindings[max(0, end - MOST_VALUES) : end]):
-            if binding.at not in around:
-                found.append(binding)
-                if isinstance(binding.at, ast.stmt) and holds(block_of(binding.at), name):
-                    break  # It always runs first, so it hides the earlier ones.
-                if isinstance(item := parent(binding.at), ast.withitem) and parent(item) in around:
-                    break
-        loop = enclosing(name, LOOPS)
-        if loop and not any(start(binding.at) > start(loop) for binding in found):  # The last round may have set it.
-            found += [each for each in bindings[end : end + MOST_VALUES] if start(each.at)[0] <= (loop.end_lineno or 0)]
-        return found or bindings[-MOST_VALUES:]
+    bindings = staticmethod(bindings_of)
 
     def _unbound(self, name: str, module: Scope) -> Values:
         for star in module.bindings.get("*", []):
@@ -415,15 +388,6 @@ class Resolver:
             is_generic_class = re.search(r"\.[A-Z][a-z]\w*$", owner.path)
             return (owner if is_generic_class else owner.then("[]"),)
         return (owner,) if isinstance(owner, Scope) and owner.is_class else (UNKNOWN,)
-
-
-def _slot(node: ast.Attribute | ast.Subscript) -> str:
-    """Its name, if this is something that a framework keeps for the whole application, as in `app.state.client`."""
-    if isinstance(node, ast.Attribute):
-        return node.attr if last_name(node.value) in ("state", "ctx", "g") else ""
-    if last_name(node.value) not in ("app", "ctx", "extensions"):
-        return ""
-    return str(node.slice.value) if isinstance(node.slice, ast.Constant) else last_name(node.slice)
 
 
 def _is_abstract(method: Scope) -> bool:

@@ -168,7 +168,9 @@ class WrittenRetries:
         caught = [name for handler in handlers for name in self._reader.type_names(handler.type)]
         calls = [call for call in find(attempt.body, ast.Call) if not is_log(call)]
         tests = [branch.test for branch in find(handlers, ast.If)]
-        if mentions(tests, "locked") or any(last_name(call) in ("popleft", "next") or _pops(call) for call in calls):
+        if mentions(tests, "locked|lock.?(not.?available|wait|timeout)|^55p03$") or any(
+            last_name(call) in ("popleft", "next") or _pops(call) for call in calls
+        ):
             return False  # It waits for a lock, or tries the next of several servers.
         if all(re.search(NOT_YET, name) or is_one_of("ordinary_errors", name) for name in caught):
             return False

@@ -25,7 +25,7 @@ class Deployment:
     def read_other(self, path: Path) -> Text | None:
         """A script or a proxy's settings. Its text is kept only if a finding may point at it."""
         try:
-            text = read_bytes(path).decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
+            text = read_bytes(path).decode("utf-8-sig", errors="replace").replace("\r\n", "\n").replace("\r", "\n")
         except Unreadable:  # Most such files say nothing that a rule needs, so one that is left out is no news.
             return None
         self.launches += launches_in(path, text)
