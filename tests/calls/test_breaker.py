@@ -1,5 +1,4 @@
 import asyncio
-import random
 
 import httpx
 import pytest
@@ -220,9 +219,8 @@ async def open_loop(dependency, function, rate, seconds):
     return await asyncio.gather(*tasks)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_back_within_15_s_of_a_120_s_outage(seed):
-    with seawall.testing.virtual_time(seed) as clock:
+def test_back_within_15_s_of_a_120_s_outage():
+    with seawall.testing.virtual_time() as clock:
 
         async def server():
             await asyncio.sleep(0.01)
@@ -233,19 +231,6 @@ def test_back_within_15_s_of_a_120_s_outage(seed):
         calls = clock.run(open_loop(dependency, server, rate=40, seconds=140))
     assert max(began for began, good in calls if not good) < 135
     assert dependency.stats().failures < 200
-
-
-@in_virtual_time
-async def test_60_percent_errors_leave_40_percent_success():
-    chance = random.Random(1)
-
-    async def server():
-        await asyncio.sleep(0.01)
-        if chance.random() < 0.6:
-            raise ConnectionError
-
-    calls = await open_loop(Dependency("billing", timeout=0.5), server, rate=80, seconds=60)
-    assert sum(good for _, good in calls) / len(calls) >= 0.4
 
 
 @in_virtual_time

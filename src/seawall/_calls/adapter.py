@@ -24,6 +24,8 @@ class CallAdapter:
     is_threaded = False
     # Its attempt goes ahead whatever the breakers, the limits and the deadline say, as a commit must.
     is_never_refused = False
+    # It may hold locks that other attempts are waiting for, so it is not held back for recovery or by throttling.
+    holds_locks = False
     # Two runs of its function may race. The second gets `for_hedge()` as its adapter.
     can_hedge = False
     # For a client that talks to many hosts: the one that this call goes to.

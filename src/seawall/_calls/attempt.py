@@ -108,7 +108,8 @@ class Attempt(CancelScope):
         """Start, if this is a first attempt and all is well. Otherwise it must go through `admission`."""
         if self.owner is not None or self._call is not None:
             return False
-        state, is_refused = self.state, self.request is not None and self.is_refused_by_request()
+        state = self.state
+        is_refused = self.request is not None and self.is_refused_by_request()
         with state.lock:
             state.calls += 1
             if is_refused or not state.allows_quick_start or overrides.active or self.allowed <= 0.0:

@@ -94,7 +94,7 @@ class Call:
 
     @property
     def skips_waits(self) -> bool:
-        return waiting.are_skipped(self._state.settings.name)
+        return self._adapter.holds_locks or waiting.are_skipped(self._state.settings.name)
 
     # What the attempts report
 

@@ -60,6 +60,8 @@ class ProtectedDatabase:
         self._own_error, self._undone_error = own_error, undone_error
         self._connecting = ConnectAdapter(dependency, own_error, connection_error)
         self._statement = SqlAdapter(dependency, own_error, "a statement", connection_error)
+        self._statement_in_transaction = SqlAdapter(dependency, own_error, "a statement", connection_error)
+        self._statement_in_transaction.holds_locks = True
         self._commit = SqlAdapter(dependency, own_error, "the commit", connection_error)
         self._commit.is_never_refused = self._commit.has_effect = True
 
@@ -104,7 +106,8 @@ class ProtectedDatabase:
             return result
         self._refuse_if_undone(driver_connection)
         results: list[R] = []
-        self.runner.drive(self._statement, lambda: results.append(self._attempt(driver_connection, sql, work)))
+        adapter = self._statement_in_transaction if driver_connection.in_transaction() else self._statement
+        self.runner.drive(adapter, lambda: results.append(self._attempt(driver_connection, sql, work)))
         return results[0]
 
     def ended_result_error(self) -> Exception:

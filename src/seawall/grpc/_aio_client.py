@@ -87,7 +87,8 @@ class _Attempts:
             self.call.cancel()
 
     async def _attempt(self) -> Reply:
-        self._leave_last_call()
+        if self.rpc.gets_stream:
+            self._leave_last_call()
         call = self.call = await self._send()
         self.sent.set()
         try:

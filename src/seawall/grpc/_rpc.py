@@ -61,6 +61,7 @@ class Rpc(CallAdapter):
         super().__init__(settings.dependency, target=method, idempotent=method in settings.idempotent)
         self.plain_types = set()
         self.gets_stream = gets_stream
+        self.can_hedge = self.idempotent and not (sends_stream or gets_stream)
         self._enforcing = not settings.dependency.settings.observe_only
         # Its first attempt is its last, so what that attempt's call says is final.
         self.is_sent_once = sends_stream or not self._enforcing

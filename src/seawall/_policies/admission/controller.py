@@ -100,8 +100,9 @@ class AdmissionController:
             endpoint.in_flight -= 1
             host.in_flight -= 1
             whole.in_flight -= 1
-            endpoint.history.succeeded_at = host.history.succeeded_at = whole.history.succeeded_at = now
-            endpoint.history.latency = host.history.latency = whole.history.latency = seconds
+            # The history of the whole is read only when its queue is in use, and the general path has then filled it.
+            endpoint.history.succeeded_at = host.history.succeeded_at = now
+            endpoint.history.latency = host.history.latency = seconds
             return True
         return False
 

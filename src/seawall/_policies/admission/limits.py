@@ -20,6 +20,7 @@ _GROWTH_UNDER_QUOTA = 0.25
 # The slot of an attempt that got a 429 stays unused for its Retry-After, or for this long if that is shorter or absent.
 _LONGEST_COOLDOWN = 1.0
 _BUSY_WEIGHT = 0.05
+_NEVER_REACHED = 1_000_000_000
 
 
 class Limit:
@@ -32,9 +33,9 @@ class Limit:
         self.value = value
 
     @property
-    def steady_below(self) -> float:
+    def steady_below(self) -> int:
         """With fewer attempts than this in flight, another may start, and its success will change nothing."""
-        return float(self.value)
+        return int(min(self.value, _NEVER_REACHED))
 
     def throttles(self, allowed: float) -> bool:
         """Whether an attempt with this much time is subject to a lowered limit."""
@@ -74,10 +75,10 @@ class AdaptiveLimit(Limit):
         self._busy = 0.0
 
     @property
-    def steady_below(self) -> float:
+    def steady_below(self) -> int:
         if self.is_throttled:
-            return 0.0
-        return float(self.value) if self.value >= AUTOMATIC_CEILING else self.value / 2 - 1
+            return 0
+        return int(self.value if self.value >= AUTOMATIC_CEILING else self.value / 2 - 1)
 
     def throttles(self, allowed: float) -> bool:
         return self.is_throttled and (

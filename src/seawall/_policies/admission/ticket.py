@@ -30,7 +30,7 @@ class Ticket:
     deadline: float = math.inf
     # False for a call that would rather fail than wait for the dependency to recover.
     may_wait: bool = False
-    # True in a test that must be quick: where it would have waited for recovery, it goes ahead as a probe.
+    # True if it must not be held back. It is not throttled, and where it would wait for recovery it is a probe.
     skips_waits: bool = False
     # True if the call would be retried should this attempt fail, so that it loses little by being a probe.
     can_retry: bool = False
