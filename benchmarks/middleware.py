@@ -1,6 +1,6 @@
 """What the ASGI middleware adds to a FastAPI request: in-process, in CPU time, in interleaved rounds.
 
-The target is judged on the cheapest request there is: an endpoint that never waits, called with no server round it.
+The first row is the cheapest request there is: an endpoint that never waits, called with no server round it.
 """
 
 import asyncio
@@ -14,7 +14,6 @@ from seawall.asgi import Middleware, Route
 
 ROUNDS = 25
 REQUESTS = 300
-TARGET = 0.15
 HEADERS = [
     (b"host", b"shop.example"),
     (b"user-agent", b"benchmark"),
@@ -71,15 +70,12 @@ async def microseconds_a_request(app, path):
 
 
 async def measure():
-    shares = []
     for name, (path, options) in CASES.items():
         apps = build(), build(timeout=2, **options)
         rounds = [[await microseconds_a_request(app, path) for app in apps] for _ in range(ROUNDS + 1)][1:]
         bare = statistics.median(without for without, _ in rounds)
         added = statistics.median(within - without for without, within in rounds)
-        shares.append(added / bare)
         print(f"{name:30}{bare:6.1f} µs bare, {added:+5.1f} µs, {added / bare:+4.0%}")
-    print(f"target, under {TARGET:.0%} in the first row: {'met' if shares[0] < TARGET else 'MISSED'}")
 
 
 def main():

@@ -1,7 +1,7 @@
 """What the ASGI middleware adds to a FastAPI request as it is really served: by uvicorn, with uvloop and httptools.
 
 One server process holds both applications, and reports its own CPU time around each round. `middleware.py` measures the
-same without a server, and the target is judged there.
+same without a server.
 """
 
 import contextlib

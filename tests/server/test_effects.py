@@ -81,6 +81,28 @@ def test_each_later_call_is_bounded_by_its_own_timeout():
     assert (answer.json["reason"], answer.seconds) == ("dependency_timeout", pytest.approx(3.1))
 
 
+@pytest.mark.waits
+def test_a_later_call_neither_queues_for_minutes_nor_is_cut_to_leave_time_for_its_fallback():
+    bank, answers = Bank(), []
+    rates = seawall.Dependency("rates", timeout=3, retry=None, breaker=None)
+
+    async def stand_in():
+        return "stand-in"
+
+    @rates.protect(idempotent=True, fallback=seawall.Fallback(call=stand_in))
+    async def slow_rate():
+        return await asyncio.sleep(2, "fresh")
+
+    async def transfer():
+        await bank.write("debit")
+        answers.append(await slow_rate())
+        slow = rates.protect(idempotent=True)(asyncio.sleep)
+        await asyncio.gather(*(slow(2.5) for _ in range(1000)), return_exceptions=True)
+
+    assert answer_to(transfer).seconds < 5.2
+    assert answers == ["fresh"]
+
+
 def test_time_left_then_gives_the_whole_timeout_so_that_a_plain_client_stays_bounded():
     bank, seen = Bank(), []
 

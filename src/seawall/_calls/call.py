@@ -76,6 +76,10 @@ class Call:
         It is worked out each time, since a deadline ends with its block, and this call may outlive that.
         """
         ends_at, scope = NEVER if self._state.settings.total_is_automatic else self._total_ends_at, self._outer
+        if (seconds := serving.seconds_per_call()) is not None:
+            # The request's deadline has been lifted. Its caller still waits, so the call must not queue for minutes.
+            has_own = self._adapter.dependency._has_own_timeout
+            ends_at = min(ends_at, self.began + (self._state.settings.total_timeout if has_own else seconds))
         while scope is not None:
             ends_at, scope = min(ends_at, scope.ends_at), scope.outer
         return ends_at

@@ -52,14 +52,18 @@ def time_left() -> float | None:
 
     Once a request has had an effect its deadline is lifted, and this gives the request's whole timeout for each call.
     """
+    left = time_to_deadline()
+    return serving.seconds_per_call() if left is None and current.get() is not None else left
+
+
+def time_to_deadline() -> float | None:
+    """`time_left`, for code that has a limit of its own to fall back on. It is None once a deadline is lifted."""
     ends_at, scope = NEVER, current.get()
-    if scope is None:
-        return None
     while scope is not None:
         if scope.ends_at < ends_at:
             ends_at = scope.ends_at
         scope = scope.outer
-    return serving.seconds_per_call() if ends_at == NEVER else max(0.0, ends_at - clock.now())
+    return None if ends_at == NEVER else max(0.0, ends_at - clock.now())
 
 
 class within:

@@ -15,7 +15,7 @@ from seawall._calls.call_events import FellBack
 from seawall._calls.cancel_scope import cancellations, is_cancellation_in_disguise
 from seawall._calls.classify.retry_info import outcome_unknown, retry_info_of
 from seawall._calls.classify.verdicts import UNAVAILABLE, Outcome
-from seawall._calls.deadlines import deadline, time_left
+from seawall._calls.deadlines import deadline, time_to_deadline
 from seawall._calls.waiting import FallbackReady
 from seawall._policies.stale import StaleResults
 from seawall._util import clock, events, validation
@@ -121,7 +121,7 @@ class _Rescue:
             conditions.enter_context(FallbackReady())
         # A write that is cut short may have happened, and then its fallback could not run.
         may_cut_short = (self._adapter.idempotent or fallback.even_if_unknown) and not settings.observe_only
-        if fallback.call is not None and may_cut_short and (left := time_left()) is not None:
+        if fallback.call is not None and may_cut_short and (left := time_to_deadline()) is not None:
             conditions.enter_context(deadline(left - min(_SHARE_FOR_THE_FALLBACK * left, settings.timeout)))
         return conditions
 

@@ -11,7 +11,7 @@ from seawall._calls.adapter import CallAdapter
 from seawall._calls.attempt import current_attempt
 from seawall._calls.call_events import TimedOut
 from seawall._calls.classify.verdicts import SUCCESS, Verdict
-from seawall._calls.deadlines import deadline, time_left
+from seawall._calls.deadlines import deadline, time_left, time_to_deadline
 from seawall._calls.dependency import Dependency
 from seawall._calls.errors import AttemptTimeout, DeadlineExceeded, SeawallError
 from seawall._http_client.options import Limit, checked_dependency, limit_seconds, shortest
@@ -104,7 +104,7 @@ class Rpc(CallAdapter):
         return time_left() if self._enforcing else None
 
     def seconds_for_a_message(self) -> float | None:
-        return shortest(self._idle_timeout, time_left()) if self._enforcing else None
+        return shortest(self._idle_timeout, time_to_deadline()) if self._enforcing else None
 
     def silence_error(self, seconds: float) -> Exception:
         """Report a stream whose next message did not come in that time, and return the error for it."""
