@@ -89,8 +89,9 @@ def test_no_way_to_commit_lets_a_function_run_again(rig):
         connection.connection.commit()
 
     def on_the_driver(connection):
-        connection.exec_driver_sql(PAY)
-        connection.connection.dbapi_connection.commit()
+        raw = connection.connection.dbapi_connection
+        raw.cursor().execute(PAY)
+        raw.commit()
 
     def in_autocommit(connection):
         with connection.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as second:

@@ -18,11 +18,12 @@ from seawall._util.threads import ThreadPool
 
 Connection = TypeVar("Connection")
 
-# Clients start a write's timeout afresh whenever the peer takes some bytes, so they get a TLS record's worth at a time.
+# Clients restart a write's timeout whenever the peer takes some bytes. So we hand them one TLS record at a time, and
+# check the time in between.
 WRITE_BYTES = 16 * 1024
 
 _MOST_LOOKUPS = 256
-# An address gets its share of the time, but no less than this while there is that much.
+# A host's addresses share the time equally, but each gets at least this much, if that much is left.
 _LEAST_SECONDS_FOR_AN_ADDRESS = 0.25
 
 

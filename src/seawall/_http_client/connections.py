@@ -27,7 +27,7 @@ from seawall._util.text import duration
 
 
 def longest_pool_wait(exchange: Exchange) -> float:
-    """A connection is no use without the time to use it."""
+    """Half the time left, so that the other half remains for the request itself."""
     return max(0.0, exchange.progress.seconds_left() / 2)
 
 
@@ -69,7 +69,7 @@ class Connections:
         return PoolUsage(self._dependency.name, self._slots.in_flight, len(self._slots.waiting), limit)
 
     def forget(self) -> None:
-        """Start empty. After a fork the sockets are the parent's, and a goodbye on one would end its session."""
+        """Start empty. After a fork the sockets are the parent's, and closing one would end its TLS session."""
         # Re-entrant, because the garbage collector can give back a dropped stream's connection at any point.
         self._lock = threading.RLock()
         self._slots: Slots[Latch] = Slots(self._size, sys.maxsize)
@@ -84,7 +84,7 @@ class Connections:
 
     @contextmanager
     def queue(self, longest: float | None = None) -> Iterator[Until]:
-        """Gives the pause to wait out. After the block a connection is reserved, or else BulkheadFull is raised."""
+        """The block waits for the pause that it is given. Then a connection is reserved, or BulkheadFull is raised."""
         exchange, began, turn = active.get(), clock.now(), Latch()
         seconds = self._dependency.timeout / 2 if exchange is None else longest_pool_wait(exchange)
         with self._lock:

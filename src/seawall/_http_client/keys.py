@@ -44,8 +44,8 @@ class Write:
 
 
 def identity(method: str, url: object, body: Iterable[object], content_type: str | None) -> Hashable:
-    """`body` is the sources of its bytes. One that can be read only once makes a write like no other."""
-    # It is drawn afresh for each request.
+    """What a repeat of this write would have in common with it. A body that can be read only once matches nothing."""
+    # A multipart boundary is random for each request, so it is left out of the comparison.
     boundary = found[1].encode() if (found := _BOUNDARY.search(content_type or "")) else b""
     digest = hashlib.sha256()
     for source in body:
@@ -91,11 +91,11 @@ class _WriteLog:
     def __init__(self) -> None:
         self._all: dict[Write, None] = {}
         self._number = 0
-        # Of earlier attempts: those that this one has not made again.
+        # The writes of earlier attempts that this attempt has not repeated yet.
         self._by_identity: dict[Hashable, deque[Write]] = {}
         self._missing: set[Write] = set()
         self._awaited: list[Write] = []
-        # When the latest of the writes that it has made again had begun.
+        # When the latest write that this attempt has repeated was first begun.
         self._resumed_at = -1
 
     def of(self, attempt: Attempt) -> "_WriteLog":
@@ -120,7 +120,7 @@ class _WriteLog:
             self._resumed_at = max(self._resumed_at, write.began)
 
     def awaits_a_repeat(self) -> bool:
-        """A function that skips what it has done is past the writes that ended before the one that it resumed at."""
+        """Whether an earlier write must still be repeated. One that was settled before the resumed write need not."""
         while self._awaited:
             write = self._awaited[-1]
             if write in self._missing and write.sends and write.settled > self._resumed_at:

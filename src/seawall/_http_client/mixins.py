@@ -1,9 +1,9 @@
-"""Libraries let their users choose a class, such as that of a connection. Ours must go on top of whichever it is."""
+"""Adds one of our mixins to a class that the library's user has chosen, such as that of a connection."""
 
 import functools
 
 
 @functools.cache
 def with_mixin(mixin: type, kind: type) -> type:
-    """It keeps the name of `kind`, which shows in the library's messages."""
+    """A subclass of both. It keeps the name of `kind`, which shows in the library's messages."""
     return type(kind.__name__, (mixin, kind), {})

@@ -15,7 +15,7 @@ _AUTOMATIC_CONNECT_SECONDS = 5.0
 
 
 class ClientOptions:
-    """Checked, with "auto" worked out. A timeout that was switched off is NEVER."""
+    """A client's settings, validated and with "auto" resolved. A timeout that was switched off is NEVER."""
 
     def __init__(
         self,

@@ -8,7 +8,7 @@ from seawall._calls.deadlines import NEVER
 from seawall._policies.bulkhead import Bulkhead
 from seawall._util import clock, validation
 
-# Connections that were opened together must not all be opened again together.
+# Ages vary by this share, so that connections which were opened together are not all replaced together.
 _AGE_SPREAD = 0.2
 
 

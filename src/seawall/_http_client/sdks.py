@@ -1,4 +1,4 @@
-"""The OpenAI and Anthropic SDKs have a retry loop of their own. On top of ours it would multiply the attempts.
+"""Stops the retry loop of the OpenAI and Anthropic SDKs, which on top of ours would multiply the attempts.
 
 Their requests are known by a header that counts their retries. Other SDKs from the same generator send it too.
 """
@@ -20,7 +20,7 @@ _RAW_RESPONSE = "x-stainless-raw-response"
 _ALSO_RETRIED_BY_SDKS = (408, 409, 429)
 _PACKAGES = ("openai", "anthropic")
 
-# An SDK's loop runs in one thread or task, so its retry finds here the request that it repeats, and how that ended.
+# The request that we last gave up on, and its error. An SDK's retry runs in the same thread or task, and finds it here.
 _given_up: ContextVar[tuple[str, Exception] | None] = ContextVar("seawall.sdk_error", default=None)
 
 
@@ -65,7 +65,7 @@ class SdkCall:
         if not would_retry or said == "false":
             return
         if self._exchange.is_nested:
-            # The enclosing `protect` does the retrying, and must not take our word for the server's.
+            # The enclosing `protect` does the retrying, and must see the server's header, not the one that we add.
             setattr(response, SERVERS_HEADERS, response.headers.copy())
         response.headers[names.SHOULD_RETRY] = "false"
 

@@ -5,15 +5,15 @@ way to commit ends in `note_commit`: the library's method, a statement, a write 
 driver's own connection.
 """
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from seawall._calls import serving
 from seawall._calls.attempt import Attempt
 from seawall._calls.deadlines import innermost
 from seawall._sql.conflicts import is_conflict
-
-R = TypeVar("R")
 
 # The key that is set in the memo of each call inside which a transaction was committed, or may have been.
 COMMITTED = "seawall.sql.committed"
@@ -28,19 +28,30 @@ def note_commit() -> None:
         scope = scope.outer
 
 
-def run_commit(commit: Callable[[], R]) -> R:
-    """Run a commit and note it. One that fails may have gone through too, unless it lost to another transaction."""
+@contextmanager
+def committing() -> Iterator[None]:
+    """Note the commit in the block. One that fails may have gone through too, unless it lost to another transaction."""
     try:
-        result = commit()
+        yield
     except BaseException as error:
         if not is_conflict(error):
             note_commit()
         raise
     note_commit()
-    return result
 
 
-def watch_commit_method(connection: Any, commit: Callable[[], object]) -> None:
-    """Have `connection.commit()` run `commit` and note it. A connection that is written in C cannot be changed."""
-    if hasattr(connection, "__dict__") and "commit" not in vars(connection):
-        connection.commit = lambda: run_commit(commit)
+def watch_commit_method(connection: Any) -> None:
+    """Have `connection.commit()` note each commit. A connection that is written in C cannot be changed."""
+    if not hasattr(connection, "__dict__") or "commit" in vars(connection) or not hasattr(connection, "commit"):
+        return
+    commit = connection.commit
+
+    def blocking() -> Any:
+        with committing():
+            return commit()
+
+    async def awaiting() -> Any:
+        with committing():
+            return await commit()
+
+    connection.commit = awaiting if inspect.iscoroutinefunction(commit) else blocking

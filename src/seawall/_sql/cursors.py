@@ -1,4 +1,4 @@
-"""A server-side cursor, and any cursor of SQLite, does its work as rows are fetched. So fetches need bounds too."""
+"""Bounds the fetches of server-side cursors and of SQLite's cursors, which do their work as rows are read."""
 
 from collections import deque
 from typing import Any

@@ -5,6 +5,7 @@ The SQLAlchemy and Django adapters both hand their connects, statements, commits
 
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import NoReturn, TypeVar
 
@@ -15,7 +16,7 @@ from seawall._calls.dependency import Dependency
 from seawall._calls.errors import AttemptTimeout, BulkheadFull, DeadlineExceeded
 from seawall._calls.executor import execute_sync
 from seawall._sql.adapters import ConnectAdapter, LostError, OwnError, SqlAdapter
-from seawall._sql.commits import note_commit, run_commit
+from seawall._sql.commits import committing, note_commit
 from seawall._sql.drivers import DriverConnection
 from seawall._sql.hosts import HostOrder
 from seawall._sql.runners import Runner, Watch
@@ -207,7 +208,8 @@ def _run_noting_commits(driver_connection: DriverConnection, effect: Effect, wor
         # After `...; COMMIT; ...`, a conflict does not show which statement failed.
         if Effect.COMMIT in effect and effect is not Effect.COMMIT:
             note_commit()
-        result = run_commit(work) if effect is Effect.COMMIT else work()
+        with committing() if effect is Effect.COMMIT else nullcontext():
+            result = work()
     finally:
         driver_connection.remember_transaction_state()
     if effect & (Effect.WRITE | Effect.RELEASE) and driver_connection.commits_each_statement():

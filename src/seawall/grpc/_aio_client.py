@@ -82,7 +82,7 @@ class _Attempts:
         return message
 
     def _leave_last_call(self) -> None:
-        """It may be a stream that is still open, if a scripted fault took its answer."""
+        """Cancel the last attempt's call. It is still open if a scripted fault replaced its answer."""
         if self.call is not None:
             self.call.cancel()
 

@@ -51,7 +51,7 @@ class ClientInterceptor(
         # An interceptor is not told whether the stub was called or asked for a future. Only this name gives it away.
         returns_at_once = shape["gets_stream"] or ".future." in getattr(continuation, "__qualname__", "")
         if returns_at_once:
-            # gRPC has read both by the time that the stub returns, so callers change them for their next call.
+            # Both are copied, since a caller may change them as soon as the stub has returned.
             details, request = copy_of(details), request if shape["sends_stream"] else copy.deepcopy(request)
         rpc = Rpc(self._settings, details, **shape)
         attempts = _Attempts(rpc, lambda: continuation(rpc.details(), request))
@@ -78,7 +78,7 @@ class _Attempts:
             self._sent.set()
 
     def only_call(self) -> Any:
-        """gRPC's own call as soon as it is made, if there will be no other."""
+        """gRPC's own call, available as soon as it is made if it cannot be retried."""
         return self._call if self.rpc.is_sent_once and self._sent.wait() else None
 
     def cancel(self) -> bool:

@@ -157,9 +157,8 @@ class _Hooks:
         if self._database.enforcing:
             # The application may commit on the pool's proxy, or on the driver's connection inside it.
             self._driver_connection(proxy).remember_transaction_state()
-            watch_commit_method(proxy, connection.commit)
-            if not self._is_async:
-                watch_commit_method(connection, connection.commit)
+            watch_commit_method(proxy)
+            watch_commit_method(proxy.driver_connection)
 
     def _execute(self, execute: Callable[..., None], cursor: Any, sql: str, *args: Any, **kwargs: Any) -> None:
         context = kwargs.get("context") or args[-1]

@@ -28,6 +28,9 @@ from seawall.sqlalchemy._errors import connection_error, own_error
 P = ParamSpec("P")
 R = TypeVar("R")
 
+# We cannot watch the `commit` of these drivers' own connections, and they begin a transaction only when it is used.
+_UNWATCHED_DRIVERS = ("psycopg2", "asyncpg")
+
 
 class _TransactionAdapter(SqlAdapter):
     """Decides whether the function may run again. Each call has its own."""
@@ -81,14 +84,14 @@ def transaction(
         def attempt(adapter: _TransactionAdapter, /, *args: Any, **kwargs: Any) -> Any:
             adapter.begin_attempt()
             with begin() as opened:
-                _refuse_autocommit(opened)
+                _prepare(opened)
                 adapter.begin_function()
                 return function(opened, *args, **kwargs)
 
         async def async_attempt(adapter: _TransactionAdapter, /, *args: Any, **kwargs: Any) -> Any:
             adapter.begin_attempt()
             async with begin() as opened:
-                await opened.run_sync(_refuse_autocommit)
+                await opened.run_sync(_prepare)
                 adapter.begin_function()
                 return await function(opened, *args, **kwargs)
 
@@ -118,7 +121,11 @@ def _adapter(source: Any, name: str) -> _TransactionAdapter:
     return _TransactionAdapter(dependency, own_error, name, connection_error)
 
 
-def _refuse_autocommit(opened: Connection | Session) -> None:
-    pooled = (opened.connection() if isinstance(opened, Session) else opened).connection
+def _prepare(opened: Connection | Session) -> None:
+    connection = opened.connection() if isinstance(opened, Session) else opened
+    pooled = connection.connection
     if in_autocommit(pooled.dbapi_connection, pooled.driver_connection):
         raise ValueError("this engine is in autocommit, where running the function again would repeat its writes")
+    if connection.dialect.driver in _UNWATCHED_DRIVERS:
+        # This begins the transaction, so that its end can be seen. SHOW leaves the function free to SET TRANSACTION.
+        connection.exec_driver_sql("SHOW transaction_isolation").close()

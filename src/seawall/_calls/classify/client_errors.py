@@ -1,4 +1,4 @@
-"""Our errors, raised by a client, are that client's errors too, so that existing `except` clauses keep working."""
+"""Makes our errors instances of a client library's classes too, so that existing `except` clauses keep working."""
 
 from typing import Any
 
@@ -31,7 +31,7 @@ class ClientErrors:
         return _with(blended, attributes)
 
     def wrap(self, error: ConnectionError, **attributes: object) -> Exception:
-        """The client's own error for a socket's."""
+        """Wrap a socket's error as the client would."""
         wrapped = (self._connection if isinstance(error, ConnectionRefusedError) else self._lost)(str(error))
         wrapped.__cause__ = error
         return _with(wrapped, attributes)

@@ -49,7 +49,7 @@ class _NoConnection(BaseProtocol):
 
 
 class _GuardedReader(HookedReader):
-    """Works on the state of the socket's own reader. It keeps the response alive for a caller who holds only this."""
+    """Shares its state with the socket's reader, and keeps the response alive for a caller who holds only this."""
 
     def __init__(self, reader: StreamReader, response: ClientResponse, exchange: Exchange) -> None:
         vars(self).update(_reader=reader, _response=response, _exchange=exchange)

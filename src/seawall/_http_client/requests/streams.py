@@ -50,7 +50,7 @@ def drain(response: requests.Response, exchange: Urllib3Exchange) -> None:
 
 
 class _Cut(io.BufferedIOBase):
-    """The start of a body. It must not pass for the whole."""
+    """The first part of a body. Reading past it raises an error, so that it is not taken for the whole body."""
 
     def __init__(self, content: bytearray, message: str) -> None:
         self._content = io.BytesIO(content)

@@ -41,7 +41,7 @@ def _word(argument: object) -> str:
 
 
 def name_of(command: Command) -> str:
-    """Never more than the first word: the rest may be keys, values or passwords."""
+    """The command's first word. The rest may be keys, values or passwords, and must not be logged."""
     return _word(command[0]).partition(" ")[0][:32]
 
 
@@ -59,7 +59,7 @@ def writes(commands: Sequence[Command]) -> bool:
 
 
 def reads_before_writing(commands: Sequence[Command]) -> bool:
-    """As GET and then SET do. Sent twice, they would give the new value for the old."""
+    """Whether a read comes before a write, as in GET and then SET. On a repeat, it would see the new value."""
     after_a_read = itertools.dropwhile(lambda command: not _is_read(command), commands)
     return not all(map(_is_read, after_a_read))
 

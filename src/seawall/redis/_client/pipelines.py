@@ -52,7 +52,7 @@ class _UnderDependency:
         return self._adapter("pipeline", [command for command, _ in self.command_stack])
 
     def _refill(self) -> None:
-        """Each attempt empties the pipeline, and takes keys out of its commands' options."""
+        """Restore the commands before an attempt, since redis-py empties the pipeline and changes their options."""
         stack, self.scripts, self.explicit_transaction = self._queued
         self.command_stack = [(command, dict(options)) for command, options in stack]
         self._executing = True

@@ -1,4 +1,4 @@
-"""Work on Redis that must end in time but is no attempt: a blocking command, or clearing up after a WATCH."""
+"""Time limits for commands that bypass the breaker and the retries: blocking commands, and UNWATCH."""
 
 import asyncio
 import math
@@ -20,7 +20,7 @@ from seawall.redis._client.commands import Command, Wait, name_of
 
 R = TypeVar("R")
 
-# Redis looks for ended waits ten times a second. If we left first, an element popped for us would be lost.
+# Redis checks its timeouts ten times a second. We wait this much longer, or an element popped for us could be lost.
 _MARGIN_FOR_A_WAIT = 0.15
 
 
@@ -55,7 +55,7 @@ class TimeLimitedCommand:
 
 
 class BlockingCommand(TimeLimitedCommand):
-    """A long wait is its job and no sign of trouble, so it holds no slot and tells the breaker nothing."""
+    """A command such as BLPOP. Its long wait is no sign of trouble, so it holds no slot and bypasses the breaker."""
 
     def __init__(self, dependency: Dependency, command: Command, wait: Wait) -> None:
         super().__init__(dependency, name_of(command), wait.seconds + _MARGIN_FOR_A_WAIT)
@@ -66,7 +66,7 @@ class BlockingCommand(TimeLimitedCommand):
         self.command = wait.shortened(command, room) if self._is_shortened else command
 
     def checked(self, reply: R) -> R:
-        """An empty reply would claim that the whole wait had passed."""
+        """Raise if the deadline cut the wait short and nothing came, since an empty reply implies the full wait."""
         if self._is_shortened and not reply:
             raise self._nothing_happened()
         return reply
