@@ -25,7 +25,7 @@ from tests.support.databases import SERVERS, quick_to_connect
 from tests.support.processes import wait_until
 
 LEASE = 1.5
-WORKERS = 3
+WORKERS = 4
 KEYS = 40
 FAULTS = ("kill a worker", "freeze a worker", "restart the broker", "restart the database")
 
@@ -93,7 +93,7 @@ def run(kind, folder, *, messages, rounds, seed):
             tables.create_all(store.engine)
 
         def start_worker():
-            return stack.enter_context(worker_process(folder, *urls, broker.url))
+            return stack.enter_context(worker_process(folder, work, *urls, broker.url))
 
         def inflict(fault):
             index = chance.randrange(WORKERS)
@@ -139,11 +139,11 @@ def run(kind, folder, *, messages, rounds, seed):
 
 
 @contextlib.contextmanager
-def worker_process(folder, *urls):
+def worker_process(folder, work, *urls):
     """Forked from a process that has done the imports, which cost more than a worker's whole share of the work."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, "psycopg", "pymysql"])
-    worker = context.Process(target=work, args=[folder, *urls])
+    worker = context.Process(target=_logging_to, args=[folder, work, *urls])
     worker.start()
     try:
         yield worker
@@ -152,10 +152,14 @@ def worker_process(folder, *urls):
         worker.join()
 
 
-def work(folder, *urls):
+def _logging_to(folder, work, *urls):
+    logging.basicConfig(filename=folder / f"worker-{os.getpid()}.log")
+    work(*urls)
+
+
+def work(*urls):
     async def both():
         await asyncio.gather(*(store.worker().run() for store in stores))
 
     stores = services(*urls)
-    logging.basicConfig(filename=folder / f"worker-{os.getpid()}.log")
     asyncio.run(both())

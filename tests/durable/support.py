@@ -58,6 +58,19 @@ async def eventually(condition, timeout=40):
     return value
 
 
+class Heart:
+    beats = 0
+
+    def heartbeat(self, name, max_age):
+        return self
+
+    def beat(self):
+        self.beats += 1
+
+    def stop(self):
+        pass
+
+
 class MemoryBroker:
     """`before_send` may wait or raise. What is put in `waiting` comes again until it is acknowledged."""
 

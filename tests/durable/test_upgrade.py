@@ -1,6 +1,8 @@
 """What schema version 1 stored opens whole in version 2."""
 
 import asyncio
+import subprocess
+import textwrap
 
 import pytest
 import sqlalchemy as sa
@@ -14,7 +16,9 @@ from seawall.durable._db.causes import cause_of
 from seawall.durable._db.migrations import script
 from seawall.durable._db.schema import VERSION, queue, versions
 from tests.durable import version_1
-from tests.durable.support import effects_in, on_postgresql, on_sqlite, record, tables
+from tests.durable.support import effects_in, on_postgresql, on_sqlite, process, record, tables, write_app
+from tests.support.docs import ROOT
+from tests.support.processes import wait_until
 
 
 @pytest.fixture
@@ -82,6 +86,46 @@ def test_the_work_that_version_1_left_is_finished_once_and_in_order(old, kind):
     keyed = idempotency.WSGIMiddleware(lambda *request: 1 / 0, store=old, scope=lambda request: "ada")
     again = Client(keyed).post("/charges", headers={"Idempotency-Key": "c-1"}, data=b"1990", buffered=True)
     assert (again.status_code, again.text) == (201, "charged once")
+
+
+@pytest.fixture(scope="module")
+def last_release(tmp_path_factory):
+    """The path of its source."""
+    folder, commit = tmp_path_factory.mktemp("last_release"), "92ab8cc"
+    archive = subprocess.run(["git", "archive", commit, "src"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"this copy of the repository lacks the commit {commit}")
+    subprocess.run(["tar", "-x"], input=archive.stdout, cwd=folder, check=True)
+    return str(folder / "src")
+
+
+@pytest.mark.skipif(sa.__version__.startswith("2.0."), reason="the last release needs SQLAlchemy 2.1")
+def test_a_running_worker_of_version_1_stops_cleanly_and_loses_nothing(empty_url, tmp_path, last_release):
+    app = """
+        store.handler("order.paid", name="books")(lambda tx, message: time.sleep(0.02) or record(tx, message.data))
+        store.migrate()
+
+        def publish(numbers):
+            with store.engine.begin() as tx:
+                for number in numbers:
+                    store.publish(tx, "order.paid", number, key=str(number % 5))
+
+        publish(range(200))
+        atexit.register(publish, range(200, 210))  # the old release can still publish after the migration
+    """
+    write_app(tmp_path, empty_url, "import atexit\n" + textwrap.dedent(app), lease=1)
+    store = Store(empty_url)
+    store.handler("order.paid", name="books")(record)
+    tables.create_all(store.engine)
+    with process(tmp_path, "-m", "seawall", "worker", "app:store", PYTHONPATH=last_release) as worker:
+        wait_until(lambda: effects_in(store), timeout=60)
+        store.migrate()
+        assert worker.wait(60) == 2 and len(effects_in(store)) < 200
+    assert "upgrade Seawall" in worker.log.read_text() and "Traceback" not in worker.log.read_text()
+    store.drain()
+    done = [int(what) for what in effects_in(store)]
+    assert sorted(done, key=lambda number: number % 5) == sorted(range(210), key=lambda number: number % 5)
+    store.close()
 
 
 @on_sqlite

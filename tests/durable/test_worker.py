@@ -10,8 +10,9 @@ import sqlalchemy as sa
 from seawall._server.health.probes import Health
 from seawall.durable import SchemaError, Store
 from seawall.durable._db.schema import queue
-from seawall.durable.events import LeaseLost, WorkerTrouble
+from seawall.durable.events import DeadLettered, DeliveryPostponed, LeaseLost, WorkerTrouble
 from tests.durable.support import (
+    Heart,
     effects_in,
     eventually,
     of_type,
@@ -27,19 +28,6 @@ from tests.durable.support import (
 from tests.support.databases import PostgreSQL, shared_server
 from tests.support.pgbouncer import PgBouncer
 from tests.support.processes import free_port, wait_until
-
-
-class Heart:
-    beats = 0
-
-    def heartbeat(self, name, max_age):
-        return self
-
-    def beat(self):
-        self.beats += 1
-
-    def stop(self):
-        pass
 
 
 def heartbeats(health):
@@ -326,17 +314,22 @@ async def test_handlers_that_never_end_are_bounded_and_stop_the_heartbeat(store)
         await eventually(lambda: len(started) == 60 and heart.beats > beats)
 
 
-def test_a_worker_runs_through_pgbouncer():
+@pytest.mark.parametrize("driver", ["psycopg", "asyncpg"])
+def test_a_store_made_from_a_url_runs_through_pgbouncer(driver, emitted):
     server = shared_server("postgresql")
     with PgBouncer(server, pool_size=2) as bouncer:
-        # An older PgBouncer cannot follow prepared statements.
-        engine = sa.create_engine(bouncer.url(server.create_database()), connect_args={"prepare_threshold": None})
-        store = Store(engine)
+        store = Store(bouncer.url(server.create_database()).set(drivername=f"postgresql+{driver}"))
         store.handler("order.paid", name="books", attempts=1)(record)
+
+        @store.handler("order.paid", name="async", attempts=1)
+        async def books(tx, message):
+            await tx.execute(sa.select(message.data))
+
         store.migrate()
-        tables.create_all(engine)
+        tables.create_all(store.engine)
         publish(store, *range(20), key="k")
+        publish(store, *range(20, 40))
         store.drain()
-        assert effects_in(store) == [str(number) for number in range(20)]
+        assert sorted(map(int, effects_in(store))) == list(range(40))
+        assert not of_type(emitted, WorkerTrouble | DeadLettered | DeliveryPostponed)
         store.close()
-        engine.dispose()

@@ -1,0 +1,81 @@
+import asyncio
+
+import pytest
+
+from tests.durable.support import effect, effects_in, eventually, on_sqlite, publish, record
+from tests.durable.test_inbox import age
+
+
+def named(new_store, name, **settings):
+    store = new_store()
+    store.handler("order.paid", name=name, **settings)(lambda tx, message: tx.execute(effect(f"{name} {message.id}")))
+    return store
+
+
+def subscriptions_of(store):
+    return [each.name for each in store.status().subscriptions]
+
+
+def test_a_renamed_handler_keeps_its_messages_and_remembers_those_it_has_handled(new_store):
+    old, new = named(new_store, "books"), named(new_store, "ledger", renamed_from="books")
+    publish(old, 0, id="a", key="k")
+    old.drain()
+    publish(old, 0, id="b", key="k")
+    new_store().drain()  # with no handler, it only dispatches
+    new.migrate()
+    for id in "abc":
+        publish(new, 0, id=id, key="k")
+    named(new_store, "ledger").drain()
+    assert effects_in(new) == ["books a", "ledger b", "ledger c"] and subscriptions_of(new) == ["ledger"]
+
+
+@on_sqlite
+async def test_the_old_and_the_new_name_share_the_work_during_a_deploy_and_after_a_rollback(new_store):
+    old, new, release = new_store(), named(new_store, "ledger", renamed_from="books"), asyncio.Event()
+
+    @old.handler("order.paid", name="books")
+    async def books(tx, message):
+        await release.wait()
+        await tx.execute(effect(f"books {message.id}"))
+
+    publish(old, 0, id="a", key="k")
+    async with old.worker():
+        await eventually(lambda: sum(each.in_flight for each in old.status().subscriptions))
+        new.migrate()
+        publish(new, 0, id="b", key="k")
+        release.set()
+        await eventually(lambda: len(effects_in(old)) == 2)
+    publish(new, 0, id="a")
+    publish(new, 0, id="c")
+    await old.worker().run(drain=True)
+    await new.worker().run(drain=True)
+    assert effects_in(new) == ["books a", "books b", "books c"] and subscriptions_of(new) == ["ledger"]
+
+
+@on_sqlite
+def test_a_handler_can_be_renamed_again_and_back(new_store):
+    for name, former in (("a", None), ("b", "a"), ("c", "b"), ("b", "a"), ("a", "c")):
+        store = named(new_store, name, renamed_from=former)
+        publish(store, 0, id="same")
+        store.drain()
+    assert effects_in(store) == ["a same"] and subscriptions_of(store) == ["a"]
+
+
+@on_sqlite
+def test_a_waiting_copy_keeps_its_record_from_the_purge_under_the_new_name(new_store):
+    publish(old := named(new_store, "books"), 0, id="a")
+    old.drain()
+    publish(new := named(new_store, "ledger", renamed_from="books"), 0, id="a", delay=3600)
+    new.drain()
+    age(new, 100)
+    assert new.purge() == 0
+
+
+@on_sqlite
+def test_a_rename_that_would_mix_two_handlers_is_refused(new_store):
+    for name in ("books", "ledger"):
+        named(new_store, name).migrate()
+    with pytest.raises(ValueError, match="'ledger' is stored already"):
+        (store := named(new_store, "ledger", renamed_from="books")).migrate()
+    with pytest.raises(ValueError, match="'books' is taken"):
+        store.handler("order.paid", name="books")(record)
