@@ -16,7 +16,7 @@ from seawall.durable._db.causes import cause_of
 from seawall.durable._db.migrations import script
 from seawall.durable._db.schema import VERSION, queue, versions
 from tests.durable import version_1
-from tests.durable.support import effects_in, on_postgresql, on_sqlite, process, record, tables, write_app
+from tests.durable.support import effects_in, on_postgresql, on_servers, on_sqlite, process, record, tables, write_app
 from tests.support.docs import ROOT
 from tests.support.processes import wait_until
 
@@ -99,6 +99,7 @@ def last_release(tmp_path_factory):
     return str(folder / "src")
 
 
+@on_servers
 @pytest.mark.skipif(sa.__version__.startswith("2.0."), reason="the last release needs SQLAlchemy 2.1")
 def test_a_running_worker_of_version_1_stops_cleanly_and_loses_nothing(empty_url, tmp_path, last_release):
     app = """

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import random
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -118,7 +119,8 @@ class ConsumerRunner:
 
     def _fill_slots(self) -> None:
         while len(self._tasks) < self.consumer.concurrency and (delivery := self._take()):
-            self._tasks[delivery] = asyncio.create_task(self._work(delivery))
+            # An empty context, since the caller may be the task of the message before.
+            self._tasks[delivery] = asyncio.create_task(self._work(delivery), context=contextvars.Context())
 
     async def _work(self, delivery: Delivery) -> None:
         try:
