@@ -4,27 +4,25 @@ import functools
 import inspect
 import os
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, TypeVarTuple, cast, overload
+from typing import Any, Literal, TypeVar, TypeVarTuple, cast, overload
 
 from seawall._calls.adapter import CostSetting, FunctionAdapter
 from seawall._calls.classify.classifier import Classifier, Classify, Transient
 from seawall._calls.executor import execute_async, execute_sync
+from seawall._calls.fallback import Fallback, fall_back_async, fall_back_sync
 from seawall._calls.offload import on_thread, on_thread_async
 from seawall._calls.per_process import PerProcess
+from seawall._calls.rate_limiter.limiter import RateLimiter
 from seawall._calls.settings import Settings
 from seawall._calls.state import DependencyState
 from seawall._calls.stats import Stats
 from seawall._policies.breaker import Breaker
 from seawall._policies.bulkhead import Bulkhead
+from seawall._policies.rate_limit.rates import RateLimit
 from seawall._policies.retry import Retry
 from seawall._util import validation
 from seawall._util.forks import after_fork
 from seawall._util.registry import Registry
-
-if TYPE_CHECKING:
-    from seawall._calls.fallback import Fallback
-    from seawall._calls.rate_limiter.limiter import RateLimiter
-    from seawall._policies.rate_limit.rates import RateLimit
 
 F = TypeVar("F", bound=Callable[..., Any])
 R = TypeVar("R")
@@ -57,7 +55,7 @@ class Dependency(PerProcess):
         retry: Retry | None = _RETRY,
         breaker: Breaker | None = _BREAKER,
         bulkhead: Bulkhead | None = _BULKHEAD,
-        rate_limit: "RateLimit | str | Sequence[RateLimit | str] | RateLimiter | None" = None,
+        rate_limit: RateLimit | str | Sequence[RateLimit | str] | RateLimiter | None = None,
         transient: Iterable[Transient] | Transient = (),
         classify: Classify | None = None,
         observe_only: bool = False,
@@ -112,7 +110,7 @@ class Dependency(PerProcess):
         self._state = DependencyState(self._settings, self._limiter)
 
     def protect(
-        self, *, idempotent: bool, thread: bool | None = None, fallback: "Fallback | None" = None, cost: CostSetting = 1
+        self, *, idempotent: bool, thread: bool | None = None, fallback: Fallback | None = None, cost: CostSetting = 1
     ) -> Callable[[F], F]:
         """Decorate a function that calls the dependency. Only an `idempotent` one is retried.
 
@@ -136,7 +134,7 @@ class Dependency(PerProcess):
         *args: *Args,
         idempotent: bool,
         thread: bool,
-        fallback: "Fallback | None" = None,
+        fallback: Fallback | None = None,
         **kwargs: Any,
     ) -> R:
         """Call a plain function that you cannot decorate. Other arguments are passed on to it."""
@@ -153,7 +151,7 @@ class Dependency(PerProcess):
         *args: *Args,
         idempotent: bool,
         thread: None = None,
-        fallback: "Fallback | None" = None,
+        fallback: Fallback | None = None,
         **kwargs: Any,
     ) -> R: ...
 
@@ -165,7 +163,7 @@ class Dependency(PerProcess):
         *args: *Args,
         idempotent: bool,
         thread: Literal[True],
-        fallback: "Fallback | None" = None,
+        fallback: Fallback | None = None,
         **kwargs: Any,
     ) -> R: ...
 
@@ -176,7 +174,7 @@ class Dependency(PerProcess):
         *args: Any,
         idempotent: bool,
         thread: bool | None = None,
-        fallback: "Fallback | None" = None,
+        fallback: Fallback | None = None,
         **kwargs: Any,
     ) -> Any:
         """Await an async function that you cannot decorate, or with `thread=True` a plain one."""
@@ -191,7 +189,7 @@ class Dependency(PerProcess):
         is_async: bool,
         idempotent: bool,
         thread: bool | None,
-        fallback: "Fallback | None",
+        fallback: Fallback | None,
         cost: CostSetting = 1,
     ) -> Callable[..., Any]:
         target = _target(function)
@@ -204,26 +202,22 @@ class Dependency(PerProcess):
         adapter = FunctionAdapter(
             self, target=target, endpoint=_endpoint(function), idempotent=idempotent, thread=thread, cost=cost
         )
-        driven: Callable[..., Any]
+        executed: Callable[..., Any]
         if is_async:
-            driven = execute_async(adapter, on_thread_async(function) if thread else function)
+            executed = execute_async(adapter, on_thread_async(function) if thread else function)
         else:
-            driven = execute_sync(adapter, on_thread(function) if thread else function)
+            executed = execute_sync(adapter, on_thread(function) if thread else function)
         if fallback is None:
-            return driven
-        from seawall._calls.fallback import Fallback, fall_back_async, fall_back_sync
-
+            return executed
         if not isinstance(fallback, Fallback):
             raise TypeError(f"fallback must be seawall.Fallback(...), not {fallback!r}")
         fallback._check_fits(idempotent=idempotent, is_async=is_async)
-        return (fall_back_async if is_async else fall_back_sync)(fallback, adapter, function, driven)
+        return (fall_back_async if is_async else fall_back_sync)(fallback, adapter, function, executed)
 
 
-def _limiter(rate_limit: Any) -> "RateLimiter | None":
+def _limiter(rate_limit: Any) -> RateLimiter | None:
     if rate_limit is None:
         return None
-    from seawall._calls.rate_limiter.limiter import RateLimiter
-
     return rate_limit if isinstance(rate_limit, RateLimiter) else RateLimiter(rate_limit)
 
 
@@ -237,7 +231,7 @@ def _configure(name: str, arguments: dict[str, Any]) -> dict[str, str]:
     path, variables = outside_settings()
     if not path and not variables:
         return {}
-    from seawall._calls import config
+    from seawall._calls import config  # late, since most programs never need its TOML parser
 
     return config.configure(name, arguments, path, variables)
 
@@ -265,7 +259,7 @@ def _is_async(function: object) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
-def _refuse_if_never_stale(function: object, fallback: "Fallback | None") -> None:
+def _refuse_if_never_stale(function: object, fallback: Fallback | None) -> None:
     made_for_this_call = isinstance(function, functools.partial) or _target(function) == "<lambda>"
     if made_for_this_call and getattr(fallback, "stale_for", None) is not None:
         raise TypeError(

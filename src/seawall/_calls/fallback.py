@@ -1,4 +1,7 @@
-"""A stand-in answer can save a page during an outage. It must never hide a bug, pass for fresh, or fake a write."""
+"""`Fallback`: what to answer when a call has failed, and the wrappers that apply it around an executor.
+
+A fallback can save a page during an outage. It must never hide a bug, pass for a fresh answer, or fake a write.
+"""
 
 import copy
 import inspect
@@ -91,7 +94,7 @@ class Fallback:
             raise TypeError("a plain function cannot fall back to an async one")
 
 
-class _Rescue:
+class _FallbackCall:
     """The fallback's part in one call."""
 
     def __init__(
@@ -125,7 +128,7 @@ class _Rescue:
             conditions.enter_context(deadline(left - min(_SHARE_FOR_THE_FALLBACK * left, settings.timeout)))
         return conditions
 
-    def stand_in(self, end: Any, *, raised: bool, fresh: bool) -> Callable[[], Any] | None:
+    def answer_for(self, end: Any, *, raised: bool, fresh: bool) -> Callable[[], Any] | None:
         """Take the call's last result or error, and say how to answer in its place, if at all."""
         fallback, adapter = self._fallback, self._adapter
         verdict = adapter.judge_error(end) if raised else adapter.judge_result(end)
@@ -204,42 +207,42 @@ class _InnerTrail(trail.Trail):
 
 
 def fall_back_sync(
-    fallback: Fallback, adapter: CallAdapter, function: object, driven: Callable[..., Any]
+    fallback: Fallback, adapter: CallAdapter, function: object, executed: Callable[..., Any]
 ) -> Callable[..., Any]:
     def protected(*args: Any, **kwargs: Any) -> Any:
-        rescue = _Rescue(fallback, adapter, function, args, kwargs)
+        fallback_call = _FallbackCall(fallback, adapter, function, args, kwargs)
         try:
-            with _InnerTrail() as inner, rescue.conditions():
-                result = driven(*args, **kwargs)
+            with _InnerTrail() as inner, fallback_call.conditions():
+                result = executed(*args, **kwargs)
         except Exception as error:
-            if answer := rescue.stand_in(error, raised=True, fresh=False):
+            if answer := fallback_call.answer_for(error, raised=True, fresh=False):
                 return answer()
             raise
-        answer = rescue.stand_in(result, raised=False, fresh=inner.is_clean)
+        answer = fallback_call.answer_for(result, raised=False, fresh=inner.is_clean)
         return answer() if answer else result
 
     return protected
 
 
 def fall_back_async(
-    fallback: Fallback, adapter: CallAdapter, function: object, driven: Callable[..., Awaitable[Any]]
+    fallback: Fallback, adapter: CallAdapter, function: object, executed: Callable[..., Awaitable[Any]]
 ) -> Callable[..., Coroutine[Any, Any, Any]]:
     async def awaited(value: Any) -> Any:
         return await value if inspect.isawaitable(value) else value
 
     async def protected(*args: Any, **kwargs: Any) -> Any:
-        rescue = _Rescue(fallback, adapter, function, args, kwargs)
+        fallback_call = _FallbackCall(fallback, adapter, function, args, kwargs)
         cancellations_before = cancellations()
         try:
-            with _InnerTrail() as inner, rescue.conditions():
-                result = await driven(*args, **kwargs)
+            with _InnerTrail() as inner, fallback_call.conditions():
+                result = await executed(*args, **kwargs)
         except Exception as error:
             if is_cancellation_in_disguise(error, cancellations_before):
                 raise
-            if answer := rescue.stand_in(error, raised=True, fresh=False):
+            if answer := fallback_call.answer_for(error, raised=True, fresh=False):
                 return await awaited(answer())
             raise
-        answer = rescue.stand_in(result, raised=False, fresh=inner.is_clean)
+        answer = fallback_call.answer_for(result, raised=False, fresh=inner.is_clean)
         return await awaited(answer()) if answer else result
 
     return protected

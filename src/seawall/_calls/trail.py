@@ -3,6 +3,7 @@
 Degraded data must never pass for fresh, and a failure that was retried here must not be retried by our caller too.
 """
 
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Self
 
@@ -23,10 +24,8 @@ class Trail:
 
     def __exit__(self, *exception: object) -> None:
         self._outer = None
-        try:  # noqa: SIM105 - `suppress` would cost more than all the rest
+        with suppress(ValueError):  # it was left in another context than it was entered in
             current.reset(self._token)
-        except ValueError:  # left in another context than it was entered in
-            pass
         del self._token
 
 
