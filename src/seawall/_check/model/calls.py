@@ -68,9 +68,13 @@ class CallGraph:
         for call in reader.calls_named(*RUNNERS, *_MAPS):
             position = RUNNERS.get(last_name(call), 0)
             is_pool = re.search("pool|executor", f"{reader.path(call.func)} {dotted(call.func)}".lower())
-            if call in reader.targets or len(call.args) <= position or (last_name(call) in _MAPS and not is_pool):
+            is_builtin = reader.path(call.func) == "map"
+            if call in reader.targets or len(call.args) <= position:
                 continue
-            self.threaded.add(call)
+            if last_name(call) in _MAPS and not (is_pool or is_builtin):
+                continue
+            if not is_builtin:
+                self.threaded.add(call)
             if functions := reader.callbacks(call.args[position]):
                 is_left = is_discarded(call) and last_name(call) in ("submit", "spawn", "run_in_executor")
                 (self.detached if is_left else self.runs)[call] = functions

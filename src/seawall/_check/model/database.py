@@ -96,6 +96,10 @@ class Database:
         if re.search(r"\.(objects|filter|exclude|get_queryset|select_for_update)\b", dotted(target)):
             return True
         while isinstance(target, (ast.Call, ast.Attribute)):
+            functions = self._reader.targets.get(target, []) if isinstance(target, ast.Call) else []
+            if functions and depth <= 2:
+                results = (each for function in functions for each in function.results)
+                return any(self._is_queryset(each, depth + 1) for each in results)
             target = target.func if isinstance(target, ast.Call) else target.value
         if not isinstance(target, ast.Name) or depth > 2:
             return False

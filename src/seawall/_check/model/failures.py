@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.flow import Flow, Path
 from seawall._check.model.libraries import Library, is_one_of, raiser_of, unlisted_library
-from seawall._check.model.outbound import Reach
+from seawall._check.model.outbound import MOST_READ, Reach
 from seawall._check.model.retry import NOT_YET, STATUS
 from seawall._check.model.scopes import Scope, scope_of
 from seawall._check.model.syntax import LOOPS, Region, enclosing, find, following, holds, is_log
@@ -91,7 +91,7 @@ def _is_ordinary(error: str) -> bool:
 
 def _is_raised_as(errors: set[str], reach: Reach, code: Codebase) -> bool:
     """Whether a function on the way turns the call's failure into one of these errors of the project's own."""
-    for call in reach.calls[1:]:
+    for call in reach.calls[1:MOST_READ]:
         attempt = enclosing(call, ast.Try)
         handlers = attempt.handlers if attempt and holds(attempt.body, call) else []
         broad = [each for each in handlers if not all(map(_is_ordinary, code.reader.type_names(each.type)))]

@@ -47,12 +47,17 @@ def _is_blank(given: ast.AST, code: Codebase) -> bool:
     value = given.value if isinstance(given, ast.keyword) else given
     if isinstance(value, ast.Dict):
         return not _names_key(value, code) and any(key and _KEY.match(code.reader.text(key)) for key in value.keys)
-    return is_constant(value, None) or (isinstance(value, ast.Constant) and value.value == "")
+    return _is_empty(value, code)
+
+
+def _is_empty(value: ast.AST, code: Codebase) -> bool:
+    values = code.reader.values(value) if isinstance(value, ast.expr) else ()
+    return bool(values) and all(isinstance(each, ast.Constant) and each.value in (None, "") for each in values)
 
 
 def _names_key(region: Region, code: Codebase) -> bool:
     nodes = list(walk(region))
-    unset = {id(each) for key, value in _pairs(nodes) if is_constant(value, None) for each in walk(key)}
+    unset = {id(each) for key, value in _pairs(nodes) if _is_empty(value, code) for each in walk(key)}
     unset |= {id(each) for call in nodes if isinstance(call, ast.Call) and is_log(call) for each in walk(call)}
     for node in (each for each in nodes if id(each) not in unset):
         text = node.arg if isinstance(node, ast.keyword) else last_name(node) or getattr(node, "value", "")

@@ -24,6 +24,7 @@ from seawall._check.model.syntax import (
     ancestors,
     argument,
     dotted,
+    enclosing,
     find,
     holds,
     last_name,
@@ -35,6 +36,8 @@ from seawall._check.model.values import UNKNOWN, Foreign, Instance
 from seawall._check.reading.versions import Versions
 
 _MOST_PER_FUNCTION = 8
+MOST_READ = 20
+"""How many of the functions on the way to a call are read for their handlers."""
 _UNSAFE_VERBS = {"post", "patch"}
 _ASYNC = r"\baio|[aA]sync(?!Result)|^motor|^tornado|\.a(invoke|stream|batch|create|completion|embed\w*)$"
 _LOOPBACK = r"127\.0\.0\.1|localhost|::1|0\.0\.0\.0"
@@ -176,7 +179,7 @@ class Outbounds:
 
     def failure_escapes(self, reach: Reach) -> bool:
         """False if a function on the way down catches the call's every error, and raises none."""
-        for call in reach.calls[1:]:
+        for call in reach.calls[1:MOST_READ]:
             for attempt in (each for each in ancestors(call) if isinstance(each, ast.Try) and holds(each.body, call)):
                 caught = [name for each in attempt.handlers for name in self._reader.type_names(each.type)]
                 is_whole = any(name.endswith("Exception") or is_one_of("base_errors", name) for name in caught)
@@ -239,8 +242,8 @@ class Outbounds:
         clients = (call,) if makes_client else tuple(dict.fromkeys(made))
         if library.local and any(self._is_local(client, library.local) for client in clients):
             return None
-        if last_name(call) == "connect_ex" and re.search(_LOOPBACK, self._reader.behind(call.args, 1)):
-            return None  # The system answers at once whether a port of its own is taken.
+        if library.kind == "socket" and not makes_client and self._only_tests_own_port(call):
+            return None
         if library.package:
             library = library.at(self._versions.oldest(library.package, scope_of(call).source.path))
         verbs, url = self._request(call) if library.kind == "http" and not makes_client else (frozenset[str](), "")
@@ -249,6 +252,15 @@ class Outbounds:
         carrier = next((value.calls[0] for value in given if value.path.startswith("seawall.") and value.calls), None)
         clients += (carrier,) if carrier else ()
         return Outbound(call, library, routes, makes_client, clients, name, verbs, url, carrier)
+
+    def _only_tests_own_port(self, connect: ast.Call) -> bool:
+        """The system says at once whether a port of its own is open."""
+        scope = scope_of(connect)
+        is_used = scope.mentions("^(recv|send|makefile|wrap_socket)") or isinstance(
+            parent(connect), (ast.Return, ast.Assign)
+        )
+        is_test = last_name(connect) == "connect_ex" or (bool(enclosing(connect, ast.Try)) and not is_used)
+        return is_test and re.search(_LOOPBACK, self._reader.behind(connect.args, 1)) is not None
 
     def _is_local(self, client: ast.Call, pattern: str) -> bool:
         shown = [self._reader.text(given) for given in client.args[:2]]

@@ -62,6 +62,8 @@ def _asked_for(call: ast.Call, reader: Reader) -> Retry | None:
     """`self.retry()`, in a task or in a helper to which the task hands itself."""
     function = scope_of(call)
     decorator = _task_decorator(receiver(call), function, reader, _MOST_HELPERS)
+    if decorator is None and any(each.arg in ("exc", "countdown") for each in call.keywords):
+        decorator = _UNSEEN  # Only Celery's `retry` has these.
     if decorator is None:
         return None
     retry = _described(call, decorator, function, reader)

@@ -6,8 +6,10 @@ again after a success. A worker never leaves, and is a retry only in that it con
 
 import ast
 import re
+from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 
 from seawall._check.model.calls import CallGraph, bases_of
 from seawall._check.model.flow import Flow, Path, status_tests
@@ -21,6 +23,7 @@ from seawall._check.model.scopes import Scope, scope_of
 from seawall._check.model.syntax import (
     DEFINITIONS,
     LOOPS,
+    ancestors,
     as_try,
     dotted,
     find,
@@ -39,6 +42,9 @@ _BROAD = r"Exception$|Connect|Timeout|OSError|IOError|HTTP|Network|RateLimit|Una
 _STOPS = r"KeyboardInterrupt|SystemExit|Cancel|GeneratorExit|TimeLimit|\bRetry$|\bIgnore$"
 _CONSUMES = ("start_consuming", "drain_events", "run_forever", "listen")
 _MOST_USES = 200
+_MOST_TRIES = 10
+_MOST_HELPERS = 4
+_MOST_BEFORE = 12
 BAD_REQUESTS = (400, 404, 422)
 UNAVAILABLE = 503
 
@@ -55,7 +61,7 @@ class WrittenRetries:
             found = [self._loop(loop) for loop in scope.loops]
             if scope in self._reader.callers:
                 calls = (call for call in scope.calls if scope in self._reader.targets.get(call, ()))
-                found += [self._recursion(call, scope) for call in calls]
+                found += [self._recursion(call, scope) for call in islice(calls, _MOST_TRIES)]
             for retry in filter(None, found):
                 yield from self._for_each_use(retry, scope)
 
@@ -79,7 +85,7 @@ class WrittenRetries:
             return None
         own = list(walk(loop.body, (*DEFINITIONS, *LOOPS)))
         after_errors = (self._after_errors(loop, node, attempt) for node in own if (attempt := as_try(node)))
-        retry = next(filter(None, after_errors), None) or self._after_statuses(loop, own)
+        retry = next(filter(None, islice(after_errors, _MOST_TRIES)), None) or self._after_statuses(loop, own)
         if retry is None:
             return None
         retry.statuses = self._statuses(loop, own, retry)
@@ -157,6 +163,7 @@ class WrittenRetries:
         if any(map(is_sleep, find(steps, ast.Call))):
             return False
         calls = find(attempt.body, ast.Call)
+        calls += [each for function in self._graph.below(calls, _MOST_HELPERS) for each in function.calls]
         made = (self._outbounds.at.get(call) for call in calls)
         connects = any(each and each.makes_client and each.library.kind in ("broker", "socket") for each in made)
         owner = scope_of(loop).owner
@@ -298,7 +305,11 @@ class WrittenRetries:
 
 
 def paths_to(call: ast.Call, block: list[ast.stmt], status: int, reader: Reader) -> list[Path]:
-    return [path for path in Flow(reader, status).paths(block) if call in find(path.steps, ast.Call)]
+    """The ways to a call in a block, from a few statements before it."""
+    end = bisect_right(block, start(call), key=start)
+    around = {call, *ancestors(call)}
+    paths = Flow(reader, status).paths(block[max(0, end - _MOST_BEFORE) : end])
+    return [path for path in paths if not around.isdisjoint(path.steps)]
 
 
 def sorts_out(handlers: Iterator[ast.ExceptHandler], reader: Reader) -> bool:

@@ -123,11 +123,14 @@ def _paid_before_commit(function: Scope, code: Codebase) -> Iterator[Verdict]:
     payment = next(filter(code.outbounds.is_payment, reaches), None)
     if payment is None or enclosing(payment.site, ast.ExceptHandler):
         return
+    is_intent = any("intent" in route.path.lower() for route in payment.outbound.routes)
+    if is_intent and not any(scope_of(call).mentions("^confirm$") for call in payment.calls):
+        return  # It moves no money until it is confirmed.
     site = payment.site
     writes = [call for call in code.database.writes_in(function) if call is not site and can_both_run(call, site)]
     before, after = [c for c in writes if start(c) < start(site)], [c for c in writes if start(c) > start(site)]
-    is_pending = before and last_name(before[-1]) in ("add", "add_all", "merge", "flush", "execute")
-    commits_later = is_pending and any(last_name(call) == "commit" for call in after)
+    is_recorded = before and last_name(before[-1]) not in ("add", "add_all", "merge", "flush", "execute")
+    commits_later = not is_recorded and any(last_name(call) == "commit" for call in after)
     if not commits_later and not (writes and code.database.in_transaction(site)):
         return
     recovery = find([each for attempt in function.tries for each in attempt.handlers], ast.Call)

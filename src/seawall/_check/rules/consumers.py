@@ -195,15 +195,18 @@ def _poison(consumer: Consumer, code: Codebase) -> str:
         return ""
     calls = find(consumer.body, ast.Call)
     acks = [call for call in calls if last_name(call) in _ACKS and last_name(call) != "commit"]
-    for call in (call for call in calls if _parses(call, code)):
-        if acks and start(call) < start(acks[0]) and not enclosing(call, ast.Try) and not consumer.scope.decorators:
-            return f"A message that {quoted(call)} cannot read is never acknowledged, so it comes back for ever."
+    if not acks or consumer.scope.decorators:
+        return ""
+    for step in (*(call for call in calls if _parses(call, code)), *find(consumer.body, ast.Raise)):
+        if start(step) < start(acks[0]) and not enclosing(step, ast.Try):
+            return f"A message that fails at line {step.lineno} is never acknowledged, so it comes back for ever."
     return ""
 
 
 def _parses(call: ast.Call, code: Codebase) -> bool:
     inner = (each for function in code.reader.targets.get(call, []) for each in function.calls)
-    return any(last_name(each) in _PARSES and not enclosing(each, ast.Try) for each in (call, *inner))
+    parses = any(last_name(each) in _PARSES and not enclosing(each, ast.Try) for each in (call, *inner))
+    return parses or last_name(call) in ("int", "float", "Decimal", "UUID")
 
 
 def _fault(handler: ast.ExceptHandler, consumer: Consumer) -> str:
@@ -213,10 +216,12 @@ def _fault(handler: ast.ExceptHandler, consumer: Consumer) -> str:
     calls = find(handler, ast.Call)
     if mentions(handler, _COUNTS) or re.search(_DEAD_LETTERS, words(handler)):
         return ""
+    if consumer.broker == "Kombu" and any(last_name(call) == "requeue" for call in calls):
+        return f"The `except` at line {handler.lineno} requeues a failed message for ever."
     for call in (call for call in calls if last_name(call) in ("nack", "basic_nack", "basic_reject", "reject")):
         requeue = argument(call, "requeue")
         again = getattr(requeue, "value", None) is True if requeue else last_name(call) != "reject"
-        if again and consumer.broker in ("pika", "aio-pika", "aio_pika"):
+        if again and consumer.broker in ("pika", "aio-pika", "aio_pika", "Kombu"):
             return f"The `except` at line {handler.lineno} requeues a failed message for ever."
         return ""
     if find(handler, ast.Raise) or not all(

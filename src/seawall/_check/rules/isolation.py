@@ -153,12 +153,15 @@ def _grpc_servers(code: Codebase) -> Iterator[Verdict]:
 
 def _held_back_by_prefetch(code: Codebase) -> set[Scope]:
     """The functions that pass on messages which are not yet acknowledged. The broker sends only so many of those."""
-    if not code.anywhere(r"prefetch_count\s*=\s*[^0\s]"):
+    if not code.anywhere(r"(prefetch_count\s*=\s*|set_qos\()[^0\s)]"):
         return set()
     found: set[Scope] = set()
     for consumer in (each for each in code.consumers if each.subscription and each.broker != "task queue"):
         functions = [consumer.scope, *code.graph.below(find(consumer.body, ast.Call), 20)]
-        at_once = any(each.arg in ("auto_ack", "no_ack") for each in getattr(consumer.subscription, "keywords", ()))
+        at_once = any(
+            each.arg in ("auto_ack", "no_ack") and not is_constant(each.value, False)
+            for each in getattr(consumer.subscription, "keywords", ())
+        )
         if not at_once and not any(last_name(c) in ("ack", "basic_ack") for f in functions for c in f.calls):
             found.update(functions)
     puts, gets = _uses(code, "queues", ("put", "put_nowait")), _uses(code, "queues", ("get", "get_nowait"))
