@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from seawall._calls.classify.retry_info import attributes_to_pickle
+
 
 class SeawallError(Exception):
     """A call was refused or timed out. `dependency` is the name of the dependency, if it concerned one."""
@@ -11,8 +13,6 @@ class SeawallError(Exception):
         self.dependency = dependency
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from seawall._calls.classify.retry_info import attributes_to_pickle
-
         return type(self), self.args, attributes_to_pickle(self)
 
 
@@ -22,8 +22,8 @@ class Rejected(SeawallError):
     reason = "rejected"
 
     def __init__(self, message: str = "", *, dependency: str | None = None, retry_after: float = 1.0) -> None:
-        super(SeawallError, self).__init__(message)  # one call fewer, on the hot path of an outage
-        self.dependency, self.retry_after = dependency, retry_after
+        super().__init__(message, dependency=dependency)
+        self.retry_after = retry_after
 
 
 class CircuitOpen(Rejected):

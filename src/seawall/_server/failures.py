@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from seawall._calls.classify.classifier import causes
+from seawall._calls.classify.causes import causes
 from seawall._calls.classify.known_errors import judge_if_known
 from seawall._calls.classify.retry_info import are_retries_exhausted
 from seawall._calls.errors import DeadlineExceeded, Rejected, SeawallError

@@ -1,6 +1,6 @@
 """Recognizes the errors after which a whole transaction can be run again, since the server has not applied it."""
 
-from seawall._calls.classify.classifier import causes
+from seawall._calls.classify.causes import causes
 from seawall._calls.classify.database_errors import mysql_code, says_read_only, sqlstate
 
 _POSTGRESQL_CONFLICTS = ("40001", "40P01")

@@ -10,7 +10,7 @@ from celery import Celery
 from kombu.exceptions import OperationalError
 from kombu.utils import json as celerys_json
 
-from seawall._calls.classify.classifier import causes
+from seawall._calls.classify.causes import causes
 from seawall._util.text import describe_error
 from seawall.durable._worker.threads import Threads
 from seawall.durable.brokers._contract import BrokerUnavailable, MessageRefused, Outgoing

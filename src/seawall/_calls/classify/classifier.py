@@ -4,9 +4,10 @@ The distinction matters: retrying a bug wastes time, and counting a bad request 
 """
 
 import logging
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any
 
+from seawall._calls.classify.causes import causes
 from seawall._calls.classify.known_errors import judge_if_known, judge_if_permanent
 from seawall._calls.classify.library_retries import was_retried_by_library
 from seawall._calls.classify.responses import judge_if_response
@@ -19,7 +20,6 @@ from seawall._util.text import describe_error
 Classify = Callable[[Any], Outcome | None]
 Transient = type[Exception] | int
 
-_DEEPEST_CAUSE = 16
 _RESPONSE_CLASSES = {
     ("httpx", "Response"),
     ("httpx2", "Response"),
@@ -28,17 +28,6 @@ _RESPONSE_CLASSES = {
     ("aiohttp", "ClientResponse"),
 }
 _MOST_PLAIN_TYPES = 1024
-
-
-def causes(error: BaseException) -> Iterator[BaseException]:
-    """The error, and the errors that it wraps, outermost first."""
-    for _ in range(_DEEPEST_CAUSE):
-        yield error
-        # requests wraps in `args`, and urllib in `reason`.
-        wrapped = error.__cause__ or getattr(error, "reason", None) or (error.args[0] if error.args else None)
-        if not isinstance(wrapped, BaseException):
-            return
-        error = wrapped
 
 
 class Classifier:

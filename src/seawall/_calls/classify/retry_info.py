@@ -6,7 +6,7 @@ Three layers of three attempts make 27 calls, unless each can see that the one b
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from seawall._calls.classify.classifier import causes
+from seawall._calls.classify.causes import causes
 from seawall._calls.classify.verdicts import RETRY_INFO
 
 _MOST_LINKS = 1000

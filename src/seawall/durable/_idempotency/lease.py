@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import sqlalchemy as sa
 
-from seawall._calls.classify.classifier import causes
+from seawall._calls.classify.causes import causes
 from seawall._calls.trail import Trail
 from seawall._headers import names
 from seawall._server import problems
