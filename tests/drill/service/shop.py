@@ -22,6 +22,10 @@ class Shop(http.server.BaseHTTPRequestHandler):
         self.wfile.write(b"fine")
 
 
+# This is how `seawall run` warns of what it cannot cover.
+if "seawall.auto" in os.environ.get("SEAWALL_STARTUP_HOOKS", ""):
+    print("seawall[1]: started under it", flush=True)
+
 # The grandchild leaves the process group, as a daemon does.
 if pid_file and os.fork() == 0:
     os.setsid()

@@ -73,6 +73,16 @@ def test_a_service_that_a_fault_kills_fails_the_drill_and_is_started_again(shop,
     assert result.stdout.count("The service ended with status 7") == 2
 
 
+def test_a_timeout_adds_a_run_under_seawall_run(shop, tmp_path, monkeypatch):
+    monkeypatch.setattr(runner, "HEALTHY_SECONDS", 0.1)
+    options = ["--timeout", "5", "--json", "--log", str(tmp_path / "log")]
+    result = CliRunner().invoke(command, ["blip", *options, "--get", f"{shop.url}/fragile", *shop.command])
+    report = json.loads(result.stdout)
+    assert {name: len(run["trials"]) for name, run in report["runs"].items()} == {"bare": 1, "protected": 1}
+    assert "seawall run said: started under it" in report["notes"]
+    assert "GET /fragile" in (tmp_path / "log").read_text()
+
+
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])
 def test_no_process_outlives_the_drill(shop, number, status):
     with drill("--get", f"{shop.url}/price", *shop.command) as process:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import re
 import subprocess
 import sys
 import time
@@ -17,6 +18,8 @@ from seawall._startup.launch import environment
 
 START_SECONDS = 120.0
 _LOG_TAIL_BYTES, _LOG_TAIL_LINES = 4000, 15
+_SEAWALL_LINE = re.compile(r"^seawall\[\d+\]: (.+)", re.MULTILINE)
+_LOG_BYTES_SEARCHED, _MOST_WARNINGS = 2**23, 10
 # A proxy would hide the real dependencies, and one on loopback would carry traffic to hosts that nobody allowed.
 _PROXY_VARIABLES = ("http_proxy", "https_proxy", "all_proxy")
 
@@ -83,6 +86,12 @@ class Service:
             options = " ".join(f"--allow {name}" for name in blocked)
             parts.append(f"The drill kept it from {', '.join(blocked)}. If that may take this load, add {options}")
         return DrillError("\n".join(parts))
+
+    def seawall_warnings(self) -> list[str]:
+        """What `seawall run` printed, apart from the libraries that it does cover."""
+        output = os.pread(self._log.fileno(), _LOG_BYTES_SEARCHED, self._log_start).decode(errors="replace")
+        lines = dict.fromkeys(_SEAWALL_LINE.findall(output))
+        return [line for line in lines if line.startswith("NOT") or "covered: " not in line][:_MOST_WARNINGS]
 
     async def _wait_until_listening(self, addresses: Collection[tuple[str, int]]) -> None:
         ends_at = time.monotonic() + START_SECONDS

@@ -94,7 +94,14 @@ class Drill:
         async with self._service.running(self._addresses):
             for route in self._routes:
                 await self._warm(route)
-            yield
+            try:
+                yield
+            finally:
+                # After Ctrl-C, workers that were left hanging could not stop in order.
+                for proxy in self._control.proxies:
+                    proxy.mend()
+            for warning in self._service.seawall_warnings():
+                self._note(f"seawall run said: {warning}")
 
     async def _ask_once(self, route: Route) -> Sample:
         [sample] = await load.send_to([route.target], [0], timeout=START_SECONDS)
