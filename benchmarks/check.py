@@ -13,7 +13,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -37,12 +36,11 @@ def copy_sample(project: Path, to: Path) -> int:
 
 def measure(module: str, *arguments: str, folder: Path) -> tuple[dict, str]:
     with tempfile.TemporaryFile() as output:
-        started = time.perf_counter()
         process = subprocess.Popen([sys.executable, "-m", module, *arguments], cwd=folder, stdout=output)
         _, _, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - started
+        seconds = usage.ru_utime + usage.ru_stime
         output.seek(0)
-        return json.load(output), f"{seconds:.2f} s, {usage.ru_maxrss // 1024} MB"
+        return json.load(output), f"{seconds:.2f} s of CPU, {usage.ru_maxrss // 1024} MB"
 
 
 def main() -> None:

@@ -28,7 +28,7 @@ def doubt_about(retry: Retry, reaches: list[Reach], reader: Reader) -> str:
     if retry.catches and all(re.search(_RACES, name.lower()) for name in retry.catches):
         return _LOST_RACE
     if retry.is_queued:
-        return ""
+        return _doubt_about_task(retry)
     if reaches and all(re.match(r"\w+://(localhost|127\.0\.0\.1)", each.outbound.url) for each in reaches):
         return IS_WAITING
     is_written = retry.tool in ("a loop", "recursion")
@@ -47,6 +47,20 @@ def doubt_about(retry: Retry, reaches: list[Reach], reader: Reader) -> str:
     if retry.pause == "none" and not reaches and not any(map(_is_remote_error, caught)):
         return "no remote call was seen in it"
     return ""
+
+
+def _doubt_about_task(retry: Retry) -> str:
+    attempt = parent(retry.handlers[0]) if retry.handlers else None
+    if (
+        isinstance(attempt, ast.Try)
+        and "Exception" not in retry.catches
+        and mentions(attempt.body, "^(nowait|acquire)$")
+    ):
+        return "it may be waiting for a lock"
+    is_own_error = retry.catches and not any("." in name or name == "Exception" for name in retry.catches)
+    raised = [last_name(each.exc) for each in find(retry.body, ast.Raise) if not enclosing(each, ast.ExceptHandler)]
+    tests = [branch.test for branch in find(retry.body, ast.If)]
+    return IS_WAITING if is_own_error and set(retry.catches) <= set(raised) and mentions(tests, _UNFINISHED) else ""
 
 
 def _only_knocks(reaches: list[Reach]) -> bool:

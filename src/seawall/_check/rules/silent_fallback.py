@@ -32,7 +32,7 @@ from seawall._check.rules.contract import Verdict, rule
 
 _MARKS = (
     r"(?<![a-z])err|error|stderr|fail|degraded|stale|fallback|unavailable|unhealthy|unreachable|unknown|offline|^down$"
-    r"|^[45]\d\d$|invalid|partial|timed_?out|^(from_cache|cached|timeout|retry)$"
+    r"|^[45]\d\d$|invalid|partial|in.progress|pending|timed_?out|^(from_cache|cached|timeout|retry)$"
 )
 _ABSENT = r"^(404|409|410|304)$|not.?found|no.?such|does.?not.?exist|exists|conflict|gone"
 _TESTS_ONLY = (
@@ -116,7 +116,8 @@ def _judge_handler(catch: Catch, code: Codebase) -> Verdict:
 
 def _only_looks(catch: Catch) -> bool:
     """Whether it tries one candidate after another, or asks only to see if an answer comes."""
-    tries_each = enclosing(catch.attempt, ast.For) and find(catch.attempt.body, (ast.Return, ast.Break))
+    rest = [*catch.attempt.body, *following(catch.attempt)]
+    tries_each = enclosing(catch.attempt, ast.For) and find(rest, (ast.Return, ast.Break))
     knocks = [r for r in catch.reaches if r.outbound.verbs == {"head"} or (_is_get(r) and is_discarded(r.site))]
     return bool(tries_each or knocks)
 
