@@ -99,7 +99,7 @@ def test_a_later_call_neither_queues_for_minutes_nor_is_cut_to_leave_time_for_it
         slow = rates.protect(idempotent=True)(asyncio.sleep)
         await asyncio.gather(*(slow(2.5) for _ in range(1000)), return_exceptions=True)
 
-    assert answer_to(transfer).seconds < 5.2
+    assert answer_to(transfer).seconds == pytest.approx(2.1 + rates.total_timeout)
     assert answers == ["fresh"]
 
 
