@@ -79,7 +79,7 @@ def endless():
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        ({"data": {"at": datetime.now(UTC)}}, "datetime"),
+        ({"data": {"file": b"bytes"}}, "a bytes is no JSON value"),
         ({"data": math.nan}, "JSON"),
         ({"data": {1: "a"}}, "keys must be str"),
         ({"data": "\ud800"}, "JSON"),

@@ -17,7 +17,7 @@ with needs_extra("django"):
 
 if TYPE_CHECKING:
     from seawall._server.health.probes import Health
-    from seawall.django._messages import first_time, handler, publish, send_task, start
+    from seawall.django._messages import first_time, handler, publish, publish_many, send_task, signal, start
     from seawall.django._stores import DjangoStore
 
     health: Health
@@ -32,14 +32,16 @@ __all__ = [
     "handler",
     "health",
     "publish",
+    "publish_many",
     "send_task",
+    "signal",
     "start",
     "store",
 ]
 
 
 def __getattr__(name: str) -> object:
-    if name in ("first_time", "handler", "publish", "send_task", "start"):
+    if name in ("first_time", "handler", "publish", "publish_many", "send_task", "signal", "start"):
         return getattr(import_module("seawall.django._messages"), name)
     if name == "store":
         return import_module("seawall.django._stores").get_store()

@@ -1,7 +1,7 @@
 """The store's everyday calls without `tx`: Django knows which transaction a thread is in."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import seawall.django._requires_durable  # noqa: F401
@@ -13,7 +13,7 @@ from seawall.django._transactions import AtomicTransaction, noting_outages
 from seawall.durable import Message, Saga
 from seawall.durable.sagas._definition import is_async
 
-F = TypeVar("F", bound=Callable[[Message], object])
+F = TypeVar("F", bound=Callable[[Any], object])
 
 
 def publish(
@@ -29,9 +29,19 @@ def publish(
     return get_store().publish(_enclosing.connection(), topic, data, key=key, id=id, headers=headers, delay=delay)
 
 
+def publish_many(topic: str, rows: Iterable[Any], **options: Any) -> list[str]:
+    """Add a message for each of `rows` in the enclosing `transaction.atomic()`. See `Store.publish_many`."""
+    return get_store().publish_many(_enclosing.connection(), topic, rows, **options)
+
+
 def start(saga: Saga, input: object = None, **options: Any) -> str:
     """Start a saga if the enclosing `transaction.atomic()` commits. The options are those of `Store.start`."""
     return get_store().start(_enclosing.connection(), saga, input, **options)
+
+
+def signal(saga_id: str, name: str, data: object = None) -> bool:
+    """End a saga's wait if the enclosing `transaction.atomic()` commits. Returns whether this signal is the first."""
+    return get_store().signal(_enclosing.connection(), saga_id, name, data)
 
 
 def send_task(signature: Any, *, key: str | None = None) -> Any:

@@ -78,6 +78,14 @@ class DjangoStore(Store):
             raise SagaError(f"the id {start.id!r} belongs to a saga with another name or input")
         return start.id
 
+    def signal(self, tx: Any, saga_id: str, name: str, data: object = None) -> bool:
+        if not self._is_djangos(tx):
+            return super().signal(tx, saga_id, name, data)
+        record, wake = self.sagas.signalling(saga_id, name, data)
+        if is_first := bool(_enclosing.execute(record)):
+            self._write(tx, wake)
+        return is_first
+
     def first_time(self, tx: Any, name: str, id: str, *, source: str = "") -> bool:
         if not self._is_djangos(tx):
             return super().first_time(tx, name, id, source=source)

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
+from seawall.durable._typed_data import to_plain
+
 MAX_NAME_LENGTH = 255
 MAX_HEADER_BYTES = 16 * 1024
 MAX_DEPTH = 64
@@ -15,6 +17,8 @@ DEFAULT_MAX_BYTES = 900_000
 UNNAMED_SOURCE = "seawall"
 
 _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+_CONVERTING_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=to_plain)
+_JSON_SCALARS = frozenset([str, int, float, bool, type(None)])
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -48,15 +52,17 @@ def check_name(what: str, value: object, limit: int = MAX_NAME_LENGTH) -> str:
 
 
 def dump_data(data: object, max_bytes: int) -> str:
-    """JSON text that reads back as `data`."""
-    _check_shape(data, max_bytes)
+    """`data` as JSON text. Dataclasses, models, UUIDs, decimals, times and enums become plain values."""
+    is_plain = _check_shape(data, max_bytes)
     try:
-        text = to_json(data)
+        text = _CONVERTING_ENCODER.encode(data)
         size = len(text.encode())
     except (TypeError, ValueError) as error:
         raise InvalidMessage(f"the data cannot be stored as JSON: {error}") from error
     if size > max_bytes:
         raise InvalidMessage(f"the data takes {size:,} bytes, and the limit is {max_bytes:,}: send a reference to it")
+    if not is_plain and text.count("{") + text.count("[") > MAX_DEPTH:
+        _check_shape(json.loads(text), max_bytes)
     return text
 
 
@@ -77,12 +83,17 @@ def to_json(value: object) -> str:
     return _ENCODER.encode(value)
 
 
-def _check_shape(data: object, max_values: int) -> None:
-    """Refuse what `json` would change in silence, and what is too deep for a consumer's parser."""
-    level, seen = [data], 0
+def _check_shape(data: object, max_values: int) -> bool:
+    """Refuse keys that `json` would silently turn into text, and nesting too deep for a consumer's parser.
+
+    Returns whether it has seen all of the data. It cannot see into an object that has yet to be converted.
+    """
+    level, seen, is_plain = [data], 0, True
     for _ in range(MAX_DEPTH + 1):
         below: list[object] = []
         for value in level:
+            if type(value) in _JSON_SCALARS:
+                continue
             if isinstance(value, dict):
                 for name in value:
                     if not isinstance(name, str):
@@ -90,9 +101,11 @@ def _check_shape(data: object, max_values: int) -> None:
                 below.extend(value.values())
             elif isinstance(value, list | tuple):
                 below.extend(value)
+            else:
+                is_plain = False
             if seen + len(below) > max_values:
                 raise InvalidMessage(f"the data is over the limit of {max_values:,} bytes: send a reference to it")
         if not below:
-            return
+            return is_plain
         level, seen = below, seen + len(below)
     raise InvalidMessage(f"the data is nested more than {MAX_DEPTH} deep, or holds itself")

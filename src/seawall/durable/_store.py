@@ -195,6 +195,7 @@ class Store:
         timeout: Duration = 30,
         concurrency: int = 10,
         batch: int | None = None,
+        data: Any = None,
         renamed_from: str | None = None,
         transaction: TransactionFactory | None = None,
     ) -> Callable[[F], F]:
@@ -202,9 +203,10 @@ class Store:
 
         A transient failure is retried for `retry_for`, and any other 10 times. If `attempts` is given, it counts both.
         With `batch`, the function gets a list of up to that many messages in one transaction.
+        With `data`, a dataclass or pydantic model, `message.data` has that type. What does not fit is a dead letter.
         """
         patterns = _listed(topics)
-        settings: dict[str, Any] = {"attempts": attempts, "retry_for": retry_for, "backoff": backoff}
+        settings: dict[str, Any] = {"attempts": attempts, "retry_for": retry_for, "backoff": backoff, "data": data}
         settings |= {"timeout": timeout, "concurrency": concurrency, "batch": batch, "renamed_from": renamed_from}
 
         def register(function: F) -> F:
@@ -273,6 +275,21 @@ class Store:
         headers: Mapping[str, str] | None = None,
     ) -> str:
         return await run_sync(tx, self.start, saga, input, id=id, deadline=deadline, headers=headers)
+
+    def signal(self, tx: Tx, saga_id: str, name: str, data: object = None) -> bool:
+        """End the saga's `wait_for(name)` if and when `tx` commits. The saga need not have reached that wait yet.
+
+        Only the first signal of a name counts. Returns whether this was the first.
+        """
+        record, wake = self.sagas.signalling(saga_id, name, data)
+        if is_first := bool(
+            refuse_autocommit(_unwrapped(tx), record.statement, "the signal").execute(*record).rowcount
+        ):
+            self._write(tx, wake)
+        return is_first
+
+    async def asignal(self, tx: AsyncTx, saga_id: str, name: str, data: object = None) -> bool:
+        return await run_sync(tx, self.signal, saga_id, name, data)
 
     def saga(self, id: str, *, wait: Duration = 0) -> SagaRecord:
         """The saga as it is once it has ended or is stuck, or else after `wait` seconds or just before the deadline."""

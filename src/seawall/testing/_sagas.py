@@ -1,11 +1,12 @@
-"""Runs a saga against every failure at every step, since an undo that was never tested does not exist.
+"""Runs a saga against every failure at every step, so that each undo is tested before production needs it.
 
-The steps are the user's own, and the decisions are those of the worker's state machine. Only the waits are left out.
+The steps are the user's own, and the decisions are those of the worker's state machine. No time passes.
 """
 
 import asyncio
 import contextvars
 import inspect
+import itertools
 import json
 import uuid
 from collections import Counter, deque
@@ -25,7 +26,7 @@ from seawall.durable._message import DEFAULT_MAX_BYTES, dump_data
 from seawall.durable._worker.transactions import HandlerTransaction, SessionTransaction
 from seawall.durable.sagas import _machine, attempts
 from seawall.durable.sagas._definition import StepFunction, context_for, is_async, plan_of, seal
-from seawall.durable.sagas._machine import Action, Entry, History
+from seawall.durable.sagas._machine import Action, Entry, History, PlannedStep
 from seawall.durable.sagas._records import sagas
 
 with needs_extra("durable"):
@@ -44,10 +45,18 @@ FAULTS = {
     "straggler": "is retried, and the first attempt lands only after its undo, or at the end",
     "cancel": "is in flight when the saga is cancelled",
 }
+WAIT_FAULTS = {
+    "early": "is signalled before the step ahead of it has ended",
+    "twice": "is signalled twice",
+    "late": "is signalled only after its timeout",
+    "never": "is never signalled",
+    "cancel": "is still waiting when the saga is cancelled",
+}
 _FOR_UNDOS = ("outage", "crash_before", "crash_after", "duplicate")
 _NOT_FOR_LOCAL_STEPS = ("duplicate", "late", "straggler")  # the transaction's fence rules them out
 
-Schedule = Mapping[str, str]  # from "charge" or "undo charge" to a key of FAULTS
+Schedule = Mapping[str, str]  # from "charge" or "undo charge" to a key of FAULTS, or of WAIT_FAULTS
+Signals = Mapping[str, object]  # from a wait's name to the signal's data, or to a function that returns it
 Invariant = Callable[[SagaRecord], object]
 
 
@@ -91,16 +100,17 @@ async def aexplore_saga(
     invariant: Invariant,
     faults: int = 2,
     store: Store | None = None,
+    signals: Signals | None = None,
     only: Schedule | None = None,
 ) -> Exploration:
     """Run the saga under each schedule of up to `faults` faults, the fewest first. Raise `BrokenSaga` if one breaks it.
 
     `setup()` resets your fakes before each run. `invariant(saga)` gets the ended saga, and asserts or returns False.
-    Local steps run in transactions on `store`.
+    Local steps run in transactions on `store`. `signals` has the data for each `wait_for`, or a function that takes
+    the step's context, does what the sender of the signal does, and returns the data.
     """
-    return await _explore(
-        _Calls(store), saga, input, setup=setup, invariant=invariant, faults=faults, store=store, only=only
-    )
+    options: dict[str, Any] = {"faults": faults, "store": store, "signals": signals, "only": only}
+    return await _explore(_Calls(store), saga, input, setup=setup, invariant=invariant, **options)
 
 
 class _Calls:
@@ -142,6 +152,7 @@ async def _explore(
     invariant: Invariant,
     faults: int = 2,
     store: Store | None = None,
+    signals: Signals | None = None,
     only: Schedule | None = None,
 ) -> Exploration:
     seal(saga)
@@ -150,11 +161,14 @@ async def _explore(
     validation.count("faults", faults)
     if store is None and (local := [step.name for step in plan if step.local]):
         raise ValueError(f"the step {local[0]!r} is local: give store=, on whose database it can run")
+    signals = signals or {}
+    if unknown := sorted(signals.keys() - {step.name for step in plan if step.waits_for == "signal"}):
+        raise ValueError(f"signals names {unknown[0]!r}, and the saga has no wait_for of that name")
     waiting, ends, undone = deque[Schedule]([only or {}]), Counter[str](), set[str]()
     try:
         while waiting:
             await calls.call(setup)
-            trial = _Trial(saga, input, schedule := waiting.popleft(), store, calls)
+            trial = _Trial(saga, input, schedule := waiting.popleft(), store, signals, calls)
             record = await trial.run()
             if unused := schedule.items() - trial.possible:
                 if only is not None:
@@ -180,13 +194,17 @@ async def _explore(
 class _Trial:
     """One run of the saga. Where a fault leaves it stuck, this plays the operator who mends the fault and retries."""
 
-    def __init__(self, saga: Saga, input: object, schedule: Schedule, store: Store | None, calls: _Calls) -> None:
-        self._calls = calls
+    def __init__(
+        self, saga: Saga, input: object, schedule: Schedule, store: Store | None, signals: Signals, calls: _Calls
+    ) -> None:
+        self._calls, self._signals = calls, signals
+        self._signalled: dict[str, object] = {}
+        self._late_signals: list[PlannedStep] = []
         self._saga, self._input, self._schedule, self._store = saga, input, schedule, store
         self._id, self._faults = uuid.uuid4().hex, dict(schedule)
         self._history: History = ()
         self._met: dict[str, Sequence[str]] = {}
-        self._on_their_way: list[tuple[Action, StepContext]] = []
+        self._late_calls: list[tuple[Action, StepContext]] = []
         self._story: list[str] = []
         self._last_error: Exception | None = None
         self._happened: dict[str, Entry] = {}
@@ -204,7 +222,9 @@ class _Trial:
     async def run(self) -> SagaRecord:
         plan = plan_of(self._saga)
         while (action := _machine.decide(plan, self._history)).step is not None:
-            if action.is_call:
+            if action.step.waits_for:
+                await self._wait(action, action.step)
+            elif action.is_call:
                 await self._attempt(action)
             elif action.step.pivot and not action.undo and self._history[-1].kind == "refused":
                 await self._land(action.step.name)
@@ -215,6 +235,8 @@ class _Trial:
             else:
                 raise self.broken(f"the saga is stuck, and not by the fault: {action.reason}") from self._last_error
         await self._land(None)
+        for wait in self._late_signals:
+            await self._send_signal(wait, self._history, "after the saga has ended")
         meant = action.state == "completed" or any(entry.kind == "refused" for entry in self._history)
         if not self._schedule and not meant:
             raise self.broken(
@@ -246,9 +268,52 @@ class _Trial:
             raise self.broken(f"the saga is {record.state}, and the invariant returned {holds!r}")
 
     def broken(self, what: str) -> BrokenSaga:
-        faults = [f"{call} {FAULTS[fault]}" for call, fault in self._schedule.items()]
+        waits = {step.name for step in plan_of(self._saga) if step.waits_for}
+        faults = [
+            f"{call} {(WAIT_FAULTS if call in waits else FAULTS)[fault]}" for call, fault in self._schedule.items()
+        ]
         lines = [f"{self._saga.name} breaks when {', and '.join(faults) or 'nothing fails'}:", *self._story, what]
         return BrokenSaga("\n  ".join(lines) + f"\nTo run it alone: only={dict(self._schedule)!r}", self._schedule)
+
+    async def _wait(self, action: Action, wait: PlannedStep) -> None:
+        possible = [*WAIT_FAULTS] if wait.waits_for == "signal" else ["cancel"]
+        # After the pivot a timeout leaves the saga stuck until the signal comes, so it always has to come.
+        self._met[wait.name] = [each for each in possible if not (action.committed and each in ("never", "cancel"))]
+        fault = self._faults.get(wait.name)
+        if fault == "cancel":
+            self._note(Entry("cancelled"), f"cancelled during {wait.name}")
+        elif wait.waits_for == "time":
+            self._note(action.entry("done"), f"{wait.name}: slept")
+        elif fault in ("late", "never") and action.is_call:
+            self._note(action.entry("timed_out", detail="no signal came"), f"{wait.name}: timed out")
+            self._late_signals += [wait] * (fault == "late" and not action.committed)
+        else:
+            if wait.name not in self._signalled:
+                await self._send_signal(wait, self._history, "late" if fault == "late" else "in time")
+            if fault == "twice":
+                await self._send_signal(wait, self._history, "again")
+            self._note(action.entry("done", result=self._signalled[wait.name]), f"{wait.name}: done")
+
+    async def _offer_early_signal(self, done: Entry) -> None:
+        """A step has had its effect. If a wait comes next, its signal may come before the saga hears of that effect."""
+        plan = plan_of(self._saga)
+        for step, wait in itertools.pairwise(plan):
+            if step.name == done.step and wait.waits_for == "signal" and wait.name not in self._signalled:
+                self._met.setdefault(wait.name, ["early"])
+                if self._faults.get(wait.name) == "early":
+                    await self._send_signal(wait, (*self._history, done), "early")
+
+    async def _send_signal(self, wait: PlannedStep, history: History, when: str) -> None:
+        data = self._signals.get(wait.name)
+        hint = "" if wait.name in self._signals else ", with no data since signals= has none"
+        self._story.append(f"{wait.name} is signalled {when}{hint}")
+        if callable(data):
+            context = context_for(self._saga.name, self._id, self._id, self._input, history, Action("running", wait))
+            try:
+                data = await self._calls.call(partial(data, context))
+            except Exception as error:
+                raise self.broken(f"the sender of {wait.name} raised {error!r}") from error
+        self._signalled.setdefault(wait.name, json.loads(dump_data(data, attempts.MAX_RESULT_BYTES)))
 
     async def _attempt(self, action: Action) -> None:
         assert action.step is not None
@@ -266,7 +331,7 @@ class _Trial:
         if fault in ("timeout", "crash_after", "duplicate") or rolled_back:
             await self._call(action, context, commit=False)
         elif fault in ("late", "straggler") and first:
-            self._on_their_way.append((action, context))
+            self._late_calls.append((action, context))
         if fault == "cancel":
             self._note(Entry("cancelled"), f"cancelled during {name}")
         if rolled_back:
@@ -288,8 +353,8 @@ class _Trial:
         return context_for(self._saga.name, self._id, self._id, self._input, self._history, action)
 
     async def _land(self, step: str | None) -> None:
-        for late in [each for each in self._on_their_way if step in (None, each[1].step)]:
-            self._on_their_way.remove(late)
+        for late in [each for each in self._late_calls if step in (None, each[1].step)]:
+            self._late_calls.remove(late)
             outcome = await self._call(*late, commit=False)
             self._story.append(f"{late[1].step} lands late: {outcome.kind.replace('_', ' ')}")
 
@@ -310,6 +375,8 @@ class _Trial:
             # No time passes here, so a circuit would never close.
             return replace(outcome, kind="failed") if outcome.kind == "postponed" else outcome
         self._happened[_name(action)] = done = action.entry("done", result=result)
+        if not action.undo and (commit or local is None):
+            await self._offer_early_signal(done)
         return done
 
     def _note(self, entry: Entry, line: str) -> None:

@@ -138,3 +138,50 @@ async def test_local_steps_commit_or_roll_back_as_in_a_worker(store):
 def test_importing_the_test_kit_loads_no_library():
     code = "import sys; from seawall.testing import *; assert not {'sqlalchemy', 'seawall.durable'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def explore_waiting(flaw=None, *, pivot=False, **options):
+    """The charge only authorizes. The money moves when the bank confirms it."""
+    bank = {}
+
+    def confirm(step):
+        if flaw == "confirms a voided charge" or "voided" not in bank:
+            bank["paid"] = bank.get("paid", 0) + 1 if flaw == "confirms copies" else 1
+        return {"receipt": step.results["charge"]}
+
+    def void(step):
+        bank.update(voided=True, paid=bank.get("paid", 0) if flaw == "keeps an early payment" else 0)
+
+    saga = Saga("pay").step("charge", lambda step: 7, undo=None if pivot else void, pivot=pivot)
+    saga.wait_for("paid", timeout=60).step(
+        "ship", lambda step: step.results["paid"]["receipt"], undo=None, pivot=not pivot
+    )
+    saga.sleep("cooling-off", 600)
+    options |= {"setup": bank.clear, "invariant": lambda saga: bank.get("paid", 0) == (saga.state == "completed")}
+    return explore_saga(saga, signals={"paid": confirm}, **options)
+
+
+@pytest.mark.parametrize("pivot", [False, True])
+def test_a_sound_saga_with_waits_passes_every_schedule(pivot):
+    assert explore_waiting(pivot=pivot, faults=3).completed
+
+
+@pytest.mark.parametrize(
+    ("flaw", "schedule", "words"),
+    [
+        ("confirms a voided charge", {"paid": "late"}, "paid is signalled after the saga has ended"),
+        ("confirms copies", {"paid": "twice"}, "paid is signalled again"),
+        ("keeps an early payment", {"charge": "timeout", "paid": "early"}, "paid is signalled early"),
+    ],
+)
+def test_it_finds_what_a_signal_at_the_wrong_time_breaks(flaw, schedule, words):
+    with pytest.raises(BrokenSaga):
+        explore_waiting(flaw)
+    with pytest.raises(BrokenSaga, match=words):
+        explore_waiting(flaw, only=schedule)
+
+
+def test_a_signal_that_never_comes_turns_it_back_and_a_misspelt_one_is_refused():
+    assert explore_waiting(only={"paid": "never"}).compensated == 1
+    with pytest.raises(ValueError, match="no wait_for of that name"):
+        Bank().explore(signals={"paid": 1})

@@ -1,5 +1,6 @@
 """Calls a handler so that its effect, its deduplication record and the check of its lease commit together."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -12,9 +13,10 @@ from seawall._calls.errors import Rejected
 from seawall._util import validation
 from seawall.durable._db.database import Database
 from seawall.durable._db.schema import HANDLER
-from seawall.durable._message import Message
+from seawall.durable._message import Message, to_json
 from seawall.durable._queue import failure_history, inbox
 from seawall.durable._queue.consumer import Consumer, GiveUp, LostLease, Outage, Refused, RunnerResources
+from seawall.durable._typed_data import DataType, DoesNotFit
 from seawall.durable._worker.delivery import Attempt
 from seawall.durable._worker.fence import Fence
 from seawall.durable._worker.transactions import HandlerTransaction, SessionTransaction
@@ -41,10 +43,12 @@ class Handler(Consumer):
         *,
         transaction: TransactionFactory | None = None,
         batch: int | None = None,
+        data: Any = None,
         **settings: Any,
     ) -> None:
         super().__init__(name, topics, **settings)
         self._database, self._function, self._takes_list = database, function, batch is not None
+        self._data_type = None if data is None else DataType(data)
         self.batch = 1 if batch is None else validation.count("batch", batch)
         if self.batch > _LARGEST_BATCH:
             raise ValueError(f"batch must be at most {_LARGEST_BATCH:,}, not {batch:,}")
@@ -71,13 +75,13 @@ class Handler(Consumer):
 
     def run(self, transaction: HandlerTransaction, fence: Fence, messages: list[Message]) -> None:
         """One attempt of a plain `def`."""
-        transaction.fence = fence
+        transaction.fence, argument = fence, self._argument(messages)
         if fence.attempt.is_part_of_a_failed_batch:
             self._refuse_if_partly_committed(fence)
         try:
             with deadline(self.timeout):
                 try:
-                    result = self._function(transaction.open(), messages if self._takes_list else messages[0])
+                    result = self._function(transaction.open(), argument)
                     if inspect.iscoroutine(result):
                         result.close()
                         raise TypeError("the handler is a plain def that returned a coroutine: make it an async def")
@@ -93,13 +97,13 @@ class Handler(Consumer):
     ) -> None:
         """One attempt of an `async def`."""
         assert isinstance(transaction, SessionTransaction)
-        transaction.fence = fence
+        transaction.fence, argument = fence, self._argument(messages)
         if fence.attempt.is_part_of_a_failed_batch:
             await resources.threads.run(partial(self._refuse_if_partly_committed, fence))
         try:
             with deadline(self.timeout):
                 try:
-                    await self._function(transaction.open_async(), messages if self._takes_list else messages[0])  # type: ignore[misc]
+                    await self._function(transaction.open_async(), argument)  # type: ignore[misc]
                     await transaction.commit_async()
                 finally:
                     await transaction.close_async()
@@ -107,6 +111,14 @@ class Handler(Consumer):
             is_down = transaction.beginning or (_lost_connection(error) and await resources.threads.run(self._is_down))
             self._raise_if_blameless(error, is_down)
             raise
+
+    def _argument(self, messages: list[Message]) -> Message | list[Message]:
+        if data_type := self._data_type:
+            try:
+                messages = [dataclasses.replace(each, data=data_type.read(to_json(each.data))) for each in messages]
+            except DoesNotFit as error:
+                raise GiveUp(str(error)) from None
+        return messages if self._takes_list else messages[0]
 
     def _raise_if_blameless(self, error: Exception, database_is_down: bool) -> None:
         """Raise the `Postpone` that stands for the error, if the message had no part in it."""

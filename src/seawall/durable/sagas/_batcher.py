@@ -1,7 +1,8 @@
-"""A worker's reads and writes of sagas. Those that come while one is under way go together, and share one commit."""
+"""A worker's reads and writes of sagas. Those that pile up during one query go together in the next."""
 
 import asyncio
 import contextvars
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
@@ -10,7 +11,7 @@ import sqlalchemy as sa
 from seawall.durable._db.database import Database, Mode
 from seawall.durable._db.sql import Row
 from seawall.durable._queue import failure_history
-from seawall.durable._queue.consumer import Outage
+from seawall.durable._queue.consumer import Outage, RunnerResources
 from seawall.durable._worker.threads import Threads
 from seawall.durable.sagas import _records
 from seawall.durable.sagas._records import Change, Stored
@@ -23,17 +24,20 @@ _LOCAL_STEPS_AT_ONCE = 10
 
 
 class SagaBatcher:
-    """It belongs to one event loop."""
+    """For one consumer in one worker, and so for one event loop."""
 
     def __init__(self, database: Database) -> None:
         self.database, dialect = database, database.dialect
         # Each local step takes a connection from the application's pool.
-        self.local_turns = asyncio.Semaphore(_LOCAL_STEPS_AT_ONCE)
+        self.local_slots = asyncio.Semaphore(_LOCAL_STEPS_AT_ONCE)
         self._loads = _Batches[str, Row | None](
             database, "read", lambda connection, ids: _records.read_all(connection, dialect, ids)
         )
         self._changes = _Batches(database, "shared", _records.apply_all)
-        # There, many saves make one statement, which needs neither a transaction nor the queue's lock.
+        self._signals = _Batches[tuple[str, str], str | None](
+            database, "read", lambda connection, wanted: _records.read_signals(connection, dialect, wanted)
+        )
+        # On PostgreSQL many saves make one statement, which needs neither a transaction nor the store's lock.
         self._saves = _Batches(database, "read", _records.save_all) if dialect == "postgresql" else self._changes
 
     async def load(self, id: str) -> Stored | None:
@@ -42,6 +46,23 @@ class SagaBatcher:
 
     async def apply(self, change: Change) -> bool:
         return await (self._saves if len(change.writes) == 1 else self._changes).ask(change)
+
+    async def signal(self, id: str, name: str) -> str | None:
+        """The signal's data as JSON, or None if it has not come."""
+        return await self._signals.ask((id, name))
+
+
+class Batchers:
+    """A store's consumers outlive its workers, and may serve several at once. Each worker gets its own batcher."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._by_threads: weakref.WeakKeyDictionary[Threads, SagaBatcher] = weakref.WeakKeyDictionary()
+
+    def of(self, resources: RunnerResources) -> SagaBatcher:
+        if resources.threads not in self._by_threads:
+            self._by_threads[resources.threads] = SagaBatcher(self._database)
+        return self._by_threads[resources.threads]
 
 
 class _Batches(Generic[Question, Answer]):
@@ -56,7 +77,7 @@ class _Batches(Generic[Question, Answer]):
         answer: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
         self._waiting.append((question, answer))
         if self._serving is None or self._serving.done():
-            self._serving = asyncio.create_task(self._serve(), context=contextvars.Context())  # in nobody's trace
+            self._serving = asyncio.create_task(self._serve(), context=contextvars.Context())  # outside any trace
         try:
             return await answer
         except (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError, OSError) as error:

@@ -1,7 +1,8 @@
 """A saga as a row. What the table holds must open in every later release.
 
 Each change names the `revision` that it follows, so of two writers one loses and nothing needs a lock. A saga that is
-under way has one message in the queue, named by `message_id`. It only says "look at this saga"; any other is stale.
+under way has one message in the queue, named by `message_id`, which tells a worker to look at the saga. Any other
+message for it is stale, and is dropped.
 """
 
 import dataclasses
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from seawall.durable._db import schema
+from seawall.durable._db.causes import error_columns
 from seawall.durable._db.sql import (
     Dialect,
     Now,
@@ -23,7 +25,10 @@ from seawall.durable._db.sql import (
     Select,
     Write,
     constant,
+    delete_by_keys,
+    dialect_of,
     for_keys,
+    force_index,
     in_list,
     insert_if_new,
     number,
@@ -74,7 +79,11 @@ _SAVE = sa.update(sagas).where(
 
 @dataclass(frozen=True, slots=True)
 class SagaRecord:
-    """One saga, as it was when read. `reason` says why it is turning back, has turned back or is stuck."""
+    """One saga, as it was when read. `reason` says why it is turning back, has turned back or is stuck.
+
+    `step` is the step that it is at, or is undoing. In a wait or a sleep it is `running`: then `waiting_for` is that
+    step too, and `wakes_at` is when it goes on or turns back if nothing else happens.
+    """
 
     id: str
     name: str
@@ -89,6 +98,9 @@ class SagaRecord:
     deadline: datetime | None
     ended_at: datetime | None
     key_prefix: str  # of its steps' idempotency keys, by which an operator finds them at a participant
+    step: str | None = None
+    waiting_for: str | None = None
+    wakes_at: datetime | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,6 +132,7 @@ class Stored:
         return None if self.deadline_ms is None else self.started_at + self.deadline_ms
 
     def record(self) -> SagaRecord:
+        step = _machine.decide(self.plan, self.history).step
         return SagaRecord(
             id=self.id,
             name=self.name,
@@ -134,6 +147,9 @@ class Stored:
             deadline=None if self.deadline_at is None else to_datetime(self.deadline_at),
             ended_at=None if self.ended_at is None else to_datetime(self.ended_at),
             key_prefix=self.nonce,
+            step=step.name if step else None,
+            waiting_for=self.waiting_for,
+            wakes_at=None if self.wakes_at is None else to_datetime(self.wakes_at),
         )
 
 
@@ -143,6 +159,15 @@ class Change(NamedTuple):
     before: Stored
     after: Stored
     writes: tuple[Write, ...]
+    # Whether to delete the message that `before` had. A worker leaves its own message for the queue to delete.
+    drops_message: bool = False
+
+
+class Timer(NamedTuple):
+    """A saga's next message, due in `seconds`. `failure` is the history's entry for what is to be retried then."""
+
+    seconds: float = 0
+    failure: Entry | None = None
 
 
 class Start(NamedTuple):
@@ -174,7 +199,7 @@ def start(
         "message_id": nonce,
         "deadline_ms": None if deadline is None else round(deadline * 1000),
     }
-    return Start(id, (Write(_insert(dialect), values), _message(saga.name, id, nonce, headers, 0)))
+    return Start(id, (Write(_insert(dialect), values), _message(saga.name, id, nonce, headers, Timer())))
 
 
 def load(connection: sa.Connection, id: str) -> Stored | None:
@@ -185,6 +210,13 @@ def load(connection: sa.Connection, id: str) -> Stored | None:
 def read_all(connection: sa.Connection, dialect: Dialect, ids: Sequence[str]) -> list[Row | None]:
     found = {row.id: row for row in for_keys(connection, _read_all(dialect), ids)}
     return [found.get(id) for id in ids]
+
+
+def read_signals(connection: sa.Connection, dialect: Dialect, wanted: Sequence[tuple[str, str]]) -> list[str | None]:
+    """For each saga's id and signal's name, the signal's data as JSON, or None if it has not come."""
+    signals = for_keys(connection, _read_signals(dialect), [id for id, _ in wanted])
+    found = {(row.saga_id, row.name): row.data for row in signals}
+    return [found.get(each) for each in wanted]
 
 
 def decode(row: Row) -> Stored:
@@ -213,22 +245,28 @@ def for_listing(row: Row) -> SagaRecord:
 
 
 def change(
-    before: Stored, history: History, action: Action, now: int, *, holder: str | None, wake_in: float | None = None
+    before: Stored, history: History, action: Action, now: int, *, holder: str | None, timer: Timer | None = None
 ) -> Change:
-    """With `wake_in`, a new message takes the place of the saga's present one, and is due in that many seconds."""
+    """With `timer`, a new message takes the place of the saga's present one."""
+    wakes_at = action.waits_until
+    if wakes_at and before.deadline_at and not action.committed:
+        wakes_at = min(wakes_at, before.deadline_at)
     values: dict[str, Any] = {
         "state": action.state,
         "reason": action.reason,
         "revision": before.revision + 1,
-        "message_id": before.message_id if wake_in is None else uuid.uuid4().hex,
+        "message_id": before.message_id if timer is None else uuid.uuid4().hex,
         "holder": holder,
         "ended_at": now if action.state in ENDINGS else None,
+        "waiting_for": action.step.name if wakes_at and action.step else None,
+        "wakes_at": wakes_at,
     }
     after = dataclasses.replace(before, history=history, **values)
     save = Write(_SAVE, {**values, "history": _dump(history), "saga": before.id, "follows": before.revision})
-    if wake_in is None:
+    if timer is None:
         return Change(before, after, (save,))
-    return Change(before, after, (save, _message(after.name, after.id, after.message_id, after.headers, wake_in)))
+    message = _message(after.name, after.id, after.message_id, after.headers, timer, is_wait=wakes_at is not None)
+    return Change(before, after, (save, message))
 
 
 def apply(connection: sa.Connection, change: Change) -> bool:
@@ -237,11 +275,16 @@ def apply(connection: sa.Connection, change: Change) -> bool:
         return False
     for write in rest:
         connection.execute(*write)
+    if change.drops_message:
+        _drop_message(connection, change.before)
     return True
 
 
 def apply_all(connection: sa.Connection, changes: Sequence[Change]) -> list[bool]:
-    return [apply(connection, change) for change in changes]
+    """In the order of their ids, so that two workers cannot deadlock."""
+    in_order = sorted(enumerate(changes), key=lambda each: each[1].before.id)
+    applied = {index: apply(connection, change) for index, change in in_order}
+    return [applied[index] for index in range(len(changes))]
 
 
 def save_all(connection: sa.Connection, changes: Sequence[Change]) -> list[bool]:
@@ -258,19 +301,32 @@ def flag_stuck(connection: sa.Connection, reason: str, *conditions: sa.ColumnEle
     return connection.execute(flag.values(state="stuck", reason=reason)).rowcount
 
 
-def is_message_of(stored: Stored) -> sa.ColumnElement[bool]:
-    """Picks out the saga's message in the queue, by the index of lanes."""
-    values, queue = _message(stored.name, stored.id, stored.message_id, {}, 0).parameters, schema.queue
-    its_own = (queue.c[name] == values[name] for name in ("lane", "subscription", "id"))
-    return sa.and_(*its_own, queue.c.position < constant(schema.UNPLACED))
+def _drop_message(connection: sa.Connection, stored: Stored) -> None:
+    """Delete a stale message that is not due yet. One that a worker has locked or leased is dropped by that worker."""
+    queue, dialect = schema.queue, dialect_of(connection.dialect.name)
+    values = _message(stored.name, stored.id, stored.message_id, {}, Timer()).parameters
+    its_own = [queue.c[name] == values[name] for name in ("lane", "subscription", "id")]
+    found = sa.select(queue.c.seq).where(*its_own, queue.c.position < constant(schema.UNPLACED))
+    if seqs := connection.scalars(force_index("seawall_queue_lane", found, queue)).all():
+        free = sa.select(queue.c.seq).where(queue.c.seq.in_(seqs), queue.c.lease.is_(None))
+        seqs = connection.scalars(force_index("PRIMARY", free.with_for_update(skip_locked=True), queue)).all()
+        for_keys(connection, delete_by_keys(queue, dialect), seqs)
 
 
-def _message(name: str, saga_id: str, id: str, headers: Mapping[str, str], delay: float) -> Write:
+def _message(
+    name: str, saga_id: str, id: str, headers: Mapping[str, str], timer: Timer, *, is_wait: bool = False
+) -> Write:
+    """It has no key, so it is the head of a lane of its own. Its state tells `drain()` whether to wait for it."""
     subscription = subscription_of(name)
     message = Message(id, subscription, {"saga": saga_id}, headers=headers)
-    statement, values = rows.addressed_to(subscription, message, max_bytes=DEFAULT_MAX_BYTES, delay=delay)
-    # It has no key, so it is alone in its lane. At the front it counts as a retry, which a draining worker waits for.
-    return Write(statement, {**values, "position": schema.HEAD})
+    statement, values = rows.addressed_to(subscription, message, max_bytes=DEFAULT_MAX_BYTES, delay=timer.seconds)
+    values = {**values, "position": schema.HEAD}
+    if failure := timer.failure:
+        values["state"] = schema.POSTPONED if failure.kind in _machine.USES_NO_ATTEMPT else schema.RETRYING
+        values |= {"failing_since": failure.at, **error_columns(failure.detail or failure.kind)}
+    elif is_wait and timer.seconds:
+        values["state"] = schema.POSTPONED
+    return Write(statement, values)
 
 
 @cache
@@ -279,8 +335,13 @@ def _read_all(dialect: Dialect) -> Select:
 
 
 @cache
+def _read_signals(dialect: Dialect) -> Select:
+    return sa.select(schema.saga_signals).where(in_list(schema.saga_signals.c.saga_id, dialect))
+
+
+@cache
 def _save_all() -> sa.Update:
-    changed = ("history", "state", "reason", "revision", "message_id", "holder", "ended_at")
+    changed = ("history", "state", "reason", "revision", "message_id", "holder", "ended_at", "waiting_for", "wakes_at")
     columns = {name: sagas.c[name] for name in changed} | {"saga": sagas.c.id, "follows": sagas.c.revision}
     given = sa.func.json_to_recordset(sa.cast(sa.bindparam("changes", type_=sa.Text()), sa.JSON()))
     new = given.table_valued(*(sa.column(name, each.type) for name, each in columns.items())).render_derived(

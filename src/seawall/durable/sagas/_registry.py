@@ -17,21 +17,22 @@ from seawall._util import validation
 from seawall._util.validation import Duration
 from seawall.durable import hooks
 from seawall.durable._db.database import Database
-from seawall.durable._db.schema import queue
-from seawall.durable._db.sql import refuse_autocommit
+from seawall.durable._db.sql import Write, refuse_autocommit
 from seawall.durable._message import InvalidMessage, check_name, dump_data
-from seawall.durable._queue import ordering
 from seawall.durable._queue.consumer import Consumer
 from seawall.durable._worker.handlers import TransactionFactory
-from seawall.durable.sagas import _machine, _records
-from seawall.durable.sagas._definition import Saga, SagaError, check_deadline, is_async, seal
+from seawall.durable.sagas import _machine, _records, _signals
+from seawall.durable.sagas._batcher import Batchers
+from seawall.durable.sagas._definition import Saga, SagaError, check_deadline, is_async, plan_of, seal
 from seawall.durable.sagas._machine import Action, Entry, State
-from seawall.durable.sagas._records import SagaRecord, Start, Stored, sagas
+from seawall.durable.sagas._records import SagaRecord, Start, Stored, Timer, sagas
 from seawall.durable.sagas._runner import SagaRunner
 from seawall.durable.sagas.attempts import MAX_RESULT_BYTES
 from seawall.durable.sagas.events import announce
 
 Resolution = Literal["done", "refused", "completed", "compensated"]
+# A filter may also ask for "waiting": the running sagas that are in a wait or a sleep.
+StateFilter = State | Literal["waiting"] | None
 
 _MAX_NOTE = 1000
 _FIRST_LOOK, _SLOWEST_LOOK = 0.005, 0.2
@@ -45,6 +46,7 @@ class Sagas:
     ) -> None:
         self._database, self._add_consumer, self._wake, self._max_bytes = database, add_consumer, wake, max_bytes
         self.runners: dict[str, SagaRunner] = {}
+        self._takes_signals = False
 
     def register(self, saga: Saga, concurrency: int, transaction: TransactionFactory | None) -> None:
         if not isinstance(saga, Saga):
@@ -61,6 +63,9 @@ class Sagas:
             raise ValueError(f"version {saga.version} of the saga {saga.name!r} is registered already")
         runner.concurrency = max(runner.concurrency, validation.count("concurrency", concurrency))
         runner.versions[saga.version] = saga, transaction
+        if not self._takes_signals and any(step.waits_for == "signal" for step in plan_of(saga)):
+            self._add_consumer(_signals.SignalRunner(Batchers(self._database)))
+            self._takes_signals = True
 
     def starting(
         self,
@@ -83,8 +88,12 @@ class Sagas:
         id, seconds = str(uuid.uuid4()) if id is None else id, check_deadline(deadline) or saga.deadline
         return _records.start(self._database.dialect, saga, id, input, headers, seconds, self._max_bytes)
 
+    def signalling(self, id: str, name: str, data: object = None) -> tuple[Write, Write]:
+        """The two statements that `store.signal` runs, for a connection that is not SQLAlchemy's."""
+        return _signals.writes(self._database.dialect, id, name, data)
+
     def insert(self, tx: Session | sa.Connection, start: Start) -> bool:
-        """Run the first of the two. False if this saga has been started before."""
+        """Add the saga's row. False if this saga has been started before."""
         values = start.writes[0].parameters
         refuse_autocommit(tx, start.writes[0].statement, "the saga")
         inserted: Any = tx.execute(*start.writes[0])
@@ -112,7 +121,7 @@ class Sagas:
                     record = await self._aread(id)
         return record
 
-    def list(self, *, state: State | None = None, name: str | None = None, limit: int = 100) -> list[SagaRecord]:
+    def list(self, *, state: StateFilter = None, name: str | None = None, limit: int = 100) -> list[SagaRecord]:
         """The latest first."""
         rows = _records.SELECT.where(*_matching(state, name)).order_by(sagas.c.started_at.desc(), sagas.c.id)
         with self._database.open("read") as connection:
@@ -120,13 +129,13 @@ class Sagas:
                 _records.for_listing(row) for row in connection.execute(rows.limit(validation.count("limit", limit)))
             ]
 
-    def ids(self, *, state: State | None = None, name: str | None = None) -> Sequence[str]:
+    def ids(self, *, state: StateFilter = None, name: str | None = None) -> Sequence[str]:
         """The earliest first."""
         chosen = sa.select(sagas.c.id).where(*_matching(state, name)).order_by(sagas.c.started_at)
         with self._database.open("read") as connection:
             return connection.scalars(chosen).all()
 
-    def count(self, *, state: State | None = None, name: str | None = None) -> int:
+    def count(self, *, state: StateFilter = None, name: str | None = None) -> int:
         counted = sa.select(sa.func.count()).select_from(sagas).where(*_matching(state, name))
         with self._database.open("read") as connection:
             return connection.scalars(counted).one()
@@ -147,7 +156,7 @@ class Sagas:
         return self._amend(id, cancelled)
 
     def retry(self, id: str) -> SagaRecord:
-        """Send a stuck saga on. What it is stuck on gets its attempts anew."""
+        """Restart a stuck saga. The step that it is stuck on gets all its attempts, or its whole wait, again."""
 
         def retried(stored: Stored, action: Action) -> Entry:
             _must_be_stuck(stored)
@@ -186,7 +195,7 @@ class Sagas:
 
     def _amend(self, id: str, make: Callable[[Stored, Action], Entry | None]) -> SagaRecord:
         applied = False
-        while not applied:  # it loses only to a step that has just ended, and a saga has few
+        while not applied:  # The write loses to a worker that has just recorded a step.
             with self._database.open("write") as connection:
                 stored = _load(connection, id)
                 if (entry := make(stored, _machine.decide(stored.plan, stored.history))) is None:
@@ -197,18 +206,12 @@ class Sagas:
                 in_hand = stored.state != "stuck" and _machine.in_flight(history) is not None
                 if in_hand and not action.is_call:
                     action = Action("compensating", reason=action.reason)
-                wake_in = 0 if action.is_call and not in_hand else None
-                change = _records.change(stored, history, action, stored.now, holder=stored.holder, wake_in=wake_in)
-                if (applied := _records.apply(connection, change)) and not in_hand:
-                    self._drop_message(connection, stored)
+                timer = Timer() if action.is_call and not in_hand else None
+                change = _records.change(stored, history, action, stored.now, holder=stored.holder, timer=timer)
+                applied = _records.apply(connection, change._replace(drops_message=not in_hand))
         self._wake()
         announce(change)
         return change.after.record()
-
-    def _drop_message(self, connection: sa.Connection, stored: Stored) -> None:
-        """It is stale now, but a draining worker would wait for the end of its backoff."""
-        waiting = sa.select(queue.c.seq).where(_records.is_message_of(stored), queue.c.lease.is_(None))
-        ordering.remove_heads(connection, self._database.dialect, connection.scalars(waiting).all())
 
 
 def _load(connection: sa.Connection, id: str) -> Stored:
@@ -226,9 +229,11 @@ def _must_be_stuck(stored: Stored) -> None:
         raise SagaError(f"the saga {stored.id} is {stored.state}, not stuck")
 
 
-def _matching(state: State | None, name: str | None) -> list[sa.ColumnElement[bool]]:
+def _matching(state: StateFilter, name: str | None) -> list[sa.ColumnElement[bool]]:
+    if state == "waiting":
+        return [*_matching("running", name), sagas.c.waiting_for.is_not(None)]
     if state not in (None, *get_args(State)):
-        raise ValueError(f"state must be one of {', '.join(get_args(State))}, not {state!r}")
+        raise ValueError(f"state must be one of {', '.join(get_args(State))} or waiting, not {state!r}")
     return [column == value for column, value in ((sagas.c.state, state), (sagas.c.name, name)) if value is not None]
 
 

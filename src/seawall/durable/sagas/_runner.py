@@ -5,28 +5,32 @@ One write ends a step and begins the next. So a step is on record before it is c
 
 import contextlib
 import dataclasses
+import json
+import math
 import random
 import time
-import weakref
 from functools import partial
+from typing import Any
 
 import sqlalchemy as sa
 
 from seawall._policies.retry import Retry
 from seawall._util.events import emit
 from seawall.durable._db.database import Database
-from seawall.durable._db.sql import Row, to_milliseconds
+from seawall.durable._db.schema import workers
+from seawall.durable._db.sql import Now, Row, to_milliseconds
 from seawall.durable._message import Message
+from seawall.durable._queue import retries
 from seawall.durable._queue.consumer import Consumer, Job, LostLease, Postpone, RunnerResources
 from seawall.durable._queue.poison import WORKER_LOST
+from seawall.durable._queue.rows import digest
 from seawall.durable._worker.handlers import TransactionFactory
-from seawall.durable._worker.threads import Threads
 from seawall.durable._worker.transactions import HandlerTransaction, SessionTransaction
 from seawall.durable.sagas import _machine, _records, attempts
-from seawall.durable.sagas._batcher import SagaBatcher
-from seawall.durable.sagas._definition import Saga, StepFunction, can_run, context_for, is_async
+from seawall.durable.sagas._batcher import Batchers, SagaBatcher
+from seawall.durable.sagas._definition import Saga, Step, StepFunction, context_for, is_async, plan_of, shape_of
 from seawall.durable.sagas._machine import Action, Entry
-from seawall.durable.sagas._records import Change, Stored
+from seawall.durable.sagas._records import Change, Stored, Timer
 from seawall.durable.sagas.events import SagaStepEnded, announce
 
 # After this long a saga goes back to the queue between two steps, so that a stopping worker begins no more of it.
@@ -41,33 +45,34 @@ class _Overtaken(Exception):
 
 
 class SagaRunner(Consumer):
-    """All versions of one saga. Its own attempts are for faults outside the steps: theirs are in the history."""
+    """All versions of one saga. The queue retries only faults outside the steps, whose attempts are in the history."""
 
     kind = "saga"
     handles = True
 
     def __init__(self, database: Database, name: str, concurrency: int) -> None:
         super().__init__(
-            _records.subscription_of(name), [], attempts=10, backoff=1, timeout=30, concurrency=concurrency
+            _records.subscription_of(name), [], attempts=None, backoff=1, timeout=30, concurrency=concurrency
         )
         self.versions: dict[int, tuple[Saga, TransactionFactory | None]] = {}
         self._database = database
-        self._bookkeepers: weakref.WeakKeyDictionary[Threads, SagaBatcher] = weakref.WeakKeyDictionary()
+        self._batchers = Batchers(database)
 
     async def deliver(self, message: Message, row: Row, job: Job, resources: RunnerResources) -> None:
-        if resources.threads not in self._bookkeepers:
-            self._bookkeepers[resources.threads] = SagaBatcher(self._database)
-        books = self._bookkeepers[resources.threads]
-        stored = await books.load(message.data["saga"])
+        batcher = self._batchers.of(resources)
+        stored = await batcher.load(message.data["saga"])
         if stored is None or stored.message_id != message.id or stored.state in _records.ENDINGS:
             return
         saga, transaction = self.versions.get(stored.version, (None, None))
-        if saga is not None and can_run(saga, stored.plan):
-            await _Run(saga, transaction, stored, job.token, books, resources).go()
+        if saga is not None and shape_of(plan_of(saga)) == shape_of(stored.plan):
+            await _Run(saga, transaction, stored, job.token, batcher, resources).go()
             return
+        others = await self._database.call(resources.threads, "read", partial(live_workers_of, stored.name))
+        if any(_fingerprint(stored.version, stored.plan) in each.get("plans", ()) for each in others):
+            raise Postpone(f"this worker leaves version {stored.version} of {stored.name} to another that has it")
         reason = self._why_not(stored, message)
         stuck = _records.change(stored, stored.history, Action("stuck", reason=reason), stored.now, holder=job.token)
-        if not await books.apply(stuck):
+        if not await batcher.apply(stuck):
             raise LostLease
         announce(stuck)
 
@@ -76,18 +81,35 @@ class SagaRunner(Consumer):
         _records.flag_stuck(connection, f"no worker could run it: {error}", *its_own)
         return True
 
+    def describe(self) -> dict[str, object]:
+        plans = [_fingerprint(version, plan_of(saga)) for version, (saga, _) in self.versions.items()]
+        return super().describe() | {"versions": sorted(self.versions), "plans": plans}
+
     def _why_not(self, stored: Stored, message: Message) -> str:
         about = f"version {stored.version} of {stored.name}"
         if stored.version in self.versions:
             return f"the steps of {about} have changed since it began: register the old ones under that version"
-        waited = (stored.now - to_milliseconds(message.time)) / 1000 if message.time else 0
+        sent_at = to_milliseconds(message.time) if message.time else stored.now
+        waited = (stored.now - max(sent_at, min(stored.wakes_at or 0, stored.now))) / 1000
         if stored.version > max(self.versions) and waited < LEASES_FOR_A_DEPLOY * self._database.lease:
             raise Postpone(f"this worker does not have {about}, and leaves it to a newer one")
         return f"{about} is not registered in the worker: register it again, and retry"
 
 
+def live_workers_of(name: str, connection: sa.Connection) -> list[dict[str, Any]]:
+    """What `SagaRunner.describe` returned, in each live worker that has this saga."""
+    described = map(
+        json.loads, connection.scalars(sa.select(workers.c.subscriptions).where(workers.c.expires_at > Now()))
+    )
+    return [about for each in described if (about := each.get(_records.subscription_of(name)))]
+
+
+def _fingerprint(version: int, plan: _machine.Plan) -> str:
+    return digest(str(version), json.dumps(shape_of(plan)))[:16]
+
+
 class _Run:
-    """One saga in one worker's hands."""
+    """One delivery of a saga's message. It is over when the saga ends, is stuck, or has another message."""
 
     def __init__(
         self,
@@ -95,25 +117,45 @@ class _Run:
         transaction: TransactionFactory | None,
         stored: Stored,
         token: str,
-        books: SagaBatcher,
+        batcher: SagaBatcher,
         resources: RunnerResources,
     ) -> None:
         self._saga, self._own_transaction, self._stored = saga, transaction, stored
-        self._token, self._books, self._resources = token, books, resources
+        self._token, self._batcher, self._resources = token, batcher, resources
         self._message_id, self._read_at, self._began = stored.message_id, stored.now, time.monotonic()
 
     async def go(self) -> None:
-        # The lease that ran out was the wait. On the same message, the queue can find a step that kills workers.
+        # A step in flight has lost its worker. It is retried at once, since the lease took time to run out. The
+        # message stays the same, so that the queue can tell when a step keeps killing workers.
         lost = _machine.in_flight(self._stored.history)
         outcome = lost and dataclasses.replace(lost, kind="failed", detail=WORKER_LOST)
         await self._record(outcome)
-        while self._stored.message_id == self._message_id and (began := _machine.in_flight(self._stored.history)):
+        while self._stored.message_id == self._message_id:
+            if self._stored.waiting_for:
+                await self._check_wait(self._stored.waiting_for)
+                continue
+            if (began := _machine.in_flight(self._stored.history)) is None:
+                return
             action = _machine.decide(self._stored.plan, _machine.ended(self._stored.history, None))
             if action.step is None or action.entry("began", began.at) != began:
                 await self._record(None)  # cancelled since, and it was not called yet
                 continue
-            async with self._books.local_turns if action.step.local else contextlib.nullcontext():
+            async with self._batcher.local_slots if action.step.local else contextlib.nullcontext():
                 await self._attempt(action)
+
+    async def _check_wait(self, name: str) -> None:
+        """End the wait if it is over, and otherwise set a timer. That the saga waits is on record already."""
+        action, now = _machine.decide(self._stored.plan, self._stored.history), self._now()
+        assert action.step is not None and action.waits_until is not None and self._stored.wakes_at is not None
+        needs_signal = action.step.waits_for == "signal"
+        if needs_signal and (data := await self._batcher.signal(self._stored.id, name)) is not None:
+            await self._record(action.entry("done", result=json.loads(data)))
+        elif now < action.waits_until:
+            await self._record(None, pause=max(1, self._stored.wakes_at - now) / 1000)
+        elif needs_signal:
+            await self._record(action.entry("timed_out", detail=f"no signal came within {action.step.seconds:,g} s"))
+        else:
+            await self._record(action.entry("done"))
 
     async def _attempt(self, action: Action) -> None:
         assert action.step is not None
@@ -135,23 +177,41 @@ class _Run:
             outcome, asked = attempts.judge(action, error)
             if local and local.transaction.beginning:
                 outcome = dataclasses.replace(outcome, kind="postponed")
-            await self._record(outcome, self._backoff(action, outcome, asked))
+            if step.retries_by_age(action) and (
+                outcome.kind == "postponed" or (outcome.kind == "failed" and retries.is_transient(error))
+            ):
+                await self._retry_by_age(step, outcome, asked or retries.retry_after_of(error))
+            else:
+                await self._record(outcome, self._backoff(action, outcome, asked))
         else:
             if committed:
                 self._adopt(committed[0], action.entry("done"))
             else:
                 await self._record(action.entry("done", result=result))
 
+    async def _retry_by_age(self, step: Step, outcome: Entry, asked: float) -> None:
+        now, retrying = self._now(), dataclasses.replace(outcome, kind="retrying")
+        outage = _machine.ended(self._stored.history, dataclasses.replace(retrying, at=now))[-1]
+        if (age := (now - outage.at) / 1000) >= step.retry_for:
+            await self._record(dataclasses.replace(outcome, kind="gave_up"))
+        elif outcome.kind == "postponed":
+            await self._record(retrying, retries.postponement(age, random.random(), asked))
+        else:
+            # An open circuit adds many quick failures, so the backoff also has to be in step with the outage's age.
+            failures = min(outage.times, 1 + int(math.log2(1 + age / step.retry.base)))
+            await self._record(retrying, step.retry.backoff(failures, random.random(), asked or None))
+
     def _transaction(self, function: StepFunction, timeout: float) -> HandlerTransaction:
         if self._own_transaction:
             return self._own_transaction(timeout)
-        database = self._books.database
-        return SessionTransaction(database.async_engine.sync_engine if is_async(function) else database.engine, timeout)
+        database = self._batcher.database
+        engine = database.async_engine.sync_engine if is_async(function) else database.engine
+        return SessionTransaction(engine, timeout, limit=database.connection_limit(engine))
 
     def _commit(
         self, transaction: HandlerTransaction, action: Action, stored: Stored, committed: list[Change], result: object
     ) -> None:
-        """In the step's thread, perhaps long after its timeout. Then `stored` is out of date, and nothing commits."""
+        """Runs in the step's thread. If the step has timed out, `stored` is out of date, and nothing commits."""
         change = self._next(stored, action.entry("done", result=result))
         save, *rest = change.writes
         if not transaction.execute(save):
@@ -161,39 +221,47 @@ class _Run:
         transaction.commit()
         committed.append(change)
 
-    async def _record(self, outcome: Entry | None, backoff: float = 0) -> None:
+    async def _record(self, outcome: Entry | None, pause: float = 0) -> None:
+        """Save the outcome, and begin what follows. A retry or a wait is first given back to the queue for `pause`."""
         began = _machine.in_flight(self._stored.history)
-        while not await self._books.apply(change := self._next(self._stored, outcome, backoff)):
-            stored = await self._books.load(self._stored.id)
+        while not await self._batcher.apply(change := self._next(self._stored, outcome, pause)):
+            stored = await self._batcher.load(self._stored.id)
             if stored is None or (stored.holder != self._token and stored.message_id == self._message_id):
                 raise LostLease
             self._stored = stored
             if stored.message_id != self._message_id or _machine.in_flight(stored.history) != began:
-                return  # an operator has sent it on, or a local step did commit though we never heard so
+                return  # An operator or a signal has taken over, or a local step's commit went unanswered.
         self._adopt(change, outcome)
 
-    def _next(self, stored: Stored, outcome: Entry | None, backoff: float = 0) -> Change:
+    def _next(self, stored: Stored, outcome: Entry | None, pause: float = 0) -> Change:
         now = self._now()
         history = _machine.ended(stored.history, outcome and dataclasses.replace(outcome, at=now))
         action = _machine.decide(stored.plan, history)
         if (left := self._time_left(action)) == 0:
             history = (*history, Entry("expired", now, detail="its deadline passed"))
             action, left = _machine.decide(stored.plan, history), None
-        wake_in = None
-        if action.is_call:
-            if backoff and outcome and action.entry(outcome.kind, outcome.at, outcome.detail) == outcome:
-                wake_in = min(backoff, left or backoff)
+        timer = None
+        if action.is_call and action.step:
+            if action.step.waits_for:
+                if action.waiting_since is None:
+                    history = (*history, action.entry("waiting", now))
+                    action = _machine.decide(stored.plan, history)
+                elif pause:
+                    timer = Timer(pause)
+            elif pause and outcome and action.entry(outcome.kind, outcome.at, outcome.detail) == outcome:
+                timer = Timer(min(pause, left or pause), failure=history[-1])
             elif outcome and outcome.kind == "done" and time.monotonic() - self._began > _RUN_SECONDS:
-                wake_in = 0
+                timer = Timer()
             else:
                 history = (*history, action.entry("began", now))
-        return _records.change(stored, history, action, now, holder=self._token, wake_in=wake_in)
+        return _records.change(stored, history, action, now, holder=self._token, timer=timer)
 
     def _adopt(self, change: Change, outcome: Entry | None) -> None:
         self._stored = saga = change.after
         if outcome and outcome.step and (began := _machine.in_flight(change.before.history)):
             seconds = max(0, self._now() - began.at) / 1000
-            emit(SagaStepEnded(saga.name, saga.id, outcome.step, outcome.undo, outcome.kind, seconds, outcome.detail))
+            kind = "postponed" if outcome.kind == "retrying" else outcome.kind
+            emit(SagaStepEnded(saga.name, saga.id, outcome.step, outcome.undo, kind, seconds, outcome.detail))
         announce(change)
 
     def _backoff(self, action: Action, outcome: Entry, asked: float) -> float:
@@ -203,7 +271,7 @@ class _Run:
         return self._saga.steps[outcome.step or ""].retry.backoff(action.attempt, random.random())
 
     def _time_left(self, action: Action) -> float | None:
-        """Until the saga's deadline, if that has a say in this action."""
+        """Seconds until the saga's deadline, or None if the deadline does not apply to this action."""
         if (deadline_at := self._stored.deadline_at) is None or action.state != "running" or action.committed:
             return None
         return max(0, deadline_at - self._now()) / 1000

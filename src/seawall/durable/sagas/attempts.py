@@ -1,4 +1,4 @@
-"""Calls one step once, within its timeout, and says what its end means."""
+"""Calls one step once, within its timeout, and turns the outcome into an entry for the saga's history."""
 
 import asyncio
 import contextlib
@@ -103,7 +103,7 @@ def judge(action: Action, error: Exception) -> tuple[Entry, float]:
 
 
 def _hides_a_lost_answer(error: StepFailed) -> bool:
-    """As `except httpx.HTTPError: raise StepFailed` does, when the request timed out or met a 5xx."""
+    """Whether it was raised while handling a timeout or a 5xx, after which the call may have had its effect."""
     cause = error.__cause__ or error.__context__
     verdict = None if cause is None else judge_if_known(cause)
     return bool(verdict and verdict.outcome in (Outcome.TRANSIENT, Outcome.FAILURE) and outcome_unknown(cause))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from seawall._util.events import Event, emit
 from seawall.durable.sagas._records import ENDINGS, Change
 
-__all__ = ["SagaEnded", "SagaEvent", "SagaStepEnded", "SagaStuck", "SagasStillStuck"]
+__all__ = ["SagaEnded", "SagaEvent", "SagaStepEnded", "SagaStuck", "SagasStillStuck", "SignalIgnored"]
 
 
 @dataclass(frozen=True)
@@ -81,6 +81,22 @@ class SagasStillStuck(SagaEvent):
 
     def __str__(self) -> str:
         return f"saga {self.saga}: {self.count:,} stuck. See `seawall sagas list --state stuck`"
+
+
+@dataclass(frozen=True)
+class SignalIgnored(SagaEvent):
+    """The signal came after the saga had turned back, or the saga has no wait of that name."""
+
+    id: str
+    signal: str
+    reason: str
+
+    @property
+    def level(self) -> int:
+        return logging.WARNING
+
+    def __str__(self) -> str:
+        return f"saga {self.saga} {self.id} ignores the signal {self.signal}, because {self.reason}"
 
 
 def announce(change: Change) -> None:
