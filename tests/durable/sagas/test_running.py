@@ -66,7 +66,7 @@ def test_steps_run_in_order_and_see_earlier_results(store, emitted):
         ({"b": [refusal_for(answer(402))]}, "a b undo_a", "compensated"),
         ({"b": [refusal_for(TimeoutError())]}, "a b b c", "completed"),
         ({"b": [refusal_for(TimeoutError(), final=True)]}, "a b undo_a", "compensated"),
-        ({"b": [refusal_for(ConnectionRefusedError())]}, "a b undo_a", "compensated"),
+        ({"b": [refusal_for(ConnectionRefusedError())]}, "a b b c", "completed"),  # An earlier request may have gone.
         ({"b": [refusal_for(KeyError("no such card"))]}, "a b undo_a", "compensated"),
         ({"b": [lambda context: sys.exit()] * 2}, "a b b undo_b undo_a", "compensated"),
         ({"b": [StepFailed("\x00\ud800")]}, "a b undo_a", "compensated"),
