@@ -10,7 +10,7 @@ from seawall._util.version_checks import require, unsupported
 
 def sleepers_of(module: ModuleType) -> dict[str, Any]:
     """The names through which an SDK's retry module sleeps: the modules `time` and `anyio`, or `sleep` itself."""
-    found = {name: vars(module)[name] for name in ("time", "anyio", "sleep") if name in vars(module)}
+    found: dict[str, Any] = {name: vars(module)[name] for name in ("time", "anyio", "sleep") if name in vars(module)}
     sleepers = {name: value for name, value in found.items() if name == "sleep" or hasattr(value, "sleep")}
     if not sleepers:
         raise unsupported(module.__name__.partition(".")[0], f"sleep in {module.__name__}")

@@ -35,7 +35,7 @@ def _stay_first_across_exec() -> None:
             os.environ["PYTHONPATH"] = os.pathsep.join([_HERE] + [each for each in folders if each != _HERE])
         execv(path, arguments)
 
-    os.execv = execv_with_hooks  # type: ignore[assignment]
+    os.execv = execv_with_hooks
 
 
 def _install_hooks() -> None:

@@ -4,7 +4,7 @@ A sleep that does not fit is skipped, and the retries after it are refused witho
 tries at once, and raises its usual error.
 """
 
-import asyncio
+import inspect
 import math
 import time
 from collections.abc import Awaitable, Callable
@@ -26,12 +26,12 @@ _MOST_SKIPPED_SLEEPS = 50
 def patch(module: ModuleType) -> None:
     """Patch the sleeps of the module that holds an SDK's retry loop, and those of no other code."""
     for name, value in _private_names.sleepers_of(module).items():
-        if value is asyncio.sleep:
+        if inspect.iscoroutinefunction(value):
             _patching.replace(module, name, _async_sleep(value))
-        elif not isinstance(value, ModuleType):
+        elif name == "sleep":
             _patching.replace(module, name, _sleep)
         else:
-            sleep = _sleep if value is time else _async_sleep(lambda seconds, module=value: module.sleep(seconds))
+            sleep = _sleep if name == "time" else _async_sleep(value.sleep)
             _patching.replace(module, name, _WithOwnSleep(value, sleep))
 
 

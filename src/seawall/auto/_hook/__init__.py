@@ -16,7 +16,7 @@ from types import ModuleType
 from typing import Any
 
 from seawall._startup.import_hooks import when_imported
-from seawall.auto._hook.libraries import BUILT_ON_OTHERS, NOT_COVERED, PATCHES, Patch
+from seawall.auto._hook.libraries import BUILT_ON_OTHERS, NOT_COVERED, PATCHES, START_WORKERS, Patch
 from seawall.auto._hook.report import Report
 
 OPTIONS_VARIABLE = "SEAWALL_RUN"
@@ -37,7 +37,7 @@ def install() -> None:
     watch(options["timeout"], options["observe_only"])
     # A script may never load an application or make a call. The first Python process reports when it ends.
     if options["pid"] == os.getpid() or _take_marker(options["marker"]):
-        atexit.register(print_report)
+        atexit.register(_report_at_exit)
 
 
 def _take_marker(path: str | None) -> bool:
@@ -72,6 +72,11 @@ def stop_watching() -> None:
 def print_report() -> None:
     if coverage is not None:
         coverage.print_once()
+
+
+def _report_at_exit() -> None:
+    if not any(name in sys.modules for name in START_WORKERS):
+        print_report()
 
 
 def note_not_covered(label: str) -> None:

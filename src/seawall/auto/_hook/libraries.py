@@ -39,11 +39,13 @@ PATCHES = {
 }
 
 # These are covered through the libraries above.
-BUILT_ON_OTHERS = {"requests": "requests"}
+BUILT_ON_OTHERS = {"fastapi": "FastAPI", "requests": "requests"}
 
-_OUTSIDE_AN_ORM = "{} (outside SQLAlchemy and Django)"
+# The first process of these servers may only start the workers, which print reports of their own.
+START_WORKERS = ("gunicorn", "uvicorn")
+
 NOT_COVERED = {
-    **{name: _OUTSIDE_AN_ORM.format(name) for name in ("asyncpg", "psycopg", "psycopg2", "pymysql", "MySQLdb")},
+    **{name: f"direct use of {name}" for name in ("asyncpg", "psycopg", "psycopg2", "pymysql", "MySQLdb")},
     **{
         name: name
         for name in (

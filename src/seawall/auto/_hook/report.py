@@ -37,7 +37,7 @@ class Report:
         if self._is_printed:
             return
         self._is_printed = True
-        covered = self._servers + sorted(self._clients, key=str.lower)
+        covered = sorted(self._servers + self._clients, key=str.lower)
         say(f"{self._mode}; covered: {', '.join(covered) or 'nothing'}")
         if self._not_covered:
             say(f"NOT covered: {', '.join(self._not_covered)}")
