@@ -1,22 +1,28 @@
 """Bounds the reading of an async response's body, which comes after its call has ended."""
 
-import asyncio
-from collections.abc import Awaitable, Callable
+from asyncio import CancelledError
+from collections.abc import Awaitable
 from typing import TypeVar
 
+from seawall._calls.cancel_scope import CancelScope
+from seawall._util import clock
 from seawall.auto._calls.call import HostCall
 
 R = TypeVar("R")
 
 
-async def read_in_time(call: HostCall, read: Callable[[], Awaitable[R]]) -> R:
+async def read_in_time(call: HostCall, read: Awaitable[R]) -> R:
     left = call.seconds_left()
     if left is None:
-        return await read()
+        return await read
+    limit = CancelScope(clock.now() + left)
+    limit.arm()
     try:
-        async with asyncio.timeout(left) as limit:
-            return await read()
-    except TimeoutError:
-        if not limit.expired():
+        try:
+            return await read
+        finally:
+            limit.disarm()
+    except CancelledError:
+        if not limit.expired or limit.cancelled_by_others:
             raise
         raise call.client_error(call.ran_out_of_time()) from None

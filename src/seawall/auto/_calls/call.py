@@ -48,8 +48,7 @@ class HostCall(CallAdapter):
     has_tail = False
     socket: "weakref.ref[Any] | None" = None
     is_blocking = False
-    # A blocking call has begun to read an answer, so its request has been sent.
-    has_read = False
+    bytes_sent = 0
     # The attempt, while the client is at work.
     attempt: Attempt | None = None
     verdict: Verdict | None = None
@@ -60,10 +59,12 @@ class HostCall(CallAdapter):
     # The client is backing off, and its next call to this endpoint is a retry.
     will_be_retried = False
     skipped_sleeps = 0
+    # The client retries by itself within this one call.
+    retries_inside = False
 
     def __init__(self, host: str, operation: str, path: str, client_error: ClientError, *, is_read: bool) -> None:
         known = hosts.host_named(host)
-        self.dependency = known.dependency
+        self.dependency, self.is_observed = known.dependency, known.is_observed
         self.host, self.idempotent, self.plain_types = host, is_read, _NO_TYPES
         self.has_effect = not is_read
         self.target = f"{operation} {host}"
@@ -82,7 +83,7 @@ class HostCall(CallAdapter):
         breaker = None
         if self.work is not None and _get_running_loop() is not None:
             blocking.report(self.host)
-            if self.has_deadline and not self.dependency.settings.observe_only:
+            if self.has_deadline and not self.is_observed:
                 breaker, began = hosts.event_loop_breaker(self.host), clock.now()
                 self._refuse_if_open(breaker.open_for(began))
                 ends_at = min(ends_at, began + breaker.call_limit)
@@ -95,6 +96,8 @@ class HostCall(CallAdapter):
             if breaker is not None and self.verdict is not None:
                 breaker.record(now := clock.now(), now - began, timed_out=self.verdict.timed_out)
             self._end()
+            # This call stays the thread's latest, and must not keep its request's body alive.
+            del self.client_error
 
     async def arun(self, send: Callable[..., Awaitable[R]], *arguments: Any, **keywords: Any) -> R:
         ends_at = self._begin()
@@ -117,8 +120,10 @@ class HostCall(CallAdapter):
         return self._judged(await send(*arguments, **keywords))
 
     def _judged(self, result: R) -> R:
-        self.verdict = self.dependency._classifier.amend(result, self.verdict_on_result(result))
-        if self.verdict is SUCCESS:
+        self.verdict = self.verdict_on_result(result)
+        if self.verdict is not SUCCESS:
+            self.verdict = self.dependency._classifier.amend(result, self.verdict)
+        else:
             # A result of a plain type takes the engine's short way out.
             self.plain_types = {type(result)}
         return result
@@ -127,7 +132,7 @@ class HostCall(CallAdapter):
         """Refuse a repeat that there is no time for. Returns a limit for this call beyond its deadline, or `NEVER`."""
         before, work = latest.get(), self.work
         latest.set(self)
-        if work is not None and self.dependency.settings.observe_only:
+        if work is not None and self.is_observed:
             # The middleware sets no deadline in this mode, and the dependency needs one to tell what it would cut.
             self.is_never_refused = False
             return (work.began if work.idle_timeout is None else clock.now()) + _settings.current.timeout
@@ -152,7 +157,7 @@ class HostCall(CallAdapter):
         if work is None:
             return
         work.running.discard(self)
-        if attempt is None or verdict is None:
+        if attempt is None or verdict is None or (verdict is SUCCESS and work.failure is None):
             return
         if verdict.outcome in RETRYABLE or verdict.outcome is Outcome.REJECTED:
             work.note_failure(self.host, 504 if verdict.timed_out else 503)
@@ -170,16 +175,24 @@ class HostCall(CallAdapter):
 
     # Time
 
-    def seconds_left(self, *, connecting: bool = False) -> float | None:
+    def uses(self, sock: Any) -> bool:
+        """Whether a socket that this thread is about to wait on is this call's."""
+        if self.attempt is None:
+            return self.socket is not None and self.socket() is sock
+        if self.is_blocking:
+            self.socket = weakref.ref(sock) if self.has_tail else None
+        return self.is_blocking
+
+    def seconds_left(self) -> float | None:
         """The limit for the client's next wait, or None if it has none."""
-        if self.dependency.settings.observe_only:
+        if self.is_observed:
             return None
         if self.attempt is None:
             left, work = time_left(), self.work
             return left if left is not None or work is None or work.is_over else work.idle_timeout
         if self.has_deadline:
             return -math.inf if self.is_late else self.attempt.ends_at - clock.now()
-        return _settings.current.timeout if connecting else self._idle_timeout
+        return self._idle_timeout
 
     def has_more_time(self) -> bool:
         """After a wait has used up `seconds_left`: whether the call's limit was lifted in the meantime."""
@@ -229,7 +242,7 @@ class HostCall(CallAdapter):
 
     def judge_error(self, error: Exception) -> Verdict:
         verdict = self.verdict_on_error(error)
-        if self.has_read:
+        if self.bytes_sent and self.retries_inside:
             # The client retried, and its error speaks only of the last try.
             verdict = verdict._replace(unsent=False)
         if self.is_late:

@@ -1,6 +1,7 @@
 """The dependency of each host that the service has called."""
 
 import threading
+from functools import lru_cache
 
 from seawall._calls import config
 from seawall._calls.deadline_only import DeadlineOnlyDependency, has_own_timeout
@@ -18,6 +19,7 @@ _LONGEST_NAME = 260
 class Host:
     def __init__(self, name: str) -> None:
         self.dependency = DeadlineOnlyDependency(name, observe_only=_settings.current.observe_only)
+        self.is_observed = self.dependency.settings.observe_only
         self.has_own_timeout = has_own_timeout(self.dependency)
 
 
@@ -26,6 +28,7 @@ _event_loop_breakers: dict[str, EventLoopBreaker] = {}
 _lock = threading.RLock()
 
 
+@lru_cache(maxsize=MOST_HOSTS)
 def name_of(host: str, port: int | None) -> str:
     """The host, with its port unless that is 80 or 443."""
     host = host.lower().strip("[]").rstrip(".")

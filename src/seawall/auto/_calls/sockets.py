@@ -6,67 +6,102 @@ A socket is touched only during a call, or while it delivers the rest of that ca
 
 import socket
 import ssl
-import weakref
-from contextlib import suppress
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 from seawall._startup.import_hooks import when_imported
-from seawall.auto import _hook, _patching
-from seawall.auto._calls.call import latest
+from seawall.auto import _hook, _patching, _settings
+from seawall.auto._calls.call import HostCall, latest
 from seawall.auto._patching import Function
 
-_READS = ("recv", "recv_into", "read")
-_CONNECTS = ("connect", "do_handshake")
+# A connection's empty buffer takes this much without waiting, so a small request needs no timeout to be sent.
+_BYTES_THAT_NEVER_WAIT = 4096
 
 
 def patch() -> None:
-    _patch_class(socket.socket, "connect", "recv", "recv_into", "send", "sendall")
+    _patch_plain(socket)
+    _patch_tls(ssl)
+    when_imported("gevent.socket", _patch_plain)
+    when_imported("gevent.ssl", _patch_tls)
+
+
+def _patch_plain(module: Any) -> None:
+    _patch_class(module.socket, connect=_connect, recv=_read, recv_into=_read, send=_write, sendall=_write)
+
+
+def _patch_tls(module: Any) -> None:
     # Its other methods call these.
-    _patch_class(ssl.SSLSocket, "do_handshake", "read", "send")
-    when_imported(
-        "gevent.socket", lambda module: _patch_class(module.socket, "connect", *_READS[:2], "send", "sendall")
-    )
-    when_imported("gevent.ssl", lambda module: _patch_class(module.SSLSocket, "do_handshake", "read", "send"))
+    _patch_class(module.SSLSocket, do_handshake=_connect, read=_read, send=_write)
 
 
-def _patch_class(kind: type, *names: str) -> None:
+def _patch_class(kind: type, **wrappers: Callable[[Function], Function]) -> None:
     # After gevent has patched the standard library, its classes are the standard library's too.
     if _hook.is_watching() and "_seawall_is_patched" not in vars(kind):
         _patching.replace(kind, "_seawall_is_patched", True)
-        for name in names:
-            _patching.wrap(kind, name, partial(_bounded, is_read=name in _READS, is_connect=name in _CONNECTS))
+        for name, wrapper in wrappers.items():
+            _patching.wrap(kind, name, wrapper)
 
 
-def _bounded(original: Function, *, is_read: bool, is_connect: bool) -> Function:
-    def bounded(sock: Any, *arguments: Any, **keywords: Any) -> Any:
+def _connect(original: Function) -> Function:
+    def connect(sock: Any, *arguments: Any, **keywords: Any) -> Any:
         call = latest.get()
-        if call is None or not call.is_blocking:
+        if call is None or call.attempt is None or not call.is_blocking:
             return original(sock, *arguments, **keywords)
-        if call.attempt is not None:
-            call.has_read |= is_read
-            if call.has_tail:
-                call.socket = weakref.ref(sock)
-        elif call.socket is None or call.socket() is not sock:
-            return original(sock, *arguments, **keywords)
-        own = sock.gettimeout()
-        while True:
-            left = call.seconds_left(connecting=is_connect and own is None)
-            if left is None or own == 0 or (own is not None and own <= left):
-                return original(sock, *arguments, **keywords)
-            if left <= 0:
-                raise call.ran_out_of_time()
-            sock.settimeout(left)
-            try:
-                return original(sock, *arguments, **keywords)
-            except TimeoutError as error:
-                if error.errno is not None:
-                    raise  # the system gave up on the connection before the time was up
-                # The limit can be lifted during a wait. A read that timed out has taken nothing, so it can go on.
-                if not (is_read and call.has_more_time()):
-                    raise call.ran_out_of_time() from None
-            finally:
-                with suppress(OSError):  # it has been closed
-                    sock.settimeout(own)
+        left = call.seconds_left()
+        if left is None and sock.gettimeout() is None:
+            left = _settings.current.timeout
+        return _within(left, call, original, sock, arguments, keywords)
 
-    return bounded
+    return connect
+
+
+def _write(original: Function) -> Function:
+    def write(sock: Any, data: Any, *arguments: Any, **keywords: Any) -> Any:
+        call = latest.get()
+        if call is None or not call.uses(sock):
+            return original(sock, data, *arguments, **keywords)
+        call.bytes_sent += len(data) if type(data) is bytes else memoryview(data).nbytes
+        if call.bytes_sent <= _BYTES_THAT_NEVER_WAIT and not call.is_late:
+            return original(sock, data, *arguments, **keywords)
+        return _within(call.seconds_left(), call, original, sock, (data, *arguments), keywords)
+
+    return write
+
+
+def _read(original: Function) -> Function:
+    def read(sock: Any, *arguments: Any, **keywords: Any) -> Any:
+        call = latest.get()
+        if call is None or not call.uses(sock):
+            return original(sock, *arguments, **keywords)
+        return _within(call.seconds_left(), call, original, sock, arguments, keywords, can_resume=True)
+
+    return read
+
+
+def _within(
+    seconds: float | None,
+    call: HostCall,
+    operation: Function,
+    sock: Any,
+    arguments: Any,
+    keywords: Any,
+    can_resume: bool = False,
+) -> Any:
+    """A read that timed out has taken nothing. So it `can_resume`, if the call's limit was lifted while it waited."""
+    own = sock.gettimeout()
+    while seconds is not None and own != 0 and (own is None or seconds < own):
+        if seconds <= 0:
+            raise call.ran_out_of_time()
+        sock.settimeout(seconds)
+        try:
+            return operation(sock, *arguments, **keywords)
+        except TimeoutError as error:
+            if error.errno is not None:
+                raise  # the system gave up on the connection before the time was up
+            if not (can_resume and call.has_more_time()):
+                raise call.ran_out_of_time() from None
+        finally:
+            if sock.fileno() != -1:
+                sock.settimeout(own)
+        seconds = call.seconds_left()
+    return operation(sock, *arguments, **keywords)

@@ -46,6 +46,6 @@ def _bounded_read(original: Function) -> Function:
         call = getattr(response, _CALL, None)
         if call is None or response.content.is_eof():
             return await original(response)
-        return await read_in_time(call, partial(original, response))
+        return await read_in_time(call, original(response))
 
     return read

@@ -70,7 +70,7 @@ class _BoundedBody:
     async def __aiter__(self) -> AsyncIterator[bytes]:
         chunks = aiter(self._stream)
         try:
-            while (chunk := await read_in_time(self._call, lambda: anext(chunks, None))) is not None:
+            while (chunk := await read_in_time(self._call, anext(chunks, None))) is not None:
                 yield chunk
         finally:
             if hasattr(chunks, "aclose"):

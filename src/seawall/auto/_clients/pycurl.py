@@ -131,7 +131,7 @@ class _Call(HttpCall):
 
     def _limits(self, options: Options) -> dict[int, int]:
         """The options to set for this transfer, where the user's own are looser."""
-        if self.dependency.settings.observe_only:
+        if self.is_observed:
             return {}
         if self.has_deadline and (left := self.seconds_left()) is not None:
             milliseconds = max(1, math.ceil(1000 * left))

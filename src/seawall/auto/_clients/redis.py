@@ -28,6 +28,10 @@ def patch(module: ModuleType) -> None:
         _patching.wrap(client.Pipeline, "execute", partial(protected, _call_for_pipeline))
 
 
+class _Call(HostCall):
+    retries_inside = True
+
+
 def _protected(call_for: Function, original: Function) -> Function:
     def execute(client: Any, *arguments: Any, **keywords: Any) -> Any:
         call = None if is_exempt() else call_for(client, arguments)
@@ -72,4 +76,4 @@ def _call(client: Any, operation: str, commands: Sequence[Command]) -> HostCall 
         name = getattr(pool, "service_name", None) or settings.get("path")
         host = name or hosts.name_of(settings.get("host", "localhost"), settings.get("port", 6379))
         setattr(pool, _HOST, host)
-    return HostCall(host, operation, "", as_redis_error, is_read=not writes(commands))
+    return _Call(host, operation, "", as_redis_error, is_read=not writes(commands))

@@ -25,6 +25,8 @@ def patch(module: ModuleType) -> None:
 
 
 class _Call(HttpCall):
+    retries_inside = True
+
     def verdict_on_error(self, error: Exception) -> Verdict:
         if isinstance(getattr(error, "reason", None), exceptions.ResponseError):
             return BROKEN  # every try was answered with a status that its `Retry` lists
