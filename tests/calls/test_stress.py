@@ -14,6 +14,7 @@ import pytest
 import seawall
 from seawall import Breaker, Bulkhead, Consecutive, Dependency, Retry
 from seawall._policies import budget
+from seawall._policies.admission import circuit, streak
 from seawall.testing import virtual_time
 from tests.support.processes import wait_until
 
@@ -44,7 +45,7 @@ class Watched:
     def check(self, seconds):
         stats = self.dependency.stats()
         assert (stats.in_flight, stats.queued) == (0, 0)
-        assert self.most_running <= stats.limit
+        assert self.most_running <= self.dependency.settings.bulkhead.ceiling
         assert stats.retries <= budget.CAP + 0.1 * stats.calls + seconds
         assert stats.attempts >= stats.successes + stats.failures
 
@@ -100,10 +101,17 @@ def test_tasks_and_threads_in_virtual_time(seed):
         assert dependency.stats().attempts > 30, "the schedule must reach the dependency"
 
 
+@pytest.mark.parametrize("is_automatic", [False, True])
 @pytest.mark.parametrize("seed", SEEDS[: len(SEEDS) // 4])
-def test_real_threads_and_event_loops_share_one_dependency(seed):
-    breaker, retry = Breaker(Consecutive(5), open_for=0.001), Retry(base=0.001, budget=0.1)
-    dependency = Dependency("billing", timeout=0.05, retry=retry, breaker=breaker, bulkhead=Bulkhead(limit=3))
+def test_real_threads_and_event_loops_share_one_dependency(seed, is_automatic, monkeypatch):
+    monkeypatch.setattr(circuit, "_SHORTEST_PAUSE", 0.002)
+    monkeypatch.setattr(streak, "_SLOW_SECONDS", 0)
+    breaker, retry = (
+        Breaker(wait=0.02) if is_automatic else Breaker(Consecutive(5), open_for=0.001),
+        Retry(base=0.001, budget=0.1),
+    )
+    bulkhead = Bulkhead() if is_automatic else Bulkhead(limit=3)
+    dependency = Dependency("billing", timeout=0.05, retry=retry, breaker=breaker, bulkhead=bulkhead)
     watched, surprises, began = Watched(dependency), [], time.monotonic()
 
     def blocking(chance):

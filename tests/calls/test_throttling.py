@@ -101,6 +101,50 @@ async def test_lasting_overload_with_no_deadline_does_not_make_every_call_slow()
     assert billing.stats().successes > 0.8 * 10 * 90
 
 
+def stuck_until(clock, dependency, seconds):
+    """A function on the dependency's threads. A run that begins before that time never ends within the test."""
+    return dependency.protect(idempotent=False, thread=True)(lambda: clock.sleep(900 if clock.now() < seconds else 0.1))
+
+
+def test_threads_that_never_end_do_not_keep_a_lowered_limit_full(clock):
+    function = stuck_until(clock, Dependency("billing", timeout=1), 10)
+    while clock.now() < 12:
+        end_of(function)
+        clock.sleep(0.1)
+    assert [end_of(function) for _ in range(5)] == [None] * 5
+    assert clock.now() < 13
+    clock.sleep(999)
+
+
+def test_a_call_does_not_wait_long_behind_slots_that_stuck_threads_hold(clock, monkeypatch):
+    monkeypatch.setattr(controller, "AUTOMATIC_FLOOR", 2)
+    function = stuck_until(clock, Dependency("billing", timeout=1), 999)
+    assert [type(end_of(function)) for _ in range(3)] == [seawall.AttemptTimeout] * 2 + [BulkheadFull]
+    assert clock.now() == pytest.approx(2.5)
+    clock.sleep(999)
+
+
+def test_an_attempt_that_cannot_be_stopped_does_not_keep_a_lowered_limit_full(clock):
+    billing, steps = Dependency("billing", timeout=1, retry=None), [900, *[TimeoutError] * 9]
+
+    @billing.protect(idempotent=True, thread=False)
+    def function():
+        step = steps.pop(0) if steps else 0.9
+        clock.sleep(1 if step is TimeoutError else step)
+        if step is TimeoutError:
+            raise step
+
+    stuck = clock.spawn(function)
+    while steps:
+        clock.sleep(0.5)
+        end_of(function)
+    clock.sleep(2)
+    began = clock.now()
+    assert [end_of(function) for _ in range(5)] == [None] * 5
+    assert clock.now() - began < 10
+    stuck()
+
+
 def test_impatient_callers_do_not_throttle_the_others(world):
     billing = Dependency("billing", timeout=1)
     function = world.script(billing, After(0.5))

@@ -129,7 +129,7 @@ class AdmissionController:
 
     def take_spare_slots(self, route: Route, ticket: Ticket, now: float) -> bool:
         """For a hedge: take the slots only if they are free and the dependency is not in trouble."""
-        if self.is_open(route) or any(domain.limit.is_throttled for domain in route):
+        if self.is_open(route) or any(domain.limit.throttle for domain in route):
             return False
         self.proceed(route, ticket, now, len(route))
         return ticket.held == len(route)
@@ -153,6 +153,7 @@ class AdmissionController:
             endpoint.failed_at = result.ended
         for domain in route:
             domain.record(ticket, result, counts=ticket.counts and not (domain is host and is_repeat))
+        ticket.has_ended = True
 
     def release(self, route: Route, ticket: Ticket, now: float) -> None:
         """Give back whatever the ticket holds: its slots, its place in a queue, its part as a probe."""
@@ -175,7 +176,8 @@ class AdmissionController:
         Retries that overload a dependency lower its health, and so stop themselves. Under a quota they only queue. And
         after a long Retry-After they come when they were asked to, while a caller that gave up would come back sooner.
         """
-        is_under_quota = retry_after >= _LONG_RETRY_AFTER or any(domain.limit.is_under_quota for domain in route)
+        throttles = [domain.limit.throttle for domain in route if domain.limit.throttle]
+        is_under_quota = retry_after >= _LONG_RETRY_AFTER or any(each.is_under_quota for each in throttles)
         return is_under_quota or route[0].history.health > _HEALTH_FOR_FREE_RETRIES
 
     def summary(self, now: float) -> Summary:
@@ -191,7 +193,7 @@ class AdmissionController:
             open_endpoints=tuple(sorted(names)),
             in_flight=self.whole.in_flight,
             waiting_for_recovery=sum(len(domain.queue.tickets) for domain, pair in pairs if not pair.are_closed),
-            throttled=any(domain.limit.is_throttled and pair.are_closed for domain, pair in pairs),
+            throttled=any(domain.limit.throttle and pair.are_closed for domain, pair in pairs),
             limit=self._limit(),
         )
 

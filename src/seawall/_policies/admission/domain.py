@@ -4,7 +4,7 @@ import math
 import sys
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Literal, NamedTuple, cast
+from typing import Literal, NamedTuple
 
 from seawall._policies.admission.breaker_pair import BreakerPair
 from seawall._policies.admission.circuit import Circuit
@@ -64,7 +64,8 @@ class FaultDomain:
         self.breakers = None if breaker is None else BreakerPair(breaker, timeout, self.history)
         self.limit = AdaptiveLimit(int(limit), timeout, self.history) if adaptive else Limit(limit)
         self.queue = WaitQueue(timeout)
-        self.in_flight = 0
+        # The slots in use, and how many of them are held by the streams and threads of attempts that have ended.
+        self.in_flight = self._lingering = 0
         self.failed_at = -math.inf
         # The wakers of calls that are holding a retry back until something succeeds here.
         self.watchers: dict[object, None] = {}
@@ -95,16 +96,17 @@ class FaultDomain:
     def force(self, ticket: Ticket, now: float) -> Obstacle | None:
         """Give the ticket a slot whatever the state, and say what was in its way. It is a probe if one is due."""
         self.advance(now)
-        circuit, obstacle = self.holding(ticket), None
+        circuit = self.holding(ticket)
+        obstacle: Obstacle | None = None
         if circuit is not None and now < circuit.next_probe(now):
             obstacle = "recovery" if circuit.is_worth_waiting_for(ticket, now) else "outage"
             circuit, ticket.counts = None, False
         elif not self._has_room(ticket, now, circuit):
-            self.limit.note_demand(now, is_holding_back=True)
+            self._review_throttle(now, is_holding_back=True)
             obstacle = "queue_full" if self.in_flight - self.limit.value >= self._bulkhead._longest_queue else "limit"
         self._admit(ticket, now, circuit)
         self.advance(now)
-        return cast(Obstacle | None, obstacle)
+        return obstacle
 
     def poll(self, ticket: Ticket, now: float) -> None:
         """For a ticket in the queue: refuse it if its time is up, and otherwise set when it should look again."""
@@ -132,31 +134,31 @@ class FaultDomain:
 
     def record(self, ticket: Ticket, result: Result, *, counts: bool) -> None:
         """Take an attempt's result. It keeps its slot until `release`. The breakers hear of it only if it `counts`."""
-        breakers, history, now = self.breakers, self.history, result.ended
-        was_healthy = history.health == 1
-        was_closed = breakers is None or breakers.are_closed
-        main_was_closed = breakers is None or breakers.main.state == "closed"
-        if breakers is not None and counts:
-            breakers.record(ticket, result)
+        history, limit, running = self.history, self.limit, self.in_flight - self._lingering
+        was_healthy, main_was_closed, were_closed = history.health == 1, self._main_is_closed, self._are_closed
+        if self.breakers is not None and counts:
+            self.breakers.record(ticket, result)
         if main_was_closed and counts and result.signal is not Signal.NONE and not result.cut_short:
-            history.count(result.is_answer, now)
-        is_closed = breakers is None or breakers.are_closed
-        if result.is_answer and (breakers is None or breakers.main.state == "closed"):
-            history.succeeded_at, history.latency = now, result.seconds
+            history.count(result.is_answer, result.ended)
+        if result.is_answer and self._main_is_closed:
+            history.succeeded_at, history.latency = result.ended, result.seconds
             self._shared.wakers += self.watchers
             self.watchers.clear()
-        if breakers is not None and main_was_closed and breakers.main.state != "closed":
-            breakers.main.interrupted_a_queue = self._shared.queued > 0
-            self.limit.breaker_opened(self.in_flight, result, self._timeout)
-        elif breakers is not None and was_closed and not is_closed:
-            self.limit.breaker_opened(self.in_flight, result, breakers.longest_cut_short)
-        elif is_closed and not was_closed:
-            self.limit.breaker_closed(has_queue=bool(self.queue.tickets))
-        self.limit.record(result, self.in_flight, breaker_is_open=not is_closed, is_first_failure=was_healthy)
+        if self.breakers is not None and main_was_closed and not self._main_is_closed:
+            self.breakers.main.interrupted_a_queue = self._shared.queued > 0
+            limit.breaker_opened(running, result, self._timeout)
+        elif self.breakers is not None and were_closed and not self._are_closed:
+            limit.breaker_opened(running, result, self.breakers.longest_cut_short)
+        elif self._are_closed and not were_closed and not self.queue.tickets:
+            # The dependency was only away, and there is no queue to let out gradually.
+            limit.throttle = limit.throttle if limit.throttle and limit.throttle.was_overloaded else None
+        limit.record(result, self.in_flight, running, is_open=not self._are_closed, was_healthy=was_healthy)
+        self._lingering += 1
         self._summarise()
 
     def release(self, ticket: Ticket, now: float) -> None:
         self.in_flight -= 1
+        self._lingering -= ticket.has_ended
         if self.breakers is not None:
             self.breakers.forget(ticket)
         self.advance(now)
@@ -174,8 +176,7 @@ class FaultDomain:
 
     def advance(self, now: float) -> None:
         """Let tickets out of the queue for as long as the first one can be admitted or must be refused."""
-        is_open = self.breakers is not None and not self.breakers.are_closed
-        self.limit.note_demand(now, is_holding_back=is_open or bool(self.queue.tickets))
+        self._review_throttle(now, is_holding_back=not self._are_closed or bool(self.queue.tickets))
         while (ticket := self._next_in_line(now)) is not None and self._decide(ticket, now, is_next=True):
             self._wake(ticket)
         # Nothing here has a timer. The first ticket's own wait serves as one, so it must not sleep past a change.
@@ -186,6 +187,22 @@ class FaultDomain:
     def refuse_for(self, circuit: Circuit, ticket: Ticket, now: float) -> None:
         self.leave_queue(ticket, now)
         ticket.status, ticket.refusal = Status.REFUSED, Refusal("breaker", max(0.0, circuit.next_probe(now) - now))
+
+    @property
+    def _main_is_closed(self) -> bool:
+        return self.breakers is None or self.breakers.main.state == "closed"
+
+    @property
+    def _are_closed(self) -> bool:
+        return self.breakers is None or self.breakers.are_closed
+
+    def _review_throttle(self, now: float, *, is_holding_back: bool) -> None:
+        if (throttle := self.limit.throttle) is None:
+            return
+        if is_holding_back:
+            throttle.note_holding_back(now)
+        elif not throttle.is_needed(now):
+            self.limit.throttle = None
 
     def _next_in_line(self, now: float) -> Ticket | None:
         """The first ticket. When a probe is due, rather one that will be retried if the probe fails."""
@@ -198,30 +215,38 @@ class FaultDomain:
     def _decide(self, ticket: Ticket, now: float, *, is_next: bool) -> bool:
         """Admit or refuse the ticket. False if it must wait."""
         circuit = self.holding(ticket)
-        if circuit is not None and now < circuit.next_probe(now):
-            if circuit.is_worth_waiting_for(ticket, now):
-                ticket.waited_for_recovery = True
-                return False
-            self.refuse_for(circuit, ticket, now)
-        elif is_next and self._has_room(ticket, now, circuit):
+        is_probe_due = circuit is not None and now >= circuit.next_probe(now)
+        if (circuit is None or is_probe_due) and is_next and self._has_room(ticket, now, circuit):
             self._admit(ticket, now, circuit)
-        else:
+            return True
+        # Under a fixed limit, a probe waits for its slot like any other attempt.
+        if circuit is None or (is_probe_due and self._bulkhead.limit != "auto"):
             return False
+        if circuit.is_worth_waiting_for(ticket, now):
+            ticket.waited_for_recovery = True
+            return False
+        self.refuse_for(circuit, ticket, now)
         return True
 
     def _is_held_back(self, ticket: Ticket) -> bool:
         return self.holding(ticket) is not None or self._is_throttled(ticket)
 
     def _is_throttled(self, ticket: Ticket) -> bool:
-        return self.limit.throttles(ticket.allowed) and not (ticket.ignores_breakers or ticket.skips_waits)
+        throttle, is_exempt = self.limit.throttle, ticket.ignores_breakers or ticket.skips_waits
+        return throttle is not None and throttle.applies_to(ticket.allowed) and not is_exempt
 
     def _has_room(self, ticket: Ticket, now: float, probing: Circuit | None) -> bool:
-        return self.limit.has_room(self.in_flight, now, throttled=probing is None and self._is_throttled(ticket))
+        if self.in_flight + 1 > self.limit.slots:
+            return False
+        throttle = self.limit.throttle if probing is None and self._is_throttled(ticket) else None
+        return throttle is None or throttle.has_room(self.in_flight - self._lingering, now)
 
     def _admit(self, ticket: Ticket, now: float, probing: Circuit | None) -> None:
         self.leave_queue(ticket, now)
         self.in_flight += 1
         ticket.held += 1
+        if self.limit.throttle is not None:
+            self.limit.throttle.note_start(now)
         if probing is not None:
             probing.start_probe(ticket, now)
         elif ticket.ignores_breakers and self.breakers is not None and self.breakers.holding(ticket.allowed):
@@ -232,12 +257,14 @@ class FaultDomain:
         if not ticket.may_wait and self._is_throttled(ticket):
             return 0.0
         is_explicit = bulkhead.limit != "auto" or bulkhead.max_wait != "auto"
-        if not ticket.may_wait or (is_explicit and not for_recovery):
+        # A queue behind slots that only streams and stuck threads hold may never move.
+        is_stalled = self._lingering >= self.limit.slots
+        if not ticket.may_wait or is_stalled or (is_explicit and not for_recovery):
             return min(bulkhead.longest_wait(self._timeout), ticket.seconds_left, ticket.deadline - now)
         return self.queue.longest_wait(ticket, now, self.history.latency, for_recovery=for_recovery)
 
     def _join(self, ticket: Ticket, now: float, *, for_recovery: bool) -> None:
-        self.limit.note_demand(now, is_holding_back=True)
+        self._review_throttle(now, is_holding_back=True)
         is_full = not for_recovery and len(self.queue.tickets) >= self._bulkhead._longest_queue
         if is_full or self._shared.queued >= max(AUTOMATIC_QUEUE, self._bulkhead._longest_queue):
             self._refuse_as_full(ticket, now, "queue_full")
@@ -257,10 +284,10 @@ class FaultDomain:
 
     def _next_change(self, first: Ticket, now: float) -> float:
         """When the first ticket's lot may change although no attempt has ended."""
-        circuit = self.holding(first)
-        times = (
-            [self.limit.next_release()] if circuit is None else [circuit.next_probe(now), circuit.gives_up_on(first)]
-        )
+        if (circuit := self.holding(first)) is not None:
+            times = [circuit.next_probe(now), circuit.gives_up_on(first)]
+        else:
+            times = [self.limit.throttle.next_room()] if self.limit.throttle else []
         return min((time for time in times if time > now), default=math.inf)
 
     def _wake(self, ticket: Ticket) -> None:
@@ -275,11 +302,12 @@ class FaultDomain:
         self.quick_below = limit.steady_below if is_steady and (breakers is None or breakers.ignores_success) else 0
         main: State = "closed" if breakers is None else breakers.main.state
         short: State = "closed" if breakers is None else breakers.short.state
-        before, self._reported = self._reported, (main, short, limit.is_throttled)
+        is_throttled = limit.throttle is not None
+        before, self._reported = self._reported, (main, short, is_throttled)
         if before == self._reported:
             return
         for was, state, short_deadlines in (before[0], main, False), (before[1], short, True):
             if was != state:
                 self._shared.changes.append(BreakerChange(self, was, state, short_deadlines))
-        if before[2] != limit.is_throttled:
-            self._shared.changes.append(LimitChange(self, limit.is_throttled, int(limit.value)))
+        if before[2] != is_throttled:
+            self._shared.changes.append(LimitChange(self, is_throttled, int(limit.value)))

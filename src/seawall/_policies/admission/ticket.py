@@ -41,6 +41,8 @@ class Ticket:
     refusal: Refusal | None = None
     # How many domains of its route it holds a slot in.
     held: int = 0
+    # Whether its result has been recorded. A stream or a thread can hold the slots for longer.
+    has_ended: bool = False
     # False if it went ahead although a breaker was open. The breakers then take no notice of its result.
     counts: bool = True
     # When it first joined a queue, when it must leave the one that it is in, and when it will next look by itself.
