@@ -1,6 +1,7 @@
 """Every HTTP client, unmodified: bounded inside a request, refused when its host is down, and left alone outside."""
 
 import ssl
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
@@ -12,6 +13,7 @@ import trustme
 import urllib3
 
 import seawall
+from seawall._http_client import connecting
 from seawall.auto._calls import hosts
 from tests.auto.support import (
     CLIENTS,
@@ -25,6 +27,7 @@ from tests.auto.support import (
     with_httpx,
     with_requests,
     with_urllib,
+    with_urllib3,
 )
 from tests.support.http_server import HttpServer, abort, chunks, drip, hang, reply
 from tests.support.processes import free_port
@@ -120,6 +123,17 @@ def test_tls_is_bounded_too():
         assert requests.get(server.url, verify=bundle).content == b"ok"
         served = serve(lambda: requests.get(server.url, verify=bundle))
     assert (served.status, served.seconds < SOON) == (504, True)
+
+
+def test_a_resolver_that_hangs_is_bounded(server, monkeypatch):
+    answered = threading.Event()
+    monkeypatch.setattr(connecting, "_addresses", lambda host, port: answered.wait(20) and ["127.0.0.1"])
+    url = f"http://billing.invalid:{server.port}"
+    served = serve(lambda: with_urllib3("GET", url))
+    answered.set()
+    assert (served.status, served.seconds < SOON) == (504, True)
+    with seawall.deadline(20):
+        assert with_urllib3("GET", url) == b"ok"
 
 
 def test_behind_a_proxy_the_host_is_that_of_the_url(server, monkeypatch):

@@ -35,6 +35,15 @@ def test_the_deadline_does_not_split_a_write(protected, server):
     assert [request.path for request in server.requests] == ["/debit", "/credit"]
 
 
+def test_a_search_is_not_a_write(protected, server):
+    def search():
+        with_requests("POST", server.url + "/orders/_search?q=late")
+        time.sleep(LATE)
+        return seawall.time_left()
+
+    assert serve(search, "POST").result == 0
+
+
 def test_after_a_write_times_out_its_repeats_are_refused_and_its_clean_up_is_sent(protected, server):
     server.script(hang, reply())
 

@@ -254,7 +254,9 @@ class Call:
             reason, why = self._stop or ("not_transient", "the error is not transient")
             name, left = self._state.settings.name, duration(max(0.0, self.seconds_left(clock.now())))
             what = "not retried" if self.attempts == 1 else f"gave up after {self.attempts} attempts"
-            note = f"{name}: {what}, {why}; {left} left; last error {describe_end(self._error, self._verdict.status)}"
+            # The nominal timeout of a dependency that has none of its own would only confuse.
+            time = f"{left} left; " if self._adapter.dependency._has_own_timeout or self.deadline < NEVER else ""
+            note = f"{name}: {what}, {why}; {time}last error {describe_end(self._error, self._verdict.status)}"
             if unavailable:
                 events.emit(GaveUp(name, self._adapter.target, reason, note))
         info = RetryInfo(id(self._state), unavailable or self.attempts > 1, self._reached, note, self.sent_keyed_write)

@@ -35,10 +35,10 @@ def connect_in_time(
     failures: tuple[type[Exception], ...],
 ) -> Connection:
     """Call `connect(address, seconds)` for each of the host's addresses, until one raises none of the `failures`."""
-    if timeout is None or _is_address(host):
+    if timeout is None or is_address(host):
         return connect(host, timeout)
     ends_at = real_now() + timeout
-    addresses = _look_up(host, port, timeout)
+    addresses = look_up(host, port, timeout)
     while (left := ends_at - real_now()) > 0:
         seconds = min(left, max(left / len(addresses), _LEAST_SECONDS_FOR_AN_ADDRESS))
         try:
@@ -49,7 +49,7 @@ def connect_in_time(
     raise TimeoutError(f"connecting to {host} timed out")
 
 
-def _is_address(host: str) -> bool:
+def is_address(host: str) -> bool:
     try:
         ipaddress.ip_address(host.strip("[]"))
     except ValueError:
@@ -57,7 +57,8 @@ def _is_address(host: str) -> bool:
     return True
 
 
-def _look_up(host: str, port: int, timeout: float) -> list[str]:
+def look_up(host: str, port: int, timeout: float) -> list[str]:
+    """The host's addresses. Raises TimeoutError if the resolver has not answered in time."""
     new: Future[list[str]] = Future()
     lookup = _under_way.setdefault((host, port), new)
     if lookup is new:

@@ -12,13 +12,12 @@ from seawall._util import events
 from seawall._util.forks import after_fork
 from seawall._util.text import describe_error
 
-_WORKER_FRAMES = {
-    ("gunicorn.arbiter", "spawn_worker"),
-    ("uvicorn._subprocess", "subprocess_started"),
-    ("billiard.pool", "workloop"),
-}
+_WORKER_FRAMES = {("gunicorn.arbiter", "spawn_worker"), ("uvicorn._subprocess", "subprocess_started")}
 _PAUSE_AFTER_ERROR = 1.0
 _STEP_BEFORE_FORK_SECONDS = 0.5
+
+# Set in a process that is known to be one of its parent's workers, though the stack does not show it.
+is_declared_worker = False
 
 
 class Role(NamedTuple):
@@ -34,7 +33,7 @@ class Role(NamedTuple):
             for top in sys._current_frames().values()
             for frame, _ in traceback.walk_stack(top)
         }
-        if frames & _WORKER_FRAMES:
+        if is_declared_worker or frames & _WORKER_FRAMES:
             return cls(os.getppid())
         return cls(os.getpid() if any(module == "gunicorn.app.base" for module, _ in frames) else None)
 

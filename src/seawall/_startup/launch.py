@@ -29,6 +29,8 @@ def environment(hook_module: str, base: Mapping[str, str]) -> dict[str, str]:
         **base,
         "PYTHONPATH": os.pathsep.join(dict.fromkeys([SITE_FOLDER, *folders])),
         _HOOKS_VARIABLE: " ".join(dict.fromkeys(hooks)),
+        # A command that takes this process's place is known by its id, and stops if its Python is too old.
+        "SEAWALL_STARTUP_PID": str(os.getpid()),
     }
 
 

@@ -31,6 +31,7 @@ def protect(
     the command's options hold.
     """
     settings = _settings.checked(timeout, routes, observe_only, metrics, redis)
+    _hook.check_libraries(metrics, redis)
     if _hook.is_watching():
         return
     _settings.current = settings

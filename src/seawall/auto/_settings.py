@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Any
+from urllib.parse import urlsplit
 
 from seawall._calls.deadline_only import DeadlineOnlyDependency
 from seawall._server.admission import Admission, Options
 from seawall._server.routes import Route
-from seawall._util.extras import needs_extra
 from seawall._util.validation import Duration
 
 
@@ -32,13 +31,11 @@ current: Settings
 def checked(
     timeout: Duration, routes: Mapping[str, Route] | None, observe_only: bool, metrics: str | None, redis: str | None
 ) -> Settings:
-    """Raise now whatever would otherwise fail the first request: a wrong option, settings file or missing extra."""
+    """Raise now whatever would otherwise fail the first request: a wrong option or settings file."""
     seconds = Admission(timeout=timeout, routes=routes, observe_only=observe_only).timeout
     DeadlineOnlyDependency("seawall run", observe_only=observe_only)
-    for value, extra, module in ((metrics, "prometheus", "prometheus_client"), (redis, "redis", "redis")):
-        if value is not None and find_spec(module) is None:
-            with needs_extra(extra):
-                raise ModuleNotFoundError(name=module)
+    if redis is not None and urlsplit(redis).scheme not in ("redis", "rediss", "unix"):
+        raise ValueError("the URL for overrides must begin with redis://, rediss:// or unix://")
     return Settings(seconds, routes, observe_only, None if metrics is None else _address(metrics), redis)
 
 

@@ -40,6 +40,8 @@ def _stay_first_across_exec() -> None:
 
 def _install_hooks() -> None:
     if sys.version_info < (3, 11):  # noqa: UP036
+        if os.environ.get("SEAWALL_STARTUP_PID") == str(os.getpid()):
+            raise RuntimeError("Seawall needs Python 3.11 or later")
         # This may be a tool that the service runs, such as the system's Python, so it is not stopped.
         sys.stderr.write("seawall: " + sys.executable + " is older than Python 3.11, and runs without Seawall.\n")
         return
@@ -64,7 +66,7 @@ if __name__ == "sitecustomize":
         _install_hooks()
     except Exception as error:
         # Python would print the error and carry on, and the program would then run without the hooks.
-        sys.stderr.write("seawall: could not start in " + sys.executable + ": " + repr(error) + "\n")
+        sys.stderr.write("seawall: could not start in " + sys.executable + ": " + str(error) + "\n")
         sys.stderr.flush()
         os._exit(_COULD_NOT_RUN)
     _run_hidden_sitecustomize()

@@ -36,6 +36,8 @@ ClientError = Callable[[SeawallError], Exception]
 _NO_TYPES: set[type] = set()
 # Sockets round their timeouts.
 _TIMER_SLACK = 0.002
+# OpenAI's embeddings and Elasticsearch's searches. They change nothing, so they do not lift a request's deadline.
+_POSTS_THAT_ONLY_READ = ("/v1/embeddings", "/_search", "/_msearch")
 
 # The latest call of this thread or task. The socket and sleep patches ask it what to do.
 latest: ContextVar["HostCall | None"] = ContextVar("seawall.auto.call", default=None)
@@ -269,7 +271,9 @@ class HttpCall(HostCall):
     def __init__(self, method: str, host: str, port: int | None, path: str, client_error: ClientError) -> None:
         method = method.upper()
         name = hosts.name_of(host, port)
-        super().__init__(name, method, path_shape(path), client_error, is_read=method in SAFE_METHODS)
+        path = path.partition("?")[0]
+        is_read = method in SAFE_METHODS or path.endswith(_POSTS_THAT_ONLY_READ)
+        super().__init__(name, method, path_shape(path), client_error, is_read=is_read)
 
     def verdict_on_result(self, result: Any) -> Verdict:
         return judge_response(getattr(result, "status_code", None) or result.status, result.headers)

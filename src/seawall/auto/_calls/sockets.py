@@ -7,8 +7,10 @@ A socket is touched only during a call, or while it delivers the rest of that ca
 import socket
 import ssl
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
+from seawall._http_client import connecting
 from seawall._startup.import_hooks import when_imported
 from seawall.auto import _hook, _patching, _settings
 from seawall.auto._calls.call import HostCall, latest
@@ -21,6 +23,7 @@ _BYTES_THAT_NEVER_WAIT = 4096
 def patch() -> None:
     _patch_plain(socket)
     _patch_tls(ssl)
+    _patching.wrap(socket, "getaddrinfo", _look_up)
     when_imported("gevent.socket", _patch_plain)
     when_imported("gevent.ssl", _patch_tls)
 
@@ -40,6 +43,29 @@ def _patch_class(kind: type, **wrappers: Callable[[Function], Function]) -> None
         _patching.replace(kind, "_seawall_is_patched", True)
         for name, wrapper in wrappers.items():
             _patching.wrap(kind, name, wrapper)
+
+
+def _look_up(original: Function) -> Function:
+    def getaddrinfo(host: Any, port: Any, *arguments: Any, **keywords: Any) -> Any:
+        call = latest.get()
+        left = call.seconds_left() if call is not None and call.attempt is not None and call.is_blocking else None
+        if call is None or left is None or not isinstance(host, str) or connecting.is_address(host):
+            return original(host, port, *arguments, **keywords)
+        # The look-up runs on another thread, in a copy of this context, and must not come back here.
+        token = latest.set(None)
+        try:
+            addresses = connecting.look_up(host, port, max(left, 0.0))
+        except TimeoutError:
+            raise call.ran_out_of_time() from None
+        finally:
+            latest.reset(token)
+        found = []
+        for address in addresses:
+            with suppress(socket.gaierror):  # the caller asked for the other family of addresses
+                found += original(address, port, *arguments, **keywords)
+        return found or original(host, port, *arguments, **keywords)
+
+    return getaddrinfo
 
 
 def _connect(original: Function) -> Function:

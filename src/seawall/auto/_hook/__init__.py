@@ -34,6 +34,8 @@ def install() -> None:
     global _command_options
     options = _command_options = json.loads(os.environ[OPTIONS_VARIABLE])
     _check_own_seawall()
+    if options["pid"] == os.getpid():
+        check_libraries(options["metrics"], options["redis"])
     watch(options["timeout"], options["observe_only"])
     # A script may never load an application or make a call. The first Python process reports when it ends.
     if options["pid"] == os.getpid() or _take_marker(options["marker"]):
@@ -47,6 +49,12 @@ def _take_marker(path: str | None) -> bool:
             os.remove(path)
             return True
     return False
+
+
+def check_libraries(metrics: str | None, redis: str | None) -> None:
+    for option, value, module in (("metrics", metrics, "prometheus_client"), ("redis", redis, "redis")):
+        if value is not None and importlib.util.find_spec(module) is None:
+            raise ModuleNotFoundError(f"the {option} option needs a library here: pip install {module}", name=module)
 
 
 def is_watching() -> bool:

@@ -5,12 +5,13 @@ from typing import Any
 
 from celery import signals
 
-from seawall.auto import _hook, _patching, _process, _work
+from seawall.auto import _patching, _process, _work
 
 
 def patch(module: ModuleType) -> None:
     for signal, receiver in (
-        (signals.worker_init, _print_report),
+        (signals.worker_init, _begin_worker),
+        (signals.worker_process_init, _begin_child),
         (signals.task_prerun, _begin_task),
         (signals.task_postrun, _end_task),
     ):
@@ -18,8 +19,15 @@ def patch(module: ModuleType) -> None:
         _patching.on_undo(lambda signal=signal, receiver=receiver: signal.disconnect(receiver))  # type: ignore[misc]
 
 
-def _print_report(**signal: Any) -> None:
-    _hook.print_report()
+def _begin_worker(sender: Any, **signal: Any) -> None:
+    if any(name in str(sender.pool_cls) for name in ("prefork", "processes")):
+        _process.leave_work_to_children()
+    else:
+        _process.begin_work()
+
+
+def _begin_child(**signal: Any) -> None:
+    _process.begin_work(is_child=True)
 
 
 def _begin_task(task: Any, **signal: Any) -> None:
