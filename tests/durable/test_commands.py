@@ -33,7 +33,7 @@ def dead(store):
 def test_an_operator_finds_replays_and_discards(store, url, dead):
     status = json.loads(run("status", url, "--json"))
     assert (status["dead_letters"], status["backlog"], status["subscriptions"][0]["name"]) == (2, 0, "books")
-    assert run("status", env={"SEAWALL_STORE": url}).split()[-7:] == ["books", "handler", "order.*", "0", "0", "0", "2"]
+    assert run("status", env={"SEAWALL_STORE": url}).split()[-7:] == ["books", "0", "0", "0", "0", "2", "order.*"]
     [letter] = json.loads(run("dead-letters", "list", url, "--topic", "*.paid", "--since", "2020-01-01", "--json"))
     shown = run("dead-letters", "show", url, letter["number"]) + run("dead-letters", "list", url)
     assert "[red]k" in shown and "[bold]no" in shown and "in books" in shown and not {"\x1b", "\x9b"} & set(shown)
@@ -79,6 +79,6 @@ def test_migrate_stores_the_subscriptions_and_mistakes_get_one_line(tmp_path, mo
     assert "not a URL" in run("worker", "sqlite:///app.db", code=2)
     for option, address in {"--health": "8081", "--metrics": "127.0.0.1:65536"}.items():
         assert "such as 0.0.0.0:8081" in run("worker", "app:store", option, address, code=2)
-    assert "version 1" in run("db", "migrate", "app:store") and "books" in run("status", "app:store")
+    assert "version 2" in run("db", "migrate", "app:store") and "books" in run("status", "app:store")
     assert "CREATE TABLE seawall_outbox" in run("db", "sql", "MySQL")
     del sys.modules["app"]

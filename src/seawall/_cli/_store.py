@@ -51,6 +51,10 @@ def opened(target: str, *, migrated: bool = True) -> Iterator["Store"]:
         raise CannotRun(f"the database failed: {summarize(error)}") from error
 
 
+def format_time(time: datetime | None) -> str | None:
+    return None if time is None else f"{time:%Y-%m-%d %H:%M:%S}"
+
+
 def print_json(value: object) -> None:
     def plain(other: Any) -> object:
         return other.isoformat() if isinstance(other, datetime) else dataclasses.asdict(other)

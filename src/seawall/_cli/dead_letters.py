@@ -1,6 +1,5 @@
 """`seawall dead-letters`: what an operator needs to see why a message failed, and to decide what becomes of it."""
 
-import json
 from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
@@ -9,10 +8,8 @@ import click
 
 from seawall._cli._listing import print_listing
 from seawall._cli._loading import CannotRun
-from seawall._cli._store import json_option, opened, print_json, store_argument
-from seawall._util.text import printable
-
-_TIME = "%Y-%m-%d %H:%M:%S"
+from seawall._cli._store import format_time, json_option, opened, print_json, store_argument
+from seawall._cli.messages import print_message
 
 
 def _time(context: click.Context, option: click.Parameter, text: str | None) -> datetime | None:
@@ -31,6 +28,7 @@ def _filters(function: Callable[..., None]) -> Callable[..., None]:
         click.option("--id", help="The message's id."),
         click.option("--key", help="The message's key."),
         click.option("--topic", help="The topic, in which * stands for any text."),
+        click.option("--cause", help="A cause, exactly as `causes` prints it."),
         click.option("--subscription", help="The handler or route."),
     ):
         function = option(function)
@@ -72,10 +70,26 @@ def list_(target: str, limit: int, as_json: bool, **filters: Any) -> None:
         rows = []
         for letter in letters:
             what = [letter.number, letter.subscription, letter.message.topic, letter.message.key]
-            rows.append([*what, letter.attempts, f"{letter.died_at:{_TIME}}", letter.errors[-1].error])
+            rows.append([*what, letter.attempts, format_time(letter.died_at), letter.errors[-1].error])
         print_listing(["Number", "Subscription", "Topic", "Key", "Attempts", "Died (UTC)", "Last error"], rows)
     if total > len(letters):
         click.echo(f"{total - len(letters):,} more: raise --limit, or filter.", err=True)
+
+
+@command.command()
+@store_argument
+@json_option
+def causes(target: str, as_json: bool) -> None:
+    """Count the dead letters by their last error, with its ids and numbers left out."""
+    with opened(target) as store:
+        groups = store.dead_letters.causes()
+    if as_json:
+        print_json(groups)
+    elif groups:
+        rows = [[each.count, each.subscription, format_time(each.last_died_at), each.cause] for each in groups]
+        print_listing(["Count", "Subscription", "Last died (UTC)", "Cause"], rows)
+    else:
+        click.echo("No dead letters.")
 
 
 @command.command()
@@ -88,20 +102,12 @@ def show(target: str, number: int, as_json: bool) -> None:
         letters = store.dead_letters.list(numbers=[number])
     if not letters:
         raise CannotRun(f"there is no dead letter {number}")
-    letter, message = letters[0], letters[0].message
+    [letter] = letters
     if as_json:
         print_json(letter)
         return
-    facts = {"Subscription": letter.subscription, "Topic": message.topic, "Id": message.id, "Source": message.source}
-    more = {"Key": message.key, "Time": message.time, "Attempts": letter.attempts, "Replays": letter.replays}
-    lines = [f"{name}: {value}" for name, value in {**facts, **more}.items() if value is not None]
-    lines += [f"Header {name}: {value}" for name, value in message.headers.items()]
-    lines += f"Data: {json.dumps(message.data, indent=2, ensure_ascii=False)}".split("\n")
-    for error in letter.errors:
-        lines += ["", f"{error.time:{_TIME}} UTC: {error.error}"]
-    if details := letter.errors[-1].traceback:
-        lines += details.split("\n")
-    click.echo("\n".join(printable(line) for line in lines))
+    facts = {"Subscription": letter.subscription, "Attempts": letter.attempts, "Replays": letter.replays}
+    print_message(facts, letter.message, letter.errors)
 
 
 @command.command()

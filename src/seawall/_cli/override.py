@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, cast, get_args
 import click
 
 from seawall._calls.overrides import Action, Override
+from seawall._cli._listing import print_listing
 from seawall._cli._loading import CannotRun
-from seawall._cli._store import json_option, print_json, print_table
+from seawall._cli._store import json_option, print_json
 from seawall._util.durations import parse_duration
 from seawall._util.text import describe_error, printable
 
@@ -78,6 +79,6 @@ def _show(overrides: list[Override], as_json: bool) -> None:
         print_json([{field: getattr(each, field) for field in fields} for each in overrides])
     elif overrides:
         rows = [[o.dependency, o.action, timedelta(seconds=round(o.seconds_left)), o.reason] for o in overrides]
-        print_table(["Dependency", "Override", "Left", "Reason"], rows)
+        print_listing(["Dependency", "Override", "Left", "Reason"], rows)
     else:
         click.echo("No override is in force.")

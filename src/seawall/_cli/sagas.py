@@ -1,22 +1,22 @@
 """`seawall sagas`: what an operator needs to find a stuck saga, see why, and send it on."""
 
 import json
-from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from seawall._cli._listing import print_listing
 from seawall._cli._loading import CannotRun
-from seawall._cli._store import json_option, opened, print_json, print_table, store_argument
+from seawall._cli._store import format_time, json_option, opened, print_json, print_table, store_argument
 from seawall._util.text import printable
 
 if TYPE_CHECKING:
     from seawall.durable import SagaRecord
     from seawall.durable.sagas._machine import Entry
 
-_STATES = ("running", "completed", "compensating", "compensated", "stuck")
-_MARKS = {"began": "...", "done": "ok", "refused": "no", "failed": "??", "gave_up": "??", "postponed": "??"}
+_STATES = ("running", "waiting", "completed", "compensating", "compensated", "stuck")
+_MARKS = {"began": "...", "waiting": "...", "done": "ok", "refused": "no", "timed_out": "no"}
+_MARKS |= dict.fromkeys(("failed", "gave_up", "postponed", "retrying"), "??")
 
 
 @click.group()
@@ -40,8 +40,11 @@ def list_(target: str, limit: int, as_json: bool, **conditions: Any) -> None:
     if as_json:
         print_json(sagas)
     elif sagas:
-        rows = [[each.id, each.name, each.version, each.state, _time(each.started_at), each.reason] for each in sagas]
-        print_listing(["Id", "Saga", "Version", "State", "Started (UTC)", "Reason"], rows)
+        rows = [
+            [each.id, each.name, each.version, each.state, each.step, format_time(each.started_at), each.reason]
+            for each in sagas
+        ]
+        print_listing(["Id", "Saga", "Version", "State", "Step", "Started (UTC)", "Reason"], rows)
     else:
         click.echo("No sagas.")
     if total > len(sagas):
@@ -62,9 +65,11 @@ def show(target: str, id: str, as_json: bool) -> None:
     facts = {
         "Saga": f"{saga.name}, version {saga.version}",
         "State": saga.state,
+        "Step": saga.step,
+        "Waits until": saga.wakes_at and f"{format_time(saga.wakes_at)} UTC",
         "Reason": saga.reason,
-        "Started": f"{_time(saga.started_at)} UTC",
-        "Deadline": saga.deadline and f"{_time(saga.deadline)} UTC",
+        "Started": f"{format_time(saga.started_at)} UTC",
+        "Deadline": saga.deadline and f"{format_time(saga.deadline)} UTC",
         "Input": json.dumps(saga.input, ensure_ascii=False),
         "Idempotency keys": f"{saga.key_prefix}:STEP and {saga.key_prefix}:STEP:undo",
     }
@@ -140,7 +145,3 @@ def _line(saga: "SagaRecord", entry: "Entry") -> list[object]:
     if detail := detail and detail.removeprefix(entry.kind).removeprefix(": "):
         what += f": {detail}"
     return [f"{entry.at / 1000 - saga.started_at.timestamp():.2f} s", *marks, what]
-
-
-def _time(time: datetime) -> str:
-    return f"{time:%Y-%m-%d %H:%M:%S}"

@@ -4,14 +4,16 @@ from datetime import timedelta
 
 import click
 
-from seawall._cli._store import json_option, opened, print_json, print_table, store_argument
+from seawall._cli._listing import print_listing
+from seawall._cli._store import json_option, opened, print_json, store_argument
+from seawall._util.text import printable
 
 
 @click.command()
 @store_argument
 @json_option
 def command(target: str, as_json: bool) -> None:
-    """Show the backlog, its oldest age, the dead letters and the sagas that have not ended.
+    """Show each backlog and what holds it up, the dead letters, and the sagas that have not ended.
 
     STORE is module:attribute or a database URL, and defaults to $SEAWALL_STORE.
     """
@@ -21,17 +23,22 @@ def command(target: str, as_json: bool) -> None:
         totals = {"backlog": status.backlog, "oldest_age": status.oldest_age, "dead_letters": status.dead_letters}
         print_json({**totals, "stuck_sagas": status.stuck_sagas, **vars(status)})
         return
-    rows: list[list[object]] = [["(outbox)", None, None, status.outbox, _age(status.outbox_age), None, None, None]]
+    rows: list[list[object]] = [["(outbox)", status.outbox, _age(status.outbox_age), None, None, None, None, None]]
     for each in status.subscriptions:
-        figures = [each.backlog, _age(each.oldest_age), each.in_flight, each.delayed, each.dead_letters]
-        rows.append([each.name, each.kind, " ".join(each.topics), *figures])
-    print_table(["Subscription", "Kind", "Topics", "Backlog", "Oldest", "In flight", "Delayed", "Dead"], rows)
+        counts = [each.in_flight, each.retrying, each.delayed, each.dead_letters]
+        rows.append([each.name, each.backlog, _age(each.oldest_age), *counts, " ".join(each.topics)])
+    print_listing(["Subscription", "Backlog", "Oldest", "In flight", "Retrying", "Delayed", "Dead", "Topics"], rows)
     if status.sagas:
         click.echo()
         rows = [
-            [saga.name, saga.running, saga.compensating, saga.stuck, _age(saga.oldest_age)] for saga in status.sagas
+            [saga.name, saga.running, saga.waiting, saga.compensating, saga.stuck, _age(saga.oldest_age)]
+            for saga in status.sagas
         ]
-        print_table(["Saga", "Running", "Compensating", "Stuck", "Oldest"], rows)
+        print_listing(["Saga", "Running", "Waiting", "Compensating", "Stuck", "Oldest"], rows)
+    reasons = ["(outbox): no worker is running"] if status.outbox and not status.workers else []
+    reasons += [f"{each.name}: {each.why}" for each in status.subscriptions if each.why]
+    if reasons:
+        click.echo("\n" + "\n".join(map(printable, reasons)))
 
 
 def _age(seconds: float | None) -> timedelta | None:

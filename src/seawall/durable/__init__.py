@@ -12,7 +12,9 @@ from seawall.durable._db.schema import metadata
 from seawall.durable._message import InvalidMessage, Message
 from seawall.durable._queue.consumer import GiveUp
 from seawall.durable._queue.dead_letters import DeadLetter
+from seawall.durable._queue.messages import QueuedMessage
 from seawall.durable._queue.status import Status
+from seawall.durable._queue.workers import WorkerStatus
 from seawall.durable._store import Store
 from seawall.durable._worker.worker import Worker
 from seawall.durable.sagas._definition import Saga, SagaError, StepContext, StepFailed
@@ -23,6 +25,7 @@ __all__ = [
     "GiveUp",
     "InvalidMessage",
     "Message",
+    "QueuedMessage",
     "Saga",
     "SagaError",
     "SagaRecord",
@@ -32,6 +35,7 @@ __all__ = [
     "StepFailed",
     "Store",
     "Worker",
+    "WorkerStatus",
     "metadata",
 ]
 

@@ -19,10 +19,11 @@ from seawall.durable._db.database import Database
 from seawall.durable._db.sql import BATCH, Write, refuse_autocommit
 from seawall.durable._idempotency.table import purge as purge_keys
 from seawall.durable._message import DEFAULT_MAX_BYTES, UNNAMED_SOURCE, Message, check_name
-from seawall.durable._queue import inbox, leases, purge, rows, status, subscriptions
+from seawall.durable._queue import inbox, leases, pausing, purge, rows, status, subscriptions, workers
 from seawall.durable._queue.bulk import new_ids, publications
 from seawall.durable._queue.consumer import Consumer
 from seawall.durable._queue.dead_letters import DeadLetters
+from seawall.durable._queue.messages import Messages
 from seawall.durable._queue.retries import DEFAULT_RETRY_FOR
 from seawall.durable._worker.handlers import Handler, HandlerFunction, TransactionFactory
 from seawall.durable._worker.registry import Listener, Registry
@@ -72,6 +73,7 @@ class Store:
         self._maintenance_tasks += [self.purge, self._purge_sagas, self._watch_sagas]
         self._maintenance_tasks += [partial(purge_keys, self._database), partial(leases.purge, self._database)]
         self.dead_letters = DeadLetters(self._database, self._wakers.wake)
+        self.messages = Messages(self._database, self._wakers.wake)
         self.sagas = Sagas(self._database, self._add_consumer, self._wakers.wake, self.max_bytes)
 
     def __repr__(self) -> str:
@@ -331,6 +333,21 @@ class Store:
     def status(self) -> status.Status:
         with self._database.open("read") as connection:
             return status.read(connection)
+
+    def workers(self) -> list[workers.WorkerStatus]:
+        """The workers of every process, and those that have died in the last hour."""
+        with self._database.open("read") as connection:
+            return workers.read(connection)
+
+    def pause(self, subscription: str, *, by: str | None = None) -> bool:
+        """Have no worker, in any process, take this subscription's messages. False if it was paused already."""
+        return pausing.pause(self._database, subscription, by)
+
+    def resume(self, subscription: str) -> bool:
+        """False if it was not paused."""
+        resumed = pausing.resume(self._database, subscription)
+        self._wakers.wake()
+        return resumed
 
     def check(self) -> None:
         """Raise `SchemaError` unless the database has this release's tables."""

@@ -1,7 +1,7 @@
 """Messages that could not be delivered. Each stays in the queue, and holds back its key, until somebody decides."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, TypedDict, Unpack
@@ -21,12 +21,13 @@ from seawall.durable._db.schema import (
     queue,
 )
 from seawall.durable._db.sql import (
-    BATCH,
     Now,
     Row,
     Select,
+    batches,
     delete_by_keys,
     for_keys,
+    force_index,
     in_list,
     to_datetime,
     to_milliseconds,
@@ -35,7 +36,8 @@ from seawall.durable._db.sql import (
 from seawall.durable._message import Message
 from seawall.durable._queue import failure_history, ordering, subscriptions
 from seawall.durable._queue.failure_history import RecordedError
-from seawall.durable._queue.rows import delivery_columns, message_of
+from seawall.durable._queue.messages import has_number, readable_message
+from seawall.durable._queue.rows import delivery_columns
 
 
 @dataclass(frozen=True)
@@ -49,11 +51,23 @@ class DeadLetter:
     errors: tuple[RecordedError, ...]
 
 
+@dataclass(frozen=True)
+class Cause:
+    """The dead letters of one subscription whose last errors differ only in their ids and numbers."""
+
+    cause: str
+    subscription: str
+    count: int
+    first_died_at: datetime
+    last_died_at: datetime
+
+
 class Filter(TypedDict, total=False):
     """Every condition given must hold. In `topic`, `*` stands for any text."""
 
     numbers: Collection[int]
     subscription: str
+    cause: str
     topic: str
     key: str
     id: str
@@ -76,6 +90,11 @@ class DeadLetters:
         counted = sa.select(sa.func.count()).where(*self._where(conditions))
         with self._database.open("read") as connection:
             return connection.scalars(counted).one()
+
+    def causes(self) -> Sequence[Cause]:
+        """The largest group first. The filters `cause` and `subscription` together choose one group."""
+        with self._database.open("read") as connection:
+            return causes(connection)
 
     def replay(self, *, dry_run: bool = False, **conditions: Unpack[Filter]) -> int:
         """Give them their attempts anew, and return how many.
@@ -101,18 +120,16 @@ class DeadLetters:
 
     def _in_batches(self, conditions: Filter, act: Callable[[sa.Connection, Collection[Row]], int]) -> Iterator[int]:
         """Only over those that were dead at the start: what fails again meanwhile is left for somebody to see."""
-        rows = sa.select(*queue.c["seq", "subscription", "topic"]).where(*self._where(conditions))
+        chosen = sa.select(queue.c.seq).where(*self._where(conditions))
         with self._database.open("read") as connection:
-            rows = rows.where(queue.c.dead_at <= connection.scalars(sa.select(Now())).one())
-        last = 0
-        while True:
+            dead_at_start = queue.c.dead_at <= connection.scalars(sa.select(Now())).one()
+            seqs = sorted(connection.scalars(chosen.where(dead_at_start)))
+        rows = sa.select(*queue.c["seq", "subscription", "topic"]).order_by(queue.c.seq)
+        rows = force_index("PRIMARY", rows.where(in_list(queue.c.seq, self._database.dialect), dead_at_start), queue)
+        for batch in batches(seqs):
             with self._database.open("write") as connection:
-                batch = connection.execute(rows.where(queue.c.seq > last).order_by(queue.c.seq).limit(BATCH)).all()
-                done = act(connection, batch)
+                done = act(connection, for_keys(connection, rows, batch))
             yield done
-            if len(batch) < BATCH:
-                return
-            last = batch[-1].seq
 
     def _replay(self, connection: sa.Connection, rows: Collection[Row], dry_run: bool) -> int:
         dialect, stored = self._database.dialect, subscriptions.load(connection).values()
@@ -149,7 +166,8 @@ class DeadLetters:
             if isinstance(value, datetime) and value.utcoffset() is None:
                 raise ValueError(f"{name} needs a time zone, such as tzinfo=UTC")
         tests: dict[str, Callable[[Any], sa.ColumnElement[bool]]] = {
-            "numbers": lambda numbers: queue.c.seq.in_([number for number in numbers if 0 < number < 2**63]),
+            "numbers": has_number,
+            "cause": lambda cause: queue.c.cause == cause,
             "subscription": lambda name: queue.c.subscription == name,
             "topic": lambda pattern: queue.c.topic.in_(self._topics(pattern)),
             "key": lambda key: queue.c.message_key == key,
@@ -167,13 +185,21 @@ class DeadLetters:
             return [topic for topic in topics if subscriptions.matches(pattern, topic)]
 
 
+def causes(connection: sa.Connection) -> list[Cause]:
+    """It reads one index, and no row."""
+    dead_at, group = queue.c.dead_at, queue.c["cause", "subscription"]
+    rows = sa.select(*group, sa.func.count(), sa.func.min(dead_at), sa.func.max(dead_at))
+    rows = rows.where(queue.c.cause.is_not(None), dead_at.is_not(None)).group_by(*group)
+    found = [
+        Cause(cause, name, count, to_datetime(first), to_datetime(last))
+        for cause, name, count, first, last in connection.execute(force_index("seawall_queue_cause", rows, queue))
+    ]
+    return sorted(found, key=lambda each: (-each.count, each.subscription, each.cause))
+
+
 def _letter(row: Row) -> DeadLetter:
-    try:
-        message = message_of(row)
-    except ValueError:  # its JSON was damaged in the table, and is shown as text
-        message = Message(row.id, row.topic, row.payload, row.message_key, source=row.source)
     attempts = row.attempts + row.retries
-    message = dataclasses.replace(message, attempt=attempts)
+    message = dataclasses.replace(readable_message(row), attempt=attempts)
     died_at = to_datetime(row.dead_at)
     return DeadLetter(
         row.seq, row.subscription, message, attempts, row.replays, died_at, failure_history.read(row.errors)

@@ -1,19 +1,22 @@
-"""What a worker does on the side: the store's maintenance tasks, and keeping PostgreSQL's indexes short."""
+"""What a worker does on the side: the store's maintenance tasks, backlog samples, and vacuuming on PostgreSQL."""
 
 import asyncio
 import random
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 
 import sqlalchemy as sa
 
 from seawall._util import events
 from seawall.durable._db.database import Database
 from seawall.durable._db.schema import handler_transactions, outbox, queue
-from seawall.durable._queue import failure_history
+from seawall.durable._queue import failure_history, samples
 from seawall.durable._worker.threads import Threads
 from seawall.durable.events import WorkerTrouble
 
 MAINTENANCE_EVERY = 600
+# One worker takes a sample each minute. Each looks more often than that, so that no minute is missed.
+SAMPLE_EVERY = 30
 # Every claim reads past the index entries of deleted rows. Autovacuum comes once a minute, or a million rows later.
 VACUUM_EVERY = 25_000
 
@@ -34,7 +37,7 @@ class Maintenance:
     async def run(self) -> None:
         """Until cancelled."""
         try:
-            await asyncio.gather(self._run_maintenance_tasks(), self._vacuum_when_littered())
+            await asyncio.gather(self._run_maintenance_tasks(), self._sample_backlogs(), self._vacuum_when_littered())
         finally:
             self._threads.close()
 
@@ -44,6 +47,11 @@ class Maintenance:
             for maintenance_task in self._maintenance_tasks:
                 await _reporting(self._threads.run(maintenance_task))
             await asyncio.sleep(MAINTENANCE_EVERY * random.uniform(0.5, 1.5))
+
+    async def _sample_backlogs(self) -> None:
+        while True:
+            await asyncio.sleep(SAMPLE_EVERY * random.uniform(0.75, 1.25))
+            await _reporting(self._threads.run(partial(samples.record, self._database)))
 
     async def _vacuum_when_littered(self) -> None:
         while await self._littered.wait():

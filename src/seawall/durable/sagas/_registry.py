@@ -121,13 +121,14 @@ class Sagas:
                     record = await self._aread(id)
         return record
 
-    def list(self, *, state: StateFilter = None, name: str | None = None, limit: int = 100) -> list[SagaRecord]:
+    def list(
+        self, *, state: StateFilter = None, name: str | None = None, limit: int = 100, offset: int = 0
+    ) -> list[SagaRecord]:
         """The latest first."""
         rows = _records.SELECT.where(*_matching(state, name)).order_by(sagas.c.started_at.desc(), sagas.c.id)
+        rows = rows.limit(validation.count("limit", limit)).offset(offset or None)
         with self._database.open("read") as connection:
-            return [
-                _records.for_listing(row) for row in connection.execute(rows.limit(validation.count("limit", limit)))
-            ]
+            return [_records.for_listing(row) for row in connection.execute(rows)]
 
     def ids(self, *, state: StateFilter = None, name: str | None = None) -> Sequence[str]:
         """The earliest first."""
