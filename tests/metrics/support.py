@@ -7,7 +7,7 @@ import urllib.request
 
 from prometheus_client import generate_latest
 
-from seawall._cli._scrape import Samples
+from seawall._metrics.scrape import Samples
 from seawall.durable import Saga, StepFailed
 
 

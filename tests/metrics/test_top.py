@@ -8,10 +8,10 @@ from rich.console import Console
 
 import seawall
 from seawall._cli import top
-from seawall._cli._scrape import Histogram, Samples, ScrapeFailed, Target
 from seawall._cli._top_view import screen
-from seawall._cli._top_window import Fleet, Recent, Window
 from seawall._metrics import catalogue as m
+from seawall._metrics.recent import Fleet, Recent, Window
+from seawall._metrics.scrape import Histogram, Samples, ScrapeFailed, Target
 from seawall.durable import Saga
 from tests.metrics.support import call, page, scrape
 from tests.support.cli import CliRunner
@@ -208,8 +208,8 @@ def test_a_page_that_hangs_does_not_hold_up_the_others():
     ],
 )
 def test_a_bad_page_is_named(step, message, monkeypatch):
-    monkeypatch.setattr("seawall._cli._scrape._LARGEST_PAGE", 1000)
-    monkeypatch.setattr("seawall._cli._scrape.SCRAPE_TIMEOUT", 0.3 if "took" in message else 30)
+    monkeypatch.setattr("seawall._metrics.scrape._LARGEST_PAGE", 1000)
+    monkeypatch.setattr("seawall._metrics.scrape.SCRAPE_TIMEOUT", 0.3 if "took" in message else 30)
     with HttpServer() as server, pytest.raises(ScrapeFailed, match=message):
         server.script(step)
         Target(server.url).scrape()

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from seawall._cli._scrape import Samples, Target
 from seawall._metrics import catalogue as m
 from seawall._metrics.multiprocess import MultiprocessStore, temporary_path
+from seawall._metrics.scrape import Samples, Target
 from seawall._metrics.tally import OTHER, Snapshot
 from tests.metrics.support import get
 from tests.support.docs import example

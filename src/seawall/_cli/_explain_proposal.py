@@ -4,8 +4,8 @@ import math
 from typing import NamedTuple
 
 from seawall._cli._explain_settings import exactly
-from seawall._cli._scrape import Samples
 from seawall._metrics import catalogue as m
+from seawall._metrics.scrape import Samples
 
 # A percentile, the attempts needed to know it, and the room to leave above it. The first that can be known is used.
 _RULES = ((0.999, 1000, 2), (0.99, 100, 3))

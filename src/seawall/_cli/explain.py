@@ -17,8 +17,8 @@ from seawall._cli._explain_findings import RequestTimeouts, findings, unmatched_
 from seawall._cli._explain_proposal import propose
 from seawall._cli._explain_settings import exactly, settings_of, worst_case
 from seawall._cli._loading import CannotRun, load_module
-from seawall._cli._scrape import Samples, ScrapeFailed, Target
 from seawall._cli._store import json_option, print_json, print_table
+from seawall._metrics.scrape import Samples, ScrapeFailed, Target
 from seawall._server.admission import admissions
 from seawall._util import validation
 from seawall._util.durations import parse_duration
@@ -93,7 +93,7 @@ def _request_timeouts(modules: Sequence[ModuleType]) -> list[RequestTimeouts]:
 def _measurements(urls: Sequence[str]) -> Samples:
     try:
         return Samples.combined(target.scrape() for target in Target.distinct(urls))
-    except ScrapeFailed as failure:
+    except (ScrapeFailed, ValueError) as failure:
         raise CannotRun(str(failure)) from None
 
 

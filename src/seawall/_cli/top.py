@@ -8,9 +8,9 @@ from rich.console import Console, RenderableType
 from rich.live import Live
 
 from seawall._cli._loading import CannotRun
-from seawall._cli._scrape import SCRAPE_TIMEOUT, Target
 from seawall._cli._top_view import screen
-from seawall._cli._top_window import Fleet, Recent
+from seawall._metrics.recent import Fleet, Recent
+from seawall._metrics.scrape import SCRAPE_TIMEOUT, Target
 from seawall._util import validation
 from seawall._util.extras import needs_extra
 
@@ -31,9 +31,9 @@ def command(urls: tuple[str, ...], interval: float, window: float, once: bool) -
     try:
         validation.seconds("--interval", interval)
         validation.seconds("--window", window)
+        targets = Target.distinct(urls)
     except ValueError as error:
         raise CannotRun(str(error)) from None
-    targets = Target.distinct(urls)
     fleet, console = Fleet(targets, window), Console()
 
     def view(recent: Recent, covering: float, hint: str = "", height: int | None = None) -> RenderableType:

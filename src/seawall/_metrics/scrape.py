@@ -1,4 +1,4 @@
-"""Reads Seawall's metrics from a running service, for `top` and `explain`."""
+"""Reads Seawall's metrics from a running service, for `top`, `explain` and the console."""
 
 import base64
 import http.client
@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from itertools import chain
 from urllib.parse import unquote, urlsplit
 
-from seawall._cli._loading import CannotRun
 from seawall._metrics.catalogue import ALL, Labels, Metric
 from seawall._util.extras import needs_extra
 from seawall._util.text import describe_error, printable
@@ -38,7 +37,7 @@ class Target:
         except ValueError:
             usable = False
         if not usable:
-            raise CannotRun("a metrics URL is like http://localhost:8000/metrics, or just localhost:8000")
+            raise ValueError("a metrics URL is like http://localhost:8000/metrics, or just localhost:8000")
         path = parts.path if parts.path.strip("/") else "/metrics"
         plain = parts._replace(netloc=parts.netloc.rpartition("@")[2], path=path)
         self.name = printable(plain.netloc + plain.path)

@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from seawall._cli._scrape import SCRAPE_TIMEOUT, Key, Samples, ScrapeFailed, Target
 from seawall._metrics.catalogue import ALL
+from seawall._metrics.scrape import SCRAPE_TIMEOUT, Key, Samples, ScrapeFailed, Target
 
 
 class Recent(NamedTuple):
