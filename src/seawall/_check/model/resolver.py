@@ -30,7 +30,7 @@ from seawall._check.model.values import (
     Values,
     union,
 )
-from seawall._check.model.variables import bindings_of, slot_of
+from seawall._check.model.variables import bindings_of, only_binding_of, slot_of
 
 _MOST_STEPS = 40
 _MOST_NAMESAKES = 40
@@ -139,6 +139,8 @@ class Resolver:
             return known
         if isinstance(subject, ast.Constant):
             return (subject,)
+        if isinstance(subject, ast.Name) and (only := only_binding_of(subject)):
+            return self.values(only)  # Most names have one, and an entry for each of their uses would be large.
         if self._steps > _MOST_STEPS:
             return (UNKNOWN,)
         self._values[subject] = (UNKNOWN,)  # What a cycle sees.

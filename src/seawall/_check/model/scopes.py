@@ -5,13 +5,20 @@ from __future__ import annotations
 import ast
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from functools import cache
+from typing import Any, Literal, cast
 
 from seawall._check.model.syntax import DEFINITIONS, FUNCTIONS, LOOPS, find, last_name, parent, words
 from seawall._check.model.trees import link
 from seawall._check.reading.sources import Source
+
+
+@cache
+def _nothing() -> Mapping[str, Any]:
+    """One empty mapping for the many scopes that have nothing to put in theirs."""
+    return {}
 
 
 @dataclass(eq=False, slots=True)
@@ -32,9 +39,9 @@ class Scope:
     source: Source
     outer: Scope | None = None
     bindings: dict[str, list[Binding]] = field(default_factory=dict)
-    attributes: dict[str, list[Binding]] = field(default_factory=dict)
+    attributes: Mapping[str, list[Binding]] = field(default_factory=_nothing)
     """For a class, what its methods assign to `self`."""
-    shared_names: dict[str, Scope] = field(default_factory=dict)
+    shared_names: Mapping[str, Scope] = field(default_factory=_nothing)
     """Where each `global` or `nonlocal` name lives."""
     calls: Sequence[ast.Call] = ()
     results: Sequence[ast.expr] = ()
@@ -197,7 +204,7 @@ def _record_import_from(node: ast.ImportFrom, scope: Scope) -> None:
 def _record_shared(node: ast.Global | ast.Nonlocal, scope: Scope) -> None:
     home = scope.module if isinstance(node, ast.Global) else scope.outer
     if home:
-        scope.shared_names.update(dict.fromkeys(node.names, home))
+        scope.shared_names = {**scope.shared_names, **dict.fromkeys(node.names, home)}
 
 
 def _record_lambda(node: ast.Lambda, scope: Scope) -> None:
@@ -220,7 +227,8 @@ def _record_store(target: ast.Name | ast.Attribute | ast.Subscript, scope: Scope
         return
     _add(scope, "stores", target)
     if isinstance(target, ast.Attribute) and scope.owner and last_name(target.value) in ("self", "cls"):
-        scope.owner.attributes.setdefault(target.attr, []).append(binding_of(target))
+        attributes = scope.owner.attributes = cast(dict[str, list[Binding]], scope.owner.attributes or {})
+        attributes.setdefault(target.attr, []).append(binding_of(target))
 
 
 _RECORDERS: dict[type, Callable[[Any, Scope], None]] = {

@@ -17,8 +17,13 @@ _NUMBERS = tuple(range(20_000))  # The parser makes a new integer for each node'
 _EMPTY: list[Any] = []
 
 
+def _fields(kind: Any) -> tuple[str, ...]:
+    """The parser never fills `type_comment`, and the class already has None for it."""
+    return tuple(name for name in kind._fields if name != "type_comment")
+
+
 def _with_slots(kind: Any) -> type:
-    slots = (*kind._fields, *kind._attributes, "parent", "home", *_FURTHER_SLOTS.get(kind, ()))
+    slots = (*_fields(kind), *kind._attributes, "parent", "home", *_FURTHER_SLOTS.get(kind, ()))
     return type(kind.__name__, (kind,), {"__slots__": slots})
 
 
@@ -29,6 +34,7 @@ def _kinds(base: type) -> list[type]:
 
 
 _SLOTTED: dict[type, Any] = {kind: _with_slots(kind) for kind in _kinds(ast.AST)}
+_FIELDS = {kind: _fields(kind) for kind in _SLOTTED}
 
 
 def link(module: ast.Module, wanted: frozenset[type]) -> list[tuple[type, ast.AST]]:
@@ -55,7 +61,7 @@ def link(module: ast.Module, wanted: frozenset[type]) -> list[tuple[type, ast.AS
             found.append((kind, copy))
         if kind is ast.Expr and type(node.value) is ast.Constant:
             node.value.value = ""  # No rule reads a docstring.
-        for name in kind._fields:
+        for name in _FIELDS[kind]:
             value = getattr(node, name)
             if type(value) in slotted:
                 value = copied(value, copy, home, depth + 1)

@@ -32,6 +32,13 @@ def bindings_of(name: ast.Name) -> list[Binding]:
     return found or bindings[-MOST_VALUES:]
 
 
+def only_binding_of(name: ast.Name) -> Binding | None:
+    """The binding of a local variable or parameter that is given a value once."""
+    scope = scope_of(name)
+    bindings = scope.bindings.get(name.id, ())
+    return bindings[0] if len(bindings) == 1 and name not in scope.lambda_parameters else None
+
+
 def slot_of(node: ast.Attribute | ast.Subscript) -> str:
     """Its name, if this is something that a framework keeps for the whole application, as in `app.state.client`."""
     if isinstance(node, ast.Attribute):
