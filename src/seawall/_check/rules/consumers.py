@@ -199,7 +199,7 @@ def _poison(consumer: Consumer, code: Codebase) -> str:
         return ""
     for step in (*(call for call in calls if _parses(call, code)), *find(consumer.body, ast.Raise)):
         if start(step) < start(acks[0]) and not enclosing(step, ast.Try):
-            return f"A message that fails at line {step.lineno} is never acknowledged, so it comes back for ever."
+            return f"A message that fails at line {start(step)[0]} is never acknowledged, so it comes back for ever."
     return ""
 
 
