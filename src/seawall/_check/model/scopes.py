@@ -21,12 +21,6 @@ def _nothing() -> Mapping[str, Any]:
     return {}
 
 
-@cache
-def _nothing() -> Mapping[str, Any]:
-    """One empty mapping for the many scopes that have nothing to put in theirs."""
-    return {}
-
-
 @dataclass(eq=False, slots=True)
 class Binding:
     kind: Literal["value", "item", "import", "definition", "parameter", "unknown"]
