@@ -186,6 +186,7 @@ class Turn:
             if self.head:
                 yield self.then(Worker())
                 return
+        yield self.go("commit", seen=None, writes=((message, Row(message, HEAD)),))  # placed ahead of need
         for followers in {(), self.behind()}:
             writes = ((message, Row(message, HEAD, self.number)),)
             yield self.go("commit", seen=None, writes=writes, job=(message, *followers))

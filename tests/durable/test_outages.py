@@ -187,7 +187,7 @@ async def test_slow_handlers_leave_a_quarter_of_the_pool_to_the_application(new_
 
 @on_sqlite
 async def test_work_that_waits_behind_a_handler_that_has_slowed_down_is_given_back(store, monkeypatch):
-    monkeypatch.setattr("seawall.durable._worker.runner._RESERVE_EXPIRES", 0.1)
+    monkeypatch.setattr(capacity, "_CYCLES_UNTIL_STALE", 1)
     release, calls = asyncio.Event(), []
 
     @store.handler("order.paid", name="books", concurrency=2)

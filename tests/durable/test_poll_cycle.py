@@ -41,7 +41,7 @@ def books(store):
 @contextlib.contextmanager
 def cycle(store, *finished, worker="one", renew=None, admit=Admit.ALL, lanes=10, dispatch=True):
     """Settle these jobs, and give those claimed. The transaction stays open until the end of the block."""
-    demands = [Demand(each, lanes, 2**20, window=lanes, followers=1000) for each in store._consumers.values() if lanes]
+    demands = [Demand(each, lanes, 2**20, followers=1000) for each in store._consumers.values() if lanes]
     renewal = None if renew is None else leases.Renewal(worker, renew, (), about=None)
     request = poll_cycle.CycleRequest(300, finished, renewal, TopicRotation() if dispatch else None, demands, admit)
     with store._database.open("claim") as connection:
@@ -344,3 +344,14 @@ def test_another_topic_leaves_the_outbox_ahead_of_a_flood_unless_that_would_reor
     with store.engine.connect() as connection:
         queued = connection.scalars(sa.select(queue.c.payload).where(queue.c.topic != "click")).all()
     assert sorted(queued) == ['"on another key"', '"urgent"']
+
+
+@on_postgresql
+def test_a_backlog_on_few_keys_is_placed_as_it_is_dispatched_so_that_a_claim_gets_runs(store, books):
+    with store.engine.begin() as tx:
+        store.publish_many(tx, "order.paid", range(300), key=lambda number: str(number % 30))
+    run(store, lanes=0)
+    with cycle(store) as first:
+        second = run(store, worker="two")
+    assert (data(first), data(second)) == (list(range(10)), list(range(10, 20)))
+    assert [message_of(row).data for row in second[0].rows] == list(range(10, 300, 30))

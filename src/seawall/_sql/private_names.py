@@ -6,9 +6,11 @@ checked on each connection that it takes charge of.
 
 import asyncio
 import errno
+import importlib
 import os
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import cache
 from socket import SHUT_RDWR, SocketType
 from typing import Any
 
@@ -70,3 +72,26 @@ def _while_same_socket(number: int) -> Callable[[], int]:
         return number
 
     return fileno
+
+
+def send_to_psycopg(driver: Any, sql: str) -> Any:
+    """Run several statements in one round trip, with no BEGIN of the driver's. An async driver returns an awaitable."""
+    driver.pgconn.send_query(sql.encode() if sql.isascii() else sql.encode(driver.info.encoding))
+    return driver.wait(_psycopg().generators.execute(driver.pgconn))
+
+
+def raise_psycopg_error(driver: Any, results: Any) -> None:
+    """For what `send_to_psycopg` gave. The server stops at the first statement that fails."""
+    psycopg = _psycopg()
+    for result in results:
+        if result.status == psycopg.pq.ExecStatus.FATAL_ERROR:
+            raise psycopg.errors.error_from_result(result, encoding=driver.info.encoding)
+
+
+@cache
+def _psycopg() -> Any:
+    psycopg = importlib.import_module("psycopg")
+    require("psycopg", psycopg, "generators")
+    require("psycopg", psycopg.generators, "execute")
+    require("psycopg", psycopg.errors, "error_from_result")
+    return psycopg

@@ -29,6 +29,7 @@ BATCH = 500
 BATCH_BYTES = 8 * 1024 * 1024
 
 _DIALECTS: dict[str, Dialect] = {"postgresql": "postgresql", "mysql": "mysql", "mariadb": "mysql", "sqlite": "sqlite"}
+POSTGRESQL_NOW = "CAST(EXTRACT(EPOCH FROM statement_timestamp()) * 1000 AS BIGINT)"
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MILLISECOND = timedelta(milliseconds=1)
 
@@ -88,7 +89,7 @@ class Now(sa.sql.expression.FunctionElement[int]):
 @compiles(Now)
 def _now(element: Now, compiler: SQLCompiler, **options: Any) -> str:
     return {
-        "postgresql": "CAST(EXTRACT(EPOCH FROM statement_timestamp()) * 1000 AS BIGINT)",
+        "postgresql": POSTGRESQL_NOW,
         "mysql": "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000)",
         "sqlite": "CAST(ROUND((julianday('now') - 2440587.5) * 86400000) AS INTEGER)",
     }[_DIALECTS.get(compiler.dialect.name, "sqlite")]

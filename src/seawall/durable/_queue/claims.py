@@ -2,6 +2,9 @@
 
 A claim locks the rows that are due, and passes over those that others have locked. A row that is the head of its lane
 is leased. A new row is leased if its lane is empty, and is otherwise put behind the head.
+
+When keys come often, new rows are also placed in their lanes ahead of need. A claim can then take a run of one key's
+rows, and other keys do not wait behind them.
 """
 
 import itertools
@@ -33,20 +36,23 @@ from seawall.durable._queue.leases import is_renewed
 from seawall.durable._queue.rows import delivery_columns, lane_of, seq_of, size_of
 from seawall.durable._queue.subscriptions import Subscription
 
+# More than one dispatch adds, so that placing catches up.
+_PLACED_AT_ONCE = 2 * BATCH
 _NAME = sa.bindparam("name", type_=sa.String())
 
 
 @dataclass(frozen=True)
 class Demand:
-    """A consumer has room for this many more lanes and bytes. `window` is how many rows to look at.
+    """A consumer has room for this many more lanes and bytes.
 
+    If it is `crowded`, new rows have lately had to wait behind a head, and the claim places more than it takes.
     Up to `followers` rows are also read from behind the heads, unless more than `lanes_to_follow` lanes have any.
     """
 
     consumer: Consumer
     lanes: int
     bytes: int
-    window: int
+    crowded: bool = False
     followers: int = 0
     lanes_to_follow: int = BATCH
 
@@ -65,13 +71,18 @@ class Choice:
     """What to do with the rows that a claim has locked, by their `seq`."""
 
     lease: list[int] = field(default_factory=list)
+    make_heads: list[int] = field(default_factory=list)
     put_behind: list[int] = field(default_factory=list)
     lanes_with_more: set[int] = field(default_factory=set)
     suspect: int | None = None
 
 
-def lock_ready(connection: sa.Connection, name: str, most: int) -> Sequence[Row]:
-    return connection.execute(_READY, {"name": name, "most": most}).all()
+def lock_ready(connection: sa.Connection, name: str, most: int, *, crowded: bool) -> Sequence[Row]:
+    """It locks no more heads than it can take, because other workers pass over whatever it has locked."""
+    rows = connection.execute(_READY, {"name": name, "most": most}).all()
+    if crowded and len(rows) == most:
+        return [*rows, *connection.execute(_NEW, {"name": name, "most": _PLACED_AT_ONCE, "after": seq_of(rows[-1])})]
+    return rows
 
 
 def lock_timed(connection: sa.Connection, name: str, most: int, now: int) -> Sequence[Row]:
@@ -80,36 +91,51 @@ def lock_timed(connection: sa.Connection, name: str, most: int, now: int) -> Seq
 
 
 def choose(
-    connection: sa.Connection, dialect: Dialect, name: str, demand: Demand, ready: Sequence[Row], timed: Sequence[Row]
+    connection: sa.Connection,
+    dialect: Dialect,
+    name: str,
+    demand: Demand | None,
+    ready: Sequence[Row],
+    timed: Sequence[Row] = (),
 ) -> Choice:
     """Take from both by turns, so that neither new messages nor retries starve the other."""
     ready, timed = (_without_overtakers(connection, dialect, name, rows) for rows in (ready, timed))
-    new_lanes = {lane for _, lane, position, *_ in (*ready, *timed) if position == UNPLACED}
-    heads = ordering.lock_heads(connection, dialect, name, new_lanes)
-    choice, room = Choice(), demand.bytes
-    taken: set[int] = set()
+    new_lanes = {row[1] for row in (*ready, *timed) if row[2] == UNPLACED}
+    # The lanes that have a head, and whether a row may join each. It may not while another worker removes that head.
+    joinable = ordering.lock_heads(connection, dialect, name, new_lanes)
+    choice, (lanes, room) = Choice(), (demand.lanes, demand.bytes) if demand else (0, 0)
     for row in filter(None, itertools.chain.from_iterable(itertools.zip_longest(timed, ready))):
         seq, lane, position, _, size, attempts, losses, _ = row
-        if position == UNPLACED and (lane in heads or lane in taken):
-            if heads.get(lane, True):  # otherwise another worker is changing the lane, and the row stays new
+        if position == UNPLACED and lane in joinable:
+            if joinable[lane]:
                 choice.put_behind.append(seq)
                 choice.lanes_with_more.add(lane)
-        elif losses and poison.is_suspect(demand.consumer, attempts, losses):
+            continue
+        joinable[lane] = True
+        if position == HEAD:
+            choice.lanes_with_more.add(lane)
+        if losses and demand and poison.is_suspect(demand.consumer, attempts, losses):
             choice.suspect = choice.suspect or seq
-        elif len(taken) < demand.lanes and room > 0:
+        elif len(choice.lease) < lanes and room > 0:
             choice.lease.append(seq)
-            taken.add(lane)
             room -= size
-            if position == HEAD:
-                choice.lanes_with_more.add(lane)
+        elif position == UNPLACED:
+            choice.make_heads.append(seq)
     return choice
+
+
+def place(connection: sa.Connection, dialect: Dialect, name: str) -> None:
+    """Put the oldest new rows in their lanes, for a subscription of which this worker takes nothing just now."""
+    rows = connection.execute(_NEW, {"name": name, "most": _PLACED_AT_ONCE, "after": 0}).all()
+    choice = choose(connection, dialect, name, None, rows)
+    ordering.place(connection, dialect, choice.make_heads, choice.put_behind)
 
 
 def take(
     connection: sa.Connection, dialect: Dialect, name: str, demand: Demand, choice: Choice, lease: Lease, *, alone: bool
 ) -> list[list[Row]]:
     """Carry out the choice. For each lane taken, return its head and the rows that may follow on the same lease."""
-    ordering.put_behind(connection, dialect, choice.put_behind)
+    ordering.place(connection, dialect, choice.make_heads, choice.put_behind)
     values = {"token": lease.token, "until": lease.until, "new_state": ALONE if alone else LEASED}
     heads = for_keys(connection, _lease(dialect), choice.lease, **values)
     if dialect == "mysql":
@@ -167,7 +193,7 @@ def _without_overtakers(connection: sa.Connection, dialect: Dialect, name: str, 
         return rows
     values = {"name": name, "last_seq": seq_of(new[-1]), "last_due": new[-1].due_at}
     first: dict[int, tuple[int, int]] = {}
-    for lane, due_at, seq in for_keys(connection, _passed_over(dialect), list(map(seq_of, new)), **values):
+    for lane, due_at, seq in connection.execute(_passed_over(dialect), {**values, "listed": list(map(seq_of, new))}):
         first[lane] = min(first.get(lane, (due_at, seq)), (due_at, seq))
 
     def in_turn(seq: int, lane: int, position: int, due_at: int, *_: object) -> bool:
@@ -179,9 +205,10 @@ def _without_overtakers(connection: sa.Connection, dialect: Dialect, name: str, 
 _CANDIDATES = (
     next_rows(_NAME, *queue.c["seq", "lane", "position", "due_at", "size", "attempts", "losses", "lease"])
     .limit(number("most"))
-    .with_for_update(skip_locked=True)
+    .with_for_update(key_share=True, skip_locked=True)  # PostgreSQL's FOR NO KEY UPDATE lets rows join the lane
 )
 _READY = _CANDIDATES.where(is_ready())
+_NEW = _READY.where(queue.c.position == constant(UNPLACED), queue.c.seq > number("after"))
 _TIMED = _CANDIDATES.where(is_timed(number("now")))
 
 

@@ -43,6 +43,7 @@ from seawall.durable._queue.subscriptions import Subscription
 
 NOBODY_SUBSCRIBES = "no subscription takes this topic"
 
+_STAND_BACK_SECONDS = 1.0
 _TOPICS_PER_CYCLE = 4
 _ROWS_PER_TOPIC = 100
 
@@ -65,10 +66,15 @@ _NEXT_TOPIC = sa.select(sa.func.min(outbox.c.topic)).where(outbox.c.topic > _TOP
 
 @dataclass
 class TopicRotation:
-    """Where one worker is in its tour of the outbox's topics."""
+    """Where one worker is in its tour of the outbox's topics, and when the tour and its dispatching go on."""
 
     last_topic: str = ""
     resumes_at: float = 0.0
+    stands_back_until: float = 0.0
+
+    def stand_back(self) -> None:
+        """Another worker is moving a backlog of the same keys. Locking the rows after its batch only delays it."""
+        self.stands_back_until = clock.real_now() + _STAND_BACK_SECONDS
 
 
 @dataclass(frozen=True)
@@ -86,11 +92,14 @@ class Dispatched:
 
     leased: dict[str, list[Row]] = field(default_factory=dict)
     fed: set[str] = field(default_factory=set)
+    crowded: set[str] = field(default_factory=set)  # those that were given several rows of one key
     unclaimed: Counter[str] = field(default_factory=Counter)
     moved: int = 0
 
 
 def lock_batch(connection: sa.Connection, dialect: Dialect, rotation: TopicRotation) -> Batch:
+    if clock.real_now() < rotation.stands_back_until:
+        return Batch()
     oldest = connection.execute(_OLDEST).all()
     rows = list(within(BATCH_BYTES, oldest, size=size_of))
     is_full, began = len(oldest) == BATCH or len(rows) < len(oldest), clock.real_now()
@@ -142,6 +151,8 @@ def dispatch(
         if its_rows:
             for_keys(connection, _copy_ready(dialect), _seqs(its_rows), name=name)
             done.fed.add(name)
+            if len(set(map(lane_of, its_rows))) < len(its_rows):
+                done.crowded.add(name)
     for_keys(connection, delete_by_keys(outbox, dialect), _seqs(rows))
     return done
 

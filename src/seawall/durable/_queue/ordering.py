@@ -1,7 +1,7 @@
 """The rules of a lane: while rows wait in it, exactly one row is its head.
 
-The head is also the lane's lock. `put_behind` needs it locked by `lock_heads`, or made in the same transaction.
-`remove_heads` needs it locked by an earlier statement, or else the store's exclusive lock.
+The head is also the lane's lock. To `place` a row behind it, lock it with `lock_heads` or make it in the same
+transaction. `remove_heads` needs it locked by an earlier statement, or else the store's exclusive lock.
 """
 
 from collections.abc import Collection, Sequence
@@ -49,8 +49,9 @@ def lock_heads(connection: sa.Connection, dialect: Dialect, name: str, lanes: Co
     return {lane: seq in locked for seq, lane in heads.items()}
 
 
-def put_behind(connection: sa.Connection, dialect: Dialect, seqs: Sequence[int]) -> None:
-    for_keys(connection, _put_behind(dialect), seqs)
+def place(connection: sa.Connection, dialect: Dialect, heads: Sequence[int], behind: Sequence[int]) -> None:
+    for_keys(connection, _bring_forward(dialect), heads)
+    for_keys(connection, _put_behind(dialect), behind)
 
 
 def remove_heads(connection: sa.Connection, dialect: Dialect, seqs: Sequence[int]) -> None:
@@ -98,7 +99,7 @@ def _heads_of(dialect: Dialect) -> Select:
 @cache
 def _lock_shared(dialect: Dialect) -> Select:
     rows = sa.select(queue.c.seq).where(in_list(queue.c.seq, dialect))
-    return force_index("PRIMARY", rows.with_for_update(read=True, skip_locked=True), queue)
+    return force_index("PRIMARY", rows.with_for_update(read=True, key_share=True, skip_locked=True), queue)
 
 
 @cache

@@ -1,5 +1,6 @@
 """One cycle of a worker's bookkeeping, in one transaction: renew, settle, dispatch and claim."""
 
+import dataclasses
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
@@ -12,7 +13,7 @@ from seawall.durable._db.sql import BATCH, Dialect, Now, constant, force_index
 from seawall.durable._queue import claims, dispatch, leases
 from seawall.durable._queue.claims import Choice, Demand, Lease
 from seawall.durable._queue.consumer import Consumer, Job
-from seawall.durable._queue.dispatch import NOBODY_SUBSCRIBES, Batch, TopicRotation
+from seawall.durable._queue.dispatch import NOBODY_SUBSCRIBES, Batch, Dispatched, TopicRotation
 from seawall.durable._queue.leases import Renewal
 from seawall.durable._queue.poison import Admit
 from seawall.durable._queue.retries import DRAIN_PATIENCE
@@ -122,10 +123,15 @@ def run(connection: sa.Connection, dialect: Dialect, request: CycleRequest) -> C
     lease = Lease(seen.now, until=seen.now + round(request.lease * 1000))
     wanted = [(stored, demand) for demand in request.demands if (stored := seen.open_to(demand.consumer))]
     cycle = _Cycle(connection, dialect, request.admit, lease, result)
-    fed = cycle.dispatch(batch, wanted) if batch.rows else set()
+    dispatched = cycle.dispatch(batch, wanted) if batch.rows else Dispatched()
+    if request.rotation and batch.is_full and not dispatched.moved:
+        request.rotation.stand_back()
     for stored, demand in wanted:
-        if seen.has_due(stored) or stored.name in fed:
-            cycle.claim(stored, demand, is_fed=stored.name in fed)
+        if seen.has_due(stored) or stored.name in dispatched.fed:
+            is_crowded = demand.crowded or stored.name in dispatched.crowded
+            cycle.claim(stored, dataclasses.replace(demand, crowded=is_crowded), is_fed=stored.name in dispatched.fed)
+    for name in sorted(dispatched.crowded - {stored.name for stored, _ in wanted}):
+        claims.place(connection, dialect, name)
     return result
 
 
@@ -139,8 +145,7 @@ class _Cycle:
     lease: Lease
     result: CycleResult
 
-    def dispatch(self, batch: Batch, wanted: Sequence[tuple[Subscription, Demand]]) -> set[str]:
-        """Returns the subscriptions that were given rows which are yet to be claimed."""
+    def dispatch(self, batch: Batch, wanted: Sequence[tuple[Subscription, Demand]]) -> Dispatched:
         seen, result = self.result.snapshot, self.result
         caught_up = {each.name: demand for each, demand in wanted if not (seen.has_due(each) or self._isolates(demand))}
         done = dispatch.dispatch(self.connection, self.dialect, batch, seen.stored, caught_up, self.lease)
@@ -150,7 +155,7 @@ class _Cycle:
         for name, heads in done.leased.items():
             consumer, runs = caught_up[name].consumer, [[head] for head in heads]
             result.jobs += claims.jobs_of(self.connection, self.dialect, consumer, seen.stored[name], runs, self.lease)
-        return done.fed
+        return done
 
     def claim(self, stored: Subscription, demand: Demand, *, is_fed: bool) -> None:
         connection, dialect, result, consumer = self.connection, self.dialect, self.result, demand.consumer
@@ -168,11 +173,18 @@ class _Cycle:
 
     def _choose(self, stored: Subscription, demand: Demand, is_fed: bool) -> Choice:
         connection, seen, name = self.connection, self.result.snapshot, stored.name
-        timed = claims.lock_timed(connection, name, demand.window, seen.now) if name in seen.timed else []
+        # A suspect may lie anywhere among the rows that the last cycle saw.
+        most = BATCH if self._isolates(demand) else min(demand.lanes, BATCH)
+        timed = (
+            claims.lock_timed(connection, name, BATCH if demand.crowded else most, seen.now)
+            if name in seen.timed
+            else []
+        )
         if expired := [row.seq for row in timed if row.lease]:
             Settlement(connection, self.dialect, seen.now, self.result.events).recover(demand.consumer, stored, expired)
             timed = [row for row in timed if not row.lease]
-        ready = claims.lock_ready(connection, name, demand.window) if expired or is_fed or name in seen.ready else []
+        has_ready = expired or is_fed or name in seen.ready
+        ready = claims.lock_ready(connection, name, most, crowded=demand.crowded) if has_ready else []
         return claims.choose(connection, self.dialect, name, demand, ready, timed)
 
     def _isolates(self, demand: Demand) -> bool:

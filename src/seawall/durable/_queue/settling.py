@@ -73,7 +73,7 @@ class Settlement:
         self._write()
 
     def recover(self, consumer: Consumer, stored: Subscription, seqs: Sequence[int]) -> None:
-        """Take back rows whose leases have run out. The caller has locked them."""
+        """Take back rows whose leases have run out, apart from any whose lane a row is joining just now."""
         rows = for_keys(self._connection, _expired(self._dialect), seqs)
         digests = {row.seq: inbox.digest_of(stored.first_name, row) for row in rows if consumer.deduplicates}
         self._found = inbox.look_up(self._connection, self._dialect, list(digests.values()))
@@ -177,7 +177,9 @@ def _histories(dialect: Dialect) -> Select:
 
 @cache
 def _expired(dialect: Dialect) -> Select:
-    return _rows(dialect, *delivery_columns(queue), *queue.c["state", "losses", "errors"])
+    return _rows(dialect, *delivery_columns(queue), *queue.c["state", "losses", "errors"]).with_for_update(
+        skip_locked=True
+    )
 
 
 @cache

@@ -3,9 +3,12 @@
 from seawall._policies.retry import Retry
 from seawall.durable._queue.retries import DRAIN_PATIENCE
 
-# A quick consumer holds a reserve for this many seconds of work, so that it need not wait for each claim.
-_RESERVE_SECONDS = 0.25
-_QUICK = 0.1
+# A consumer whose deliveries take less time than a cycle holds a reserve, so that it need not wait for each claim.
+# For that, a cycle counts as taking between these many seconds.
+_SHORTEST_CYCLE, _LONGEST_CYCLE = 0.1, 0.5
+_CYCLES_IN_RESERVE = 2.5
+# A reserve that has lasted this many cycles is given back, so that another worker can take it.
+_CYCLES_UNTIL_STALE = 10
 _LARGEST_RESERVE = 1000  # messages
 
 # This many outages in a row, with no success between them. From then on only a few messages try, now and again.
@@ -18,6 +21,7 @@ class Capacity:
     def __init__(self, concurrency: int, batch: int) -> None:
         self._concurrency, self._batch = concurrency, batch
         self._mean_seconds: float | None = None
+        self._cycle_seconds = _SHORTEST_CYCLE
         self._outages = self._probings = 0
         self._next_probe = self._held_until = 0.0
         self._failing_since: float | None = None
@@ -25,10 +29,14 @@ class Capacity:
     @property
     def reserve(self) -> int:
         """How many deliveries may wait in the worker for their turn. A slow consumer leaves them to other workers."""
-        if self._mean_seconds is None or self._mean_seconds > _QUICK or self._outages >= _OUTAGE_STREAK:
+        if self._mean_seconds is None or self._mean_seconds > self._cycle_seconds or self._outages >= _OUTAGE_STREAK:
             return 0
-        covered = self._concurrency * _RESERVE_SECONDS / max(self._mean_seconds, 1e-6)
+        covered = self._concurrency * _CYCLES_IN_RESERVE * self._cycle_seconds / max(self._mean_seconds, 1e-6)
         return min(int(covered), _LARGEST_RESERVE // self._batch)
+
+    @property
+    def reserve_lasts(self) -> float:
+        return _CYCLES_UNTIL_STALE * self._cycle_seconds
 
     def room(self, held: int, now: float) -> int:
         """How many more deliveries to claim, when the worker has `held` of them."""
@@ -54,6 +62,9 @@ class Capacity:
     def delivery_took(self, seconds: float) -> None:
         mean = self._mean_seconds
         self._mean_seconds = seconds if mean is None else mean + (seconds - mean) / 8
+
+    def cycle_took(self, seconds: float) -> None:
+        self._cycle_seconds += (min(max(seconds, _SHORTEST_CYCLE), _LONGEST_CYCLE) - self._cycle_seconds) / 4
 
     def slowed_down(self) -> None:
         self._mean_seconds = None

@@ -22,10 +22,8 @@ class RollbackDetector:
     def follow(self, connection: sa.Connection, was_committed: Callable[[sa.Connection], bool]) -> None:
         """A commit on the driver's connection ends the savepoint too. `was_committed` is asked to tell which it was."""
         self._was_committed = was_committed
-        dialect = dialect_of(connection.dialect.name)
-        if dialect != "postgresql":
-            sa.event.listen(connection, "before_cursor_execute", self._before_statement)
-        if dialect == "mysql":
+        sa.event.listen(connection, "before_cursor_execute", self._before_statement)
+        if dialect_of(connection.dialect.name) == "mysql":
             sa.event.listen(connection, "after_cursor_execute", self._after_mysql_statement)
 
     def place(self, connection: sa.Connection) -> None:

@@ -26,8 +26,6 @@ _MAX_STUCK = 32
 _FOLLOWERS_PER_CLAIM = 1000
 # A run of one key's messages is written down at least this often, so that a crash repeats little of it.
 _RUN_SECONDS = 1.0
-# Work that has waited this long in the reserve is given back, so that another worker can take it.
-_RESERVE_EXPIRES = 1.0
 
 _NOT_OBSERVED = contextlib.nullcontext()
 
@@ -56,24 +54,24 @@ class ConsumerRunner:
         return len(self._resources.stuck) >= _MAX_STUCK
 
     @property
-    def has_reserve(self) -> bool:
-        return bool(self._waiting)
+    def in_reserve(self) -> int:
+        """How many deliveries wait for a free slot."""
+        return max(0, self._deliveries - len(self._finished) - self.consumer.concurrency)
 
     @property
     def wants_cycle(self) -> bool:
         """While much waits in the reserve, finished jobs are left to gather, so that one cycle settles many."""
-        return bool(self._finished) and len(self._waiting) <= self._low_water
+        return bool(self._finished) and self.in_reserve <= self._low_water
 
     def demand(self) -> Demand | None:
         consumer, capacity = self.consumer, self.capacity
         lanes = capacity.room(self._deliveries, clock.real_now()) * consumer.batch
-        well_stocked = len(self._waiting) > capacity.reserve // 2
+        well_stocked = self.in_reserve > capacity.reserve // 2
         if lanes <= 0 or well_stocked or self._bytes >= _MAX_BYTES_HELD or self.jammed or self.stopping:
             return None
-        window = BATCH if self.crowded else min(lanes, BATCH)
         # A batch has no use for more rows than fill it.
         followers = _FOLLOWERS_PER_CLAIM if consumer.batch == 1 else lanes
-        return Demand(consumer, lanes, _MAX_BYTES_HELD - self._bytes, window, followers, self._lanes_to_follow())
+        return Demand(consumer, lanes, _MAX_BYTES_HELD - self._bytes, self.crowded, followers, self._lanes_to_follow())
 
     def start(self, jobs: Sequence[Job]) -> None:
         now = clock.real_now()
@@ -81,7 +79,7 @@ class ConsumerRunner:
         self._bytes += sum(job.size for job in jobs)
         deliveries = [(each, now) for each in deliveries_of(jobs, self.consumer.batch)]
         self._deliveries += len(deliveries)
-        self._low_water = max(0, self._deliveries - len(self._finished) - self.consumer.concurrency) // 2
+        self._low_water = self.in_reserve // 2
         self.capacity.claimed(now, random.random())
         self._waiting += deliveries
         self._fill_slots()
@@ -92,7 +90,7 @@ class ConsumerRunner:
         if self._own_fault and not self.stopping:
             raise RuntimeError(f"the runner of {self.consumer.name!r} has failed") from self._own_fault
         with contextlib.suppress(IndexError):  # nothing waits
-            if clock.real_now() - self._waiting[0][1] > _RESERVE_EXPIRES:
+            if clock.real_now() - self._waiting[0][1] > self.capacity.reserve_lasts:
                 self.capacity.slowed_down()
                 self.give_back_reserve()
         jobs: list[Job] = []

@@ -13,7 +13,8 @@ from seawall.durable._db.connection_limit import ConnectionLimit, Permit
 from seawall.durable._db.engines import note_healthy
 from seawall.durable._db.link import Link, lift_limits, limit_mysql, postgresql_limits
 from seawall.durable._db.sql import Write, autocommits, dialect_of
-from seawall.durable._worker.fence import Fence, can_pipeline, complete_and_commit, must_come_first
+from seawall.durable._worker import psycopg_fence
+from seawall.durable._worker.fence import Fence, must_come_first
 from seawall.durable._worker.rollback_detector import RollbackDetector
 from seawall.durable._worker.session import HandlerSession
 from seawall.sqlalchemy._private_names import await_
@@ -59,6 +60,7 @@ class SessionTransaction:
         self._connection: sa.Connection | None = None
         self._fenced: sa.RootTransaction | None = None
         self._detector = RollbackDetector()
+        self._async_session: Any = None
         self._is_committing = self._is_closed = False
 
     def open(self) -> Session:
@@ -66,9 +68,9 @@ class SessionTransaction:
         return self._session
 
     def open_async(self) -> AsyncSession:
-        self._async_session = AsyncSession(sync_session_class=HandlerSession, owner=self)
-        self._session = self._async_session.sync_session  # type: ignore[assignment]
-        return self._async_session
+        self._async_session = session = AsyncSession(sync_session_class=HandlerSession, owner=self)
+        self._session = session.sync_session  # type: ignore[assignment]
+        return session
 
     def execute(self, write: Write) -> int:
         self._flush()
@@ -85,9 +87,19 @@ class SessionTransaction:
             self._commit()
 
     def close(self) -> None:
+        if self._is_closed:
+            return
         self._is_closed, connection = True, self._connection
-        if self._is_unused():
-            return self._release_permit()
+        try:
+            if not self._is_unused():
+                self._close_connection(connection)
+        finally:
+            self._release_permit()
+            # The session refers back to this object. Parted, both are freed without the garbage collector's help.
+            del self._session
+            self._async_session = self._connection = self._fenced = None
+
+    def _close_connection(self, connection: sa.Connection | None) -> None:
         self._link.leave_write_lock()
         try:
             self._session.close()
@@ -98,11 +110,8 @@ class SessionTransaction:
             if connection is not None:
                 connection.invalidate()
         finally:
-            try:
-                if connection is not None:
-                    self._link.release(connection)
-            finally:
-                self._release_permit()
+            if connection is not None:
+                self._link.release(connection)
 
     async def commit_async(self) -> None:
         if self._has_nothing_to_commit():
@@ -171,8 +180,8 @@ class SessionTransaction:
         if fence and fence.can_be_left_to_settling and self._connection is None:
             return self._link.check()
         connection = self.connection()
-        if fence and can_pipeline(connection.dialect):
-            complete_and_commit(connection, fence)
+        if fence and psycopg_fence.fits(connection, fence):
+            psycopg_fence.complete_and_commit(connection, fence)
         elif fence:
             if not self._fenced:
                 self._begin_fence(connection, fence)
@@ -194,7 +203,8 @@ class SessionTransaction:
                     await_(asyncio.wrap_future(permit)) if self._engine.dialect.is_async else permit.result()
         connection = self._link.connect(self._engine)
         connection.commit = _refuse_commit  # type: ignore[method-assign]
-        self._detector.follow(connection, was_committed=self._fence_stands)
+        if connection.dialect.name != "postgresql":
+            self._detector.follow(connection, was_committed=self._fence_stands)
         return connection
 
     def _release_permit(self) -> None:
@@ -223,7 +233,10 @@ class SessionTransaction:
         """Again after each rollback of the handler's own."""
         if self._fenced is not connection.get_transaction():
             self.beginning = True
-            connection.execute(*fence.beginning(self._time_limit))
+            if psycopg_fence.fits(connection, fence):
+                psycopg_fence.begin(connection, fence, self._time_limit)
+            else:
+                connection.execute(*fence.beginning(self._time_limit))
             self.beginning, self._fenced = False, connection.get_transaction()
 
     def _fence_stands(self, connection: sa.Connection) -> bool:

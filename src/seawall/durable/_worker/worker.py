@@ -42,7 +42,7 @@ T = TypeVar("T")
 
 _FIRST_POLL = 0.004
 # While quick handlers work through their reserve, what they finish is settled this often.
-_BUSY_POLL = 0.05
+_BUSY_POLL = 0.1
 # An idle worker's only write is its renewal, so this is also how soon it notices that its server was demoted.
 _LONGEST_BETWEEN_RENEWALS = 3.0
 _RECONNECT = Retry(base=0.05, cap=2.0)
@@ -184,7 +184,7 @@ class Worker:
             # Work tends to follow work, and a `Connection` reports its commit just before it happens.
             poll = _FIRST_POLL if found else min(2 * poll, self._poll, self._database.lease / 4)
             if not (self._urgent or any(runner.wants_cycle for runner in runners) or is_over()):
-                wait = _BUSY_POLL if any(runner.has_reserve for runner in runners) else poll
+                wait = _BUSY_POLL if any(runner.in_reserve for runner in runners) else poll
                 timer = asyncio.get_running_loop().call_later(wait, self._woken.set)
                 await self._woken.wait()
                 timer.cancel()
@@ -247,6 +247,7 @@ class Worker:
         for demand in demands:
             runner = self._runners[demand.consumer]
             runner.crowded = demand.consumer in result.crowded
+            runner.capacity.cycle_took(clock.real_now() - began)
             if jobs := [job for job in result.jobs if job.consumer is demand.consumer]:
                 runner.start(jobs)
         for consumer, runner in self._runners.items():
@@ -267,7 +268,6 @@ class Worker:
     def _demands(self, admit: Admit) -> list[Demand]:
         demands = []
         for runner in self._active_runners():
-            runner.crowded |= admit is Admit.ONE_SUSPECT  # look as far as the cycle that saw the suspect may have
             if not (runner.consumer.handles and admit is Admit.NONE) and (demand := runner.demand()):
                 demands.append(demand)
         return demands
