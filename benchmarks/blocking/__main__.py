@@ -1,6 +1,7 @@
 """Runs the cases of `cases.py` in real time, a few side by side, and exits with 1 if any misses its floor."""
 
 import argparse
+import itertools
 import os
 import sys
 import tempfile
@@ -29,8 +30,12 @@ def main():
 
     met = 0
     print(f"{'':32} served  floor  slowest  recovery")
+    # A case with no fault loads its server to 75%, so it needs the machine to itself.
+    together = [case for case in cases if case.fault != "no fault"]
+    alone = [case for case in cases if case.fault == "no fault"]
     with ThreadPoolExecutor(options.at_once) as threads:
-        for case, result in zip(cases, threads.map(run_in_own_folder, cases), strict=True):
+        results = itertools.chain(threads.map(run_in_own_folder, together), map(run_in_own_folder, alone))
+        for case, result in zip([*together, *alone], results, strict=True):
             met += result.meets(case)
             figures = f"{result.served:6.1%} {case.floor:6.0%} {result.slowest:6.1f} s {result.recovered_after:7.1f} s"
             print(f"{case!s:32} {figures}  {'' if result.meets(case) else 'MISSED'}", flush=True)

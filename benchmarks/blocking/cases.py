@@ -18,7 +18,7 @@ import sqlalchemy as sa
 from seawall._drill.load import send
 from tests.support.databases import fresh_database
 from tests.support.docs import ROOT
-from tests.support.http_server import HttpServer, hang, reply
+from tests.support.http_server import HttpServer, hang
 from tests.support.processes import Server, free_port, wait_until
 
 USER_WAITS = 5.0
@@ -107,7 +107,9 @@ def run(case, folder, seed=1):
 
 @contextlib.contextmanager
 def _hanging_calls(case, folder, chance):
-    answer = reply(after=case.call_takes)
+    def answer(request):
+        request.pause(case.call_takes)
+        request.sock.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 8\r\n\r\nin stock")
 
     def faulty(request):
         (hang if chance.random() < HANGING[case.fault] else answer)(request)
@@ -146,7 +148,7 @@ async def _offer(case, port, paths, begin_fault, end_fault, chance):
     loop, origin = asyncio.get_running_loop(), time.monotonic()
     loop.call_later(LEAD, begin_fault)
     loop.call_later(LEAD + case.lasts, end_fault)
-    phases = (0, LEAD), (LEAD, case.lasts), (LEAD + case.lasts, TAIL)
+    phases = (0, LEAD), (LEAD, case.lasts), (LEAD + case.lasts, TAIL if "broken" in paths else 0)
 
     def times():
         drawn = (start + length * chance.random() for start, length in phases for _ in range(round(case.rate * length)))
