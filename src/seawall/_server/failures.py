@@ -28,7 +28,7 @@ def drop_retry_after(error: BaseException) -> None:
 
 
 def failure_of(error: BaseException) -> Failure | None:
-    """None for any error that is the application's own to report."""
+    """The answer for a dependency's failure, or None for any other error, which the framework must report."""
     failure = _failure_of(error)
     return failure._replace(retry_after=None) if failure and _NO_RETRY_AFTER in vars(error) else failure
 

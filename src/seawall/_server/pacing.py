@@ -1,7 +1,9 @@
-"""A handler that computes blocks its event loop, and the queue then forms in the sockets, where nothing can see it.
+"""Lets the shedder see the queue of a busy event loop.
 
-So every so often new requests are held while the loop spins and reads all that has arrived into the shedder's queue.
-They are let out in batches, sized to keep the loop turning. On a loop with time to spare this takes microseconds.
+A handler that computes blocks its loop, and new requests then queue in the sockets, where nothing can see them. So at
+intervals the pacer holds new requests back, and lets the loop run a few empty turns, in which it reads all that has
+arrived into the shedder's queue. It then starts them in batches that are small enough to keep the loop responsive. On
+a loop with time to spare this takes microseconds.
 """
 
 import asyncio
@@ -13,7 +15,7 @@ from seawall._util import clock
 
 # A new connection takes five turns of asyncio's loop to reach the application.
 _TURNS = 6
-# uvloop accepts only one connection in each turn, so the spinning goes on for as long as they keep coming.
+# uvloop accepts only one connection in each turn, so the empty turns go on until this many bring no new request.
 _QUIET_TURNS = 3
 _LEAST_TURNS = 3  # for a batch to wake and run
 _LARGEST_BATCH = 256
@@ -52,7 +54,7 @@ class Pacer:
             this.loop.call_soon(self._turn, this)
             return
         if this.released:
-            # What every turn costs is other work's, and smaller batches would not lessen it.
+            # Leave out the time that every turn takes. It comes from other work, which no batch size changes.
             cost = max(this.longest_turn - this.shortest_turn, 1e-6)
             self._batch = max(1, min(int(this.released * self._stride / cost), 2 * this.released, _LARGEST_BATCH))
         batch = self._batch

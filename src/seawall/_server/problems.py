@@ -72,7 +72,7 @@ def retry_after(seconds: float) -> Header:
 
 
 def refusal_answer(refusal: Refusal, request_context: RequestContext) -> Answer:
-    """It never says "do not retry": the handler has not run, and another replica may have room."""
+    """The answer never says "do not retry": the handler has not run, and another replica may have room."""
     if refusal.status == 429 and request_context.decision is not None:
         return problem(429, refusal.reason, rate_headers(request_context.decision))
     return problem(refusal.status, refusal.reason, [retry_after(refusal.retry_after)])

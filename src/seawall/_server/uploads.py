@@ -1,4 +1,4 @@
-"""A body that a thread reads comes at its client's pace. That time is neither load nor part of the deadline."""
+"""Times the reads of a WSGI request's body, so that a slow upload counts neither as load nor against the deadline."""
 
 from collections.abc import Callable, Iterator
 from functools import partial

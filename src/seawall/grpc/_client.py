@@ -11,7 +11,7 @@ from typing import Any
 import grpc
 
 from seawall._calls.attempt import current_attempt
-from seawall._calls.deadlines import time_left
+from seawall._calls.deadlines import time_to_deadline
 from seawall._calls.dependency import Dependency
 from seawall._calls.executor import execute_sync
 from seawall._http_client.options import Limit
@@ -140,7 +140,7 @@ class _Future(grpc.Call, grpc.Future):  # type: ignore[type-arg]
         self._attempts = attempts
         self._reply: futures.Future[Reply] = futures.Future()
         self._error: Exception | None = None
-        arguments = _settle, self._reply, attempts, time_left()
+        arguments = _settle, self._reply, attempts, time_to_deadline()
         threading.Thread(
             target=contextvars.copy_context().run, args=arguments, name="seawall-grpc", daemon=True
         ).start()

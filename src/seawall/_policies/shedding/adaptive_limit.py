@@ -1,8 +1,10 @@
 """How many requests may run at once, found from their latency, with no capacity figure given.
 
-Slow is not the same as overloaded, so there is no limit until a queue shows. Then, by Little's law, the limit is the
-throughput times the latency aimed at. A service that is slower than the aim by nature would be squeezed to nothing, so
-every cut is an experiment: if latency falls, it was queueing; if it stays, it is the work's own, and the aim moves up.
+There is no limit until `queue_detector.py` sees a queue, since a slow service is not always an overloaded one. The
+limit is then the throughput multiplied by a target latency, which the code calls the aim (Little's law).
+
+If the work itself takes longer than the aim, that rule would lower the limit to nothing. So each cut in the limit is
+checked. If latency falls, there was a queue. If it does not, the work is slow by nature, and the aim is raised.
 """
 
 import math
@@ -17,7 +19,7 @@ _EXPERIMENTAL_CUT = 0.6
 # In timeouts: how long the limit must be idle to be lifted, and how long an estimate of the work's latency is believed.
 _CALM = 5
 _BELIEF = 10
-# The usual latency forgets slowly, or it would follow a queue that grows slowly.
+# The usual latency is an average over at least this many requests. A shorter one would follow a slowly growing queue.
 _LEAST_MEMORY = 100
 
 
@@ -26,7 +28,7 @@ class _Window:
 
     def __init__(self, began: float, to_skip: int = 0) -> None:
         self.began = began
-        # Until as many have finished as were running, those that do are the quick ones only.
+        # After a change of the limit, the first requests to finish are the quickest, so this many are left out.
         self.to_skip = to_skip
         self.count = self.late = 0
         self.refused = False
@@ -70,7 +72,7 @@ class AdaptiveLimit:
         self._base_found_at = self._needed_at = self._changed_at = self._forgot_at = -math.inf
         self._steered_at = -math.inf
         self._is_first_guess = self._queue_is_proven = False
-        # While a cut is on trial, the latency that shows it to have helped.
+        # After a cut: the latency at or below which the cut counts as having helped.
         self._hoped_for: float | None = None
 
     def aim(self, timeout: float) -> float:
@@ -102,7 +104,7 @@ class AdaptiveLimit:
             and self._queue_detector.latency > timeout / 2
             and now - self._base_found_at > _CALM * timeout
         ):
-            # The queue came too suddenly to climb, or the work itself has become too slow.
+            # Most requests are late with no climb before it: the overload was sudden, or the work has become slow.
             self._turn_on(now, first_guess=False)
             self._cut(latency, in_flight, 1.0, now, in_flight)
 
@@ -114,7 +116,7 @@ class AdaptiveLimit:
             self._turn_off()
         elif window.to_skip:
             window.to_skip, window.began = window.to_skip - 1, now
-            # The first guess came from a handful of requests. Those that follow may prove more throughput.
+            # The first limit was estimated from a few requests. Raise it if these show a higher throughput.
             if self._is_first_guess and meanwhile >= _LEAST_COMPLETIONS and timeout / 4 < latency < timeout:
                 self.limit = min(CEILING, max(self.limit, int(meanwhile / latency * timeout / 4)))
         elif began >= self._changed_at:
@@ -126,12 +128,11 @@ class AdaptiveLimit:
                     self._adjust(window, now, in_flight)
 
     def lapse(self, now: float, timeout: float) -> None:
-        """Lift the limit after a silence, in which no request has ended to notice that nobody needs it."""
+        """Lift the limit after a time with no traffic. `steer` cannot, since it runs only when a request ends."""
         if self.is_on and now - max(self._needed_at, self._steered_at) > _CALM * timeout:
             self._turn_off()
-            self._queue_detector = (
-                QueueDetector()
-            )  # or the climb that began the last overload would count against the next burst
+            # Start afresh, or the rise that began the last overload would count against the next burst.
+            self._queue_detector = QueueDetector()
 
     def held_back(self, now: float, *, refused: bool) -> None:
         """A request had to queue for want of a slot, or has given up on one."""
@@ -143,7 +144,7 @@ class AdaptiveLimit:
         if hoped_for is not None and latency <= hoped_for:
             self._queue_is_proven = True
         elif hoped_for is not None and (self.limit <= _FLOOR or window.late * 5 < window.count):
-            # No better for the cut, and no timeouts that could hide a change.
+            # The cut did not help, and too few requests timed out to hide an improvement. So the work is this slow.
             self.base, self._base_found_at = min(latency, window.timeout), now
             if not self._queue_is_proven:
                 self._turn_off()
@@ -159,7 +160,7 @@ class AdaptiveLimit:
             return
         if not window.refused:
             aim = max(aim, timeout / 3)
-        # Mixed work finishes in lumps, so take the lower of two estimates, and near the aim go only half-way.
+        # With mixed work the throughput is noisy. Take the lower of two estimates, and near the aim move half-way.
         room = min(rate, self.limit / max(latency, 1e-6)) * aim
         if latency > aim / 3:
             room = math.sqrt(room * self.limit)

@@ -1,11 +1,12 @@
-"""A wait that is counted from a proxy's timestamp includes the error between two clocks, which looks like a queue.
+"""Learns the difference between a proxy's clock and ours, which would otherwise look like time spent in a queue.
 
-But refusing is quick, so a real queue soon drains. A wait that stays long while everything is refused is the clock's.
+Refusing a request is quick, so a real queue soon drains. If the wait stays long while every request is being refused,
+it must be the clocks' difference.
 """
 
 import math
 
-# In timeouts.
+# Both are multiples of the timeout.
 _LONGEST_DRAIN = 2
 _LONGEST_SILENCE = 30
 

@@ -1,8 +1,8 @@
-"""By the time that answers are late, the queue behind them is several timeouts long. This sees it while it is short.
+"""Detects a growing queue early. Waiting for late answers would not do: the queue is several timeouts long by then.
 
-It follows the front: each request that finishes before all those that started after it. Without a queue the front's
-latency is level, however mixed the work or sudden the traffic, and a dependency that turns slow lifts it in one step.
-Only behind a growing queue does it climb step after step.
+It looks only at the *front*: the requests that finish before any that started after them. With no queue, their latency
+is level, however mixed the work or sudden the traffic. A dependency that turns slow raises it in one step. Only a
+growing queue raises it in several steps in a row.
 """
 
 import math
@@ -20,7 +20,7 @@ class QueueDetector:
         self._front = -math.inf
         self._step = math.inf
         self._steps = 0
-        # After an alarm: the latency foretold for the newest requests, and the times between which those began.
+        # After a detection: the latency predicted for the newest requests, and the times between which they began.
         self._forecast = 0.0
         self._check_window = math.inf, math.inf
 
@@ -45,7 +45,7 @@ class QueueDetector:
         return True
 
     def was_false_alarm(self, began: float, latency: float) -> bool:
-        """Whether this request, which the alarm placed at the back of the queue, has come through too soon for that."""
+        """Whether a request that should have been at the back of the queue has finished too soon for that."""
         earliest, latest = self._check_window
         if not earliest <= began <= latest:
             return False

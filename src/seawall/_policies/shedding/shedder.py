@@ -1,6 +1,7 @@
-"""At twice its capacity an unprotected service does no useful work: every request times out in some queue.
+"""The load shedder's state: which requests hold a slot, and which wait for one. It has no lock and no clock.
 
-The shedder lets in as many as can finish in time, keeps the rest in a queue of its own, and refuses them early.
+At twice its capacity an unprotected service does no useful work, since every request times out in some queue. The
+shedder lets in as many requests as can finish in time, queues the rest, and refuses those that wait too long.
 """
 
 import math
