@@ -30,11 +30,14 @@ import requests
 import sqlalchemy as sa
 import stripe
 import urllib3
+from django.conf import settings
+from django.db import connections
 
 import seawall.auto
 from benchmarks.http_client import serve
 from seawall._server.admission import Admission
 from seawall.auto import _hook, _patching, _work
+from seawall.django import _orm
 from tests.support.databases import PostgreSQL
 from tests.support.redis_server import redis_server
 
@@ -109,6 +112,23 @@ def with_sqlalchemy(at):
     return request
 
 
+def with_django(at):
+    url = sa.make_url(at.database)
+    database = {"ENGINE": "django.db.backends.postgresql", "NAME": url.database, "USER": url.username}
+    if not settings.configured:
+        settings.configure(DATABASES={"default": database | {"HOST": url.host, "PORT": url.port}})
+    connection = connections.create_connection("default")
+
+    def request():
+        if _hook.is_watching():
+            _orm.protect(connection)
+        with connection.cursor() as cursor:
+            cursor.execute("SELECT 1")
+            cursor.fetchall()
+
+    return request
+
+
 def bound(function, *arguments):
     return lambda: function(*arguments)
 
@@ -131,6 +151,7 @@ LIBRARIES = {
     "redis async": lambda at: bound(redis.asyncio.Redis.from_url(at.redis).get, "key"),
     "smtplib": with_smtplib,
     "sqlalchemy": with_sqlalchemy,
+    "django": with_django,
 }
 
 
@@ -139,7 +160,7 @@ def in_a_protected_request():
     seawall.auto.protect(timeout=TIMEOUT)
     request = Admission(timeout=TIMEOUT, shed=None).arrive("GET", "/", None)
     request.admit()
-    with request, _work.Work():
+    with request, _work.Work("GET"):
         yield
     _hook.stop_watching()
     _patching.undo()
@@ -200,14 +221,14 @@ def in_another_process(server):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="LIBRARY", help=f"of {', '.join(LIBRARIES)}; all by default")
-    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
     names = options.names or list(LIBRARIES)
     with contextlib.ExitStack() as stack:
         at = SimpleNamespace(origin=f"http://127.0.0.1:{stack.enter_context(in_another_process(serve))}")
         at.url, at.mail_port = at.origin + "/prices/7", stack.enter_context(in_another_process(serve_mail))
         at.redis = stack.enter_context(redis_server(stack.enter_context(tempfile.TemporaryDirectory()))).url
-        if "sqlalchemy" in names:
+        if {"sqlalchemy", "django"} & set(names):
             at.database = stack.enter_context(PostgreSQL()).create_database()
         loop = stack.enter_context(contextlib.closing(asyncio.new_event_loop()))
         print(f"{'':13} {'bare, µs':>8} {'added, µs':>9}")

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
 import httpx
+import pycurl
 import pytest
 import requests
 import sentry_sdk
@@ -42,6 +43,22 @@ def test_a_search_is_not_a_write(protected, server):
         return seawall.time_left()
 
     assert serve(search, "POST").result == 0
+
+
+def test_a_write_that_cannot_be_seen_is_assumed_once_its_library_is_loaded(protected, server):
+    seawall.auto._hook.note_not_covered("pymongo")
+    assert serve(lambda: (time.sleep(LATE), with_requests("POST", server.url)), "POST").status == 200
+
+
+def test_a_curl_post_stays_a_write_whatever_options_follow(protected, server):
+    def post():
+        handle = pycurl.Curl()
+        for option, value in ((handle.URL, server.url), (handle.POSTFIELDS, "a=1"), (handle.NOBODY, 0)):
+            handle.setopt(option, value)
+        handle.perform_rb()
+        return seawall.time_left()
+
+    assert serve(post).result == TIMEOUT
 
 
 def test_after_a_write_times_out_its_repeats_are_refused_and_its_clean_up_is_sent(protected, server):
@@ -83,6 +100,17 @@ async def test_calls_that_an_async_handler_leaves_behind_are_not_cut(protected, 
 
     served = await serve_async(handler, "POST")
     assert await asyncio.gather(*served.result) == [b"ok", b"ok"]
+
+
+async def test_a_download_that_an_async_handler_leaves_behind_is_not_cut(protected, server):
+    server.script(chunks(b"a", LATE, b"b"))
+
+    async def handler():
+        download = asyncio.create_task(with_async_httpx("GET", server.url))
+        await asyncio.sleep(TIMEOUT / 4)
+        return download
+
+    assert await (await serve_async(handler, "POST")).result == b"ab"
 
 
 async def test_the_deadline_follows_a_job_into_an_executor(protected, server):

@@ -128,6 +128,13 @@ def test_redis_works_as_before_and_blocking_commands_are_left_alone(tmp_path):
         assert stats_of(server).successes == 3
 
 
+def test_a_refused_pipeline_is_emptied(silent_port):
+    pipeline = redis.Redis("127.0.0.1", silent_port).pipeline().incr("n")
+    with seawall.deadline(0), pytest.raises(redis.TimeoutError):
+        pipeline.execute()
+    assert len(pipeline) == 0
+
+
 def test_a_silent_mail_server_is_bounded(silent_port):
     served = serve(lambda: smtplib.SMTP("127.0.0.1", silent_port, "localhost"))
     assert (served.status, served.seconds < SOON, isinstance(served.error, smtplib.SMTPException)) == (504, True, True)

@@ -5,10 +5,11 @@ from contextvars import ContextVar
 from typing import Protocol, Self
 
 from seawall._calls import trail
+from seawall._headers.names import SAFE_METHODS
 from seawall._server.request_calls import enclosing_request
 from seawall._util import clock
 from seawall._util.forks import after_fork
-from seawall.auto import _settings
+from seawall.auto import _hook, _settings
 
 _MOST_TIMED_OUT = 100
 # An event loop's timer can go off this early.
@@ -20,7 +21,7 @@ class Releasable(Protocol):
 
 
 class Work:
-    """`with Work():` goes around a request's handler, inside the middleware."""
+    """`with Work(method):` goes around a request's handler, inside the middleware."""
 
     # A task has no deadline. Instead, each of its calls may be silent for this long.
     idle_timeout: float | None = None
@@ -29,9 +30,13 @@ class Work:
     failure: tuple[str, int] | None = None
     _has_seen_failure = False
     has_used_executor = False
+    # Only for observing, since the middleware then has no deadline to lift.
+    has_written = False
 
-    def __init__(self) -> None:
+    def __init__(self, method: str) -> None:
         self.began = clock.now()
+        # A write through a library that is not covered does not lift the deadline, so one must be assumed.
+        self.may_have_written_unseen = method not in SAFE_METHODS and _hook.has_gaps()
         self.running: set[Releasable] = set()
         self.timed_out: set[str] = set()
         self._trail = trail.current.get()
@@ -79,7 +84,7 @@ class Work:
 
 class Task(Work):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__("GET")
         self.idle_timeout = _settings.current.timeout
 
 

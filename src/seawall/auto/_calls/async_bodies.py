@@ -10,18 +10,32 @@ from seawall.auto._calls.call import HostCall
 
 R = TypeVar("R")
 
+# A timer that is set can be put off, but not to infinity.
+_A_YEAR = 365 * 86_400
+
+
+class _ReadLimit(CancelScope):
+    __slots__ = ()
+
+    def release(self) -> None:
+        """The request has been answered without waiting for this read."""
+        self.ends_at += _A_YEAR
+
 
 async def read_in_time(call: HostCall, read: Awaitable[R]) -> R:
     left = call.seconds_left()
     if left is None:
         return await read
-    limit = CancelScope(clock.now() + left)
+    limit = _ReadLimit(clock.now() + left)
+    running = set() if call.work is None else call.work.running
+    running.add(limit)
     limit.arm()
     try:
         try:
             return await read
         finally:
             limit.disarm()
+            running.discard(limit)
     except CancelledError:
         if not limit.expired or limit.cancelled_by_others:
             raise

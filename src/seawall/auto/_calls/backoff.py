@@ -11,11 +11,11 @@ from collections.abc import Awaitable, Callable
 from types import ModuleType
 from typing import Any
 
-from seawall._calls.classify.verdicts import SUCCESS
-from seawall._calls.deadlines import NEVER, time_left
+from seawall._calls.classify.verdicts import UNAVAILABLE
+from seawall._calls.deadlines import NEVER, time_left, time_to_deadline
 from seawall._calls.errors import DeadlineExceeded
 from seawall._util import clock
-from seawall.auto import _patching, _private_names, _settings, _work
+from seawall.auto import _patching, _private_names, _work
 from seawall.auto._calls.call import latest
 from seawall.auto._patching import Function
 
@@ -42,6 +42,16 @@ def patch_stripe(module: ModuleType) -> None:
             _patching.wrap(client, "sleep_async", _async_sleep_method)
 
 
+def patch_tenacity(module: ModuleType) -> None:
+    """These retries are the service's own. After a write they may be what completes it, and are left alone."""
+
+    def sleep(seconds: float) -> None:
+        time.sleep(seconds if time_to_deadline() is None else _seconds_to_sleep(seconds))
+
+    for name in _private_names.sleepers_of(module).keys() & {"time"}:
+        _patching.replace(module, name, _WithOwnSleep(time, sleep))
+
+
 class _WithOwnSleep:
     """Stands for the module `time` or `anyio` in one other module."""
 
@@ -66,7 +76,9 @@ def _async_sleep_method(original: Function) -> Function:
 
 def _seconds_to_sleep(seconds: float) -> float:
     call = latest.get()
-    if call is None or call.verdict is SUCCESS or call.retries_end_at == NEVER or _settings.current.observe_only:
+    if call is None or call.is_observed or call.retries_end_at == NEVER:
+        return seconds
+    if call.verdict is not None and call.verdict.outcome not in UNAVAILABLE:
         return seconds
     if call.work is not _work.under_way() or (call.attempt is None and time_left() is None):
         return seconds

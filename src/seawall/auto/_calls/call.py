@@ -15,7 +15,7 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import Any, NoReturn, TypeVar
 
-from seawall._calls import deadlines
+from seawall._calls import deadlines, serving
 from seawall._calls.adapter import CallAdapter
 from seawall._calls.attempt import Attempt, current_attempt
 from seawall._calls.classify.responses import judge_response
@@ -73,6 +73,8 @@ class HostCall(CallAdapter):
         self.endpoint = self.target + path
         self.client_error = client_error
         self.work = work = _work.under_way()
+        if work is not None and not is_read and work.may_have_written_unseen:
+            serving.note_effect()
         self._idle_timeout = None if work is None else work.idle_timeout
         self.has_deadline = known.has_own_timeout or time_left() is not None
         self.is_never_refused = not self.has_deadline and self._idle_timeout is None
@@ -137,7 +139,9 @@ class HostCall(CallAdapter):
         if work is not None and self.is_observed:
             # The middleware sets no deadline in this mode, and the dependency needs one to tell what it would cut.
             self.is_never_refused = False
-            return (work.began if work.idle_timeout is None else clock.now()) + _settings.current.timeout
+            has_own_time = work.has_written or work.idle_timeout is not None
+            work.has_written |= self.has_effect
+            return (clock.now() if has_own_time else work.began) + _settings.current.timeout
         if before is not None and before.will_be_retried and before.endpoint == self.endpoint:
             self.retries_end_at, self.skipped_sleeps = before.retries_end_at, before.skipped_sleeps
             if self.retries_end_at <= clock.now():

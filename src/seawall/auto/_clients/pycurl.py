@@ -42,13 +42,14 @@ def patch(module: ModuleType) -> None:
     class Curl(base):  # type: ignore[misc]
         # No class attribute may be named `_seawall_options`: pycurl would let it hide the handle's own.
 
-        def setopt(self, option: int, value: Any) -> None:
-            base.setopt(self, option, value)
+        def setopt(self, option: int, value: Any, **keywords: Any) -> None:
+            base.setopt(self, option, value, **keywords)
             if option in _WATCHED:
                 _remember(_options_of(self), option, value)
 
         def setopt_string(self, option: int, value: Any) -> None:
-            self.setopt(option, value)
+            base.setopt_string(self, option, value)
+            _remember(_options_of(self), option, value)
 
         def unsetopt(self, option: int) -> None:
             base.unsetopt(self, option)
@@ -86,7 +87,10 @@ def _options_of(handle: Any) -> Options:
 
 def _remember(options: Options, option: int, value: Any) -> None:
     if option in _METHODS:
-        options["method"] = _METHODS[option] if value not in (None, 0) else "GET"
+        if value not in (None, 0):
+            options["method"] = _METHODS[option]
+        elif options.get("method") == _METHODS[option]:
+            del options["method"]
     elif option in _IN_MILLISECONDS:
         options[_IN_MILLISECONDS[option]] = 1000 * (value or 0)
     else:
@@ -148,12 +152,12 @@ class _Call(HttpCall):
         return judge_response(self._status, {})
 
     def verdict_on_error(self, error: Exception) -> Verdict:
-        code = error.args[0] if isinstance(error, pycurl.error) else None
+        code: Any = error.args[0] if isinstance(error, pycurl.error) else None
         if code == pycurl.E_OPERATION_TIMEDOUT:
             return TIMED_OUT if self._has_connected else CONNECT_TIMED_OUT
         if code == pycurl.E_HTTP_RETURNED_ERROR:
             return judge_response(self._status, {})
-        verdict = _VERDICTS.get(code or 0, IGNORED)
+        verdict = _VERDICTS.get(code, IGNORED)
         return verdict._replace(unsent=not self._has_connected)
 
 

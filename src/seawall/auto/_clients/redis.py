@@ -8,6 +8,7 @@ from typing import Any
 import redis.asyncio.retry
 import redis.retry
 
+from seawall._calls.errors import SeawallError
 from seawall.auto import _patching
 from seawall.auto._calls import backoff, hosts
 from seawall.auto._calls.call import HostCall
@@ -37,7 +38,13 @@ def _protected(call_for: Function, original: Function) -> Function:
         call = None if is_exempt() else call_for(client, arguments)
         if call is None:
             return original(client, *arguments, **keywords)
-        return call.run(original, client, *arguments, **keywords)
+        try:
+            return call.run(original, client, *arguments, **keywords)
+        except SeawallError:
+            if call_for is _call_for_pipeline:
+                # redis-py empties a pipeline that fails. The commands of a refused one must not go out with the next.
+                client.reset()
+            raise
 
     return execute
 
@@ -47,7 +54,12 @@ def _protected_async(call_for: Function, original: Function) -> Function:
         call = None if is_exempt() else call_for(client, arguments)
         if call is None:
             return await original(client, *arguments, **keywords)
-        return await call.arun(original, client, *arguments, **keywords)
+        try:
+            return await call.arun(original, client, *arguments, **keywords)
+        except SeawallError:
+            if call_for is _call_for_pipeline:
+                await client.reset()
+            raise
 
     return execute
 

@@ -87,6 +87,11 @@ def _report_at_exit() -> None:
         print_report()
 
 
+def has_gaps() -> bool:
+    """Whether the service has loaded a library that is not covered."""
+    return coverage is not None and coverage.has_gaps
+
+
 def note_not_covered(label: str) -> None:
     if coverage is not None:
         coverage.not_covered(label)

@@ -35,7 +35,7 @@ PATCHES = {
     "openai._base_client": Patch("_calls.backoff:patch", "OpenAI"),
     "anthropic._base_client": Patch("_calls.backoff:patch", "Anthropic"),
     "stripe._http_client": Patch("_calls.backoff:patch_stripe", "Stripe"),
-    "tenacity.nap": Patch("_calls.backoff:patch"),
+    "tenacity.nap": Patch("_calls.backoff:patch_tenacity"),
 }
 
 # These are covered through the libraries above.

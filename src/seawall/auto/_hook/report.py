@@ -22,6 +22,10 @@ class Report:
         self._not_covered: list[str] = []
         self._is_printed = False
 
+    @property
+    def has_gaps(self) -> bool:
+        return bool(self._not_covered)
+
     def covered(self, label: str, *, serves: bool = False) -> None:
         (self._servers if serves else self._clients).append(label)
         if self._is_printed:
