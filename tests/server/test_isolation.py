@@ -143,6 +143,22 @@ def test_a_locked_row_stops_neither_other_routes_nor_other_rows(heard):
     assert {event.reason for event in heard if isinstance(event, seawall.events.RequestShed)} == {"isolated"}
 
 
+def test_requests_that_time_out_together_on_one_row_do_not_open_the_databases_breaker(heard):
+    query = seawall.Dependency("database", timeout=60).protect(idempotent=False)(asyncio.sleep)
+
+    async def four_wait_for_a_lock():
+        server = BlockingServer(lambda path: query(1000 if path == "/rows/1" else 0.01), workers=8)
+        locked = asyncio.gather(*(server("/rows/1") for _ in range(4)))
+        await asyncio.sleep(4)
+        assert await server("/rows/2") == 200
+        assert await locked == [504] * 4
+        return await asyncio.gather(*(server(f"/rows/{row}") for row in range(2, 8)))
+
+    with virtual_time() as time:
+        assert time.run(four_wait_for_a_lock()) == [200] * 6
+    assert not [event for event in heard if isinstance(event, seawall.events.BreakerChanged)]
+
+
 def test_a_route_with_a_fallback_is_answered_and_only_its_call_is_refused():
     scene = Scene()
     server = BlockingServer(shop(scene, 0.5, fallback=seawall.Fallback(default=None)))

@@ -21,7 +21,7 @@ class BreakerPair:
             self.main, self.short = AutomaticCircuit(settings, history), AutomaticCircuit(settings, history)
         else:
             self.main, self.short = ClassicCircuit(settings), ClassicCircuit(settings)
-        self._timeout = timeout
+        self._timeout, self._history, self._is_automatic = timeout, history, settings._is_automatic
         # The most time that any attempt which was cut short has had, since the last success.
         self.longest_cut_short = 0.0
 
@@ -41,15 +41,21 @@ class BreakerPair:
         return self.short if self.short.state != "closed" and is_impatient else None
 
     def record(self, ticket: Ticket, result: Result) -> None:
-        if result.cut_short:
+        if not result.cut_short:
+            self.main.record(ticket, result)
+        elif not self._was_overtaken(result):
             self.longest_cut_short = max(self.longest_cut_short, result.allowed)
             self.short.record(ticket, result)
-        else:
-            self.main.record(ticket, result)
         if result.signal is Signal.SUCCESS and self.longest_cut_short:
             self.longest_cut_short = 0.0
             self.short.close(result.ended)
         self.forget(ticket)
+
+    def _was_overtaken(self, result: Result) -> bool:
+        """Whether a quick call succeeded late in this one's wait. It then waited for its own reason, such as a lock."""
+        history, half = self._history, result.seconds / 2
+        is_overtaken = history.succeeded_at - history.latency > result.started + half
+        return is_overtaken and self._is_automatic and self.short.state == "closed"
 
     def forget(self, ticket: Ticket) -> None:
         self.main.forget(ticket)
