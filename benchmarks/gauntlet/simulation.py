@@ -96,10 +96,11 @@ class Request:
 
 def arrivals(scenario, chance):
     def times(rate):
-        time = chance.expovariate(rate) if rate else math.inf
-        while time < scenario.rounds * scenario.period:
-            yield time
-            time += chance.expovariate(rate)
+        """Each arrival is at a random moment, but each phase gets its due number, so that the ceiling is exact."""
+        start = 0.0
+        for seconds in (scenario.before, scenario.during, scenario.after) * scenario.rounds:
+            yield from (start + seconds * chance.random() for _ in range(int(rate * seconds + chance.random())))
+            start += seconds
 
     def endpoint(user):
         is_apart = user == BAD_USER and scenario.bad_user_has_own_endpoint

@@ -120,13 +120,21 @@ def test_the_budget_can_be_lifted(world):
 
 
 @pytest.mark.parametrize(
-    ("budget", "steps", "all_retried"), [("auto", "x...", True), ("auto", "xxx.", False), (0.1, "x...", False)]
+    ("budget", "steps", "all_retried"), [("auto", "x...", True), ("auto", "xxx..", False), (0.1, "x...", False)]
 )
 def test_beyond_the_automatic_budget_retries_go_while_most_attempts_succeed(world, budget, steps, all_retried):
     billing = Dependency("billing", timeout=1, retry=Retry(base=1e-6, budget=budget), breaker=None)
     function = world.script(billing, *[ConnectionError if step == "x" else "ok" for step in steps] * 200)
     notes = [note for _ in range(200) for note in getattr(end_of(function), "__notes__", ())]
     assert any("the budget is empty" in note for note in notes) is not all_retried
+
+
+def test_the_automatic_budget_gives_no_retries_while_few_attempts_succeed(world):
+    billing = Dependency("billing", timeout=1, breaker=None)
+    function = world.script(billing, *[*[status_error(503)] * 9, "ok"] * 20)
+    *_, last = [end for _ in range(50) if (end := end_of(function)) != "ok"]
+    assert "not retried, the dependency keeps failing" in last.__notes__[0]
+    assert billing.stats().budget >= 1
 
 
 def test_a_classic_breaker_stops_retries_during_a_streak_of_five(world):

@@ -187,9 +187,12 @@ class Call:
             # A retry that waits for the breaker to close adds nothing to the load while the dependency is down.
             if state.budget is None or (is_automatic and is_open and not self._verdict.timed_out):
                 return None
-            if state.budget.spend(now, state.calls):
-                return None
             if is_automatic and admission.allows_free_retry(self.route, self._verdict.retry_after or 0.0):
+                state.budget.spend(now, state.calls)
+                return None
+            if is_automatic and not self._verdict.timed_out and admission.mostly_fails(self.route):
+                return "failing", "the dependency keeps failing"
+            if state.budget.spend(now, state.calls):
                 return None
         return "budget", "the budget is empty"
 

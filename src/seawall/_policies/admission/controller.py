@@ -25,6 +25,8 @@ _HOST_LIMIT = 3 * AUTOMATIC_FLOOR
 _LOOKS_FOR_AN_EVICTION = 8
 # Beyond the budget, retries go only while more than this share of attempts succeed.
 _HEALTH_FOR_FREE_RETRIES = 0.5
+# Under the automatic budget, none go while fewer than this share succeed.
+_HEALTH_FOR_ANY_RETRY = 0.35
 # A Retry-After of a second is what any busy server says. One this long names the time at which a quota is renewed.
 _LONG_RETRY_AFTER = 2.0
 
@@ -179,6 +181,10 @@ class AdmissionController:
         throttles = [domain.limit.throttle for domain in route if domain.limit.throttle]
         is_under_quota = retry_after >= _LONG_RETRY_AFTER or any(each.is_under_quota for each in throttles)
         return is_under_quota or route[0].history.health > _HEALTH_FOR_FREE_RETRIES
+
+    def mostly_fails(self, route: Route) -> bool:
+        """A retry would then probably be refused too, and refusing costs an overloaded dependency work."""
+        return route[0].history.health < _HEALTH_FOR_ANY_RETRY
 
     def summary(self, now: float) -> Summary:
         domains = list(self._domains())
