@@ -67,6 +67,15 @@ def pointed_at(url, **more):
         switch(before)
 
 
+def new_store():
+    """The project's store, made again from the settings as they now are."""
+    from seawall.django import _stores
+
+    _stores.get_store().close()
+    _stores.get_store.cache_clear()
+    return _stores.get_store()
+
+
 @contextlib.contextmanager
 def second_database(folder, **more):
     """The alias `second`, with the table of orders."""

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import django
 import httpx
 import pytest
 import sqlalchemy as sa
@@ -29,6 +30,7 @@ from django.http import JsonResponse
 from django.urls import path
 from celery import chain, group
 from shop import tasks, views
+from shop.metrics import metrics
 
 def sign_up(request):
     auth.login(request, auth.get_user_model().objects.create_user("ada"))
@@ -51,7 +53,7 @@ def order(request):
         tasks.send_receipt.apply_async(["a copy"], None, "twice")
     return JsonResponse({"task": result.id})
 
-urlpatterns = [path(view.__name__, view) for view in (views.pay, views.buy, sign_up, slow, order)]
+urlpatterns = [path(view.__name__, view) for view in (views.pay, views.buy, sign_up, slow, order, metrics)]
 """
 MORE_TASKS = """
 @shared_task(bind=True, once=True)
@@ -69,10 +71,14 @@ class Project:
         self.env = {**os.environ, "DJANGO_SETTINGS_MODULE": "settings", "PYTHONPATH": str(folder)}
         databases = {"default": database_settings(url, **database)}
         rest = f"DATABASES = {databases!r}\nROOT_URLCONF = 'urls'\nSECRET_KEY = 'x'\nALLOWED_HOSTS = ['*']\n{more}\n"
-        files = {f"shop/{name}": example("django.md", name) for name in ("views.py", "seawall_handlers.py", "tests.py")}
+        files = {
+            f"shop/{name}": example("django-messages.md", name)
+            for name in ("views.py", "seawall_handlers.py", "tests.py")
+        }
         files |= {
             "settings.py": example("django.md", "settings.py") + AUTH + rest,
             "urls.py": URLS,
+            "shop/metrics.py": example("django.md", "metrics.py"),
             "shop/__init__.py": "from shop.celery import app\n",
             "shop/models.py": (Path(__file__).parent / "shop/models.py").read_text(),
             "shop/celery.py": example("celery.md", "celery.py"),
@@ -118,6 +124,8 @@ def test_under_gunicorn_with_celery_on_postgresql(tmp_path):
             wait_until(lambda: len(project.notes()) >= 6 and "[twice]: dropped" in tasks.output(), timeout=90)
             assert project.notes() == ["placed", *receipts, "try 1"]
             assert task in tasks.output()
+            page = client.get("/metrics").text
+            assert "seawall_store_up{" in page and 'dependency="database"' in page
             assert client.get("/slow", headers={"X-Request-Timeout-Ms": "500"}).status_code == 504
             worker.signal(signal.SIGTERM)
             assert worker.process.wait(60) == 0, worker.output()
@@ -154,9 +162,15 @@ def test_the_projects_own_tests_use_the_test_database(tmp_path, kind):
         assert not sa.inspect(sa.create_engine(url, poolclass=sa.NullPool)).get_table_names()
 
 
-def test_in_memory_publishing_and_keys_work_and_a_worker_says_what_it_needs(tmp_path):
-    printed = Project(tmp_path, f"sqlite:///{tmp_path}/shop.db").manage("test", code=1)
-    assert "FAILED (errors=1)" in printed and "give it a file" in printed
+def test_the_projects_own_tests_run_in_memory_with_tasks_and_email(tmp_path):
+    settings = example("django-tasks.md", "settings.py") + example("django-email.md", "settings.py")
+    project = Project(tmp_path, f"sqlite:///{tmp_path}/shop.db", settings)
+    for name in ("jobs.py", "test_jobs.py"):
+        text = example("django-tasks.md", name)
+        (tmp_path / "shop" / name).write_text(
+            text if django.VERSION >= (6,) else text.replace("django.tasks", "django_tasks")
+        )
+    assert "Ran 4 tests" in project.manage("test")
 
 
 def test_a_misspelt_key_stops_the_start(tmp_path):

@@ -2,6 +2,7 @@
 
 import importlib
 import socket
+from decimal import Decimal
 from unittest import mock
 
 import django.test
@@ -97,3 +98,44 @@ def test_a_release_of_django_without_a_private_name_is_refused_at_import(monkeyp
     monkeypatch.delattr(BaseDatabaseWrapper, "_commit")
     with pytest.raises(UnsupportedVersion, match=r"django \d.* no BaseDatabaseWrapper\._commit"):
         importlib.reload(_private_names)
+
+
+def test_a_test_case_can_run_what_was_published_and_a_saga_that_waits(database):
+    store = seawall.django.store
+
+    @seawall.django.handler("order.paid", name="shipping", data=Decimal, backoff=0.001)
+    def ship(message):
+        Order.objects.create(note=f"shipped {message.data + 1}")
+        assert message.attempt > 1
+
+    async def confirm(step):
+        await Order.objects.acreate(note=f"confirmed {await Order.objects.acount()} with {step.results['paid']}")
+
+    saga = Saga("checkout").step(
+        "reserve", lambda step: Order.objects.create(note="reserved").id, undo=None, local=True
+    )
+    store.register(saga.wait_for("paid").step("confirm", confirm, undo=None))
+    with site.inside(django.test.TestCase):
+        with transaction.atomic():
+            seawall.django.publish_many("order.paid", [Decimal("0.10")])
+            id, other = start(saga), start(saga)
+        store.drain()
+        assert store.saga(id).waiting_for == "paid" and store.sagas.cancel(other).state == "compensated"
+        with transaction.atomic():
+            assert seawall.django.signal(id, "paid", 7) and not seawall.django.signal(id, "paid", 8)
+        store.drain()
+        notes = sorted(Order.objects.values_list("note", flat=True))
+        assert notes == ["confirmed 3 with 7", "reserved", "reserved", "shipped 1.10"]
+        assert (store.saga(id).state, store.status().backlog, published()) == ("completed", 0, [])
+    assert Order.objects.count() == store.sagas.count() == 0
+
+
+@site.on_sqlite
+def test_a_handler_with_a_session_says_that_it_cannot_run_in_a_test_case(database):
+    (store := seawall.django.store).handler("order.paid", name="raw")(lambda tx, message: None)
+    with site.inside(django.test.TestCase):
+        with transaction.atomic():
+            publish("order.paid", 1)
+        with pytest.raises(RuntimeError) as raised:
+            store.drain()
+    assert "use seawall.django.handler" in str(raised.value.__cause__)

@@ -1,5 +1,6 @@
 """For `manage.py check`: set-ups that start, and protect less than their owner thinks."""
 
+from importlib import import_module
 from typing import Any
 
 from django.conf import settings
@@ -23,6 +24,11 @@ def check_project(**arguments: Any) -> list[checks.CheckMessage]:
     elif "TIMEOUT" in _conf.given():
         hint = "Put 'seawall.django.Middleware' first in MIDDLEWARE."
         found.append(checks.Warning("SEAWALL['TIMEOUT'] is set, and nothing applies it.", hint, id="seawall.W001"))
+    if _conf.task_backends():
+        try:
+            import_module("seawall.django._tasks.backend")
+        except (ImproperlyConfigured, ImportError) as error:
+            found.append(checks.Error(str(error), id="seawall.E002"))
     for alias in _orm.dependencies():
         if connections[alias].vendor != "unknown" and _drivers.driver_connection_class(connections[alias]) is None:
             message = f"Queries on the database {alias!r} ignore the deadline: Seawall cannot stop its driver."

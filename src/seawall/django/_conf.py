@@ -18,10 +18,11 @@ ADMISSION = tuple(name.upper() for name in Options.__annotations__)
 STORE = ("LEASE", "SOURCE", "MAX_BYTES", "KEEP_MARKS", "KEEP_SAGAS")
 _KEYS = (
     *(*ADMISSION, "TRUSTED_PROXIES", "HEALTH", "DRAIN_FOR", "MARK_STARTED", "DATABASES"),
-    *(*STORE, "STORE_DATABASE", "CELERY"),
+    *(*STORE, "STORE_DATABASE", "CELERY", "EMAIL_BACKEND"),
 )
 # These may be dotted paths, since `settings.py` cannot import code that uses models.
 _IMPORTABLE = ("KEY", "PRIORITY", "HEALTH", "CELERY")
+_TASK_BACKEND, _EMAIL_BACKEND = "seawall.django.tasks.Backend", "seawall.django.mail.EmailBackend"
 
 
 @cache
@@ -58,6 +59,17 @@ def store_alias() -> str:
     alias: str = get("STORE_DATABASE", DEFAULT_DB_ALIAS)
     check_known(alias, list(connections), "SEAWALL['STORE_DATABASE'] names the unknown database")
     return alias
+
+
+def task_backends() -> list[str]:
+    """The aliases in `TASKS` that run on the store."""
+    return [alias for alias, each in getattr(settings, "TASKS", {}).items() if each.get("BACKEND") == _TASK_BACKEND]
+
+
+def sends_mail() -> bool:
+    if mailers := getattr(settings, "MAILERS", None):
+        return any(each.get("BACKEND") == _EMAIL_BACKEND for each in mailers.values())
+    return bool(settings.is_overridden("EMAIL_BACKEND") and settings.EMAIL_BACKEND == _EMAIL_BACKEND)
 
 
 def check_known(name: object, known: Collection[str], complaint: str) -> None:

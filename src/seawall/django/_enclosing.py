@@ -25,6 +25,11 @@ def is_a_test_case_alone() -> bool:
     return bool(blocks and _private_names.is_from_test_case(blocks[-1]))
 
 
+def is_in_callers_block(any_connection: Any) -> bool:
+    """Whether it is in an `atomic()` other than a `TestCase`'s own."""
+    return bool(any_connection.atomic_blocks) and not _private_names.is_from_test_case(any_connection.atomic_blocks[-1])
+
+
 def cursor() -> Any:
     """Raises outside a transaction. A `TestCase`'s own does not count, so that tests fail where production will."""
     if not is_open() or (is_a_test_case_alone() and connection().settings_dict["AUTOCOMMIT"]):

@@ -67,7 +67,7 @@ def handler(topics: str | Sequence[str], *, name: str, **settings: Any) -> Calla
 
         def run(tx: object, message: Message) -> object:
             with noting_outages():
-                return run_here(function, message) if is_async(function) else function(message)  # type: ignore[arg-type]
+                return run_here(function, message) if is_async(function) else function(message)
 
         get_store().handler(topics, name=name, transaction=AtomicTransaction, **settings)(run)
         return function

@@ -3,20 +3,26 @@
 import contextlib
 import dataclasses
 import json
+import threading
+import uuid
 from collections.abc import Iterator
 from functools import cache, partial
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from asgiref.sync import sync_to_async
 from django.core.exceptions import ImproperlyConfigured
+from django.db import connections
+from django.db.transaction import atomic
 
 import seawall.django._requires_durable  # noqa: F401
-from seawall.django import _conf, _enclosing, _engines
+from seawall.django import _conf, _enclosing, _engines, _test_database
 from seawall.django._transactions import AtomicTransaction, with_fresh_connections
-from seawall.durable import Saga, SagaError, SchemaError, Store, Worker
+from seawall.durable import Message, Saga, SagaError, SchemaError, Store, Worker
 from seawall.durable._db.sql import Write
 from seawall.durable._message import check_name
-from seawall.durable._queue import inbox, subscriptions
+from seawall.durable._queue import inbox, rows, subscriptions
+from seawall.durable._store import _delay, _with_hooks
 from seawall.durable._worker.handlers import TransactionFactory
 from seawall.durable._worker.transactions import SessionTransaction
 
@@ -30,10 +36,12 @@ class DjangoStore(Store):
     # `explore_saga` looks for these two, so that it calls steps in the way that the ORM needs.
     local_step_transaction = AtomicTransaction
     to_async = staticmethod(sync_to_async)
+    _database_class = _test_database.DjangoDatabase
 
     def __init__(self, alias: str, **settings: Any) -> None:
         self._alias = alias
         self._tasks: Outbox | None = None
+        self._adding_consumers = threading.Lock()
         super().__init__(_engines.url_of(alias), **settings)
         _engines.connect_as_django_does(self.engine, alias)
         _engines.queue_for_the_write_lock(alias)
@@ -45,8 +53,36 @@ class DjangoStore(Store):
 
     def handler(self, *args: Any, transaction: TransactionFactory | None = None, **settings: Any) -> Any:
         """A plain `def` that gets a SQLAlchemy `Session`. For the ORM, or `async def`, use `seawall.django.handler`."""
-        factory = transaction or partial(SessionTransaction, self.engine)
-        return super().handler(*args, transaction=factory, **settings)
+        return super().handler(*args, transaction=transaction or self._session_transaction, **settings)
+
+    def _session_transaction(self, timeout: float) -> SessionTransaction:
+        if _test_database.must_borrow():
+            raise ImproperlyConfigured(
+                "a handler that takes a SQLAlchemy session cannot see this test's data: use seawall.django.handler, "
+                "or a TransactionTestCase on a database that is not in memory"
+            )
+        return SessionTransaction(self.engine, timeout, limit=self._database.connection_limit(self.engine))
+
+    def _addressed(
+        self, subscription: str, topic: str, data: object, *, id: str = "", delay: float = 0, max_bytes: int = 0
+    ) -> Write:
+        """A task or a mail. It bypasses the outbox, so that no handler or route that takes `*` gets it too."""
+        message = Message(id or str(uuid.uuid4()), topic, data, None, _with_hooks(None), self.source)
+        return rows.addressed_to(subscription, message, max_bytes=max_bytes or self.max_bytes, delay=_delay(delay))
+
+    def _commit_with_caller(self, *writes: Write) -> None:
+        """Write in the caller's transaction, or at once if there is none.
+
+        A transaction on another database cannot include the writes, so they wait for its commit.
+        """
+        own = _enclosing.connection()
+        if not _enclosing.is_in_callers_block(own):
+            for other in filter(_enclosing.is_in_callers_block, connections.all(initialized_only=True)):
+                other.on_commit(partial(self._commit_with_caller, *writes))
+                return
+        with atomic(self._alias, savepoint=False):
+            for write in writes:
+                self._write(own, write)
 
     def _write(self, tx: Any, write: Write, *, keyed: bool = False) -> None:
         if not self._is_djangos(tx):
@@ -102,8 +138,12 @@ class DjangoStore(Store):
         return super().worker(**settings)
 
     def drain(self) -> None:
+        """Inside a `TestCase` too: there the handlers run in the test's own thread and transaction."""
         with self._briefly():
-            super().drain()
+            if _test_database.must_borrow():
+                _test_database.drain(self)
+            else:
+                super().drain()
 
     @contextlib.contextmanager
     def _briefly(self) -> Iterator[None]:
@@ -122,6 +162,11 @@ def get_store() -> DjangoStore:
             from seawall.celery import Outbox
 
             store._tasks = Outbox(app, store)
+    # A worker must have their handlers before anything in its own process has used them.
+    for alias in _conf.task_backends():
+        import_module("seawall.django._tasks.framework").task_backends[alias]._add_consumers(store)
+    if _conf.sends_mail():
+        import_module("seawall.django.mail").EmailBackend._add_consumers(store)
     return store
 
 

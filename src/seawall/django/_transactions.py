@@ -2,7 +2,9 @@
 record.
 """
 
+import asyncio
 import math
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -18,6 +20,8 @@ from seawall.durable._worker.fence import Fence, must_come_first
 from seawall.durable.sagas._definition import is_async
 
 _IDLE = 0  # libpq's status of a connection that is in no transaction
+# The event loops of the workers that run inside a test, on the test's own connection.
+loops_in_tests: weakref.WeakSet[asyncio.AbstractEventLoop] = weakref.WeakSet()
 
 
 class AtomicTransaction:
@@ -170,6 +174,8 @@ def with_fresh_connections(step: Callable[[Any], Any]) -> Callable[[Any], Any]:
             close_old_connections()
 
     async def async_run(context: object) -> object:
+        if asyncio.get_running_loop() in loops_in_tests:
+            return await step(context)
         # A thread of its own for the ORM, as a request has.
         async with ThreadSensitiveContext():
             try:

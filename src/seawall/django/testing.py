@@ -1,4 +1,4 @@
-"""For a project's tests. Both work on Django's own connection, so also inside a `TestCase` and in memory."""
+"""For a project's tests. Like `store.drain()`, these also work inside a `TestCase` and on SQLite in memory."""
 
 import json
 

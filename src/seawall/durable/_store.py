@@ -51,6 +51,8 @@ class Store:
     loses its messages to another. `source` names this service in CloudEvents.
     """
 
+    _database_class = Database
+
     def __init__(
         self,
         database: str | sa.URL | sa.Engine | AsyncEngine = "sqlite:///seawall.db",
@@ -62,7 +64,7 @@ class Store:
         keep_marks: Duration = timedelta(days=30),
         keep_sagas: Duration = timedelta(days=30),
     ) -> None:
-        self._database = Database(database, async_engine, validation.seconds("lease", lease))
+        self._database = self._database_class(database, async_engine, validation.seconds("lease", lease))
         self.source = check_name("source", source)
         self.max_bytes = validation.count("max_bytes", max_bytes)
         self._keep_marks = validation.seconds("keep_marks", keep_marks)

@@ -1,0 +1,152 @@
+"""An email backend that stores each mail in the caller's transaction, and has a worker send it.
+
+The mail is rendered when it is stored. So every attempt sends the same bytes, with the same `Message-ID`.
+"""
+
+import email
+import email.message
+import email.policy
+import smtplib
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import django
+from django.conf import settings
+from django.core import mail
+from django.core.exceptions import ImproperlyConfigured
+from django.core.mail.backends.base import BaseEmailBackend
+from django.utils.module_loading import import_string
+
+import seawall.django._requires_durable  # noqa: F401
+from seawall.django import _conf
+from seawall.django._stores import DjangoStore, get_store
+from seawall.django._transactions import AtomicTransaction
+from seawall.durable import GiveUp, Message
+from seawall.durable._queue import failure_history
+from seawall.durable._queue.retries import is_transient
+from seawall.durable._worker.handlers import Handler
+
+__all__ = ["EmailBackend"]
+
+_SUBSCRIPTION = "seawall:mail"
+_SMTP = "django.core.mail.backends.smtp.EmailBackend"
+# Escaped, a mail of this size still fits MariaDB's default packet of 16 MiB.
+_MAX_BYTES = 12_000_000
+_ATTEMPT_TIMEOUT, _SOCKET_TIMEOUT = 120, 30
+
+
+class EmailBackend(BaseEmailBackend):
+    """Mail is sent if and only if its transaction commits. `using` names the one of `MAILERS` that sends it."""
+
+    def __init__(self, fail_silently: bool = False, *, using: str | None = None, **options: Any) -> None:
+        # Django's `send_mail` passes `username=None` and `password=None`.
+        if given := sorted(name for name, value in options.items() if value and name[0] != "_" and name != "alias"):
+            raise ImproperlyConfigured(
+                f"Seawall's email backend takes no {given[0]}: the worker sends with the project's own settings"
+            )
+        super().__init__(**({"alias": options["alias"]} if options.get("alias") else {}))
+        self.fail_silently, self._using = fail_silently, using
+        if hasattr(mail, "mailers") and hasattr(settings, "MAILERS") and using not in settings.MAILERS:
+            raise ImproperlyConfigured(
+                "Seawall's email backend needs OPTIONS = {'using': NAME}, where NAME is the one of MAILERS that sends"
+            )
+
+    def send_messages(self, email_messages: Sequence[mail.EmailMessage]) -> int:
+        """Returns how many were stored."""
+        self._add_consumers(store := get_store())
+        try:
+            stored = [_stored(each) | {"using": self._using} for each in email_messages if each.recipients()]
+            store._commit_with_caller(
+                *(store._addressed(_SUBSCRIPTION, "mail", each, max_bytes=_MAX_BYTES) for each in stored)
+            )
+        except django.db.Error:
+            if self.fail_silently:
+                return 0
+            raise
+        return len(stored)
+
+    @staticmethod
+    def _add_consumers(store: DjangoStore) -> None:
+        with store._adding_consumers:
+            if _SUBSCRIPTION not in store._consumers:
+                limits = {"attempts": None, "backoff": 1, "timeout": _ATTEMPT_TIMEOUT, "concurrency": 4}
+                store._add_consumer(
+                    Handler(store._database, _send, _SUBSCRIPTION, [], transaction=AtomicTransaction, **limits)
+                )  # type: ignore[arg-type]
+
+
+def _stored(message: mail.EmailMessage) -> dict[str, Any]:
+    """Latin-1 maps each byte to one character, so JSON carries the bytes unchanged."""
+    if django.VERSION >= (6, 0):
+        rendered = message.message(policy=email.policy.SMTP).as_bytes()
+    else:
+        rendered = message.message().as_bytes(linesep="\r\n")  # type: ignore[call-arg]
+    addresses = {
+        name: [str(each) for each in getattr(message, name) if each] for name in ("to", "cc", "bcc", "reply_to")
+    }
+    return addresses | {
+        "from": str(message.from_email),
+        "recipients": [str(each) for each in message.recipients()],
+        "mime": rendered.decode("latin-1"),
+    }
+
+
+def _send(tx: object, message: Message) -> None:
+    backend = _sending_backend(message.data["using"])
+    if getattr(backend, "timeout", 0) is None:  # Django's SMTP backend would wait for ever.
+        backend.timeout = _SOCKET_TIMEOUT
+    try:
+        backend.open()
+        if backend.send_messages([_StoredMail(message.data)]) == 0:
+            raise RuntimeError("the email backend sent nothing")
+    except (smtplib.SMTPRecipientsRefused, smtplib.SMTPDataError) as error:
+        if is_transient(error):
+            raise
+        raise GiveUp(f"the mail server refuses this mail: {failure_history.summarize(error)}") from error
+    finally:
+        with suppress(Exception):  # A failure to say goodbye must not send the mail again.
+            backend.close()
+
+
+def _sending_backend(using: str | None) -> Any:
+    backend = mail.mailers[using] if using else import_string(_conf.get("EMAIL_BACKEND", _SMTP))()
+    if isinstance(backend, EmailBackend):
+        raise ImproperlyConfigured("the backend that sends the stored mail cannot be Seawall's own")
+    return backend
+
+
+class _StoredMail(mail.EmailMultiAlternatives):
+    """SMTP gets the stored bytes. The fields are parsed from those, for backends that call a provider's API."""
+
+    def __init__(self, stored: dict[str, Any]) -> None:
+        self._recipients: list[str] = stored["recipients"]
+        rendered = stored["mime"].encode("latin-1")
+        self._mime = mime = email.message_from_bytes(rendered, policy=email.policy.default)
+        mime.as_bytes = lambda *args, **kwargs: rendered  # type: ignore[method-assign]
+        own = ("subject", "from", "to", "cc", "reply-to", "mime-version", "content-type", "content-transfer-encoding")
+        headers = {name: str(value) for name, value in mime.items() if name.lower() not in own}
+        addresses = {name: stored[name] for name in ("to", "cc", "bcc", "reply_to")}
+        super().__init__(str(mime["Subject"] or ""), "", stored["from"], headers=headers, **addresses)
+        self._add_part(mime)
+
+    def message(self, **options: Any) -> Any:
+        return self._mime
+
+    def recipients(self) -> list[str]:
+        return self._recipients
+
+    def _add_part(self, part: Any) -> None:
+        if part.get_content_maintype() == "multipart":
+            for each in part.iter_parts():
+                self._add_part(each)
+            return
+        content, kind = part.get_content(), part.get_content_type()
+        if part["Content-ID"]:
+            self.attachments.append(part)
+        elif part.get_content_disposition() or not isinstance(content, str):
+            self.attach(part.get_filename() or "", content, kind)
+        elif self.body:
+            self.attach_alternative(content.replace("\r\n", "\n"), kind)
+        else:
+            self.body, self.content_subtype = content.replace("\r\n", "\n"), part.get_content_subtype()
