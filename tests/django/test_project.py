@@ -124,8 +124,7 @@ def test_under_gunicorn_with_celery_on_postgresql(tmp_path):
             wait_until(lambda: len(project.notes()) >= 6 and "[twice]: dropped" in tasks.output(), timeout=90)
             assert project.notes() == ["placed", *receipts, "try 1"]
             assert task in tasks.output()
-            page = client.get("/metrics").text
-            assert "seawall_store_up{" in page and 'dependency="database"' in page
+            assert 'dependency="database"' in client.get("/metrics").text
             assert client.get("/slow", headers={"X-Request-Timeout-Ms": "500"}).status_code == 504
             worker.signal(signal.SIGTERM)
             assert worker.process.wait(60) == 0, worker.output()

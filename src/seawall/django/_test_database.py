@@ -43,6 +43,7 @@ class DjangoDatabase(Database):
             return
         if self.dialect != "sqlite" and self.engine.dialect.server_version_info is None:
             self.engine.connect().close()  # The dialect learns from its first connection which SQL the server takes.
+            self.engine.dispose()  # An open connection would keep the test database from being dropped.
         django = _enclosing.connection()
         with transaction.atomic(django.alias):
             pool = sa.NullPool(lambda: _Borrowed(django.connection))  # type: ignore[arg-type,return-value]
