@@ -27,7 +27,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=4, help="how often each fault strikes")
     parser.add_argument("--seed", type=int, default=1)
     options, failed = parser.parse_args(), False
-    runs = {"restarts": partial(crash.run, options.database), "failover": failover.run}
+    runs = {"restarts": partial(crash.run, options.database), "failover": partial(failover.run, lease=6)}
     for part in options.parts or runs:
         began, messages = time.monotonic(), options.messages or MESSAGES[part]
         with tempfile.TemporaryDirectory() as folder:

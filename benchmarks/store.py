@@ -1,7 +1,6 @@
 """Each way to use the store, on each database: operations a second, and the process's CPU time for each.
 
-Every run is a fresh process with one worker at its defaults. PostgreSQL has fsync on, and MariaDB and SQLite wait for the
-disk too.
+Every run is a fresh process with one worker at its defaults. Each database waits for the disk when it commits.
 
 python -m benchmarks.store [sqlite] [postgresql] [mariadb]
 """

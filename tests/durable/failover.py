@@ -20,7 +20,7 @@ from tests.durable.crash import worker_process
 from tests.support.databases import PostgreSQL
 from tests.support.processes import program, wait_until
 
-LEASE, WORKERS, KEYS = 1.5, 4, 200
+WORKERS, KEYS = 4, 200
 # Each message goes to a batch handler. One in this many, on the same keys, also goes to a handler of single messages.
 ALSO_ALONE = 23
 
@@ -58,9 +58,9 @@ class Standby(PostgreSQL):
         return [*copy, "-h", "127.0.0.1", "-p", self.primary.port, "-U", "postgres"], super().commands()[1]
 
 
-def ledger(url):
-    store = Store(url, lease=LEASE)
-    settings = {"backoff": 0.01, "timeout": 5}
+def ledger(url, lease):
+    store = Store(url, lease=lease)
+    settings = {"backoff": 0.01, "timeout": 3 * lease}
 
     @store.handler("order.*", name="batch", batch=100, concurrency=3, **settings)
     def book_all(tx, messages):
@@ -75,8 +75,8 @@ def ledger(url):
     return store
 
 
-def work(url):
-    asyncio.run(ledger(url).worker().run())
+def work(url, lease):
+    asyncio.run(ledger(url, lease).worker().run())
 
 
 def place_orders(store, numbers):
@@ -106,7 +106,7 @@ def is_empty(store):
         return not connection.scalar(sa.text(rows_left))
 
 
-def run(folder, *, messages, rounds, seed):
+def run(folder, *, messages, rounds, seed, lease=1.5):
     """Returns what went wrong, which should be all zeros, and what happened."""
     chance, patience = random.Random(seed), 120 + messages / 200
     with contextlib.ExitStack() as stack:
@@ -115,13 +115,13 @@ def run(folder, *, messages, rounds, seed):
         standby = stack.enter_context(Standby(primary))
         hosts = f"host=127.0.0.1:{primary.port}&host=127.0.0.1:{standby.port}"
         url = f"postgresql+psycopg://postgres@/{name}?{hosts}&target_session_attrs=read-write"
-        store = stack.enter_context(contextlib.closing(ledger(url)))
+        store = stack.enter_context(contextlib.closing(ledger(url, lease)))
         store.migrate()
         with store.engine.begin() as tx:
             tx.exec_driver_sql(TABLES)
 
         def start_worker():
-            return stack.enter_context(worker_process(folder, work, url))
+            return stack.enter_context(worker_process(folder, work, url, lease))
 
         def inflict(fault):
             worker = workers[index := chance.randrange(WORKERS)]
@@ -130,7 +130,7 @@ def run(folder, *, messages, rounds, seed):
                 workers[index] = start_worker()
             elif fault == "freeze a worker":
                 os.kill(worker.pid, signal.SIGSTOP)
-                time.sleep(LEASE * 1.5)
+                time.sleep(lease * 1.5)
                 os.kill(worker.pid, signal.SIGCONT)
             else:
                 primary.kill()

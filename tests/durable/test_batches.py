@@ -11,7 +11,7 @@ from seawall.durable import GiveUp, InvalidMessage
 from seawall.durable._db.schema import MESSAGE_COLUMNS, outbox
 from seawall.durable._queue import bulk
 from seawall.durable._queue.consumer import Job
-from seawall.durable._worker.delivery import Delivery
+from seawall.durable._worker.delivery import BatchDelivery
 from tests.durable.support import effect, effects_in, on_sqlite, publish, publish_many, record
 
 ODD = [None, "null", 1.5, "Zoë 🌊 \x00 \\u0000 '\"%s", {"a": [1, {"b": 2**70}]}, "x" * 70_000]
@@ -129,14 +129,14 @@ def test_a_batch_that_has_committed_by_itself_is_not_run_again_in_halves(store):
 @given(st.lists(st.lists(st.booleans(), min_size=1, max_size=5), min_size=1, max_size=5))
 def test_splitting_finishes_each_key_up_to_its_first_bad_message(keys):
     jobs = [Job(None, None, "", rows, 0, 0) for rows in keys]
-    delivery = Delivery(jobs, batch=25)
-    while attempt := delivery.next_attempt():
+    delivery = BatchDelivery(jobs)
+    while not delivery.is_over:
+        attempt = delivery.next_attempt()
         if all(job.rows[index] for job, index in attempt.items):
             assert all(index >= job.done for job, index in attempt.items)
             delivery.succeeded(attempt)
-        elif len(attempt.items) > 1:
-            delivery.split(attempt)
-        else:
+            continue
+        if len(attempt.items) == 1:
             attempt.items[0][0].failure = "bad"
-            delivery.advance()
+        delivery.failed(attempt)
     assert [job.done for job in jobs] == [[*rows, False].index(False) for rows in keys]

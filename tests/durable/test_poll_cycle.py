@@ -55,7 +55,7 @@ def run(store, *finished, **options):
 
 def deliver(job):
     handler = job.consumer
-    fence = handler.new_fence(Attempt(Delivery([job], batch=1), [(job, 0)], continues=False))
+    fence = handler.new_fence(Attempt(Delivery([job]), [(job, 0)], continues=False))
     fence.jobs[job.digests[0]] = job
     handler.run(handler.new_transaction(), fence, [message_of(job.rows[0])])
     fence.note_success()

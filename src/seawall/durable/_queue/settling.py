@@ -48,7 +48,36 @@ class Settlement:
 
     def settle(self, jobs: Sequence[Job]) -> None:
         """Record the jobs of this worker. One whose lease has passed to another worker changes nothing."""
-        jobs = self._still_leased(jobs)
+        unusual = []
+        for job in self._still_leased(jobs):
+            if job.done == len(job.rows) == 1 and not job.recorded:  # the common case, which needs no look-up
+                self._finished_heads.append(seq_of(job.rows[0]))
+                if job.unrecorded:
+                    self._new_records.append((job.digests[0], job.stored.first_name))
+            else:
+                unusual.append(job)
+        self._settle_one_by_one(unusual)
+        self._write()
+
+    def recover(self, consumer: Consumer, stored: Subscription, seqs: Sequence[int]) -> None:
+        """Take back rows whose leases have run out, apart from any whose lane a row is joining just now."""
+        rows = for_keys(self._connection, _expired(self._dialect), seqs)
+        digests = {row.seq: inbox.digest_of(stored.first_name, row) for row in rows if consumer.deduplicates}
+        self._found = inbox.look_up(self._connection, self._dialect, list(digests.values()))
+        for row in rows:
+            if (digest := digests.get(row.seq)) in self._found.recorded:  # the worker died after it had committed
+                self._finished_heads.append(row.seq)
+                self._closed_digests.append(digest)
+            elif not consumer.handles:
+                self._given_back.append(row.seq)
+            elif poison.is_poison(consumer, row.attempts + 1, row.state):
+                self._fail(consumer, row, digest, row.errors, Failure(WORKER_LOST, None, retry_in=None))
+            else:
+                self._fail(consumer, row, digest, row.errors, Failure(WORKER_LOST, None, retry_in=0), row.losses + 1)
+                self._events.append(DeliveryFailed(consumer.name, row.topic, row.id, row.attempts + 1, WORKER_LOST, 0))
+        self._write()
+
+    def _settle_one_by_one(self, jobs: Sequence[Job]) -> None:
         in_doubt = [each for job in jobs if job.digests for each in (*job.recorded, *job.digests[job.done :][:1])]
         self._found = inbox.look_up(self._connection, self._dialect, in_doubt)
         ends = [(job, *self._end_of(job)) for job in jobs]
@@ -70,25 +99,6 @@ class Settlement:
                 self._finished_heads.append(seqs[0])
             else:
                 self._given_back.append(seq_of(job.rows[0]))
-        self._write()
-
-    def recover(self, consumer: Consumer, stored: Subscription, seqs: Sequence[int]) -> None:
-        """Take back rows whose leases have run out, apart from any whose lane a row is joining just now."""
-        rows = for_keys(self._connection, _expired(self._dialect), seqs)
-        digests = {row.seq: inbox.digest_of(stored.first_name, row) for row in rows if consumer.deduplicates}
-        self._found = inbox.look_up(self._connection, self._dialect, list(digests.values()))
-        for row in rows:
-            if (digest := digests.get(row.seq)) in self._found.recorded:  # the worker died after it had committed
-                self._finished_heads.append(row.seq)
-                self._closed_digests.append(digest)
-            elif not consumer.handles:
-                self._given_back.append(row.seq)
-            elif poison.is_poison(consumer, row.attempts + 1, row.state):
-                self._fail(consumer, row, digest, row.errors, Failure(WORKER_LOST, None, retry_in=None))
-            else:
-                self._fail(consumer, row, digest, row.errors, Failure(WORKER_LOST, None, retry_in=0), row.losses + 1)
-                self._events.append(DeliveryFailed(consumer.name, row.topic, row.id, row.attempts + 1, WORKER_LOST, 0))
-        self._write()
 
     def _still_leased(self, jobs: Sequence[Job]) -> list[Job]:
         """Lock the heads. That waits for a handler which has timed out and is committing just now."""

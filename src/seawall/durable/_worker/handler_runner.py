@@ -93,7 +93,7 @@ class HandlerRunner(ConsumerRunner):
             with self._lock:
                 if (delivery := self._take()) is None:
                     self._threads_at_work -= 1
-                    return
+                    break
             while call := self._next_call(delivery):
                 error = None
                 try:
@@ -101,8 +101,9 @@ class HandlerRunner(ConsumerRunner):
                 except BaseException as raised:
                     error = as_exception(raised)
                 if not self._returned(call, error):
-                    return
+                    return self._handler.thread_goes_idle()
             self._finish(delivery)
+        self._handler.thread_goes_idle()
 
     async def _work(self, delivery: Delivery) -> None:
         try:
@@ -113,7 +114,7 @@ class HandlerRunner(ConsumerRunner):
     async def _attempt_in_task(self, delivery: Delivery) -> None:
         """One attempt. The next gets a task of its own, so that nothing leaks from one message to another."""
         if (call := self._next_call(delivery)) is None:
-            delivery.stop()
+            delivery.is_over = True
         else:
             error = None
             try:

@@ -70,6 +70,11 @@ class Handler(Consumer):
     def new_transaction(self) -> HandlerTransaction:
         return self._transaction(self.timeout)
 
+    def thread_goes_idle(self) -> None:
+        """Called in a thread that has no next message. Its transactions may have kept a connection open for one."""
+        if release := getattr(self._transaction, "thread_goes_idle", None):
+            release()
+
     def new_fence(self, attempt: Attempt) -> Fence:
         return Fence(self._database.dialect, attempt)
 

@@ -122,7 +122,7 @@ class ConsumerRunner:
 
     async def _work(self, delivery: Delivery) -> None:
         try:
-            while attempt := self._next_attempt(delivery):
+            while not delivery.is_over and (attempt := self._next_attempt(delivery)):
                 [(job, index)] = attempt.items
                 try:
                     if self._takes(job, message := message_of(job.rows[index])):
@@ -198,9 +198,9 @@ class ConsumerRunner:
         elif isinstance(error, LostLease):
             for job, _ in attempt.items:
                 job.lost_lease = True
-            delivery.stop()
+            delivery.is_over = True
         elif len(attempt.items) > 1 and not isinstance(error, Outage):
-            delivery.split(attempt)
+            delivery.failed(attempt)
         else:
             self._fail(attempt, error)
 
@@ -209,7 +209,7 @@ class ConsumerRunner:
         if isinstance(error, Outage):
             wait = self.capacity.met_outage(now, hold := retries.bounded(error.retry_after), random.random())
             for delivery in [attempt.delivery, *(self._tasks if hold else ())]:
-                delivery.stop()
+                delivery.is_over = True
             if not self.capacity.may_go_on(now):
                 self.give_back_reserve()
         for job, index in attempt.items:
@@ -219,7 +219,7 @@ class ConsumerRunner:
                     self.capacity.progressed()
                 else:
                     self.capacity.postponed(now)
-        attempt.delivery.advance()
+        attempt.delivery.failed(attempt)
 
     def _finish(self, delivery: Delivery) -> None:
         if delivery.began is not None:
