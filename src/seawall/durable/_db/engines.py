@@ -8,6 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
+from seawall._calls.classify.database_errors import says_read_only
 from seawall._util import clock
 from seawall._util.extras import needs_extra
 from seawall._util.forks import after_fork
@@ -20,8 +21,6 @@ _SYNC_DRIVERS = {"postgresql": ["psycopg", "psycopg2"], "mysql": ["pymysql"], "s
 _ASYNC_DRIVERS = {"postgresql": ["psycopg", "asyncpg"], "mysql": ["aiomysql"], "sqlite": ["aiosqlite"]}
 _EXTRAS = {"postgresql": "postgresql", "mysql": "mysql", "sqlite": "durable"}
 
-# What a server that has been demoted answers to a write: PostgreSQL's SQLSTATE, and MySQL's error numbers.
-_READ_ONLY = ("25006", 1290, 1792, 1836)
 # A connection that Seawall itself has used this lately is handed out without a ping.
 _HEALTHY_FOR = 0.25
 
@@ -89,9 +88,7 @@ def reconnect_after_failover(engine: sa.Engine) -> None:
 
 
 def is_read_only(error: BaseException) -> bool:
-    error = getattr(error, "orig", None) or error
-    code = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
-    return code in _READ_ONLY or (bool(error.args) and isinstance(error.args[0], int) and error.args[0] in _READ_ONLY)
+    return says_read_only(getattr(error, "orig", None) or error)
 
 
 def note_healthy(connection: sa.Connection) -> None:
