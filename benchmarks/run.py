@@ -20,6 +20,7 @@ from types import SimpleNamespace
 
 import aiohttp
 import botocore.session
+import django
 import httpx
 import httpx2
 import openai
@@ -117,6 +118,7 @@ def with_django(at):
     database = {"ENGINE": "django.db.backends.postgresql", "NAME": url.database, "USER": url.username}
     if not settings.configured:
         settings.configure(DATABASES={"default": database | {"HOST": url.host, "PORT": url.port}})
+        django.setup()
     connection = connections.create_connection("default")
 
     def request():

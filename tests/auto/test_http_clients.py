@@ -190,6 +190,21 @@ async def test_an_async_body_that_stalls_in_a_post_handler_is_bounded(server):
     assert (served.status, type(served.error).__mro__.count(httpx.ReadTimeout)) == (504, 1)
 
 
+@pytest.mark.parametrize(
+    ("url", "name"),
+    [
+        ("HTTPS://user:p@ss@API.Example.com.:443/a@b?c", "api.example.com"),
+        ("http://[::1]:8080", "[::1]:8080"),
+        ("http://example.com?next=http://other", "example.com"),
+        ("http://example.com:port/", None),
+        ("ftp://example.com/", None),
+    ],
+)
+def test_a_host_is_named_without_its_credentials(url, name):
+    parts = hosts.split_url(url)
+    assert (parts and hosts.name_of(*parts[:2])) == name
+
+
 def test_the_table_of_hosts_is_bounded_but_has_room_for_a_configured_host(monkeypatch):
     monkeypatch.setenv("SEAWALL_API_STRIPE_COM__TIMEOUT", "7")
     names = {hosts.host_named(f"hook{number}.example").dependency.name for number in range(2 * hosts.MOST_HOSTS)}

@@ -1,7 +1,9 @@
 """The dependency of each host that the service has called."""
 
+import re
 import threading
 from functools import lru_cache
+from urllib.parse import urlsplit
 
 from seawall._calls import config
 from seawall._calls.deadline_only import DeadlineOnlyDependency, has_own_timeout
@@ -14,6 +16,7 @@ from seawall.auto import _patching, _process, _settings
 MOST_HOSTS = 200
 OTHER_HOSTS = "other-hosts"
 _LONGEST_NAME = 260
+_AUTHORITY = re.compile(r"[^/?#]*")
 
 
 class Host:
@@ -35,6 +38,24 @@ def name_of(host: str, port: int | None) -> str:
     if ":" in host:
         host = f"[{host}]"
     return host if port in (None, 80, 443) else f"{host}:{port}"
+
+
+def split_url(url: str) -> tuple[str, int | None, str] | None:
+    """The host, port and path of an HTTP URL, or None if it is not one."""
+    scheme, _, rest = url.partition("://")
+    authority = _AUTHORITY.match(rest)
+    assert authority is not None
+    address = _address_of(authority[0].rpartition("@")[2]) if scheme.lower() in ("http", "https") else None
+    return address and (*address, rest[authority.end() :])
+
+
+@lru_cache(maxsize=MOST_HOSTS)
+def _address_of(authority: str) -> tuple[str, int | None] | None:
+    try:
+        parts = urlsplit(f"//{authority}")
+        return (parts.hostname, parts.port) if parts.hostname else None
+    except ValueError:
+        return None
 
 
 def host_named(name: str) -> Host:

@@ -8,6 +8,7 @@ import socket
 import ssl
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from seawall._http_client import connecting
@@ -18,6 +19,8 @@ from seawall.auto._patching import Function
 
 # A connection's empty buffer takes this much without waiting, so a small request needs no timeout to be sent.
 _BYTES_THAT_NEVER_WAIT = 4096
+
+_is_address = lru_cache(maxsize=256)(connecting.is_address)
 
 
 def patch() -> None:
@@ -49,7 +52,7 @@ def _look_up(original: Function) -> Function:
     def getaddrinfo(host: Any, port: Any, *arguments: Any, **keywords: Any) -> Any:
         call = latest.get()
         left = call.seconds_left() if call is not None and call.attempt is not None and call.is_blocking else None
-        if call is None or left is None or not isinstance(host, str) or connecting.is_address(host):
+        if call is None or left is None or not isinstance(host, str) or _is_address(host):
             return original(host, port, *arguments, **keywords)
         # The look-up runs on another thread, in a copy of this context, and must not come back here.
         token = latest.set(None)

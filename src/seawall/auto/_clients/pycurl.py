@@ -3,7 +3,6 @@
 import math
 from types import ModuleType
 from typing import Any
-from urllib.parse import urlsplit
 
 import pycurl
 
@@ -11,6 +10,7 @@ from seawall._calls.classify.responses import judge_response
 from seawall._calls.classify.verdicts import BROKEN, CONNECT_TIMED_OUT, IGNORED, TIMED_OUT, UNREACHABLE, Verdict
 from seawall._calls.errors import SeawallError
 from seawall.auto import _patching, _settings
+from seawall.auto._calls import hosts
 from seawall.auto._calls.call import HttpCall
 from seawall.auto._calls.exemptions import is_exempt
 from seawall.auto._patching import Function
@@ -100,14 +100,10 @@ def _remember(options: Options, option: int, value: Any) -> None:
 def _perform(handle: Any, perform: Function, setopt: Function) -> Any:
     options = _options_of(handle)
     text = options.get(pycurl.URL) or ""
-    try:
-        url = urlsplit(text if "://" in text else f"http://{text}")
-        host, port = url.hostname, url.port
-    except ValueError:
-        host = None
-    if not host or url.scheme not in ("http", "https") or is_exempt():
+    url = hosts.split_url(text if "://" in text else f"http://{text}")
+    if url is None or is_exempt():
         return perform(handle)
-    call = _Call(options.get(pycurl.CUSTOMREQUEST) or options.get("method", "GET"), host, port, url.path, _error)
+    call = _Call(options.get(pycurl.CUSTOMREQUEST) or options.get("method", "GET"), *url, _error)
     return call.run(call.transfer, handle, options, perform, setopt)
 
 

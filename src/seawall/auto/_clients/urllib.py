@@ -3,10 +3,10 @@
 from types import ModuleType
 from typing import Any
 from urllib.error import URLError
-from urllib.parse import urlsplit
 
 from seawall._calls.errors import SeawallError
 from seawall.auto import _patching
+from seawall.auto._calls import hosts
 from seawall.auto._calls.call import HttpCall
 from seawall.auto._calls.exemptions import is_exempt
 from seawall.auto._patching import Function
@@ -18,15 +18,11 @@ def patch(module: ModuleType) -> None:
 
 def _protected(original: Function) -> Function:
     def do_open(handler: Any, http_class: Any, req: Any, **keywords: Any) -> Any:
-        try:
-            # Behind a proxy, the request's `host` is the proxy.
-            url = urlsplit(req.full_url)
-            host, port = url.hostname, url.port
-        except ValueError:
-            host = None
-        if not host or is_exempt():
+        # Behind a proxy, the request's `host` is the proxy.
+        url = hosts.split_url(req.full_url)
+        if url is None or is_exempt():
             return original(handler, http_class, req, **keywords)
-        call = HttpCall(req.get_method(), host, port, url.path, _error)
+        call = HttpCall(req.get_method(), *url, _error)
         return call.run(original, handler, http_class, req, **keywords)
 
     return do_open
