@@ -1,1 +1,1 @@
-"""A checkout that calls billing, inventory and recommendations, and keeps its books whatever they do."""
+"""A checkout that calls billing, inventory, mail and recommendations, and keeps its books whatever they do."""

@@ -17,7 +17,7 @@ from examples.shop import audit, customers, faults, settings
 @click.group(invoke_without_command=True)
 @click.pass_context
 def shop(context: click.Context) -> None:
-    """Start the four services, and start again any that dies. $SHOP_DATA and $SHOP_PORT say where."""
+    """Start the five services, and start again any that dies. $SHOP_DATA and $SHOP_PORT say where."""
     if context.invoked_subcommand:
         return
     for service in settings.SERVICES:
@@ -55,7 +55,7 @@ def _start(service: str) -> subprocess.Popen[bytes]:
 @click.argument("part", type=click.Choice(faults.PARTS))
 @click.argument("fault", type=click.Choice(faults.FAULTS), default="fail")
 def break_(part: str, fault: str) -> None:
-    """Have a part answer 503, hang for 5 s, or do either now and then. Mail only fails."""
+    """Have a part answer 503 (fail), hang for 5 s, do either now and then (flaky), or answer 403 (deny)."""
     faults.switch(part, fault)
 
 

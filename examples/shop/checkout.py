@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Annotated, Any
 
-from fastapi import Body, FastAPI, HTTPException, Response
+from fastapi import Body, Depends, FastAPI, HTTPException, Response
 from sqlalchemy import text
 
 import seawall
@@ -14,7 +14,7 @@ import seawall.asgi
 import seawall.httpx2
 import seawall.prometheus
 import seawall.redis
-from examples.shop import settings
+from examples.shop import faults, settings
 from examples.shop.ordering import checkout, create_tables, store
 from examples.shop.participant import caller
 from seawall import idempotency
@@ -38,14 +38,21 @@ async def lifespan(app: FastAPI) -> AsyncIterator[None]:
 
 app = FastAPI(title="checkout", lifespan=lifespan)
 app.add_route("/metrics", metrics.asgi_app)
-app.add_middleware(idempotency.ASGIMiddleware, store=store, scope=caller, atomic=True, keep=settings.KEEP_KEYS)
+app.add_middleware(
+    idempotency.ASGIMiddleware,
+    store=store,
+    scope=caller,
+    required=["POST /orders"],
+    atomic=True,
+    keep=settings.KEEP_KEYS,
+)
 app.add_middleware(
     seawall.asgi.Middleware,
     timeout=3.0,
     health=health,
     rate_limit="600/minute",
     key=caller,
-    routes={"/metrics": seawall.asgi.EXEMPT},
+    routes={"/metrics": seawall.asgi.EXEMPT, "/confirmations": seawall.asgi.EXEMPT},
 )
 
 
@@ -75,6 +82,13 @@ def accept(details: dict[str, object]) -> str:
         tx.execute(text("INSERT INTO orders (id, sku, cents) VALUES (:id, :sku, :cents)"), {"id": order, **details})
         idempotency.current().complete(tx, {"order": order, "state": "running", "reason": None}, status=202)
     return order
+
+
+@app.post("/confirmations", dependencies=[Depends(faults.obey("confirmations"))])
+def confirm_payment(order: Annotated[str, Body(pattern=r"^[\w-]{1,64}$")], cents: Annotated[int, Body()]) -> None:
+    """Billing's webhook. It may come twice, or before the charge is answered. A real one checks a signature."""
+    with store.engine.begin() as tx:
+        store.signal(tx, order, "paid", {"cents": cents})
 
 
 @app.get("/orders/{order}")

@@ -8,8 +8,8 @@ from starlette.exceptions import HTTPException  # not FastAPI's, whose import wo
 
 from examples.shop import settings
 
-PARTS = ("billing", "inventory", "recommendations", "mail")
-FAULTS = ("fail", "hang", "flaky")
+PARTS = ("billing", "inventory", "recommendations", "mail", "confirmations")
+FAULTS = ("fail", "hang", "flaky", "deny")
 _HANG_SECONDS = 5
 
 
@@ -19,7 +19,7 @@ def switch(part: str, fault: str | None) -> None:
 
 
 def current(part: str) -> str:
-    """What this call is to suffer: fail, hang, or nothing."""
+    """The fault for this call: fail, hang, deny, or an empty string."""
     path = settings.DATA / f"{part}.fault"
     fault = path.read_text("utf-8-sig").strip().lower() if path.exists() else ""
     return random.choices(["fail", "hang", ""], [25, 5, 70])[0] if fault == "flaky" else fault
@@ -30,6 +30,8 @@ def obey(service: str) -> Callable[[], Awaitable[None]]:
         fault = current(service)
         if fault == "fail":
             raise HTTPException(503, f"{service} is broken")
+        if fault == "deny":
+            raise HTTPException(403, f"{service} does not accept our credentials")
         if fault == "hang":
             await asyncio.sleep(_HANG_SECONDS)  # and then it does the work, long after its caller has given up
 

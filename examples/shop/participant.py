@@ -1,7 +1,7 @@
-"""What billing and inventory share: each request has its effect once, and none after its undo."""
+"""What billing, inventory and mail share: each request has its effect once, and none after its undo."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 
 from fastapi import Depends, FastAPI
 from sqlalchemy import text
@@ -13,14 +13,15 @@ from seawall import idempotency
 from seawall.durable import Store
 
 
-def participant(name: str, store: Store, *schema: str) -> FastAPI:
+def participant(name: str, store: Store, *schema: str, has_handlers: bool = False) -> FastAPI:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         store.migrate()
         with store.engine.begin() as tx:
             for statement in schema:
                 tx.execute(text(statement))
-        yield
+        async with store.worker() if has_handlers else nullcontext():
+            yield
 
     app = FastAPI(title=name, lifespan=lifespan, dependencies=[Depends(faults.obey(name))])
     app.add_middleware(idempotency.ASGIMiddleware, store=store, scope=caller, atomic=True, keep=settings.KEEP_KEYS)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 DATA = Path(os.environ.get("SHOP_DATA", "shop-data")).absolute()
 FIRST_PORT = int(os.environ.get("SHOP_PORT", "8400"))
-SERVICES = ("checkout", "billing", "inventory", "recommendations")
+SERVICES = ("checkout", "billing", "inventory", "recommendations", "mail")
 # Far under the default of 30 s, so that you need not wait long to see a killed service's work taken over.
 LEASE = 3
 # Seconds for which an idempotency key is kept: the default of 30 days, unless a soak wants to see them go.

@@ -14,14 +14,14 @@ from tests.support.processes import Server, accepts
 SHOP = [sys.executable, "-m", "examples.shop"]
 
 
-def four_free_ports():
+def free_shop_ports():
     """Below the ports that the system hands out, so that none is taken while a killed service is down."""
-    for first in random.SystemRandom().sample(range(20000, 30000, 4), 20):
+    for first in random.SystemRandom().sample(range(20000, 30000, 10), 20):
         with contextlib.suppress(OSError):
-            for port in range(first, first + 4):
+            for port in range(first, first + len(settings.SERVICES)):
                 socket.create_server(("127.0.0.1", port)).close()
             return first
-    raise AssertionError("found no four free ports in a row")
+    raise AssertionError("found too few free ports in a row")
 
 
 def is_up():
@@ -32,7 +32,7 @@ def is_up():
 def running_shop(folder, **environment):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(settings, "DATA", folder)
-        patch.setattr(settings, "FIRST_PORT", four_free_ports())
+        patch.setattr(settings, "FIRST_PORT", free_shop_ports())
         patch.delenv("SEAWALL_REDIS", raising=False)
         for name, value in {"SHOP_DATA": str(folder), "SHOP_PORT": str(settings.FIRST_PORT), **environment}.items():
             patch.setenv(name, value)

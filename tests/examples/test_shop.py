@@ -86,6 +86,22 @@ def test_receipts_wait_as_dead_letters_until_the_mail_is_mended(shop, client):
     assert audit.audit().receipts == before + 1
 
 
+def test_an_order_waits_for_its_payments_confirmation(shop, client):
+    faults.switch("confirmations", "fail")
+    answer = order(client, "unconfirmed")
+    wait_until(lambda: shop.saga(answer.json()["order"]).waiting_for == "paid", timeout=30)
+    faults.switch("confirmations", None)
+    assert (answer.status_code, shop.saga(answer.json()["order"], wait=60).results["paid"]) == (202, {"cents": 1990})
+
+
+def test_a_refund_that_billing_denies_is_stuck_until_it_is_resolved(shop, client):
+    faults.switch("billing", "deny")
+    saga = shop.saga(order(client, "denied").json()["order"], wait=60)
+    assert saga.state == "stuck" and "does not accept our credentials" in saga.reason
+    shop.sagas.resolve(saga.id, "nothing was charged")
+    assert shop.saga(saga.id, wait=60).state == "compensated"
+
+
 @pytest.mark.timeout(400)
 async def test_the_books_agree_after_500_orders_among_hangs_failures_and_kills(shop, client):
     mishaps = {
@@ -131,7 +147,7 @@ async def test_the_books_agree_after_500_orders_among_hangs_failures_and_kills(s
 def test_the_audit_finds_books_that_disagree(shop, client, tmp_path, monkeypatch, file, fraud, finding):
     wait_until(lambda: audit.audit().confirmed or order(client, os.urandom(8).hex()).status_code == 201, timeout=60)
     settle(shop)
-    for name in ("checkout", "billing", "inventory"):
+    for name in ("checkout", "billing", "inventory", "mail"):
         with contextlib.closing(sqlite3.connect(settings.DATA / f"{name}.db")) as books:
             books.execute("VACUUM INTO ?", [str(tmp_path / f"{name}.db")])
     with contextlib.closing(sqlite3.connect(tmp_path / f"{file}.db")) as books, books:

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from seawall._metrics.catalogue import ALL
-from tests.examples.support import four_free_ports
+from tests.examples.support import free_shop_ports
 from tests.metrics.support import run
 from tests.support.docs import ROOT
 from tests.support.processes import Server, accepts, free_port, program, wait_until
@@ -49,7 +49,7 @@ class Shop:
     """The shop, its Redis and its Prometheus, as in the runbook's walk-through."""
 
     def __init__(self, folder, redis):
-        self.port, port = four_free_ports(), free_port()
+        self.port, port = free_shop_ports(), free_port()
         self.variables = {"SHOP_DATA": str(folder), "SHOP_PORT": str(self.port), "SEAWALL_REDIS": redis.url}
         self.command, self.env = [sys.executable, "-m", "examples.shop"], os.environ | self.variables
         config = (FOLDER / "prometheus.yml").read_text().replace("8400", str(self.port)).replace(": 2s", ": 1s")
