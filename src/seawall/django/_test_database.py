@@ -46,7 +46,7 @@ class DjangoDatabase(Database):
             self.engine.dispose()  # An open connection would keep the test database from being dropped.
         django = _enclosing.connection()
         with transaction.atomic(django.alias):
-            pool = sa.NullPool(lambda: _Borrowed(django.connection))  # type: ignore[arg-type,return-value]
+            pool = sa.NullPool(lambda: _Borrowed(django.connection))
             with sa.Engine(pool, self.engine.dialect, self.engine.url).connect() as connection:
                 yield connection
 

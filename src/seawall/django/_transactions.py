@@ -1,6 +1,4 @@
-"""One run of a handler or a task, in `transaction.atomic()`, so that its ORM writes commit with its deduplication
-record.
-"""
+"""Runs a handler or a task in `transaction.atomic()`, so that its ORM writes commit with its deduplication record."""
 
 import asyncio
 import math

@@ -81,7 +81,7 @@ def _stored(message: mail.EmailMessage) -> dict[str, Any]:
     if django.VERSION >= (6, 0):
         rendered = message.message(policy=email.policy.SMTP).as_bytes()
     else:
-        rendered = message.message().as_bytes(linesep="\r\n")  # type: ignore[call-arg]
+        rendered = message.message().as_bytes(linesep="\r\n")
     addresses = {
         name: [str(each) for each in getattr(message, name) if each] for name in ("to", "cc", "bcc", "reply_to")
     }
@@ -141,12 +141,12 @@ class _StoredMail(mail.EmailMultiAlternatives):
             for each in part.iter_parts():
                 self._add_part(each)
             return
-        content, kind = part.get_content(), part.get_content_type()
-        if part["Content-ID"]:
+        kind = part.get_content_type()
+        if part["Content-ID"] or part.get_content_maintype() == "message":
             self.attachments.append(part)
-        elif part.get_content_disposition() or not isinstance(content, str):
-            self.attach(part.get_filename() or "", content, kind)
+        elif part.get_content_disposition() or part.get_content_maintype() != "text":
+            self.attach(part.get_filename() or "", part.get_payload(decode=True), kind)
         elif self.body:
-            self.attach_alternative(content.replace("\r\n", "\n"), kind)
+            self.attach_alternative(part.get_content().replace("\r\n", "\n"), kind)
         else:
-            self.body, self.content_subtype = content.replace("\r\n", "\n"), part.get_content_subtype()
+            self.body, self.content_subtype = part.get_content().replace("\r\n", "\n"), part.get_content_subtype()
