@@ -24,17 +24,22 @@ from seawall.durable._worker.threads import Threads
 T = TypeVar("T")
 
 # read: each statement commits by itself.
+# browse: as read, for an operator's lists. PostgreSQL must use the indexes made for them, and has a time limit.
 # write: a transaction that keeps all workers' transactions out.
 # shared: a transaction beside theirs.
 # settle: as shared, for the queue's statements, which all have an index made for them.
 # claim: as settle, but PostgreSQL need not wait for the disk, because losing it only repeats a delivery.
-Mode = Literal["read", "write", "shared", "settle", "claim"]
+Mode = Literal["read", "browse", "write", "shared", "settle", "claim"]
 
 POSTGRESQL_LOCK = int.from_bytes(b"seawall")
 _MAX_STUCK_THREADS = 32
 # A queue's size swings faster than its statistics follow, so the planner is not left to choose.
 _USE_INDEXES = ("enable_seqscan", "enable_bitmapscan", "enable_sort", "jit")
-_SWITCHED_OFF: dict[Mode, tuple[str, ...]] = {"settle": _USE_INDEXES, "claim": (*_USE_INDEXES, "synchronous_commit")}
+_SWITCHED_OFF: dict[Mode, tuple[str, ...]] = {
+    "browse": _USE_INDEXES,
+    "settle": _USE_INDEXES,
+    "claim": (*_USE_INDEXES, "synchronous_commit"),
+}
 _MYSQL_LOCK = {shared: sa.select(versions).with_for_update(read=shared) for shared in (True, False)}
 
 
@@ -76,7 +81,7 @@ class Database:
         link = link or Link()
         connection = link.connect(self.bookkeeping)
         try:
-            if mode == "read":
+            if mode == "read" or (mode == "browse" and self.dialect != "postgresql"):
                 yield connection
                 engines.note_healthy(connection)
                 return
@@ -129,9 +134,8 @@ class Database:
             limits = postgresql_limits(idle=self._idle_limit, busy=self.timeout)
             settings = "".join(f"; SET LOCAL {name} = off" for name in _SWITCHED_OFF.get(mode, ()))
             lock = "pg_advisory_xact_lock" if mode == "write" else "pg_advisory_xact_lock_shared"
-            connection.exec_driver_sql(
-                f"BEGIN ISOLATION LEVEL READ COMMITTED; {limits}{settings}; SELECT {lock}({POSTGRESQL_LOCK})"
-            )
+            locking = "" if mode == "browse" else f"; SELECT {lock}({POSTGRESQL_LOCK})"
+            connection.exec_driver_sql(f"BEGIN ISOLATION LEVEL READ COMMITTED; {limits}{settings}{locking}")
         elif self.dialect == "mysql":
             limit_mysql(connection, idle=self._idle_limit, busy=self.timeout)
             connection.exec_driver_sql("BEGIN")

@@ -93,7 +93,7 @@ class DeadLetters:
 
     def causes(self) -> Sequence[Cause]:
         """The largest group first. The filters `cause` and `subscription` together choose one group."""
-        with self._database.open("read") as connection:
+        with self._database.open("browse") as connection:
             return causes(connection)
 
     def replay(self, *, dry_run: bool = False, **conditions: Unpack[Filter]) -> int:

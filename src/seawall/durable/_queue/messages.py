@@ -13,6 +13,7 @@ import sqlalchemy as sa
 
 from seawall._util import validation
 from seawall.durable._db.database import Database
+from seawall.durable._db.index_reads import distinct_values, unindexed
 from seawall.durable._db.schema import AT_ONCE, NOT_DUE, UNPLACED, outbox, queue, subscription_states, workers
 from seawall.durable._db.sql import (
     Now,
@@ -82,7 +83,7 @@ class Messages:
         offset: int = 0,
     ) -> list[QueuedMessage]:
         """Retrying messages come longest failing first, dead ones latest first, and the rest in their turn."""
-        with self._database.open("read") as connection:
+        with self._database.open("browse") as connection:
             rows = self._select(connection, state, _SUMMARY, subscription, cause)
             if id_or_key is not None:
                 rows = rows.where((queue.c.id == id_or_key) | (queue.c.message_key == id_or_key))
@@ -91,9 +92,9 @@ class Messages:
 
     def count(self, state: ListedState, *, subscription: str | None = None, at_most: int | None = None) -> int:
         """With `at_most`, counting stops there."""
-        with self._database.open("read") as connection:
+        with self._database.open("browse") as connection:
             rows = self._select(connection, state, [constant(1).label("one")], subscription)
-            counted = rows.order_by(None).limit(at_most).subquery()
+            counted = rows.limit(at_most).subquery()
             return connection.scalars(sa.select(sa.func.count()).select_from(counted)).one()
 
     def get(self, number: int) -> QueuedMessage | None:
@@ -164,7 +165,9 @@ class Messages:
             raise ValueError(f"state must be one of {', '.join(get_args(ListedState))}, not {state!r}")
         rows: Select = sa.select(*columns).select_from(queue)
         if subscription is not None:
-            rows = rows.where(queue.c.subscription == subscription)
+            by_other_index = state == "retrying" or (state == "dead" and cause is None)
+            name = unindexed(queue.c.subscription, self._database.dialect) if by_other_index else queue.c.subscription
+            rows = rows.where(name == subscription)
         if cause is not None:
             rows = rows.where(queue.c.cause == cause)
         if state == "dead":
@@ -175,7 +178,7 @@ class Messages:
             rows = rows.where(IS_RETRYING).order_by(queue.c.failing_since, queue.c.subscription, queue.c.seq)
             return force_index("seawall_queue_failing", rows, queue)
         if subscription is None:
-            rows = rows.where(queue.c.subscription.in_(queued_names(connection)))
+            rows = rows.where(queue.c.subscription.in_(distinct_values(connection, queue.c.subscription)))
         if state == "in_flight":
             # A claim's `due_at` is at most one lease away, which spares reading the delays that end later.
             longest = connection.scalar(sa.select(sa.func.max(workers.c.expires_at - workers.c.heartbeat_at)))
@@ -186,15 +189,6 @@ class Messages:
         else:
             rows = rows.where(queue.c.due_at <= Now(), queue.c.lease.is_(None), queue.c.failing_since.is_(None))
         return force_index("seawall_queue_due", rows.order_by(*queue.c["subscription", "due_at", "seq"]), queue)
-
-
-def queued_names(connection: sa.Connection) -> list[str]:
-    """The subscriptions that have rows. It steps through the index, where DISTINCT would read all of it."""
-    following = sa.select(sa.func.min(queue.c.subscription)).where(queue.c.subscription > sa.bindparam("after"))
-    names: list[str] = []
-    while name := connection.scalar(following, {"after": names[-1] if names else ""}):
-        names.append(name)
-    return names
 
 
 def has_number(numbers: Collection[int]) -> sa.ColumnElement[bool]:

@@ -2,16 +2,18 @@
 
 import dataclasses
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 import sqlalchemy as sa
 
+from seawall.durable._db.index_reads import distinct_values, unindexed
 from seawall.durable._db.schema import AT_ONCE, DEAD, NOT_DUE, UNPLACED, outbox, queue, subscription_states
-from seawall.durable._db.sql import Now, Select, constant, force_index, to_datetime
+from seawall.durable._db.sql import Now, Select, constant, dialect_of, force_index, to_datetime
 from seawall.durable._queue import dead_letters, subscriptions, workers
-from seawall.durable._queue.messages import queued_names
+from seawall.durable._queue.dead_letters import Cause
 from seawall.durable.sagas._maintenance import SagaStatus, unfinished
 
 # The name under which the outbox is listed beside the subscriptions.
@@ -94,11 +96,15 @@ class _Counts:
         self.oldest = min(filter(None, (self.oldest, other.oldest)), default=None)
 
 
-def read(connection: sa.Connection, most_rows: int | None = None) -> Status:
-    """It reads each queued row once. With `most_rows` it reads about that many, and may give lower bounds."""
+def read(connection: sa.Connection, most_rows: int | None = None, causes: Sequence[Cause] | None = None) -> Status:
+    """It reads each queued row once.
+
+    With `most_rows` it reads about that many, and may give lower bounds. The dead letters are then counted from
+    their `causes`, which a caller who has read them already may pass in.
+    """
     published, published_since, now = read_outbox(connection, most_rows)
     is_long = most_rows is not None and _count(connection, sa.select(queue.c.seq), most_rows) == most_rows
-    counted = _count_the_first(connection, most_rows) if most_rows and is_long else _count_all(connection)
+    counted = _count_the_first(connection, most_rows, causes) if most_rows and is_long else _count_all(connection)
     stored = subscriptions.load(connection)
     states = {row.name: row for row in connection.execute(sa.select(subscription_states))}
     alive = [worker for worker in workers.read(connection) if worker.alive]
@@ -158,7 +164,8 @@ def _why(each: SubscriptionStatus, held_for: float) -> str | None:
 
 
 def _last_error(connection: sa.Connection, name: str) -> str | None:
-    failing = sa.select(queue.c.last_error).where(queue.c.failing_since.is_not(None), queue.c.subscription == name)
+    is_its_own = unindexed(queue.c.subscription, dialect_of(connection.dialect.name)) == name
+    failing = sa.select(queue.c.last_error).where(queue.c.failing_since.is_not(None), is_its_own)
     latest = force_index("seawall_queue_failing", failing.order_by(queue.c.failing_since.desc()).limit(1), queue)
     error: str | None = connection.scalar(latest)
     return error
@@ -179,10 +186,10 @@ def _count_all(connection: sa.Connection) -> dict[str, _Counts]:
     return {name: _Counts(*figures) for name, *figures in connection.execute(totals)}
 
 
-def _count_the_first(connection: sa.Connection, most_rows: int) -> dict[str, _Counts]:
+def _count_the_first(connection: sa.Connection, most_rows: int, causes: Sequence[Cause] | None) -> dict[str, _Counts]:
     """For each subscription, count the first of its ready rows, of its timed rows and of those that are not due."""
-    names, dead = queued_names(connection), Counter[str]()
-    for group in dead_letters.causes(connection):
+    names, dead = distinct_values(connection, queue.c.subscription), Counter[str]()
+    for group in dead_letters.causes(connection) if causes is None else causes:
         dead[group.subscription] += group.count
     most, due_at = max(_FEWEST_ROWS_READ, most_rows // (2 * len(names) or 1)), queue.c.due_at
     its_rows = sa.select(*queue.c["state", "lease", "queued_at", "position", "failing_since", "due_at"])

@@ -17,6 +17,7 @@ from seawall._util import validation
 from seawall._util.validation import Duration
 from seawall.durable import hooks
 from seawall.durable._db.database import Database
+from seawall.durable._db.index_reads import distinct_values
 from seawall.durable._db.sql import Write, refuse_autocommit
 from seawall.durable._message import InvalidMessage, check_name, dump_data
 from seawall.durable._queue.consumer import Consumer
@@ -125,10 +126,13 @@ class Sagas:
         self, *, state: StateFilter = None, name: str | None = None, limit: int = 100, offset: int = 0
     ) -> list[SagaRecord]:
         """The latest first."""
-        rows = _records.SELECT.where(*_matching(state, name)).order_by(sagas.c.started_at.desc(), sagas.c.id)
-        rows = rows.limit(validation.count("limit", limit)).offset(offset or None)
-        with self._database.open("read") as connection:
-            return [_records.for_listing(row) for row in connection.execute(rows)]
+        end = offset + validation.count("limit", limit)
+        latest = sa.select(sagas.c.started_at, sagas.c.id).order_by(sagas.c.started_at.desc(), sagas.c.id.desc())
+        with self._database.open("browse") as connection:
+            parts = [latest.where(*each).limit(end) for each in _index_ranges(connection, state, name)]
+            found = sorted((tuple(row) for part in parts for row in connection.execute(part)), reverse=True)
+            rows = _records.read_all(connection, self._database.dialect, [id for _, id in found[offset:end]])
+        return [_records.for_listing(row) for row in rows if row is not None]
 
     def ids(self, *, state: StateFilter = None, name: str | None = None) -> Sequence[str]:
         """The earliest first."""
@@ -236,6 +240,18 @@ def _matching(state: StateFilter, name: str | None) -> list[sa.ColumnElement[boo
     if state not in (None, *get_args(State)):
         raise ValueError(f"state must be one of {', '.join(get_args(State))} or waiting, not {state!r}")
     return [column == value for column, value in ((sagas.c.state, state), (sagas.c.name, name)) if value is not None]
+
+
+def _index_ranges(
+    connection: sa.Connection, state: StateFilter, name: str | None
+) -> list[list[sa.ColumnElement[bool]]]:
+    """The filter, split into conditions under each of which an index has the sagas in the order of their starts."""
+    if state is None and name is None:
+        return [[]]
+    _matching(state, name)  # An unknown state is refused even if there are no sagas.
+    names = distinct_values(connection, sagas.c.name) if name is None else [name]
+    states = get_args(State) if state is None else [state]
+    return [_matching(each_state, each_name) for each_state in states for each_name in names]
 
 
 def _give_up_at(wait: Duration) -> float:
