@@ -5,15 +5,16 @@ import pytest
 import sqlalchemy as sa
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management import CommandError, call_command
-from django.db import IntegrityError, connection, transaction
+from django.db import IntegrityError, connection, connections, transaction
 
 import seawall.django
-from seawall.django import first_time, handler, publish, start
+from seawall.django import first_time, handler, publish, publish_many, start
 from seawall.django.testing import published
 from seawall.durable import InvalidMessage, Saga, SagaError, StepFailed
 from tests.django import site
 from tests.django.shop.models import Order
 from tests.support.databases import PostgreSQL
+from tests.support.processes import wait_until
 
 
 @pytest.fixture
@@ -78,6 +79,46 @@ def test_a_handlers_writes_happen_once_through_copies_and_failures(store):
             publish("order.paid", 1, id="same")
     store.drain()
     assert (notes(), committed) == (["async 2 after 2", "sync 2"], [2])
+
+
+def test_messages_that_follow_each_other_share_a_connection_which_is_then_closed(store):
+    used = []
+
+    @handler("order.paid", name="books", concurrency=1)
+    def book(message):
+        used.append((connections["default"], connection.connection))
+
+    with transaction.atomic():
+        for number in range(30):
+            publish("order.paid", number, key="k")
+    store.drain()
+    assert len({id(driver) for _, driver in used}) < 15
+    wait_until(lambda: all(wrapper.connection is None for wrapper, _ in used))
+
+
+def test_many_are_published_at_once_and_handled_in_batches(store):
+    @handler("order.paid", name="books", batch=10)
+    def book(messages):
+        Order.objects.create(note="".join(message.data for message in messages))
+
+    with transaction.atomic():
+        publish_many("order.paid", ["a", "%s", "🦀"], key="k")
+    store.drain()
+    assert notes() == ["a%s🦀"]
+
+
+def test_a_commit_on_the_drivers_connection_never_repeats_an_effect(store):
+    @handler("order.paid", name="books", backoff=0.001)
+    def book(message):
+        Order.objects.create(note=message.data)
+        connection.connection.commit()
+        assert message.data == "returns"
+
+    with transaction.atomic():
+        publish_many("order.paid", ["returns", "fails"])
+    store.drain()
+    [letter] = store.dead_letters.list()
+    assert notes() == ["fails", "returns"] and "committed some of its writes" in letter.errors[-1].error
 
 
 def test_handlers_that_read_and_then_write_run_side_by_side(store):

@@ -6,7 +6,7 @@ import threading
 import pytest
 import sqlalchemy as sa
 
-from seawall import CircuitOpen
+from seawall import CircuitOpen, Dependency
 from seawall.durable import Store
 from seawall.durable._db.schema import queue, subscription_states, workers
 from seawall.durable._queue import poll_cycle, retries
@@ -90,6 +90,16 @@ def test_drain_leaves_a_long_outage_for_later_and_the_row_says_why(store, impati
     assert (store.status().backlog, store.status().dead_letters) == (40, 0)
     failing = rows_of(store, queue.c.subscription, queue.c.cause, queue.c.failing_since.is_not(None))
     assert failing.count(("books", "ConnectionRefusedError: port #", True)) == 20
+
+
+def test_what_a_dependency_was_told_is_transient_is_so_for_the_worker():
+    @Dependency("vendor", timeout=1, transient=LookupError, retry=None).protect(idempotent=False, thread=False)
+    def call():
+        raise LookupError
+
+    with pytest.raises(LookupError) as raised:
+        call()
+    assert retries.is_transient(raised.value) and not retries.is_transient(LookupError())
 
 
 def test_a_retry_waits_as_long_as_the_service_asked():

@@ -263,7 +263,7 @@ class Call:
             if unavailable:
                 events.emit(GaveUp(name, self._adapter.target, reason, note))
         info = RetryInfo(id(self._state), unavailable or self.attempts > 1, self._reached, note, self.sent_keyed_write)
-        return attach_retry_info(self._result_or_error, info)
+        return attach_retry_info(self._result_or_error, info._replace(transient=self._verdict.outcome in RETRYABLE))
 
     def _annotate_silently(self) -> None:
         """Leave the retrying to the layers above. They must still not start one beside a thread that is at work."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -11,6 +12,7 @@ from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django import db
 from django.db import transaction
 
+from seawall._util import clock
 from seawall.django import _enclosing, _orm
 from seawall.durable._db.link import LIFT_MYSQL_LIMITS, Link, mysql_limits, postgresql_limits
 from seawall.durable._db.sql import Write
@@ -20,6 +22,15 @@ from seawall.durable.sagas._definition import is_async
 _IDLE = 0  # libpq's status of a connection that is in no transaction
 # The event loops of the workers that run inside a test, on the test's own connection.
 loops_in_tests: weakref.WeakSet[asyncio.AbstractEventLoop] = weakref.WeakSet()
+# Messages that follow each other in one thread count as one request for this long, and so share a connection.
+_BURST_SECONDS = 1.0
+
+
+class _Burst(threading.local):
+    ends_at = 0.0
+
+
+_burst = _Burst()
 
 
 class AtomicTransaction:
@@ -35,15 +46,16 @@ class AtomicTransaction:
         self._time_limit, self._owns_thread = math.ceil(timeout + 1), owns_thread
         self._link = Link()
         self._block: transaction.Atomic | None = None
-        self._outermost = self._needs_write_lock = self._has_limits = False
+        self._outermost = self._needs_write_lock = self._has_limits = self._has_committed = False
 
     def open(self) -> Any:
         self.beginning = True
         connection = self._connection = _enclosing.connection()
         # An eager task may run inside its caller's transaction, which is not ours to limit.
         self._outermost = not connection.in_atomic_block
-        if self._owns_thread:
+        if self._owns_thread and clock.real_now() >= _burst.ends_at:
             close_old_connections()
+            _burst.ends_at = clock.real_now() + _BURST_SECONDS if self.fence else 0.0
         connection.ensure_connection()
         self._link.hold(connection.connection)
         self._begin()
@@ -64,6 +76,7 @@ class AtomicTransaction:
         self._link.check()
         with noting_outages():
             self._end(None)
+        self._has_committed = True
 
     def close(self) -> None:
         connection = self._connection
@@ -80,8 +93,13 @@ class AtomicTransaction:
         except (db.Error, TimeoutError):
             with suppress(db.Error):
                 connection.close()
-        if self._owns_thread:
-            close_old_connections()
+        if self._owns_thread and not (self._has_committed and clock.real_now() < _burst.ends_at):
+            self.thread_goes_idle()
+
+    @staticmethod
+    def thread_goes_idle() -> None:
+        _burst.ends_at = 0.0
+        close_old_connections()
 
     def cut(self) -> None:
         self._link.cut()

@@ -25,6 +25,8 @@ class RetryInfo(NamedTuple):
     sent_keyed_write: bool = False
     # The attempt failed before its function began. The call replaces this info when it ends.
     never_ran: bool = False
+    # Whether the dependency, with its own `transient=` and `classify=`, took the last failure for transient.
+    transient: bool = False
 
 
 def attach_retry_info(result_or_error: object, info: RetryInfo) -> None:

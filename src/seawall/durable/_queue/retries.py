@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Self
 
-from seawall._calls.classify.classifier import Classifier
+from seawall._calls.classify.classifier import Classifier, causes
+from seawall._calls.classify.retry_info import retry_info_of
 from seawall._calls.classify.verdicts import IGNORED, RETRYABLE, Outcome, Verdict
 from seawall._policies.retry import Retry
 from seawall._util import validation
@@ -26,6 +27,9 @@ _CLASSIFIER = Classifier("worker", (), None)
 
 
 def is_transient(error: BaseException) -> bool:
+    """By the built-in rules, or by those of a `Dependency` that the error has come through."""
+    if any((info := retry_info_of(link)) and info.transient for link in causes(error)):
+        return True
     return _verdict_on(error).outcome in (*RETRYABLE, Outcome.REJECTED)
 
 
