@@ -38,6 +38,8 @@ from seawall.durable._queue.subscriptions import Subscription
 
 # More than one dispatch adds, so that placing catches up.
 _PLACED_AT_ONCE = 2 * BATCH
+# Rows are placed only among this many of the oldest that are ready, so that many keys do not make the search long.
+_PLACING_HORIZON = 3 * BATCH
 _NAME = sa.bindparam("name", type_=sa.String())
 
 
@@ -77,11 +79,11 @@ class Choice:
     suspect: int | None = None
 
 
-def lock_ready(connection: sa.Connection, name: str, most: int, *, crowded: bool) -> Sequence[Row]:
+def lock_ready(connection: sa.Connection, dialect: Dialect, name: str, most: int, *, crowded: bool) -> Sequence[Row]:
     """It locks no more heads than it can take, because other workers pass over whatever it has locked."""
     rows = connection.execute(_READY, {"name": name, "most": most}).all()
     if crowded and len(rows) == most:
-        return [*rows, *connection.execute(_NEW, {"name": name, "most": _PLACED_AT_ONCE, "after": seq_of(rows[-1])})]
+        return [*rows, *_lock_new(connection, dialect, name, after=seq_of(rows[-1]))]
     return rows
 
 
@@ -126,8 +128,7 @@ def choose(
 
 def place(connection: sa.Connection, dialect: Dialect, name: str) -> None:
     """Put the oldest new rows in their lanes, for a subscription of which this worker takes nothing just now."""
-    rows = connection.execute(_NEW, {"name": name, "most": _PLACED_AT_ONCE, "after": 0}).all()
-    choice = choose(connection, dialect, name, None, rows)
+    choice = choose(connection, dialect, name, None, _lock_new(connection, dialect, name, after=0))
     ordering.place(connection, dialect, choice.make_heads, choice.put_behind)
 
 
@@ -186,6 +187,11 @@ def is_timed(now: sa.ColumnElement[int]) -> sa.ColumnElement[bool]:
     return (queue.c.due_at > constant(AT_ONCE)) & (queue.c.due_at <= now)
 
 
+def _lock_new(connection: sa.Connection, dialect: Dialect, name: str, after: int) -> list[Row]:
+    seqs = sorted(connection.scalars(_NEW, {"name": name, "after": after}))[:_PLACED_AT_ONCE]
+    return sorted(for_keys(connection, _lock_if_new(dialect), seqs), key=seq_of)
+
+
 def _without_overtakers(connection: sa.Connection, dialect: Dialect, name: str, rows: Sequence[Row]) -> Sequence[Row]:
     """Leave out each new row that comes after a new row of its lane which this claim has passed over."""
     new = [row for row in rows if row[2] == UNPLACED]
@@ -202,14 +208,23 @@ def _without_overtakers(connection: sa.Connection, dialect: Dialect, name: str, 
     return [row for row in rows if in_turn(*row)] if first else rows
 
 
-_CANDIDATES = (
-    next_rows(_NAME, *queue.c["seq", "lane", "position", "due_at", "size", "attempts", "losses", "lease"])
-    .limit(number("most"))
-    .with_for_update(key_share=True, skip_locked=True)  # PostgreSQL's FOR NO KEY UPDATE lets rows join the lane
-)
+def _lock(rows: Select) -> Select:
+    """This is FOR NO KEY UPDATE on PostgreSQL, which still lets other workers put rows behind a locked head."""
+    return rows.with_for_update(key_share=True, skip_locked=True)
+
+
+_CANDIDATE_COLUMNS = queue.c["seq", "lane", "position", "due_at", "size", "attempts", "losses", "lease"]
+_CANDIDATES = _lock(next_rows(_NAME, *_CANDIDATE_COLUMNS).limit(number("most")))
 _READY = _CANDIDATES.where(is_ready())
-_NEW = _READY.where(queue.c.position == constant(UNPLACED), queue.c.seq > number("after"))
 _TIMED = _CANDIDATES.where(is_timed(number("now")))
+_OLDEST = next_rows(_NAME, queue.c.seq, queue.c.position).where(is_ready()).limit(constant(_PLACING_HORIZON)).subquery()
+_NEW = sa.select(_OLDEST.c.seq).where(_OLDEST.c.position == constant(UNPLACED), _OLDEST.c.seq > number("after"))
+
+
+@cache
+def _lock_if_new(dialect: Dialect) -> Select:
+    rows = sa.select(*_CANDIDATE_COLUMNS).where(in_list(queue.c.seq, dialect), queue.c.position == constant(UNPLACED))
+    return force_index("PRIMARY", _lock(rows), queue)
 
 
 @cache

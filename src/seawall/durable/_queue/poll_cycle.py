@@ -184,7 +184,7 @@ class _Cycle:
             Settlement(connection, self.dialect, seen.now, self.result.events).recover(demand.consumer, stored, expired)
             timed = [row for row in timed if not row.lease]
         has_ready = expired or is_fed or name in seen.ready
-        ready = claims.lock_ready(connection, name, most, crowded=demand.crowded) if has_ready else []
+        ready = claims.lock_ready(connection, self.dialect, name, most, crowded=demand.crowded) if has_ready else []
         return claims.choose(connection, self.dialect, name, demand, ready, timed)
 
     def _isolates(self, demand: Demand) -> bool:
