@@ -1,4 +1,4 @@
-"""A model of the queue's protocol for one lane, and an explorer that tries every interleaving of it.
+"""A model of the queue's protocol for one ordering key, and an explorer that tries every interleaving of it.
 
 Each step is one SQL statement under READ COMMITTED. A transaction's writes are hidden until it commits, and it holds
 its row locks until then. At any moment a lease may run out while its worker goes on, a worker may die, and a handler
@@ -18,7 +18,7 @@ RULES = frozenset(
         "no overtaking of a new row",
         "lease at once only when caught up",
         "one head",
-        "lock the head to join its lane",
+        "lock the head to get behind it",
         "find the successor under the lock",
         "check the lease to commit",
         "write a deduplication record",
@@ -171,7 +171,7 @@ class Turn:
 
     def lock_head(self):
         behind = ((self.me.row, Row(self.me.row, BEHIND)),)
-        if not self.obeys("lock the head to join its lane"):
+        if not self.obeys("lock the head to get behind it"):
             yield self.go("commit", seen=None, writes=behind)
         elif self.me.seen in self.rows and self.can_share(self.me.seen):
             yield self.go("commit", seen=None, writes=behind, shared=frozenset({self.me.seen}))

@@ -1,4 +1,4 @@
-"""The rules of leases and lanes. Each round is played by hand, so these races come out the same way every time."""
+"""The rules of leases and keys. Each round is played by hand, so these races come out the same way every time."""
 
 import contextlib
 import sqlite3
@@ -39,9 +39,9 @@ def books(store):
 
 
 @contextlib.contextmanager
-def cycle(store, *finished, worker="one", renew=None, admit=Admit.ALL, lanes=10, dispatch=True):
+def cycle(store, *finished, worker="one", renew=None, admit=Admit.ALL, keys=10, dispatch=True):
     """Settle these jobs, and give those claimed. The transaction stays open until the end of the block."""
-    demands = [Demand(each, lanes, 2**20, followers=1000) for each in store._consumers.values() if lanes]
+    demands = [Demand(each, keys, 2**20, followers=1000) for each in store._consumers.values() if keys]
     renewal = None if renew is None else leases.Renewal(worker, renew, (), about=None)
     request = poll_cycle.CycleRequest(300, finished, renewal, TopicRotation() if dispatch else None, demands, admit)
     with store._database.open("claim") as connection:
@@ -265,7 +265,7 @@ def test_no_new_message_is_leased_in_the_round_that_takes_a_suspect(store, books
 @on_servers
 def test_a_worker_does_not_wait_for_the_cycle_of_another(store, books):
     publish(store, *range(15))
-    run(store, lanes=0)
+    run(store, keys=0)
     with cycle(store) as first:
         publish(store, 15)
         second = run(store, worker="two")
@@ -275,7 +275,7 @@ def test_a_worker_does_not_wait_for_the_cycle_of_another(store, books):
 @on_servers
 def test_a_row_stays_in_the_outbox_while_another_worker_moves_an_older_one_of_its_key(store, books):
     publish(store, "first", key="k")
-    with cycle(store, lanes=0):
+    with cycle(store, keys=0):
         publish(store, "second", key="k")
         publish(store, "other", key="other")
         assert data(run(store, worker="two")) == ["other"]
@@ -287,7 +287,7 @@ def test_a_row_stays_in_the_outbox_while_another_worker_moves_an_older_one_of_it
 def test_a_new_row_does_not_pass_one_of_its_key_that_another_claim_holds(store, books, delay):
     publish(store, "first", "second", key="k", delay=delay)
     publish(store, "other", delay=delay)
-    run(store, lanes=0)
+    run(store, keys=0)
     with store._database.open("claim") as other_claim:
         first = other_claim.scalar(sa.select(sa.func.min(queue.c.seq)))
         other_claim.execute(sa.select(queue.c.seq).where(queue.c.seq == first).with_for_update())
@@ -307,7 +307,7 @@ def test_a_row_is_not_left_behind_a_head_that_is_being_removed(store, books):
 
 
 @on_servers
-def test_two_workers_cannot_each_give_a_lane_a_head(store, books):
+def test_two_workers_cannot_each_give_a_key_a_head(store, books):
     """Publishers that do not take turns can commit in the opposite order of their numbers."""
     with ThreadPoolExecutor(1) as pool, store.engine.connect() as slow:
         store.publish(slow, "order.paid", "numbered first", key="k")
@@ -340,7 +340,7 @@ def test_another_topic_leaves_the_outbox_ahead_of_a_flood_unless_that_would_reor
     publish(store, "urgent", key="k")
     publish(store, "after the clicks", topic="view", key="k")
     publish(store, "on another key", topic="view", key="other")
-    run(store, lanes=0)
+    run(store, keys=0)
     with store.engine.connect() as connection:
         queued = connection.scalars(sa.select(queue.c.payload).where(queue.c.topic != "click")).all()
     assert sorted(queued) == ['"on another key"', '"urgent"']
@@ -350,7 +350,7 @@ def test_another_topic_leaves_the_outbox_ahead_of_a_flood_unless_that_would_reor
 def test_a_backlog_on_few_keys_is_placed_as_it_is_dispatched_so_that_a_claim_gets_runs(store, books):
     with store.engine.begin() as tx:
         store.publish_many(tx, "order.paid", range(300), key=lambda number: str(number % 30))
-    run(store, lanes=0)
+    run(store, keys=0)
     with cycle(store) as first:
         second = run(store, worker="two")
     assert (data(first), data(second)) == (list(range(10)), list(range(10, 20)))

@@ -8,7 +8,7 @@ WITHOUT = {
     "no overtaking of a new row": ("reordered", Setting("ab")),
     "lease at once only when caught up": ("reordered", Setting("ab")),
     "one head": ("two heads", Setting("ab", publishers_take_turns=False)),
-    "lock the head to join its lane": ("left behind no head", Setting("ab")),
+    "lock the head to get behind it": ("left behind no head", Setting("ab")),
     "find the successor under the lock": ("left behind no head", Setting("ab")),
     "check the lease to commit": ("reordered", Setting("ab", faults=2)),
     "write a deduplication record": ("doubled", Setting("aa")),

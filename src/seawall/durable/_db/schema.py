@@ -1,8 +1,9 @@
 """The tables. What they hold must open in every later release, so change them only through a new schema version.
 
-A publisher adds one row to the outbox. A worker moves it to the queue, as one copy for each subscription. There, the
-rows of one subscription and ordering key form a *lane*. Only the row at the head of a lane can be leased. The rows
-behind it are marked as not due, so claims never read them, and a busy or blocked key slows no other key.
+A publisher adds one row to the outbox. A worker moves it to the queue, as one copy for each subscription. Each row has
+an *ordering key*, a hash of its message's key, in the column `lane`. Of a subscription's rows with one ordering key,
+only the first, the *head*, can be leased. The rows behind it are marked as not due, so claims never read them, and a
+busy or blocked key slows no other key.
 
 Version 2 only added columns, indexes and tables. A process of the release before can therefore still publish.
 
@@ -110,7 +111,7 @@ queue = table(
     sa.Column("replays", sa.Integer, nullable=False, server_default=sa.text("0")),
     sa.Column("errors", TEXT),
     sa.Column("dead_at", sa.BigInteger),
-    sa.Column("head_of", sa.BigInteger),  # the lane, while the row is its head
+    sa.Column("head_of", sa.BigInteger),  # the ordering key, while the row is its head
     sa.Column("retries", sa.Integer, nullable=False, server_default=sa.text("0")),  # failures that used no attempt
     sa.Column("failing_since", sa.BigInteger),  # NULL before the first failure, and again in a dead letter
     sa.Column("last_error", TEXT),

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from seawall.durable._db.schema import outbox
 from seawall.durable._db.sql import Dialect, Now, Write, json_rows
 from seawall.durable._message import InvalidMessage, Message, check_name, dump_data, dump_headers, to_json
-from seawall.durable._queue.rows import DUE_AT, lane_for
+from seawall.durable._queue.rows import DUE_AT, ordering_key_for
 
 # Escaped twice, and at four bytes a character, this still fits MariaDB's default packet of 16 MiB.
 _CHARACTERS_PER_STATEMENT = 3 * 1024 * 1024
@@ -42,7 +42,7 @@ def publications(
         if (room := room - needed) < 0:
             parts.append([])
             room = _CHARACTERS_PER_STATEMENT - needed
-        parts[-1].append((id, key, payload, len(payload) + header_size, lane_for(common.source, id, key)))
+        parts[-1].append((id, key, payload, len(payload) + header_size, ordering_key_for(common.source, id, key)))
     return [Write(_insert(dialect), {**shared, "delay": round(delay * 1000), "rows": to_json(part)}) for part in parts]
 
 

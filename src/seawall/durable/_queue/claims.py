@@ -1,9 +1,9 @@
 """Leases the next rows of one subscription, beside other workers that do the same.
 
-A claim locks the rows that are due, and passes over those that others have locked. A row that is the head of its lane
-is leased. A new row is leased if its lane is empty, and is otherwise put behind the head.
+A claim locks the rows that are due, and passes over those that others have locked. A row that is the head of its key
+is leased. A new row is leased if its key has no head, and is otherwise put behind the head.
 
-When keys come often, new rows are also placed in their lanes ahead of need. A claim can then take a run of one key's
+When keys come often, new rows are also placed ahead of need. A claim can then take a run of one key's
 rows, and other keys do not wait behind them.
 """
 
@@ -33,7 +33,7 @@ from seawall.durable._db.sql import (
 from seawall.durable._queue import inbox, ordering, poison
 from seawall.durable._queue.consumer import Consumer, Job
 from seawall.durable._queue.leases import is_renewed
-from seawall.durable._queue.rows import delivery_columns, lane_of, seq_of, size_of
+from seawall.durable._queue.rows import delivery_columns, ordering_key_of, seq_of, size_of
 from seawall.durable._queue.subscriptions import Subscription
 
 # More than one dispatch adds, so that placing catches up.
@@ -45,18 +45,18 @@ _NAME = sa.bindparam("name", type_=sa.String())
 
 @dataclass(frozen=True)
 class Demand:
-    """A consumer has room for this many more lanes and bytes.
+    """A consumer has room for this many more keys and bytes.
 
     If it is `crowded`, new rows have lately had to wait behind a head, and the claim places more than it takes.
-    Up to `followers` rows are also read from behind the heads, unless more than `lanes_to_follow` lanes have any.
+    Up to `followers` rows are also read from behind the heads, unless more than `keys_to_follow` keys have any.
     """
 
     consumer: Consumer
-    lanes: int
+    keys: int
     bytes: int
     crowded: bool = False
     followers: int = 0
-    lanes_to_follow: int = BATCH
+    keys_to_follow: int = BATCH
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Choice:
     lease: list[int] = field(default_factory=list)
     make_heads: list[int] = field(default_factory=list)
     put_behind: list[int] = field(default_factory=list)
-    lanes_with_more: set[int] = field(default_factory=set)
+    keys_with_more: set[int] = field(default_factory=set)
     suspect: int | None = None
 
 
@@ -102,23 +102,23 @@ def choose(
 ) -> Choice:
     """Take from both by turns, so that neither new messages nor retries starve the other."""
     ready, timed = (_without_overtakers(connection, dialect, name, rows) for rows in (ready, timed))
-    new_lanes = {row[1] for row in (*ready, *timed) if row[2] == UNPLACED}
-    # The lanes that have a head, and whether a row may join each. It may not while another worker removes that head.
-    joinable = ordering.lock_heads(connection, dialect, name, new_lanes)
-    choice, (lanes, room) = Choice(), (demand.lanes, demand.bytes) if demand else (0, 0)
+    new_keys = {row[1] for row in (*ready, *timed) if row[2] == UNPLACED}
+    # The keys that have a head, and whether a row may join each. It may not while another worker removes that head.
+    joinable = ordering.lock_heads(connection, dialect, name, new_keys)
+    choice, (keys, room) = Choice(), (demand.keys, demand.bytes) if demand else (0, 0)
     for row in filter(None, itertools.chain.from_iterable(itertools.zip_longest(timed, ready))):
-        seq, lane, position, _, size, attempts, losses, _ = row
-        if position == UNPLACED and lane in joinable:
-            if joinable[lane]:
+        seq, key, position, _, size, attempts, losses, _ = row
+        if position == UNPLACED and key in joinable:
+            if joinable[key]:
                 choice.put_behind.append(seq)
-                choice.lanes_with_more.add(lane)
+                choice.keys_with_more.add(key)
             continue
-        joinable[lane] = True
+        joinable[key] = True
         if position == HEAD:
-            choice.lanes_with_more.add(lane)
+            choice.keys_with_more.add(key)
         if losses and demand and poison.is_suspect(demand.consumer, attempts, losses):
             choice.suspect = choice.suspect or seq
-        elif len(choice.lease) < lanes and room > 0:
+        elif len(choice.lease) < keys and room > 0:
             choice.lease.append(seq)
             room -= size
         elif position == UNPLACED:
@@ -127,7 +127,7 @@ def choose(
 
 
 def place(connection: sa.Connection, dialect: Dialect, name: str) -> None:
-    """Put the oldest new rows in their lanes, for a subscription of which this worker takes nothing just now."""
+    """Give the oldest new rows their places, for a subscription of which this worker takes nothing just now."""
     choice = choose(connection, dialect, name, None, _lock_new(connection, dialect, name, after=0))
     ordering.place(connection, dialect, choice.make_heads, choice.put_behind)
 
@@ -135,7 +135,7 @@ def place(connection: sa.Connection, dialect: Dialect, name: str) -> None:
 def take(
     connection: sa.Connection, dialect: Dialect, name: str, demand: Demand, choice: Choice, lease: Lease, *, alone: bool
 ) -> list[list[Row]]:
-    """Carry out the choice. For each lane taken, return its head and the rows that may follow on the same lease."""
+    """Carry out the choice. For each key taken, return its head and the rows that may follow on the same lease."""
     ordering.place(connection, dialect, choice.make_heads, choice.put_behind)
     values = {"token": lease.token, "until": lease.until, "new_state": ALONE if alone else LEASED}
     heads = for_keys(connection, _lease(dialect), choice.lease, **values)
@@ -143,11 +143,11 @@ def take(
         heads = for_keys(connection, _leased(), choice.lease)
     heads.sort(key=seq_of)
     followers = {}
-    crowded = [row for row in heads if lane_of(row) in choice.lanes_with_more]
-    if 0 < len(crowded) <= demand.lanes_to_follow:
+    crowded = [row for row in heads if ordering_key_of(row) in choice.keys_with_more]
+    if 0 < len(crowded) <= demand.keys_to_follow:
         most = min(demand.consumer.run_length - 1, demand.followers // len(crowded))
         followers = ordering.followers(connection, dialect, name, crowded, most)
-    return [[head, *followers.get(lane_of(head), ())] for head in heads]
+    return [[head, *followers.get(ordering_key_of(head), ())] for head in heads]
 
 
 def jobs_of(
@@ -193,17 +193,17 @@ def _lock_new(connection: sa.Connection, dialect: Dialect, name: str, after: int
 
 
 def _without_overtakers(connection: sa.Connection, dialect: Dialect, name: str, rows: Sequence[Row]) -> Sequence[Row]:
-    """Leave out each new row that comes after a new row of its lane which this claim has passed over."""
+    """Leave out each new row that comes after a new row of its key which this claim has passed over."""
     new = [row for row in rows if row[2] == UNPLACED]
     if not new or dialect == "sqlite":  # SQLite has one writer at a time
         return rows
     values = {"name": name, "last_seq": seq_of(new[-1]), "last_due": new[-1].due_at}
     first: dict[int, tuple[int, int]] = {}
-    for lane, due_at, seq in connection.execute(_passed_over(dialect), {**values, "listed": list(map(seq_of, new))}):
-        first[lane] = min(first.get(lane, (due_at, seq)), (due_at, seq))
+    for key, due_at, seq in connection.execute(_passed_over(dialect), {**values, "listed": list(map(seq_of, new))}):
+        first[key] = min(first.get(key, (due_at, seq)), (due_at, seq))
 
-    def in_turn(seq: int, lane: int, position: int, due_at: int, *_: object) -> bool:
-        return position != UNPLACED or lane not in first or (due_at, seq) < first[lane]
+    def in_turn(seq: int, key: int, position: int, due_at: int, *_: object) -> bool:
+        return position != UNPLACED or key not in first or (due_at, seq) < first[key]
 
     return [row for row in rows if in_turn(*row)] if first else rows
 

@@ -53,7 +53,7 @@ class Failure:
 
 @dataclass(eq=False, slots=True)
 class Job:
-    """The leased head of a lane, and perhaps the rows behind it, which are delivered in order on the same lease.
+    """The leased head of a key, and perhaps the rows behind it, which are delivered in order on the same lease.
 
     The first `done` rows are finished, and `failure` belongs to the next. The rest are given back untouched.
     """

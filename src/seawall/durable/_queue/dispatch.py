@@ -38,7 +38,7 @@ from seawall.durable._db.sql import (
 )
 from seawall.durable._queue import failure_history, ordering
 from seawall.durable._queue.claims import Demand, Lease
-from seawall.durable._queue.rows import delivery_columns, lane_of, seq_of, size_of
+from seawall.durable._queue.rows import delivery_columns, ordering_key_of, seq_of, size_of
 from seawall.durable._queue.subscriptions import Subscription
 
 NOBODY_SUBSCRIBES = "no subscription takes this topic"
@@ -50,7 +50,7 @@ _ROWS_PER_TOPIC = 100
 _TOPIC = sa.bindparam("topic", type_=sa.String())
 _SUBSCRIPTION = sa.bindparam("name", type_=sa.String())
 _HAS_KEY = outbox.c.message_key.is_not(None)
-# Laid out so that `seq_of`, `size_of` and `lane_of` read these rows too.
+# Laid out so that `seq_of`, `size_of` and `ordering_key_of` read these rows too.
 _LOCK = sa.select(*outbox.c["seq", "topic"], _HAS_KEY, *outbox.c["size", "lane"]).with_for_update(skip_locked=True)
 _OLDEST = force_index("PRIMARY", _LOCK.order_by(outbox.c.seq).limit(constant(BATCH)), outbox)
 # With an equality, the planner might walk the primary key in place of the index.
@@ -79,7 +79,7 @@ class TopicRotation:
 
 @dataclass(frozen=True)
 class Batch:
-    """Locked rows of the outbox. `left_behind` has, by lane, each topic and its oldest row that is not among them."""
+    """Locked rows of the outbox. `left_behind` has, by key, each topic and its oldest row that is not among them."""
 
     rows: Sequence[Row] = ()
     left_behind: Mapping[int, list[tuple[str, int]]] = field(default_factory=dict)
@@ -108,10 +108,10 @@ def lock_batch(connection: sa.Connection, dialect: Dialect, rotation: TopicRotat
         rows = sorted([*rows, *_lock_other_topics(connection, rotation, rows)], key=seq_of)
     left_behind = defaultdict(list)
     if keyed := [row for row in rows if row[2]]:
-        lanes, own = list(set(map(lane_of, keyed))), list(map(seq_of, keyed))
-        values = {"listed": lanes, "own": own, "last": own[-1]}
-        for lane, topic, seq in connection.execute(_left_behind(dialect), values):
-            left_behind[lane].append((topic, seq))
+        keys, own = list(set(map(ordering_key_of, keyed))), list(map(seq_of, keyed))
+        values = {"listed": keys, "own": own, "last": own[-1]}
+        for key, topic, seq in connection.execute(_left_behind(dialect), values):
+            left_behind[key].append((topic, seq))
     if rotates:
         # A row far down the outbox can have many older ones of its key. Looking at them gets a third of the time.
         rotation.resumes_at = began + 3 * (clock.real_now() - began)
@@ -146,12 +146,12 @@ def dispatch(
         if dialect != "mysql" and name in caught_up and _can_all_start(its_rows, caught_up[name]):
             values = {"name": name, "token": lease.token, "until": lease.until}
             done.leased[name] = for_keys(connection, _copy_leased(dialect), _seqs(its_rows), **values)
-            taken = set(map(lane_of, done.leased[name]))
-            its_rows = [row for row in its_rows if lane_of(row) not in taken]
+            taken = set(map(ordering_key_of, done.leased[name]))
+            its_rows = [row for row in its_rows if ordering_key_of(row) not in taken]
         if its_rows:
             for_keys(connection, _copy_ready(dialect), _seqs(its_rows), name=name)
             done.fed.add(name)
-            if len(set(map(lane_of, its_rows))) < len(its_rows):
+            if len(set(map(ordering_key_of, its_rows))) < len(its_rows):
                 done.crowded.add(name)
     for_keys(connection, delete_by_keys(outbox, dialect), _seqs(rows))
     return done
@@ -174,11 +174,11 @@ def _without_overtakers(batch: Batch, takers: Callable[[str], frozenset[str]]) -
     """A row stays in the outbox while an older one of its key does, if some subscription takes them both."""
     if not batch.left_behind:
         return batch.rows
-    staying = {lane: dict(topics) for lane, topics in batch.left_behind.items()}
+    staying = {key: dict(topics) for key, topics in batch.left_behind.items()}
     leaving = []
     for row in batch.rows:
-        seq, topic, _, _, lane = row
-        older = staying.get(lane, {})
+        seq, topic, _, _, key = row
+        older = staying.get(key, {})
         if any(first < seq and takers(topic) & takers(other) for other, first in older.items()):
             older[topic] = min(seq, older.get(topic, seq))
         else:
@@ -187,8 +187,8 @@ def _without_overtakers(batch: Batch, takers: Callable[[str], frozenset[str]]) -
 
 
 def _can_all_start(rows: Sequence[Row], demand: Demand) -> bool:
-    """Whether each has a lane to itself, and the consumer has room for them all."""
-    return len(set(map(lane_of, rows))) == len(rows) <= demand.lanes and sum(map(size_of, rows)) <= demand.bytes
+    """Whether each has a key to itself, and the consumer has room for them all."""
+    return len(set(map(ordering_key_of, rows))) == len(rows) <= demand.keys and sum(map(size_of, rows)) <= demand.bytes
 
 
 def _seqs(rows: Sequence[Row]) -> list[int]:
@@ -216,7 +216,7 @@ def _copy_dead(dialect: Dialect) -> sa.Insert:
 
 @cache
 def _copy_leased(dialect: Dialect) -> sa.Executable:
-    """It passes over the rows that must wait: for their delay, or behind the head of their lane."""
+    """It passes over the rows that must wait: for their delay, or behind the head of their key."""
     may_start = (outbox.c.due_at == constant(AT_ONCE)) & ~ordering.has_head(outbox.c.lane, _SUBSCRIPTION)
     leased: dict[str, sa.ColumnElement[Any]] = {"state": sa.literal(LEASED), "due_at": number("until")}
     leased["lease"] = sa.bindparam("token", type_=sa.String())

@@ -1,6 +1,6 @@
-"""The rules of a lane: while rows wait in it, exactly one row is its head.
+"""The rules of an ordering key: while a subscription has placed rows with that key, exactly one of them is the head.
 
-The head is also the lane's lock. To `place` a row behind it, lock it with `lock_heads` or make it in the same
+The head is also the key's lock. To `place` a row behind it, lock it with `lock_heads` or make it in the same
 transaction. `remove_heads` needs it locked by an earlier statement, or else the store's exclusive lock.
 """
 
@@ -24,29 +24,29 @@ from seawall.durable._db.sql import (
     pairs_for_keys,
     update_by_keys,
 )
-from seawall.durable._queue.rows import delivery_columns, lane_of, seq_of, size_of
+from seawall.durable._queue.rows import delivery_columns, ordering_key_of, seq_of, size_of
 
 # Rows behind the head are read ahead only if they are this small, which bounds the memory of a claim.
 _MAX_FOLLOWER_SIZE = 16 * 1024
 _WORTH_A_QUERY = 8
 
-# The values that make a row the head of its lane. A unique index on `head_of` refuses a second head.
+# The values that make a row the head of its key. A unique index on `head_of` refuses a second head.
 AS_HEAD = {"position": constant(HEAD), "head_of": queue.c.lane}
 
 _other = queue.alias("other")
 
 
-def has_head(lane: sa.ColumnElement[int], name: sa.ColumnElement[str]) -> sa.ColumnElement[bool]:
-    # Not EXISTS, which PostgreSQL may answer by reading every lane into a hash table.
-    head = _heads(name, _other.c.position).where(_other.c.lane == lane)
+def has_head(key: sa.ColumnElement[int], name: sa.ColumnElement[str]) -> sa.ColumnElement[bool]:
+    # Not EXISTS, which PostgreSQL may answer by reading every key into a hash table.
+    head = _heads(name, _other.c.position).where(_other.c.lane == key)
     return head.limit(constant(1)).scalar_subquery().is_not(None)
 
 
-def lock_heads(connection: sa.Connection, dialect: Dialect, name: str, lanes: Collection[int]) -> dict[int, bool]:
-    """The lanes that have a head, and for each whether it could be locked. Until the commit, nobody can remove it."""
-    heads = pairs_for_keys(connection, _heads_of(dialect), list(lanes), name=name)
+def lock_heads(connection: sa.Connection, dialect: Dialect, name: str, keys: Collection[int]) -> dict[int, bool]:
+    """The keys that have a head, and for each whether it could be locked. Until the commit, nobody can remove it."""
+    heads = pairs_for_keys(connection, _heads_of(dialect), list(keys), name=name)
     locked = {seq for (seq,) in for_keys(connection, _lock_shared(dialect), list(heads))}
-    return {lane: seq in locked for seq, lane in heads.items()}
+    return {key: seq in locked for seq, key in heads.items()}
 
 
 def place(connection: sa.Connection, dialect: Dialect, heads: Sequence[int], behind: Sequence[int]) -> None:
@@ -55,7 +55,7 @@ def place(connection: sa.Connection, dialect: Dialect, heads: Sequence[int], beh
 
 
 def remove_heads(connection: sa.Connection, dialect: Dialect, seqs: Sequence[int]) -> None:
-    """Delete rows that are at the head, and bring the next of each lane forward."""
+    """Delete rows that are at the head, and bring the next of each key forward."""
     if dialect == "postgresql":
         successors = for_keys(connection, _delete_returning_successors(), seqs)
     else:
@@ -67,7 +67,7 @@ def remove_heads(connection: sa.Connection, dialect: Dialect, seqs: Sequence[int
 def followers(
     connection: sa.Connection, dialect: Dialect, name: str, heads: Sequence[Row], most: int
 ) -> dict[int, list[Row]]:
-    """By lane, the next rows behind each head. Whoever has leased the head may go on to them, in order."""
+    """By key, the next rows behind each head. Whoever has leased the head may go on to them, in order."""
     rows: list[Row] = []
     if dialect == "postgresql" and most:
         rows = for_keys(connection, _followers_of_all(), [seq_of(head) for head in heads], most=most)
@@ -77,11 +77,11 @@ def followers(
     runs: dict[int, list[Row]] = {}
     ended = set()
     for row in sorted(rows, key=seq_of):
-        lane = lane_of(row)
+        key = ordering_key_of(row)
         if size_of(row) > _MAX_FOLLOWER_SIZE:
-            ended.add(lane)
-        elif lane not in ended:
-            runs.setdefault(lane, []).append(row)
+            ended.add(key)
+        elif key not in ended:
+            runs.setdefault(key, []).append(row)
     return runs
 
 
@@ -112,9 +112,9 @@ def _bring_forward(dialect: Dialect) -> sa.Update:
     return update_by_keys(queue, dialect).values(**AS_HEAD, due_at=AT_ONCE)
 
 
-def _behind(*columns: sa.ColumnElement[Any], lane: Any = queue.c.lane, name: Any = queue.c.subscription) -> Select:
-    """The rows that wait in a lane, by default that of the enclosing query's row."""
-    rows = sa.select(*columns).where(_other.c.lane == lane, _other.c.subscription == name)
+def _behind(*columns: sa.ColumnElement[Any], key: Any = queue.c.lane, name: Any = queue.c.subscription) -> Select:
+    """The rows that wait behind a head. By default they have the key of the enclosing query's row."""
+    rows = sa.select(*columns).where(_other.c.lane == key, _other.c.subscription == name)
     rows = rows.where(_other.c.position > constant(HEAD), _other.c.position < constant(UNPLACED))
     return force_index("seawall_queue_lane", rows.order_by(_other.c.position), _other)
 
@@ -133,15 +133,15 @@ def _delete_returning_successors() -> sa.Executable:
     return delete_by_keys(queue, "postgresql").returning(_successor())
 
 
-def _waiting(**lane: Any) -> Select:
+def _waiting(**key: Any) -> Select:
     payload = sa.case((_other.c.size <= constant(_MAX_FOLLOWER_SIZE), _other.c.payload)).label("payload")
     columns = [payload if column is _other.c.payload else column for column in delivery_columns(_other)]
-    return _behind(*columns, **lane).limit(number("most"))
+    return _behind(*columns, **key).limit(number("most"))
 
 
 @cache
 def _followers_of_one() -> Select:
-    return _waiting(lane=number("lane"), name=sa.bindparam("name", type_=sa.String()))
+    return _waiting(key=number("lane"), name=sa.bindparam("name", type_=sa.String()))
 
 
 @cache

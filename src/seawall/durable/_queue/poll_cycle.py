@@ -174,7 +174,7 @@ class _Cycle:
     def _choose(self, stored: Subscription, demand: Demand, is_fed: bool) -> Choice:
         connection, seen, name = self.connection, self.result.snapshot, stored.name
         # A suspect may lie anywhere among the rows that the last cycle saw.
-        most = BATCH if self._isolates(demand) else min(demand.lanes, BATCH)
+        most = BATCH if self._isolates(demand) else min(demand.keys, BATCH)
         timed = (
             claims.lock_timed(connection, name, BATCH if demand.crowded else most, seen.now)
             if name in seen.timed

@@ -17,7 +17,7 @@ _PUBLISH = sa.insert(outbox).values(created_at=Now(), due_at=DUE_AT).inline()
 _ENQUEUE = sa.insert(queue).values(created_at=Now(), queued_at=Now() + _DELAY, due_at=DUE_AT).inline()
 
 # For rows of `delivery_columns`, where many pass: by name, a column takes over ten times as long to read.
-seq_of, size_of, lane_of = itemgetter(0), itemgetter(-2), itemgetter(-1)
+seq_of, size_of, ordering_key_of = itemgetter(0), itemgetter(-2), itemgetter(-1)
 identity_of = itemgetter(5, 6, 7)  # the id, source and topic
 
 
@@ -43,7 +43,7 @@ def columns_of(message: Message, max_bytes: int) -> dict[str, Any]:
         "payload": payload,
         "headers": headers,
         "size": len(payload) + len(headers or ""),
-        "lane": lane_for(message.source, message.id, message.key),
+        "lane": ordering_key_for(message.source, message.id, message.key),
     }
 
 
@@ -60,11 +60,11 @@ def message_of(row: Row) -> Message:
 
 
 def digest(*parts: str) -> str:
-    """Stored in marks and lanes, so it can never change. No part holds a newline."""
+    """Stored in deduplication records, so it can never change. No part holds a newline."""
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()
 
 
-def lane_for(source: str, id: str, key: str | None) -> int:
-    # Without a key, only copies of one message share a lane, so that they never run at the same time.
+def ordering_key_for(source: str, id: str, key: str | None) -> int:
+    """It is stored, so it can never change. Without a key, only copies share it, and so never run at the same time."""
     parts = (source, id) if key is None else (key,)
     return int.from_bytes(hashlib.sha256("\n".join(parts).encode()).digest()[:8]) - 2**63

@@ -27,7 +27,7 @@ from seawall.durable._queue.rows import delivery_columns, message_of, seq_of
 from seawall.durable._queue.subscriptions import Subscription
 from seawall.durable.events import DeadLettered, DeliveryFailed, LeaseLost
 
-# A row that has failed stays at the head of its lane, or comes to it, and so holds back the rest.
+# A row that has failed stays at the head of its key, or comes to it, and so holds back the rest.
 _RECORD_FAILURE = sa.update(queue).where(queue.c.seq == number("row")).values(**ordering.AS_HEAD, lease=sa.null())
 
 
@@ -60,7 +60,7 @@ class Settlement:
         self._write()
 
     def recover(self, consumer: Consumer, stored: Subscription, seqs: Sequence[int]) -> None:
-        """Take back rows whose leases have run out, apart from any whose lane a row is joining just now."""
+        """Take back rows whose leases have run out, apart from any behind which a row is being placed just now."""
         rows = for_keys(self._connection, _expired(self._dialect), seqs)
         digests = {row.seq: inbox.digest_of(stored.first_name, row) for row in rows if consumer.deduplicates}
         self._found = inbox.look_up(self._connection, self._dialect, list(digests.values()))
@@ -161,7 +161,7 @@ class Settlement:
         connection, dialect = self._connection, self._dialect
         inbox.write_records(connection, dialect, self._new_records)
         inbox.forget_transactions(connection, dialect, self._found, self._closed_digests)
-        # First, because a lane's next head cannot take the place while the old one has it.
+        # First, because a key's next head cannot take the place while the old one has it.
         for_keys(connection, delete_by_keys(queue, dialect), self._passed)
         if self._failures:
             connection.execute(_RECORD_FAILURE, self._failures)

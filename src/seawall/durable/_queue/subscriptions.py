@@ -163,7 +163,7 @@ def remove(connection: sa.Connection, name: str, pattern: str | None, *, discard
         raise ValueError(f"{name!r} still has {count:,} messages that would be lost: let them finish, or discard them")
     delete = sa.delete(subscriptions).where(subscriptions.c.name == name)
     if kept.patterns:
-        # The topic's rows may stand among others in a lane. The worker drops each as it comes to the front.
+        # The topic's rows may stand among others of their key. The worker drops each as it becomes the head.
         connection.execute(delete.where(subscriptions.c.pattern == pattern))
     else:
         connection.execute(delete)

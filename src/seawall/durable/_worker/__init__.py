@@ -1,7 +1,7 @@
 """The worker: the process that takes messages from the queue and delivers them.
 
 `worker.py` runs one loop. Each turn is a cycle of the queue (`_queue/poll_cycle.py`), which writes down the jobs that
-have ended and leases new ones. A *job* is the head of one key's lane, and perhaps the rows behind it.
+have ended and leases new ones. A *job* is the head of one ordering key, and perhaps the rows behind it.
 
 Each subscription has a `ConsumerRunner` (`runner.py`). It says how much work it has room for, groups its jobs into
 *deliveries* (`delivery.py`), and runs `concurrency` of those at once. A delivery is a series of *attempts*, each for

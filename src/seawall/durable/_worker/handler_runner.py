@@ -25,8 +25,8 @@ from seawall.durable._worker.threads import as_exception
 from seawall.durable._worker.transactions import HandlerTransaction
 from seawall.durable.events import DuplicateDropped
 
-# See `_lanes_to_follow`.
-_FEW_LANES = 4
+# See `_keys_to_follow`.
+_FEW_KEYS = 4
 
 
 @dataclass(eq=False, slots=True)
@@ -66,12 +66,12 @@ class HandlerRunner(ConsumerRunner):
             self._timer.cancel()
         self._resources.threads.close()
 
-    def _lanes_to_follow(self) -> int:
+    def _keys_to_follow(self) -> int:
         """A message's record is written before the next of its key begins, so a run costs a transaction for each.
 
         A handler that does not use its own is better off with many keys at once, whose records are written together.
         """
-        return BATCH if self._uses_tx or self.consumer.batch > 1 else _FEW_LANES - self._deliveries
+        return BATCH if self._uses_tx or self.consumer.batch > 1 else _FEW_KEYS - self._deliveries
 
     def _fill_slots(self) -> None:
         if self._timer is None:

@@ -44,7 +44,7 @@ from seawall.durable._message import MAX_NAME_LENGTH, UNNAMED_SOURCE, InvalidMes
 from seawall.durable._queue import failure_history, leases, subscriptions
 from seawall.durable._queue.consumer import LostLease
 from seawall.durable._queue.dispatch import NOBODY_SUBSCRIBES
-from seawall.durable._queue.rows import columns_of, lane_for
+from seawall.durable._queue.rows import columns_of, ordering_key_for
 from seawall.durable._queue.subscriptions import Subscription
 from seawall.durable._worker.registry import Listener, save_subscriptions
 from seawall.durable._worker.threads import Threads
@@ -201,8 +201,9 @@ class BrokerIngest:
         dead: Counter[tuple[str, str, str]] = Counter()
         ours = own_source.read(connection)
         for columns, fault in read:
-            if columns["source"] == ours:  # it joins its first copy, whose lane was chosen before it had that source
-                columns["lane"] = lane_for(UNNAMED_SOURCE, columns["id"], columns["message_key"])
+            # Our own message joins its first copy, whose ordering key was chosen before it had that source.
+            if columns["source"] == ours:
+                columns["lane"] = ordering_key_for(UNNAMED_SOURCE, columns["id"], columns["message_key"])
             if takers := [each.name for each in handlers if not fault and each.takes(columns["topic"])]:
                 rows += [{**columns, **alive, "subscription": name} for name in takers]
                 continue

@@ -65,13 +65,13 @@ class ConsumerRunner:
 
     def demand(self) -> Demand | None:
         consumer, capacity = self.consumer, self.capacity
-        lanes = capacity.room(self._deliveries, clock.real_now()) * consumer.batch
+        keys = capacity.room(self._deliveries, clock.real_now()) * consumer.batch
         well_stocked = self.in_reserve > capacity.reserve // 2
-        if lanes <= 0 or well_stocked or self._bytes >= _MAX_BYTES_HELD or self.jammed or self.stopping:
+        if keys <= 0 or well_stocked or self._bytes >= _MAX_BYTES_HELD or self.jammed or self.stopping:
             return None
         # A batch has no use for more rows than fill it.
-        followers = _FOLLOWERS_PER_CLAIM if consumer.batch == 1 else lanes
-        return Demand(consumer, lanes, _MAX_BYTES_HELD - self._bytes, self.crowded, followers, self._lanes_to_follow())
+        followers = _FOLLOWERS_PER_CLAIM if consumer.batch == 1 else keys
+        return Demand(consumer, keys, _MAX_BYTES_HELD - self._bytes, self.crowded, followers, self._keys_to_follow())
 
     def start(self, jobs: Sequence[Job]) -> None:
         now = clock.real_now()
@@ -144,7 +144,7 @@ class ConsumerRunner:
         self._own_fault = error
         self._wake()
 
-    def _lanes_to_follow(self) -> int:
+    def _keys_to_follow(self) -> int:
         return BATCH
 
     def _take(self) -> Delivery | None:

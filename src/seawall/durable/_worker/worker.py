@@ -337,6 +337,6 @@ class Worker:
 
 
 def _is_conflict(error: Exception) -> bool:
-    """Two workers each gave one lane a head, or deadlocked. The database undid this one's cycle, as is intended."""
+    """Two workers each gave one key a head, or deadlocked. The database undid this one's cycle, as is intended."""
     verdict = judge_if_known(getattr(error, "orig", None) or error)
     return isinstance(error, sa.exc.IntegrityError) or (verdict is not None and verdict.outcome is Outcome.BUSY)
