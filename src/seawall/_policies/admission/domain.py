@@ -122,7 +122,9 @@ class FaultDomain:
         if (circuit := self.holding(ticket)) is not None:
             self.refuse_for(circuit, ticket, now)
         else:
-            self.queue.note_wait_in_vain(now)
+            # One that has spent its time on a restart does not show that too many calls are coming.
+            if not ticket.waited_for_recovery or (self.limit.throttle and self.limit.throttle.was_overloaded):
+                self.queue.note_wait_in_vain(now)
             self._refuse_as_full(ticket, now, "waited")
         self.advance(now)
 

@@ -50,7 +50,11 @@ class WaitQueue:
         return seconds * _SHARE_WHEN_CROWDED if now < self._crowded_until and not for_recovery else seconds
 
     def add(self, ticket: Ticket, now: float) -> None:
+        first = self.first
         self.tickets[ticket] = None
+        # A call that has come back for its last attempt keeps its turn if it is older than all those that wait.
+        if first is not None and not ticket.can_retry and ticket.call_began < first.call_began:
+            self.tickets.move_to_end(ticket, last=False)
         self._longest = max(self._longest, len(self.tickets))
         if now >= self._period_ends:
             self._records = self._records + 1 if self._longest > self._longest_before else 0
