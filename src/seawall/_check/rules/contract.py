@@ -37,6 +37,8 @@ class Verdict:
     """The outbound call that is judged, from which the finding's effect and root cause are worked out."""
     cause: ast.AST | None = None
     """The root cause, where the rule knows better: a function's definition, or the call that makes a client."""
+    handler: ast.ExceptHandler | None = None
+    """The `except` that hides the failure, where `--fix` can log it."""
 
 
 def about_retry(retry: Retry, verdict: Verdict) -> Verdict:

@@ -111,7 +111,7 @@ def _judge_handler(catch: Catch, code: Codebase) -> Verdict:
     ):
         return Verdict("review", catch.at, "A failure is ignored with no log or metric.", catch.dependency)
     message = f"The handler at line {handler.lineno} hides a remote failure: no log, metric or mark."
-    return Verdict("defect", catch.at, message, catch.dependency)
+    return Verdict("defect", catch.at, message, catch.dependency, handler=handler)
 
 
 def _only_looks(catch: Catch) -> bool:
