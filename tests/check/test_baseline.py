@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -168,3 +169,10 @@ def test_a_later_or_damaged_one_stops_the_run_and_is_left_alone(project, content
 def test_one_that_is_named_must_exist(project):
     result = project.write({"app.py": BAD}).run("check", "--baseline", "missing.json")
     assert (result.exit_code, "missing.json" in result.stderr) == (2, True)
+
+
+def test_one_that_release_0_1_0_wrote_still_accepts_its_defects(project):
+    folder = Path(__file__).parent / "release"
+    project.write({"app.py": (folder / "app.txt").read_bytes()})
+    assert len(project.check().defects) == 7
+    assert project.write({FILE: (folder / FILE).read_bytes()}).run("check").exit_code == 0

@@ -128,3 +128,145 @@ def test_a_pasted_stack_is_read(project):
 def test_advice_never_invents_a_library(project, value):
     project.write({} if value is None else {".msskills/stack.md": STACK.format(value)})
     assert fix(project, "jitter") == f"{RULES['jitter'].fix} The choice of library is open."
+
+
+def numbers(project, text):
+    return resolve_standards(project.write({**CONFIG, "team.md": f"## Ours\n\n{text}\n"}).root).numbers
+
+
+@pytest.mark.parametrize(
+    ("value", "statuses"),
+    [
+        ("429, 502-504 (never 400 or 404)", {429, 502, 503, 504}),
+        ("429, 502\N{EN DASH}504; 400 and 404 are never retried", {429, 502, 503, 504}),
+        ("429 and 502 to 504, but not 503", {429, 502, 504}),
+        ("429, 503. Do not retry 400, 404 or 500.", {429, 503}),
+        ("429, 503 \N{EM DASH} never 404", {429, 503}),
+        ("429, 503 (never any other 4xx)", {429, 503}),
+        ("5xx except 501 and 505", set(range(500, 600)) - {501, 505}),
+        ("50x (not 501), 429", {429, *range(500, 510)} - {501}),
+        ("404 (Not Found), 501 Not Implemented, 429 (with care)", {404, 429, 501}),
+        ("429,\n  502, 503\n  (never 404)", {429, 502, 503}),
+        ("429, ~~500~~, 503 <!-- and 404? -->", {429, 503}),
+        ("500-503\n- Never retry: 501", {500, 502, 503}),
+        ("[429, 503]", {429, 503}),
+        ("none", set()),
+    ],
+)
+def test_statuses_are_read_as_they_were_meant(project, value, statuses):
+    assert numbers(project, f"- Retryable statuses: {value}").retryable_statuses == statuses
+
+
+@pytest.mark.parametrize(
+    ("line", "attempts"),
+    [
+        ("Max retries: 2", 3),
+        ("| `max_retries` | 0 | none at all |", 1),
+        ("maxRetries = 2", 3),
+        ("Retries: at most 2", 3),
+        ("Maximum number of retries: 2 (3 attempts in total)", 3),
+        ("Max retries: 2\nMost attempts: 3", 3),
+        ("Max tries: 3, the first included", 3),
+        ("Most attempts: 3 (not counting the first)", 4),
+        ("Retries: only for reads", 10),
+    ],
+)
+def test_retries_are_one_fewer_than_attempts(project, line, attempts):
+    assert numbers(project, line).most_attempts == attempts
+
+
+@pytest.mark.parametrize(
+    "aside",
+    [
+        "<!-- Longest timeout: 60 s -->",
+        "<!--\nLongest timeout: 60 s\n\nMost attempts: 9\n-->",
+        "```yaml\nmax_timeout: 60\n```",
+        "- An example:\n\n  ~~~\n  Longest timeout: 60 s\n  ~~~",
+        "Before:\n\n    Longest timeout: 60 s",
+        "~~Longest timeout: 60 s~~",
+        "[//]: # (Longest timeout: 60 s)",
+    ],
+)
+def test_a_comment_or_code_block_sets_nothing(project, aside):
+    found = numbers(project, f"Longest timeout (ms): 5000\n\n{aside}")
+    assert (found.longest_timeout, found.set_by_team) == (5, {"timeout"})
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Longest timeout: 5 s\n### Reports\nLongest timeout: 60 s",
+        "Most attempts: 3\nMax retries: 3",
+        "### For batch jobs\nLongest timeout: 60 s",
+        "Longest timeout (reports): 60 s",
+        "Longest timeout for reports: 60 s",
+        "In reports, max timeout: 60 s",
+        "Longest timeout: 60 s for reports",
+        "Longest timeout: 5 s (reports: 60 s)",
+        "| Longest timeout | 5 s | 60 s |",
+        "Longest timeout: 2-5 s",
+        "Longest timeout: 1 min 30 s",
+        "Longest timeout: 5000",
+        "Longest timeout:",
+        "Most attempts: 3-5",
+        "Most attempts: 3 retries",
+        "Max retry attempts: 3",
+        "Retryable statuses: 504-502",
+        "Retryable statuses: all but 404",
+        "Retryable statuses: 5xx except 501, 429",
+        "Retryable statuses: 429, 500 (never)",
+        "Retryable statuses: 429 (wait 100 ms)",
+        "Retryable statuses: 429, 503 (never 503)",
+    ],
+)
+def test_what_is_unclear_stops_the_run_at_its_line(project, text):
+    document = f"---\nmode: overlay\n---\n\n## Ours\n{text}"
+    result = project.write({**CONFIG, "team.md": document}).run("check")
+    assert result.exit_code == 2
+    assert f"team.md, line {len(document.splitlines())}:" in result.stderr
+
+
+def test_a_number_in_a_sentence_gets_a_warning(project):
+    result = project.write({**CONFIG, "team.md": "## Timeouts\nThe longest timeout is 5 s."}).run("standards")
+    assert "line 2: this sets nothing" in result.stderr
+    assert "Longest timeout: 30 s (default)" in result.stdout
+
+
+def test_the_config_file_may_end_in_yml(project):
+    project.write({".msskills/config.yml": "Paths:\n  resilience: team.md", "team.md": "## Retry\nNever."})
+    assert origins(project)["Retry"] == "team.md"
+    assert "keep one" in project.write({".msskills/config.yaml": "paths: {resilience: b.md}"}).run("check").stderr
+
+
+@pytest.mark.parametrize("config", ["paths:\nresilience: team.md", "paths:\n  resilience:team.md"])
+def test_a_misplaced_key_is_named(project, config):
+    assert "config.yaml: line 2" in project.write({".msskills/config.yaml": config}).run("check").stderr
+
+
+@pytest.mark.parametrize(
+    "value",
+    ["We removed tenacity", "tenacity (removed in May)", "~~tenacity~~", "no longer tenacity", "tenacity, banned"],
+)
+def test_a_removed_library_gets_no_advice(project, value):
+    project.write({".msskills/stack.md": STACK.format(value)})
+    assert fix(project, "jitter") == f"{RULES['jitter'].fix} The choice of library is open."
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "stamina (we removed tenacity)",
+        "We dropped tenacity; stamina",
+        "stamina, not tenacity",
+        "stamina instead of tenacity",
+        "stamina (replaces our own kit)",
+        "migrating from tenacity to stamina",
+        "tenacity was replaced by stamina",
+        "tenacity (deprecated), stamina",
+        "stamina <!-- tenacity -->",
+    ],
+)
+def test_advice_is_for_the_library_that_took_its_place(project, value):
+    advice = fix(project.write({".msskills/stack.md": STACK.format(value)}), "jitter")
+    assert "wait_jitter" in advice
+    assert "tenacity" not in advice

@@ -2,24 +2,28 @@
 
 import ast
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from textwrap import dedent
 from typing import Literal
 
 from seawall._check.causes import Causes
-from seawall._check.fingerprints import Fingerprints
+from seawall._check.changes import already_there
+from seawall._check.fingerprints import Fingerprints, Site
+from seawall._check.fixes import safe_edits
+from seawall._check.fixes.sketches import sketch
+from seawall._check.fixes.writing import Project
 from seawall._check.masking import masked
 from seawall._check.model.scopes import scope_of
 from seawall._check.model.syntax import ancestors, parent
+from seawall._check.quoting import hunks, outdented, quote
 from seawall._check.reading.sources import Text
-from seawall._check.result import Finding, shown
+from seawall._check.result import Finding, Patch, shown
 from seawall._check.rules.contract import GRAVEST_FIRST, Line, Rule, Verdict
 from seawall._check.stack import Stack
 from seawall._check.suppressions import Suppressions
 
-_MOST_LINES, _MOST_COLUMNS = 6, 200
+_MOST_LINES = 6
 
 
 @dataclass(frozen=True)
@@ -32,44 +36,68 @@ class _Place:
     last: int
 
 
+@dataclass(frozen=True)
+class Accepted:
+    """The findings that were there before, and are not reported again."""
+
+    baseline: Collection[str] = ()
+    """Their fingerprints."""
+    earlier: Mapping[str, Sequence[Site]] | None = None
+    """Under `--diff`, each rule's findings in the earlier commit."""
+
+
 class Findings:
     def __init__(
-        self,
-        texts: dict[Path, Text],
-        comments: Suppressions,
-        stack: Stack,
-        home: Path,
-        baseline: Collection[str],
-        causes: Causes,
+        self, project: Project, texts: dict[Path, Text], comments: Suppressions, stack: Stack, home: Path
     ) -> None:
-        self._causes = causes
+        self._project = project
+        self._causes = Causes(project.code, home)
         self._texts = texts
         self._comments = comments
         self._stack = stack
         self._fingerprints = Fingerprints(home)
-        self._baseline = baseline
         self.ignored: Counter[str] = Counter()
         self.in_baseline: Counter[str] = Counter()
+        self.patches: dict[Path, Patch] = {}
 
-    def of(self, rule: Rule, verdicts: Iterable[Verdict]) -> list[Finding]:
+    def sites(self, rule: Rule, verdicts: Iterable[Verdict]) -> list[Site]:
+        return [self._fingerprints.site(verdict) for _, verdict in self._not_ignored(rule, verdicts)]
+
+    def of(self, rule: Rule, verdicts: list[Verdict], accepted: Accepted) -> list[Finding]:
+        placed = self._not_ignored(rule, verdicts)
+        old: set[int] = set()
+        if accepted.earlier is not None:
+            sites = [self._fingerprints.site(verdict) for _, verdict in placed]
+            old = already_there(sites, accepted.earlier.get(rule.name, ()))
+        defects: dict[object, list[Verdict]] = {}
+        for verdict in (each for each in verdicts if each.level == "defect"):
+            defects.setdefault(verdict.at, []).append(verdict)
+        groups: dict[object, Finding] = {}
+        others: dict[object, dict[str, None]] = {}
+        for number, (place, verdict) in enumerate(placed):
+            fingerprint = self._fingerprints.next(rule.name, verdict)
+            if fingerprint in accepted.baseline or number in old:
+                self.in_baseline[rule.name] += 1
+                continue
+            key = (verdict.dependency, verdict.message) if verdict.level == "review" else place
+            others.setdefault(key, {})[f"{shown(place.path)}:{place.line}"] = None
+            if key not in groups:
+                groups[key] = self._finding(rule, verdict, place, fingerprint)
+                if verdict.level == "defect":
+                    groups[key] = self._with_fix(groups[key], defects[verdict.at], self._texts[place.path])
+        return [replace(finding, also_at=tuple(others[key])[1:]) for key, finding in groups.items()]
+
+    def _not_ignored(self, rule: Rule, verdicts: Iterable[Verdict]) -> list[tuple[_Place, Verdict]]:
         placed = _gravest_at_each_place(verdicts)
         ignored = {at for at, _ in placed if self._comments.cover(rule.name, at.path, at.first, at.last)}
         # A reason for having no breaker is about the dependency, so it is given once.
         excused = {verdict.dependency for place, verdict in placed if place in ignored and rule.name == "breaker"}
-        groups: dict[object, list[Finding]] = {}
-        for place, verdict in placed:
-            if place in ignored or verdict.dependency in excused:
-                self.ignored[rule.name] += 1
-            elif (finding := self._finding(rule, verdict, place)).fingerprint in self._baseline:
-                self.in_baseline[rule.name] += 1
-            else:
-                key = (verdict.dependency, verdict.message) if verdict.level == "review" else place
-                groups.setdefault(key, []).append(finding)
-        return [_summed_up(group) for group in groups.values()]
+        kept = [(at, verdict) for at, verdict in placed if at not in ignored and verdict.dependency not in excused]
+        self.ignored[rule.name] = len(placed) - len(kept)
+        return kept
 
-    def _finding(self, rule: Rule, verdict: Verdict, place: _Place) -> Finding:
+    def _finding(self, rule: Rule, verdict: Verdict, place: _Place, fingerprint: str) -> Finding:
         end = getattr(verdict.at, "end_lineno", place.last)
-        lines = self._texts[place.path].lines[place.line - 1 : min(end, place.line + _MOST_LINES - 1)]
         level: Literal["defect", "review"] = "defect" if verdict.level == "defect" else "review"
         return Finding(
             rule=rule.name,
@@ -77,21 +105,27 @@ class Findings:
             path=shown(place.path),
             line=place.line,
             column=place.column,
-            message=verdict.message,
-            dependency=verdict.dependency,
-            code=dedent("\n".join(masked(line[: 10 * _MOST_COLUMNS])[:_MOST_COLUMNS] for line in lines)),
+            message=masked(verdict.message),
+            dependency=masked(verdict.dependency),
+            code=quote(self._texts[place.path], place.line, min(end, place.line + _MOST_LINES - 1)),
             why=rule.why,
             fix=self._stack.advice(rule.name, rule.fix),
-            fingerprint=self._fingerprints.next(rule.name, verdict),
+            fingerprint=fingerprint,
             cause=self._causes.cause(verdict),
             context=self._causes.context(verdict),
             effect=self._causes.effect(verdict),
         )
 
-
-def _summed_up(group: list[Finding]) -> Finding:
-    _, *others = dict.fromkeys(f"{each.path}:{each.line}" for each in group)
-    return replace(group[0], also_at=tuple(others))
+    def _with_fix(self, finding: Finding, verdicts: list[Verdict], file: Text) -> Finding:
+        """`verdicts` are all those of its place: one call may have several handlers that hide its failure."""
+        if edits := safe_edits(finding.rule, verdicts, self._project):
+            patch = self.patches.setdefault(file.path, Patch(file))
+            patch.edits += edits
+            patch.defects += 1
+        shown_edits = [each for each in edits if not each.text.startswith(("import ", "from "))]
+        changes = hunks(file, shown_edits or sketch(finding.rule, verdicts[0], self._project))
+        lines = outdented([line for _, hunk in changes for line in hunk])
+        return replace(finding, suggestion="\n".join(lines), fixable=bool(edits))
 
 
 def _gravest_at_each_place(verdicts: Iterable[Verdict]) -> list[tuple[_Place, Verdict]]:

@@ -7,6 +7,7 @@ import ast
 import hashlib
 import os
 from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 
 from seawall._check.model.scopes import scope_of
@@ -16,20 +17,41 @@ from seawall._check.rules.contract import Line, Verdict
 DIGITS = 20
 
 
+@dataclass(frozen=True)
+class Site:
+    """A finding as `--diff` compares it with those of another commit. Unlike a fingerprint, it is never stored."""
+
+    level: str
+    path: str
+    owner: str
+    names: str
+    code: int
+    """A hash of the code, without its layout and comments."""
+    dependency: str
+
+
 class Fingerprints:
     def __init__(self, home: Path) -> None:
         self._home = home
         self._seen: Counter[str] = Counter()
 
-    def next(self, rule: str, verdict: Verdict) -> str:
-        """Findings that look alike are numbered, so ask once for each, in the order of their file."""
+    def site(self, verdict: Verdict) -> Site:
         at = verdict.at
+        parts = [] if isinstance(at, Line) else at.body if isinstance(at, FUNCTIONS) else [at]
+        code = hash(tuple(map(ast.dump, parts)) or verdict.message)
+        return Site(verdict.level, *self._identity(at), code, verdict.dependency)
+
+    def _identity(self, at: ast.AST | Line) -> tuple[str, str, str]:
         if isinstance(at, Line):
             path, owner, shape = at.path, at.container, ""
         else:
             path, owner, shape = scope_of(at).source.path, _owner(at), _shape(at)
+        return Path(os.path.relpath(path, self._home)).as_posix(), owner, shape
+
+    def next(self, rule: str, verdict: Verdict) -> str:
+        """Findings that look alike are numbered, so ask once for each, in the order of their file."""
         kind = rule if verdict.level == "defect" else f"{rule} review"  # Or a review could take a defect's number.
-        identity = "\n".join([kind, Path(os.path.relpath(path, self._home)).as_posix(), owner, shape])
+        identity = "\n".join([kind, *self._identity(verdict.at)])
         self._seen[identity] += 1
         return hashlib.sha256(f"{identity}\n{self._seen[identity]}".encode(errors="replace")).hexdigest()[:DIGITS]
 

@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from seawall._check.edits import Edit
+from seawall._check.reading.sources import Text
+
 Status = Literal["pass", "fail", "needs review", "not applicable"]
 Context = Literal["request", "task", "unknown", "script"]
 """Who waits for the code: a request, a task or consumer, nobody that was seen, or a person who ran a tool."""
@@ -45,6 +48,10 @@ class Finding:
     """A finding that shares nothing with others has its own function as its cause."""
     context: Context
     effect: Effect
+    suggestion: str = ""
+    """For a defect, the fix on its own lines, which start with `-`, `+` or a space."""
+    fixable: bool = False
+    """Whether `--fix` makes that change."""
     also_at: tuple[str, ...] = ()
     """The other places for which a review stands."""
 
@@ -86,6 +93,15 @@ class Skipped:
 
 
 @dataclass
+class Patch:
+    """What `--fix` would change in one file. It holds the file's secrets, so no report prints it as it is."""
+
+    file: Text
+    edits: list[Edit] = field(default_factory=list)
+    defects: int = 0
+
+
+@dataclass
 class Result:
     findings: list[Finding] = field(default_factory=list)
     checklist: list[Check] = field(default_factory=list)
@@ -94,7 +110,14 @@ class Result:
     skipped: list[Skipped] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     files: int = 0
+    patches: list[Patch] = field(default_factory=list)
 
     @property
     def defects(self) -> list[Finding]:
         return [finding for finding in self.findings if finding.level == "defect"]
+
+    @property
+    def passes(self) -> bool:
+        """Whether code was read, and every check that applies to it passed."""
+        statuses = {check.status for check in self.checklist}
+        return self.files > 0 and not self.skipped and statuses <= {"pass", "not applicable"}

@@ -1,4 +1,4 @@
-"""A team's own standards, laid over ours or in place of them, and the numbers that they set for the rules."""
+"""A team's own standards, laid over ours or in place of them."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -13,14 +13,9 @@ from markdown_it import MarkdownIt
 
 from seawall._check import CannotCheck
 from seawall._check.reading.sources import Unreadable, cause_of, read_pasted
+from seawall._check.team_numbers import Numbers, read_numbers
 
 DEFAULTS = "Seawall's defaults"
-_SETTING = re.compile(
-    r"^[-*+|>\d. \t]{0,20}(most attempts|max(?:imum)? attempts|longest timeout|max(?:imum)? timeout|retryable statuses)"
-    r"[ \t]*[:=|][ \t]*([^|\n]+)",
-    re.IGNORECASE | re.MULTILINE,
-)
-_DURATION = re.compile(r"(\d+(?:\.\d+)?) ?(ms|milliseconds?|s|secs?|seconds?|m|mins?|minutes?|)(?![\w,]|\.\d| \w)")
 
 
 @dataclass(frozen=True)
@@ -36,20 +31,11 @@ class Section:
         return " ".join(bare.replace("&", "and").casefold().split())
 
 
-@dataclass(frozen=True)
-class Numbers:
-    most_attempts: int = 10
-    longest_timeout: float = 30
-    retryable_statuses: frozenset[int] = frozenset({408, 425, 429, 500, 502, 503, 504})
-    set_by_team: frozenset[str] = frozenset()
-    """To exceed the team's own number is a defect; to exceed ours only asks for a review."""
-
-
 @dataclass
 class Standards:
     sections: list[Section]
     mode: str = "defaults"
-    numbers: Numbers = Numbers()
+    numbers: Numbers = field(default_factory=Numbers)
     warnings: list[str] = field(default_factory=list)
 
     def section(self, heading: str) -> Section | None:
@@ -73,7 +59,7 @@ def sections_of(markdown: str, origin: str) -> list[Section]:
 
 def resolve_standards(root: Path) -> Standards:
     ours = sections_of((files("seawall._check") / "data" / "standards.md").read_text(encoding="utf-8"), DEFAULTS)
-    named = _configured_path(root / ".msskills" / "config.yaml")
+    named = _configured_path(root / ".msskills")
     if named is None:
         return Standards(ours)
     file = root / named.replace("\\", "/")
@@ -82,10 +68,11 @@ def resolve_standards(root: Path) -> Standards:
     if not file.is_file():
         return Standards(ours, warnings=[f"the standards file {named} is missing; the defaults apply"])
     try:
-        metadata, content = frontmatter.parse(read_pasted(file), handler=YAMLHandler())
+        text = read_pasted(file)
+        metadata, content = frontmatter.parse(text, handler=YAMLHandler())
     except (Unreadable, yaml.YAMLError, ValueError, RecursionError) as error:
         raise CannotCheck(f"{file}: {cause_of(error)}") from error
-    mode = str(metadata.get("mode") or "overlay").strip().lower()
+    mode = str(_by_lower_key(metadata).get("mode") or "overlay").strip().lower()
     if mode not in ("overlay", "override"):
         raise CannotCheck(f"{file}: mode is {mode!r}; it must be overlay or override")
     theirs = sections_of(content, named)
@@ -94,47 +81,35 @@ def resolve_standards(root: Path) -> Standards:
         if (earlier := merged.get(section.key)) and earlier.origin == named:
             section = replace(earlier, text=f"{earlier.text}\n\n{section.text}")
         merged[section.key] = section
-    return Standards(sorted(merged.values(), key=lambda each: bool(each.heading)), mode, _numbers(theirs))
+    standards = Standards(sorted(merged.values(), key=lambda each: bool(each.heading)), mode)
+    standards.numbers = read_numbers(text, named, standards.warnings)
+    return standards
 
 
-def _configured_path(config: Path) -> str | None:
+def _configured_path(folder: Path) -> str | None:
+    named = {path for name in ("config.yaml", "config.yml") if (path := _path_in(folder / name))}
+    if len(named) > 1:
+        raise CannotCheck(f"{folder}: config.yaml and config.yml name different standards; keep one of them")
+    return next(iter(named), None)
+
+
+def _path_in(config: Path) -> str | None:
     if not config.is_file():
         return None
     try:
-        document = yaml.safe_load(read_pasted(config))
+        document = _by_lower_key(yaml.safe_load(read_pasted(config)))
     except (Unreadable, yaml.YAMLError, ValueError, RecursionError) as error:
         raise CannotCheck(f"{config}: {cause_of(error)}") from error
-    match document:
-        case {"paths": {"resilience": str(named)}}:
-            return named.strip() or None
-        case {"paths": {"resilience": other}} if other is not None:
-            raise CannotCheck(f"{config}: paths.resilience must be the path of a Markdown file")
+    named = _by_lower_key(document.get("paths")).get("resilience")
+    if isinstance(named, str):
+        return named.strip() or None
+    if named is not None:
+        raise CannotCheck(f"{config}: paths.resilience must be the path of a Markdown file")
+    for number, line in enumerate(read_pasted(config).split("\n"), 1):
+        if re.match(r"(?i)[^#]{0,40}\bresilience\W{1,5}[^#]{1,300}\.md\b", line):
+            raise CannotCheck(f"{config}: line {number}: write `resilience: FILE`, indented on a line below `paths:`")
     return None
 
 
-def _numbers(sections: list[Section]) -> Numbers:
-    numbers = Numbers()
-    for section in sections:
-        for name, value in _SETTING.findall(re.sub(r"[*`]", "", section.text).replace("_", " ")):
-            where = f"{section.origin}, under {section.heading!r}: {name} is {value.strip()!r}"
-            numbers = _with(numbers, name.lower().split()[-1], value.strip().lower(), where)
-    return numbers
-
-
-def _with(numbers: Numbers, name: str, value: str, where: str) -> Numbers:
-    numbers = replace(numbers, set_by_team=numbers.set_by_team | {name})
-    if name == "attempts":
-        if not (count := re.match(r"[1-9]\d{0,8}(?![.,]?\d)", value)):
-            raise CannotCheck(f"{where}; write a whole number, such as 3")
-        return replace(numbers, most_attempts=int(count[0]))
-    if name == "timeout":
-        if not (duration := _DURATION.match(re.sub(r"(?<=[a-z])[ ,].*", "", value))) or not float(duration[1]):
-            raise CannotCheck(f"{where}; write a duration, such as 500 ms or 2.5 s")
-        unit = 0.001 if duration[2].startswith(("ms", "mil")) else 60 if duration[2].startswith("m") else 1
-        return replace(numbers, longest_timeout=float(duration[1]) * unit)
-    statuses: set[int] = set()
-    for first, last in re.findall(r"\b([1-5](?:\d\d|xx))(?: ?[-\N{EN DASH}] ?([1-5]\d\d))?\b", value):
-        statuses.update(range(int(first.replace("x", "0")), int(last or first.replace("x", "9")) + 1))
-    if not statuses and value != "none":
-        raise CannotCheck(f"{where}; write HTTP statuses, such as 429, 502-504")
-    return replace(numbers, retryable_statuses=frozenset(statuses))
+def _by_lower_key(mapping: object) -> dict[str, object]:
+    return {str(key).lower(): value for key, value in mapping.items()} if isinstance(mapping, dict) else {}

@@ -16,7 +16,7 @@ def command(path: str) -> None:
     """Print the standards that `seawall check` applies, and where each section came from."""
     with needs_extra("check"):
         from seawall._check.reading.settings import repository_root
-        from seawall._check.reports.text import document
+        from seawall._check.reports.explanations import document
         from seawall._check.standards import resolve_standards
 
     try:

@@ -28,7 +28,7 @@ from seawall._check.reading.files import find_files
 from seawall._check.reading.settings import Settings
 from seawall._check.reading.sources import Text, Unreadable, read_text
 from seawall._check.reading.versions import Versions
-from seawall._check.standards import Numbers
+from seawall._check.team_numbers import Numbers
 
 
 class Codebase:

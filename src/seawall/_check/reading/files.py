@@ -57,6 +57,10 @@ def find_files(paths: Iterable[Path], settings: Settings) -> Files:
     return files
 
 
+def is_wanted(name: str) -> bool:
+    return name.lower().endswith((".py", ".yaml", ".yml")) or _DEPLOYS.fullmatch(name) is not None
+
+
 def _under(given: Path, settings: Settings) -> Iterator[tuple[Path, str]]:
     if given.is_file():
         yield given, ""
@@ -75,8 +79,7 @@ def _under(given: Path, settings: Settings) -> Iterator[tuple[Path, str]]:
             raise CannotCheck(f"{folder}: {error.strerror}; add it to exclude to go on without it") from error
         for entry in entries:
             is_folder = entry.is_dir(follow_symlinks=False)
-            is_wanted = entry.name.lower().endswith((".py", ".yaml", ".yml")) or _DEPLOYS.fullmatch(entry.name)
-            if not is_folder and not (is_wanted and entry.is_file()):
+            if not is_folder and not (is_wanted(entry.name) and entry.is_file()):
                 continue
             path, slash = Path(entry.path), "/" * is_folder
             if _NOT_THEIRS.match_file(entry.name + slash) or any(_hit(path, slash, i) for i in (ignores, excluded)):

@@ -12,6 +12,7 @@ import yaml
 from seawall._check.reading.newer_syntax import lowered
 
 _MOST_BYTES = 2_000_000
+_NO_LINES: frozenset[int] = frozenset()
 TOO_DEEP = "nested too deeply"
 
 
@@ -33,6 +34,8 @@ class Text:
 @dataclass(frozen=True, eq=False)
 class Source(Text):
     tree: ast.Module
+    restated: frozenset[int] = frozenset()
+    """The lines whose newer syntax was restated for the parser, so that the tree's columns do not fit them."""
 
 
 def read_bytes(path: Path, most: int = _MOST_BYTES) -> bytes:
@@ -66,7 +69,7 @@ def cause_of(error: Exception) -> str:
 def read_source(path: Path) -> Source:
     try:
         text = decode_source(read_bytes(path))
-        return Source(path, text, _parse(text))
+        return Source(path, text, *parse(text))
     except SyntaxError as error:
         raise Unreadable(f"line {error.lineno}: {error.msg}" if error.lineno else error.msg) from error
     except (ValueError, LookupError) as error:
@@ -75,11 +78,14 @@ def read_source(path: Path) -> Source:
         raise Unreadable(TOO_DEEP) from error
 
 
-def _parse(text: str) -> ast.Module:
+def parse(text: str) -> tuple[ast.Module, frozenset[int]]:
+    """The tree, and the lines that had to be restated."""
     with warnings.catch_warnings(action="ignore"):  # Their invalid escapes are not our news.
         try:
-            return ast.parse(text)
+            return ast.parse(text), _NO_LINES
         except SyntaxError as error:
             if error.msg.startswith("too many"):
                 raise Unreadable(TOO_DEEP) from error
-            return ast.parse(lowered(text))
+            older = lowered(text)
+            pairs = enumerate(zip(text.split("\n"), older.split("\n"), strict=False), 1)
+            return ast.parse(older), frozenset(number for number, (one, other) in pairs if one != other)

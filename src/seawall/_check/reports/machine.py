@@ -1,7 +1,7 @@
 """The formats that programs read: JSON, SARIF 2.1.0 and GitHub's workflow commands."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from urllib.parse import quote
 
@@ -14,7 +14,9 @@ _IN_PROPERTY = {ord(each): quote(each) for each in "%\r\n:,"}
 
 
 def as_json(result: Result) -> str:
-    return _json(asdict(result))
+    document = asdict(replace(result, patches=[]))
+    del document["patches"]
+    return _json(document)
 
 
 def _json(document: object) -> str:
@@ -45,18 +47,22 @@ def as_sarif(result: Result) -> str:
 
 
 def _sarif_result(finding: Finding) -> dict[str, object]:
-    location = {
-        "artifactLocation": {"uri": quote(finding.path, errors="surrogateescape")},
-        "region": {"startLine": finding.line, "snippet": {"text": finding.code}},
-    }
+    location = _sarif_location(finding.path, {"startLine": finding.line, "snippet": {"text": finding.code}})
+    others = (place.rpartition(":") for place in finding.also_at)
+    related = [{"physicalLocation": _sarif_location(path, {"startLine": int(line)})} for path, _, line in others]
     return {
         "ruleId": finding.rule,
         "ruleIndex": list(RULES).index(finding.rule),
         "level": "error" if finding.level == "defect" else "note",
         "message": {"text": _whole(finding).replace("[", r"\[").replace("]", r"\]")},  # Brackets would make a link.
         "locations": [{"physicalLocation": location}],
+        "relatedLocations": related,
         "partialFingerprints": {"seawall/v1": finding.fingerprint},
     }
+
+
+def _sarif_location(path: str, region: dict[str, object]) -> dict[str, object]:
+    return {"artifactLocation": {"uri": quote(path, errors="surrogateescape")}, "region": region}
 
 
 def as_github(result: Result) -> str:

@@ -1,7 +1,7 @@
-"""The report that a person reads, and a rule's explanation."""
+"""The report that a person reads. It leads with the most harmful root causes, and stays within about two screens."""
 
-from collections.abc import Iterator
-from textwrap import indent
+from collections import Counter
+from collections.abc import Iterable, Iterator
 
 from rich.console import Console
 from rich.segment import Segment, Segments
@@ -9,19 +9,168 @@ from rich.style import Style
 from rich.table import Table
 from rich.text import Text
 
-from seawall._check.reports.notices import printable, printable_lines
-from seawall._check.result import Finding, Result
-from seawall._check.rules.contract import Rule
-from seawall._check.stack import Stack
-from seawall._check.standards import Standards
+from seawall._check.quoting import hunks, outdented
+from seawall._check.ranking import groups, harm
+from seawall._check.reports.notices import printable
+from seawall._check.result import Finding, Patch, Result, shown
+
+Line = tuple[str, str]
+"""A text and its style."""
 
 _STYLES = {"pass": "green", "fail": "bold red", "needs review": "yellow", "not applicable": "dim"}
-_MOST_NAMED = 6
+_DIFF_STYLES = {"+": "green", "-": "red"}
+_CONTEXTS = {"request": "on a request's path", "task": "in a task", "script": "in a script"}
+_EFFECTS = {"payment": "moves money", "write": "writes"}
+_SCREEN_WIDTH, _TWO_SCREENS, _ROWS_FOR_GROUPS = 120, 100, 68
+_MOST_OF_ONE_RULE, _MOST_NAMED, _MOST_CODE = 3, 3, 6
+_BLANK: Line = ("", "")
 
 
-def print_result(result: Result, console: Console) -> None:
-    lines = (*_defects(result), *_reviews(result), *_questions(result))
+def print_result(result: Result, console: Console, everything: bool = False) -> None:
+    if result.passes and not everything:
+        _print([_passing(result)], console)
+        return
+    ranked = groups(result.defects)
+    lines = [line for group in ranked for line in _group(group, everything)]
+    lines += [*_reviews(result, everything), *_questions(result, everything)]
+    skipped = [(f"Skipped {each.path}: {each.reason}", "yellow") for each in result.skipped]
+    table_rows = 2 * len(result.dependencies) + len(result.checklist)
+    if everything or _rows([*lines, *skipped]) + table_rows <= _TWO_SCREENS:
+        _print(lines, console)
+        _print_tables(result, console)
+    else:
+        _print(_shortened(result, ranked), console)
+        if len(skipped) > _MOST_NAMED:
+            skipped[_MOST_NAMED:] = [(f"Skipped {_count(len(skipped) - _MOST_NAMED, 'more file')}.", "yellow")]
+    _print([*skipped, *_totals(result, len(ranked)), *([_passing(result)] if result.passes else [])], console)
+
+
+def print_patches(patches: Iterable[Patch], console: Console) -> None:
+    for patch in patches:
+        for first, lines in hunks(patch.file, patch.edits):
+            heading = (f"{shown(patch.file.path)}:{first}", "bold")
+            _print([heading, *((line, _DIFF_STYLES.get(line[0], "")) for line in lines), _BLANK], console)
+
+
+def _print(lines: Iterable[Line], console: Console) -> None:
     console.print(Segments(Segment(f"{printable(line)}\n", Style.parse(style)) for line, style in lines), crop=False)
+
+
+def _rows(lines: Iterable[Line]) -> int:
+    return sum(1 + len(text) // _SCREEN_WIDTH for text, _ in lines)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def _some(names: Iterable[str], everything: bool = False) -> str:
+    distinct = list(dict.fromkeys(names))
+    if everything or len(distinct) <= _MOST_NAMED:
+        return ", ".join(distinct)
+    return f"{', '.join(distinct[:_MOST_NAMED])} and {len(distinct) - _MOST_NAMED} more"
+
+
+def _place(finding: Finding) -> str:
+    return f"{finding.path}:{finding.line}"
+
+
+def _group(group: list[Finding], everything: bool) -> Iterator[Line]:
+    worst, cause = group[0], group[0].cause
+    stakes = ", ".join(filter(None, (_EFFECTS.get(worst.effect), _CONTEXTS.get(worst.context))))
+    yield f"{_place(worst)}: defect [{worst.rule}] {worst.message}{f' ({stakes})' * bool(stakes)}", "bold red"
+    code = worst.code.split("\n")
+    yield from ((f"    | {line}", "") for line in (code if everything or not worst.suggestion else code[:1]))
+    if len(group) > 1:
+        yield f"    Cause: {cause.label} ({cause.path}:{cause.line}), shared by {len(group)} places.", ""
+        if everything:
+            yield from ((f"      {_place(each)}: {each.message}", "") for each in group[1:])
+        else:
+            yield f"    Also at: {_some(map(_place, group[1:]))}", ""
+    yield from _advice(worst)
+    change = worst.suggestion.splitlines()
+    if not everything and any(line[0] == "-" for line in change):
+        change = outdented([line for line in change if line[0] != " "][:_MOST_CODE])
+    yield from ((f"    {line[0]} {line[1:]}", _DIFF_STYLES.get(line[0], "")) for line in change)
+    yield _BLANK
+
+
+def _advice(finding: Finding) -> Iterator[Line]:
+    yield f"    Why: {finding.why}", ""
+    yield f"    Fix{' (--fix does it)' * finding.fixable}: {finding.fix}", ""
+
+
+def _by_rule(findings: Iterable[Finding]) -> dict[str, list[Finding]]:
+    found: dict[str, list[Finding]] = {}
+    for finding in sorted(findings, key=harm, reverse=True):
+        found.setdefault(finding.rule, []).append(finding)
+    return found
+
+
+def _reviews(result: Result, everything: bool) -> Iterator[Line]:
+    for rule, findings in _by_rule(each for each in result.findings if each.level == "review").items():
+        yield f"To review [{rule}]", "bold yellow"
+        for each in findings:
+            more = f" (also at {_some(each.also_at, everything)})" if each.also_at else ""
+            yield f"  {_place(each)}: {each.dependency}{': ' * bool(each.dependency)}{each.message}{more}", ""
+        yield from (*_advice(findings[0]), _BLANK)
+
+
+def _questions(result: Result, everything: bool) -> Iterator[Line]:
+    if result.questions:
+        yield "Yours to decide", "bold"
+        for each in result.questions:
+            yield f"  {each.topic.capitalize()} ({_some(each.about, everything)}): {each.question}", ""
+        yield _BLANK
+
+
+def _shortened(result: Result, ranked: list[list[Finding]]) -> list[Line]:
+    """The worst groups in full, and a line for each rule that has more. No one rule fills the screen."""
+    lines: list[Line] = []
+    rest: list[Finding] = []
+    listed: Counter[str] = Counter()
+    is_full = False
+    for group in ranked:
+        block, worst = list(_group(group, everything=False)), group[0]
+        is_full = is_full or (bool(lines) and _rows([*lines, *block]) > _ROWS_FOR_GROUPS)
+        if is_full or (listed[worst.rule] >= _MOST_OF_ONE_RULE and worst.effect != "payment"):
+            rest += group
+        else:
+            lines += block
+            listed[worst.rule] += 1
+    reviews = [each for each in result.findings if each.level == "review"]
+    for heading, style, findings in (("More defects", "bold red", rest), ("To review", "bold yellow", reviews)):
+        rows = [
+            (f"  {len(found):>4} [{rule}] {_place(found[0])}{f' and {len(found) - 1} more' * (len(found) > 1)}", "")
+            for rule, found in _by_rule(findings).items()
+        ]
+        lines += [(heading, style), *rows, _BLANK] if rows else []
+    statuses = Counter[str](check.status for check in result.checklist)
+    lines.append((f"Checks: {', '.join(f'{statuses[each]} {each}' for each in _STYLES if statuses[each])}.", ""))
+    return [*lines, ("Add --all to see every finding, each dependency's protection and the open questions.", "")]
+
+
+def _totals(result: Result, causes: int) -> Iterator[Line]:
+    defects, reviews = len(result.defects), len(result.findings) - len(result.defects)
+    shared = f" The defects form {_count(causes, 'group')}." if causes < defects else ""
+    yield f"{_count(defects, 'defect')} and {_count(reviews, 'review')} in {_count(result.files, 'file')}.{shared}", ""
+    if fixable := sum(each.fixable for each in result.defects):
+        yield f"--fix mends {fixable}; --preview shows how.", ""
+
+
+def _passing(result: Result) -> Line:
+    """Dependencies that have the same protection are named together."""
+    names: dict[str, list[str]] = {}
+    for each in result.dependencies:
+        protection = f"timeout {each.timeout}; retry {each.retry}; breaker {each.breaker}; fallback {each.fallback}"
+        names.setdefault(protection, []).append(each.name)
+    stated = " ".join(f"{', '.join(named)}: {protection}." for protection, named in names.items())
+    stated = stated or "no call that leaves the process was seen, and so no timeout, retry, breaker or fallback."
+    accepted = sum(check.accepted for check in result.checklist)
+    return f"Passes resilience: {stated}{f' Accepted by a comment: {accepted}.' * bool(accepted)}", "green"
+
+
+def _print_tables(result: Result, console: Console) -> None:
     if result.dependencies:
         table = _table("Dependency", "Calls", "Timeout", "Retry", "Breaker", "Fallback")
         for each in result.dependencies:
@@ -33,12 +182,6 @@ def print_result(result: Result, console: Console) -> None:
         counts = (str(count or "") for count in (check.defects, check.reviews, check.accepted))
         table.add_row(str(check.number), check.name, Text(check.status, _STYLES[check.status]), *counts)
     console.print(table, "")
-    for skipped in result.skipped:
-        console.print(Text(printable(f"Skipped {skipped.path}: {skipped.reason}"), "yellow"), soft_wrap=True)
-    defects, reviews = len(result.defects), len(result.findings) - len(result.defects)
-    console.print(
-        Text(f"{_count(defects, 'defect')} and {_count(reviews, 'review')} in {_count(result.files, 'file')}.")
-    )
 
 
 def _table(*headings: str) -> Table:
@@ -46,65 +189,3 @@ def _table(*headings: str) -> Table:
     for heading in headings:
         table.add_column(heading, overflow="fold")
     return table
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
-
-
-def _defects(result: Result) -> Iterator[tuple[str, str]]:
-    for finding in result.defects:
-        yield f"{finding.path}:{finding.line}: defect [{finding.rule}] {finding.message}", "bold red"
-        yield from ((f"    | {line}", "") for line in finding.code.split("\n"))
-        yield from _advice(finding)
-
-
-def _advice(finding: Finding) -> Iterator[tuple[str, str]]:
-    yield from ((line, "") for line in (f"    Why: {finding.why}", f"    Fix: {finding.fix}", ""))
-
-
-def _reviews(result: Result) -> Iterator[tuple[str, str]]:
-    by_rule: dict[str, list[Finding]] = {}
-    for finding in result.findings:
-        if finding.level == "review":
-            by_rule.setdefault(finding.rule, []).append(finding)
-    for rule, findings in by_rule.items():
-        yield f"To review [{rule}]", "bold yellow"
-        for each in findings:
-            more = f" (and {_count(len(each.also_at), 'other place')})" if each.also_at else ""
-            yield f"  {each.path}:{each.line}: {each.dependency}{': ' * bool(each.dependency)}{each.message}{more}", ""
-        yield from _advice(findings[0])
-
-
-def _questions(result: Result) -> Iterator[tuple[str, str]]:
-    if result.questions:
-        yield "Yours to decide", "bold"
-        for each in result.questions:
-            more = f" and {len(each.about) - _MOST_NAMED} more" if len(each.about) > _MOST_NAMED else ""
-            yield f"  {each.topic.capitalize()} ({', '.join(each.about[:_MOST_NAMED])}{more}): {each.question}", ""
-        yield "", ""
-
-
-def explanation(rule: Rule, standards: Standards, stack: Stack) -> str:
-    section = standards.section(rule.section)
-    standard = f"Your standards have no section {rule.section!r}."
-    if section:
-        standard = f"Standard: {section.heading} (from {section.origin})\n\n{indent(section.text, '    ')}"
-    parts = [
-        f"{rule.name} (check: {rule.check})",
-        f"Why: {rule.why}",
-        f"Fix: {stack.advice(rule.name, rule.fix)}",
-        f"Reported:\n\n{indent(rule.bad, '    ')}",
-        f"Not reported:\n\n{indent(rule.good, '    ')}",
-        standard,
-    ]
-    return printable_lines("\n\n".join(parts))
-
-
-def document(standards: Standards) -> str:
-    """The resolved standards as Markdown."""
-    parts = []
-    for section in standards.sections:
-        heading = f"## {section.heading}\n<!-- from {section.origin} -->\n\n" if section.heading else ""
-        parts.append(heading + section.text)
-    return printable_lines("\n\n".join(parts))

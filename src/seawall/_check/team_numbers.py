@@ -1,0 +1,173 @@
+"""The three numbers that a team's standards set for the rules.
+
+A number that is misread changes every verdict in silence. So a line is either read as its author meant it, or it stops
+the run with its number and what to write.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from markdown_it import MarkdownIt
+
+from seawall._check import CannotCheck
+from seawall._check.masking import masked
+from seawall._check.reading.statuses import Unclear, read_statuses
+
+_MOST = r"(?:most|max(?:imum|\.)?)(?: (?:number|no\.) of| total| allowed)?"
+_NAMES = {
+    "attempts": rf"{_MOST} ?(?:attempts|tries)|total attempts|attempts? limit|attempts",
+    "retries": rf"{_MOST} ?retr(?:ies|y count)|retry (?:limit|count)|(?:number of )?retries",
+    "retry attempts": rf"(?:{_MOST} ?)?retry attempts",
+    "timeout": rf"(?:longest|{_MOST})(?: allowed| request| call)? ?time[ -]?outs?|timeout (?:limit|ceiling|cap|max)",
+    "refused": r"(?:non|not|never)[ -]?retr(?:y|i)able(?: http)?(?: status(?:es)?)?(?: codes)?"
+    r"|(?:never|do not) retry(?: on)?",
+    "statuses": r"retr(?:y|i)(?:able)?(?: on)?(?: http)? (?:status(?:es| codes?)?|codes)|statuses to retry|retry on",
+}
+_NAME = "|".join(f"({pattern})" for pattern in _NAMES.values())
+_SETTING = re.compile(
+    rf"(?P<before>.*?)\b(?P<name>{_NAME})\b(?P<scope>[^:=|]{{0,60}}?) ?(?:[:=|]| -(?= ?\d))(?P<value>.*)"
+)
+_PLAIN_NAMES = r"attempts|(number of )?retries|retry (on|attempts)|(never|do not) retry( on)?|\w+[ -]?retr[yi]able"
+"""These also begin ordinary sentences, so they count only before a number."""
+_LEAD = re.compile(r"(?:[-*+|>#\N{BULLET} ]|\d+[.)]|\[[ x]\])*")
+_HIDDEN = re.compile(r"(`[^`\n]*`)|<!--.*?(?:-->|\Z)|~~[^~\n]+~~|<(del|s)>[^<]*</\2>", re.DOTALL)
+_PLAIN = str.maketrans({"*": "", "`": "", '"': "", "_": " ", "\\": "", "\N{RIGHT SINGLE QUOTATION MARK}": "'"})
+_DASHES = "[\N{HYPHEN}-\N{EM DASH}\N{MINUS SIGN}]"
+_UNITS = {"ms|msecs?|milli(?:second)?s?": 0.001, "s|secs?|seconds?": 1, "m|mins?|minutes?": 60}
+_UNIT = "|".join(_UNITS)
+_NARROWS = re.compile(r"\b(for|on|in|except|unless|when|if|only|but)\b(?! (all|any|every|each|total)\b)")
+_ASIDE = re.compile(r"(for|except\w*|only|examples?|bad|old|previous\w*|legacy|deprecated|proposed)\b")
+_ONE_NUMBER = (
+    "one number holds for the whole repository, so describe an exception in prose and mark its calls with "
+    "`# seawall: ignore[rule] reason`"
+)
+_FIELDS = {"attempts": "most_attempts", "timeout": "longest_timeout", "statuses": "retryable_statuses"}
+_MOST_COLUMNS = 1000
+
+
+@dataclass(frozen=True)
+class Numbers:
+    most_attempts: int = 10
+    longest_timeout: float = 30
+    retryable_statuses: frozenset[int] = frozenset({408, 425, 429, 500, 502, 503, 504})
+    set_by_team: frozenset[str] = frozenset()
+    """To exceed the team's own number is a defect; to exceed ours only asks for a review."""
+
+    def describe(self) -> str:
+        statuses = ", ".join(map(str, sorted(self.retryable_statuses))) or "none"
+        texts = (
+            f"Most attempts: {self.most_attempts}",
+            f"Longest timeout: {self.longest_timeout:g} s",
+            f"Retryable statuses: {statuses}",
+        )
+        owners = ("yours" if name in self.set_by_team else "default" for name in _FIELDS)
+        return " ".join(f"{text} ({owner})." for text, owner in zip(texts, owners, strict=True))
+
+
+def read_numbers(markdown: str, origin: str, warnings: list[str]) -> Numbers:
+    """`markdown` has the file's own line numbers."""
+    found: dict[str, tuple[int, Any]] = {}
+    refused: set[int] = set()
+    for number, line, heading in _statements(markdown):
+        try:
+            setting = _setting(line, heading)
+            if setting is None:
+                if re.search(
+                    rf"\b{_MOST} (attempts|retries|timeout)\b.*\d|(longest timeout|retryable status).*\d", line
+                ):
+                    warnings.append(f"{origin}, line {number}: this sets nothing; write `Name: value` on its own line")
+            elif setting[0] == "refused":
+                refused |= setting[1]
+            elif (first := found.setdefault(setting[0], (number, setting[1])))[1] != setting[1]:
+                raise Unclear(f"line {first[0]} gives another value; {_ONE_NUMBER}")
+        except Unclear as error:
+            raise CannotCheck(f"{origin}, line {number}: {masked(line[:100])!r}: {error}") from error
+    numbers = Numbers(set_by_team=frozenset(found), **{_FIELDS[name]: value for name, (_, value) in found.items()})
+    if refused & numbers.retryable_statuses:
+        statuses = numbers.retryable_statuses - refused
+        return replace(numbers, retryable_statuses=statuses, set_by_team=numbers.set_by_team | {"statuses"})
+    return numbers
+
+
+def _statements(markdown: str) -> Iterator[tuple[int, str, str]]:
+    """Each line that a reader sees as text, in plain lower case, with its number and the heading above it."""
+    lines = markdown.split("\n")
+    for token in MarkdownIt().parse(markdown):
+        if token.map and (token.type in ("fence", "code_block") or token.content.lower().startswith("<pre")):
+            lines[token.map[0] : token.map[1]] = [""] * (token.map[1] - token.map[0])
+    visible = _HIDDEN.sub(lambda match: match[1] or "\n" * match[0].count("\n"), "\n".join(lines))
+    visible = re.sub(r"\[([^][\n]*)\]\([^()\n]*\)", r"\1", visible)  # A link reads as its text.
+    lines = [" ".join(line.split()) for line in re.sub(_DASHES, "-", visible.lower()).translate(_PLAIN).split("\n")]
+    heading = ""
+    for position, line in enumerate(lines):
+        for more in lines[position + 1 : position + 10]:
+            is_open = re.search(r"(,|\band|\bor|\([^)]*)$", line) and re.match(r"[a-z\d]", more)
+            if _SETTING.match(more[:_MOST_COLUMNS]) or not (
+                is_open or re.match(r"\(|(but|except|never|not) .*\d", more)
+            ):
+                break
+            line = f"{line} {more}"  # The line was wrapped.
+        if not line.startswith("[//]:"):
+            yield position + 1, _LEAD.sub("", line, count=1)[:_MOST_COLUMNS], heading
+        if line.startswith("#"):
+            heading = _LEAD.sub("", line, count=1)
+
+
+def _setting(line: str, heading: str) -> tuple[str, Any] | None:
+    if not (match := _SETTING.match(line)):
+        return None
+    kind = next(kind for kind, pattern in _NAMES.items() if re.fullmatch(pattern, match["name"]))
+    value, *cells = (cell.strip() for cell in match["value"].split("|"))
+    value = re.sub(r"^(at most|up to|no more than|<=|\N{LESS-THAN OR EQUAL TO}) ?", "", value)
+    unit = re.fullmatch(rf"\(?(?:in )?({_UNIT})\)?", scope := match["scope"].strip())
+    is_whole_line = not match["before"] and (unit or not scope)
+    if not re.match(r"\d", value) and (not is_whole_line or re.fullmatch(_PLAIN_NAMES, match["name"])):
+        return None
+    if not is_whole_line and re.fullmatch(_PLAIN_NAMES, match["name"]):
+        return None
+    if not is_whole_line or _ASIDE.match(heading) or any(re.match(r"\d", cell) for cell in cells):
+        raise Unclear(f"this seems to hold for a part of the code only; {_ONE_NUMBER}")
+    if kind in ("statuses", "refused"):
+        return kind, read_statuses(value)
+    if kind == "timeout":
+        return kind, _seconds(value, unit[1] if unit else "")
+    return "attempts", _attempts(value, kind)
+
+
+def _seconds(value: str, unit: str) -> float:
+    match = re.fullmatch(rf"(\d{{0,9}}\.?\d{{1,9}}) ?({_UNIT})?\b(.*)", value)
+    if not match or not float(match[1]) or re.match(r"[,.]\d| ?[-/]\d", match[3]):
+        raise Unclear("write one duration, such as 500 ms or 2.5 s")
+    unit = match[2] or unit
+    if not unit and (re.match(r" ?\w", match[3]) or float(match[1]) >= 1000):
+        raise Unclear("write a duration with its unit: ms, s or min")
+    _refuse_conditions(match[3])
+    return float(match[1]) * next((size for names, size in _UNITS.items() if re.fullmatch(names, unit)), 1)
+
+
+def _attempts(value: str, kind: str) -> int:
+    """The first call is an attempt, and no retry."""
+    match = re.fullmatch(r"(\d{1,9}|none\b)(?![.,-]?\d)(.*)", value)
+    if not match or (kind != "retries" and re.fullmatch("0+|none", match[1])):
+        raise Unclear("write a whole number, such as 3")
+    count, remark = 0 if match[1] == "none" else int(match[1]), match[2]
+    if re.search(r"(excluding|not (counting|including)|after|plus|besides) the (first|initial|original)", remark):
+        attempts = count + 1
+    elif re.match(
+        r"[ ,(]*(in total|total|(including|counting) the (first|initial|original)|the first included)", remark
+    ):
+        attempts = count if kind != "retries" or "total" not in remark else count + 1
+    elif kind == "retry attempts" or re.match(" ?retr" if kind == "attempts" else " ?(attempt|tries)", remark):
+        raise Unclear("say whether the first call counts: `Most attempts` counts it, and `Max retries` does not")
+    else:
+        attempts = count + (kind == "retries")
+    agrees = rf"\b{attempts} (total )?(attempts?|tries|calls)|\b{attempts - 1} retr(y|ies)|\b1 (initial|first|call|try)"
+    _refuse_conditions(re.sub(agrees, "", remark))
+    return attempts
+
+
+def _refuse_conditions(remark: str) -> None:
+    if re.search(r"\d", re.sub(r"\b(p\d+|(adr|rfc)[ -]?\d+)\b", "", remark)) or _NARROWS.search(remark):
+        raise Unclear(f"it has a second number or a condition; {_ONE_NUMBER}")
