@@ -45,8 +45,8 @@ def rows_of(store, *columns):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    for module in (poll_cycle, capacity):
-        monkeypatch.setattr(module, "DRAIN_PATIENCE", 0.2)
+    monkeypatch.setattr(poll_cycle, "DRAIN_PATIENCE", 0.2)
+    monkeypatch.setattr(capacity, "DRAIN_PATIENCE", 0.2)
 
 
 def test_transient_failures_use_no_attempt_however_many_they_are(store, monkeypatch):
@@ -212,6 +212,15 @@ async def test_work_that_waits_behind_a_handler_that_has_slowed_down_is_given_ba
         release.set()
         await eventually(lambda: not store.status().backlog)
     assert len(calls) == 32
+
+
+def test_drain_gives_up_on_a_consumer_only_while_it_keeps_failing():
+    each, stalled = Capacity(concurrency=10, batch=1), []
+    for second in (0, 60, 64, 68, 71):
+        each.postponed(second, second)
+        stalled.append(each.has_stalled)
+    each.progressed()
+    assert stalled == [False, False, False, False, True] and not each.has_stalled
 
 
 def test_only_a_quick_consumer_holds_a_reserve():

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Self
 
-from seawall._calls.classify.classifier import Classifier, causes
+from seawall._calls.classify.causes import causes
+from seawall._calls.classify.classifier import Classifier
 from seawall._calls.classify.retry_info import retry_info_of
 from seawall._calls.classify.verdicts import IGNORED, RETRYABLE, Outcome, Verdict
 from seawall._policies.retry import Retry

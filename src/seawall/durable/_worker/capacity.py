@@ -15,6 +15,7 @@ _LARGEST_RESERVE = 1000  # messages
 _OUTAGE_STREAK = 5
 _PROBES = 10
 _BETWEEN_PROBES = Retry(base=0.25, cap=2.0, jitter="additive")
+_LONG_REST = 5.0  # seconds, well above the pause between probes
 
 
 class Capacity:
@@ -24,7 +25,8 @@ class Capacity:
         self._cycle_seconds = _SHORTEST_CYCLE
         self._outages = self._probings = 0
         self._next_probe = self._held_until = 0.0
-        self._failing_since: float | None = None
+        # The first and last of the postponements that have followed each other with no progress between them.
+        self._failing: tuple[float, float] | None = None
 
     @property
     def reserve(self) -> int:
@@ -50,9 +52,10 @@ class Capacity:
         """Whether to deliver what was claimed before the latest failures."""
         return now >= self._held_until and self._outages < _OUTAGE_STREAK
 
-    def has_stalled(self, now: float) -> bool:
+    @property
+    def has_stalled(self) -> bool:
         """Whether nothing has got through for so long that `drain()` should give up on it."""
-        return self._failing_since is not None and now - self._failing_since > DRAIN_PATIENCE
+        return self._failing is not None and self._failing[1] - self._failing[0] > DRAIN_PATIENCE
 
     def claimed(self, now: float, draw: float) -> None:
         if self._outages >= _OUTAGE_STREAK and now >= self._next_probe:
@@ -71,10 +74,12 @@ class Capacity:
 
     def progressed(self) -> None:
         self._outages = self._probings = 0
-        self._failing_since = None
+        self._failing = None
 
-    def postponed(self, now: float) -> None:
-        self._failing_since = self._failing_since or now
+    def postponed(self, since: float, now: float) -> None:
+        """`since` is when the delivery began. After a long rest, a failure starts the count afresh."""
+        first, last = self._failing or (since, since)
+        self._failing = since if since - last > _LONG_REST else first, now
 
     def met_outage(self, now: float, hold: float, draw: float) -> float:
         """Returns how long the message should wait. `hold` is the pause that the other side asked for, or 0."""

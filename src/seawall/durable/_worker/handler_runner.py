@@ -121,7 +121,9 @@ class HandlerRunner(ConsumerRunner):
                 if messages := self._messages(call):
                     with self._observed(messages):
                         await self._handler.run_async(call.transaction, call.fence, messages, self._resources)
-            except (Exception, SystemExit, asyncio.CancelledError) as raised:
+            except (KeyboardInterrupt, GeneratorExit):
+                raise
+            except BaseException as raised:
                 error = as_exception(raised)
             if not self._returned(call, error):
                 return

@@ -218,7 +218,7 @@ class ConsumerRunner:
                 if job.failure.counts_in == "attempts" or job.failure.retry_in is None:
                     self.capacity.progressed()
                 else:
-                    self.capacity.postponed(now)
+                    self.capacity.postponed(attempt.delivery.began or now, now)
         attempt.delivery.failed(attempt)
 
     def _finish(self, delivery: Delivery) -> None:

@@ -76,7 +76,9 @@ class Worker:
         self._runners: dict[Consumer, ConsumerRunner] = {}
         self._ingests: list[BrokerIngest] = []
         self._quarantine, self._rotation = Quarantine(), TopicRotation()
-        self._renew_at = 0.0
+        self._renew_at, self._between_renewals = 0.0, self._database.lease / 3
+        if self._database.dialect != "sqlite":
+            self._between_renewals = min(self._between_renewals, _LONGEST_BETWEEN_RENEWALS)
         self._renewed: set[str] | None = None  # the tokens that may be in the table of leases. None before any renewal
         self._maintenance = Maintenance(self._database, self._registry.maintenance_tasks)
         self._heartbeat: WorkerHeartbeat | None = None
@@ -241,7 +243,7 @@ class Worker:
         self._maintenance.count_deleted(sum(job.done for job in finished))
         if renewal:
             self._renewed = set(renewal.tokens)
-            self._renew_at = began + min(self._database.lease / 3, _LONGEST_BETWEEN_RENEWALS)
+            self._renew_at = began + self._between_renewals
         self._quarantine.after_cycle(admit, saw_suspect=result.saw_suspect)
         self._urgent |= result.more
         for demand in demands:
@@ -273,8 +275,7 @@ class Worker:
         return demands
 
     def _active_runners(self) -> list[ConsumerRunner]:
-        now = clock.real_now()
-        return [each for each in self._runners.values() if not (self._draining and each.capacity.has_stalled(now))]
+        return [each for each in self._runners.values() if not (self._draining and each.capacity.has_stalled)]
 
     def _renewal_is_due(self) -> bool:
         return clock.real_now() >= self._renew_at
