@@ -102,7 +102,7 @@ async def test_a_pause_holds_for_the_workers_of_other_processes(store, new_store
         operator.pause("reciepts")
 
 
-async def test_workers_and_their_messages_in_flight_are_listed(store):
+async def test_workers_and_their_messages_in_flight_are_listed(store, monkeypatch):
     released = []
 
     @store.handler("order.paid", name="slow")
@@ -117,6 +117,8 @@ async def test_workers_and_their_messages_in_flight_are_listed(store):
         assert (held.id, worker.alive, list(worker.subscriptions)) == (id, True, ["slow"])
         with store.engine.connect() as connection:
             row = connection.execute(sa.select(workers)).one()._asdict()
+        monkeypatch.setattr(status, "BEHIND_AFTER", -1)
+        assert receipts(store).why == "it waits for the messages in flight"
         released.append(True)
     assert store.workers() == []
     with store.engine.begin() as tx:

@@ -3,6 +3,7 @@
 import inspect
 import ipaddress
 import secrets
+import zlib
 from collections.abc import Callable, Collection
 from urllib.parse import urlsplit
 
@@ -68,19 +69,22 @@ class TokenLogin:
 
     def __init__(self, user: str) -> None:
         self.token, self._user = secrets.token_urlsafe(24), user
-        # All ports of a host share their cookies, so each console needs a name of its own.
-        self._cookie = f"seawall_login_{secrets.token_hex(4)}"
 
     def __call__(self, request: Request) -> str | None:
-        return self._user if _same(request.cookies.get(self._cookie), self.token) else None
+        return self._user if _same(request.cookies.get(_login_cookie(request)), self.token) else None
 
     def log_in(self, request: Request) -> Response | None:
         """Move a right token from the URL into a cookie, so that it is in no link that the user copies."""
         if not _same(request.args.get("token"), self.token):
             return None
         response = redirect(request.base_url, 303)
-        set_cookie(request, response, self._cookie, self.token)
+        set_cookie(request, response, _login_cookie(request), self.token)
         return response
+
+
+def _login_cookie(request: Request) -> str:
+    """All ports of a host share their cookies, so each console needs a name of its own."""
+    return f"seawall_login_{zlib.crc32(request.host.encode()):x}"
 
 
 def _same(given: str | None, expected: str | None) -> bool:

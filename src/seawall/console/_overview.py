@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import humanize
 from werkzeug.exceptions import NotFound
 from werkzeug.wrappers import Response
 
@@ -90,6 +91,9 @@ def _problems(context: Context, now: Status, causes: Sequence[Cause]) -> Iterato
     if now.backlog and not now.workers:
         advice = "Nothing is lost, and nothing moves until one starts: run `seawall worker`."
         yield Problem("bad", "No worker is running", advice, context.url("/workers"))
+    elif now.outbox_age and now.outbox_age > status.BEHIND_AFTER:
+        detail = f"Its oldest message has waited for {humanize.naturaldelta(now.outbox_age)}."
+        yield Problem("warn", "The workers are not emptying the outbox", detail, context.url("/workers"))
     for saga in now.sagas:
         if saga.stuck:
             latest = context.store.sagas.list(state="stuck", name=saga.name, limit=1)
@@ -103,7 +107,7 @@ def _problems(context: Context, now: Status, causes: Sequence[Cause]) -> Iterato
             detail = ", and ".join([*its_causes[:1], *others])
             url = context.url("/dead-letters", subscription=each.name)
             yield Problem("bad", f"{each.name} has {counted(each.dead_letters, 'dead letter')}", detail, url)
-        if each.why:
+        if each.why and (now.workers or each.retrying or each.paused_at):
             title = f"{each.name} is {'paused' if each.paused_at else 'held up'}"
             yield Problem("warn", title, each.why, context.url("/subscription", name=each.name))
     if context.dependencies:

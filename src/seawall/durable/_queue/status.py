@@ -20,7 +20,7 @@ from seawall.durable.sagas._maintenance import SagaStatus, unfinished
 OUTBOX = "(outbox)"
 
 # A backlog that is older than this many seconds, with nothing else in its way, is said to lack workers.
-_BEHIND = 60
+BEHIND_AFTER = 60
 _FEWEST_ROWS_READ = 500
 
 
@@ -157,8 +157,8 @@ def _why(each: SubscriptionStatus, held_for: float) -> str | None:
         reasons.append("dead letters hold back later messages with their keys")
     if each.retrying:
         reasons.append(f"{each.retrying:,}{'+' * each.partial} retrying after {each.last_error}")
-    if not reasons and each.in_flight and (each.oldest_age or 0) > _BEHIND:
-        only_blocked = each.backlog == each.in_flight + each.blocked
+    if not reasons and (each.oldest_age or 0) > BEHIND_AFTER:
+        only_blocked = each.in_flight and each.backlog == each.in_flight + each.blocked
         reasons.append("it waits for the messages in flight" if only_blocked else "its workers are not keeping up")
     return "; ".join(reasons) or None
 
