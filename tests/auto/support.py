@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import threading
 import time
 import urllib.request
 from typing import NamedTuple
@@ -22,6 +23,9 @@ from seawall.auto._calls import hosts
 TIMEOUT = 0.2
 # Far below the 30 s for which the servers hang, and far above a busy machine's delays.
 SOON = 3.0
+
+# Werkzeug compiles routes with `ast`, which early releases of Python 3.11 cannot do from two threads at once.
+_compiling_routes = threading.Lock()
 
 
 def with_requests(method, url):
@@ -97,9 +101,8 @@ class Served(NamedTuple):
 
 def serve(handler, method="GET", path="/"):
     """Run a function as the handler of one Flask request. Like many a service, it answers 500 for any error."""
-    app, ending = flask.Flask("service"), [None, None]
+    ending = [None, None]
 
-    @app.route(path, methods=[method])
     def view():
         try:
             ending[0] = handler()
@@ -108,6 +111,9 @@ def serve(handler, method="GET", path="/"):
             return "failed", 500
         return "ok"
 
+    with _compiling_routes:
+        app = flask.Flask("service")
+        app.add_url_rule(path, view_func=view, methods=[method])
     began = time.monotonic()
     return Served(app.test_client().open(path, method=method).status_code, time.monotonic() - began, *ending)
 
