@@ -93,7 +93,8 @@ def _heads(name: sa.ColumnElement[str], *columns: sa.ColumnElement[Any]) -> Sele
 @cache
 def _heads_of(dialect: Dialect) -> Select:
     name = sa.bindparam("name", type_=sa.String())
-    return _heads(name, _other.c.seq, _other.c.lane).where(in_list(_other.c.lane, dialect))
+    # Only the index of keys gives this order. Without it, PostgreSQL may read all the subscription's rows.
+    return _heads(name, _other.c.seq, _other.c.lane).where(in_list(_other.c.lane, dialect)).order_by(_other.c.lane)
 
 
 @cache

@@ -1,8 +1,8 @@
-"""The fence of one message on psycopg, sent together with BEGIN and COMMIT. It saves two round trips in five.
+"""The fence on psycopg, sent together with BEGIN and COMMIT. That saves two round trips in five.
 
 The statements do what `inbox.beginning` and `inbox.completion` do. They go straight to the driver as one text each,
 with their values written in. Those are digests, tokens and numbers that Seawall made, and a handler's name, which has
-no quote or backslash.
+no quote or backslash. So they are also planned afresh: a plan prepared while the queue was empty would scan it all.
 """
 
 from functools import lru_cache
@@ -23,31 +23,33 @@ _IDLE = 0  # libpq's status of a connection that is in no transaction
 _NULL_OR_DUPLICATE = ("23502", "23505")
 
 
-def fits(connection: sa.Connection, fence: Fence) -> bool:
-    if connection.dialect.driver != "psycopg" or len(fence.jobs) != 1:
+def fits(connection: sa.Connection) -> bool:
+    if connection.dialect.driver != "psycopg":
         return False
     driver: Any = connection.connection.driver_connection
-    return driver.isolation_level is driver.read_only is driver.deferrable is None  # so a plain BEGIN will do
+    needs_plain_begin = driver.isolation_level is driver.read_only is driver.deferrable is None
+    return needs_plain_begin or bool(driver.pgconn.transaction_status != _IDLE)
 
 
 def begin(connection: sa.Connection, fence: Fence, limit: float) -> None:
-    [(digest, job)] = fence.jobs.items()
+    rows = ", ".join(f"('{digest}', '{job.token}', {job.claimed_at})" for digest, job in fence.jobs.items())
     _send(
         connection,
         f"{postgresql_limits(idle=limit, busy=limit)}; INSERT INTO {_name(connection, handler_transactions)} "
-        f"(digest, lease, began_at) VALUES ('{digest}', '{job.token}', {job.claimed_at}) ON CONFLICT DO NOTHING",
+        f"(digest, lease, began_at) VALUES {rows} ON CONFLICT DO NOTHING",
     )
 
 
 def complete_and_commit(connection: sa.Connection, fence: Fence) -> None:
-    """Without the lease, the digest is NULL. That fails the insert, as a record that exists does, and skips COMMIT."""
-    [(digest, job)] = fence.jobs.items()
-    leased = f"seq = {seq_of(job.rows[0])} AND lease = '{job.token}'"
+    """Without the lease, a digest is NULL. That fails the insert, as a record that exists does, and skips COMMIT."""
+    jobs = sorted(fence.jobs.items())
+    rows = ", ".join(f"('{digest}', '{job.token}', {seq_of(job.rows[0])})" for digest, job in jobs)
     _send(
         connection,
         f"INSERT INTO {_name(connection, inbox)} (digest, handler, marked_at) "
-        f"VALUES ((SELECT '{digest}' FROM {_name(connection, queue)} WHERE {leased} FOR SHARE), "
-        f"'{job.stored.first_name}', {POSTGRESQL_NOW}); COMMIT",
+        f"SELECT (SELECT digest FROM {_name(connection, queue)} WHERE seq = head AND lease = token FOR SHARE), "
+        f"'{jobs[0][1].stored.first_name}', {POSTGRESQL_NOW} FROM (VALUES {rows}) AS given (digest, token, head); "
+        "COMMIT",
     )
 
 

@@ -180,7 +180,7 @@ class SessionTransaction:
         if fence and fence.can_be_left_to_settling and self._connection is None:
             return self._link.check()
         connection = self.connection()
-        if fence and psycopg_fence.fits(connection, fence):
+        if fence and psycopg_fence.fits(connection):
             psycopg_fence.complete_and_commit(connection, fence)
         elif fence:
             if not self._fenced:
@@ -233,7 +233,7 @@ class SessionTransaction:
         """Again after each rollback of the handler's own."""
         if self._fenced is not connection.get_transaction():
             self.beginning = True
-            if psycopg_fence.fits(connection, fence):
+            if psycopg_fence.fits(connection):
                 psycopg_fence.begin(connection, fence, self._time_limit)
             else:
                 connection.execute(*fence.beginning(self._time_limit))
