@@ -73,7 +73,7 @@ class EmailBackend(BaseEmailBackend):
                 limits = {"attempts": None, "backoff": 1, "timeout": _ATTEMPT_TIMEOUT, "concurrency": 4}
                 store._add_consumer(
                     Handler(store._database, _send, _SUBSCRIPTION, [], transaction=AtomicTransaction, **limits)
-                )  # type: ignore[arg-type]
+                )
 
 
 def _stored(message: mail.EmailMessage) -> dict[str, Any]:
@@ -81,7 +81,7 @@ def _stored(message: mail.EmailMessage) -> dict[str, Any]:
     if django.VERSION >= (6, 0):
         rendered = message.message(policy=email.policy.SMTP).as_bytes()
     else:
-        rendered = message.message().as_bytes(linesep="\r\n")
+        rendered = message.message().as_bytes(linesep="\r\n")  # type: ignore[call-arg]
     addresses = {
         name: [str(each) for each in getattr(message, name) if each] for name in ("to", "cc", "bcc", "reply_to")
     }
