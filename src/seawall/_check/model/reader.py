@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from http import HTTPStatus
 
-from seawall._check.model.resolver import Resolver
+from seawall._check.model.linker import Linker
 from seawall._check.model.scopes import Scope, binding_of, scope_of
 from seawall._check.model.syntax import FUNCTIONS, Region, dotted, last_name, parent, receiver, walk, words
 from seawall._check.model.values import UNKNOWN, Foreign, Instance
@@ -41,7 +41,7 @@ class Options:
     visited: set[ast.expr] = field(default_factory=set)
 
 
-class Reader(Resolver):
+class Reader(Linker):
     @cached_property
     def _additions(self) -> dict[Scope, dict[str, Pairs]]:
         return {}

@@ -5,9 +5,6 @@ import builtins
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
-from itertools import accumulate
-from typing import cast
 
 from seawall._check.model.imports import Imports
 from seawall._check.model.scopes import Binding, Scope, binding_of, defined_by, scope_of
@@ -57,39 +54,16 @@ class Resolver:
         self._steps = 0
         self._lineages: dict[Scope, list[Scope | Foreign]] = {}
         self.methods: dict[str, list[Scope]] = defaultdict(list)
-        self.named: dict[str, list[ast.Call]] = defaultdict(list)
-        """Every call, by the last name of what it calls."""
         self._app_state: dict[str, list[Binding]] = defaultdict(list)
         self._settings = [s for s in scopes if not s.outer and "settings" in "/".join(s.source.path.parts[-2:])][:20]
         self.callers: dict[Scope, list[ast.Call]] = {}
-        self.targets: dict[ast.Call, list[Scope]] = {}
+        """The calls of each function, which tell what its parameters hold. `Linker` fills it in."""
         for scope in scopes:
             if scope.owner and scope.is_function:
                 self.methods[scope.name].append(scope)
-            for call in scope.calls:
-                self.named[last_name(call)].append(call)
             for store in scope.stores:
                 if slot := slot_of(store):
                     self._app_state[slot].append(binding_of(store))
-        calls = [call for scope in scopes for call in scope.calls]
-        for _ in range(2):  # The second round knows the callers, and so what the parameters hold.
-            self._values.clear()
-            self._lineages.clear()
-            self._link(calls)
-        self.library_calls = {
-            call: found for call in calls if (found := self.foreign(call.func)) and any("." in v.path for v in found)
-        }
-        """The calls of something that was imported from outside the project, and what each may be calling."""
-
-    def calls_named(self, *names: str) -> Iterator[ast.Call]:
-        return (call for name in names for call in self.named.get(name, ()))
-
-    def _link(self, calls: list[ast.Call]) -> None:
-        self.targets = {call: found for call in calls if (found := self.functions(call.func) or self._by_name(call))}
-        self.callers = {}
-        for call, functions in self.targets.items():
-            for function in functions:
-                self.callers.setdefault(function, []).append(call)
 
     def functions(self, expression: ast.expr | None) -> list[Scope]:
         """The project's functions that run when this is called."""
@@ -98,30 +72,6 @@ class Resolver:
             if isinstance(value, Scope):
                 found += self.member(Instance(value), "__init__") if value.is_class else [value]
         return [value for value in found if isinstance(value, Scope) and value.is_function] if found else []
-
-    def callbacks(self, expression: ast.expr | None) -> list[Scope]:
-        """As `functions`, and also the function that a lambda only calls."""
-        bodies = (v.body for v in self.values(expression) if isinstance(v, ast.Lambda)) if expression else ()
-        return [
-            *self.functions(expression),
-            *(f for body in bodies for f in self.targets.get(cast(ast.Call, body), ())),
-        ]
-
-    def modules_imported_by(self, module: Scope) -> set[Scope]:
-        found = set()
-        for binding in (each for bound in module.bindings.values() for each in bound if each.kind == "import"):
-            if located := self._imports.locate(binding.name, module.source.path):
-                places = accumulate(located[1], os.path.join, initial=located[0])
-                found.update([self._imports.modules[each] for each in places if each in self._imports.modules][-1:])
-        return found
-
-    def _by_name(self, call: ast.Call) -> list[Scope]:
-        """An unknown object's method, where the name is distinctive and one class alone has it."""
-        name, target = last_name(call), receiver(call)
-        methods = self.methods.get(name, [])
-        if len(methods) != 1 or "_" not in name.strip("_") or target is None:
-            return []
-        return methods if self.is_unknown(target) else []
 
     def is_unknown(self, expression: ast.expr) -> bool:
         """Whether nothing is known of it, except that it may be None."""
