@@ -109,6 +109,21 @@ class CallGraph:
                 while layer := [each for outer in layer for each in inner.get(outer, ())]:
                     for wrapper in layer:
                         self.wrapped_by[wrapper].append((use, function))
+                        if self._replaces(wrapper, function):
+                            self._add_wrapper(wrapper, function)
+
+    def _replaces(self, wrapper: Scope, function: Scope) -> bool:
+        """Whether a decorator returns this in the function's place. It may hold a sync and an async wrapper."""
+        if wrapper.outer is None or type(wrapper.node) is not type(function.node):
+            return False
+        is_factory = any(isinstance(each, Scope) and each.outer is wrapper for each in self._reader.returned(wrapper))
+        return not is_factory and wrapper in self._reader.returned(wrapper.outer)
+
+    def _add_wrapper(self, wrapper: Scope, function: Scope) -> None:
+        """A call of a decorated function also runs what its decorator does around it."""
+        for call in self._reader.callers.get(function, ()):
+            if wrapper not in self.runs[call]:
+                self.runs[call] = [*self.runs[call], wrapper]
 
     def below(self, calls: list[ast.Call], most: int) -> list[Scope]:
         """The functions to which these calls lead, nearest first."""

@@ -4,7 +4,7 @@ import ast
 import re
 from functools import cached_property
 
-from seawall._check.model.calls import CallGraph, subscriptions
+from seawall._check.model.calls import CallGraph, bases_of, subscriptions
 from seawall._check.model.reader import Reader
 from seawall._check.model.scopes import Scope, scope_of
 from seawall._check.model.summaries import Summary
@@ -80,7 +80,9 @@ class Database:
         is_relation = "." in chain and (last in self._relations or last.endswith("_set"))
         if name in ("add", "remove", "set", "clear"):
             return is_relation
-        if re.fullmatch(_MANAGER_WRITES, name) and (is_relation or self._is_queryset(receiver(call))):
+        if re.fullmatch(_MANAGER_WRITES, name) and (
+            is_relation or self._is_queryset(receiver(call)) or (chain == "self" and self._is_in_manager(call))
+        ):
             return True
         if name in ("save", "asave", "delete") and chain == "super":
             return name != "delete" or "Model" in self._reader.path(call.func)
@@ -91,6 +93,11 @@ class Database:
         return (
             not known or is_model or any(value.path.startswith((*_ACTIVE_RECORD, "rest_framework")) for value in known)
         )
+
+    def _is_in_manager(self, call: ast.Call) -> bool:
+        owner = scope_of(call).owner
+        bases = bases_of(owner, self._reader) if owner else []
+        return any(re.fullmatch(r"django\..*\.(Manager|QuerySet)", base) for base in bases)
 
     def _is_queryset(self, target: ast.expr | None, depth: int = 0) -> bool:
         if re.search(r"\.(objects|filter|exclude|get_queryset|select_for_update)\b", dotted(target)):

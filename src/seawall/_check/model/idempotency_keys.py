@@ -10,7 +10,10 @@ from seawall._check.model.scopes import scope_of
 from seawall._check.model.syntax import Region, enclosing, find, is_constant, is_log, last_name, walk, words
 
 # Seawall's own options, `idempotent` and `idempotency_keys`, are no key.
-_KEY = re.compile(r"(?im)^(?!idempoten(t|cy_keys)$).*(idempoten|dedup|client_?(request)?token|paypal.request.id)")
+_KEY = re.compile(
+    r"(?im)^(?!idempoten(t|cy_keys)$)"
+    r"(row_ids$|.*(idempoten|dedup|client_?(request)?token|paypal.request.id|api_request_key))"
+)
 _KEY_IF_SENT = re.compile(r"(?im)(transaction|txn|webhook|delivery).?id$")
 _RANDOM = r"(?m)^(uuid4|uuid1|token_hex|token_urlsafe|get_random_string)$"
 

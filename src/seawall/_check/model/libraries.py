@@ -51,12 +51,14 @@ class Library:
     raises_os_error: bool = False
     writes: str = _NOTHING
     """Methods whose repeat has a second effect."""
+    changes: str = _NOTHING
+    """Methods that change a customer's billing. A repeat is harmless, but a loss is not."""
     pays: str = _NOTHING
     """Methods that move money."""
     publishes: str = _NOTHING
     receives: str = _NOTHING
     reports_later: bool = False
-    """A failed publish is reported through a future or a callback, not raised."""
+    """A failed write is reported in its result, a future or a callback, and is not raised."""
     shares_pool: bool = False
     """One client has one limit on connections for all hosts."""
     protected: bool = False

@@ -81,6 +81,10 @@ class Outbound:
         return named or self.publishes or bool(self.verbs & _UNSAFE_VERBS)
 
     @cached_property
+    def changes(self) -> bool:
+        return self._is(self.library.changes)
+
+    @cached_property
     def pays(self) -> bool:
         if self.library.kind not in ("http", "rpc") or not self.writes:
             return self._is(self.library.pays)

@@ -259,6 +259,9 @@ class Resolver:
                 found = union(self._read(value) for binding in bindings for value in self.values(binding))
                 field = argument(instance.call, name) if instance.call and "__init__" not in cls.bindings else None
                 return self.values(field) if field else found
+        if any(isinstance(cls, Foreign) and cls.path.startswith("zope.interface") for cls in self.lineage(instance.of)):
+            namesakes = self.methods.get(name, [])[:_MOST_NAMESAKES]  # Callers also use what the interface leaves out.
+            return union([(each for each in namesakes if each.owner and self._implements(each.owner, instance.of))])
         return union([inherited])
 
     def _read(self, value: Value) -> Values:

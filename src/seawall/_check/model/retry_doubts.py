@@ -58,6 +58,8 @@ def _doubt_about_task(retry: Retry) -> str:
     ):
         return "it may be waiting for a lock"
     is_own_error = retry.catches and not any("." in name or name == "Exception" for name in retry.catches)
+    if is_own_error and all(re.search("Concurren|Busy|AlreadyRunning", name) for name in retry.catches):
+        return "it may be waiting for its turn"
     raised = [last_name(each.exc) for each in find(retry.body, ast.Raise) if not enclosing(each, ast.ExceptHandler)]
     tests = [branch.test for branch in find(retry.body, ast.If)]
     return IS_WAITING if is_own_error and set(retry.catches) <= set(raised) and mentions(tests, _UNFINISHED) else ""

@@ -159,7 +159,7 @@ class Timeouts:
         options = self._options(call, outbound)
         if options.given:
             name, value = next((p for p in options.given if not self._reader.is_only(p[1], None)), options.given[0])
-            return self._given(call, value, outbound, wrappers, 0.001 if name.lower().endswith("ms") else 1)
+            return self._given(call, value, outbound, wrappers, _unit(name))
         if options.hidden:
             return [Wait(call, "hidden", note="its options come from elsewhere")]
         return self._forwarded(call, outbound, wrappers) if options.forwarded else []
@@ -235,11 +235,11 @@ class Timeouts:
     def _on_client(self, made: ast.Call, outbound: Outbound) -> Iterator[Wait]:
         options = self._options(made, outbound)
         later = self._retimed.get(made)
-        for value in [later] if later else [given for _, given in options.given]:
+        for name, value in [("timeout", later)] if later else options.given:
             if (seconds := self._limit(value)) == math.inf:
                 yield Wait(made, "off", seconds, "it is switched off on its client")
             else:
-                yield Wait(made, "set", seconds)
+                yield Wait(made, "set", seconds and seconds * _unit(name))
         if options.hidden or options.forwarded:
             yield Wait(made, "hidden", note="its client's options come from elsewhere")
 
@@ -249,8 +249,7 @@ class Timeouts:
         for setter in (setter for client in outbound.clients for setter in self._setters.get(client, [])):
             name = dotted(setter.args[0]).rpartition(".")[2] if len(setter.args) == 2 else last_name(setter)
             if name in outbound.library.timeout_options and setter.args:
-                unit = 0.001 if name.endswith("_MS") else 1
-                waits = self._given(outbound.call, setter.args[-1], outbound, 0, unit)
+                waits = self._given(outbound.call, setter.args[-1], outbound, 0, _unit(name))
                 if any(wait.how != "off" or wait.at is not outbound.call for wait in waits):
                     return waits
         return []
@@ -274,3 +273,8 @@ class Timeouts:
                     return None if any(keyword.arg is None for keyword in made.keywords) else math.inf
                 value = given[0]
         return self._reader.number(value)
+
+
+def _unit(option: str) -> float:
+    """How many seconds one unit of this option is."""
+    return 0.001 if option.lower().endswith("ms") else 1

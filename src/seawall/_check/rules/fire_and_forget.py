@@ -68,7 +68,7 @@ def fire_and_forget(code: Codebase) -> Iterator[Verdict]:
         if is_discarded(call) or [dotted(each) for each in getattr(parent(call), "targets", [])] == ["_"]:
             yield from _detached(call, code)
     for outbound in code.outbounds.calls:
-        if outbound.publishes:
+        if outbound.publishes or (outbound.writes and outbound.library.reports_later):
             yield _confirmed(outbound)
         elif outbound.library.kind == "mail" and _fails_silently(outbound):
             yield Verdict("defect", outbound.call, "`fail_silently` drops a mail that fails.", outbound.dependency)
@@ -119,7 +119,8 @@ def _confirmed(publish: Outbound) -> Verdict:
     heard = any(re.search("callback|on_delivery", keyword.arg or "callback") for keyword in call.keywords)
     heard |= any(argument(client, "error_cb") or "on_delivery" in ast.dump(client) for client in publish.clients)
     if publish.library.reports_later and is_discarded(call) and not heard:
-        return Verdict("defect", call, "Nothing reads this publish's delivery report.", publish.dependency)
+        report = "this publish's delivery report" if publish.publishes else "the errors that this write returns"
+        return Verdict("defect", call, f"Nothing reads {report}.", publish.dependency)
     return Verdict("pass", call)
 
 
@@ -159,10 +160,33 @@ def _is_their_job(write: Reach) -> bool:
     )
 
 
+def _must_arrive(write: Reach, code: Codebase) -> bool:
+    """Whether it is a mail, a change to billing, or the work of a function that nobody checks on."""
+    scope = scope_of(write.site)
+    is_receiver = scope.decorated("receiver") or scope in code.database.listeners
+    is_sender = is_task(scope) or is_receiver or re.search(_DELIVERS, scope.name.lower()) is not None
+    return is_sender or write.outbound.changes or write.outbound.library.kind == "mail"
+
+
+def _tells_by_result(catch: Catch, code: Codebase) -> bool:
+    """Whether only a success returns a value, and every caller takes the result."""
+    ends = [*catch.attempt.body[-1:], *getattr(catch.attempt, "orelse", [])[-1:]]
+    if not any(isinstance(each, ast.Return) and each.value and not is_constant(each.value, None) for each in ends):
+        return False
+    callers = code.reader.callers.get(catch.scope, [])
+    return bool(callers) and not any(map(is_discarded, callers))
+
+
+def _task_package(publish: ast.Call, code: Codebase) -> list[str]:
+    """The name of the folder that holds the queued task, such as `telemetry`."""
+    return [task.source.path.parent.name for task in code.reader.functions(receiver(publish)) if is_task(task)]
+
+
 def _swallowed(catch: Catch, code: Codebase) -> Iterator[Verdict]:
     """An `except` that at most logs a failed delivery."""
     handler, scope = catch.handler, catch.scope
-    writes = [reach for reach in catch.reaches if code.outbounds.is_write(reach) and _is_their_job(reach)]
+    writes = [reach for reach in catch.reaches if code.outbounds.is_write(reach) or reach.outbound.changes]
+    writes = [write for write in writes if _is_their_job(write)]
     writes = [write for write in writes if write.outbound.publishes or write.outbound.library.kind != "cache"]
     writes = [write for write in writes if not re.match(_READS, last_name(write.site))]
     calls = [call for call in find(handler, ast.Call) if last_name(call) not in _HARMLESS]
@@ -176,14 +200,13 @@ def _swallowed(catch: Catch, code: Codebase) -> Iterator[Verdict]:
     after = [] if results else following(catch.attempt)
     publish = next((write for write in writes if write.outbound.publishes), None)
     told = find(after, ast.Raise) or any(is_constant(each.value, False) for each in find(after, ast.Return))
-    delivers = is_task(scope) or re.search(_DELIVERS, scope.name.lower()) or writes[0].outbound.library.kind == "mail"
-    if told or not (publish or delivers) or is_relay(scope):
+    if told or _tells_by_result(catch, code) or not (publish or _must_arrive(writes[0], code)) or is_relay(scope):
         return
     site = (publish or writes[0]).site
     is_safety_net = len(find(catch.attempt.body, ast.stmt)) > 6 and not re.search(_DELIVERS, scope.name.lower())
     if _may_come_round_again(catch, site, code):
         yield Verdict("review", site, "A failed delivery is dropped; a later run may make up for it.", catch.dependency)
-    elif is_safety_net or is_best_effort(scope.name, *dotted(site).split(".")[-2:]):
+    elif is_safety_net or is_best_effort(scope.name, *dotted(site).split(".")[-2:], *_task_package(site, code)):
         yield Verdict("review", site, "A failed delivery is dropped; it may be best effort.", catch.dependency)
     else:
         yield Verdict("defect", site, "When this delivery fails it is dropped, with no second try.", catch.dependency)

@@ -27,13 +27,14 @@ from seawall._check.rules.contract import GRAVEST_FIRST, Level, Line, Verdict, a
 
 _MOST_WRITES = 6
 _MAYBE_KEY = r"request.?id$"  # More often it is there for tracing.
+_SAFE_POSTS = r"(?i)(?<!non-)(?<!non)(?<!not )idempoten|graphql|search|query"
 _SEES_REPEATS = r"^409$|conflict|already|duplicate"
 _REPEATABLE = (  # Many APIs use POST for these.
     r"(?<![a-z])(search|query|graphql|token|login|auth\w*|lookup|embed\w*|completions?|rerank|verify|validate|fetch|get"
     r"|list|read|check|predict|translate|generate|(un)?(register|link|subscribe)|delete|remove|upsert|set"
     r"|update|sync|index|revoke|cancel|(de)?activate|enable|disable|refresh|setup|ensure|download|convert|parse|extract"
     r"|scrape|render|classify|transcribe|chat|count|status|info|find|load|retrieve|poll|execute|oauth2?|upload"
-    r"|metrics?|telemetry|heartbeat|ping)(?![a-z])"
+    r"|metrics?|telemetry|heartbeat|ping|purge|invalidate)(?![a-z])"
 )
 
 
@@ -64,7 +65,7 @@ def retry_safety(code: Codebase) -> Iterator[Verdict]:
         writes = sorted(writes, key=lambda write: not code.outbounds.is_payment(write))[:_MOST_WRITES]
         verdicts = [_verdict(retry, write, code) for write in writes] if _may_repeat_effect(retry) else []
         if retry.resends_posts and not reaches:
-            may_be_safe = re.search(r"(?i)idempoten|graphql|search|query", scope_of(retry.at).source.text)
+            may_be_safe = re.search(_SAFE_POSTS, scope_of(retry.at).source.text)
             message = "This policy sends every POST again, and no idempotency key was seen."
             verdicts = [Verdict("review" if may_be_safe else "defect", retry.at, message)]
         elif (
