@@ -41,6 +41,31 @@ CASES = {
                 invitation = self.create(user=user)
                 deliver.delay(invitation.pk)  # review
     """,
+    "dual-write: Django's tasks in Seawall's backend": """
+        from django.db import transaction
+        from django_tasks import task
+
+        TASKS = {"default": {"BACKEND": "seawall.django.tasks.Backend"}}
+
+        @task()
+        def pack(key): ...
+
+        def together(order):
+            with transaction.atomic():
+                order.save()
+                pack.enqueue(order.pk)
+
+        def apart(order):
+            order.save()
+            pack.enqueue(order.pk)  # review
+    """,
+    "timeout: mail through Seawall's backend": """
+        from django.core.mail import send_mail
+
+        EMAIL_HOST, EMAIL_BACKEND = "mail.example", "seawall.django.mail.EmailBackend"
+        send_mail(subject)
+        requests.get(url)  # defect
+    """,
     "blocking-call: a decorator with a wrapper for each kind of function": """
         import asyncio
 
@@ -204,15 +229,20 @@ def test_retried_payment(project, call, pays):
     assert any(message.startswith("The payment in") for message in messages) == pays
 
 
-def test_a_clients_timeout_in_milliseconds_is_read_as_such(project):
+def test_a_clients_timeout_in_milliseconds_is_shown_in_seconds(project):
+    source = "from mistralai import Mistral\nMistral(timeout_ms=9000).chat.complete()"
+    assert '"timeout": "9 s"' in project.write({"app.py": source}).run("check", "--format", "json").output
+
+
+def test_sends_through_a_requests_helper_share_their_task(project):
     source = """
-        import asyncio
-        from mistralai import Mistral
+        import celery
 
-        async def ask():
-            async with asyncio.timeout(20):
-                return await Mistral(timeout_ms=9000).chat.complete_async()
+        @celery.shared_task
+        def deliver(key): ...
 
-        def ask_in_place(): return Mistral(timeout_ms=9000).chat.complete()
+        def close(request, user):
+            user.db.commit()
+            request.task(deliver).delay(user.key)
     """
-    assert "9 s" in project.write({"app.py": source}).run("check", "--format", "json").output
+    assert [each.cause.label for each in project.write({"app.py": source}).check().defects] == ["the task `deliver`"]

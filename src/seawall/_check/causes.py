@@ -63,9 +63,11 @@ class Causes:
         for reach in self._reaches(verdict)[:1] if verdict.at not in self._retries else ():
             if reach.outbound.publishes:
                 sent = receiver(reach.outbound.call)
-                while isinstance(sent, ast.Call) and (inner := receiver(sent) or next(iter(sent.args), None)):
-                    sent = inner  # As in `task.s(1).set(queue="a")` and `request.task(task)`.
-                return next((each.node for each in self._code.reader.functions(sent) if is_task(each)), None)
+                given: list[ast.expr] = []
+                while isinstance(sent, ast.Call):  # As in `task.s(1).set(queue="a")` and `request.task(task)`.
+                    given, sent = sent.args[:1], receiver(sent)
+                functions = (function for each in (sent, *given) for function in self._code.reader.functions(each))
+                return next((each.node for each in functions if is_task(each)), None)
         return None
 
     @cached_property

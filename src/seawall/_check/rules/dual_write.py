@@ -140,7 +140,9 @@ def _through_outbox(code: Codebase) -> Iterator[Verdict]:
 
 
 def _joins_transaction(publish: ast.Call, code: Codebase) -> bool:
-    """Seawall's task class for Django sends through the outbox while a transaction is open."""
+    """Seawall's Celery task class and its backend for Django's tasks use the outbox while a transaction is open."""
+    if _is_stored_task(publish, code):
+        return True
     outbound = code.outbounds.at.get(publish)
     if (outbound and outbound.library.name != "Celery") or last_name(publish) == "send_task":
         return False
@@ -148,6 +150,13 @@ def _joins_transaction(publish: ast.Call, code: Codebase) -> bool:
     bases = [argument(each, "base") for task in tasks for each in task.decorators if isinstance(each, ast.Call)]
     named = any(code.reader.path(base) == "seawall.django.celery.Task" for base in bases)
     return named or code.anywhere(r"task_cls\s*=\s*.?seawall\.django\.celery")
+
+
+def _is_stored_task(publish: ast.Call, code: Codebase) -> bool:
+    tasks = code.reader.functions(receiver(publish))
+    makers = (code.reader.path(getattr(each, "func", each)) for task in tasks for each in task.decorators)
+    is_djangos = any(path in ("django.tasks.task", "django_tasks.task") for path in makers)
+    return is_djangos and code.anywhere(r"seawall\.django\.tasks\.Backend")
 
 
 def _run_by(callback: ast.expr, code: Codebase) -> list[Scope]:
