@@ -1,10 +1,11 @@
 """The request's deadline never splits what a view writes, under Django's defaults."""
 
+import asyncio
 import time
 
 import pytest
 from asgiref.sync import async_to_sync
-from django.db import transaction
+from django.db import connection, transaction
 from django.http import HttpResponse
 from django.test import AsyncClient, Client
 
@@ -95,3 +96,51 @@ def test_after_an_effect_each_query_has_the_requests_timeout(database):
     began = time.monotonic()
     assert status_of(view) == 504
     assert time.monotonic() - began < 4
+
+
+@pytest.mark.parametrize("url", ["postgresql"], indirect=True)
+@pytest.mark.parametrize("way", ["select", "callproc", "copy", "the driver's commit"])
+def test_a_write_that_bypasses_the_orm_is_an_effect(database, way):
+    insert = "INSERT INTO shop_order (note) VALUES ('debit')"
+    with connection.cursor() as cursor:
+        cursor.execute(f"CREATE OR REPLACE FUNCTION debit() RETURNS void LANGUAGE sql AS $$ {insert} $$")
+
+    def transfer(request):
+        with connection.cursor() as cursor:
+            if way == "select":
+                cursor.execute("SELECT debit()")
+            elif way == "callproc":
+                cursor.callproc("debit")
+            elif way == "copy":
+                with cursor.copy("COPY shop_order (note) FROM STDIN") as copy:
+                    copy.write_row(["debit"])
+            else:
+                cursor.execute("BEGIN")
+                cursor.execute(insert)
+                connection.connection.commit()
+        outlast_the_deadline()
+        Order.objects.create(note="credit")
+        return HttpResponse()
+
+    assert status_of(transfer) == 200
+    assert notes() == ["credit", "debit"]
+
+
+@pytest.mark.parametrize("writes", [True, False])
+async def test_an_async_view_whose_client_leaves_is_cancelled_only_before_its_first_write(writes):
+    books, begun = [], asyncio.Event()
+    write = seawall.Dependency("bank", timeout=20).protect(idempotent=not writes, thread=False)(books.append)
+
+    async def transfer(request):
+        write("first")
+        begun.set()
+        await asyncio.sleep(0.05)
+        write("second")
+        return HttpResponse()
+
+    with site.serving(transfer, (), TIMEOUT=20):
+        serving = asyncio.create_task(AsyncClient().post("/"))
+        await begun.wait()
+        serving.cancel()  # as Django's handler does
+        await asyncio.wait([serving])
+    assert (serving.cancelled(), books) == (True, ["first", "second"] if writes else ["first"])

@@ -1,5 +1,6 @@
 import asyncio
 import concurrent.futures
+import contextlib
 import io
 import threading
 
@@ -296,16 +297,21 @@ def test_a_method_of_rest_framework_has_its_responses_and_errors_replayed(databa
 
 
 @on_sqlite
-@pytest.mark.parametrize(("status", "runs"), [(500, 1), (403, 2)])
-def test_a_response_says_retry_after_only_if_a_repeat_will_run(database, status, runs):
+@pytest.mark.parametrize(
+    ("status", "writes", "runs"), [(500, None, 1), (403, None, 2), (403, "alone", 1), (429, "in a transaction", 1)]
+)
+def test_a_response_says_retry_after_only_if_a_repeat_will_run(database, status, writes, runs):
+    seen = []
+
     @idempotent(scope=user)
     def view(request):
-        Order.objects.create()
+        with contextlib.nullcontext() if writes == "alone" else transaction.atomic():
+            seen.append(Order.objects.create() if writes else Order.objects.count())
         return HttpResponse(status=status, headers={"Retry-After": "5"})
 
     with serving(view):
         assert [post().has_header("Retry-After") for _ in range(2)] == [runs == 2] * 2
-    assert Order.objects.count() == runs
+    assert len(seen) == runs
 
 
 @on_sqlite

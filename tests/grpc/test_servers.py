@@ -347,3 +347,34 @@ async def test_no_deadline_splits_a_write(serve, limit):
     with contextlib.suppress(grpc.RpcError):
         await channel.unary_unary(path("Transfer"))(b"", timeout=0.3 if limit == "the caller's" else 20)
     await asyncio.to_thread(wait_until, lambda: books == ["debit", "credit"], timeout=5)
+
+
+@pytest.mark.parametrize("serve", ["aio"], indirect=True)
+@pytest.mark.parametrize(
+    ("steps", "pause", "expected"),
+    [(["debit"], 0.2, ["debit", "credit", "ended"]), ([], 0.2, ["ended"]), (["subscribe"], 60, ["subscribe", "ended"])],
+)
+async def test_a_stream_whose_caller_leaves_finishes_its_write_but_does_not_idle(serve, steps, pause, expected):
+    books, begun = [], asyncio.Event()
+    write = seawall.Dependency("bank", timeout=20).protect(idempotent=False, thread=False)(books.append)
+
+    async def transfer(request, context):
+        try:
+            for step in steps:
+                write(step)
+            begun.set()
+            while not call.cancelled():
+                await asyncio.sleep(0.01)
+            await asyncio.sleep(pause)
+            write("credit")
+            yield b"done"
+            write("for nobody")
+        finally:
+            books.append("ended")
+
+    channel = await serve({"Transfer": ("unary_stream", transfer)}, timeout=1, as_written=True)
+    call = channel.unary_stream(path("Transfer"))(b"")
+    await begun.wait()
+    call.cancel()
+    await asyncio.to_thread(wait_until, lambda: "ended" in books, timeout=10)
+    assert books == expected

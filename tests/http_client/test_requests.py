@@ -204,6 +204,32 @@ def test_an_adapter_with_its_own_pool_is_bounded_and_makes_no_retries(server):
         assert not seawall.outcome_unknown(caught.value)
 
 
+class OwnSend(requests.adapters.HTTPAdapter):
+    """It shows its pool to none of the methods of `HTTPAdapter`."""
+
+    def __init__(self, url, keeps_pool):
+        super().__init__(max_retries=urllib3.Retry(2, status_forcelist=[503], allowed_methods=None))
+        self.pool = urllib3.connection_from_url(url, retries=self.max_retries) if keeps_pool else None
+
+    def send(self, request, **options):
+        own = self.pool or urllib3.connection_from_url(request.url)
+        retries = {} if self.pool else {"retries": self.max_retries}
+        return self.build_response(request, own.urlopen(request.method, "/", preload_content=False, **retries))
+
+
+@pytest.mark.parametrize("keeps_pool", [True, False])
+def test_an_adapter_that_sends_by_itself_makes_no_retries(server, keeps_pool):
+    adapter = OwnSend(server.url, keeps_pool)
+    server.script(reply(503))
+    with seawall.requests.Session(api()) as session:
+        session.mount("http://", adapter)
+        assert (session.post(server.url).status_code, len(server.requests)) == (503, 1)
+        assert pickle.loads(pickle.dumps(adapter)).max_retries.total == 2
+    with pytest.raises(urllib3.exceptions.MaxRetryError):
+        adapter.send(requests.Request("POST", server.url).prepare())
+    assert len(server.requests) == 4
+
+
 @pytest.mark.parametrize(
     "hook", ["_Connection.request", "_Connection.connect", "_SharedPool._get_conn", "_SharedPool.urlopen", "adopt"]
 )

@@ -6,6 +6,7 @@ import pytest
 import sqlalchemy as sa
 
 import seawall
+import seawall.sqlalchemy
 from seawall import idempotency
 from seawall.durable._idempotency import table
 from tests.durable.support import on_sqlite
@@ -136,3 +137,33 @@ def test_a_handlers_own_503_frees_the_key_only_before_an_effect(new_site, charge
     site = new_site(handle, outside={"timeout": 30})
     assert ["retry-after" in site.post().headers for _ in range(2)] == [not charges] * 2
     assert len(site.runs) == (1 if charges else 2)
+
+
+@pytest.mark.parametrize(("status", "layers"), [(429, {}), (401, {"inside": {"timeout": 30}}), (403, {}), (307, {})])
+@pytest.mark.parametrize("charges", [True, False])
+def test_no_answer_of_the_handlers_frees_the_key_after_a_write(new_site, status, layers, charges):
+    payments = seawall.Dependency("payments", timeout=30)
+
+    def handle(*_):
+        payments.call(int, idempotent=not charges, thread=False)
+        return b"later", status, [("Retry-After", "5")]
+
+    site = new_site(handle, **layers)
+    answers = [site.post() for _ in range(2)]
+    assert ([each.status_code for each in answers], len(site.runs)) == ([status] * 2, 1 if charges else 2)
+    assert ["retry-after" in each.headers for each in answers] == [not charges or status < 400] * 2
+
+
+@on_wsgi
+@pytest.mark.parametrize(("sql", "runs"), [("CREATE TABLE IF NOT EXISTS t (a)", 1), ("SELECT 1", 2)])
+def test_a_commit_that_only_read_does_not_keep_a_401(new_site, tmp_path, sql, runs):
+    engine = sa.create_engine(f"sqlite:///{tmp_path}/users.db", poolclass=sa.NullPool)
+    seawall.sqlalchemy.protect(engine, seawall.Dependency("users", timeout=30))
+
+    def handle(*_):
+        with engine.begin() as connection:
+            connection.exec_driver_sql(sql)
+        return b"who?", 401, []
+
+    site = new_site(handle, outside={"timeout": 30})
+    assert ([site.post().status_code for _ in range(2)], len(site.runs)) == ([401, 401], runs)

@@ -102,3 +102,13 @@ async def test_a_write_that_timed_out_waiting_for_the_single_async_connection_wa
     await popping
     await close(client)
     assert (admin.get("n"), seawall.outcome_unknown(caught.value)) == (None, False)
+
+
+async def test_a_pool_with_no_free_connection_says_nothing_about_the_server(connect):
+    client = connect(max_connections=1)
+    holder = client.pipeline()
+    await done(holder.watch("n"))
+    with pytest.raises(redis.ConnectionError) as caught:
+        await done(client.incr("n"))
+    await done(holder.reset())
+    assert (client.dependency.stats().failures, seawall.outcome_unknown(caught.value)) == (0, False)

@@ -154,6 +154,18 @@ def test_a_write_that_is_under_way_beside_the_first_is_not_cut():
     assert bank.books == ["debit", "credit"]
 
 
+def test_a_write_that_waits_for_a_slot_behind_the_first_is_not_refused():
+    bank = Bank()
+    narrow = seawall.Dependency("narrow", timeout=10, bulkhead=seawall.Bulkhead(limit=1, queue=5, max_wait=10))
+    write = narrow.protect(idempotent=False)(bank._step)
+
+    async def transfer():
+        await asyncio.gather(write("debit", 0.3), write("fee", 2), write("credit"))
+
+    assert answer_to(transfer).status == 200
+    assert sorted(bank.books) == ["credit", "debit", "fee"]
+
+
 def test_a_protected_function_is_not_cut_between_the_writes_inside_it():
     bank = Bank()
 

@@ -44,6 +44,23 @@ def test_a_commit_is_found_in_sql_and_only_there(dialect, sql, commits):
     assert bool(effect_of(sql, dialect) & Effect.ANY_COMMIT) is commits
 
 
+@pytest.mark.parametrize(
+    ("sql", "writes"),
+    [
+        ("SELECT transfer(1, 2)", True),
+        ('select id, total from billing."Close_Month" (%s)', True),
+        ("SELECT pg_notify('paid', '')", True),
+        ("SELECT pg_catalog.version()", False),
+        ("SELECT * FROM generate_series(1, 3)", False),
+        ("SELECT my_average(cents) FROM orders", False),
+        ("SELECT id FROM orders WHERE id IN (1, 2)", False),
+        ("SELECT * FROM (SELECT 1) AS one", False),
+    ],
+)
+def test_a_select_that_only_calls_a_stored_function_is_taken_for_a_write(sql, writes):
+    assert (Effect.WRITE in effect_of(sql, "postgresql")) is writes
+
+
 @settings(max_examples=100, derandomize=True, deadline=None)
 @given(st.lists(st.sampled_from(["'", ";", "commit", "--", "/*", "*/", "\n", " ", '"', "$$"])).map("".join))
 def test_quoted_text_neither_hides_a_commit_nor_passes_for_one(text):
@@ -93,6 +110,10 @@ def test_no_way_to_commit_lets_a_function_run_again(rig):
         raw.cursor().execute(PAY)
         raw.commit()
 
+    def and_goes_on(connection):
+        on_the_driver(connection)
+        connection.connection.cursor().execute("SELECT 1")
+
     def in_autocommit(connection):
         with connection.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as second:
             second.exec_driver_sql(PAY)
@@ -106,6 +127,7 @@ def test_no_way_to_commit_lets_a_function_run_again(rig):
         connection.exec_driver_sql("DROP TABLE IF EXISTS items")
 
     ways = [in_sql, on_the_pools_proxy, on_the_driver, in_autocommit, under_another_dependency]
+    ways += [and_goes_on] * (rig.driver in ("psycopg", "psycopg2"))
     ways += [implicitly] * (rig.kind == "mariadb")
     for paid, way in enumerate(ways, 1):
         assert (way.__name__, runs_after(rig, engine, way), rig.balances()[0]) == (way.__name__, 1, 100 - paid)

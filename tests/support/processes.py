@@ -24,7 +24,11 @@ def program(name, *, package):
     folders = [os.environ["PATH"], "/usr/sbin", *sorted(glob.glob("/usr/lib/postgresql/*/bin"), reverse=True)]
     if path := shutil.which(name, path=os.pathsep.join(folders)):
         return path
-    reason = f"{name} is missing: install the package {package}"
+    unavailable(f"{name} is missing: install the package {package}")
+
+
+def unavailable(reason):
+    """Skip the test, or fail it in CI."""
     if os.environ.get("CI") == "true":
         pytest.fail(reason)
     pytest.skip(reason)

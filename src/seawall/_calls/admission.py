@@ -8,7 +8,7 @@ breakers and limits are those of `seawall._policies.admission`; this module lock
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from seawall._calls import overrides
+from seawall._calls import overrides, serving
 from seawall._calls.attempt import Attempt
 from seawall._calls.call_events import Waited
 from seawall._calls.errors import BulkheadFull, CircuitOpen, DeadlineExceeded, RateLimited, Rejected
@@ -47,7 +47,7 @@ def admit(attempt: Attempt, cost: Cost, is_async: bool) -> Iterator[Pause]:
         elif attempt.is_refused_by_request():
             message = f"{state.settings.name}: not called, it keeps timing out and half the server's workers are stuck"
             raise BulkheadFull(message, dependency=state.settings.name, retry_after=1.0)
-        yield from _take_slots(attempt, cost)
+        yield from _take_slots_by_current_deadline(attempt, cost)
     elif state.limiter is not None and attempt.owner.calls_inside:
         # The enclosing attempt has paid for one request only.
         yield from _wait_for_rate_limit(attempt, state.limiter, cost)
@@ -65,6 +65,23 @@ def force(attempt: Attempt) -> str | None:
         _count(attempt)
     state.announce()
     return obstacle
+
+
+def _take_slots_by_current_deadline(attempt: Attempt, cost: Cost) -> Iterator[Pause]:
+    """If another call lifts the request's deadline during the wait, a refusal would split the write. So wait again."""
+    was_lifted = serving.seconds_per_call() is not None
+    try:
+        yield from _take_slots(attempt, cost)
+    except (BulkheadFull, CircuitOpen):
+        if was_lifted or serving.seconds_per_call() is None or attempt.ticket is None:
+            raise
+        with attempt.state.lock:
+            attempt.state.admission.release(attempt.route, attempt.ticket, clock.now())
+            attempt.holds = 0
+        attempt.begin_at(clock.now())
+        if attempt.allowed <= 0:
+            raise
+        yield from _take_slots(attempt, cost)
 
 
 def _take_slots(attempt: Attempt, cost: Cost) -> Iterator[Pause]:

@@ -156,6 +156,8 @@ class Attempt(CancelScope):
                     self.stage = RELEASED
             if self.stage is RELEASED:
                 _leave_scope(self._token)
+                if self.adapter.has_effect:
+                    trail.record_write()
                 if self.request is not None:
                     is_write = self.adapter.has_effect
                     self.request.call_ended(self, is_write=is_write, had_effect=is_write)
@@ -252,6 +254,8 @@ class Attempt(CancelScope):
             verdict = verdict._replace(unsent=False)
         if verdict.unsent:
             self._count_in_outer_scopes(-1)
+        elif self.adapter.has_effect:
+            trail.record_write()
         if self.request is not None:
             is_write = self.adapter.has_effect
             self.request.call_ended(self, is_write=is_write, had_effect=is_write and not verdict.unsent)

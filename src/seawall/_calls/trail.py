@@ -1,6 +1,7 @@
-"""What happened to the calls of one request: which answers were stand-ins, and whether any call was given up on.
+"""What happened to the calls of one request: which answers were stand-ins, and whether any wrote or was given up on.
 
 Degraded data must never pass for fresh, and a failure that was retried here must not be retried by our caller too.
+A request that has written must keep its idempotency key.
 """
 
 from contextlib import suppress
@@ -11,11 +12,12 @@ from typing import Self
 class Trail:
     """`with Trail() as trail:` collects from the block, and from the tasks and threads that inherit its context."""
 
-    __slots__ = ("_outer", "_token", "degraded", "retries_exhausted")
+    __slots__ = ("_outer", "_token", "degraded", "has_written", "retries_exhausted")
 
     def __init__(self) -> None:
         self.degraded: set[str] = set()
         self.retries_exhausted = False
+        self.has_written = False
 
     def __enter__(self) -> Self:
         self._outer = current.get()
@@ -56,4 +58,12 @@ def record_retries_exhausted() -> None:
     trail = current.get()
     while trail is not None:
         trail.retries_exhausted = True
+        trail = trail._outer
+
+
+def record_write() -> None:
+    """A write has taken effect, or may have."""
+    trail = current.get()
+    while trail is not None:
+        trail.has_written = True
         trail = trail._outer

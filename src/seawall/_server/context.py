@@ -71,6 +71,11 @@ class RequestContext(Entry):
         """Whether the handler has had an effect, or is in the middle of one."""
         return self.stage is RUNNING and self._deadline.is_writing
 
+    @property
+    def is_calling(self) -> bool:
+        """Whether one of the handler's protected calls is under way."""
+        return self.stage is RUNNING and self._deadline.is_calling
+
     def cancel_when_late(self, if_still_running: Callable[[], None] | None = None) -> None:
         """Cancel the current task at the deadline, unless the response has started or there has been an effect.
 

@@ -55,6 +55,10 @@ class RequestDeadline(CancelScope):
     def is_writing(self) -> bool:
         return self.is_lifted or bool(self._writes)
 
+    @property
+    def is_calling(self) -> bool:
+        return bool(self._calls or self._writes)
+
     def call_began(self, call: RunningCall | None, *, is_write: bool) -> None:
         if call is not None:
             self._calls[call] = None

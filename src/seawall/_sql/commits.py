@@ -6,11 +6,11 @@ driver's own connection.
 """
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from seawall._calls import serving
+from seawall._calls import serving, trail
 from seawall._calls.attempt import Attempt
 from seawall._calls.deadlines import innermost
 from seawall._sql.conflicts import is_conflict
@@ -19,8 +19,10 @@ from seawall._sql.conflicts import is_conflict
 COMMITTED = "seawall.sql.committed"
 
 
-def note_commit() -> None:
+def note_commit(*, has_written: bool = True) -> None:
     serving.note_effect()
+    if has_written:
+        trail.record_write()
     scope = innermost()
     while scope is not None:
         if isinstance(scope, Attempt):
@@ -29,29 +31,29 @@ def note_commit() -> None:
 
 
 @contextmanager
-def committing() -> Iterator[None]:
+def committing(*, has_written: bool = True) -> Iterator[None]:
     """Note the commit in the block. One that fails may have gone through too, unless it lost to another transaction."""
     try:
         yield
     except BaseException as error:
         if not is_conflict(error):
-            note_commit()
+            note_commit(has_written=has_written)
         raise
-    note_commit()
+    note_commit(has_written=has_written)
 
 
-def watch_commit_method(connection: Any) -> None:
+def watch_commit_method(connection: Any, has_written: Callable[[], bool]) -> None:
     """Have `connection.commit()` note each commit. A connection that is written in C cannot be changed."""
     if not hasattr(connection, "__dict__") or "commit" in vars(connection) or not hasattr(connection, "commit"):
         return
     commit = connection.commit
 
     def blocking() -> Any:
-        with committing():
+        with committing(has_written=has_written()):
             return commit()
 
     async def awaiting() -> Any:
-        with committing():
+        with committing(has_written=has_written()):
             return await commit()
 
     connection.commit = awaiting if inspect.iscoroutinefunction(commit) else blocking

@@ -3,12 +3,12 @@
 The SQLAlchemy and Django adapters both hand their connects, statements, commits and rollbacks to `ProtectedDatabase`.
 """
 
-import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from typing import NoReturn, TypeVar
 
+from seawall._calls import serving
 from seawall._calls.admission import LEAST_SECONDS_TO_FINISH
 from seawall._calls.attempt import Attempt, current_attempt
 from seawall._calls.deadlines import time_left
@@ -64,7 +64,7 @@ class ProtectedDatabase:
         self._statement_in_transaction = SqlAdapter(dependency, own_error, "a statement", connection_error)
         self._statement_in_transaction.holds_locks = True
         self._commit = SqlAdapter(dependency, own_error, "the commit", connection_error)
-        self._commit.is_never_refused = self._commit.has_effect = True
+        self._commit.is_never_refused = True
 
     def seconds_left(self) -> float:
         left = time_left()
@@ -96,6 +96,7 @@ class ProtectedDatabase:
     def execute(self, driver_connection: DriverConnection, sql: str, work: Callable[[], R]) -> R:
         """Run a statement, or fetch more of its rows. It is never retried."""
         effect = effect_of(sql, driver_connection.dialect)
+        _note_direct_commit(driver_connection)  # first, or a spent deadline would refuse what follows that commit
         work = partial(_run_noting_commits, driver_connection, effect, work)
         if effect and effect in _ENDS_WORK:
             if Effect.ROLLBACK not in effect:
@@ -119,19 +120,21 @@ class ProtectedDatabase:
     def commit(self, driver_connection: DriverConnection, work: Callable[[], None]) -> None:
         """Never refused, and never interrupted: PostgreSQL would report a commit that no replica has as a success."""
         self._refuse_if_undone(driver_connection, also=driver_connection.failed)
+        _note_direct_commit(driver_connection)
         work = partial(_run_noting_commits, driver_connection, Effect.COMMIT, work)
         attempt = partial(self.finish, driver_connection, work, "the commit")
-        if self.dependency._state.intercept is None:
-            # It never waits to be admitted, so the blocking executor serves async drivers too, and cancels nothing.
-            execute_sync(self._commit, attempt)()
-        else:
-            self.runner.drive(self._commit, attempt)
+        with serving.writing():
+            if self.dependency._state.intercept is None:
+                # It never waits to be admitted, so the blocking executor serves async drivers too, and cancels nothing.
+                execute_sync(self._commit, attempt)()
+            else:
+                self.runner.drive(self._commit, attempt)
 
     def rollback(self, driver_connection: DriverConnection, work: Callable[[], None]) -> None:
         """Never refused. If the server does not answer, losing the connection rolls back just as well."""
         driver_connection.undone = driver_connection.failed = False
-        if driver_connection.was_committed_directly():
-            note_commit()
+        _note_direct_commit(driver_connection)
+        driver_connection.has_written = False
         try:
             self.finish(driver_connection, work, prepare=False)
         except Exception:
@@ -183,11 +186,11 @@ class ProtectedDatabase:
             with watch.driver_connection.prepared(seconds, sql):
                 return work()
 
-        began = time.monotonic()
+        began = clock.real_now()
         try:
             return self.runner.run(watch, prepared_work)
         except Exception as error:
-            if watch.fired or watch.driver_connection.ran_out_of_time(error, time.monotonic() - began, seconds):
+            if watch.fired or watch.driver_connection.ran_out_of_time(error, clock.real_now() - began, seconds):
                 raise timeout() from error
             raise
         finally:
@@ -200,18 +203,33 @@ class ProtectedDatabase:
             raise self._undone_error(f"{self.dependency.name}: {why}; roll back before going on")
 
 
-def _run_noting_commits(driver_connection: DriverConnection, effect: Effect, work: Callable[[], R]) -> R:
-    """Run one step, and note any commit that it makes or that the application made since the last step."""
-    if driver_connection.was_committed_directly() or effect & (Effect.IMPLICIT_COMMIT | Effect.POSSIBLE_COMMIT):
+def _note_direct_commit(driver_connection: DriverConnection) -> None:
+    """Note a commit that the application has made on the driver's own connection since the last step."""
+    if driver_connection.was_committed_directly():
         note_commit()
-    try:
-        # After `...; COMMIT; ...`, a conflict does not show which statement failed.
-        if Effect.COMMIT in effect and effect is not Effect.COMMIT:
-            note_commit()
-        with committing() if effect is Effect.COMMIT else nullcontext():
-            result = work()
-    finally:
         driver_connection.remember_transaction_state()
-    if effect & (Effect.WRITE | Effect.RELEASE) and driver_connection.commits_each_statement():
-        note_commit()
+
+
+def _run_noting_commits(driver_connection: DriverConnection, effect: Effect, work: Callable[[], R]) -> R:
+    """Run one step, and note any commit that it makes."""
+    has_written = driver_connection.has_written = driver_connection.has_written or Effect.WRITE in effect
+    is_commit = driver_connection.is_committing = effect is Effect.COMMIT
+    # After `...; COMMIT; ...`, a conflict does not show which statement failed.
+    if effect & Effect.ANY_COMMIT and not is_commit:
+        note_commit(has_written=has_written)
+    try:
+        with committing(has_written=has_written) if is_commit else nullcontext():
+            result = work()
+    except BaseException:
+        if driver_connection.in_transaction() is False:  # the failure has undone the writes
+            driver_connection.has_written = False
+        raise
+    finally:
+        driver_connection.is_committing = False
+        driver_connection.remember_transaction_state()
+    if is_commit:
+        driver_connection.has_written = False
+    elif effect & (Effect.WRITE | Effect.RELEASE) and driver_connection.commits_each_statement():
+        note_commit(has_written=has_written)
+        driver_connection.has_written = False
     return result

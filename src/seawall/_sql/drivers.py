@@ -4,6 +4,8 @@ A server-side timeout setting is no use here. A frozen server does not enforce i
 has none for writes, and outside a transaction it would stay behind for a pooler's next client.
 """
 
+import functools
+import importlib
 import inspect
 import math
 import weakref
@@ -51,6 +53,10 @@ class DriverConnection:
         self.failed = False
         # Cursors with rows still to fetch. Each has `abandon()`, after which a fetch is an error.
         self.readers: weakref.WeakSet[Any] = weakref.WeakSet()
+        # A statement of the open transaction is not known to be a read.
+        self.has_written = False
+        # We are making a commit, so one on the driver's connection is not the application's own.
+        self.is_committing = False
         self._was_in_transaction = False
         self.remember_transaction_state()
 
@@ -81,6 +87,10 @@ class DriverConnection:
     def limit_connecting(cls, arguments: dict[str, Any], seconds: float) -> Callable[[Any], None]:
         """Have the driver end a `connect(**arguments)` that nobody waits for. Pass the connection to the result."""
         return lambda connection: None
+
+    @classmethod
+    def make_commit_watchable(cls, arguments: dict[str, Any]) -> None:
+        """Have `connect(**arguments)` give a connection that `watch_commit_method` can work on."""
 
     @contextmanager
     def prepared(self, seconds: float, sql: str) -> Iterator[None]:
@@ -167,11 +177,21 @@ class Psycopg(_Libpq):
 class Psycopg2(_Libpq):
     _make_cancel_request = libpq.for_psycopg2
 
+    @classmethod
+    def make_commit_watchable(cls, arguments: dict[str, Any]) -> None:
+        # Its own class is written in C, and only an object of a subclass lets `commit` be replaced.
+        arguments.setdefault("connection_factory", _psycopg2_connection_class())
+
     def interrupt(self) -> None:
         if self._cancel_request is None:
             self.cut()
         else:
             self._cancel_request.send()
+
+
+@functools.cache
+def _psycopg2_connection_class() -> type:
+    return type("connection", (importlib.import_module("psycopg2.extensions").connection,), {})
 
 
 class Asyncpg(_PostgreSQL):

@@ -7,7 +7,6 @@ import asyncio
 import contextvars
 import sys
 import threading
-import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
@@ -19,7 +18,7 @@ from seawall._calls.deadlines import time_left
 from seawall._calls.executor import execute_async, execute_sync
 from seawall._calls.opening import open_in_time
 from seawall._sql.drivers import LONGEST_INTERRUPT_SECONDS, DriverConnection
-from seawall._util import watchdog
+from seawall._util import clock, watchdog
 
 R = TypeVar("R")
 
@@ -69,7 +68,7 @@ class Threads:
         return open_in_time(attempt.state.threads, open_connection, time_left(), attempt.timeout_error)
 
     def run(self, watch: Watch, work: Callable[[], R]) -> R:
-        cut_at = time.monotonic() + watch.seconds + watch.grace
+        cut_at = clock.real_now() + watch.seconds + watch.grace
         interrupters: list[tuple[threading.Event, threading.Thread]] = []
 
         def begin_interrupting() -> None:
@@ -86,7 +85,7 @@ class Threads:
                 cancel()
             for ended, thread in interrupters:
                 ended.set()
-                thread.join(None if watch.driver_connection.embedded else max(0.0, cut_at - time.monotonic()))
+                thread.join(None if watch.driver_connection.embedded else max(0.0, cut_at - clock.real_now()))
                 if thread.is_alive():
                     watch.cut()
 

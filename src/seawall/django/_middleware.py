@@ -16,6 +16,7 @@ from seawall._server.clients import TrustedProxies
 from seawall._server.context import RequestContext
 from seawall._server.failures import failure_of
 from seawall._server.health.lifecycle import Lifecycle
+from seawall._server.shielding import shielded
 from seawall._server.uploads import Upload
 from seawall.django import _conf, _failures, _private_names
 from seawall.django._probes import configured_health
@@ -79,20 +80,26 @@ class Middleware:
         request_context = self._arrive(request)
         if (refusal := await request_context.aadmit()) is not None:
             return _response(problems.refusal_answer(refusal, request_context))
+        if request.method in SAFE_METHODS or self._admission.observe_only:
+            response = await self._aserve(request, request_context)
+        else:
+            response = await shielded(self._aserve(request, request_context), request_context)
+        if lifecycle is not None and lifecycle.health.is_draining and _keeps_its_connection(request):
+            response.headers["Connection"] = "close"
+        return response
+
+    async def _aserve(self, request: HttpRequest, request_context: RequestContext) -> HttpResponseBase:
         with request_context:
             try:
                 if request.method in SAFE_METHODS:
                     request_context.cancel_when_late()
-                response = _finished(await self.get_response(request), request, request_context)
+                return _finished(await self.get_response(request), request, request_context)
             except BaseException as error:
                 if request.resolver_match is not None and not iscoroutinefunction(request.resolver_match.func):
                     request_context.keep_deadline()
                 if (answer := _instead_of(error, request_context)) is None:
                     raise
-                response = answer
-        if lifecycle is not None and lifecycle.health.is_draining and _keeps_its_connection(request):
-            response.headers["Connection"] = "close"
-        return response
+                return answer
 
     def process_exception(self, request: HttpRequest, exception: Exception) -> HttpResponse | None:
         """Under ASGI this runs in a thread, so the request context hears of it afterwards."""

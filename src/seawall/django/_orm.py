@@ -16,12 +16,13 @@ from django import db
 from django.core.exceptions import ImproperlyConfigured
 from django.db.transaction import TransactionManagementError
 
-from seawall._calls import serving
+from seawall._calls import serving, trail
 from seawall._calls.classify.client_errors import ClientErrors
 from seawall._calls.deadline_only import DeadlineOnlyDependency
 from seawall._calls.deadlines import detached, time_left
 from seawall._calls.dependency import Dependency
 from seawall._calls.errors import SeawallError
+from seawall._http_client.mixins import with_mixin
 from seawall._sql.cursors import BoundedCursor
 from seawall._sql.database import ProtectedDatabase
 from seawall._sql.drivers import LONGEST_INTERRUPT_SECONDS, DriverConnection
@@ -81,6 +82,8 @@ class _Hooks:
     def __init__(self, connection: Any, dependency: Dependency, kind: type[DriverConnection]) -> None:
         self._connection, self._database, self._kind = connection, _database_of(dependency), kind
         self._driver_connection: DriverConnection | None = None
+        # The open transaction has a write that `ProtectedDatabase` did not run.
+        self._has_written = False
         self._plain_open = connection.get_new_connection
         hooks: dict[str, Callable[..., Any]] = {
             _private_names.COMMIT: self._commit,
@@ -88,6 +91,7 @@ class _Hooks:
         }
         if not kind.embedded:
             hooks |= {"connect": self._connect, "get_new_connection": self._open, "is_usable": self._ping}
+            hooks |= {"make_cursor": _watched_cursor, "make_debug_cursor": _watched_cursor}
             hooks |= {"init_connection_state": self._maintenance, _private_names.SET_AUTOCOMMIT: self._maintenance}
         for name, hook in hooks.items():
             _private_names.wrap_method(connection, name, hook)
@@ -151,7 +155,8 @@ class _Hooks:
         text = sql if isinstance(sql, str) else "SQL"  # psycopg also takes composed statements
         if (driver_connection := self._bounded_connection()) is None:
             # A write in a `detached()` block has no deadline, but it is still the request's effect.
-            with serving.writing() if self._commits_for_a_request(text) else nullcontext():
+            is_write = trail.current.get() is not None and Effect.WRITE in effect_of(text, self._kind.dialect)
+            with self.writing() if is_write else nullcontext():
                 return execute(sql, params, many, context)
 
         def work() -> Any:
@@ -169,19 +174,37 @@ class _Hooks:
         with self._as_django_expects(driver_connection):
             return self._database.execute(driver_connection, text, work)
 
-    def _commits_for_a_request(self, sql: str) -> bool:
-        if serving.current.get() is None or self._connection.in_atomic_block:
-            return False
-        return Effect.WRITE in effect_of(sql, self._kind.dialect)
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Around a write that `ProtectedDatabase` does not run."""
+        if self._connection.in_atomic_block:
+            self._has_written = True
+            yield
+        else:
+            trail.record_write()
+            with serving.writing():
+                yield
+
+    def _take_has_written(self) -> bool:
+        """Call at the end of a transaction."""
+        has_written, self._has_written = self._has_written, False
+        if (driver_connection := self._driver_connection) is not None:
+            has_written, driver_connection.has_written = has_written or driver_connection.has_written, False
+        return has_written
 
     def _commit(self, commit: Callable[[], None]) -> None:
+        has_written = self._take_has_written()
         if (driver_connection := self._bounded_connection()) is None:
+            if has_written:
+                trail.record_write()
             with serving.writing():
                 return commit()
+        driver_connection.has_written = has_written
         with self._as_django_expects(driver_connection):
             self._database.commit(driver_connection, lambda: self._with_drivers_errors(commit))
 
     def _rollback(self, rollback: Callable[[], None]) -> None:
+        self._take_has_written()
         if (driver_connection := self._bounded_connection()) is None:
             return rollback()
         with self._as_django_expects(driver_connection):
@@ -246,6 +269,24 @@ class _Hooks:
                 driver.isolation_level = connection.isolation_level
             return driver
         self._database.no_free_connection(seconds, _ERRORS.blend)
+
+
+def _watched_cursor(make_cursor: Callable[[Any], Any], cursor: Any) -> Any:
+    wrapper = make_cursor(cursor)
+    wrapper.__class__ = with_mixin(_ReportsOtherWrites, wrapper.__class__)
+    return wrapper
+
+
+class _ReportsOtherWrites:
+    """Django's hook around statements leaves out stored procedures and COPY, both of which may write."""
+
+    def callproc(self: Any, *arguments: Any, **options: Any) -> Any:
+        with self.db._seawall_hooks.writing():
+            return super().callproc(*arguments, **options)  # type: ignore[misc]
+
+    def __getattr__(self: Any, name: str) -> Any:
+        found = super().__getattr__(name)  # type: ignore[misc]
+        return self.db._seawall_hooks.writing()(found) if name in ("copy", "copy_from", "copy_expert") else found
 
 
 class _Rows(BoundedCursor):

@@ -1,15 +1,15 @@
 """The server interceptors. They only translate: `_server` decides."""
 
-import asyncio
 import inspect
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator
+from contextlib import aclosing
 from typing import Any, ClassVar, Unpack
 
 import grpc
 
 from seawall._server.admission import Admission, Options, ServerStats
-from seawall._server.context import RequestContext
 from seawall._server.health.probes import Health
+from seawall._server.shielding import shielded, shielded_stream
 from seawall._util import clock
 from seawall.grpc._health import PREFIX, HealthService
 from seawall.grpc._incoming import Arrival, Incoming
@@ -129,33 +129,26 @@ def _async_call(behavior: Behavior, arrival: Arrival) -> Behavior:
 
     async def protected(request: Any, context: Any) -> Any:
         rpc = Incoming(arrival, context, on_thread=False)
-        return await _shielding_writes(serve(rpc, request), rpc.request_context)
+        return await shielded(serve(rpc, request), rpc.request_context)
 
     return protected
 
 
-async def _shielding_writes(handler: Coroutine[Any, Any, Any], request_context: RequestContext) -> Any:
-    """`grpc.aio` cancels a handler at its caller's deadline. Pass that on only if it cannot split a write."""
-    task = asyncio.create_task(handler)
-    try:
-        await asyncio.wait([task])
-    except asyncio.CancelledError:
-        if not request_context.is_writing:
-            task.cancel()
-        await task
-        raise
-    return task.result()
-
-
 def _async_stream(behavior: Behavior, arrival: Arrival) -> Behavior:
-    async def protected(request: Any, context: Any) -> AsyncIterator[Any]:
-        rpc = Incoming(arrival, context, on_thread=False)
+    async def serve(rpc: Incoming, request: Any) -> AsyncGenerator[Any, None]:
         if rpc.admits(await rpc.request_context.aadmit()):
             with rpc.running():
-                async for message in behavior(*rpc.arguments(request)):
-                    rpc.request_context.responding(200)
-                    yield message
+                async with aclosing(behavior(*rpc.arguments(request))) as messages:
+                    async for message in messages:
+                        rpc.request_context.responding(200)
+                        yield message
                 return
-        await context.abort(*rpc.status)
+        await rpc.context.abort(*rpc.status)
+
+    async def protected(request: Any, context: Any) -> AsyncIterator[Any]:
+        rpc = Incoming(arrival, context, on_thread=False)
+        async with aclosing(shielded_stream(serve(rpc, request), rpc.request_context)) as messages:
+            async for message in messages:
+                yield message
 
     return protected

@@ -6,7 +6,6 @@ listener that runs the statement silences the listeners that the application add
 """
 
 import functools
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -25,6 +24,7 @@ from seawall._sql.cursors import BoundedCursor
 from seawall._sql.database import GRACE_SECONDS, ProtectedDatabase
 from seawall._sql.drivers import DRIVERS, LONGEST_INTERRUPT_SECONDS, DriverConnection
 from seawall._sql.runners import TaskRunner, Threads
+from seawall._util import clock
 from seawall.sqlalchemy import _private_names
 from seawall.sqlalchemy._errors import connection_error, own_error, pool_timeout
 from seawall.sqlalchemy._pool_gauge import PoolGauge
@@ -113,11 +113,11 @@ class _Hooks:
         if not block or (timeout is not None and timeout <= seconds):
             return get(block, timeout)
         if not self._database.enforcing:
-            began = time.monotonic()
+            began = clock.real_now()
             try:
                 return get(block, timeout)
             finally:
-                if time.monotonic() - began > seconds:
+                if clock.real_now() - began > seconds:
                     self._database.dependency._state.would("refuse", BulkheadFull.reason)
         with suppress(Empty):
             return get(True, seconds)
@@ -140,6 +140,7 @@ class _Hooks:
         if self._is_async:
             return connect(*args, **arguments)
         seconds = max(self._database.dependency.timeout, LONGEST_INTERRUPT_SECONDS)
+        self._kind.make_commit_watchable(arguments)
         lift_limit = self._kind.limit_connecting(arguments, seconds)
         connection = connect(*args, **arguments)
         lift_limit(connection)
@@ -156,9 +157,11 @@ class _Hooks:
             raise exc.DisconnectionError("the connection was given up after a timeout")
         if self._database.enforcing:
             # The application may commit on the pool's proxy, or on the driver's connection inside it.
-            self._driver_connection(proxy).remember_transaction_state()
-            watch_commit_method(proxy)
-            watch_commit_method(proxy.driver_connection)
+            watched = self._driver_connection(proxy)
+            watched.remember_transaction_state()
+            for each in (proxy, proxy.driver_connection):
+                # A commit of the application's own may follow writes on the driver's cursor, which we do not see.
+                watch_commit_method(each, lambda: watched.has_written or not watched.is_committing)
 
     def _execute(self, execute: Callable[..., None], cursor: Any, sql: str, *args: Any, **kwargs: Any) -> None:
         context = kwargs.get("context") or args[-1]

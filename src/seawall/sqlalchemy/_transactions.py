@@ -28,7 +28,7 @@ from seawall.sqlalchemy._errors import connection_error, own_error
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# We cannot watch the `commit` of these drivers' own connections, and they begin a transaction only when it is used.
+# We cannot always watch the `commit` of these drivers' own connections, and they begin a transaction only on first use.
 _UNWATCHED_DRIVERS = ("psycopg2", "asyncpg")
 
 

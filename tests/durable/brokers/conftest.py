@@ -3,6 +3,7 @@ import pytest
 from tests.durable.brokers.rigs import KafkaRig, NATSRig, RabbitMQRig, RedisRig
 from tests.support.brokers import KafkaMock, RabbitMQServer, durable_redis_server, nats_server
 from tests.support.kafka_mock import can_create_topics
+from tests.support.processes import unavailable
 
 KINDS = {
     "rabbitmq": (lambda folder: RabbitMQServer(folder, "max_message_size = 1048576"), RabbitMQRig),
@@ -19,7 +20,7 @@ def servers(tmp_path_factory):
 
     def get(kind):
         if kind == "kafka" and not can_create_topics():
-            pytest.skip("this confluent-kafka's mock cluster is too old: set KAFKA_MOCK_LIBRARY to a newer librdkafka")
+            unavailable("this confluent-kafka's mock cluster is too old: set KAFKA_MOCK_LIBRARY to a newer librdkafka")
         if kind not in running:
             running[kind] = KINDS[kind][0](tmp_path_factory.mktemp(kind)).__enter__()
         elif running[kind].process.poll() is not None:

@@ -238,6 +238,15 @@ def test_nats_refuses_bad_settings_when_made(setting):
         NATS("nats://127.0.0.1:1", **setting)
 
 
+@on("nats")
+async def test_a_nats_consumer_that_would_drop_messages_is_refused(rig):
+    await rig.broker.send(outgoing(0))
+    async with await nats.connect(rig.server.url) as client:
+        await client.jetstream().add_consumer(rig.name, durable_name="capped", ack_policy="all", max_deliver=3)
+    with pytest.raises(BrokerUnavailable, match="max_deliver"):
+        await rig.broker.subscribe(["*"], "capped")
+
+
 async def test_in_a_nats_cluster_a_confirmed_message_outlives_the_server_that_led_its_stream(tmp_path):
     with nats_cluster(tmp_path) as servers:
         rig = NATSRig(servers["a"])

@@ -160,7 +160,8 @@ _RULES: dict[str, dict[str, Rule]] = {
         "AuthenticationError": IGNORED,
         "AuthorizationError": IGNORED,
         "MaxConnectionsError": REJECTED,
-        "ConnectionError": BROKEN,
+        # Older releases have no class of its own for a full pool.
+        "ConnectionError": lambda error: REJECTED if error.args == ("Too many connections",) else BROKEN,
         "TimeoutError": TIMED_OUT,
         "ClusterDownError": BROKEN,
         "ReadOnlyError": BROKEN,

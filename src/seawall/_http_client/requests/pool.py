@@ -6,12 +6,14 @@ sessions: `_BoundedPool` goes on any urllib3 pool, `_SharedPool` on those of the
 `_Connection` on each connection that they hand out.
 """
 
+import copy
 import http.client
 import io
 import socket
 import threading
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import urllib3
@@ -50,6 +52,7 @@ class Urllib3Exchange(Exchange):
 
 def adopt(adapter: Any) -> None:
     """Put our hooks on an adapter. It keeps all its settings, and outside our sessions it works as before."""
+    _adopt_attributes(adapter)
     if isinstance(getattr(adapter, "proxy_manager", None), _ProxyManagers):
         return
     proxies = _ProxyManagers(getattr(adapter, "proxy_manager", ()))
@@ -61,6 +64,34 @@ def adopt(adapter: Any) -> None:
     if isinstance(adapter, HTTPAdapter):
         vars(adapter)["cert_verify"] = _PoolAdopter(adapter)
     adapter.proxy_manager = proxies
+
+
+def _adopt_attributes(adapter: Any) -> None:
+    """An adapter with a `send` of its own shows us no pool. So look for pools and retry rules among its attributes."""
+    for name, value in list(getattr(adapter, "__dict__", {}).items()):
+        if isinstance(value, urllib3.Retry) and value.total != 0 and "increment" not in vars(value):
+            setattr(adapter, name, _off_in_our_sessions(value))
+        elif isinstance(value, urllib3.PoolManager) and any(map(_needs_mixin, value.pool_classes_by_scheme.values())):
+            _adopt_manager(value)
+        else:
+            _adopt_pool(value)
+
+
+def _adopt_pool(pool: object) -> None:
+    pool_class: type = pool.__class__
+    if isinstance(pool, urllib3.HTTPConnectionPool) and _needs_mixin(pool_class):
+        pool.__class__ = with_mixin(_BoundedPool, pool_class)
+
+
+def _off_in_our_sessions(retry: urllib3.Retry) -> urllib3.Retry:
+    """A copy, since other adapters may share the original. It can still be pickled."""
+    own = copy.copy(retry)
+    vars(own).update({name: partial(_ask_retry, retry, name) for name in ("is_retry", "increment")})
+    return own
+
+
+def _ask_retry(retry: urllib3.Retry, method: str, /, *args: Any, **options: Any) -> Any:
+    return getattr(retry if _exchange() is None else _NO_RETRIES, method)(*args, **options)
 
 
 def close_retired(connections: Connections) -> None:
@@ -106,9 +137,7 @@ class _PoolAdopter:
         self._replaced = vars(adapter).get("cert_verify")
 
     def __call__(self, conn: Any, *args: Any, **options: Any) -> Any:
-        pool_class = conn.__class__
-        if isinstance(conn, urllib3.HTTPConnectionPool) and _needs_mixin(pool_class):
-            conn.__class__ = with_mixin(_BoundedPool, pool_class)
+        _adopt_pool(conn)
         if self._replaced is not None:
             return self._replaced(conn, *args, **options)
         adapter: Any = self._adapter()

@@ -85,6 +85,8 @@ class Lease:
         self._completing = False
         self._refused_writes = 0
         self._ending: Ending | None = None
+        # Whether the handler had written by the time of its ending.
+        self._has_written = False
         self._began = real_now()
 
     def __enter__(self) -> Self:
@@ -110,7 +112,8 @@ class Lease:
     def headers_to_send(self, status: int, headers: Iterable[Header]) -> list[Header]:
         """The response's headers. If repeats will get this same failure, it must not tell the client to retry."""
         headers = list(headers)
-        if status >= 400 and not self.atomic and not self._marked(Ending(status, headers, b"")).only_says_try_again:
+        frees_key = not self._trail.has_written and self._marked(Ending(status, headers, b"")).only_says_try_again
+        if status >= 400 and not self.atomic and not frees_key:
             return responses.without_retry_after(headers)
         return headers
 
@@ -126,6 +129,7 @@ class Lease:
             ending = NOT_RUN
         elif ending.body is not None and len(ending.body) > self.settings.max_response_bytes:
             ending = ending._replace(body=None)
+        self._has_written = self._trail.has_written and self.refusal is None
         self._ending = self._marked(ending) if self.refusal is None else ending
         return self._settle(self)
 
@@ -170,7 +174,9 @@ class Lease:
     def _write_over(self, connection: sa.Connection, state: str, ending: Ending) -> bool:
         committed = state == table.COMMITTED
         rolled_back = self._completing and not committed
-        decision = responses.decision_for(ending, committed=committed, rolled_back=rolled_back, atomic=self.atomic)
+        decision = responses.decision_for(
+            ending, committed=committed, rolled_back=rolled_back, atomic=self.atomic, has_written=self._has_written
+        )
         values = self._expecting(state) | {"lease": 0}
         if decision is KeyDecision.FREE:
             return bool(connection.execute(table.DELETE, values).rowcount)

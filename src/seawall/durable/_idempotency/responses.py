@@ -72,11 +72,14 @@ class KeyDecision(Enum):
     FREE = auto()
 
 
-def decision_for(ending: Ending, *, committed: bool, rolled_back: bool, atomic: bool) -> KeyDecision:
-    """`committed` and `rolled_back` are about a transaction in which the handler completed the key."""
+def decision_for(ending: Ending, *, committed: bool, rolled_back: bool, atomic: bool, has_written: bool) -> KeyDecision:
+    """`committed` and `rolled_back` are about a transaction in which the handler completed the key.
+
+    `has_written` is true if Seawall saw the handler write. A repeat would write again, whatever the response says.
+    """
     if committed:
         return KeyDecision.KEEP_COMMITTED if ending.is_failure or ending.body is None else KeyDecision.STORE
-    if ending.only_says_try_again:
+    if ending.only_says_try_again and not has_written:
         return KeyDecision.FREE
     if atomic and (ending.is_failure or (rolled_back and ending.status < 400)):
         return KeyDecision.FREE

@@ -4,12 +4,11 @@ import asyncio
 import contextlib
 import hashlib
 import threading
-import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from seawall._util import validation
+from seawall._util import clock, validation
 from seawall._util.extras import needs_extra
 from seawall.durable._message import MAX_NAME_LENGTH, check_name
 from seawall.durable._worker.threads import Threads
@@ -239,13 +238,13 @@ class _Receiver(BaseReceiver):
         if topic.error is not None:
             raise KafkaException(topic.error)
         new = topic.partitions.keys() - self._assigned
-        if new or time.monotonic() > self._recommit_at:
+        if new or clock.real_now() > self._recommit_at:
             self._restore_offsets(self._assigned | new)
         if new:
             self._consumer.incremental_assign([TopicPartition(self._topic, number) for number in new])
             self._assigned |= new
             self._behind |= new
-        self._checked_at = time.monotonic()
+        self._checked_at = clock.real_now()
 
     def _restore_offsets(self, partitions: set[int]) -> None:
         """Commit each offset again so that it does not expire. If one has expired, take it from our database."""
@@ -261,19 +260,19 @@ class _Receiver(BaseReceiver):
                 behind[each.partition] = stored
         if last_offsets := last_offsets | self._still_in_topic(behind):
             self._commit(last_offsets)
-        self._recommit_at = time.monotonic() + _RECOMMIT_SECONDS
+        self._recommit_at = clock.real_now() + _RECOMMIT_SECONDS
 
     def _still_in_topic(self, places: Mapping[int, str]) -> dict[int, int]:
         """The offset of each place that still holds the record that we took in. A topic made again holds others."""
         found: dict[int, int] = {}
         if not places:
             return found
-        unchecked, give_up = set(places), time.monotonic() + _REQUEST_SECONDS
+        unchecked, give_up = set(places), clock.real_now() + _REQUEST_SECONDS
         with contextlib.closing(self._new_consumer()) as reader:
             asked = {number: TopicPartition(self._topic, number, _offset_of(place)) for number, place in places.items()}
             reader.assign(list(asked.values()))
             while unchecked:
-                if (record := reader.poll(max(0.0, give_up - time.monotonic()))) is None:
+                if (record := reader.poll(max(0.0, give_up - clock.real_now()))) is None:
                     raise BrokerUnavailable("the last record that was taken in could not be checked in time")
                 if (error := record.error()) is not None and error.code() != KafkaError._PARTITION_EOF:
                     raise KafkaException(error)
@@ -285,15 +284,15 @@ class _Receiver(BaseReceiver):
         return found
 
     def _poll(self, limit: int) -> list[Incoming]:
-        if time.monotonic() - self._checked_at > _REQUEST_SECONDS:
+        if clock.real_now() - self._checked_at > _REQUEST_SECONDS:
             self._check_partitions()
-        began = time.monotonic()
+        began = clock.real_now()
         batch: list[Incoming] = []
         while len(batch) < limit and not self._closed:
             record = self._consumer.poll(0 if batch else 0.1)
             if record is None:
                 # An empty batch must mean that all is read, so wait longer for a partition that is still fetching.
-                if batch or time.monotonic() - began > (_REQUEST_SECONDS if self._behind else WAIT_SECONDS):
+                if batch or clock.real_now() - began > (_REQUEST_SECONDS if self._behind else WAIT_SECONDS):
                     break
             elif (error := record.error()) is None:
                 batch.append(self._incoming(record))

@@ -4,11 +4,11 @@ Redis, NATS and Kafka keep order only within one log. So that a key's order hold
 share a log, and a receiver passes over those that its group did not ask for.
 """
 
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Self
 
+from seawall._util import clock
 from seawall.durable.brokers._address import Address
 from seawall.durable.brokers._contract import Incoming, broker_topics
 from seawall.durable.brokers._sending import close_quietly, open_or_close
@@ -31,14 +31,14 @@ class BaseReceiver(ABC):
         return self
 
     async def receive(self, limit: int) -> Sequence[Incoming]:
-        give_up = time.monotonic() + _SIFT_SECONDS
+        give_up = clock.real_now() + _SIFT_SECONDS
         with self.address.blamed():
             while taken := await self._take(limit):
                 self._taken = taken
                 if wanted := [incoming for incoming in taken if self._wants(incoming)]:
                     return wanted
                 await self._settle(taken)
-                if time.monotonic() > give_up:
+                if clock.real_now() > give_up:
                     break
         return ()
 

@@ -3,12 +3,11 @@
 import asyncio
 import contextlib
 import json
-import time
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
-from seawall._util import validation
+from seawall._util import clock, validation
 from seawall._util.extras import needs_extra
 from seawall._util.text import describe_error
 from seawall.durable._message import check_name
@@ -142,7 +141,7 @@ class _Producer(BaseProducer):
 
     async def _check_durability(self) -> None:
         """Checked every second, because the client may have reconnected to a server with other settings."""
-        if not self._broker._check_durability or time.monotonic() < self._check_at:
+        if not self._broker._check_durability or clock.real_now() < self._check_at:
             return
         try:
             fault = _why_forgetful(await self._client.info())
@@ -150,7 +149,7 @@ class _Producer(BaseProducer):
             fault = f"its settings cannot be read ({error}): allow INFO there"
         if fault:
             raise BrokerUnavailable(f"nothing is sent, because {fault}, or give check_durability=False")
-        self._check_at = time.monotonic() + _CHECK_SECONDS
+        self._check_at = clock.real_now() + _CHECK_SECONDS
 
 
 def _why_forgetful(info: dict[str, Any]) -> str | None:

@@ -6,7 +6,7 @@ from typing import NoReturn, TypeVar
 import redis
 from redis.exceptions import BusyLoadingError
 
-from seawall._calls import serving
+from seawall._calls import trail
 from seawall._calls.adapter import CallAdapter
 from seawall._calls.attempt import current_attempt
 from seawall._calls.classify.known_errors import judge_if_known
@@ -38,7 +38,7 @@ class RedisAdapter(CallAdapter):
     ) -> None:
         super().__init__(dependency, target=target, idempotent=idempotent)
         # Looking at the commands takes time, and only a request needs the answer.
-        self.has_effect = not idempotent and serving.current.get() is not None and writes(commands)
+        self.has_effect = not idempotent and trail.current.get() is not None and writes(commands)
         self._commands, self._watching = commands, watching
         self._exchange: CommandState | None = None
 
