@@ -37,6 +37,7 @@ PAGES = [
     *(("/messages", {"state": state}) for state in ("retrying", "in_flight", "delayed", "ready")),
     ("/messages", {"state": "ready", "page": 200}),
     ("/messages", {"state": "retrying", "subscription": "ledger"}),
+    ("/messages", {"state": "retrying", "subscription": "receipts"}),
     ("/message", {"number": 500_000}),
     ("/dead-letters", {}),
     ("/dead-letters", {"find": "order-77"}),

@@ -204,9 +204,10 @@ async def test_the_commands(store, url, mail):
 
 
 @on_sqlite
-def test_a_long_name_stays_whole_in_80_columns(store, url):
-    name = "notifications.receipts.for-orders-that-were-paid-by-card"
-    store.handler("order.paid", name=name)(record)
+@pytest.mark.parametrize(("name", "lines"), [("notifications.receipts", 3), ("notifications." * 4 + "receipts", 9)])
+def test_a_name_stays_whole_in_80_columns_and_in_a_table_if_it_can(store, url, name, lines):
+    store.handler("order.paid.by-card-or-by-invoice", name=name)(record)
     store.migrate()
     terminal = {"COLUMNS": "80", "FORCE_COLOR": "1", "TERM": "xterm"}
-    assert name in CliRunner().invoke(seawall, ["status", url], env=terminal).output
+    output = CliRunner().invoke(seawall, ["status", url], env=terminal).output
+    assert name in output and len(output.splitlines()) == lines

@@ -12,8 +12,11 @@ from seawall._util.text import printable
 _GAP_BETWEEN_COLUMNS = 2
 
 
-def print_listing(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    """Print a table in which only the last column wraps, or a block for each row if the terminal is too narrow."""
+def print_listing(headings: Sequence[str], rows: Sequence[Sequence[object]], *, last_is_optional: bool = False) -> None:
+    """Print a table in which only the last column wraps, or a block for each row if the terminal is too narrow.
+
+    An optional last column is left out before the table is given up.
+    """
     texts = [["" if cell is None else printable(str(cell)) for cell in row] for row in rows]
     *whole, last = (max(map(cell_len, column)) for column in zip(headings, *texts, strict=True))
     # A table that is too wide shrinks its widest column first, so the last one must remain the widest.
@@ -21,6 +24,9 @@ def print_listing(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> 
     console = Console()
     if needed <= console.width or not console.is_terminal:
         print_table(headings, rows)
+        return
+    if last_is_optional:
+        print_listing(headings[:-1], [row[:-1] for row in rows])
         return
     blocks = ("\n".join(f"{name}: {text}" for name, text in zip(headings, row, strict=True) if text) for row in texts)
     click.echo("\n\n".join(blocks))

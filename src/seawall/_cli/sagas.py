@@ -41,7 +41,7 @@ def list_(target: str, limit: int, as_json: bool, **conditions: Any) -> None:
         print_json(sagas)
     elif sagas:
         rows = [
-            [each.id, each.name, each.version, each.state, each.step, format_time(each.started_at), each.reason]
+            [each.id, each.name, each.version, _state(each), each.step, format_time(each.started_at), each.reason]
             for each in sagas
         ]
         print_listing(["Id", "Saga", "Version", "State", "Step", "Started (UTC)", "Reason"], rows)
@@ -64,7 +64,7 @@ def show(target: str, id: str, as_json: bool) -> None:
         return
     facts = {
         "Saga": f"{saga.name}, version {saga.version}",
-        "State": saga.state,
+        "State": _state(saga),
         "Step": saga.step,
         "Waits until": saga.wakes_at and f"{format_time(saga.wakes_at)} UTC",
         "Reason": saga.reason,
@@ -130,6 +130,10 @@ def resolve(target: str, id: str, note: str, **settled: Any) -> None:
     """Record what you have settled by hand in a stuck saga, and let it go on."""
     with opened(target) as store:
         _report(store.sagas.resolve(id, note, **settled))
+
+
+def _state(saga: "SagaRecord") -> str:
+    return "waiting" if saga.waiting_for and saga.state == "running" else saga.state
 
 
 def _report(saga: "SagaRecord") -> None:

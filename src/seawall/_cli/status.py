@@ -27,7 +27,8 @@ def command(target: str, as_json: bool) -> None:
     for each in status.subscriptions:
         counts = [each.in_flight, each.retrying, each.delayed, each.dead_letters]
         rows.append([each.name, each.backlog, _age(each.oldest_age), *counts, " ".join(each.topics)])
-    print_listing(["Subscription", "Backlog", "Oldest", "In flight", "Retrying", "Delayed", "Dead", "Topics"], rows)
+    headings = ["Subscription", "Backlog", "Oldest", "In flight", "Retrying", "Delayed", "Dead", "Topics"]
+    print_listing(headings, rows, last_is_optional=True)
     if status.sagas:
         click.echo()
         rows = [

@@ -7,12 +7,12 @@ from typing import Any
 
 from django.contrib.auth.decorators import login_required
 from django.db import connections, transaction
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import include, re_path
 from django.views.decorators.csrf import csrf_exempt
 
 from seawall.console import Console  # isort: skip - first, so that a missing extra is named
-from werkzeug.wrappers import Request
+from werkzeug.wrappers import Request, Response
 
 from seawall.django._stores import get_store
 
@@ -40,18 +40,23 @@ def urls(permission: str, *, view_permission: str | None = None, metrics: str | 
     @csrf_exempt  # The console checks its forms itself.
     @login_required
     def view(request: HttpRequest, page: str) -> HttpResponse:
-        answer = console()._respond(_werkzeug_request(request, page))
-        cookies = answer.headers.getlist("Set-Cookie")
-        answer.headers.remove("Set-Cookie")
-        response = HttpResponse(answer.get_data(), status=answer.status_code, headers=dict(answer.headers))
-        for cookie in cookies:
-            response.cookies.load(cookie)
-        return response
+        return _django_response(console()._respond(_werkzeug_request(request, page)))
 
     # The store writes on connections of its own, which on SQLite would wait for the request's transaction.
     for alias in connections:
         transaction.non_atomic_requests(alias)(view)
     return include([re_path(r"^(?P<page>.*)$", view)])
+
+
+def _django_response(answer: Response) -> HttpResponse:
+    response = HttpResponseRedirect(answer.location) if answer.location else HttpResponse()
+    response.status_code, response.content = answer.status_code, answer.get_data()
+    for name, value in answer.headers:
+        if name == "Set-Cookie":
+            response.cookies.load(value)
+        else:
+            response.headers[name] = value
+    return response
 
 
 def _werkzeug_request(request: HttpRequest, page: str) -> Request:

@@ -15,5 +15,8 @@ def distinct_values(connection: sa.Connection, column: sa.ColumnElement[str]) ->
 
 
 def unindexed(column: sa.ColumnElement[str], dialect: Dialect) -> sa.ColumnElement[str]:
-    """The column, in a form for which SQLite chooses no index. It would take any that an equality can use."""
-    return column + "" if dialect == "sqlite" else column
+    """The column, for an equality that must only filter.
+
+    Given the plain column, SQLite would take any index that starts with it, and MariaDB would sort every match.
+    """
+    return column if dialect == "postgresql" else column + ""

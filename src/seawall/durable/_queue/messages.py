@@ -179,6 +179,7 @@ class Messages:
             return force_index("seawall_queue_failing", rows, queue)
         if subscription is None:
             rows = rows.where(queue.c.subscription.in_(distinct_values(connection, queue.c.subscription)))
+            rows = rows.order_by(queue.c.subscription)
         if state == "in_flight":
             # A claim's `due_at` is at most one lease away, which spares reading the delays that end later.
             longest = connection.scalar(sa.select(sa.func.max(workers.c.expires_at - workers.c.heartbeat_at)))
@@ -188,7 +189,7 @@ class Messages:
             rows = rows.where(IS_DELAYED)
         else:
             rows = rows.where(queue.c.due_at <= Now(), queue.c.lease.is_(None), queue.c.failing_since.is_(None))
-        return force_index("seawall_queue_due", rows.order_by(*queue.c["subscription", "due_at", "seq"]), queue)
+        return force_index("seawall_queue_due", rows.order_by(queue.c.due_at, queue.c.seq), queue)
 
 
 def has_number(numbers: Collection[int]) -> sa.ColumnElement[bool]:
