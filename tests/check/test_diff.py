@@ -40,6 +40,10 @@ def test_moved_lines_and_renamed_files_and_functions_add_nothing(repository):
     assert added(repository.write({"store/app.py": BAD.replace("def rates", "def prices")})) == []
 
 
+def test_a_new_option_on_an_old_call_adds_nothing(repository):
+    assert added(repository.write({"shop/app.py": BAD.replace("/')", "/', params=query)")})) == []
+
+
 def test_a_copy_and_a_look_alike_are_new(repository):
     above = BAD.replace("    return", "    requests.get('https://rates.example/new')\n    return")
     repository.write({"shop/app.py": above, "a_copy.py": BAD})

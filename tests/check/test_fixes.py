@@ -125,6 +125,12 @@ def test_the_caller_of_a_wrapper_gives_the_timeout(project):
     assert fixed(project, source) == source.replace("get(home)", "get(home, timeout=5)")
 
 
+def test_a_write_that_would_be_sent_twice_gets_no_timeout(project):
+    source = LOOP.format("1").replace("get(URL, timeout=1)", "post(URL)")
+    assert "post(URL)" in fixed(project, source)
+    assert "timeout=5" in fixed(project, source.replace("URL", "URL, headers={'Idempotency-Key': key}"))
+
+
 def test_a_sleep_gains_jitter_and_never_gets_shorter(project):
     after = LOOP.format("(2**attempt + 1) * random.uniform(1, 1.5)")
     assert fixed(project, LOOP.format("2**attempt + 1")) == f"import random\n{after}"

@@ -107,6 +107,7 @@ MANIFEST = """
     ["--all", "--format json", "--format sarif", "--format github", "--preview --timeout 5", "--fix --timeout 5"],
 )
 def test_no_output_has_a_secret(project, options):
+    project.write({"broken.yaml": "livenessProbe: {}\npassword: *hunter"})
     output = project.write({"app.py": SECRETS, "shop.yaml": MANIFEST}).run("check", *options.split()).output
     assert "app.py" in output
     assert "hunter" not in output

@@ -149,6 +149,7 @@ def numbers(project, text):
         ("429,\n  502, 503\n  (never 404)", {429, 502, 503}),
         ("429, ~~500~~, 503 <!-- and 404? -->", {429, 503}),
         ("500-503\n- Never retry: 501", {500, 502, 503}),
+        ("429, 503, connection errors\n- Non-retryable statuses: 4xx", {429, 503}),
         ("[429, 503]", {429, 503}),
         ("none", set()),
     ],
@@ -230,6 +231,11 @@ def test_a_number_in_a_sentence_gets_a_warning(project):
     result = project.write({**CONFIG, "team.md": "## Timeouts\nThe longest timeout is 5 s."}).run("standards")
     assert "line 2: this sets nothing" in result.stderr
     assert "Longest timeout: 30 s (default)" in result.stdout
+
+
+def test_a_lone_number_under_a_narrow_heading_gets_a_warning(project):
+    result = project.write({**CONFIG, "team.md": "## Retry\n### Payments\nMax retries: 0"}).run("standards")
+    assert "line 3: this holds for the whole repository" in result.stderr
 
 
 def test_the_config_file_may_end_in_yml(project):

@@ -25,7 +25,8 @@ _CLOSEST_FIRST: tuple[Callable[[Site], Hashable], ...] = (
     lambda site: (site.owner, site.code),  # Its file was renamed.
     lambda site: (site.path, site.owner, site.names, site.dependency),  # A literal in it changed.
     lambda site: (site.code, site.dependency),  # It moved to another function.
-    lambda site: (site.owner, site.names, site.dependency),
+    lambda site: (site.path, site.owner, site.callee, site.dependency),  # Its options changed.
+    lambda site: (site.owner, site.callee, site.dependency),
 )
 
 

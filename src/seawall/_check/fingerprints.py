@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from seawall._check.model.scopes import scope_of
-from seawall._check.model.syntax import FUNCTIONS, last_name, parent
+from seawall._check.model.syntax import FUNCTIONS, dotted, last_name, parent
 from seawall._check.rules.contract import Line, Verdict
 
 DIGITS = 20
@@ -27,6 +27,8 @@ class Site:
     names: str
     code: int
     """A hash of the code, without its layout and comments."""
+    callee: str
+    """For a call, what it calls and the names in its first argument."""
     dependency: str
 
 
@@ -39,7 +41,9 @@ class Fingerprints:
         at = verdict.at
         parts = [] if isinstance(at, Line) else at.body if isinstance(at, FUNCTIONS) else [at]
         code = hash(tuple(map(ast.dump, parts)) or verdict.message)
-        return Site(verdict.level, *self._identity(at), code, verdict.dependency)
+        path, owner, names = self._identity(at)
+        callee = " ".join([dotted(at), *map(_shape, at.args[:1])]) if isinstance(at, ast.Call) else names
+        return Site(verdict.level, path, owner, names, code, callee, verdict.dependency)
 
     def _identity(self, at: ast.AST | Line) -> tuple[str, str, str]:
         if isinstance(at, Line):

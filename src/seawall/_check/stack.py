@@ -30,7 +30,7 @@ _CLAUSE_END = re.compile(
 )
 _ABOUT_THE_LAST = re.compile(
     r"((is|it|we|now|being|to be|since|do) )*"
-    rf"(?!(instead|replac\w+|not|no|was|without) (?!longer|use|in |any|remov))({_GONE})\b"
+    rf"(?!(instead|replac\w+|not|no|never|was|without) (?!longer|use|in |any|remov))({_GONE})\b"
 )
 """A remark such as `(removed in May)`, as against `(replaces our own kit)`."""
 _MOST_CHARACTERS = 300

@@ -5,6 +5,7 @@ the run with its number and what to write.
 """
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -29,7 +30,7 @@ _NAME = "|".join(f"({pattern})" for pattern in _NAMES.values())
 _SETTING = re.compile(
     rf"(?P<before>.*?)\b(?P<name>{_NAME})\b(?P<scope>[^:=|]{{0,60}}?) ?(?:[:=|]| -(?= ?\d))(?P<value>.*)"
 )
-_PLAIN_NAMES = r"attempts|(number of )?retries|retry (on|attempts)|(never|do not) retry( on)?|\w+[ -]?retr[yi]able"
+_PLAIN_NAMES = r"attempts|(number of )?retries|retry (on|attempts)"
 """These also begin ordinary sentences, so they count only before a number."""
 _LEAD = re.compile(r"(?:[-*+|>#\N{BULLET} ]|\d+[.)]|\[[ x]\])*")
 _HIDDEN = re.compile(r"(`[^`\n]*`)|<!--.*?(?:-->|\Z)|~~[^~\n]+~~|<(del|s)>[^<]*</\2>", re.DOTALL)
@@ -37,14 +38,22 @@ _PLAIN = str.maketrans({"*": "", "`": "", '"': "", "_": " ", "\\": "", "\N{RIGHT
 _DASHES = "[\N{HYPHEN}-\N{EM DASH}\N{MINUS SIGN}]"
 _UNITS = {"ms|msecs?|milli(?:second)?s?": 0.001, "s|secs?|seconds?": 1, "m|mins?|minutes?": 60}
 _UNIT = "|".join(_UNITS)
-_NARROWS = re.compile(r"\b(for|on|in|except|unless|when|if|only|but)\b(?! (all|any|every|each|total)\b)")
+_NARROWS = re.compile(r"(^\W*(on|in)|\b(for|except|unless|when|if|only|but))\b(?! (all|any|every|each|total)\b)")
 _ASIDE = re.compile(r"(for|except\w*|only|examples?|bad|old|previous\w*|legacy|deprecated|proposed)\b")
+_ABOUT_EVERYTHING = re.compile(
+    r"time.?out|deadline|retr[yi]|attempt|status|number|limit|default|setting|value|standard|resilien|polic|rule|\bour"
+    r"|general|global|summary"
+)
+_NEAR_MISS = re.compile(
+    rf"\b({_MOST} (attempts|retries|timeout)|longest timeout|retryable status(es)?)\b(.*\d| \|)"
+    r"|^(default )?timeouts? ?[:=|] ?\d"
+)
 _ONE_NUMBER = (
     "one number holds for the whole repository, so describe an exception in prose and mark its calls with "
     "`# seawall: ignore[rule] reason`"
 )
 _FIELDS = {"attempts": "most_attempts", "timeout": "longest_timeout", "statuses": "retryable_statuses"}
-_MOST_COLUMNS = 1000
+_MOST_COLUMNS, _NEARLY_A_CLASS = 1000, 90
 
 
 @dataclass(frozen=True)
@@ -71,24 +80,32 @@ def read_numbers(markdown: str, origin: str, warnings: list[str]) -> Numbers:
     found: dict[str, tuple[int, Any]] = {}
     refused: set[int] = set()
     for number, line, heading in _statements(markdown):
+        where = f"{origin}, line {number}"
         try:
-            setting = _setting(line, heading)
-            if setting is None:
-                if re.search(
-                    rf"\b{_MOST} (attempts|retries|timeout)\b.*\d|(longest timeout|retryable status).*\d", line
-                ):
-                    warnings.append(f"{origin}, line {number}: this sets nothing; write `Name: value` on its own line")
-            elif setting[0] == "refused":
-                refused |= setting[1]
-            elif (first := found.setdefault(setting[0], (number, setting[1])))[1] != setting[1]:
+            name, value = _setting(line, heading) or ("", frozenset())
+            if name == "refused":
+                refused |= value
+            elif name and (first := found.setdefault(name, (number, value)))[1] != value:
                 raise Unclear(f"line {first[0]} gives another value; {_ONE_NUMBER}")
         except Unclear as error:
-            raise CannotCheck(f"{origin}, line {number}: {masked(line[:100])!r}: {error}") from error
+            raise CannotCheck(f"{where}: {masked(line[:100])!r}: {error}") from error
+        if name and heading and not _ABOUT_EVERYTHING.search(heading):
+            warnings.append(f"{where}: this holds for the whole repository, and not only for {heading[:100]!r}")
+        elif not name and _NEAR_MISS.search(line):
+            warnings.append(f"{where}: this sets nothing; on its own line, write for example `Longest timeout: 5 s`")
     numbers = Numbers(set_by_team=frozenset(found), **{_FIELDS[name]: value for name, (_, value) in found.items()})
-    if refused & numbers.retryable_statuses:
-        statuses = numbers.retryable_statuses - refused
-        return replace(numbers, retryable_statuses=statuses, set_by_team=numbers.set_by_team | {"statuses"})
-    return numbers
+    return _without(refused, numbers)
+
+
+def _without(refused: set[int], numbers: Numbers) -> Numbers:
+    """`Never retry: 4xx` leaves alone a 429 that the team itself lists as retryable."""
+    if "statuses" in numbers.set_by_team:
+        sizes = Counter(status // 100 for status in refused)
+        refused = {status for status in refused if sizes[status // 100] < _NEARLY_A_CLASS}
+    if refused.isdisjoint(numbers.retryable_statuses):
+        return numbers
+    statuses = numbers.retryable_statuses - refused
+    return replace(numbers, retryable_statuses=statuses, set_by_team=numbers.set_by_team | {"statuses"})
 
 
 def _statements(markdown: str) -> Iterator[tuple[int, str, str]]:
@@ -99,14 +116,13 @@ def _statements(markdown: str) -> Iterator[tuple[int, str, str]]:
             lines[token.map[0] : token.map[1]] = [""] * (token.map[1] - token.map[0])
     visible = _HIDDEN.sub(lambda match: match[1] or "\n" * match[0].count("\n"), "\n".join(lines))
     visible = re.sub(r"\[([^][\n]*)\]\([^()\n]*\)", r"\1", visible)  # A link reads as its text.
-    lines = [" ".join(line.split()) for line in re.sub(_DASHES, "-", visible.lower()).translate(_PLAIN).split("\n")]
+    plain = re.sub(_DASHES, "-", visible.lower()).translate(_PLAIN)
+    lines = [" ".join(line[:_MOST_COLUMNS].split()) for line in plain.split("\n")]
     heading = ""
     for position, line in enumerate(lines):
         for more in lines[position + 1 : position + 10]:
             is_open = re.search(r"(,|\band|\bor|\([^)]*)$", line) and re.match(r"[a-z\d]", more)
-            if _SETTING.match(more[:_MOST_COLUMNS]) or not (
-                is_open or re.match(r"\(|(but|except|never|not) .*\d", more)
-            ):
+            if _SETTING.match(more) or not (is_open or re.match(r"\(|(but|except|never|not) .*\d", more)):
                 break
             line = f"{line} {more}"  # The line was wrapped.
         if not line.startswith("[//]:"):
@@ -123,9 +139,10 @@ def _setting(line: str, heading: str) -> tuple[str, Any] | None:
     value = re.sub(r"^(at most|up to|no more than|<=|\N{LESS-THAN OR EQUAL TO}) ?", "", value)
     unit = re.fullmatch(rf"\(?(?:in )?({_UNIT})\)?", scope := match["scope"].strip())
     is_whole_line = not match["before"] and (unit or not scope)
-    if not re.match(r"\d", value) and (not is_whole_line or re.fullmatch(_PLAIN_NAMES, match["name"])):
+    is_plain = kind == "refused" or re.fullmatch(_PLAIN_NAMES, match["name"])
+    if not re.match(r"\d", value) and (is_plain or not is_whole_line):
         return None
-    if not is_whole_line and re.fullmatch(_PLAIN_NAMES, match["name"]):
+    if is_plain and not is_whole_line:
         return None
     if not is_whole_line or _ASIDE.match(heading) or any(re.match(r"\d", cell) for cell in cells):
         raise Unclear(f"this seems to hold for a part of the code only; {_ONE_NUMBER}")

@@ -41,7 +41,7 @@ _OPTIONS = {
 
 _LINES_BEFORE = {
     "timeout": "# Limit this call to SECONDS, here or where its client is made.",
-    "deadline": "time_left = DEADLINE - time.monotonic()  # Pass this on as the timeout.",
+    "deadline": "# Pass on the time that is left until the deadline.",
     "retry-safety": "# Make a key for each operation before its first attempt, and send that key with every attempt.",
     "jitter": "# Between attempts: time.sleep(random.uniform(0, SECONDS * 2**attempt))",
     "unbounded-retry": "# Count the attempts, and raise the error after ATTEMPTS.",
@@ -148,21 +148,28 @@ def _hand_to(function: str) -> Sketch:
         line, column = end(at.func)
         if scope_of(at).source.lines[line - 1].encode()[column : column + 1] != b"(":
             raise Unsafe
-        return [insert(start(at), f"{function}("), Edit(line, column, column + 1, ", " * bool(at.args or at.keywords))]
+        is_chained = function.startswith("await") and isinstance(parent(at), (ast.Attribute, ast.Subscript))
+        around = wrap(at, f"{'(' * is_chained}{function}(", ")" * is_chained)
+        return [*around, Edit(line, column, column + 1, ", " * bool(at.args or at.keywords))]
 
     return handed
 
 
+def _deadline(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
+    return _set(at, "timeout", "TIME_LEFT") if isinstance(at, ast.Call) and argument(at, "timeout") else []
+
+
+def _bounded(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
+    if isinstance(at, ast.Call) and project.code.reader.path(at.func).endswith(".Queue"):
+        return _set(at, "maxsize", "SIZE")
+    return [_line_before(at, "# Refuse new work once SIZE items are waiting here.")]
+
+
 _SKETCHES: dict[str, Sketch] = {
+    "deadline": _deadline,
     "timeout": _timeout,
     "retry-safety": _retry_safety,
     "blocking-call": _hand_to("await asyncio.to_thread"),
     "dual-write": _hand_to("ADD_TO_OUTBOX_IN_THE_TRANSACTION"),
-    "unbounded-queue": lambda at, verdict, project: _bounded(at, project),
+    "unbounded-queue": _bounded,
 }
-
-
-def _bounded(at: ast.AST, project: Project) -> list[Edit]:
-    if isinstance(at, ast.Call) and project.code.reader.path(at.func).endswith(".Queue"):
-        return _set(at, "maxsize", "SIZE")
-    return [_line_before(at, "# Refuse new work once SIZE items are waiting here.")]

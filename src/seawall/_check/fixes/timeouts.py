@@ -31,6 +31,8 @@ def add_timeout(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
         raise Unsafe
     if any(outbound in code.guard or is_stream(outbound, code) for outbound, _ in waits):
         raise Unsafe
+    if at in project.repeated_writes:
+        raise Unsafe  # A slow write that used to finish would time out, and be sent again.
     if (outer := code.guards.limit(at)) and outer.seconds and outer.seconds < seconds:
         raise Unsafe
     if all(_is_left_to_caller(outbound, wait, seconds) for outbound, wait in waits):

@@ -3,7 +3,7 @@
 import ast
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
@@ -34,6 +34,12 @@ class Project:
     @cached_property
     def retries(self) -> dict[ast.AST, Retry]:
         return {retry.at: retry for retry in self.code.retries}
+
+    @cached_property
+    def repeated_writes(self) -> set[ast.Call]:
+        """The calls on the way from a retry to a write that shows no idempotency key."""
+        reaches = (reach for reached in self.code.retries.values() for reach in reached if reach.outbound.writes)
+        return {call for reach in reaches if not reach.outbound.scope.mentions("idempoten") for call in reach.calls}
 
     @cached_property
     def waits(self) -> dict[ast.AST, list[tuple[Outbound, Wait]]]:
@@ -139,7 +145,7 @@ def _line_for_import(top: Scope, node: ast.AST, module: str) -> int:
     """Among the file's first imports, in alphabetical order where they have it."""
     earlier = [each for each in top.node.body if end(each)[0] < start(node)[0]]
     first = next((n for n, each in enumerate(earlier) if isinstance(each, _IMPORTS)), len(earlier))
-    block: list[ast.stmt] = list(takewhile(lambda each: isinstance(each, _IMPORTS), earlier[first:]))
+    block: Sequence[ast.stmt] = list(takewhile(lambda each: isinstance(each, _IMPORTS), earlier[first:]))
     if re.search(r"patch_all\(|monkey_patch\(", top.source.text):  # Nothing may be imported before gevent patches.
         block = [each for each in earlier if isinstance(each, _IMPORTS)][-1:]
         if not block or re.search("gevent|eventlet", top.source.lines[block[0].lineno - 1]):

@@ -1,6 +1,7 @@
 """One file as text or as a syntax tree, or the reason why it cannot be one."""
 
 import ast
+import re
 import warnings
 from dataclasses import dataclass
 from functools import cached_property
@@ -62,7 +63,8 @@ def read_pasted(path: Path) -> str:
 def cause_of(error: Exception) -> str:
     """PyYAML's own message quotes the line, which may hold a secret."""
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
-        return f"line {error.problem_mark.line + 1}: {error.problem}"
+        problem = re.sub(r"(alias|anchor|tag|handle) '.*'", r"\1", str(error.problem))  # As for `password: *abc`.
+        return f"line {error.problem_mark.line + 1}: {problem}"
     return TOO_DEEP if isinstance(error, RecursionError) else " ".join(str(error).split())
 
 

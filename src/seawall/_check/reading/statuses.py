@@ -8,8 +8,11 @@ _NAMED = re.compile(
     rf"\b({_PHRASES})( ?\([^()]*\)| ?[:-]? ?[a-z][a-z' -]*?(?= ?(?:[,;.(]|and\b|or\b|but\b|except\b|$)))"
 )
 _ITEM = r"([1-5](?:\d\d|\dx|xx))s?(?: ?(?:-|\.\.|to|through|thru) ?([1-5]\d\d))?"
-_FILLER = r"http|status(?:es)?|codes?|errors?|responses?|all|any|every|other|only|just|also|the|an?|and|n?or|on|for"
-_LIST = rf"(?:\b(?:{_ITEM}|{_FILLER}|retry|retried)\b|[ ,/&+:\[\]])++"
+_FILLER = (
+    r"http|status(?:es)?|codes?|errors?|failures?|responses?|client|server|connection|network|timeouts?"
+    r"|with retry-after|all|any|every|other|only|just|also|plus|the|an?|and|n?or|on|for"
+)
+_LIST = rf"(?:\b(?:{_ITEM}|{_FILLER}|retry|retried)\b|[ ,/&+:\[\]])+"
 _NEGATION = r"never|not|no|don't|except(?:ing)?|excluding|without|minus|other than|apart from"
 _CLAUSE_END = re.compile(
     rf"[;()]|\.(?: |$)(?<!\.\. )|(?<!\d) - | - (?!\d)|,? (?=but\b)|, (?=(?:and )?(?:{_NEGATION})\b)"
