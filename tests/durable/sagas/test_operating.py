@@ -38,7 +38,7 @@ async def test_cancelling_ends_a_backoff(store):
         await eventually(lambda: any(entry.kind == "postponed" for entry in store.saga(id).history))
         store.sagas.cancel(id)
         assert (await store.asaga(id, wait=60)).state == "compensated"
-    assert calls == ["a", "b", "undo_b", "undo_a"] and not any(each.delayed for each in store.status().subscriptions)
+    assert calls == ["a", "b", "undo_b", "undo_a"] and not any(each.retrying for each in store.status().subscriptions)
 
 
 @pytest.mark.parametrize("pivot", [False, True])
