@@ -68,6 +68,10 @@ class DriverConnection:
         """Whether the error shows that the server takes no writes, so that the primary is now somewhere else."""
         return is_read_only(error)
 
+    def blocks_greenlets(self) -> bool:
+        """Whether, under gevent or eventlet, the driver waits without letting other greenlets run."""
+        return True
+
     def commits_each_statement(self) -> bool:
         """Whether the statement that has just run was committed by itself."""
         return self.in_transaction() is False
@@ -164,6 +168,9 @@ class _Libpq(_PostgreSQL):
 class Psycopg(_Libpq):
     _make_cancel_request = libpq.for_psycopg
 
+    def blocks_greenlets(self) -> bool:
+        return private_names.psycopg_waits_in_c()
+
     def interrupt(self) -> None:
         if self._cancel_request is None:
             if (request := self.driver.cancel_safe(timeout=LONGEST_INTERRUPT_SECONDS)) is not None:
@@ -176,6 +183,9 @@ class Psycopg(_Libpq):
 
 class Psycopg2(_Libpq):
     _make_cancel_request = libpq.for_psycopg2
+
+    def blocks_greenlets(self) -> bool:
+        return not libpq.psycopg2_has_wait_callback()
 
     @classmethod
     def make_commit_watchable(cls, arguments: dict[str, Any]) -> None:
@@ -237,6 +247,9 @@ class _MySQL(DriverConnection):
 
 
 class PyMySQL(_MySQL):
+    def blocks_greenlets(self) -> bool:
+        return False
+
     @classmethod
     def limit_connecting(cls, arguments: dict[str, Any], seconds: float) -> Callable[[Any], None]:
         # Its connect_timeout leaves out the greeting and the login, and it has no public way to lift read_timeout.

@@ -41,10 +41,14 @@ class CancelRequest:
         await asyncio.wrap_future(sent)
 
 
+def psycopg2_has_wait_callback() -> bool:
+    """eventlet and psycogreen set one, through which other greenlets run."""
+    return sys.modules["psycopg2.extensions"].get_wait_callback() is not None
+
+
 def for_psycopg2(driver: Any) -> CancelRequest | None:
     """Returns None where no request can be sent safely. Call this while the connection is idle."""
-    # eventlet and psycogreen set a wait callback. Under them, a blocking call would stop every greenlet.
-    if sys.modules["psycopg2.extensions"].get_wait_callback():
+    if psycopg2_has_wait_callback():  # a blocking call would stop every greenlet
         return None
     return _request("psycopg2._psycopg", driver.pgconn_ptr)
 

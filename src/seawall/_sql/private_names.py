@@ -88,10 +88,16 @@ def raise_psycopg_error(driver: Any, results: Any) -> None:
             raise psycopg.errors.error_from_result(result, encoding=driver.info.encoding)
 
 
+def psycopg_waits_in_c() -> bool:
+    """It does unless gevent had patched the process before psycopg was imported, or it has no C part."""
+    return bool(_psycopg().waiting.wait.__name__ == "wait_c")
+
+
 @cache
 def _psycopg() -> Any:
     psycopg = importlib.import_module("psycopg")
-    require("psycopg", psycopg, "generators")
+    require("psycopg", psycopg, "generators", "waiting")
+    require("psycopg", psycopg.waiting, "wait")
     require("psycopg", psycopg.generators, "execute")
     require("psycopg", psycopg.errors, "error_from_result")
     return psycopg

@@ -17,6 +17,7 @@ from seawall._calls.attempt import current_attempt
 from seawall._calls.deadlines import time_left
 from seawall._calls.executor import execute_async, execute_sync
 from seawall._calls.opening import open_in_time
+from seawall._sql import native_threads
 from seawall._sql.drivers import LONGEST_INTERRUPT_SECONDS, DriverConnection
 from seawall._util import clock, watchdog
 
@@ -68,6 +69,8 @@ class Threads:
         return open_in_time(attempt.state.threads, open_connection, time_left(), attempt.timeout_error)
 
     def run(self, watch: Watch, work: Callable[[], R]) -> R:
+        if native_threads.are_replaced() and watch.driver_connection.blocks_greenlets():
+            return _run_under_native_thread(watch, work)
         cut_at = clock.real_now() + watch.seconds + watch.grace
         interrupters: list[tuple[threading.Event, threading.Thread]] = []
 
@@ -90,6 +93,27 @@ class Threads:
                     watch.cut()
 
 
+def _run_under_native_thread(watch: Watch, work: Callable[[], R]) -> R:
+    ended = native_threads.Event()
+
+    def keep_time() -> None:
+        if ended.wait(watch.seconds):
+            return
+        all_ended = ended
+        if watch.interruptible:
+            watch.fired = True
+            all_ended = native_threads.start(lambda: _keep_interrupting(watch.driver_connection, ended))
+        if not all_ended.wait(None if watch.driver_connection.embedded else watch.grace):
+            watch.cut()
+
+    timekeeper_ended = native_threads.start(keep_time)
+    try:
+        return work()
+    finally:
+        ended.set()
+        timekeeper_ended.wait()
+
+
 def _start_interrupting(driver_connection: DriverConnection, ended: threading.Event) -> threading.Thread:
     in_context = contextvars.copy_context().run
     thread = threading.Thread(
@@ -102,7 +126,7 @@ def _start_interrupting(driver_connection: DriverConnection, ended: threading.Ev
     return thread
 
 
-def _keep_interrupting(driver_connection: DriverConnection, ended: threading.Event) -> None:
+def _keep_interrupting(driver_connection: DriverConnection, ended: threading.Event | native_threads.Event) -> None:
     while not ended.is_set():
         with suppress(Exception):  # if the server cannot be asked, the connection is closed instead
             driver_connection.interrupt()
