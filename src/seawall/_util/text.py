@@ -30,6 +30,8 @@ _SECRETS = "|".join(
 _AFTER_A_LABEL = (
     r"((?i:(?:password|passwd|pwd|secret|token|(?:api|access|account|private)[-_ ]?key|authorization|cookie|signature)"
     r"['\"]?\s*[=:]\s*|(?:invalid|illegal) header (?:value|part):? |in header value: |\bbearer )"
+    # A URL that cannot be parsed is quoted whole, and has no host to be cut to.
+    r"|Invalid URL:? |Failed to parse: |contain control characters\. |unknown url type: "
     # Python and Django quote a value that they could not convert.
     r"|with base \d+: |string to float: |isoformat string: |expected a number but got "
     r"|\bBasic (?=[A-Za-z0-9+/]{8,}={0,2}(?:['\"]|$))).+"
@@ -157,6 +159,13 @@ def _by_code(error: Any) -> str:
     return _unquoted(error) if re.search("Connect|Timeout|ServiceRequest", type(error).__name__) else ""
 
 
+def _command(error: Any) -> str:
+    """Its message quotes the command's arguments, where passwords are often given."""
+    if hasattr(error, "returncode"):
+        return f"exit status {error.returncode}"
+    return f"after {error.timeout} s" if hasattr(error, "timeout") else str(error)
+
+
 def _grpc(error: Any) -> str:
     return str(error.code().name)
 
@@ -171,5 +180,6 @@ _RULES: dict[str, Callable[[Any], str]] = {
     **dict.fromkeys(("openai", "anthropic", "stripe", "botocore", "azure", "google", "smtplib"), _by_code),
     **dict.fromkeys(("pymongo", "bson", "elasticsearch", "elastic_transport"), _by_code),
     "grpc": _grpc,
+    "subprocess": _command,
     "django.core.exceptions": lambda error: _by_code(error) if hasattr(error, "messages") else str(error),
 }
