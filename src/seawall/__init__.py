@@ -1,4 +1,12 @@
-"""Give one timeout, and your service survives faults and overload untuned."""
+"""Give one timeout, and your service survives faults and overload untuned.
+
+A `Dependency` stands for one thing that a service calls, and gives each call a timeout, retries, a circuit breaker and
+a bulkhead. This module exports it and the rest of the core, which needs only the standard library.
+
+Each integration is a module that you import by name. `seawall.httpx`, `seawall.redis` and their like protect a client.
+`seawall.asgi`, `seawall.wsgi` and `seawall.django` protect a server. `seawall.durable` holds the outbox, inbox and
+sagas.
+"""
 
 from seawall._calls.classify.retry_info import outcome_unknown
 from seawall._calls.classify.verdicts import Outcome

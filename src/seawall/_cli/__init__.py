@@ -1,4 +1,11 @@
-"""The `seawall` command. Each public module here is one subcommand, held in its `command` attribute."""
+"""The `seawall` command.
+
+Each module without an underscore is one subcommand, held in its `command` attribute. `_group.py` finds them by name and
+imports only the one that runs, so a new command needs no registration, and each needs only its own extra.
+
+A command parses its arguments, calls the package that does the work, and prints the result. Modules with an underscore
+hold what commands share, such as opening a store (`_store.py`), or a part of one large command.
+"""
 
 import sys
 

@@ -1,4 +1,14 @@
-"""Work that must not be lost or doubled, kept in one leased queue on the application's own database."""
+"""Work that must not be lost or doubled: an outbox, an inbox and sagas, in the application's own database.
+
+A `Store` is the way in. `publish` writes a message in the caller's transaction, so the message exists if and only if
+that commits. A `Worker` then delivers it to each subscription: a handler, or a route to a broker. A handler's writes
+commit with a deduplication record, so they happen once even if the message is delivered twice. A message that keeps
+failing becomes a dead letter.
+
+All of this runs on one queue. `_db/` has its tables, `_queue/` the SQL by which workers share it, and `_worker/` the
+process that delivers. `sagas/` and `brokers/` build on those. `_idempotency/` keeps HTTP idempotency keys in the same
+database.
+"""
 
 from seawall._util.exports import export_errors
 from seawall._util.extras import needs_extra

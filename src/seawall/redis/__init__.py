@@ -1,4 +1,9 @@
-"""redis-py clients under a dependency, and the rate limits and overrides that machines share."""
+"""Seawall's three uses of Redis, each of which works without the others.
+
+- `Redis` and `AsyncRedis` are redis-py's clients under a `Dependency` (`_client/`).
+- `RedisLimits` shares a rate limit between processes (`_rate_limits/`).
+- `FleetOverrides` carries an operator's overrides to every process (`_overrides.py`).
+"""
 
 from seawall._util.extras import needs_extra
 

@@ -1,4 +1,11 @@
-"""For testing code that uses Seawall: time that passes at once, jitter that repeats, and faults on cue."""
+"""Tools for testing code that uses Seawall.
+
+`virtual_time` runs a test on a clock that skips every wait, with repeatable jitter. `faults` makes a dependency's next
+attempts fail in the ways that you list. `no_waiting` stops calls from waiting for recovery in a test that uses real
+time, and `reset` clears the state that one test would leave for the next.
+
+`plugin.py` offers these as pytest fixtures. `_sagas.py` runs a saga against every failure at every step.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -1,4 +1,9 @@
-"""The rules, in the order of the checks that they serve."""
+"""The checker's rules. `RULES` lists them, in the order of the thirteen checks that they serve.
+
+A rule is a function from the `Codebase` to verdicts, with an explanation and a bad and a good example (`contract.py`).
+It gives one verdict for each place where it applies: a pass, a defect, or a request for review by a person. To add a
+rule, write it with the `rule` decorator in a module here, and add it to `RULES`.
+"""
 
 from seawall._check.rules.blocking_call import blocking_call
 from seawall._check.rules.breaker import breaker

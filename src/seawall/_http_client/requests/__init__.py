@@ -1,1 +1,6 @@
-"""Fits `_http_client` to requests and to urllib3, on which it is built."""
+"""Fits `_http_client` to requests and to urllib3. The public `Session` is in `seawall/requests.py`.
+
+The session runs each request under an `Exchange`. `pool.py` bounds each wait of its adapters, turns their retries off
+and manages their connections. `signing.py` runs `auth=` again for each attempt, and `streams.py` bounds a streamed
+body.
+"""
