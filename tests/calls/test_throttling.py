@@ -80,6 +80,30 @@ async def test_workers_lose_no_job_to_a_quota_that_says_when_it_is_renewed(worke
     assert {end for ends in await asyncio.gather(*(worker() for _ in range(workers))) for end in ends} == {"done"}
 
 
+@pytest.mark.parametrize("world", ["async"], indirect=True)
+def test_requests_beyond_a_steady_quota_are_hardly_retried(world):
+    billing, accepted = Dependency("billing", timeout=1), [0]
+
+    def fifty_a_second():
+        if accepted[0] > 50 * world.now():
+            return httpx.Response(429)
+        accepted[0] += 1
+        return "ok"
+
+    function = world.script(billing, fifty_a_second)
+
+    async def request(at):
+        await asyncio.sleep(at)
+        with seawall.deadline(2):
+            return await function.protected()
+
+    async def requests():
+        return await asyncio.gather(*(request(n / 80) for n in range(400)))
+
+    assert world.clock.run(requests()).count("ok") >= 250
+    assert len(function.starts) < 1.15 * 400
+
+
 @in_virtual_time
 async def test_lasting_overload_with_no_deadline_does_not_make_every_call_slow():
     billing, loop, server = Dependency("billing", timeout=1), asyncio.get_running_loop(), asyncio.Semaphore(1)

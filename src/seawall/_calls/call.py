@@ -10,9 +10,11 @@ from seawall._calls.classify.retry_info import RetryInfo, are_retries_exhausted,
 from seawall._calls.classify.verdicts import IGNORED, REJECTED, RETRYABLE, UNAVAILABLE, Outcome, Verdict
 from seawall._calls.deadlines import NEVER, Scope
 from seawall._calls.errors import Rejected, SeawallError
+from seawall._calls.signals import signal_of
 from seawall._calls.state import DependencyState
 from seawall._policies.admission.controller import Route
 from seawall._policies.admission.queue import seconds_to_keep
+from seawall._policies.admission.ticket import Signal
 from seawall._util import clock, events
 from seawall._util.pauses import Latch, Pause, Sleep, Until
 from seawall._util.text import duration
@@ -178,7 +180,9 @@ class Call:
 
     def _why_the_dependency_says_no(self, wait: float) -> Stop | None:
         state, admission, retry = self._state, self._state.admission, self._state.settings.retry
-        may_wait, now = self.may_wait, clock.now()
+        may_wait, now, asked = self.may_wait, clock.now(), self._verdict.retry_after or 0.0
+        # With no deadline it is probably a job, and giving up would only bring the next job sooner.
+        competes = signal_of(self._verdict) is Signal.THROTTLED and self.deadline != NEVER
         with state.lock:
             is_open = admission.is_open(self.route)
             if admission.stops_retries(self.route, now, wait) or (is_open and not may_wait):
@@ -187,7 +191,7 @@ class Call:
             # A retry that waits for the breaker to close adds nothing to the load while the dependency is down.
             if state.budget is None or (is_automatic and is_open and not self._verdict.timed_out):
                 return None
-            if is_automatic and admission.allows_free_retry(self.route, self._verdict.retry_after or 0.0):
+            if is_automatic and admission.allows_free_retry(self.route, asked, competes_for_quota=competes):
                 state.budget.spend(now, state.calls)
                 return None
             if is_automatic and not self._verdict.timed_out and admission.mostly_fails(self.route):

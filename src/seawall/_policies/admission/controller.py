@@ -25,6 +25,8 @@ _HOST_LIMIT = 3 * AUTOMATIC_FLOOR
 _LOOKS_FOR_AN_EVICTION = 8
 # Beyond the budget, retries go only while more than this share of attempts succeed.
 _HEALTH_FOR_FREE_RETRIES = 0.5
+# When users' requests exceed a quota, a retry only takes the place of another request, so it takes more than that.
+_HEALTH_FOR_FREE_429_RETRIES = 0.8
 # Under the automatic budget, none go while fewer than this share succeed.
 _HEALTH_FOR_ANY_RETRY = 0.35
 # A Retry-After of a second is what any busy server says. One this long names the time at which a quota is renewed.
@@ -172,7 +174,7 @@ class AdmissionController:
     def is_open(self, route: Route) -> bool:
         return any(domain.breakers and domain.breakers.main.state != "closed" for domain in route)
 
-    def allows_free_retry(self, route: Route, retry_after: float) -> bool:
+    def allows_free_retry(self, route: Route, retry_after: float, *, competes_for_quota: bool) -> bool:
         """Whether a retry may go without a token from the budget.
 
         Retries that overload a dependency lower its health, and so stop themselves. Under a quota they only queue. And
@@ -180,7 +182,8 @@ class AdmissionController:
         """
         throttles = [domain.limit.throttle for domain in route if domain.limit.throttle]
         is_under_quota = retry_after >= _LONG_RETRY_AFTER or any(each.is_under_quota for each in throttles)
-        return is_under_quota or route[0].history.health > _HEALTH_FOR_FREE_RETRIES
+        needed = _HEALTH_FOR_FREE_429_RETRIES if competes_for_quota else _HEALTH_FOR_FREE_RETRIES
+        return is_under_quota or route[0].history.health > needed
 
     def mostly_fails(self, route: Route) -> bool:
         """A retry would then probably be refused too, and refusing costs an overloaded dependency work."""
