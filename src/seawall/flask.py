@@ -1,4 +1,7 @@
-"""Flask turns every uncaught error into its own 500, so a WSGI middleware never sees one. This hook does."""
+"""`handle_errors`, which answers a dependency's uncaught error in a Flask app with 502, 503 or 504.
+
+Flask turns every uncaught error into its own 500, so the WSGI middleware would never see one.
+"""
 
 from seawall._calls.errors import SeawallError
 from seawall._server import problems

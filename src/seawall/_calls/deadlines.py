@@ -1,6 +1,7 @@
-"""Work that goes on after its caller has left is waste. A deadline tells every call below how long is left.
+"""`deadline`, `detached` and `time_left`: the time limit that all the calls in a block share.
 
-A deadline only publishes the time: cancelling arbitrary code could split a write. Protected calls enforce it.
+Limits nest as a chain of `Scope` objects in a context variable. A deadline cancels nothing by itself, since cancelling
+arbitrary code could split a write. Protected calls read it and enforce it.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""Python cannot interrupt a blocking call. With `thread=True` the call runs elsewhere, so its caller can leave."""
+"""Runs a `thread=True` function on the dependency's threads, so that its caller can stop waiting at the timeout."""
 
 import contextvars
 from collections.abc import Callable, Coroutine, Iterator

@@ -1,4 +1,4 @@
-"""Nothing can interrupt a name look-up, so a blocking client opens its connection on a thread that can be left."""
+"""Opens a blocking client's connection on another thread, so that the caller can leave a name look-up that hangs."""
 
 from collections.abc import Callable
 from concurrent.futures import Future

@@ -1,4 +1,7 @@
-"""An engineer on call sometimes knows better than the breaker. An override must expire, or it outlives its incident."""
+"""The overrides in force in this process, by which an operator forces a breaker or switches retries off.
+
+Each has an expiry, so that none outlives its incident.
+"""
 
 import logging
 import threading

@@ -1,4 +1,4 @@
-"""A full connection pool looks like a slow dependency, so every adapter's pool reports how full it is."""
+"""Collects how full each adapter's connection pool is, so that metrics can tell a full pool from a slow dependency."""
 
 from typing import NamedTuple, Protocol
 

@@ -1,4 +1,4 @@
-"""Reports end up in build logs, so the code that they quote loses whatever may be a secret.
+"""Hides possible secrets in the code that a report quotes, since reports end up in build logs.
 
 No list of names covers every place for a secret. So in Python a string is hidden unless it is known to be worth
 showing: a key, an address, or a function's first argument. Patterns then clean what is left, and all other text.

@@ -1,4 +1,4 @@
-"""The view from above: the thirteen checks, each dependency's protection, and the questions for a person."""
+"""The summaries of a run: the thirteen checks, each dependency's protection, and the questions for a person."""
 
 import math
 from collections import Counter, defaultdict

@@ -1,4 +1,4 @@
-"""Settings that are each valid, but cannot all do what they say."""
+"""Finds the settings that are each valid but contradict one another, for `seawall explain`."""
 
 import difflib
 from collections.abc import Iterator, Sequence

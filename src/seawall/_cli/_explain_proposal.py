@@ -1,4 +1,4 @@
-"""A timeout from what was measured. Attempts that timed out are the slowest of all, and must not be left out."""
+"""Proposes a timeout from measured latencies. Attempts that timed out count too, as the slowest of all."""
 
 import math
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""`seawall db`: what a deploy does to the store, before and after the code changes."""
+"""`seawall db`: migrates a store, prints its schema as SQL, and removes subscriptions."""
 
 import click
 

@@ -1,4 +1,4 @@
-"""`seawall explain`: settings come from code, a file and variables, so no one place shows what is in force."""
+"""`seawall explain`: prints each dependency's settings in force, where they came from, and any contradictions."""
 
 import contextlib
 import math

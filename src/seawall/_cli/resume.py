@@ -1,4 +1,4 @@
-"""`seawall resume`: the end of `seawall pause`."""
+"""`seawall resume`: lets workers take a paused subscription's messages again."""
 
 import click
 

@@ -1,4 +1,4 @@
-"""`seawall top`: it reads the services themselves, so it works while Prometheus is down."""
+"""`seawall top`: a live view of services, read from their metrics pages, so that it works while Prometheus is down."""
 
 import contextlib
 import time

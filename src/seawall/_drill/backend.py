@@ -1,4 +1,4 @@
-"""The thing that does the work, and breaks on cue. It knows nothing of Seawall, and reads no header."""
+"""The server at the far end of a built-in drill, which fails on cue. It does not use Seawall, and reads no header."""
 
 import asyncio
 import math

@@ -1,4 +1,7 @@
-"""A client that leaves first and retries has its work done twice. So the server is given a little less time."""
+"""`less_margin`, which gives a server a little less time than its client will wait.
+
+The server then gives up first. Otherwise the client could retry while the first attempt is still running.
+"""
 
 _SHARE = 0.1
 _LONGEST = 0.05

@@ -1,4 +1,7 @@
-"""prometheus_client's ASGI app makes its page on the event loop, where a large one would use up calls' timeouts."""
+"""An ASGI app that renders the metrics page in a thread.
+
+prometheus_client's own app renders on the event loop, where a large page would delay calls until they time out.
+"""
 
 import asyncio
 import os

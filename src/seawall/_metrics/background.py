@@ -1,4 +1,4 @@
-"""Where this process stands among a server's workers, and background work that follows it into each of them."""
+"""Runs a periodic task in each of a server's worker processes, and finds out whether this process is one of them."""
 
 import logging
 import os

@@ -1,4 +1,7 @@
-"""Gauges are read from the live objects when asked for. One set by events would be wrong in an idle process."""
+"""Reads the gauges from the process's live dependencies, pools and middleware.
+
+They are read on demand, because a gauge that only events set would go stale in an idle process.
+"""
 
 from collections.abc import Iterator
 

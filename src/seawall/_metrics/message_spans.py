@@ -1,4 +1,4 @@
-"""A trace follows a message from its publisher, through the outbox and a broker, to each handler and saga step."""
+"""Carries a trace from a message's publisher, through the outbox and a broker, to each handler and saga step."""
 
 import contextlib
 from collections.abc import Iterator, Mapping

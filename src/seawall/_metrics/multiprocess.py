@@ -1,4 +1,6 @@
-"""A scrape reaches one worker, which must answer for all. So each writes its numbers to a file in a shared folder.
+"""`MultiprocessStore`, which adds up the metrics of a server's worker processes.
+
+A scrape reaches one worker, which must answer for all. So each writes its numbers to a file in a shared folder.
 
 A process holds a lock on `ID.alive` for as long as it lives, and the kernel frees it however the process ends. The
 gauges of a dead process are left out at once. Its counts are folded into `ended.json`, so they never go down and the

@@ -1,4 +1,4 @@
-"""All that one process has to report."""
+"""`Process`, which gathers the counters, histograms and gauges of one process."""
 
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING

@@ -1,4 +1,4 @@
-"""A store's backlog is read in the background, so that a scrape never waits for the database that it reports on."""
+"""`StoreWatch`, which reads a store's backlog in the background, so that a scrape never waits for the database."""
 
 import asyncio
 import time

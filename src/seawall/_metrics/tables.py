@@ -1,4 +1,4 @@
-"""What `seawall top` and the console say of recent metrics. Trouble is said in words, and comes first."""
+"""Turns recent metrics into the tables that `seawall top` and the console show, with the rows in trouble first."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple

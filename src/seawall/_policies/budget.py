@@ -1,4 +1,7 @@
-"""Three attempts a call triple the load on a dependency just when it is weakest. A budget holds retries to a share."""
+"""`Budget`, the token bucket that limits retries to a share of the calls.
+
+Without it, three attempts for each call would triple the load on a dependency just when it is weakest.
+"""
 
 CAP = 10.0
 # Lets a dependency that is rarely called be retried too.

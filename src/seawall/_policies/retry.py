@@ -1,4 +1,7 @@
-"""Callers that fail together come back together, unless each waits a growing, random time."""
+"""`Retry`: the settings for retries, and the backoff between attempts.
+
+The backoff grows and is random, so that callers that failed together do not all come back together.
+"""
 
 from dataclasses import dataclass
 from typing import Literal

@@ -1,4 +1,7 @@
-"""Who is calling. Anyone can write `X-Forwarded-For`, so only what a trusted proxy added to it is believed."""
+"""Finds a request's client address, for `client_ip` and for the health probes.
+
+Anyone can write `X-Forwarded-For`, so only the entries that a trusted proxy added are used.
+"""
 
 from collections.abc import Callable, Iterable
 from functools import lru_cache

@@ -1,4 +1,7 @@
-"""Settings for some paths alone. A middleware runs before the framework's router, so it matches the paths itself."""
+"""`Route`, the settings for some paths, and `RouteTable`, which matches a request to them.
+
+A middleware runs before the framework's router, so it must match the paths itself.
+"""
 
 import re
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,4 @@
-"""How long a request has lain in its socket, which Linux knows. It shows a server's backlog with no proxy's help."""
+"""Asks Linux how long a request has waited in its socket. That measures a server's backlog without a proxy's help."""
 
 import socket
 import struct

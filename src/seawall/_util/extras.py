@@ -1,4 +1,4 @@
-"""A missing optional library should say how to get it, not only that it is missing."""
+"""`needs_extra`, which turns the import error of a missing optional library into the command that installs it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,7 @@
-"""A forked child has none of its parent's threads, so whatever they held must be made anew there."""
+"""`after_fork`, which registers a function to run in a forked child.
+
+A child has none of its parent's threads, so any lock, slot or connection that they held must be made again there.
+"""
 
 import os
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""A thousand identical log lines a second say no more than five, and cost a disk."""
+"""`LogQuota`, which limits how often one kind of line is logged, so that an outage does not flood the log."""
 
 from collections.abc import Hashable
 

@@ -1,4 +1,7 @@
-"""Waiting, described once and done by either executor: a thread calls `block`, a task awaits `wait`."""
+"""`Pause` and its kinds, which describe a wait for sync and async code alike.
+
+Code that decides to wait yields a pause. A thread carries it out with `block`, and a task with `wait`.
+"""
 
 import asyncio
 import threading

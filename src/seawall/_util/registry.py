@@ -1,4 +1,7 @@
-"""Metrics and the fork hook need every object of a kind. A `WeakSet` cannot be listed while another thread adds one."""
+"""`Registry`, a weak set of all the live objects of one kind, for metrics and for resetting them after a fork.
+
+A `WeakSet` would not do, because it cannot be listed while another thread adds to it.
+"""
 
 import weakref
 from typing import Generic, TypeVar

@@ -1,4 +1,4 @@
-"""Settings are checked when they are made, so that a bad one stops start-up and not a call at 3 a.m."""
+"""Checks of settings. They run when an object is made, so that a bad setting stops start-up and not a later call."""
 
 import math
 from collections.abc import Collection

@@ -1,8 +1,9 @@
-"""Celery stores a result and starts callbacks after a task returns, so a crash just past the commit would lose them.
+"""The follow-up task, which stores a `once` task's result and starts its callbacks.
 
-A `once` task therefore hands them to a second task, which it sends before it commits. That follow-up waits for the
-transaction to end, and goes on only if the run that sent it has committed. Its name and arguments wait in brokers
-through a deploy, so they can never change.
+Celery does those after a task returns, so a crash just after the commit would lose them. A `once` task therefore hands
+them to the follow-up, which it sends before it commits. The follow-up waits for the transaction to end, and goes on
+only if the run that sent it has committed. Its name and arguments wait in brokers through a deploy, so they can never
+change.
 """
 
 import contextlib

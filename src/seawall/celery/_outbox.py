@@ -1,4 +1,4 @@
-"""`task.delay()` beside a commit is a dual write. Here the call becomes a message in that transaction."""
+"""`Outbox`, which stores a Celery task's call as a message in the caller's transaction."""
 
 import json
 import uuid

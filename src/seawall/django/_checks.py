@@ -1,4 +1,4 @@
-"""For `manage.py check`: set-ups that start, and protect less than their owner thinks."""
+"""The system checks for `manage.py check`. They find settings that work, but protect less than they seem to."""
 
 from importlib import import_module
 from typing import Any

@@ -1,4 +1,4 @@
-"""The bytes by which two requests with one key are compared. Django may have parsed the body, which leaves none."""
+"""Gives the bytes of a request's body, to compare two requests with one key, even if Django has already parsed it."""
 
 import hashlib
 import json

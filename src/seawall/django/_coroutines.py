@@ -1,4 +1,8 @@
-"""A coroutine that runs inside a transaction is on another thread, where Django shows it no transaction at all."""
+"""Runs a coroutine from inside a Django transaction, and lets it postpone work until it has returned.
+
+The coroutine runs on another thread, where Django shows it no transaction. Postponed work runs on the original thread,
+and so inside the transaction.
+"""
 
 from collections.abc import Callable
 from contextvars import ContextVar

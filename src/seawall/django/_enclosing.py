@@ -1,4 +1,4 @@
-"""The transaction that this thread has open on the store's database. It stays the application's to end."""
+"""Finds the transaction that this thread has open on the store's database, and runs SQL in it without ending it."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The store's everyday calls without `tx`: Django knows which transaction a thread is in."""
+"""`publish`, `start` and the store's other everyday calls, which here use Django's current transaction as `tx`."""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence

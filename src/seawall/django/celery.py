@@ -1,4 +1,7 @@
-"""`Celery(task_cls="seawall.django.celery:Task")` mends every `delay()` inside a transaction, with no other change."""
+"""A Celery task class whose `delay()` goes through the outbox when it is called inside a transaction.
+
+Use it with `Celery(task_cls="seawall.django.celery:Task")`.
+"""
 
 import copy
 import uuid

@@ -1,7 +1,7 @@
-"""Messages travel as CloudEvents 1.0, so that a consumer needs no Seawall to read them.
+"""Encodes and decodes messages as CloudEvents 1.0, so that a consumer needs no Seawall to read them.
 
-They leave in structured mode: the body alone is the whole event, on any broker. They are taken in in structured
-mode, in binary mode (attributes as `ce-` headers), or as plain JSON from a producer that knows nothing of CloudEvents.
+They are sent in structured mode, in which the body alone is the whole event. They are received in structured mode, in
+binary mode (attributes as `ce-` headers), or as plain JSON from a producer that knows nothing of CloudEvents.
 """
 
 import base64

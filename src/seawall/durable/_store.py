@@ -1,4 +1,4 @@
-"""The front of the durable queue. It keeps what the application declares, and leaves the work to the other modules."""
+"""`Store`, through which the application publishes messages and declares its handlers, routes and listeners."""
 
 import asyncio
 import uuid

@@ -1,4 +1,7 @@
-"""Overrides for every process at once. Each follows Redis from a thread of its own, so no call ever waits on it."""
+"""`FleetOverrides`, which shares overrides between processes through Redis.
+
+Each process polls Redis from a thread of its own, so no call ever waits for it.
+"""
 
 import codecs
 import contextlib

@@ -1,4 +1,7 @@
-"""Faults on cue. The one that breaks payments, a write that lands while its answer is lost, is hard to stage."""
+"""`faults`, which makes a dependency's next attempts fail as a script says.
+
+It can stage what is hard to cause for real, such as a write that succeeds while its answer is lost.
+"""
 
 import asyncio
 from collections import deque

@@ -1,4 +1,4 @@
-"""Dependencies are module-level objects, so one test's open breaker would otherwise fail the next test."""
+"""`reset`, which clears the state of module-level objects, so that one test's open breaker cannot fail the next."""
 
 from seawall._calls import dependency, overrides, trail
 from seawall._calls.rate_limiter import limiter

@@ -1,7 +1,7 @@
-"""Python's own parser knows only its own version's syntax, and the project may be written for a later one.
+"""Parses code that was written for a newer Python than the one that runs the checker.
 
-tree-sitter finds the constructs of 3.12 to 3.14, and they are restated in older syntax on the same lines.
-Python's parser still has the last word on whether the file is valid.
+tree-sitter finds the constructs of 3.12 to 3.14, and they are restated in older syntax on the same lines. Python's own
+parser still decides whether the file is valid.
 """
 
 import ast

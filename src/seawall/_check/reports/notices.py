@@ -1,4 +1,4 @@
-"""Warnings and errors go to standard error, so that standard output stays one document."""
+"""Prints warnings and errors to standard error, so that standard output stays one document."""
 
 import re
 import sys

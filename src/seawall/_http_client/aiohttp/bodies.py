@@ -1,4 +1,4 @@
-"""aiohttp closes a request's files when it has sent them. Here they stay open until the last attempt is over."""
+"""Keeps a request's files open until its last attempt is over. aiohttp would close them after the first."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -1,6 +1,6 @@
-"""aiohttp returns every response before its body.
+"""Reads a response's body within the attempt, or else bounds it as a stream.
 
-These read the body within the attempt, or else guard the stream.
+aiohttp itself returns every response before its body has arrived.
 """
 
 import asyncio

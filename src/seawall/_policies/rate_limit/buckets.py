@@ -1,4 +1,4 @@
-"""The token bucket and the leaky bucket. A key's whole state is one number: the moment when it owes nothing."""
+"""The token bucket and the leaky bucket. A key's whole state is the time at which its allowance is all back."""
 
 import math
 

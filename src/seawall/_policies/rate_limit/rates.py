@@ -1,4 +1,7 @@
-"""`RateLimit`: one value for every algorithm, written as people write it. A guess at a typo could be 60 times off."""
+"""`RateLimit`, the settings of one limit, and the parser for text such as "100/minute".
+
+The parser never guesses at a misspelt unit, since a wrong guess could be 60 times off.
+"""
 
 import re
 from dataclasses import dataclass

@@ -1,7 +1,7 @@
-"""Neither a thread that waits on a dead socket nor a frozen process may keep a transaction open for long.
+"""Limits how long a transaction can stay open when its socket is dead or its process is frozen.
 
-This side cuts the connection from another thread. The server's side is given a limit, after which it ends the
-transaction by itself.
+For a dead socket, `Link` lets another thread cut the connection. For a frozen process, the server is given a time
+limit, after which it ends the transaction by itself.
 """
 
 import contextlib

@@ -1,6 +1,7 @@
-"""Two services that gave no `source` may choose the same id, and a receiver would drop one message as a copy.
+"""The name that a store makes up for itself when the application gives no `source`.
 
-So such a store makes up a source of its own, once, and its messages take that on as they leave the outbox.
+Receivers drop copies by source and id. Two services with the same default source could choose the same id, and lose a
+message. So each such store chooses a name once, and its messages get that name as they leave the outbox.
 """
 
 import uuid

@@ -1,4 +1,7 @@
-"""A worker's heartbeat, under a name of its own. With one name for two workers, the live one would hide the other."""
+"""`WorkerHeartbeat`, which makes the liveness probe fail when a worker's loop is stuck.
+
+Each worker's heartbeat has its own name. With one name for two workers, the live one would hide the other.
+"""
 
 import itertools
 import threading

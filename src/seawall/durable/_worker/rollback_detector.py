@@ -1,7 +1,8 @@
-"""A deadlock on MySQL ends the whole transaction, and so may an error on SQLite.
+"""`RollbackDetector`, which notices that the database has rolled back a handler's transaction.
 
-A handler that catches it and repeats its last block believes that its earlier ones stand. The detector is a savepoint
-that lasts only as long as they do. PostgreSQL needs none, since it refuses all work after an error.
+A deadlock on MySQL ends the whole transaction, and so may an error on SQLite. A handler that catches the error and goes
+on would commit only its later writes. The detector is a savepoint, which disappears in such a rollback. PostgreSQL
+needs none, since it refuses all work after an error.
 """
 
 from collections.abc import Callable

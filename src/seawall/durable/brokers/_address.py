@@ -1,4 +1,4 @@
-"""A broker's URL holds its password, and a client's errors may quote it. Those errors end in logs and dead letters."""
+"""`Address`, which keeps the password in a broker's URL out of errors, and so out of logs and dead letters."""
 
 import asyncio
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,4 +1,7 @@
-"""Hundreds of sends share one connection, which opens once, outlives a cancelled send and is replaced when broken."""
+"""What the senders share: one connection for all concurrent sends.
+
+It is opened once, survives a cancelled send, and is replaced when it breaks.
+"""
 
 import asyncio
 import logging
