@@ -3,6 +3,7 @@
 import http.server
 import os
 import socket
+import subprocess
 import sys
 import time
 import urllib.request
@@ -26,12 +27,21 @@ class Shop(http.server.BaseHTTPRequestHandler):
 if "seawall.auto" in os.environ.get("SEAWALL_STARTUP_HOOKS", ""):
     print("seawall[1]: started under it", flush=True)
 
-# The grandchild leaves the process group, as a daemon does.
-if pid_file and os.fork() == 0:
-    os.setsid()
-    if os.fork() == 0:
-        Path(*pid_file).write_text(f"{os.getpid()}\n")
+
+def leave_the_group(leave):
+    reader, writer = os.pipe()
+    if (pid := os.fork()) == 0:
+        leave()
+        os.write(writer, b"left")
         time.sleep(120)
-    os._exit(0)
+        os._exit(0)
+    os.read(reader, 4)
+    return pid
+
+
+if pid_file:
+    daemons = [leave_the_group(leave) for leave in (os.setsid, os.setpgrp, lambda: os.setpgid(0, 0))]
+    daemons.append(subprocess.Popen(["sleep", "120"], start_new_session=True).pid)
+    Path(*pid_file).write_text(" ".join(map(str, daemons)))
 http.server.HTTPServer.request_queue_size = 128
 http.server.HTTPServer(("127.0.0.1", int(port)), Shop).serve_forever()

@@ -96,12 +96,12 @@ def test_no_process_outlives_the_drill(shop, number, status):
     wait_until(shop.has_ended, what="the service to end")
 
 
-def test_a_daemon_that_left_the_process_group_is_ended_too(shop, tmp_path):
+def test_daemons_that_left_the_process_group_are_ended_too(shop, tmp_path):
     pid_file = tmp_path / "pid"
     with drill("--get", f"{shop.url}/price", *shop.command, pid_file) as process:
-        daemon = int(wait_until(lambda: pid_file.exists() and pid_file.read_text(), what="the daemon"))
+        daemons = wait_until(lambda: pid_file.exists() and pid_file.read_text(), what="the daemons").split()
         process.kill()
-    wait_until(lambda: not still_running([daemon]), what="the daemon to end")
+    wait_until(lambda: not still_running(daemons), what="the daemons to end")
 
 
 def refusal(*arguments):

@@ -42,6 +42,9 @@ def install() -> None:
     _greeting.update(_ask())
     # A process that leaves the service's group, as a daemon does, must still be ended with the drill.
     os.register_at_fork(after_in_child=_report_process_group)
+    for name in ("setsid", "setpgrp", "setpgid"):
+        setattr(os, name, _then_report_group(getattr(os, name)))
+    when_imported("subprocess", _hook_subprocess)
     for name in ("socket", "gevent.socket"):
         when_imported(name, _hook_socket_module)
     when_imported("eventlet.greenio.base", lambda module: _hook_socket_class(module.GreenSocket))
@@ -70,9 +73,29 @@ def _ask(**question: object) -> Any:
         connection.close()
 
 
-def _report_process_group() -> None:
+def _report_process_group(pid: int = 0) -> None:
     with contextlib.suppress(OSError):
-        _ask()
+        _ask(group=os.getpgid(pid))
+
+
+def _then_report_group(change_group: Callable[..., None]) -> Callable[..., None]:
+    def change(*pid_and_group: int) -> None:
+        change_group(*pid_and_group)
+        _report_process_group(*pid_and_group[:1])
+
+    return change
+
+
+def _hook_subprocess(subprocess: Any) -> None:
+    """A child that is not Python cannot report a group of its own."""
+    start = subprocess.Popen.__init__
+
+    @functools.wraps(start)
+    def start_and_report(process: Any, *args: Any, **kwargs: Any) -> None:
+        start(process, *args, **kwargs)
+        _report_process_group(process.pid)
+
+    subprocess.Popen.__init__ = start_and_report
 
 
 def _require_consent(library: str) -> None:
