@@ -1,5 +1,8 @@
 """The two retry loops, one blocking and one async. They only wait and call: the attempt and the call decide."""
 
+# The annotations of the inner functions would otherwise be worked out again for every call.
+from __future__ import annotations
+
 from asyncio import CancelledError
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from functools import partial

@@ -98,7 +98,7 @@ class ProtectedDatabase:
         effect = effect_of(sql, driver_connection.dialect)
         _note_direct_commit(driver_connection)  # first, or a spent deadline would refuse what follows that commit
         work = partial(_run_noting_commits, driver_connection, effect, work)
-        if effect and effect in _ENDS_WORK:
+        if effect is not Effect.READ and effect and effect in _ENDS_WORK:
             if Effect.ROLLBACK not in effect:
                 self._refuse_if_undone(driver_connection, also=driver_connection.failed)
             elif driver_connection.undone:

@@ -168,6 +168,10 @@ class _Libpq(_PostgreSQL):
 class Psycopg(_Libpq):
     _make_cancel_request = libpq.for_psycopg
 
+    def in_transaction(self) -> bool | None:
+        # This is asked around every step, and `info` would make two objects each time.
+        return bool(self.driver.pgconn.transaction_status != _LIBPQ_IDLE)
+
     def blocks_greenlets(self) -> bool:
         return private_names.psycopg_waits_in_c()
 

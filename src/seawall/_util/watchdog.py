@@ -16,14 +16,15 @@ _IDLE_SECONDS = 5.0
 
 class _Watchdog:
     def __init__(self) -> None:
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._timers: dict[object, tuple[float, Callable[[], None]]] = {}
         self._wakes_at = math.inf  # while there is no thread
         self._last_used = -math.inf
 
     def later(self, seconds: float, action: Callable[[], None]) -> Callable[[], None]:
         key, due = object(), real_now() + seconds
-        with self._changed:
+        with self._lock:
             if self._wakes_at == math.inf:
                 threading.Thread(target=self._watch, name="seawall-watchdog", daemon=True).start()
             self._timers[key], self._last_used = (due, action), real_now()
@@ -32,13 +33,13 @@ class _Watchdog:
                 self._changed.notify()
 
         def cancel() -> None:
-            with self._changed:
+            with self._lock:
                 self._timers.pop(key, None)
 
         return cancel
 
     def _watch(self) -> None:
-        with self._changed:
+        with self._lock:
             while self._timers or real_now() < self._last_used + _IDLE_SECONDS:
                 for key, (due, action) in self._timers.copy().items():
                     if due <= real_now() and self._timers.pop(key, None) is not None:
