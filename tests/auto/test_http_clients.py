@@ -190,6 +190,21 @@ async def test_an_async_body_that_stalls_in_a_post_handler_is_bounded(server):
     assert (served.status, type(served.error).__mro__.count(httpx.ReadTimeout)) == (504, 1)
 
 
+async def test_an_aiohttp_stream_that_stalls_is_bounded_until_the_response(server):
+    server.script(chunks(b"a", 1.5 * TIMEOUT, b"b"), chunks(b"a", 2 * SOON))
+    async with aiohttp.ClientSession() as session:
+
+        async def read(response):
+            return b"".join([chunk async for chunk in response.content.iter_any()])
+
+        async def handler():
+            return await read(await session.get(server.url))
+
+        assert await read((await serve_async(lambda: session.get(server.url), "POST")).result) == b"ab"
+        served = await serve_async(handler, "POST")
+    assert (served.status, served.seconds < SOON, isinstance(served.error, aiohttp.ClientError)) == (504, True, True)
+
+
 @pytest.mark.parametrize(
     ("url", "name"),
     [

@@ -3,15 +3,18 @@
 import asyncio
 import logging
 import logging.handlers
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
+import flask
 import httpx
 import pycurl
 import pytest
 import requests
 import sentry_sdk
+import sqlalchemy as sa
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor, SpanExporter
 
@@ -48,6 +51,59 @@ def test_a_search_is_not_a_write(protected, server):
 def test_a_write_that_cannot_be_seen_is_assumed_once_its_library_is_loaded(protected, server):
     seawall.auto._hook.note_not_covered("pymongo")
     assert serve(lambda: (time.sleep(LATE), with_requests("POST", server.url)), "POST").status == 200
+
+
+@pytest.mark.parametrize("step", ["read", "statement"])
+def test_no_later_step_is_refused_after_a_write_that_cannot_be_seen(protected, server, step):
+    connection = sa.create_engine("sqlite://").connect
+
+    def handler():
+        # The library is loaded by the handler itself, just before it writes.
+        seawall.auto._hook.note_not_covered("pymongo")
+        time.sleep(LATE)
+        return with_requests("GET", server.url) if step == "read" else connection().scalar(sa.text("SELECT 1"))
+
+    assert (serve(handler, "POST").status, serve(handler, "GET").status) == (200, 504)
+
+
+def test_a_hung_host_still_ends_a_request_that_may_have_written_unseen(protected, server, other_server):
+    seawall.auto._hook.note_not_covered("pymongo")
+    server.script(hang)
+
+    def handler():
+        with pytest.raises(requests.Timeout):
+            with_requests("GET", server.url)
+        with_requests("GET", other_server.url)
+
+    assert (serve(handler, "POST").status, other_server.requests) == (504, [])
+
+
+def test_a_write_that_begins_late_is_not_cut_and_so_is_not_sent_again(protect, server):
+    protect(timeout=1)
+    server.script(reply(after=0.5))
+
+    def charge():
+        time.sleep(seawall.time_left() - 0.4)
+        try:
+            return with_requests("POST", server.url)
+        except requests.Timeout:
+            return with_requests("POST", server.url)
+
+    assert (serve(charge, "POST").status, len(server.requests)) == (200, 1)
+
+
+def test_a_first_write_is_not_begun_after_the_deadline(protected, server):
+    served = serve(lambda: (time.sleep(LATE), with_requests("POST", server.url)), "POST")
+    assert (served.status, server.requests) == (504, [])
+
+
+def test_a_flask_websocket_has_no_deadline_and_its_headers_open_no_other_route(protected):
+    app, upgrade = flask.Flask("chat"), {"Connection": "keep-alive, Upgrade", "Upgrade": "WebSocket"}
+    app.add_url_rule("/chat", "chat", lambda: [seawall.time_left()], websocket=True)
+    app.add_url_rule("/page", "page", lambda: [seawall.time_left()])
+    ask = app.test_client().get
+    assert (ask("/chat", headers=upgrade).json, ask("/page", headers=upgrade).status_code) == ([None], 400)
+    assert ask("/page", headers={"Upgrade": "websocket"}).json != [None]
 
 
 def test_a_curl_post_stays_a_write_whatever_options_follow(protected, server):
@@ -166,6 +222,22 @@ def test_a_log_handler_may_send_after_the_deadline(protected, server):
     with seawall.deadline(0):
         Handler().handle(logging.makeLogRecord({"msg": "it failed"}))
     assert [request.body for request in server.requests] == [b"it failed"]
+
+
+def test_a_log_handler_that_walks_the_stack_still_finds_who_logged(protected):
+    class Intercept(logging.Handler):
+        """As loguru's manual has it."""
+
+        def emit(self, record):
+            frame = sys._getframe(1)
+            while frame.f_code.co_filename == logging.__file__:
+                frame = frame.f_back
+            callers.append(frame.f_code.co_filename)
+
+    callers, logger = [], logging.Logger("app")
+    logger.addHandler(Intercept())
+    logger.warning("hello")
+    assert callers == [__file__]
 
 
 def test_observing_changes_nothing_and_says_what_it_would_have_done(protect, server, capsys):

@@ -2,6 +2,7 @@
 
 import smtplib
 import socket
+import time
 
 import botocore.config
 import botocore.exceptions
@@ -23,6 +24,7 @@ import seawall.sqlalchemy
 from seawall.auto._calls import hosts
 from tests.auto.support import SOON, TIMEOUT, serve, serve_async, stats_of
 from tests.support.http_server import hang, reply
+from tests.support.processes import free_port
 from tests.support.redis_server import redis_server
 
 pytestmark = pytest.mark.usefixtures("protected")
@@ -127,6 +129,20 @@ def test_redis_works_as_before_and_blocking_commands_are_left_alone(tmp_path):
             assert client.transaction(lambda pipe: (pipe.get("n"), pipe.multi(), pipe.incr("n")), "n") == [1]
         assert stats_of(server).successes == 3
 
+        def take_a_job():
+            client.blpop("jobs", 0.01)
+            time.sleep(1.5 * TIMEOUT)
+            return client.get("n")
+
+        # The job has left the queue, so the deadline must not stop the work on it.
+        assert serve(take_a_job).result == b"1"
+
+
+def test_a_redis_cluster_is_reported_as_not_covered():
+    assert "Redis Cluster" not in seawall.auto._hook.coverage._not_covered
+    redis.asyncio.RedisCluster("127.0.0.1", free_port())
+    assert "Redis Cluster" in seawall.auto._hook.coverage._not_covered
+
 
 def test_a_refused_pipeline_is_emptied(silent_port):
     pipeline = redis.Redis("127.0.0.1", silent_port).pipeline().incr("n")
@@ -154,6 +170,22 @@ def test_an_engine_is_bounded_inside_requests():
         True,
     )
     assert hosts._hosts["sqlite"].dependency.stats().timeouts == 1
+
+
+def test_a_migration_is_left_alone_on_an_engine_that_requests_use():
+    engine = sa.create_engine("sqlite://")
+
+    def migrate():
+        with engine.begin() as connection:
+            connection.connection.create_function("time_left", 0, seawall.time_left)
+            return connection.scalar(sa.text("SELECT time_left()"))
+
+    assert serve(migrate).result <= TIMEOUT
+    forced = seawall.override("sqlite", "open", lasting=60, reason="test")
+    try:
+        assert migrate() is None
+    finally:
+        forced.lift()
 
 
 def test_an_engine_that_only_a_migration_uses_is_untouched_and_the_service_may_protect_it():

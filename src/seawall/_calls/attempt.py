@@ -91,6 +91,8 @@ class Attempt(CancelScope):
         self.allowed = state.longest_attempt
         # The inbound request that the call is made for, if any.
         self.request = _current_request()
+        if self.request is not None and (before := serving.before_attempt.get()) is not None:
+            before()
         self.outer = _current_scope()
         if self.outer is not None:
             self._look_at_outer_scopes()

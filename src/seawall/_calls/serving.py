@@ -7,7 +7,7 @@ speaks to that. Two rules need it:
 - A blocking server keeps workers for its healthy routes. The request says whether a call may wait, retry or start.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Protocol
@@ -56,6 +56,8 @@ class ServedRequest:
 
 
 current: ContextVar[ServedRequest | None] = ContextVar("seawall.served_request", default=None)
+# If set, this is called before each attempt of a request reads its deadline. It may report an effect that no call did.
+before_attempt: ContextVar[Callable[[], None] | None] = ContextVar("seawall.before_attempt", default=None)
 
 
 def has_spare_workers() -> bool:

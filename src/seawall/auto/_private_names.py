@@ -30,6 +30,12 @@ def aiohttp_middlewares(session: Any) -> Any:
     return session._middlewares
 
 
+def aiohttp_wait_method(aiohttp: ModuleType) -> str:
+    """The name of the method in which every way to read a body waits for more of it."""
+    require("aiohttp", aiohttp.StreamReader, "_wait")
+    return "_wait"
+
+
 def opentelemetry_export_test(context: ModuleType) -> Callable[[], object]:
     """A function that says whether OpenTelemetry is exporting here. Its SDK sets this key around every export."""
     key = getattr(context, "_SUPPRESS_INSTRUMENTATION_KEY", "suppress_instrumentation")

@@ -4,7 +4,7 @@ from asyncio import CancelledError
 from contextvars import ContextVar
 from typing import Protocol, Self
 
-from seawall._calls import trail
+from seawall._calls import serving, trail
 from seawall._headers.names import SAFE_METHODS
 from seawall._server.request_calls import enclosing_request
 from seawall._util import clock
@@ -35,14 +35,14 @@ class Work:
 
     def __init__(self, method: str) -> None:
         self.began = clock.now()
-        # A write through a library that is not covered does not lift the deadline, so one must be assumed.
-        self.may_have_written_unseen = method not in SAFE_METHODS and _hook.has_gaps()
+        self._is_meant_to_write = method not in SAFE_METHODS
         self.running: set[Releasable] = set()
         self.timed_out: set[str] = set()
         self._trail = trail.current.get()
 
     def __enter__(self) -> Self:
         self._token = current.set(self)
+        self._hook_token = serving.before_attempt.set(self._before_attempt if self._is_meant_to_write else None)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -50,10 +50,41 @@ class Work:
             # The handler's threads cannot be cancelled with it, and must not run on without a deadline.
             request.deadline.is_kept = request.deadline.ends_at <= clock.now() + _TIMER_SLACK
         self.is_over = True
-        try:  # noqa: SIM105 - `suppress` would add three calls to every request
+        try:
             current.reset(self._token)
+            serving.before_attempt.reset(self._hook_token)
         except ValueError:  # an abandoned coroutine, closed by the garbage collector in another context
             pass
+
+    # Lifting the deadline early
+
+    def before_write(self) -> None:
+        """A write that was cut for a late start may have happened, and a retry loop would then send it again."""
+        if self._may_have_written_unseen() or 0.5 < self._share_of_time_used() < 1:
+            serving.note_effect()
+
+    def _before_attempt(self) -> None:
+        """Past half of the time, the deadline could refuse the second half of a write whose first half was not seen.
+
+        After a failure the deadline stands, so that a hung host still ends the request in time.
+        """
+        if self.is_over or not self._may_have_written_unseen() or self._share_of_time_used() <= 0.5:
+            return
+        if (calls := trail.current.get()) is None or not calls.retries_exhausted:
+            serving.note_effect()
+
+    def _may_have_written_unseen(self) -> bool:
+        """A write through a library that is not covered does not lift the deadline, so one must be assumed."""
+        return self._is_meant_to_write and _hook.has_gaps()
+
+    def _share_of_time_used(self) -> float:
+        """From 0 to 1. It is 0 if the request has no deadline, or no longer has one."""
+        if (request := enclosing_request()) is None:
+            return 0.0
+        ends_at = request.deadline.ends_at
+        return 1.0 if ends_at <= (now := clock.now()) else (now - self.began) / (ends_at - self.began)
+
+    # Failures
 
     def note_failure(self, host: str, status: int) -> None:
         self.failure, self._has_seen_failure = (host, status), True

@@ -11,11 +11,13 @@ from contextlib import suppress
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
-from sqlalchemy import Dialect, Engine, QueuePool, event, exc
+from sqlalchemy import Dialect, Engine, Pool, QueuePool, event, exc
 from sqlalchemy.engine import ExceptionContext
 from sqlalchemy.ext.asyncio import AsyncEngine
 
+from seawall._calls import serving
 from seawall._calls.admission import LEAST_SECONDS_TO_FINISH
+from seawall._calls.deadline_only import has_own_timeout
 from seawall._calls.deadlines import time_left
 from seawall._calls.dependency import Dependency
 from seawall._calls.errors import BulkheadFull, SeawallError
@@ -76,6 +78,7 @@ class _Hooks:
         runner = TaskRunner(greenlet_spawn, await_) if self._is_async else Threads()
         self._database = ProtectedDatabase(dependency, runner, own_error, exc.PendingRollbackError, connection_error)
         self._kind = kind
+        self._needs_deadline = self._database.enforcing and not has_own_timeout(dependency)
         self._create = _private_names.connect_function(engine.pool)
         self._plain_rollback = engine.dialect.do_rollback
 
@@ -95,17 +98,33 @@ class _Hooks:
             _private_names.replace_connect_function(engine.pool, self._connect)
         for name, hook in hooks.items():
             setattr(engine.dialect, name, functools.partial(hook, getattr(engine.dialect, name)))
-        self._bound_pool_wait(engine)
-        event.listen(engine, "engine_disposed", self._bound_pool_wait)
+        self._bound_pool_wait(engine.pool)
         event.listen(engine, "handle_error", self._keep_or_discard)
         event.listen(engine, "checkout", self._checked_out)
 
-    def _bound_pool_wait(self, engine: Engine) -> None:
-        if isinstance(engine.pool, QueuePool):
-            queue = _private_names.idle_connections(engine.pool)
-            gauge = PoolGauge(self._database.dependency.name, engine.pool)
+    def _is_left_alone(self, driver_connection: DriverConnection | None = None) -> bool:
+        """Under a dependency with no timeout of its own, work that has no deadline runs as it would without Seawall.
+
+        That may be a migration. After a timeout, steps are protected until the transaction rolls back.
+        """
+        if not self._needs_deadline or time_left() is not None:
+            return False
+        if driver_connection is not None:
+            if driver_connection.failed or driver_connection.undone:
+                return False
+            driver_connection.forget_transaction_state()
+        return True
+
+    def _bound_pool_wait(self, pool: Pool) -> Pool:
+        if isinstance(pool, QueuePool):
+            # `dispose()` makes a new pool. A listener for it would make the engine look for listeners at every step.
+            recreate = pool.recreate
+            pool.recreate = lambda: self._bound_pool_wait(recreate())  # type: ignore[method-assign,assignment,return-value]
+            queue = _private_names.idle_connections(pool)
+            gauge = PoolGauge(self._database.dependency.name, pool)
             take = functools.partial(self._take_from_pool, queue.get)
             queue.get = gauge.waiting()(take)
+        return pool
 
     def _take_from_pool(self, get: Callable[..., Any], block: bool = True, timeout: float | None = None) -> Any:
         # This wait takes no slot of the bulkhead: those who have the connections need the slots to get done.
@@ -124,6 +143,8 @@ class _Hooks:
         self._database.no_free_connection(seconds, pool_timeout)
 
     def _connect(self, connection_record: Any = None) -> Any:
+        if self._is_left_alone():
+            return self._create(connection_record)
         connection = self._database.connect(lambda: self._create(connection_record))
         if connection_record is not None and self._database.enforcing:
             # The "connect" listeners, SQLAlchemy's and the user's, talk to the driver directly.
@@ -166,6 +187,9 @@ class _Hooks:
     def _execute(self, execute: Callable[..., None], cursor: Any, sql: str, *args: Any, **kwargs: Any) -> None:
         context = kwargs.get("context") or args[-1]
         driver_connection = self._driver_connection(context.root_connection.connection)
+        if self._is_left_alone(driver_connection):
+            execute(cursor, sql, *args, **kwargs)
+            return
 
         def work() -> None:
             execute(cursor, sql, *args, **kwargs)
@@ -179,6 +203,11 @@ class _Hooks:
 
     def _commit(self, commit: Callable[[Any], None], proxy: Any) -> None:
         driver_connection, is_sent = self._driver_connection(proxy), False
+        if self._is_left_alone(driver_connection):
+            # A commit in a `detached()` block has no deadline, but it is still the request's effect.
+            with serving.writing():
+                commit(proxy)
+            return
 
         def work() -> None:
             nonlocal is_sent

@@ -15,7 +15,7 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import Any, NoReturn, TypeVar
 
-from seawall._calls import deadlines, serving
+from seawall._calls import deadlines
 from seawall._calls.adapter import CallAdapter
 from seawall._calls.attempt import Attempt, current_attempt
 from seawall._calls.classify.responses import judge_response
@@ -73,8 +73,8 @@ class HostCall(CallAdapter):
         self.endpoint = self.target + path
         self.client_error = client_error
         self.work = work = _work.under_way()
-        if work is not None and not is_read and work.may_have_written_unseen:
-            serving.note_effect()
+        if work is not None and not is_read:
+            work.before_write()
         self._idle_timeout = None if work is None else work.idle_timeout
         self.has_deadline = known.has_own_timeout or time_left() is not None
         self.is_never_refused = not self.has_deadline and self._idle_timeout is None

@@ -43,6 +43,8 @@ def _exempted(original: Function) -> Function:
             call.latest.reset(latest)
             _is_exporting.reset(exporting)
 
+    # Handlers such as loguru's find who logged by skipping the frames of `logging`, so this must count as one of them.
+    handle.__code__ = handle.__code__.replace(co_filename=logging.__file__)
     return handle
 
 

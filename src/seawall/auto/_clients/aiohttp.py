@@ -1,5 +1,6 @@
-"""aiohttp's client. Each request gets one more middleware, innermost, and `read()` of its response is bounded."""
+"""aiohttp's client. Each request gets one more middleware, innermost, and each wait for its body is bounded."""
 
+import weakref
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -7,15 +8,17 @@ from typing import Any
 from seawall._calls.classify.client_errors import ClientErrors
 from seawall.auto import _patching, _private_names
 from seawall.auto._calls.async_bodies import read_in_time
-from seawall.auto._calls.call import HttpCall
+from seawall.auto._calls.call import HostCall, HttpCall
 from seawall.auto._calls.exemptions import is_exempt
 from seawall.auto._patching import Function
 
-_CALL = "_seawall_call"
+# By the id of a response's stream, which takes neither attributes nor weak references. An entry ends with its response.
+_calls: dict[int, HostCall] = {}
 
 
 def patch(aiohttp: ModuleType) -> None:
     request_method = _private_names.aiohttp_request_method(aiohttp)
+    wait_method = _private_names.aiohttp_wait_method(aiohttp)
     errors = ClientErrors(timeout=aiohttp.ServerTimeoutError, connection=aiohttp.ClientConnectionError)
 
     async def middleware(request: Any, send: Function) -> Any:
@@ -24,12 +27,13 @@ def patch(aiohttp: ModuleType) -> None:
         url = request.url
         call = HttpCall(request.method, url.raw_host or "", url.explicit_port, url.raw_path, errors.blend)
         response = await call.arun(send, request)
-        if not call.is_never_refused:
-            setattr(response, _CALL, call)
+        if not call.is_never_refused and not response.content.is_eof():
+            _calls[id(response.content)] = call
+            weakref.finalize(response, _calls.pop, id(response.content), None)
         return response
 
     _patching.wrap(aiohttp.ClientSession, request_method, partial(_with_middleware, middleware))
-    _patching.wrap(aiohttp.ClientResponse, "read", _bounded_read)
+    _patching.wrap(aiohttp.StreamReader, wait_method, _bounded_wait)
 
 
 def _with_middleware(middleware: Function, original: Function) -> Function:
@@ -41,11 +45,9 @@ def _with_middleware(middleware: Function, original: Function) -> Function:
     return request
 
 
-def _bounded_read(original: Function) -> Function:
-    async def read(response: Any) -> Any:
-        call = getattr(response, _CALL, None)
-        if call is None or response.content.is_eof():
-            return await original(response)
-        return await read_in_time(call, original(response))
+def _bounded_wait(original: Function) -> Function:
+    def wait(stream: Any, *arguments: Any) -> Any:
+        call = _calls.get(id(stream))
+        return original(stream, *arguments) if call is None else read_in_time(call, original(stream, *arguments))
 
-    return read
+    return wait

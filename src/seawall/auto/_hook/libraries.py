@@ -46,6 +46,7 @@ START_WORKERS = ("gunicorn", "uvicorn")
 
 NOT_COVERED = {
     **{name: f"direct use of {name}" for name in ("asyncpg", "psycopg", "psycopg2", "pymysql", "MySQLdb")},
+    "kombu.transport.pyamqp": "sending tasks over AMQP",
     **{
         name: name
         for name in (

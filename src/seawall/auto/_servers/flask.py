@@ -23,12 +23,19 @@ def patch(module: ModuleType) -> None:
 def _protected(original: Function) -> Function:
     def __call__(app: Any, environ: WSGIEnvironment, start_response: StartResponse) -> Any:
         # An application that is mounted in another is inside that one's middleware.
-        if _work.under_way() is not None:
+        if _work.under_way() is not None or _is_websocket(environ):
             return original(app, environ, start_response)
         protected = vars(app).get(_PROTECTED) or vars(app).setdefault(_PROTECTED, _protect(app, original))
         return protected(environ, start_response)
 
     return __call__
+
+
+def _is_websocket(environ: WSGIEnvironment) -> bool:
+    """Its handler lives as long as the connection. Werkzeug gives such a request to no route but a WebSocket's."""
+    if environ.get("HTTP_UPGRADE", "").lower() != "websocket":
+        return False
+    return "upgrade" in (word.strip() for word in environ.get("HTTP_CONNECTION", "").lower().split(","))
 
 
 def _protect(app: Any, call: Function) -> WSGIApplication:
