@@ -1,4 +1,4 @@
-"""Runs one health check for any number of probes. A probe that started its own would pile up on a sick dependency."""
+"""Runs a health check once for all the probes that ask, so that probes do not pile up on a slow dependency."""
 
 import asyncio
 import contextvars

@@ -1,4 +1,4 @@
-"""One request's hold on a worker, from the decision to let it run to what its ending teaches."""
+"""`WorkerClaim`, one request's hold on a worker. It decides whether the request may run, and records how it ended."""
 
 import math
 from collections.abc import Iterator

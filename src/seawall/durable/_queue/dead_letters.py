@@ -1,4 +1,7 @@
-"""Messages that could not be delivered. Each stays in the queue, and holds back its key, until somebody decides."""
+"""`store.dead_letters`: lists, replays and discards the messages that could not be delivered.
+
+Until then, each stays in the queue and holds back the later messages with its key.
+"""
 
 import dataclasses
 from collections.abc import Callable, Collection, Iterator, Sequence

@@ -1,4 +1,7 @@
-"""Who takes which topics. It is stored, so that a process that does not know a handler cannot lose its messages."""
+"""The table of subscriptions, which says who takes which topics.
+
+It is in the database so that a process which does not know a handler cannot lose that handler's messages.
+"""
 
 import fnmatch
 import json

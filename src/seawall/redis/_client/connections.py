@@ -1,7 +1,7 @@
-"""Connections that end by the clock, and tell the current exchange when a command leaves.
+"""Connections whose waits end with the attempt, and which record in its `CommandState` when a command is sent.
 
-redis-py's timeouts hold for each read, so a dripping reply or a hung name look-up outlasts them. These subclasses
-leave the protocol to redis-py, which closes a connection on any timeout: a late reply can reach no other command.
+redis-py's timeouts hold for each read, so a dripping reply or a hung name look-up outlasts them. These subclasses leave
+the protocol to redis-py, which closes a connection on any timeout: a late reply can reach no other command.
 """
 
 import asyncio

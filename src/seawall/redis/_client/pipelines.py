@@ -1,4 +1,4 @@
-"""A pipeline is one call: sent whole, bounded whole, and repeated only if every command in it may be."""
+"""Runs a pipeline as one call, with one time limit. It is retried only if every command in it is safe to repeat."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
