@@ -1,6 +1,7 @@
-"""A thread that is stuck in a driver cannot watch the clock, so one thread watches it for all of them.
+"""`later`, a timer for threads that are blocked in a driver and so cannot watch the clock themselves.
 
-It starts on first use and ends when idle. Nearly every timer is cancelled long before it is due, and never wakes it.
+One thread serves all the timers. It starts on first use and ends when idle. Nearly every timer is cancelled long before
+it is due, and never wakes it.
 """
 
 import math
