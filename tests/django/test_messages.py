@@ -121,6 +121,20 @@ def test_a_commit_on_the_drivers_connection_never_repeats_an_effect(store):
     assert notes() == ["fails", "returns"] and "committed some of its writes" in letter.errors[-1].error
 
 
+@pytest.mark.parametrize("then_the_orm", [False, True])
+def test_a_write_on_the_drivers_connection_commits_with_the_rest(store, then_the_orm):
+    @handler("order.paid", name="books")
+    def books(message):
+        connection.connection.cursor().execute("INSERT INTO shop_order (note) VALUES ('driver')")
+        if then_the_orm:
+            Order.objects.create(note="orm")
+
+    with transaction.atomic():
+        publish("order.paid", 1)
+    store.drain()
+    assert notes() == ["driver", "orm"][: 1 + then_the_orm]
+
+
 def test_handlers_that_read_and_then_write_run_side_by_side(store):
     @handler("order.paid", name="counter", attempts=1)
     def count(message):

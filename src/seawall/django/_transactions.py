@@ -123,10 +123,13 @@ class AtomicTransaction:
             # SQLite's one lock is taken at the first statement, so a handler that is calling out blocks nobody. It
             # cannot be left to the first write: that fails at once if another has written since the first read.
             self.beginning = True
-            with self._connection.wrap_database_errors:
-                self._connection.connection.rollback()
-                self._connection.connection.execute("BEGIN IMMEDIATE")
-            self._link.took_write_lock(self._connection.connection)
+            driver = self._connection.connection
+            # A write on the driver's own connection has taken the lock already, and must not be rolled back.
+            if driver.total_changes == self._changes_before or not driver.in_transaction:
+                with self._connection.wrap_database_errors:
+                    driver.rollback()
+                    driver.execute("BEGIN IMMEDIATE")
+            self._link.took_write_lock(driver)
             self.beginning = self._needs_write_lock = False
         if (fence := self.fence) and not fence.has_begun and not must_come_first(str(statement[0])):
             self.beginning = fence.has_begun = True
