@@ -143,6 +143,21 @@ async def test_a_receivers_retry_after_holds_its_route_in_every_worker(new_store
     assert len(tries) == 1 and len(effects_in(store)) == 20 and of_type(emitted, DeliveryPostponed)[0].retry_in >= 60
 
 
+@on_sqlite
+async def test_retry_now_lifts_a_retry_after_in_the_worker_that_met_it(store):
+    answers = [BrokerUnavailable("429", retry_after=3600)]
+
+    async def busy_once(outgoing):
+        if answers:
+            raise answers.pop()
+
+    store.route("order.*", broker := MemoryBroker(busy_once))
+    publish(store, 1)
+    async with store.worker():
+        await eventually(store.messages.retry_now)
+        await eventually(lambda: broker.data == [1], timeout=10)
+
+
 def test_a_paused_subscription_keeps_its_messages(store):
     store.handler("order.paid", name="books")(record)
     store.migrate()

@@ -26,6 +26,8 @@ _MAX_STUCK = 32
 _FOLLOWERS_PER_CLAIM = 1000
 # A run of one key's messages is written down at least this often, so that a crash repeats little of it.
 _RUN_SECONDS = 1.0
+# The next cycle stores a receiver's Retry-After, where an operator can lift it. The runner only bridges that gap.
+_LONGEST_OWN_HOLD = 1.0
 
 _NOT_OBSERVED = contextlib.nullcontext()
 
@@ -207,7 +209,8 @@ class ConsumerRunner:
     def _fail(self, attempt: Attempt, error: Exception) -> None:
         now, wait = clock.real_now(), 0.0
         if isinstance(error, Outage):
-            wait = self.capacity.met_outage(now, hold := retries.bounded(error.retry_after), random.random())
+            hold = min(retries.bounded(error.retry_after), _LONGEST_OWN_HOLD)
+            wait = self.capacity.met_outage(now, hold, random.random())
             for delivery in [attempt.delivery, *(self._tasks if hold else ())]:
                 delivery.is_over = True
             if not self.capacity.may_go_on(now):
