@@ -20,8 +20,8 @@ class HandlerSession(Session):
         super().__init__(*arguments, **options)
         self._owner = owner
 
-    def get_bind(self, *arguments: Any, clause: object = None, **options: Any) -> sa.Connection:
-        return self._owner.connection_for(clause)
+    def get_bind(self, mapper: Any = None, *, clause: object = None, **options: Any) -> sa.Connection:
+        return self._owner.connection_for(mapper if clause is None else clause)
 
     @property
     def has_commit_hooks(self) -> bool:

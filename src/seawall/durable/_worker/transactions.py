@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import uuid
 from typing import Any, Protocol
 
 import sqlalchemy as sa
@@ -13,6 +14,7 @@ from seawall.durable._db.connection_limit import ConnectionLimit, Permit
 from seawall.durable._db.engines import note_healthy
 from seawall.durable._db.link import Link, lift_limits, limit_mysql, postgresql_limits
 from seawall.durable._db.sql import Write, autocommits, dialect_of
+from seawall.durable._queue import inbox
 from seawall.durable._worker import psycopg_fence
 from seawall.durable._worker.fence import Fence, must_come_first
 from seawall.durable._worker.rollback_detector import RollbackDetector
@@ -59,6 +61,7 @@ class SessionTransaction:
         self._link = Link()
         self._connection: sa.Connection | None = None
         self._fenced: sa.RootTransaction | None = None
+        self._marker: str | None = None
         self._detector = RollbackDetector()
         self._async_session: Any = None
         self._is_committing = self._is_closed = False
@@ -143,11 +146,13 @@ class SessionTransaction:
         return self._connection
 
     def connection_for(self, statement: object) -> sa.Connection:
-        """For a statement of the handler's."""
+        """For a statement or a flush of the handler's. With None, the handler asks for the connection itself."""
         connection = self.connection()
         if self.fence and not (isinstance(statement, sa.TextClause) and must_come_first(statement.text)):
             self.fence.has_begun = True
             self._begin_fence(connection, self.fence)
+        elif not self.fence and statement is None:
+            self._mark(connection)
         self._detector.place(connection)
         return connection
 
@@ -187,6 +192,9 @@ class SessionTransaction:
                 self._begin_fence(connection, fence)
             fence.check(connection.execute(*fence.completion()).rowcount)
         self._detector.release(connection)
+        if marker := self._marker:
+            found = inbox.Found(begun={marker: [marker]})
+            inbox.forget_transactions(connection, dialect_of(connection.dialect.name), found, [marker])
         self._link.leave_write_lock()
         self._link.check()
         sa.Connection.commit(connection)
@@ -239,11 +247,26 @@ class SessionTransaction:
                 connection.execute(*fence.beginning(self._time_limit))
             self.beginning, self._fenced = False, connection.get_transaction()
 
+    def _mark(self, connection: sa.Connection) -> None:
+        """A saga's local step has no fence. Once it can reach the driver, it needs such a row for `_fence_stands`."""
+        is_marked = self._fenced is connection.get_transaction()
+        if not (is_marked or connection.dialect.name == "postgresql" or connection.in_nested_transaction()):
+            self._detector.release(connection)  # the marker cannot speak for a rollback that came before it
+            self._marker = uuid.uuid4().hex
+            connection.execute(*self._first_statement(connection))
+            self._fenced = connection.get_transaction()
+
+    def _first_statement(self, connection: sa.Connection) -> Write:
+        if self.fence:
+            return self.fence.beginning(self._time_limit)
+        assert self._marker
+        return inbox.beginning(dialect_of(connection.dialect.name), [(self._marker, self._marker)], self._time_limit)
+
     def _fence_stands(self, connection: sa.Connection) -> bool:
         """After the transaction has ended unexpectedly, this tells a commit from a rollback."""
-        if not self.fence or self._fenced is not connection.get_transaction():
+        if self._fenced is not connection.get_transaction():
             return False
-        return not connection.execute(*self.fence.beginning(self._time_limit)).rowcount
+        return not connection.execute(*self._first_statement(connection)).rowcount
 
 
 def _refuse_commit() -> None:
