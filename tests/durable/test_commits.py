@@ -6,7 +6,7 @@ import pytest
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
-from seawall.durable import Store
+from seawall.durable import Saga, Store
 from seawall.durable._db.schema import handler_transactions, inbox
 from tests.durable.support import effect, effects_in, on_postgresql, on_sqlite, publish, record
 
@@ -153,3 +153,38 @@ def test_a_message_is_on_record_before_the_next_of_its_key_begins(store):
     publish(store, *range(20), key="k")
     store.drain()
     assert records == list(range(20))
+
+
+@on_sqlite
+def test_a_dead_letter_says_that_its_last_attempt_had_committed_by_itself(store):
+    @store.handler("order.paid", name="books", attempts=1)
+    def books(tx, message):
+        tx.execute(effect(message.data))
+        COMMITS["on the driver"](tx)
+        raise ValueError("no such account")
+
+    publish(store, 1)
+    store.drain()
+    [letter] = store.dead_letters.list()
+    assert "no such account" in letter.errors[-2].error and "by itself" in letter.errors[-1].error
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("how", COMMITS)
+def test_a_local_step_that_commits_by_itself_has_its_effect_once(store, how, is_async):
+    def book(tx):
+        tx.execute(effect("before"))
+        COMMITS[how](tx)
+        tx.execute(effect("after"))
+
+    async def in_async(step):
+        await step.tx.run_sync(book)
+
+    saga = Saga("order")
+    saga.step("book", in_async if is_async else lambda step: book(step.tx), undo=None, local=True, backoff=0.001)
+    store.register(saga)
+    with store.engine.begin() as tx:
+        saga_id = store.start(tx, saga)
+    store.drain()
+    assert (store.saga(saga_id).state, effects_in(store)) == ("completed", ["before", "after"])
+    assert count(store, handler_transactions) == 0

@@ -116,6 +116,29 @@ def test_a_commit_counts_though_its_worker_died_just_after(store, books):
     assert data(run(store, worker="two")) == ["second"]
 
 
+@pytest.mark.parametrize("batch", [None, 100])
+def test_a_message_deep_in_a_run_is_soon_suspected_if_it_kills_its_workers(store, batch):
+    store.handler("order.paid", name="books", batch=batch)(lambda tx, message: None)
+    store.migrate()
+    publish(store, *range(12), "poison", key="k")
+    deaths, jobs = 0, run(store)
+    while not (jobs and jobs[0].alone and data(jobs) == ["poison"]):
+        [job] = jobs or [None]
+        if job is None:
+            jobs = run(store, admit=Admit.ONE_SUSPECT) or run(store)
+        elif message_of(job.rows[-1]).data == "poison":
+            if batch is None:  # the messages before it have committed, one by one
+                with store.engine.begin() as tx:
+                    inbox.write_records(tx, store._database.dialect, [(each, "books") for each in job.digests[:-1]])
+            deaths += 1
+            end_first_leases(store)
+            jobs = run(store)
+        else:
+            job.done = len(job.rows)
+            jobs = run(store, job)
+    assert deaths == 2
+
+
 @on_servers
 def test_a_commit_in_progress_is_passed_over_by_others_and_awaited_by_its_own_worker(store, books):
     publish(store, 1)

@@ -24,7 +24,7 @@ from seawall.durable._db.sql import (
     pairs_for_keys,
     update_by_keys,
 )
-from seawall.durable._queue.rows import delivery_columns, ordering_key_of, seq_of, size_of
+from seawall.durable._queue.rows import delivery_columns, ordering_key_of, seq_of
 
 # Rows behind the head are read ahead only if they are this small, which bounds the memory of a claim.
 _MAX_FOLLOWER_SIZE = 16 * 1024
@@ -78,11 +78,22 @@ def followers(
     ended = set()
     for row in sorted(rows, key=seq_of):
         key = ordering_key_of(row)
-        if size_of(row) > _MAX_FOLLOWER_SIZE:
+        if row.payload is None:
             ended.add(key)
         elif key not in ended:
             runs.setdefault(key, []).append(row)
     return runs
+
+
+def share_loss(connection: sa.Connection, dialect: Dialect, name: str, heads: Sequence[int], most: int) -> None:
+    """Count a loss for the rows that may have followed these locked heads, whose worker has died."""
+    seqs: list[int] = []
+    if dialect == "postgresql":
+        seqs += [seq for (seq,) in for_keys(connection, _seqs_behind_all(), heads, most=most)]
+    else:
+        for _, key in for_keys(connection, _keys_with_successors(dialect), heads):
+            seqs += connection.scalars(_seqs_behind_one(), {"lane": key, "name": name, "most": most})
+    for_keys(connection, update_by_keys(queue, dialect).values(losses=1), seqs)
 
 
 def _heads(name: sa.ColumnElement[str], *columns: sa.ColumnElement[Any]) -> Select:
@@ -134,8 +145,32 @@ def _delete_returning_successors() -> sa.Executable:
     return delete_by_keys(queue, "postgresql").returning(_successor())
 
 
+@cache
+def _keys_with_successors(dialect: Dialect) -> Select:
+    rows = sa.select(*queue.c["seq", "lane"]).where(in_list(queue.c.seq, dialect), _successor().is_not(None))
+    return force_index("PRIMARY", rows, queue)
+
+
+@cache
+def _seqs_behind_one() -> Select:
+    name = sa.bindparam("name", type_=sa.String())
+    return _behind(_other.c.position, key=number("lane"), name=name).limit(number("most"))
+
+
+@cache
+def _seqs_behind_all() -> Select:
+    return _of_each_head(_behind(_other.c.position).limit(number("most")))
+
+
+def _of_each_head(behind: Select) -> Select:
+    rows = behind.lateral()
+    return sa.select(rows).select_from(queue.join(rows, sa.true())).where(in_list(queue.c.seq, "postgresql"))
+
+
 def _waiting(**key: Any) -> Select:
-    payload = sa.case((_other.c.size <= constant(_MAX_FOLLOWER_SIZE), _other.c.payload)).label("payload")
+    """A row that needs a lease of its own comes without its payload."""
+    may_follow = (_other.c.size <= constant(_MAX_FOLLOWER_SIZE)) & (_other.c.losses == constant(0))
+    payload = sa.case((may_follow, _other.c.payload)).label("payload")
     columns = [payload if column is _other.c.payload else column for column in delivery_columns(_other)]
     return _behind(*columns, **key).limit(number("most"))
 
@@ -147,5 +182,4 @@ def _followers_of_one() -> Select:
 
 @cache
 def _followers_of_all() -> Select:
-    waiting = _waiting().lateral()
-    return sa.select(waiting).select_from(queue.join(waiting, sa.true())).where(in_list(queue.c.seq, "postgresql"))
+    return _of_each_head(_waiting())

@@ -4,6 +4,9 @@ When a worker dies, nobody knows which of its messages was to blame. Each of the
 After two losses in a row, or a loss on its last attempt, a message is a *suspect*. A worker that meets a suspect goes
 into quarantine: it lets its handlers finish, and then runs the suspect alone. Only a death in such a run makes a dead
 letter, so the messages that merely ran beside the poison are spared.
+
+The rows that may have followed a head on its lease count a loss too, but use no attempt. Each of them then needs a
+lease of its own. Otherwise a poison message deep in such a run would kill a worker for every message before it.
 """
 
 from collections.abc import Collection

@@ -27,6 +27,8 @@ from seawall.durable._queue.rows import delivery_columns, message_of, seq_of
 from seawall.durable._queue.subscriptions import Subscription
 from seawall.durable.events import DeadLettered, DeliveryFailed, LeaseLost
 
+# About as many rows as a worker holds behind its heads.
+_MOST_SHARED_LOSSES = 1000
 # A row that has failed stays at the head of its key, or comes to it, and so holds back the rest.
 _RECORD_FAILURE = sa.update(queue).where(queue.c.seq == number("row")).values(**ordering.AS_HEAD, lease=sa.null())
 
@@ -64,6 +66,9 @@ class Settlement:
         rows = for_keys(self._connection, _expired(self._dialect), seqs)
         digests = {row.seq: inbox.digest_of(stored.first_name, row) for row in rows if consumer.deduplicates}
         self._found = inbox.look_up(self._connection, self._dialect, list(digests.values()))
+        if rows and consumer.handles and consumer.run_length > 1:
+            most = min(consumer.run_length - 1, max(1, _MOST_SHARED_LOSSES // len(rows)))
+            ordering.share_loss(self._connection, self._dialect, stored.name, list(map(seq_of, rows)), most)
         for row in rows:
             if (digest := digests.get(row.seq)) in self._found.recorded:  # the worker died after it had committed
                 self._finished_heads.append(row.seq)
@@ -93,7 +98,8 @@ class Settlement:
                 self._passed += seqs
                 self._fail(job.consumer, row, digest, histories.get(seq_of(row)), failure)
                 if failure.holds_subscription and failure.retry_in:
-                    self._holds[job.stored.name] = self._now + round(failure.retry_in * 1000)
+                    until = self._now + round(failure.retry_in * 1000)
+                    self._holds[job.stored.name] = max(until, self._holds.get(job.stored.name, 0))
             elif done:
                 self._passed += seqs[1:]
                 self._finished_heads.append(seqs[0])
@@ -127,6 +133,10 @@ class Settlement:
     def _fail(
         self, consumer: Consumer, row: Row, digest: str | None, history: str | None, failure: Failure, losses: int = 0
     ) -> None:
+        if failure.retry_in is None and digest in self._found.begun and inbox.PARTLY_COMMITTED not in failure.error:
+            # Whoever replays the dead letter must know this, whatever else went wrong.
+            history = failure_history.append(history, self._now, failure.error, failure.traceback)
+            failure = Failure(inbox.PARTLY_COMMITTED, None, None, failure.counts_in)
         change = {"row": row.seq, "attempts": row.attempts, "retries": row.retries, "losses": losses}
         change |= error_columns(failure.error)
         if failure.counts_in:
