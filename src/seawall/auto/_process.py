@@ -1,39 +1,19 @@
-"""What each process needs once: the patches that all libraries share, and then its report, metrics and overrides."""
+"""What each process does once, when it begins to work: print its report, serve metrics and follow overrides."""
 
 import errno
 import functools
 import os
 import threading
 import time
-from collections.abc import Mapping
 from typing import Any
 
-from seawall._calls.call_events import Observed
-from seawall._server.events import RequestObserved
-from seawall._util import clock, events
-from seawall._util.log_quota import LogQuota
-from seawall._util.text import describe_error, printable
-from seawall.auto import _hook, _patching, _settings
+from seawall._util.text import describe_error
+from seawall.auto import _hook, _settings
 from seawall.auto._hook.report import say
 
 _SECONDS_BETWEEN_BINDS = 1.0
 
 _working_in: int | None = None
-
-
-def start(command_options: Mapping[str, Any] | None) -> None:
-    """Call this before the first library is patched. It starts no thread, since the process may yet fork."""
-    # Imported late, since they lead back to this module.
-    from seawall.auto._calls import executors, exemptions, sockets
-
-    if command_options is not None:
-        _settings.current = _settings.from_command(command_options)
-    exemptions.patch()
-    executors.patch()
-    if _settings.current.observe_only:
-        _patching.on_undo(events.subscribe(_ObservationPrinter()))
-    else:
-        sockets.patch()
 
 
 def leave_work_to_children() -> None:
@@ -88,16 +68,3 @@ def _serve_metrics(metrics: Any, host: str, port: int) -> None:
             time.sleep(_SECONDS_BETWEEN_BINDS)
         else:
             return say(f"metrics are at http://{f'[{host}]' if ':' in host else host}:{port}/metrics")
-
-
-class _ObservationPrinter:
-    """Prints what would have been done. The log has it at INFO, which a service that was not edited does not show."""
-
-    def __init__(self) -> None:
-        self._quota = LogQuota()
-
-    def __call__(self, event: events.Event) -> None:
-        if isinstance(event, Observed | RequestObserved):
-            skipped = self._quota.take(event._log_group, clock.now())
-            if skipped is not None:
-                say(printable(str(event)) + (f" ({skipped} more like it were not printed)" if skipped else ""))

@@ -131,7 +131,7 @@ def _start_once() -> None:
     _has_started = True
     if "seawall" not in sys.modules and importlib.util.find_spec("seawall") is None:
         _import_seawall_from_here()
-    importlib.import_module("seawall.auto._process").start(_command_options)
+    importlib.import_module("seawall.auto._setup").start(_command_options)
 
 
 def _import_seawall_from_here() -> None:

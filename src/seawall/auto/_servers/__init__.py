@@ -1,1 +1,1 @@
-"""One module for each framework or server. It marks out each request or task, and adds the middleware."""
+"""One module for each framework or server. It adds the middleware, and notes when each request or task runs."""

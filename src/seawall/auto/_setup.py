@@ -1,0 +1,38 @@
+"""Takes the settings, and applies the patches that all libraries share. `_hook` loads it with the first library."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from seawall._calls.call_events import Observed
+from seawall._server.events import RequestObserved
+from seawall._util import clock, events
+from seawall._util.log_quota import LogQuota
+from seawall._util.text import printable
+from seawall.auto import _patching, _settings
+from seawall.auto._calls import executors, exemptions, sockets
+from seawall.auto._hook.report import say
+
+
+def start(command_options: Mapping[str, Any] | None) -> None:
+    """Call this before the first library is patched. It starts no thread, since the process may yet fork."""
+    if command_options is not None:
+        _settings.current = _settings.from_command(command_options)
+    exemptions.patch()
+    executors.patch()
+    if _settings.current.observe_only:
+        _patching.on_undo(events.subscribe(_ObservationPrinter()))
+    else:
+        sockets.patch()
+
+
+class _ObservationPrinter:
+    """Prints what would have been done. The log has it at INFO, which a service that was not edited does not show."""
+
+    def __init__(self) -> None:
+        self._quota = LogQuota()
+
+    def __call__(self, event: events.Event) -> None:
+        if isinstance(event, Observed | RequestObserved):
+            skipped = self._quota.take(event._log_group, clock.now())
+            if skipped is not None:
+                say(printable(str(event)) + (f" ({skipped} more like it were not printed)" if skipped else ""))
