@@ -17,7 +17,7 @@ from seawall._calls.adapter import CallAdapter
 from seawall._calls.call_events import FellBack
 from seawall._calls.cancel_scope import cancellations, is_cancellation_in_disguise
 from seawall._calls.classify.retry_info import outcome_unknown, retry_info_of
-from seawall._calls.classify.verdicts import UNAVAILABLE, Outcome
+from seawall._calls.classify.verdicts import UNAVAILABLE, Outcome, Verdict
 from seawall._calls.deadlines import deadline, time_to_deadline
 from seawall._calls.waiting import FallbackReady
 from seawall._policies.stale import StaleResults
@@ -119,13 +119,11 @@ class _FallbackCall:
 
     def conditions(self) -> ExitStack:
         """With an answer at hand, the call does not wait for recovery, and it leaves time for a fallback function."""
-        fallback, settings, conditions = self._fallback, self._state.settings, ExitStack()
+        fallback, conditions = self._fallback, ExitStack()
         if fallback.call is not None or fallback.default is not _UNSET or self._stale_result() is not None:
             conditions.enter_context(FallbackReady())
-        # A write that is cut short may have happened, and then its fallback could not run.
-        may_cut_short = (self._adapter.idempotent or fallback.even_if_unknown) and not settings.observe_only
-        if fallback.call is not None and may_cut_short and (left := time_to_deadline()) is not None:
-            conditions.enter_context(deadline(left - min(_SHARE_FOR_THE_FALLBACK * left, settings.timeout)))
+        if fallback.call is not None and self._may_cut_short() and (left := time_to_deadline()) is not None:
+            conditions.enter_context(deadline(left - min(_SHARE_FOR_THE_FALLBACK * left, self._state.settings.timeout)))
         return conditions
 
     def answer_for(self, end: Any, *, raised: bool, fresh: bool) -> Callable[[], Any] | None:
@@ -147,17 +145,26 @@ class _FallbackCall:
         elif fallback.even_if_unknown or not self._may_have_written(end):
             source, answer = "call", partial(fallback.call, *self._args, **self._kwargs)
         else:
-            if raised and not self._state.settings.observe_only:
-                end.add_note(f"{adapter.dependency.name}: no fallback, since the write may have happened")
+            if raised:
+                self._explain_no_fallback(end)
             return None
-        if self._state.settings.observe_only:
-            self._state.would("fall_back", source)
-            return None
+        return answer if self._fall_back(source, end if raised else None, verdict) else None
+
+    def _may_cut_short(self) -> bool:
+        """A write that is cut short may have happened, and then its fallback could not run."""
+        return self._adapter.idempotent or self._fallback.even_if_unknown
+
+    def _explain_no_fallback(self, error: Exception) -> None:
+        error.add_note(f"{self._adapter.dependency.name}: no fallback, since the write may have happened")
+
+    def _fall_back(self, source: str, error: Exception | None, verdict: Verdict) -> bool:
+        """Report the fallback, and return whether the caller is to get its answer."""
+        name = self._adapter.dependency.name
         with self._state.lock:
             self._state.fallbacks += 1
-        trail.mark_degraded(adapter.dependency.name)
-        events.emit(FellBack(adapter.dependency.name, adapter.target, source, end if raised else None, verdict.status))
-        return answer
+        trail.mark_degraded(name)
+        events.emit(FellBack(name, self._adapter.target, source, error, verdict.status))
+        return True
 
     def _stale_result(self) -> tuple[Any] | None:
         if self._stale is None:
@@ -191,6 +198,24 @@ class _FallbackCall:
                 self._stale.put(self._key, None, clock.now(), clock.now())
 
 
+class _ObservedFallbackCall(_FallbackCall):
+    """In observe-only mode, the fallback is counted, and the caller gets the call's own result or error."""
+
+    def _may_cut_short(self) -> bool:
+        return False
+
+    def _explain_no_fallback(self, error: Exception) -> None:
+        pass
+
+    def _fall_back(self, source: str, error: Exception | None, verdict: Verdict) -> bool:
+        self._state.would("fall_back", source)
+        return False
+
+
+def _call_type(adapter: CallAdapter) -> type[_FallbackCall]:
+    return _ObservedFallbackCall if adapter.dependency.settings.observe_only else _FallbackCall
+
+
 class _InnerTrail(trail.Trail):
     """Shows whether a result was built on stand-ins or on a failed answer, and so must not be kept as fresh."""
 
@@ -210,7 +235,7 @@ def fall_back_sync(
     fallback: Fallback, adapter: CallAdapter, function: object, executed: Callable[..., Any]
 ) -> Callable[..., Any]:
     def protected(*args: Any, **kwargs: Any) -> Any:
-        fallback_call = _FallbackCall(fallback, adapter, function, args, kwargs)
+        fallback_call = _call_type(adapter)(fallback, adapter, function, args, kwargs)
         try:
             with _InnerTrail() as inner, fallback_call.conditions():
                 result = executed(*args, **kwargs)
@@ -231,7 +256,7 @@ def fall_back_async(
         return await value if inspect.isawaitable(value) else value
 
     async def protected(*args: Any, **kwargs: Any) -> Any:
-        fallback_call = _FallbackCall(fallback, adapter, function, args, kwargs)
+        fallback_call = _call_type(adapter)(fallback, adapter, function, args, kwargs)
         cancellations_before = cancellations()
         try:
             with _InnerTrail() as inner, fallback_call.conditions():

@@ -31,7 +31,7 @@ class _Interceptor:
         self._settings = settings
 
     def _attempts(self, continuation: Any, details: Any, request: Any, **shape: bool) -> "_Attempts":
-        rpc = Rpc(self._settings, details, **shape)
+        rpc = self._settings.rpc_type(self._settings, details, **shape)
         return _Attempts(rpc, lambda: continuation(rpc.details(), request))
 
 

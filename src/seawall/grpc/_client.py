@@ -53,7 +53,7 @@ class ClientInterceptor(
         if returns_at_once:
             # Both are copied, since a caller may change them as soon as the stub has returned.
             details, request = copy_of(details), request if shape["sends_stream"] else copy.deepcopy(request)
-        rpc = Rpc(self._settings, details, **shape)
+        rpc = self._settings.rpc_type(self._settings, details, **shape)
         attempts = _Attempts(rpc, lambda: continuation(rpc.details(), request))
         if returns_at_once:
             return _Stream(attempts) if rpc.gets_stream else _Future(attempts)

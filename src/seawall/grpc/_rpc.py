@@ -32,6 +32,7 @@ class ClientSettings:
         self.dependency = checked_dependency(dependency)
         self.idempotent = Methods("idempotent", idempotent)
         self.idle_timeout = limit_seconds("idle_timeout", idle_timeout, dependency.timeout)
+        self.rpc_type: type[Rpc] = ObservedRpc if dependency.settings.observe_only else Rpc
 
 
 class Reply(NamedTuple):
@@ -62,9 +63,8 @@ class Rpc(CallAdapter):
         self.plain_types = set()
         self.gets_stream = gets_stream
         self.can_hedge = self.idempotent and not (sends_stream or gets_stream)
-        self._enforcing = not settings.dependency.settings.observe_only
         # Its first attempt is its last, so what that attempt's call says is final.
-        self.is_sent_once = sends_stream or not self._enforcing
+        self.is_sent_once = sends_stream
         self._details, self._sends_stream, self._idle_timeout = details, sends_stream, settings.idle_timeout
         self._ends_at = None if details.timeout is None else clock.now() + details.timeout
 
@@ -78,8 +78,6 @@ class Rpc(CallAdapter):
 
     def details(self) -> Any:
         """For the attempt that is running. A native deadline cannot be lifted, so a stream does not get ours."""
-        if not self._enforcing:
-            return self._details
         seconds = self.time_remaining() if self.gets_stream else time_left()
         if isinstance(self._details, grpc.aio.ClientCallDetails):
             return self._details._replace(timeout=seconds)  # type: ignore[attr-defined]
@@ -92,19 +90,19 @@ class Rpc(CallAdapter):
 
     def raise_if_late(self, error: Any) -> None:
         """Turn gRPC's report of our own time limit into our error, which says whose limit it was."""
-        timed_out = self._enforcing and hasattr(error, "code") and error.code() is grpc.StatusCode.DEADLINE_EXCEEDED
+        timed_out = hasattr(error, "code") and error.code() is grpc.StatusCode.DEADLINE_EXCEEDED
         if timed_out and (time_left() or 0.0) <= _TIMER_SLACK and trailer(error.trailing_metadata(), PUSHBACK) is None:
             raise current_attempt().timeout_error() from error
 
     def note_trailers(self, trailers: Any) -> None:
-        if self._enforcing and trailer(trailers, DEGRADED) is not None:
+        if trailer(trailers, DEGRADED) is not None:
             trail.mark_degraded(self.dependency.name)
 
     def seconds_for_the_first_message(self) -> float | None:
-        return time_left() if self._enforcing else None
+        return time_left()
 
     def seconds_for_a_message(self) -> float | None:
-        return shortest(self._idle_timeout, time_to_deadline()) if self._enforcing else None
+        return shortest(self._idle_timeout, time_to_deadline())
 
     def silence_error(self, seconds: float) -> Exception:
         """Report a stream whose next message did not come in that time, and return the error for it."""
@@ -137,3 +135,26 @@ class Rpc(CallAdapter):
 
     def connection_error(self, error: ConnectionError) -> Exception:
         return connection_error(error)
+
+
+class ObservedRpc(Rpc):
+    """In observe-only mode, an RPC is sent once as the stub made it, and none of its waits is limited."""
+
+    def __init__(self, settings: ClientSettings, details: Any, *, sends_stream: bool, gets_stream: bool) -> None:
+        super().__init__(settings, details, sends_stream=sends_stream, gets_stream=gets_stream)
+        self.is_sent_once = True
+
+    def details(self) -> Any:
+        return self._details
+
+    def raise_if_late(self, error: Any) -> None:
+        pass
+
+    def note_trailers(self, trailers: Any) -> None:
+        pass
+
+    def seconds_for_the_first_message(self) -> float | None:
+        return None
+
+    def seconds_for_a_message(self) -> float | None:
+        return None
