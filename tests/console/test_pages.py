@@ -1,9 +1,12 @@
 """The console's pages and actions, as a user without JavaScript meets them."""
 
+import threading
+
 import httpx
 import pytest
+import sqlalchemy as sa
 
-from seawall.console import Console, _context, _overview
+from seawall.console import Console, _context, _overview, _pages, _time_limit
 from seawall.console._charts import chart
 from seawall.durable import Store
 from seawall.durable._queue import samples, status
@@ -12,7 +15,7 @@ from tests.console.conftest import MARKUP
 from tests.console.support import form, link, links_of, submit, text_of
 from tests.durable.support import effects_in, on_sqlite, publish
 from tests.support.http_server import HttpServer, reply
-from tests.support.processes import free_port
+from tests.support.processes import free_port, wait_until
 
 STUCK = "../order/7?&"
 
@@ -171,6 +174,31 @@ def test_a_database_that_is_not_there_gives_an_error_page(tmp_path):
     assert unmigrated.status_code == 503 and "migrate" in unmigrated.text
     away = visitor(Store(f"postgresql://ada:hunter2@127.0.0.1:{free_port()}/shop")).get("/")
     assert away.status_code == 503 and "The database failed" in away.text and "hunter2" not in away.text
+
+
+@on_sqlite
+def test_a_frozen_database_gives_an_error_page_and_an_action_ends_when_it_thaws(store, client, monkeypatch, caplog):
+    page, thawed = client.get("/subscription", params={"name": "receipts"}), threading.Event()
+    sa.event.listen(store._database.bookkeeping, "checkout", lambda *_: thawed.wait(20))
+    monkeypatch.setattr(_time_limit, "SECONDS", 0.05)
+    try:
+        action = submit(client, page, "pause")
+        assert action.status_code == 503 and "may still happen" in action.text
+        answers = [client.get("/workers") for _ in range(_time_limit.MOST_THREADS)]
+    finally:
+        thawed.set()
+    assert {each.status_code for each in answers} == {503}
+    assert "no answer within" in answers[0].text and "Too many requests" in answers[-1].text
+    monkeypatch.undo()
+    wait_until(lambda: "Paused receipts" in caplog.text and client.get("/workers").status_code == 200)
+
+
+@on_sqlite
+def test_among_very_many_retries_the_states_that_share_their_index_are_not_counted(client, monkeypatch):
+    assert "Retrying 1 In flight 0 Delayed 1 Ready 0" in text_of(client.get("/messages"))
+    monkeypatch.setattr(_pages, "_MANY_RETRIES", 1)
+    assert "Retrying 1 In flight Delayed Ready" in text_of(client.get("/messages"))
+    assert "No message is ready" in client.get("/messages?state=ready").text
 
 
 @on_sqlite

@@ -3,7 +3,7 @@
 import inspect
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from a2wsgi import WSGIMiddleware
@@ -16,6 +16,7 @@ from seawall.console import _access, _actions, _overview, _pages, _templates
 from seawall.console._access import Authorize, TokenLogin
 from seawall.console._context import Context
 from seawall.console._dependencies import Dependencies
+from seawall.console._time_limit import TimeLimit
 from seawall.durable import SchemaError, Store
 
 _log = logging.getLogger("seawall.console")
@@ -69,6 +70,7 @@ class Console:
         self._hosts = {host.lower() for host in _listed(hosts)}
         self._dependencies = Dependencies(_listed(metrics)) if metrics else None
         self._is_schema_checked = False
+        self._time_limit = TimeLimit()
 
     def __call__(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
         return self._respond(Request(environ))(environ, start_response)
@@ -78,11 +80,11 @@ class Console:
         """The same console as an ASGI application. Its requests run in threads of its own."""
         return WSGIMiddleware(self, workers=4)  # type: ignore[arg-type]
 
-    def _respond(self, request: Request) -> Response:
+    def _respond(self, request: Request, *, in_this_thread: bool = False) -> Response:
         request.max_content_length = _LARGEST_FORM
         context = Context(request, self._store, self._dependencies)
         try:
-            response = self._dispatch(context)
+            response = self._dispatch(context, in_this_thread)
         except HTTPException as error:
             response = context.render_error(error)
         except SchemaError as error:
@@ -94,7 +96,7 @@ class Console:
         response.headers.setdefault("Cache-Control", "no-store")
         return response
 
-    def _dispatch(self, context: Context) -> Response:
+    def _dispatch(self, context: Context, in_this_thread: bool) -> Response:
         request = context.request
         _access.check_host(request, self._hosts)
         if asset := _templates.asset(request.path):
@@ -103,23 +105,32 @@ class Console:
             return logged_in
         context.user = _access.identify(request, self._authorize)
         context.can_act = not (self._read_only(request) if callable(self._read_only) else self._read_only)
-        if not self._is_schema_checked:
-            self._store.check()
-            self._is_schema_checked = True
+        view = _view_for(context)
 
-        path = request.path.rstrip("/") or "/"
-        if page := _PAGES.get(path):
-            if request.method not in ("GET", "HEAD"):
-                raise MethodNotAllowed(["GET", "HEAD"])
-            return page(context)
-        if action := _actions.ACTIONS.get(path):
-            if request.method != "POST":
-                raise MethodNotAllowed(["POST"])
-            if not context.can_act:
-                raise Forbidden("This console is read-only for you, so nothing was changed.")
-            _access.check_same_origin(request)
-            return _actions.perform(context, action, _PAGES)
-        raise NotFound("The console has no such page.")
+        def respond() -> Response:
+            if not self._is_schema_checked:
+                self._store.check()
+                self._is_schema_checked = True
+            return view(context)
+
+        return respond() if in_this_thread else self._time_limit.run(respond, is_action=request.method == "POST")
+
+
+def _view_for(context: Context) -> Callable[[Context], Response]:
+    request = context.request
+    path = request.path.rstrip("/") or "/"
+    if page := _PAGES.get(path):
+        if request.method not in ("GET", "HEAD"):
+            raise MethodNotAllowed(["GET", "HEAD"])
+        return page
+    if action := _actions.ACTIONS.get(path):
+        if request.method != "POST":
+            raise MethodNotAllowed(["POST"])
+        if not context.can_act:
+            raise Forbidden("This console is read-only for you, so nothing was changed.")
+        _access.check_same_origin(request)
+        return partial(_actions.perform, action=action, pages=_PAGES)
+    raise NotFound("The console has no such page.")
 
 
 def _listed(given: str | Sequence[str]) -> Sequence[str]:

@@ -18,16 +18,24 @@ from seawall.durable.sagas import _machine
 _MESSAGE_STATES: Any = ("retrying", "in_flight", "delayed", "ready")
 _SAGA_STATES = ("stuck", "running", "waiting", "compensating", "completed", "compensated")
 _MOST_COUNTED = 1000
+# Retries lie in the same range of the index as the other states. Counting those may mean reading every retry.
+_MANY_RETRIES = 10_000
 
 
 def messages(context: Context) -> Response:
     state: Any = context.text("state", _MESSAGE_STATES, "retrying")
     queued, subscription = context.store.messages, context.optional("subscription")
+    retries = queued.count("retrying", subscription=subscription, at_most=_MANY_RETRIES)
+    counts = dict.fromkeys(_MESSAGE_STATES) | {"retrying": min(retries, _MOST_COUNTED)}
+    if retries < _MANY_RETRIES:
+        counts |= {
+            each: queued.count(each, subscription=subscription, at_most=_MOST_COUNTED) for each in _MESSAGE_STATES[1:]
+        }
     return context.render(
         "messages.html",
         state=state,
         subscription=subscription,
-        counts={each: queued.count(each, subscription=subscription, at_most=_MOST_COUNTED) for each in _MESSAGE_STATES},
+        counts=counts,
         most_counted=_MOST_COUNTED,
         page=context.page(queued.list(state, subscription=subscription, **context.paging)),
     )

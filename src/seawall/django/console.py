@@ -15,6 +15,7 @@ from seawall.console import Console  # isort: skip - first, so that a missing ex
 from werkzeug.wrappers import Request, Response
 
 from seawall.django._stores import get_store
+from seawall.django._test_database import must_borrow
 
 __all__ = ["urls"]
 
@@ -40,7 +41,8 @@ def urls(permission: str, *, view_permission: str | None = None, metrics: str | 
     @csrf_exempt  # The console checks its forms itself.
     @login_required
     def view(request: HttpRequest, page: str) -> HttpResponse:
-        return _django_response(console()._respond(_werkzeug_request(request, page)))
+        # In a project's tests, only this thread can see the data.
+        return _django_response(console()._respond(_werkzeug_request(request, page), in_this_thread=must_borrow()))
 
     # The store writes on connections of its own, which on SQLite would wait for the request's transaction.
     for alias in connections:
