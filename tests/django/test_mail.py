@@ -121,3 +121,18 @@ def test_what_cannot_be_sent_is_refused_at_once(inbox):
     with pytest.raises(ImproperlyConfigured, match="takes no password"):
         EmailBackend(password="hush")
     assert seawall.django.store.status().backlog == 0
+
+
+@pytest.mark.parametrize("fail_silently", [True, False])
+def test_a_mail_that_cannot_be_stored_does_not_roll_the_callers_work_back(inbox, fail_silently):
+    from tests.django.shop.models import Order
+
+    def break_the_insert(execute, sql, *rest):
+        return execute(sql.replace("seawall_queue", "no_such_table"), *rest)
+
+    expected = contextlib.nullcontext() if fail_silently else pytest.raises(django.db.Error)
+    with transaction.atomic():
+        Order.objects.create(note="placed")
+        with django.db.connection.execute_wrapper(break_the_insert), expected:
+            assert mail.EmailMessage("Hi", to=["ada@example.com"]).send(fail_silently) == 0
+    assert Order.objects.count() == 1

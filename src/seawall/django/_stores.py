@@ -70,7 +70,7 @@ class DjangoStore(Store):
         message = Message(id or str(uuid.uuid4()), topic, data, None, _with_hooks(None), self.source)
         return rows.addressed_to(subscription, message, max_bytes=max_bytes or self.max_bytes, delay=_delay(delay))
 
-    def _commit_with_caller(self, *writes: Write) -> None:
+    def _commit_with_caller(self, *writes: Write, savepoint: bool = False) -> None:
         """Write in the caller's transaction, or at once if there is none.
 
         A transaction on another database cannot include the writes, so they wait for its commit.
@@ -80,7 +80,7 @@ class DjangoStore(Store):
             for other in filter(_enclosing.is_in_callers_block, connections.all(initialized_only=True)):
                 other.on_commit(partial(self._commit_with_caller, *writes))
                 return
-        with atomic(self._alias, savepoint=False):
+        with atomic(self._alias, savepoint=savepoint):
             for write in writes:
                 self._write(own, write)
 

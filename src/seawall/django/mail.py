@@ -19,7 +19,7 @@ from django.core.mail.backends.base import BaseEmailBackend
 from django.utils.module_loading import import_string
 
 import seawall.django._requires_durable  # noqa: F401
-from seawall.django import _conf
+from seawall.django import _conf, _enclosing
 from seawall.django._stores import DjangoStore, get_store
 from seawall.django._transactions import AtomicTransaction
 from seawall.durable import GiveUp, Message
@@ -55,13 +55,13 @@ class EmailBackend(BaseEmailBackend):
     def send_messages(self, email_messages: Sequence[mail.EmailMessage]) -> int:
         """Returns how many were stored."""
         self._add_consumers(store := get_store())
+        stored = [_stored(each) | {"using": self._using} for each in email_messages if each.recipients()]
+        writes = [store._addressed(_SUBSCRIPTION, "mail", each, max_bytes=_MAX_BYTES) for each in stored]
         try:
-            stored = [_stored(each) | {"using": self._using} for each in email_messages if each.recipients()]
-            store._commit_with_caller(
-                *(store._addressed(_SUBSCRIPTION, "mail", each, max_bytes=_MAX_BYTES) for each in stored)
-            )
+            # Callers often carry on after a mail has failed. Without a savepoint, Django would roll their work back.
+            store._commit_with_caller(*writes, savepoint=True)
         except django.db.Error:
-            if self.fail_silently:
+            if self.fail_silently and not _enclosing.connection().needs_rollback:
                 return 0
             raise
         return len(stored)
