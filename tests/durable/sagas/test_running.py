@@ -34,6 +34,19 @@ def refusal_for(cause, **options):
     return step
 
 
+def refusal_after_a_timeout_and_a_refused_connection(context):
+    errors = [ConnectionRefusedError(), TimeoutError()]
+
+    @seawall.Dependency("billing", retry=seawall.Retry(attempts=2, base=0.001)).protect(idempotent=True)
+    def charge():
+        raise errors.pop()
+
+    try:
+        charge()
+    except ConnectionRefusedError as error:
+        raise StepFailed("no") from error
+
+
 def test_steps_run_in_order_and_see_earlier_results(store, emitted):
     calls = Calls()
     saga = finish(store, calls.saga(a=[lambda context: context.input.clear()]), {"order": "é7"})
@@ -66,7 +79,10 @@ def test_steps_run_in_order_and_see_earlier_results(store, emitted):
         ({"b": [refusal_for(answer(402))]}, "a b undo_a", "compensated"),
         ({"b": [refusal_for(TimeoutError())]}, "a b b c", "completed"),
         ({"b": [refusal_for(TimeoutError(), final=True)]}, "a b undo_a", "compensated"),
-        ({"b": [refusal_for(ConnectionRefusedError())]}, "a b b c", "completed"),  # An earlier request may have gone.
+        ({"b": [refusal_for(ConnectionRefusedError())]}, "a b undo_a", "compensated"),
+        ({"pivot": "b", "b": [refusal_for(ConnectionRefusedError())]}, "a b undo_a", "compensated"),
+        ({"b": [refusal_for(ConnectionResetError())]}, "a b b c", "completed"),
+        ({"b": [refusal_after_a_timeout_and_a_refused_connection]}, "a b b c", "completed"),
         ({"b": [refusal_for(KeyError("no such card"))]}, "a b undo_a", "compensated"),
         ({"b": [lambda context: sys.exit()] * 2}, "a b b undo_b undo_a", "compensated"),
         ({"b": [StepFailed("\x00\ud800")]}, "a b undo_a", "compensated"),

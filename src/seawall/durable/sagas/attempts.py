@@ -9,9 +9,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from seawall._calls.classify.causes import causes
 from seawall._calls.classify.known_errors import judge_if_known
-from seawall._calls.classify.retry_info import outcome_unknown
-from seawall._calls.classify.verdicts import Outcome
+from seawall._calls.classify.retry_info import outcome_unknown, retry_info_of
+from seawall._calls.classify.verdicts import FAILED
 from seawall._calls.deadlines import deadline
 from seawall._calls.errors import Rejected
 from seawall.durable._message import InvalidMessage, dump_data
@@ -105,8 +106,12 @@ def judge(action: Action, error: Exception) -> tuple[Entry, float]:
 def _hides_a_lost_answer(error: StepFailed) -> bool:
     """Whether it was raised while handling a timeout or a 5xx, after which the call may have had its effect."""
     cause = error.__cause__ or error.__context__
-    verdict = None if cause is None else judge_if_known(cause)
-    return bool(verdict and verdict.outcome in (Outcome.TRANSIENT, Outcome.FAILURE) and outcome_unknown(cause))
+    if cause is None or (verdict := judge_if_known(cause)) is None or verdict.outcome not in FAILED:
+        return False
+    if any(map(retry_info_of, causes(cause))):  # Seawall made the call, and knows about all its attempts.
+        return outcome_unknown(cause)
+    # A refused connection agrees with the step's word that nothing happened.
+    return verdict.timed_out or not verdict.unsent
 
 
 def _storable(result: object) -> object:
