@@ -4,6 +4,9 @@ Each step is one SQL statement under READ COMMITTED. A transaction's writes are 
 its row locks until then. At any moment a lease may run out while its worker goes on, a worker may die, and a handler
 may fail. A failed message is retried or discarded.
 
+The row locks are PostgreSQL's four. MariaDB has only the stronger of each pair, and so allows fewer interleavings.
+The model leaves out delays, batches, and the handlers that write nothing in their transaction.
+
 `rules` says which of the protocol's safeguards are in force, so that a test can show that each is needed.
 """
 
@@ -46,8 +49,10 @@ class Worker(NamedTuple):
     step: str = "idle"
     row: int | None = None  # the row that its transaction is about
     seen: object = None  # what its last statement read
-    exclusive: frozenset = frozenset()
-    shared: frozenset = frozenset()
+    exclusive: frozenset = frozenset()  # FOR UPDATE
+    claimed: frozenset = frozenset()  # FOR NO KEY UPDATE
+    shared: frozenset = frozenset()  # FOR SHARE
+    kept: frozenset = frozenset()  # FOR KEY SHARE, which only FOR UPDATE conflicts with
     writes: tuple = ()  # each a message and its new row, or None to delete it
     job: tuple = ()  # the leased head, and the rows that follow it
     done: int = 0
@@ -134,14 +139,14 @@ class Turn:
             if self.can_lock(("outbox", message)):
                 yield self.go("look_for_older_in_outbox", row=message, exclusive=frozenset({("outbox", message)}))
         due = [row for row in self.state.queue if row.place != BEHIND and row.lease is None]
-        for row in [row for row in due if self.can_lock(row.message)][:1]:
+        for row in [row for row in due if self.can_claim(row.message)][:1]:
             step = "lease" if row.place == HEAD else "look_for_older_new_row"
-            yield self.go(step, row=row.message, exclusive=frozenset({row.message}))
-        if (head := self.head) and head.lease is not None and self.can_lock(head.message):
+            yield self.go(step, row=row.message, claimed=frozenset({row.message}))
+        if (head := self.head) and head.lease is not None and self.can_claim(head.message):
             # The lease of a dead worker always runs out. That of a live one does so only as a fault.
             is_alive = head.message in self.state.workers[head.lease].job[:1]
             if self.state.faults >= is_alive:
-                recovering = self.go("recover", row=head.message, exclusive=frozenset({head.message}))
+                recovering = self.go("lock_to_recover", row=head.message, claimed=frozenset({head.message}))
                 yield recovering._replace(faults=self.state.faults - is_alive)
 
     # Dispatch.
@@ -173,8 +178,8 @@ class Turn:
         behind = ((self.me.row, Row(self.me.row, BEHIND)),)
         if not self.obeys("lock the head to get behind it"):
             yield self.go("commit", seen=None, writes=behind)
-        elif self.me.seen in self.rows and self.can_share(self.me.seen):
-            yield self.go("commit", seen=None, writes=behind, shared=frozenset({self.me.seen}))
+        elif self.me.seen in self.rows and self.can_keep(self.me.seen):
+            yield self.go("commit", seen=None, writes=behind, kept=frozenset({self.me.seen}))
         else:
             yield self.then(Worker())
 
@@ -190,6 +195,10 @@ class Turn:
         for followers in {(), self.behind()}:
             writes = ((message, Row(message, HEAD, self.number)),)
             yield self.go("commit", seen=None, writes=writes, job=(message, *followers))
+
+    def lock_to_recover(self):
+        row = self.me.row
+        yield self.go("recover", exclusive=frozenset({row})) if self.can_lock(row) else self.then(Worker())
 
     def recover(self):
         if self.setting.ids[self.me.row] in self.state.effects:
@@ -261,11 +270,17 @@ class Turn:
     def has_lease(self):
         return self.me.job[0] in self.rows and self.rows[self.me.job[0]].lease == self.number
 
-    def can_share(self, row):
+    def can_keep(self, row):
         return not any(row in other.exclusive for other in self.others)
 
+    def can_share(self, row):
+        return self.can_keep(row) and not any(row in other.claimed for other in self.others)
+
+    def can_claim(self, row):
+        return self.can_share(row) and not any(row in other.shared for other in self.others)
+
     def can_lock(self, row):
-        return not any(row in other.exclusive or row in other.shared for other in self.others)
+        return self.can_claim(row) and not any(row in other.kept for other in self.others)
 
     def another_is_making_a_head(self):
         return any(row and row.place == HEAD for other in self.others for _, row in other.writes)
