@@ -15,6 +15,7 @@ from tests.django import site
 from tests.durable import version_1
 from tests.durable.test_upgrade import assert_upgraded_whole
 from tests.support.databases import KINDS, fresh_database
+from tests.support.processes import wait_until
 
 
 @pytest.fixture(params=KINDS)
@@ -76,6 +77,19 @@ def test_the_rows_of_version_1_are_upgraded_whole(empty, request):
     version_1.restore(engine, kind)
     migrate()
     assert_upgraded_whole(engine, kind)
+
+
+@pytest.mark.parametrize("empty", ["postgresql"], indirect=True)
+def test_a_migration_gives_way_to_a_worker_of_version_1_in_the_middle_of_a_cycle(empty, in_thread):
+    migrate("seawall", "0001")
+    is_waiting = sa.text("SELECT count(*) FROM pg_locks WHERE NOT granted AND relation = 'seawall_queue'::regclass")
+    with sa.create_engine(empty, poolclass=sa.NullPool).begin() as cycle:
+        cycle.exec_driver_sql("DELETE FROM seawall_queue")
+        migrating = in_thread(migrate)
+        wait_until(lambda: cycle.scalar(is_waiting))
+        cycle.exec_driver_sql("DELETE FROM seawall_outbox")
+    migrating.result()
+    seawall.django.store.check()
 
 
 @pytest.fixture

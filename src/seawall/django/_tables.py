@@ -5,10 +5,12 @@ tables, and the migration after it would then fail.
 """
 
 import re
+import time
 from collections.abc import Iterator
 from importlib import resources
 from typing import Any
 
+from django.db import OperationalError, transaction
 from django.db.migrations.operations.base import Operation
 
 from seawall.django import _conf
@@ -20,6 +22,8 @@ _MAKES = re.compile(
     r"|ALTER TABLE (?P<altered>\w+) ADD COLUMN (?P<column>\w+)"
 )
 _VERSIONS = "seawall_schema"
+_LOCK_TRIES = 120
+_LOCK_NOT_AVAILABLE = "55P03"
 
 
 class ShippedSQL(Operation):
@@ -73,7 +77,11 @@ class ShippedSQL(Operation):
                 cursor.execute(f"SELECT count(*) FROM {_VERSIONS} WHERE version >= %s", [self.version])
                 if cursor.fetchone()[0]:
                     return
-            for statement in self._statements(connection):
+            statements = self._statements(connection)
+            changed = {made["indexed"] or made["altered"] for made in map(_MAKES.match, statements) if made}
+            if connection.vendor == "postgresql" and (in_use := sorted(changed.intersection(tables))):
+                _lock_tables(connection, in_use)
+            for statement in statements:
                 made = _MAKES.match(statement)
                 if made and made["indexed"] in tables:
                     done = made["index"] in connection.introspection.get_constraints(cursor, made["indexed"])
@@ -84,6 +92,24 @@ class ShippedSQL(Operation):
                     done = made is not None and made["table"] in tables
                 if not done:
                     yield statement
+
+
+def _lock_tables(connection: Any, tables: list[str]) -> None:
+    """All or none. Taken one by one, they would deadlock with a running worker or the application.
+
+    Each wait is shorter than PostgreSQL's check for deadlocks, so it is the migration that gives way and tries again.
+    """
+    for tries_left in reversed(range(_LOCK_TRIES)):
+        try:
+            with transaction.atomic(connection.alias), connection.cursor() as cursor:
+                cursor.execute("SET LOCAL lock_timeout = '250ms'")
+                cursor.execute(f"LOCK TABLE {', '.join(tables)}")
+            return
+        except OperationalError as error:
+            state = getattr(error.__cause__, "sqlstate", None) or getattr(error.__cause__, "pgcode", None)
+            if state != _LOCK_NOT_AVAILABLE or not tries_left:
+                raise
+            time.sleep(0.5)  # the application's writes have queued behind this attempt
 
 
 def describe_old_failures(apps: object, schema_editor: Any) -> None:
