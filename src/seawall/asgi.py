@@ -148,7 +148,10 @@ class _RequestCycle:
         request_context.responding(status)
         trail = request_context.trail
         if trail.retries_exhausted or trail.degraded or request_context.decision is not None:
-            message = {**message, "headers": _marked(status, list(message.get("headers", ())), request_context)}
+            message = {
+                **message,
+                "headers": _with_call_headers(status, list(message.get("headers", ())), request_context),
+            }
         # Starlette sends its own 500 while it handles an error, and raises that error only afterwards.
         if status == 500 and (error := sys.exception()) is not None and failure_of(error) is not None:
             return self._hold(message)
@@ -210,7 +213,7 @@ def _view(scope: Message) -> Request:
     return Request(scope["method"], route_path(scope), _decoded(scope["headers"]), peer, scope)
 
 
-def _marked(
+def _with_call_headers(
     status: int, headers: list[tuple[bytes, bytes]], request_context: RequestContext
 ) -> list[tuple[bytes, bytes]]:
     if (
@@ -218,7 +221,9 @@ def _marked(
         or request_context.trail.degraded
         or b"ratelimit" in [name.lower() for name, _ in headers]
     ):
-        return _encoded(problems.marked(status, _decoded(headers), request_context.trail, request_context.decision))
+        return _encoded(
+            problems.with_call_headers(status, _decoded(headers), request_context.trail, request_context.decision)
+        )
     # Only the quota is added, as to every response under a rate limit, so the rest need not be decoded.
     return headers + _encoded(problems.quota_headers(request_context.decision))
 

@@ -156,7 +156,7 @@ class _RequestCycle:
             request_context.responding(code := int(status[:3]))
             self.started = True
             self._write = self._start_response(
-                status, problems.marked(code, headers, request_context.trail, request_context.decision)
+                status, problems.with_call_headers(code, headers, request_context.trail, request_context.decision)
             )
         return self._write
 

@@ -45,8 +45,8 @@ def rows_of(store, *columns):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(poll_cycle, "DRAIN_PATIENCE", 0.2)
-    monkeypatch.setattr(capacity, "DRAIN_PATIENCE", 0.2)
+    monkeypatch.setattr(poll_cycle, "DRAIN_WAIT_SECONDS", 0.2)
+    monkeypatch.setattr(capacity, "DRAIN_WAIT_SECONDS", 0.2)
 
 
 def test_transient_failures_use_no_attempt_however_many_they_are(store, monkeypatch):

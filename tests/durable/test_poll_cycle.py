@@ -13,11 +13,11 @@ from seawall.durable._db.link import Abandoned, Link
 from seawall.durable._db.schema import queue
 from seawall.durable._queue import inbox, leases, poll_cycle
 from seawall.durable._queue.claims import Demand
-from seawall.durable._queue.consumer import Failure, LostLease
+from seawall.durable._queue.consumer import DeliveryFailure, LostLease
 from seawall.durable._queue.dispatch import TopicRotation
 from seawall.durable._queue.poison import Admit
 from seawall.durable._queue.rows import message_of
-from seawall.durable._worker.delivery import Attempt, Delivery
+from seawall.durable._worker.delivery import Delivery, DeliveryAttempt
 from tests.durable.support import (
     MemoryBroker,
     effect,
@@ -29,7 +29,7 @@ from tests.durable.support import (
     record,
 )
 
-LAST_FAILURE = Failure("TimeoutError", None, retry_in=None)
+LAST_FAILURE = DeliveryFailure("TimeoutError", None, retry_in=None)
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def run(store, *finished, **options):
 
 def deliver(job):
     handler = job.consumer
-    fence = handler.new_fence(Attempt(Delivery([job]), [(job, 0)], continues=False))
+    fence = handler.new_fence(DeliveryAttempt(Delivery([job]), [(job, 0)], continues=False))
     fence.jobs[job.digests[0]] = job
     handler.run(handler.new_transaction(), fence, [message_of(job.rows[0])])
     fence.note_success()
@@ -96,7 +96,7 @@ def test_a_worker_that_lost_its_lease_can_neither_commit_nor_settle(store, books
 def test_an_attempt_that_was_written_off_cannot_commit_during_the_backoff(store, books):
     publish(store, 1)
     [job] = run(store)
-    assert run(store, ended(job, Failure("TimeoutError", None, retry_in=300))) == []
+    assert run(store, ended(job, DeliveryFailure("TimeoutError", None, retry_in=300))) == []
     with pytest.raises(LostLease):
         deliver(job)
     assert effects_in(store) == []
@@ -245,7 +245,7 @@ def test_a_worker_that_has_caught_up_leases_new_messages_as_it_copies_them(store
         deliver(jobs[0])
 
 
-@pytest.mark.parametrize("failure", [None, Failure("KeyError", None, retry_in=300), LAST_FAILURE])
+@pytest.mark.parametrize("failure", [None, DeliveryFailure("KeyError", None, retry_in=300), LAST_FAILURE])
 def test_a_new_message_waits_behind_one_that_runs_or_backs_off_or_is_dead(store, books, failure):
     publish(store, "first", key="k")
     [job] = run(store)

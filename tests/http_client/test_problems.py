@@ -12,5 +12,5 @@ from seawall._server import problems
 def test_a_degraded_response_keeps_no_header_that_a_cache_would_put_before_no_store(name):
     trail = seawall.Trail()
     trail.degraded.add("stock")
-    headers = problems.marked(200, [(name, "max-age=600"), ("Own", "kept")], trail, None)
+    headers = problems.with_call_headers(200, [(name, "max-age=600"), ("Own", "kept")], trail, None)
     assert headers == [("Own", "kept"), ("x-degraded", "stock"), ("cache-control", "no-store")]

@@ -6,14 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seawall._policies.isolation import workers
-from seawall._policies.isolation.history import History
+from seawall._policies.isolation.history import IsolationHistory
 from seawall._policies.isolation.hung_routes import HungRoutes
-from seawall._policies.isolation.workers import Ending, Load, PauseBudget, Step, Work
+from seawall._policies.isolation.workers import Load, PauseBudget, RequestOutcome, Work, WorkerDecision
 from seawall._policies.shedding.queue import WaitingRoom
 from seawall._policies.shedding.tenants import Tenants
 
 T = 3.0
-TIMED_OUT = Ending(T, 504)
+TIMED_OUT = RequestOutcome(T, 504)
 
 
 def serve(history, path, ending=None, now=0.0):
@@ -24,7 +24,7 @@ def serve(history, path, ending=None, now=0.0):
 
 
 def history_after(*paths, ending=TIMED_OUT):
-    history = History(b"salt")
+    history = IsolationHistory(b"salt")
     for path in paths:
         serve(history, path, ending)
     return history
@@ -40,13 +40,13 @@ def test_a_route_is_blamed_once_its_paths_take_turns_and_is_cleared_by_successes
     history = history_after("/rows/1", "/rows/2", "/rows/3")
     assert serve(history, "/rows/4").is_failing and not serve(history, "/about").is_failing
     for _ in range(6):
-        serve(history, "/rows/4", Ending(0.01, 200))
+        serve(history, "/rows/4", RequestOutcome(0.01, 200))
     assert not serve(history, "/rows/4").is_failing
 
 
 def test_a_dependency_is_blamed_once_routes_take_turns_or_fall_back():
     def is_failing(*paths, **ending):
-        return history_after(*paths, ending=Ending(1, timed_out=[7], **ending)).get(7, 0).is_failing
+        return history_after(*paths, ending=RequestOutcome(1, timed_out=[7], **ending)).get(7, 0).is_failing
 
     assert not is_failing("/a", "/a", "/a", status=504)
     assert is_failing("/a", "/b", "/a", status=504) and is_failing("/a", "/a", "/a", status=200, fell_back=True)
@@ -54,11 +54,11 @@ def test_a_dependency_is_blamed_once_routes_take_turns_or_fall_back():
 
 def test_quick_errors_and_quick_successes_leave_the_table_empty():
     for status in (200, 404, 500):
-        assert history_after(*["/a"] * 9, ending=Ending(0.01, status)).is_empty(0)
+        assert history_after(*["/a"] * 9, ending=RequestOutcome(0.01, status)).is_empty(0)
 
 
 def test_a_route_that_is_slow_by_nature_is_not_stuck_at_its_usual_time():
-    assert serve(history_after("/report", ending=Ending(2, 200)), "/report").stuck_at == 3
+    assert serve(history_after("/report", ending=RequestOutcome(2, 200)), "/report").stuck_at == 3
 
 
 works = st.builds(Work, st.just(0.0), st.sampled_from([0.0, 0.5, 9.0]), st.integers(1, 3), st.integers(1, 3))
@@ -70,10 +70,10 @@ def test_only_failing_work_is_refused_before_the_last_worker_and_nothing_while_n
     load = Load(size, len(others), others)
     step = workers.decide(work, load, now=1.0)
     if not work.is_failing and (len(others) < size - 1 or all(other.route != work.route for other in others)):
-        assert step is Step.RUN
-    assert step is not Step.REFUSE or load.stuck(1.0) >= size // 2 > 0
+        assert step is WorkerDecision.RUN
+    assert step is not WorkerDecision.REFUSE or load.stuck(1.0) >= size // 2 > 0
     if work.is_failing and 2 * load.stuck(1.0) >= size:
-        assert step is Step.REFUSE
+        assert step is WorkerDecision.REFUSE
 
 
 def test_needless_pauses_take_a_fiftieth_of_the_time():
@@ -112,7 +112,7 @@ def test_the_fair_queue_loses_and_repeats_no_waiter(steps):
 
 
 def test_memory_is_flat_however_many_paths_and_tenants_there_are():
-    history, routes, tenants = History(b"salt"), HungRoutes(), Tenants()
+    history, routes, tenants = IsolationHistory(b"salt"), HungRoutes(), Tenants()
 
     def flood(numbers):
         for number in numbers:

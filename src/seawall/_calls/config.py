@@ -32,7 +32,7 @@ _WORDS = {"true": True, "on": True, "yes": True, "false": False, "off": False, "
 _NAME_LOOKS_MISSPELT = 0.82
 
 
-class Entry(NamedTuple):
+class ConfigEntry(NamedTuple):
     dependency: str
     key: str
     value: Any
@@ -125,7 +125,7 @@ def comparable(name: str) -> str:
 
 
 @functools.lru_cache(maxsize=8)
-def entries(path: str, variables: Variables) -> tuple[Entry, ...]:
+def entries(path: str, variables: Variables) -> tuple[ConfigEntry, ...]:
     """Every setting, checked, weakest first. The file is read once: a later edit cannot fail a running service."""
     return tuple(_checked(entry) for entry in (*_from_file(path), *_from_variables(variables)))
 
@@ -162,7 +162,7 @@ def _merged(key: str, in_code: Any, value: Any) -> Any:
     return value
 
 
-def _checked(entry: Entry) -> Entry:
+def _checked(entry: ConfigEntry) -> ConfigEntry:
     where = f"{entry.source}: {entry.dependency}"
     if entry.key not in _READERS:
         raise ConfigError(f"{where} has no setting {entry.key!r}. Did you mean {_nearest(entry.key)!r}?")
@@ -207,7 +207,7 @@ def _look_alike(text: str, error: tomllib.TOMLDecodeError) -> str:
     return "" if character.isascii() else f", where it has a {unicodedata.name(character, ascii(character))}"
 
 
-def _from_file(path: str) -> Iterator[Entry]:
+def _from_file(path: str) -> Iterator[ConfigEntry]:
     seen: set[tuple[str, str]] = set()
     for section, tables in _read(path).items() if path else ():
         if section.lower() != "dependencies" or not isinstance(tables, dict):
@@ -219,7 +219,7 @@ def _from_file(path: str) -> Iterator[Entry]:
                 if (comparable(name), key) in seen:
                     raise ConfigError(f"{path}: {name}: {key} is set twice")
                 seen.add((comparable(name), key))
-                yield Entry(name, key, value, path)
+                yield ConfigEntry(name, key, value, path)
 
 
 def _flat(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -231,7 +231,7 @@ def _flat(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
             yield key, value
 
 
-def _from_variables(variables: Variables) -> Iterator[Entry]:
+def _from_variables(variables: Variables) -> Iterator[ConfigEntry]:
     # A part's switch comes after its fields, so that `RETRY=off` is not undone by a `RETRY__ATTEMPTS` beside it.
     for variable, text in sorted(variables, key=lambda pair: -pair[0].count("__")):
         name, *path = variable[len("SEAWALL_") :].split("__")
@@ -241,7 +241,7 @@ def _from_variables(variables: Variables) -> Iterator[Entry]:
             value = tomllib.loads(f"value = {text.strip()}")["value"]
         except (ValueError, RecursionError):
             value = text
-        yield Entry(name.lower(), ".".join(path).lower(), value, variable)
+        yield ConfigEntry(name.lower(), ".".join(path).lower(), value, variable)
 
 
 def _refuse_single_underscores(name: str, variables: Variables) -> None:
@@ -252,7 +252,7 @@ def _refuse_single_underscores(name: str, variables: Variables) -> None:
                 raise ConfigError(f"{variable} is not a setting. Did you mean {right}?")
 
 
-def _warn_of_near_misses(name: str, every: tuple[Entry, ...]) -> None:
+def _warn_of_near_misses(name: str, every: tuple[ConfigEntry, ...]) -> None:
     # Only a warning: one file may serve many services, and two dependencies may have like names.
     known = {comparable(entry.dependency): entry for entry in every}
     for near in difflib.get_close_matches(comparable(name), known, n=1, cutoff=_NAME_LOOKS_MISSPELT):

@@ -15,8 +15,8 @@ if TYPE_CHECKING:
     from seawall.durable.sagas._machine import Entry
 
 _STATES = ("running", "waiting", "completed", "compensating", "compensated", "stuck")
-_MARKS = {"began": "...", "waiting": "...", "done": "ok", "refused": "no", "timed_out": "no"}
-_MARKS |= dict.fromkeys(("failed", "gave_up", "postponed", "retrying"), "??")
+_SYMBOLS = {"began": "...", "waiting": "...", "done": "ok", "refused": "no", "timed_out": "no"}
+_SYMBOLS |= dict.fromkeys(("failed", "gave_up", "postponed", "retrying"), "??")
 
 
 @click.group()
@@ -141,11 +141,13 @@ def _report(saga: "SagaRecord") -> None:
 
 
 def _line(saga: "SagaRecord", entry: "Entry") -> list[object]:
-    mark = _MARKS.get(entry.kind, "*")
-    marks = [(f"<- {mark}" if entry.undo else f"{mark} ->") if step.name == entry.step else "|" for step in saga.plan]
+    symbol = _SYMBOLS.get(entry.kind, "*")
+    cells = [
+        (f"<- {symbol}" if entry.undo else f"{symbol} ->") if step.name == entry.step else "|" for step in saga.plan
+    ]
     words = ["undo of" * entry.undo, entry.step, entry.kind.replace("_", " "), "by hand" * entry.by_hand]
     what = " ".join(filter(None, words)) + f" {entry.times:,} times" * (entry.times > 1)
     detail = entry.detail if entry.result is None else json.dumps(entry.result, ensure_ascii=False)
     if detail := detail and detail.removeprefix(entry.kind).removeprefix(": "):
         what += f": {detail}"
-    return [f"{entry.at / 1000 - saga.started_at.timestamp():.2f} s", *marks, what]
+    return [f"{entry.at / 1000 - saga.started_at.timestamp():.2f} s", *cells, what]

@@ -54,7 +54,7 @@ class Exchange(CallAdapter):
     progress: Progress
     # The request is made inside `protect` on the same dependency, which does the retrying.
     is_nested = False
-    _write: keys.Write | None = None
+    _write: keys.KeyedWrite | None = None
     # Whether an earlier attempt may have reached the server.
     _was_sent_before = False
 

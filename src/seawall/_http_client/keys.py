@@ -30,7 +30,7 @@ class ChangedWrite(Rejected):
 
 
 @dataclass(eq=False)
-class Write:
+class KeyedWrite:
     identity: Hashable = None
     key: str = field(default_factory=lambda: str(uuid.uuid4()))
     # Sends that may have reached the server.
@@ -57,11 +57,11 @@ def identity(method: str, url: object, body: Iterable[object], content_type: str
     return method, str(url), digest.digest()
 
 
-def write_for(attempt: Attempt, identify: Callable[[], Hashable]) -> Write | None:
+def write_for(attempt: Attempt, identify: Callable[[], Hashable]) -> KeyedWrite | None:
     """The write that this request is, or None if that cannot be told."""
     around = list(attempts_around(attempt))
     if not around:
-        return Write()
+        return KeyedWrite()
     identity = identify()
     with around[-1].state.lock:
         write_logs: list[_WriteLog] = [each.call.memo.setdefault(__name__, _WriteLog()).of(each) for each in around]
@@ -69,7 +69,7 @@ def write_for(attempt: Attempt, identify: Callable[[], Hashable]) -> Write | Non
         if write is None:
             if any(write_log.awaits_a_repeat() for write_log in write_logs):
                 return None
-            write = Write(identity)
+            write = KeyedWrite(identity)
         for write_log in write_logs:
             write_log.enter(write)
         write.began = next(_moments)
@@ -89,12 +89,12 @@ class _WriteLog:
     """The writes that were made within one protected call."""
 
     def __init__(self) -> None:
-        self._all: dict[Write, None] = {}
+        self._all: dict[KeyedWrite, None] = {}
         self._number = 0
         # The writes of earlier attempts that this attempt has not repeated yet.
-        self._by_identity: dict[Hashable, deque[Write]] = {}
-        self._missing: set[Write] = set()
-        self._awaited: list[Write] = []
+        self._by_identity: dict[Hashable, deque[KeyedWrite]] = {}
+        self._missing: set[KeyedWrite] = set()
+        self._awaited: list[KeyedWrite] = []
         # When the latest write that this attempt has repeated was first begun.
         self._resumed_at = -1
 
@@ -106,14 +106,14 @@ class _WriteLog:
                 self._by_identity.setdefault(write.identity, deque()).append(write)
         return self
 
-    def earlier(self, identity: Hashable) -> Write | None:
+    def earlier(self, identity: Hashable) -> KeyedWrite | None:
         alike = self._by_identity.get(identity)
         while alike:
             if (write := alike.popleft()) in self._missing:
                 return write
         return None
 
-    def enter(self, write: Write) -> None:
+    def enter(self, write: KeyedWrite) -> None:
         self._all[write] = None
         if write in self._missing:
             self._missing.remove(write)

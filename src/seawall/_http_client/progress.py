@@ -21,19 +21,19 @@ from seawall._util import clock
 _TIMER_SLACK = 0.002
 
 
-class Delivery(Enum):
+class SendState(Enum):
     UNSENT = auto()
     UNKNOWN = auto()
     SENT = auto()
 
 
-UNSENT, UNKNOWN, SENT = Delivery
+UNSENT, UNKNOWN, SENT = SendState
 
 
 class Progress:
     __slots__ = ("_before_hop", "delivery", "ends_at", "judged", "pool_wait")
 
-    def __init__(self, ends_at: float, delivery: Delivery = UNSENT) -> None:
+    def __init__(self, ends_at: float, delivery: SendState = UNSENT) -> None:
         # When the wait that is under way must end: with the attempt, or later with a stream's idle timeout.
         self.ends_at = ends_at
         self.delivery = self._before_hop = delivery

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from seawall._calls.deadlines import NEVER
 from seawall._calls.rate_limiter.decision import Decision
 from seawall._calls.rate_limiter.limiter import Key
-from seawall._policies.isolation.workers import Step
+from seawall._policies.isolation.workers import WorkerDecision
 from seawall._policies.shedding.queue import Priority
 from seawall._policies.shedding.shedder import Ticket
 from seawall._server.concurrency import ConcurrencyLimiter
@@ -144,7 +144,7 @@ class Entry(Ticket):
                 if reason := self._leave_queue(limiter):
                     return self._shed(reason)
         if (claim := self._claim) is not None:
-            if claim.take(now := clock.now()) is Step.PAUSE:
+            if claim.take(now := clock.now()) is WorkerDecision.PAUSE:
                 yield from self._pauses_for_worker(claim, now)
             if claim.is_refused:
                 return self._shed("isolated")

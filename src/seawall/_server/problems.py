@@ -94,7 +94,7 @@ def probe_answer(report: Report, request: Request) -> Answer:
     return Answer(report.status, [*headers, ("content-length", str(len(body)))], body)
 
 
-def marked(status: int, headers: Iterable[Header], trail: Trail, decision: Decision | None) -> list[Header]:
+def with_call_headers(status: int, headers: Iterable[Header], trail: Trail, decision: Decision | None) -> list[Header]:
     """A handler's headers, with what its caller must know of the calls that it made and of the quota that is left."""
     headers = list(headers)
     own = {name.lower() for name, _ in headers}

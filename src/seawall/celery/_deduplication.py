@@ -17,7 +17,7 @@ logger = logging.getLogger("seawall.celery")
 
 SECONDS_TO_COMMIT = 30
 # The deduplication records of all tasks are stored under this name, so it can never change.
-_MARKS = "(celery)"
+_SUBSCRIPTION = "(celery)"
 _LONGEST_PAUSE_SECONDS = 10
 
 
@@ -26,7 +26,7 @@ def dedup_record_of(store: Store, kind: str, id: str) -> Write:
 
     If another transaction is writing it, it waits for that to end.
     """
-    return inbox.dedup_record(store._database.dialect, _MARKS, kind, id)
+    return inbox.dedup_record(store._database.dialect, _SUBSCRIPTION, kind, id)
 
 
 @contextlib.contextmanager

@@ -154,7 +154,7 @@ def _finished(response: HttpResponseBase, request: HttpRequest, request_context:
         or request_context.trail.degraded
         or request_context.decision is not None
     ):
-        headers = problems.marked(
+        headers = problems.with_call_headers(
             response.status_code, response.items(), request_context.trail, request_context.decision
         )
         response.headers = type(response.headers)(dict(headers))

@@ -26,7 +26,7 @@ from seawall.durable._queue.dead_letters import DeadLetters
 from seawall.durable._queue.messages import Messages
 from seawall.durable._queue.retries import DEFAULT_RETRY_FOR
 from seawall.durable._worker.handlers import Handler, HandlerFunction, TransactionFactory
-from seawall.durable._worker.registry import Listener, Registry
+from seawall.durable._worker.registry import ConsumerRegistry, Listener
 from seawall.durable._worker.relay import BrokerRoute
 from seawall.durable._worker.worker import Worker
 from seawall.durable.brokers._contract import Sender, Source, broker_topics
@@ -69,7 +69,7 @@ class Store:
         self.max_bytes = validation.count("max_bytes", max_bytes)
         self._keep_marks = validation.seconds("keep_marks", keep_marks)
         self._keep_sagas = validation.seconds("keep_sagas", keep_sagas)
-        self._registry = registry = Registry(self._database)
+        self._registry = registry = ConsumerRegistry(self._database)
         self._consumers, self._listeners, self._wakers = registry.consumers, registry.listeners, registry.wakers
         self._maintenance_tasks = registry.maintenance_tasks
         self._maintenance_tasks += [self.purge, self._purge_sagas, self._watch_sagas]

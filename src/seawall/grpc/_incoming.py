@@ -69,7 +69,7 @@ class _Worker(threading.local):
 _worker = _Worker()
 
 
-class Incoming:
+class IncomingRpc:
     # Set when the handler must not run, or its error is ours to answer for.
     status: Status
 
@@ -99,7 +99,7 @@ class Incoming:
         code = _REFUSAL_CODES.get(refusal.reason, StatusCode.UNAVAILABLE)
         self.status = Status(code, f"not processed: {refusal.reason}")
         milliseconds = math.ceil(1000 * min(refusal.retry_after, LONGEST_RETRY_AFTER))
-        self.mark((PUSHBACK, str(milliseconds)), (NOT_PROCESSED, self._arrival.method))
+        self.add_trailers((PUSHBACK, str(milliseconds)), (NOT_PROCESSED, self._arrival.method))
         _worker.free_since = clock.now()
         return False
 
@@ -125,7 +125,7 @@ class Incoming:
                     raise
             else:
                 request_context.responding(_HTTP_STATUSES.get(self.code, 400))
-                self.mark()
+                self.add_trailers()
             finally:
                 _worker.free_since = clock.now()
 
@@ -144,15 +144,15 @@ class Incoming:
         finally:
             self.request_context.resume(began)
 
-    def mark(self, *own: tuple[str, str]) -> None:
+    def add_trailers(self, *own: tuple[str, str]) -> None:
         """Add to the handler's trailers what the calls that it made have to tell its caller."""
-        trail, marks = self.request_context.trail, dict(own)
+        trail, ours = self.request_context.trail, dict(own)
         if trail.retries_exhausted:
-            marks[PUSHBACK] = "-1"
+            ours[PUSHBACK] = "-1"
         if trail.degraded:
-            marks[DEGRADED] = degraded_names(trail)
-        if marks:
-            self._set_trailers([*((name, value) for name, value in self.trailers if name not in marks), *marks.items()])
+            ours[DEGRADED] = degraded_names(trail)
+        if ours:
+            self._set_trailers([*((name, value) for name, value in self.trailers if name not in ours), *ours.items()])
 
     def set_handlers_trailers(self, trailers: Any) -> None:
         """A handler that passes on another server's "not processed" has itself run, and may have had its effect."""
@@ -192,18 +192,18 @@ class Incoming:
             self.request_context.responding(504)
         failure = self.request_context.failure(error)
         if failure is None:
-            self.mark()
+            self.add_trailers()
             return False
         code = StatusCode.DEADLINE_EXCEEDED if failure.status == 504 else StatusCode.UNAVAILABLE
         self.status = Status(code, failure.reason)
-        self.mark(*([(PUSHBACK, "-1")] if failure.retries_exhausted else []))
+        self.add_trailers(*([(PUSHBACK, "-1")] if failure.retries_exhausted else []))
         return True
 
 
 class Context:
     """The handler's context. All that is not about the RPC's progress goes straight to gRPC's own."""
 
-    def __init__(self, rpc: Incoming) -> None:
+    def __init__(self, rpc: IncomingRpc) -> None:
         self._rpc = rpc
 
     def __getattr__(self, name: str) -> Any:
@@ -220,8 +220,8 @@ class Context:
         self._rpc.code = code
         if trailing_metadata:
             self._rpc.set_handlers_trailers(trailing_metadata)
-        # An async server sends the status from inside this call, so the marks cannot wait for the handler's end.
-        self._rpc.mark()
+        # An async server sends the status from inside this call, so our trailers cannot wait for the handler's end.
+        self._rpc.add_trailers()
         return self._rpc.context.abort(code, details)
 
     def abort_with_status(self, status: Any) -> Any:

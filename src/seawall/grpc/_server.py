@@ -12,7 +12,7 @@ from seawall._server.health.probes import Health
 from seawall._server.shielding import shielded, shielded_stream
 from seawall._util import clock
 from seawall.grpc._health import PREFIX, HealthService
-from seawall.grpc._incoming import Arrival, Incoming
+from seawall.grpc._incoming import Arrival, IncomingRpc
 from seawall.grpc._wire import Methods
 
 Behavior = Callable[..., Any]
@@ -95,7 +95,7 @@ class AioServerInterceptor(_Interceptor, grpc.aio.ServerInterceptor):
 
 def _call(behavior: Behavior, arrival: Arrival) -> Behavior:
     def protected(request: Any, context: Any, *send: Any) -> Any:
-        rpc = Incoming(arrival, context, on_thread=True)
+        rpc = IncomingRpc(arrival, context, on_thread=True)
         if rpc.admits(rpc.request_context.admit()):
             with rpc.running():
                 return behavior(*rpc.arguments(request), *send)
@@ -106,7 +106,7 @@ def _call(behavior: Behavior, arrival: Arrival) -> Behavior:
 
 def _stream(behavior: Behavior, arrival: Arrival) -> Behavior:
     def protected(request: Any, context: Any) -> Iterator[Any]:
-        rpc = Incoming(arrival, context, on_thread=True)
+        rpc = IncomingRpc(arrival, context, on_thread=True)
         if rpc.admits(rpc.request_context.admit()):
             with rpc.running():
                 for message in behavior(*rpc.arguments(request)):
@@ -121,21 +121,21 @@ def _stream(behavior: Behavior, arrival: Arrival) -> Behavior:
 
 
 def _async_call(behavior: Behavior, arrival: Arrival) -> Behavior:
-    async def serve(rpc: Incoming, request: Any) -> Any:
+    async def serve(rpc: IncomingRpc, request: Any) -> Any:
         if rpc.admits(await rpc.request_context.aadmit()):
             with rpc.running():
                 return await behavior(*rpc.arguments(request))
         await rpc.context.abort(*rpc.status)
 
     async def protected(request: Any, context: Any) -> Any:
-        rpc = Incoming(arrival, context, on_thread=False)
+        rpc = IncomingRpc(arrival, context, on_thread=False)
         return await shielded(serve(rpc, request), rpc.request_context)
 
     return protected
 
 
 def _async_stream(behavior: Behavior, arrival: Arrival) -> Behavior:
-    async def serve(rpc: Incoming, request: Any) -> AsyncGenerator[Any, None]:
+    async def serve(rpc: IncomingRpc, request: Any) -> AsyncGenerator[Any, None]:
         if rpc.admits(await rpc.request_context.aadmit()):
             with rpc.running():
                 async with aclosing(behavior(*rpc.arguments(request))) as messages:
@@ -146,7 +146,7 @@ def _async_stream(behavior: Behavior, arrival: Arrival) -> Behavior:
         await rpc.context.abort(*rpc.status)
 
     async def protected(request: Any, context: Any) -> AsyncIterator[Any]:
-        rpc = Incoming(arrival, context, on_thread=False)
+        rpc = IncomingRpc(arrival, context, on_thread=False)
         async with aclosing(shielded_stream(serve(rpc, request), rpc.request_context)) as messages:
             async for message in messages:
                 yield message

@@ -18,7 +18,7 @@ _SLACK_MICROSECONDS = 5000
 _ROUNDING = 1e-6
 
 
-class WaitQueue:
+class PermitQueue:
     __slots__ = ("units", "waiters")
 
     def __init__(self) -> None:
@@ -29,7 +29,7 @@ class WaitQueue:
 class WaitQueues:
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.by_key: dict[str, WaitQueue] = {}
+        self.by_key: dict[str, PermitQueue] = {}
 
     def units(self, key: str) -> int:
         queue = self.by_key.get(key)
@@ -42,7 +42,7 @@ class Waiter:
     def __init__(self, queues: WaitQueues, key: str, cost: int, seconds: float) -> None:
         self._queues, self.key, self.cost = queues, key, cost
         self._give_up = clock.now() + seconds
-        self._queue: WaitQueue | None = None
+        self._queue: PermitQueue | None = None
         self._is_first = self._has_waited = False
         self._asked_behind = 0
 
@@ -88,7 +88,7 @@ class Waiter:
         """True if the queue has changed since the storage was asked, so that it must be asked again."""
         self._latch = Latch()
         with self._queues.lock:
-            queue = self._queue = self._queues.by_key.setdefault(self.key, WaitQueue())
+            queue = self._queue = self._queues.by_key.setdefault(self.key, PermitQueue())
             changed, self._asked_behind = queue.units != self._asked_behind, queue.units
             if not queue.waiters:
                 self._is_first = True

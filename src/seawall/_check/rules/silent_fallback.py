@@ -30,7 +30,7 @@ from seawall._check.model.syntax import (
 )
 from seawall._check.rules.contract import Verdict, rule
 
-_MARKS = (
+_SIGNS_OF_FAILURE = (
     r"(?<![a-z])err|error|stderr|fail|degraded|stale|fallback|unavailable|unhealthy|unreachable|unknown|offline|^down$"
     r"|^[45]\d\d$|invalid|partial|in.progress|pending|timed_?out|^(from_cache|cached|timeout|retry)$"
 )
@@ -92,7 +92,7 @@ def _judge_handler(catch: Catch, code: Codebase) -> Verdict:
     tidies = re.search(_TIDIES, name) or all(re.search(_TIDIES, dotted(c)) for c in find(catch.attempt.body, ast.Call))
     if tidies or re.search(_TESTS_ONLY, name) or not _has_silent_path(handler.body, handler.name, code):
         return Verdict("pass", catch.at, "the error is handled", catch.dependency)
-    if logs(after) or mentions(after, _MARKS) or find(after, ast.Raise) or _returns_flag(after):
+    if logs(after) or mentions(after, _SIGNS_OF_FAILURE) or find(after, ast.Raise) or _returns_flag(after):
         return Verdict("pass", catch.at, "the error is handled", catch.dependency)
     gives_data = find(
         [*handler.body, *catch.attempt.body, *getattr(catch.attempt, "orelse", [])], (ast.Return, ast.Assign)
@@ -110,7 +110,7 @@ def _judge_handler(catch: Catch, code: Codebase) -> Verdict:
         or (catch.reaches and not catch.is_specific and (not certain or certain[0].hops > 2))
     ):
         return Verdict("review", catch.at, "A failure is ignored with no log or metric.", catch.dependency)
-    message = f"The handler at line {handler.lineno} hides a remote failure: no log, metric or mark."
+    message = f"The handler at line {handler.lineno} hides a remote failure: no log, metric or flag."
     return Verdict("defect", catch.at, message, catch.dependency, handler=handler)
 
 
@@ -157,7 +157,7 @@ def _speaks(block: list[ast.stmt], error: str | None) -> bool:
     uses_error = any(name.id == error for name in find(block, ast.Name))
     acts = any(last_name(call) not in _PLAIN_CALLS for call in find(block, ast.Call))
     counts = find(block, (ast.Raise, ast.AugAssign, ast.Assert))
-    return bool(uses_error or acts or counts or mentions(block, _MARKS) or _returns_flag(block))
+    return bool(uses_error or acts or counts or mentions(block, _SIGNS_OF_FAILURE) or _returns_flag(block))
 
 
 def _returns_flag(block: list[ast.stmt]) -> bool:
@@ -168,7 +168,7 @@ def _returns_flag(block: list[ast.stmt]) -> bool:
 
 
 def _is_data(constant: ast.Constant) -> bool:
-    """As in `{"in_stock": True}`. A key that admits the failure is among the marks."""
+    """As in `{"in_stock": True}`. A key that admits the failure is a sign of failure."""
     return constant.value is True and isinstance(parent(constant), ast.Dict)
 
 
@@ -219,6 +219,6 @@ def _judge_statuses(outbound: Outbound, code: Codebase) -> Iterator[Verdict]:
         failure = bad if always_exits(bad) else [*bad, *after]
         gives_data = any(each.value for each in find(good or after, ast.Return)) and not _returns_flag(good)
         if gives_data and not _speaks(failure, target.id):
-            message = f"A 5xx falls through the test at line {branch.lineno}: no log, metric or mark."
+            message = f"A 5xx falls through the test at line {branch.lineno}: no log, metric or flag."
             yield Verdict("defect", outbound.call, message, code.dependency(outbound))
         return

@@ -25,10 +25,6 @@ class Signer:
         self.unsigned = unsigned
         self._body = Body([unsigned.body])
 
-    def can_sign(self) -> bool:
-        """False if the auth has read a body that cannot be read again."""
-        return self._body.can_rewind()
-
     def sign(self, key: Any = None) -> PreparedRequest:
         """A signed copy of the request, in which the auth finds this idempotency key."""
         if not self._body.rewind():

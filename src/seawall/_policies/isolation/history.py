@@ -49,7 +49,7 @@ class Record(NamedTuple):
         return self._replace(endings=(self.endings << 1 | bad) & 0xFF)
 
 
-class History:
+class IsolationHistory:
     """`salt` keeps a stranger from choosing a path that pushes a given key out of the table."""
 
     def __init__(self, salt: bytes, memory: memoryview | None = None) -> None:

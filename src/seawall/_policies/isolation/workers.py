@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from seawall._policies.isolation.history import History, Record
+from seawall._policies.isolation.history import IsolationHistory, Record
 
 # Shares of T.
 STUCK_AFTER = 1 / 3
@@ -27,7 +27,7 @@ _PAUSES_SAVED_UP = 1 / 10
 
 
 class Work(NamedTuple):
-    """A request that holds a worker. `route` and `path` are keys in the `History`."""
+    """A request that holds a worker. `route` and `path` are keys in the `IsolationHistory`."""
 
     began: float
     stuck_at: float
@@ -67,13 +67,13 @@ class Load(NamedTuple):
         return self.stuck(now) >= self.half
 
 
-class Step(Enum):
+class WorkerDecision(Enum):
     RUN = auto()
     PAUSE = auto()
     REFUSE = auto()
 
 
-class Ending(NamedTuple):
+class RequestOutcome(NamedTuple):
     """`timed_out` and `answered` are keys of dependencies: those with an attempt that timed out, and the others."""
 
     seconds: float
@@ -83,7 +83,7 @@ class Ending(NamedTuple):
     fell_back: bool = False
 
 
-def begin(history: History, route: int, path: int, timeout: float, now: float) -> Work:
+def begin(history: IsolationHistory, route: int, path: int, timeout: float, now: float) -> Work:
     if history.is_empty(now):
         return Work(now, now + STUCK_AFTER * timeout, route, path)
     of_route = history.get(route, now)
@@ -92,26 +92,26 @@ def begin(history: History, route: int, path: int, timeout: float, now: float) -
     return Work(now, now + max(STUCK_AFTER * timeout, 1.5 * of_route.slow_success), route, path)
 
 
-def decide(work: Work, load: Load, now: float) -> Step:
+def decide(work: Work, load: Load, now: float) -> WorkerDecision:
     if work.is_failing and load.is_half_stuck(now):
-        return Step.REFUSE
+        return WorkerDecision.REFUSE
     if load.busy < load.size - 1:
-        return Step.RUN
+        return WorkerDecision.RUN
     same_route = [other for other in load.others if other.route == work.route]
     stuck_paths = [other.path for other in same_route if other.stuck_at <= now]
     # Several requests stuck on one other path point to a locked row, which says nothing about this path.
     is_another_row = len(stuck_paths) > 1 and len(set(stuck_paths)) == 1 and stuck_paths[0] != work.path
     if stuck_paths and not is_another_row and load.stuck(now) >= load.size - 1:
-        return Step.REFUSE
-    return Step.PAUSE if len(stuck_paths) < len(same_route) else Step.RUN
+        return WorkerDecision.REFUSE
+    return WorkerDecision.PAUSE if len(stuck_paths) < len(same_route) else WorkerDecision.RUN
 
 
-def is_bystander(history: History, route: int, path: int, now: float) -> bool:
+def is_bystander(history: IsolationHistory, route: int, path: int, now: float) -> bool:
     """Whether other work has just ended badly, and this has not. The backlog is then of the other work's making."""
     return history.is_troubled(now) and not (history.get(route, now).endings or history.get(path, now).endings)
 
 
-def learn(history: History, work: Work, ending: Ending, timeout: float, now: float) -> None:
+def learn(history: IsolationHistory, work: Work, ending: RequestOutcome, timeout: float, now: float) -> None:
     """An ending is bad if an attempt timed out, the request took T, or it gave a 5xx slowly.
 
     Quick errors count neither way, since they hold no worker for long.
@@ -132,7 +132,9 @@ def learn(history: History, work: Work, ending: Ending, timeout: float, now: flo
             _credit(history, key, now)
 
 
-def _blame(history: History, work: Work, ending: Ending, fell_back: bool, now: float, expires: float) -> None:
+def _blame(
+    history: IsolationHistory, work: Work, ending: RequestOutcome, fell_back: bool, now: float, expires: float
+) -> None:
     """Blame the narrowest thing: a route only if its paths take turns to fail, and a dependency only if routes do.
 
     A request that fell back counts against the dependency alone, since refusing just the call gives a quick answer.
@@ -150,7 +152,7 @@ def _blame(history: History, work: Work, ending: Ending, fell_back: bool, now: f
         blame(history.get(work.path, now), work.path, always=True)
 
 
-def _credit(history: History, key: int, now: float) -> None:
+def _credit(history: IsolationHistory, key: int, now: float) -> None:
     """A success makes no new record, so healthy traffic leaves the table empty."""
     if (record := history.get(key, now)).expires:
         history.put(record.with_ending(bad=False)._replace(slow_success=0.0))

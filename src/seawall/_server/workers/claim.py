@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from seawall._calls.trail import Trail
 from seawall._policies.isolation import workers
-from seawall._policies.isolation.workers import Ending, Load, Step, Work
+from seawall._policies.isolation.workers import Load, RequestOutcome, Work, WorkerDecision
 from seawall._server.workers.pools import WorkerPool
 from seawall._util import clock
 from seawall._util.pauses import Pause, Sleep
@@ -34,17 +34,17 @@ class WorkerClaim:
     def is_bystander(self, now: float) -> bool:
         return workers.is_bystander(self._pool.history, *self._keys, now)
 
-    def take(self, now: float) -> Step:
+    def take(self, now: float) -> WorkerDecision:
         self._hold(workers.begin(self._pool.history, *self._keys, self._timeout, now))
-        return self._decide(now) if self._pool.may_be_half_busy() else Step.RUN
+        return self._decide(now) if self._pool.may_be_half_busy() else WorkerDecision.RUN
 
     def pauses(self, queued_for: float) -> Iterator[Pause]:
         """After `take` has said PAUSE: wait until it is clear whether the other requests are stuck."""
         pool, began = self._pool, clock.now()
         if not pool.can_pause or not pool.pause_budget.allows(queued_for, self._timeout, began):
             return
-        step, now = Step.PAUSE, began
-        while step is Step.PAUSE and now - began < workers.STUCK_AFTER * self._timeout:
+        step, now = WorkerDecision.PAUSE, began
+        while step is WorkerDecision.PAUSE and now - began < workers.STUCK_AFTER * self._timeout:
             yield Sleep(_POLL_SECONDS)
             step = self._decide(now := clock.now())
         self.paused_for = now - began
@@ -63,7 +63,7 @@ class WorkerClaim:
         if trust_timing or timed_out or (status is not None and status < 400 and not trail.degraded):
             answered = [] if trail.retries_exhausted else list(self._called)
             seconds = now - work.began - self.paused_for - upload_seconds
-            ending = Ending(seconds, status, timed_out, answered, bool(trail.degraded))
+            ending = RequestOutcome(seconds, status, timed_out, answered, bool(trail.degraded))
             workers.learn(self._pool.history, work, ending, self._timeout, now)
 
     # Uploads
@@ -114,8 +114,8 @@ class WorkerClaim:
         self._work = work
         self._pool.hold(self, work)
 
-    def _decide(self, now: float) -> Step:
+    def _decide(self, now: float) -> WorkerDecision:
         assert self._work is not None
         step = workers.decide(self._work, self._pool.load(self, now, only_earlier=True), now)
-        self.is_refused = step is Step.REFUSE
+        self.is_refused = step is WorkerDecision.REFUSE
         return step

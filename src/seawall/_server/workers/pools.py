@@ -7,7 +7,7 @@ import os
 from collections.abc import Hashable
 from typing import Protocol
 
-from seawall._policies.isolation.history import History
+from seawall._policies.isolation.history import IsolationHistory
 from seawall._policies.isolation.workers import Load, PauseBudget, Work
 from seawall._server.workers.shared_file import SharedFile
 
@@ -20,9 +20,9 @@ class WorkerPool:
     # Whether a request may wait here, on its own worker, to see what becomes of the others.
     can_pause = True
 
-    def __init__(self, size: int, history: History | None = None) -> None:
+    def __init__(self, size: int, history: IsolationHistory | None = None) -> None:
         self._size = size
-        self.history = history or History(os.urandom(8))
+        self.history = history or IsolationHistory(os.urandom(8))
         self.request_keys = functools.lru_cache(maxsize=256)(self.history.request_keys)
         self.pause_budget = PauseBudget()
         self._running: dict[Hashable, Work] = {}

@@ -16,7 +16,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from seawall._policies.isolation.history import HISTORY_SIZE, History
+from seawall._policies.isolation.history import HISTORY_SIZE, IsolationHistory
 from seawall._policies.isolation.workers import Work
 
 _MOST_PROCESSES = 1024
@@ -53,7 +53,7 @@ class SharedFile:
         except BaseException:
             os.close(self._descriptor)
             raise
-        self.history = History(_HEADER.unpack_from(self._memory)[0], self._memory[_HISTORY_AT:])
+        self.history = IsolationHistory(_HEADER.unpack_from(self._memory)[0], self._memory[_HISTORY_AT:])
         self.write(None)
 
     def write(self, work: Work | None) -> None:

@@ -22,7 +22,7 @@ from seawall._util import events, validation
 from seawall.durable._idempotency import identity, responses, table
 from seawall.durable._idempotency.database_task import DATABASE_ERRORS, DatabaseTask
 from seawall.durable._idempotency.events import KeyAnswered, KeyTrouble
-from seawall.durable._idempotency.lease import NOT_RUN, Lease, Settings, declared_length
+from seawall.durable._idempotency.lease import NOT_RUN, Lease, LeaseSettings, declared_length
 from seawall.durable._idempotency.renewer import LeaseRenewer
 from seawall.durable._queue import failure_history
 from seawall.durable._store import Store
@@ -71,7 +71,7 @@ class Keys:
         self._required = _routes("required", ["POST /*", "PATCH /*"] if required is True else required)
         self._atomic = _routes("atomic", atomic)
         self.max_request_bytes = validation.count("max_request_bytes", max_request_bytes)
-        self.settings = Settings(
+        self.settings = LeaseSettings(
             store,
             table.check_keep(keep),
             validation.count("max_response_bytes", max_response_bytes),

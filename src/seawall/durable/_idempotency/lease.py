@@ -44,7 +44,7 @@ class StillRunning(RuntimeError):
 
 
 @dataclass(frozen=True)
-class Settings:
+class LeaseSettings:
     """The options of a service that its leases need. `keep` is in seconds."""
 
     store: Store
@@ -64,7 +64,7 @@ class Lease:
 
     def __init__(
         self,
-        settings: Settings,
+        settings: LeaseSettings,
         caller: tuple[str, ...],
         key: str,
         *,
@@ -112,7 +112,9 @@ class Lease:
     def headers_to_send(self, status: int, headers: Iterable[Header]) -> list[Header]:
         """The response's headers. If repeats will get this same failure, it must not tell the client to retry."""
         headers = list(headers)
-        frees_key = not self._trail.has_written and self._marked(Ending(status, headers, b"")).only_says_try_again
+        frees_key = (
+            not self._trail.has_written and self._with_call_headers(Ending(status, headers, b"")).only_says_try_again
+        )
         if status >= 400 and not self.atomic and not frees_key:
             return responses.without_retry_after(headers)
         return headers
@@ -130,7 +132,7 @@ class Lease:
         elif ending.body is not None and len(ending.body) > self.settings.max_response_bytes:
             ending = ending._replace(body=None)
         self._has_written = self._trail.has_written and self.refusal is None
-        self._ending = self._marked(ending) if self.refusal is None else ending
+        self._ending = self._with_call_headers(ending) if self.refusal is None else ending
         return self._settle(self)
 
     def write_ending(self, connection: sa.Connection) -> None:
@@ -161,7 +163,7 @@ class Lease:
     def commit(self, tx: CallerTx, ending: Ending, effect: str) -> bool:
         """Complete the key in the handler's transaction. False if this request has done so before."""
         self._completing = True
-        values = {"state": table.COMMITTED, "effect": effect, **self._columns(self._marked(ending))}
+        values = {"state": table.COMMITTED, "effect": effect, **self._columns(self._with_call_headers(ending))}
         if table.write_in(tx, table.CHANGE, values | self._expecting(table.RUNNING)):
             return True
         record = table.read_in(tx, self.digest)
@@ -198,7 +200,7 @@ class Lease:
     def _columns(self, ending: Ending) -> dict[str, Any]:
         return responses.columns(ending, self.secret, cookies=self.settings.replay_cookies)
 
-    def _marked(self, ending: Ending) -> Ending:
+    def _with_call_headers(self, ending: Ending) -> Ending:
         """Add the headers that Seawall's middleware adds. From further out, it would add them too late to store."""
         headers = ending.headers
         had_effect = self._request is not None and self._request.deadline.is_lifted
@@ -206,7 +208,7 @@ class Lease:
             headers = [*headers, problems.DO_NOT_RETRY]
         if self._trail.degraded:
             headers = [header for header in headers if header[0].lower() != names.DEGRADED.lower()]
-        return ending._replace(headers=problems.marked(ending.status, headers, self._trail, None))
+        return ending._replace(headers=problems.with_call_headers(ending.status, headers, self._trail, None))
 
 
 class Recorder:

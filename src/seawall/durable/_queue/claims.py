@@ -60,7 +60,7 @@ class Demand:
 
 
 @dataclass(frozen=True)
-class Lease:
+class RowLease:
     """What all the rows that one cycle claims are held by."""
 
     since: int
@@ -133,7 +133,14 @@ def place(connection: sa.Connection, dialect: Dialect, name: str) -> None:
 
 
 def take(
-    connection: sa.Connection, dialect: Dialect, name: str, demand: Demand, choice: Choice, lease: Lease, *, alone: bool
+    connection: sa.Connection,
+    dialect: Dialect,
+    name: str,
+    demand: Demand,
+    choice: Choice,
+    lease: RowLease,
+    *,
+    alone: bool,
 ) -> list[list[Row]]:
     """Carry out the choice. For each key taken, return its head and the rows that may follow on the same lease."""
     ordering.place(connection, dialect, choice.make_heads, choice.put_behind)
@@ -156,7 +163,7 @@ def jobs_of(
     consumer: Consumer,
     stored: Subscription,
     runs: Sequence[list[Row]],
-    lease: Lease,
+    lease: RowLease,
     *,
     alone: bool = False,
 ) -> list[Job]:

@@ -26,7 +26,7 @@ class Postpone(Exception):
         self.retry_after = retry_after
 
 
-class Refused(Postpone):
+class CallRefused(Postpone):
     """A call was refused without being made, as by an open circuit. It is postponed only until `retry_for` is up."""
 
 
@@ -42,7 +42,7 @@ class LostLease(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Failure:
+class DeliveryFailure:
     error: str
     traceback: str | None
     retry_in: float | None  # None makes a dead letter
@@ -66,7 +66,7 @@ class Job:
     claimed_at: int  # by the database's clock
     alone: bool = False
     done: int = 0
-    failure: Failure | None = None
+    failure: DeliveryFailure | None = None
     lost_lease: bool = False
     # For a consumer that deduplicates: the digest of each row, and what is known of their deduplication records.
     digests: Sequence[str] = ()

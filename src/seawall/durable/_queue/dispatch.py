@@ -37,7 +37,7 @@ from seawall.durable._db.sql import (
     within,
 )
 from seawall.durable._queue import failure_history, ordering
-from seawall.durable._queue.claims import Demand, Lease
+from seawall.durable._queue.claims import Demand, RowLease
 from seawall.durable._queue.rows import delivery_columns, ordering_key_of, seq_of, size_of
 from seawall.durable._queue.subscriptions import Subscription
 
@@ -124,7 +124,7 @@ def dispatch(
     batch: Batch,
     stored: Mapping[str, Subscription],
     caught_up: Mapping[str, Demand],
-    lease: Lease,
+    lease: RowLease,
 ) -> Dispatched:
     """`caught_up` has the demands of the subscriptions in which nothing was due after the batch was locked."""
 

@@ -1,4 +1,4 @@
-"""`store.messages`: what is in the queue and why it waits, with the ways to hurry a retry or cancel a delay.
+"""`store.messages`: what is in the queue and why it waits, with the ways to retry now or cancel a delay.
 
 Each state is one range of an index, so that a page of it is quick however long the queue is.
 """
@@ -117,8 +117,8 @@ class Messages:
             if subscription is not None:
                 chosen = chosen.where(queue.c.subscription == pausing.stored_name(connection, subscription))
             rows = connection.execute(chosen).all()
-        hurry = update_by_keys(queue, self._database.dialect).where(IS_RETRYING).values(due_at=AT_ONCE)
-        count = self._in_batches(hurry, [row.seq for row in rows])
+        make_due = update_by_keys(queue, self._database.dialect).where(IS_RETRYING).values(due_at=AT_ONCE)
+        count = self._in_batches(make_due, [row.seq for row in rows])
         if names := {row.subscription for row in rows}:
             with self._database.open("write") as connection:
                 held = sa.update(subscription_states).where(subscription_states.c.name.in_(names))

@@ -11,12 +11,12 @@ from seawall.durable._db import migrations
 from seawall.durable._db.schema import HEAD, NOT_DUE, POSTPONED, UNCLAIMED, outbox, queue, subscriptions, versions
 from seawall.durable._db.sql import BATCH, Dialect, Now, constant, force_index
 from seawall.durable._queue import claims, dispatch, leases
-from seawall.durable._queue.claims import Choice, Demand, Lease
+from seawall.durable._queue.claims import Choice, Demand, RowLease
 from seawall.durable._queue.consumer import Consumer, Job
 from seawall.durable._queue.dispatch import NOBODY_SUBSCRIBES, Batch, Dispatched, TopicRotation
 from seawall.durable._queue.leases import Renewal
 from seawall.durable._queue.poison import Admit
-from seawall.durable._queue.retries import DRAIN_PATIENCE
+from seawall.durable._queue.retries import DRAIN_WAIT_SECONDS
 from seawall.durable._queue.settling import Settlement
 from seawall.durable._queue.subscriptions import STORED_COLUMNS, Subscription, find, gather, with_states
 from seawall.durable.events import DeadLettered
@@ -100,11 +100,11 @@ def is_pending(connection: sa.Connection, consumers: Collection[Consumer]) -> bo
 
     It does not wait for delayed messages, a paused subscription, what a dead letter holds back, or a long outage.
     """
-    seen, patience = snapshot(connection), DRAIN_PATIENCE * 1000
+    seen, wait_ms = snapshot(connection), DRAIN_WAIT_SECONDS * 1000
     stored = filter(None, (find(seen.stored, consumer.name) for consumer in consumers))
-    names = [each.name for each in stored if not each.paused and each.held_until < seen.now + patience]
+    names = [each.name for each in stored if not each.paused and each.held_until < seen.now + wait_ms]
     begun_or_due = (queue.c.due_at < NOT_DUE) & ((queue.c.position == HEAD) | (queue.c.due_at <= Now()))
-    soon = (queue.c.state != POSTPONED) | (queue.c.due_at <= queue.c.failing_since + patience)
+    soon = (queue.c.state != POSTPONED) | (queue.c.due_at <= queue.c.failing_since + wait_ms)
     waiting = sa.select(queue.c.seq).where(queue.c.subscription.in_(names), begun_or_due, soon)
     queued = sa.exists(force_index("seawall_queue_due", waiting, queue))
     return bool(connection.scalar(sa.select(sa.exists(outbox.select()) | queued)))
@@ -120,7 +120,7 @@ def run(connection: sa.Connection, dialect: Dialect, request: CycleRequest) -> C
     batch = dispatch.lock_batch(connection, dialect, request.rotation) if request.rotation else Batch()
     # After the batch is locked. An older row of one of its keys is then either left behind, or seen in the queue.
     result = CycleResult(seen := snapshot(connection), events)
-    lease = Lease(seen.now, until=seen.now + round(request.lease * 1000))
+    lease = RowLease(seen.now, until=seen.now + round(request.lease * 1000))
     wanted = [(stored, demand) for demand in request.demands if (stored := seen.open_to(demand.consumer))]
     cycle = _Cycle(connection, dialect, request.admit, lease, result)
     dispatched = cycle.dispatch(batch, wanted) if batch.rows else Dispatched()
@@ -142,7 +142,7 @@ class _Cycle:
     connection: sa.Connection
     dialect: Dialect
     admit: Admit
-    lease: Lease
+    lease: RowLease
     result: CycleResult
 
     def dispatch(self, batch: Batch, wanted: Sequence[tuple[Subscription, Demand]]) -> Dispatched:

@@ -19,7 +19,7 @@ from seawall._util import validation
 DEFAULT_ATTEMPTS = 10
 DEFAULT_RETRY_FOR = timedelta(days=3)
 # `drain()` waits for the retry of a transient failure only if it is due this many seconds after the first failure.
-DRAIN_PATIENCE = 10
+DRAIN_WAIT_SECONDS = 10
 
 _LONGEST_BACKOFF = 300
 _LONGEST_RETRY_AFTER = 24 * 3600

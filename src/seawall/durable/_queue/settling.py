@@ -21,7 +21,7 @@ from seawall.durable._db.sql import (
     update_by_keys,
 )
 from seawall.durable._queue import failure_history, inbox, ordering, poison, subscriptions
-from seawall.durable._queue.consumer import Consumer, Failure, Job
+from seawall.durable._queue.consumer import Consumer, DeliveryFailure, Job
 from seawall.durable._queue.poison import WORKER_LOST
 from seawall.durable._queue.rows import delivery_columns, message_of, seq_of
 from seawall.durable._queue.subscriptions import Subscription
@@ -76,9 +76,11 @@ class Settlement:
             elif not consumer.handles:
                 self._given_back.append(row.seq)
             elif poison.is_poison(consumer, row.attempts + 1, row.state):
-                self._fail(consumer, row, digest, row.errors, Failure(WORKER_LOST, None, retry_in=None))
+                self._fail(consumer, row, digest, row.errors, DeliveryFailure(WORKER_LOST, None, retry_in=None))
             else:
-                self._fail(consumer, row, digest, row.errors, Failure(WORKER_LOST, None, retry_in=0), row.losses + 1)
+                self._fail(
+                    consumer, row, digest, row.errors, DeliveryFailure(WORKER_LOST, None, retry_in=0), row.losses + 1
+                )
                 self._events.append(DeliveryFailed(consumer.name, row.topic, row.id, row.attempts + 1, WORKER_LOST, 0))
         self._write()
 
@@ -120,7 +122,7 @@ class Settlement:
                 self._events.append(LeaseLost(job.consumer.name, row.topic, row.id))
         return still_leased
 
-    def _end_of(self, job: Job) -> tuple[int, Failure | None]:
+    def _end_of(self, job: Job) -> tuple[int, DeliveryFailure | None]:
         """How many rows are finished, and how the next one failed. The deduplication records have the last word."""
         if job.recorded:
             for index, digest in enumerate(job.digests[: job.done]):
@@ -131,12 +133,18 @@ class Settlement:
         return job.done, job.failure
 
     def _fail(
-        self, consumer: Consumer, row: Row, digest: str | None, history: str | None, failure: Failure, losses: int = 0
+        self,
+        consumer: Consumer,
+        row: Row,
+        digest: str | None,
+        history: str | None,
+        failure: DeliveryFailure,
+        losses: int = 0,
     ) -> None:
         if failure.retry_in is None and digest in self._found.begun and inbox.PARTLY_COMMITTED not in failure.error:
             # Whoever replays the dead letter must know this, whatever else went wrong.
             history = failure_history.append(history, self._now, failure.error, failure.traceback)
-            failure = Failure(inbox.PARTLY_COMMITTED, None, None, failure.counts_in)
+            failure = DeliveryFailure(inbox.PARTLY_COMMITTED, None, None, failure.counts_in)
         change = {"row": row.seq, "attempts": row.attempts, "retries": row.retries, "losses": losses}
         change |= error_columns(failure.error)
         if failure.counts_in:

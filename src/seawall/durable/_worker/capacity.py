@@ -1,7 +1,7 @@
 """How much work one consumer should hold in one worker, from how its recent attempts went. Pure: time is passed in."""
 
 from seawall._policies.retry import Retry
-from seawall.durable._queue.retries import DRAIN_PATIENCE
+from seawall.durable._queue.retries import DRAIN_WAIT_SECONDS
 
 # A consumer whose deliveries take less time than a cycle holds a reserve, so that it need not wait for each claim.
 # For that, a cycle counts as taking between these many seconds.
@@ -55,7 +55,7 @@ class Capacity:
     @property
     def has_stalled(self) -> bool:
         """Whether nothing has got through for so long that `drain()` should give up on it."""
-        return self._failing is not None and self._failing[1] - self._failing[0] > DRAIN_PATIENCE
+        return self._failing is not None and self._failing[1] - self._failing[0] > DRAIN_WAIT_SECONDS
 
     def claimed(self, now: float, draw: float) -> None:
         if self._outages >= _OUTAGE_STREAK and now >= self._next_probe:

@@ -10,7 +10,7 @@ Item = tuple[Job, int]
 
 
 @dataclass(eq=False, slots=True)
-class Attempt:
+class DeliveryAttempt:
     """One call of a consumer. `continues` says that a later message of its key is to follow on the same lease."""
 
     delivery: "Delivery"
@@ -30,16 +30,16 @@ class Delivery:
         # Setting it stops the delivery. The rows that are not done then go back to the queue.
         self.is_over = False
 
-    def next_attempt(self) -> Attempt:
+    def next_attempt(self) -> DeliveryAttempt:
         job = self.jobs[0]
-        return Attempt(self, ((job, job.done),), job.done + 1 < len(job.rows))
+        return DeliveryAttempt(self, ((job, job.done),), job.done + 1 < len(job.rows))
 
-    def succeeded(self, attempt: Attempt) -> None:
+    def succeeded(self, attempt: DeliveryAttempt) -> None:
         self.jobs[0].done += 1
         if not attempt.continues:
             self.is_over = True
 
-    def failed(self, attempt: Attempt) -> None:
+    def failed(self, attempt: DeliveryAttempt) -> None:
         """If the attempt was for one message, that message's job has been given its failure."""
         self.is_over = True
 
@@ -58,17 +58,17 @@ class BatchDelivery(Delivery):
         self._parts = [[(job, index) for job in jobs for index in range(len(job.rows))]]  # the next is the last
         self._was_split = False
 
-    def next_attempt(self) -> Attempt:
+    def next_attempt(self) -> DeliveryAttempt:
         items = self._parts[-1]
         job, index = items[-1]
-        return Attempt(self, items, index + 1 < len(job.rows), self._was_split)
+        return DeliveryAttempt(self, items, index + 1 < len(job.rows), self._was_split)
 
-    def succeeded(self, attempt: Attempt) -> None:
+    def succeeded(self, attempt: DeliveryAttempt) -> None:
         for job, _ in attempt.items:
             job.done += 1
         self._go_on_with(self._parts[:-1])
 
-    def failed(self, attempt: Attempt) -> None:
+    def failed(self, attempt: DeliveryAttempt) -> None:
         items, middle = self._parts[-1], len(attempt.items) // 2
         self._was_split = True
         self._go_on_with([*self._parts[:-1], items[middle:], items[:middle]])

@@ -6,7 +6,7 @@ from seawall.durable._db.sql import Dialect, Write
 from seawall.durable._queue import inbox
 from seawall.durable._queue.consumer import Job, LostLease
 from seawall.durable._queue.rows import seq_of
-from seawall.durable._worker.delivery import Attempt
+from seawall.durable._worker.delivery import DeliveryAttempt
 
 _COMES_FIRST = re.compile(r"\s*(set\s+transaction|lock\s+table)\s", re.IGNORECASE)
 
@@ -16,7 +16,7 @@ class Fence:
 
     __slots__ = ("_dialect", "attempt", "has_begun", "is_recorded", "jobs")
 
-    def __init__(self, dialect: Dialect, attempt: Attempt) -> None:
+    def __init__(self, dialect: Dialect, attempt: DeliveryAttempt) -> None:
         self._dialect, self.attempt = dialect, attempt
         self.jobs: dict[str, Job] = {}
         self.has_begun = self.is_recorded = False

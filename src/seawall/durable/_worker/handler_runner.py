@@ -17,7 +17,7 @@ from seawall.durable._message import Message
 from seawall.durable._queue import inbox
 from seawall.durable._queue.consumer import GiveUp, Outage
 from seawall.durable._queue.rows import identity_of, message_of
-from seawall.durable._worker.delivery import Attempt, Delivery
+from seawall.durable._worker.delivery import Delivery, DeliveryAttempt
 from seawall.durable._worker.fence import Fence
 from seawall.durable._worker.handlers import Handler
 from seawall.durable._worker.runner import ConsumerRunner
@@ -33,7 +33,7 @@ _FEW_KEYS = 4
 class _Call:
     """An attempt in progress. Whoever removes it from the runner's `_calls` decides how the attempt ends."""
 
-    attempt: Attempt
+    attempt: DeliveryAttempt
     ends_at: float
     transaction: HandlerTransaction
     fence: Fence

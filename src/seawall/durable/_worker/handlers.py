@@ -15,9 +15,9 @@ from seawall.durable._db.database import Database
 from seawall.durable._db.schema import HANDLER
 from seawall.durable._message import Message, to_json
 from seawall.durable._queue import failure_history, inbox
-from seawall.durable._queue.consumer import Consumer, GiveUp, LostLease, Outage, Refused, RunnerResources
+from seawall.durable._queue.consumer import CallRefused, Consumer, GiveUp, LostLease, Outage, RunnerResources
 from seawall.durable._typed_data import DataType, DoesNotFit
-from seawall.durable._worker.delivery import Attempt
+from seawall.durable._worker.delivery import DeliveryAttempt
 from seawall.durable._worker.fence import Fence
 from seawall.durable._worker.transactions import HandlerTransaction, SessionTransaction
 
@@ -75,7 +75,7 @@ class Handler(Consumer):
         if release := getattr(self._transaction, "thread_goes_idle", None):
             release()
 
-    def new_fence(self, attempt: Attempt) -> Fence:
+    def new_fence(self, attempt: DeliveryAttempt) -> Fence:
         return Fence(self._database.dialect, attempt)
 
     def run(self, transaction: HandlerTransaction, fence: Fence, messages: list[Message]) -> None:
@@ -133,7 +133,7 @@ class Handler(Consumer):
             raise Outage(f"the database is not available: {failure_history.summarize(error)}") from error
         for cause in (error, error.__cause__):
             if isinstance(cause, Rejected) and not isinstance(error, GiveUp):
-                raise Refused(failure_history.summarize(cause), cause.retry_after) from error
+                raise CallRefused(failure_history.summarize(cause), cause.retry_after) from error
 
     def _is_down(self) -> bool:
         """If the database answers, the message itself may be what breaks the connection."""

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from seawall._server.health.probes import Health
 
 _lock = threading.Lock()
-_pulses: "weakref.WeakKeyDictionary[Health, dict[str, WorkerHeartbeat]]" = weakref.WeakKeyDictionary()
+_heartbeats: "weakref.WeakKeyDictionary[Health, dict[str, WorkerHeartbeat]]" = weakref.WeakKeyDictionary()
 
 
 class WorkerHeartbeat:
@@ -21,7 +21,7 @@ class WorkerHeartbeat:
     def __init__(self, health: "Health", owner: object, max_age: float) -> None:
         self._owner, self._failed = owner, False
         with _lock:
-            taken = _pulses.setdefault(health, {})
+            taken = _heartbeats.setdefault(health, {})
             names = itertools.chain(["worker"], (f"worker-{number}" for number in itertools.count(2)))
             failed = [name for name, heartbeat in taken.items() if heartbeat._failed and heartbeat._owner is owner]
             self._name = failed[0] if failed else next(name for name in names if name not in taken)

@@ -73,7 +73,7 @@ class BrokerIngest:
         # Cancelling is not enough: Python 3.11's `wait_for`, which the brokers' clients use, can swallow that.
         self.stopping = False
         self._listener, self._database, self._wake = listener, database, wake
-        self._threads = Threads("intake")
+        self._threads = Threads("ingest")
         self._holder = uuid.uuid4().hex
         self._renewed = 0.0
         self._failures = 0

@@ -28,7 +28,7 @@ class Listener:
 
 
 @dataclass(eq=False)
-class Registry:
+class ConsumerRegistry:
     database: Database
     consumers: dict[str, Consumer] = field(default_factory=dict)
     listeners: list[Listener] = field(default_factory=list)
@@ -46,7 +46,7 @@ class Registry:
 class HasRegistry(Protocol):
     """A `Store`."""
 
-    _registry: Registry
+    _registry: ConsumerRegistry
 
 
 async def save_subscriptions(database: Database, threads: Threads, wanted: Sequence[Subscription]) -> None:

@@ -17,7 +17,7 @@ from seawall.durable._queue.consumer import Consumer, Job, LostLease, Outage, Po
 from seawall.durable._queue.rows import message_of
 from seawall.durable._worker import verdicts
 from seawall.durable._worker.capacity import Capacity
-from seawall.durable._worker.delivery import Attempt, Delivery, deliveries_of
+from seawall.durable._worker.delivery import Delivery, DeliveryAttempt, deliveries_of
 from seawall.durable._worker.threads import Threads
 from seawall.durable.events import Delivered
 
@@ -155,7 +155,7 @@ class ConsumerRunner:
         except IndexError:
             return None
 
-    def _next_attempt(self, delivery: Delivery) -> Attempt | None:
+    def _next_attempt(self, delivery: Delivery) -> DeliveryAttempt | None:
         if delivery.is_over or self.jammed:
             return None
         now = clock.real_now()
@@ -192,7 +192,7 @@ class ConsumerRunner:
             for message in messages:
                 events.emit(Delivered(name, message.topic, message.id, clock.real_now() - began))
 
-    def _end(self, attempt: Attempt, error: Exception | None) -> None:
+    def _end(self, attempt: DeliveryAttempt, error: Exception | None) -> None:
         delivery = attempt.delivery
         if error is None:
             delivery.succeeded(attempt)
@@ -206,7 +206,7 @@ class ConsumerRunner:
         else:
             self._fail(attempt, error)
 
-    def _fail(self, attempt: Attempt, error: Exception) -> None:
+    def _fail(self, attempt: DeliveryAttempt, error: Exception) -> None:
         now, wait = clock.real_now(), 0.0
         if isinstance(error, Outage):
             hold = min(retries.bounded(error.retry_after), _LONGEST_OWN_HOLD)

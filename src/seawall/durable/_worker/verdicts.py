@@ -5,11 +5,11 @@ import random
 from seawall._util import events
 from seawall.durable._db.sql import Row
 from seawall.durable._queue import failure_history, retries
-from seawall.durable._queue.consumer import Failure, GiveUp, Job, Outage, Postpone, Refused
+from seawall.durable._queue.consumer import CallRefused, DeliveryFailure, GiveUp, Job, Outage, Postpone
 from seawall.durable.events import DeliveryFailed, DeliveryPostponed
 
 
-def judge(error: Exception, job: Job, row: Row, outage_wait: float) -> Failure:
+def judge(error: Exception, job: Job, row: Row, outage_wait: float) -> DeliveryFailure:
     """`outage_wait` is the runner's pause between probes, should the error be an `Outage`."""
     rule, draw = job.consumer.retry, random.random()
     age = max(0, job.claimed_at - (row.failing_since or job.claimed_at)) / 1000
@@ -17,21 +17,25 @@ def judge(error: Exception, job: Job, row: Row, outage_wait: float) -> Failure:
     wait: float | None
     if isinstance(error, Outage):
         asked = retries.bounded(error.retry_after)
-        failure = Failure(str(error), None, max(outage_wait, asked), None, holds_subscription=asked > 0)
+        failure = DeliveryFailure(str(error), None, max(outage_wait, asked), None, holds_subscription=asked > 0)
     elif isinstance(error, Postpone):
         wait = retries.postponement(age, draw, error.retry_after)
-        failure = Failure(str(error), None, rule.within_age(wait, age) if isinstance(error, Refused) else wait, None)
+        failure = DeliveryFailure(
+            str(error), None, rule.within_age(wait, age) if isinstance(error, CallRefused) else wait, None
+        )
     elif isinstance(error, GiveUp):
-        failure = Failure(failure_history.summarize(error), failure_history.trace(error), None)
+        failure = DeliveryFailure(failure_history.summarize(error), failure_history.trace(error), None)
     else:
         summary, wait = failure_history.summarize(error), rule.wait(tries, draw, retries.retry_after_of(error))
         if rule.uses_attempt(error):
-            failure = Failure(summary, failure_history.trace(error), wait if row.attempts + 1 < rule.attempts else None)
+            failure = DeliveryFailure(
+                summary, failure_history.trace(error), wait if row.attempts + 1 < rule.attempts else None
+            )
         else:
             wait = rule.within_age(wait, age)
             # An outage gives every message the same traceback many times over. The first and the last are enough.
             details = None if row.retries and wait is not None else failure_history.trace(error)
-            failure = Failure(summary, details, wait, "retries")
+            failure = DeliveryFailure(summary, details, wait, "retries")
     if failure.retry_in is not None:  # settling reports a dead letter, once it is sure
         about = job.consumer.name, row.topic, row.id
         if failure.counts_in == "attempts":

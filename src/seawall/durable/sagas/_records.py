@@ -316,7 +316,7 @@ def _drop_message(connection: sa.Connection, stored: Stored) -> None:
 def _message(
     name: str, saga_id: str, id: str, headers: Mapping[str, str], timer: Timer, *, is_wait: bool = False
 ) -> Write:
-    """It has no key, so it is the head of a lane of its own. Its state tells `drain()` whether to wait for it."""
+    """It has no message key, so it waits behind nothing. Its state tells `drain()` whether to wait for it."""
     subscription = subscription_of(name)
     message = Message(id, subscription, {"saga": saga_id}, headers=headers)
     statement, values = rows.addressed_to(subscription, message, max_bytes=DEFAULT_MAX_BYTES, delay=timer.seconds)
