@@ -105,7 +105,8 @@ def test_the_page_is_complete_and_stands_alone():
         assert words in parsed.text
 
 
-def test_the_page_explains_the_wait_that_it_draws():
+def test_the_page_explains_the_wait_that_it_draws(monkeypatch):
+    monkeypatch.setattr("seawall._drill.charts.panels", lambda comparison: [])  # only the words matter here
     fault, overload = (" ".join(Page(page([comparison])).text.split()) for comparison in (storm(), flood()))
     assert "have no breaker" in fault
     assert "a wait is for any answer" in fault

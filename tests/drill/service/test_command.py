@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from seawall._cli.drill import command
-from seawall._drill.service import runner
+from seawall._drill.service import reaper, runner, settings
 from tests.drill.processes import drill, still_running
 from tests.support.cli import CliRunner
 from tests.support.processes import accepts, free_port, wait_until
@@ -44,6 +44,15 @@ def shop():
         server.shutdown()
 
 
+@pytest.fixture(autouse=True)
+def brief_phases(monkeypatch):
+    """The shop has no background traffic, and the first request of a fault shows what it does."""
+    monkeypatch.setattr(runner, "_QUIET_SECONDS", 0.01)
+    monkeypatch.setattr(runner, "HEALTHY_SECONDS", 0.1)
+    monkeypatch.setattr(settings, "BLIP_SECONDS", 0.5)
+    monkeypatch.setattr(settings, "_LEAST_SCORED", 0.1)
+
+
 def test_a_hang_that_takes_the_only_worker_fails_the_drill(shop, tmp_path, monkeypatch):
     monkeypatch.setattr(runner, "HEALTHY_SECONDS", 0.5)
     monkeypatch.setattr(runner, "SETTLE_SECONDS", 1)
@@ -65,16 +74,14 @@ def test_a_hang_that_takes_the_only_worker_fails_the_drill(shop, tmp_path, monke
     assert shop.has_ended()
 
 
-def test_a_service_that_a_fault_kills_fails_the_drill_and_is_started_again(shop, monkeypatch):
-    monkeypatch.setattr(runner, "HEALTHY_SECONDS", 0.1)
-    brief = ["blip", "outage", "--within", "0.5", "--fault-for", "2"]
+def test_a_service_that_a_fault_kills_fails_the_drill_and_is_started_again(shop):
+    brief = ["blip", "outage", "--within", "0.5", "--fault-for", "1.1"]
     result = CliRunner().invoke(command, [*brief, "--get", f"{shop.url}/fragile", *shop.command])
     assert result.exit_code == 1, result.output
     assert result.stdout.count("The service ended with status 7") == 2
 
 
-def test_a_timeout_adds_a_run_under_seawall_run(shop, tmp_path, monkeypatch):
-    monkeypatch.setattr(runner, "HEALTHY_SECONDS", 0.1)
+def test_a_timeout_adds_a_run_under_seawall_run(shop, tmp_path):
     options = ["--timeout", "5", "--json", "--log", str(tmp_path / "log")]
     result = CliRunner().invoke(command, ["blip", *options, "--get", f"{shop.url}/fragile", *shop.command])
     report = json.loads(result.stdout)
@@ -102,6 +109,15 @@ def test_daemons_that_left_the_process_group_are_ended_too(shop, tmp_path):
         daemons = wait_until(lambda: pid_file.exists() and pid_file.read_text(), what="the daemons").split()
         process.kill()
     wait_until(lambda: not still_running(daemons), what="the daemons to end")
+
+
+def test_a_group_that_has_ended_is_forgotten_since_its_id_may_be_given_to_another(monkeypatch):
+    monkeypatch.setattr(reaper, "_signal_groups", lambda groups, number: groups - {7})
+    reader, writer = os.pipe()
+    os.write(writer, b"7\n8\n")
+    os.close(writer)
+    with open(reader, "rb", buffering=0) as pipe:
+        assert reaper._living_groups(pipe) == {8}
 
 
 def refusal(*arguments):

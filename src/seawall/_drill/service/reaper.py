@@ -5,11 +5,14 @@ does, after `kill -9` too.
 """
 
 import os
+import select
 import signal
 import sys
 import time
+from io import FileIO
 
 _SECONDS_TO_STOP = 3.0
+_SECONDS_BETWEEN_LOOKS = 0.5
 
 
 def _signal_groups(groups: set[int], number: int) -> set[int]:
@@ -24,8 +27,19 @@ def _signal_groups(groups: set[int], number: int) -> set[int]:
     return alive
 
 
+def _living_groups(pipe: FileIO) -> set[int]:
+    """Read ids until the pipe closes. A group that ends is dropped, since another program may get its id."""
+    groups: set[int] = set()
+    while True:
+        if select.select([pipe], [], [], _SECONDS_BETWEEN_LOOKS)[0]:
+            if not (line := pipe.readline()):
+                return groups
+            groups.add(int(line))
+        groups = _signal_groups(groups, 0)
+
+
 def main() -> None:
-    groups = {int(line) for line in sys.stdin}
+    groups = _living_groups(FileIO(sys.stdin.fileno()))
     for number in (signal.SIGTERM, signal.SIGKILL):
         groups, ends_at = _signal_groups(groups, number), time.monotonic() + _SECONDS_TO_STOP
         while groups and time.monotonic() < ends_at:
