@@ -1,6 +1,7 @@
 """What must go on working: writes, background work, telemetry and Seawall's own clients."""
 
 import asyncio
+import concurrent.futures
 import logging
 import logging.handlers
 import sys
@@ -79,11 +80,11 @@ def test_a_hung_host_still_ends_a_request_that_may_have_written_unseen(protected
 
 
 def test_a_write_that_begins_late_is_not_cut_and_so_is_not_sent_again(protect, server):
-    protect(timeout=1)
-    server.script(reply(after=0.5))
+    protect(timeout=0.6)
+    server.script(reply(after=0.3))
 
     def charge():
-        time.sleep(seawall.time_left() - 0.4)
+        time.sleep(seawall.time_left() - 0.28)
         try:
             return with_requests("POST", server.url)
         except requests.Timeout:
@@ -174,6 +175,14 @@ async def test_the_deadline_follows_a_job_into_an_executor(protected, server):
     loop = asyncio.get_running_loop()
     served = await serve_async(lambda: loop.run_in_executor(None, with_requests, "GET", server.url), "POST")
     assert (served.status, served.seconds < SOON) == (504, True)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="pools of interpreters came with Python 3.14")
+async def test_a_job_for_another_interpreter_can_still_be_pickled(protect):
+    protect(timeout=30)
+    with concurrent.futures.InterpreterPoolExecutor(1) as pool:
+        served = await serve_async(lambda: asyncio.get_running_loop().run_in_executor(pool, abs, -7))
+    assert (served.error, served.result) == (None, 7)
 
 
 async def test_a_job_keeps_the_deadline_after_its_request_has_timed_out(protected):

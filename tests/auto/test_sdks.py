@@ -188,6 +188,21 @@ def test_a_migration_is_left_alone_on_an_engine_that_requests_use():
         forced.lift()
 
 
+@pytest.mark.parametrize("commits_detached", [True, False])
+def test_a_write_with_no_deadline_is_still_its_requests_effect(commits_detached):
+    def handler():
+        with sa.create_engine("sqlite://").connect() as connection:
+            with seawall.detached():
+                connection.execute(sa.text("CREATE TABLE orders (id)"))
+                connection.execute(sa.text("INSERT INTO orders VALUES (1)"))
+                if commits_detached:
+                    connection.commit()
+            connection.commit()
+        return seawall.time_left()
+
+    assert serve(handler).result == TIMEOUT
+
+
 def test_an_engine_that_only_a_migration_uses_is_untouched_and_the_service_may_protect_it():
     engine, own = sa.create_engine("sqlite://"), seawall.Dependency("db", timeout=5)
     engine.connect().close()

@@ -94,3 +94,15 @@ def test_a_celery_task_has_no_deadline_but_none_of_its_calls_hangs(protected, se
 
     server.script(chunks(*[b"a", TIMEOUT / 4] * 6), hang)
     assert long_job.apply(throw=True).get() == b"a" * 6
+
+
+def test_a_hosts_own_timeout_lets_a_celery_task_wait_longer(protected, server, monkeypatch):
+    monkeypatch.setenv(f"SEAWALL_127_0_0_1_{server.port}__TIMEOUT", "20")
+    server.script(reply(after=1.5 * TIMEOUT))
+    app = celery.Celery(set_as_current=False)
+
+    @app.task
+    def long_poll():
+        return asyncio.run(with_async_httpx("GET", server.url))
+
+    assert long_poll.apply(throw=True).get() == b"ok"

@@ -15,7 +15,6 @@ from sqlalchemy import Dialect, Engine, Pool, QueuePool, event, exc
 from sqlalchemy.engine import ExceptionContext
 from sqlalchemy.ext.asyncio import AsyncEngine
 
-from seawall._calls import serving
 from seawall._calls.admission import LEAST_SECONDS_TO_FINISH
 from seawall._calls.deadline_only import has_own_timeout
 from seawall._calls.deadlines import time_left
@@ -188,6 +187,8 @@ class _Hooks:
         context = kwargs.get("context") or args[-1]
         driver_connection = self._driver_connection(context.root_connection.connection)
         if self._is_left_alone(driver_connection):
+            # It may be a write, whose commit is then the effect of the request that makes it.
+            driver_connection.has_written = True
             execute(cursor, sql, *args, **kwargs)
             return
 
@@ -204,9 +205,9 @@ class _Hooks:
     def _commit(self, commit: Callable[[Any], None], proxy: Any) -> None:
         driver_connection, is_sent = self._driver_connection(proxy), False
         if self._is_left_alone(driver_connection):
-            # A commit in a `detached()` block has no deadline, but it is still the request's effect.
-            with serving.writing():
-                commit(proxy)
+            # `watch_commit_method` still reports it, since it may be a request's effect in a `detached()` block.
+            commit(proxy)
+            driver_connection.has_written = False
             return
 
         def work() -> None:

@@ -105,7 +105,7 @@ class HostCall(CallAdapter):
 
     async def arun(self, send: Callable[..., Awaitable[R]], *arguments: Any, **keywords: Any) -> R:
         ends_at = self._begin()
-        if self._idle_timeout is not None:
+        if self._idle_timeout is not None and not self.has_deadline:
             ends_at = min(ends_at, clock.now() + self._idle_timeout)
         try:
             if ends_at == NEVER:

@@ -32,12 +32,17 @@ def patch() -> None:
 def _carrying_deadline(original: Function) -> Function:
     def submit(executor: ThreadPoolExecutor, job: Function, /, *arguments: Any, **keywords: Any) -> Any:
         work = _work.under_way()
-        if work is not None and _get_running_loop() is not None:
+        if work is not None and _get_running_loop() is not None and not _pickles_jobs(executor):
             work.has_used_executor = True
             job = partial(_run_with, [(variable, variable.get()) for variable in _CARRIED], job)
         return original(executor, job, *arguments, **keywords)
 
     return submit
+
+
+def _pickles_jobs(executor: ThreadPoolExecutor) -> bool:
+    """A pool of interpreters is a thread pool too, and context variables cannot be sent to it."""
+    return any(kind.__name__ == "InterpreterPoolExecutor" for kind in type(executor).__mro__)
 
 
 def _run_with(values: Values, job: Function, /, *arguments: Any, **keywords: Any) -> Any:

@@ -20,6 +20,7 @@ from seawall.redis._client.commands import Command, name_of, wait_of, writes
 from seawall.redis._client.errors import as_redis_error
 
 _HOST = "_seawall_host"
+_PIPELINE = "pipeline"
 
 
 def patch(module: ModuleType) -> None:
@@ -50,7 +51,7 @@ def _protected(commands_of: Function, original: Function) -> Function:
         operation, commands = commands_of(client, arguments)
         if not commands or _is_left_alone(client):
             return original(client, *arguments, **keywords)
-        if _waits(commands):
+        if _waits(operation, commands):
             with _noting_effect(commands):
                 return original(client, *arguments, **keywords)
         try:
@@ -69,7 +70,7 @@ def _protected_async(commands_of: Function, original: Function) -> Function:
         operation, commands = commands_of(client, arguments)
         if not commands or _is_left_alone(client):
             return await original(client, *arguments, **keywords)
-        if _waits(commands):
+        if _waits(operation, commands):
             with _noting_effect(commands):
                 return await original(client, *arguments, **keywords)
         try:
@@ -87,7 +88,7 @@ def _command(client: Any, command: Command) -> tuple[str, Sequence[Command]]:
 
 
 def _queued_commands(pipeline: Any, arguments: Sequence[Any]) -> tuple[str, Sequence[Command]]:
-    return "pipeline", [command for command, _ in pipeline.command_stack]
+    return _PIPELINE, [command for command, _ in pipeline.command_stack]
 
 
 def _is_left_alone(client: Any) -> bool:
@@ -95,11 +96,10 @@ def _is_left_alone(client: Any) -> bool:
     return is_exempt() or type(client).__module__.startswith("seawall.")
 
 
-def _waits(commands: Sequence[Command]) -> bool:
-    for command in commands:  # noqa: SIM110 - `any` would add three calls to every command
-        if wait_of(name_of(command), command) is not None:
-            return True
-    return False
+def _waits(operation: str, commands: Sequence[Command]) -> bool:
+    if operation != _PIPELINE:
+        return wait_of(operation, commands[0]) is not None
+    return any(wait_of(name_of(command), command) for command in commands)
 
 
 def _noting_effect(commands: Sequence[Command]) -> AbstractContextManager[None]:
