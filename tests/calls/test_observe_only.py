@@ -1,6 +1,7 @@
 import seawall
 from seawall import Breaker, Bulkhead, Consecutive, Dependency
 from seawall._calls.classify.retry_info import are_retries_exhausted
+from seawall._calls.waiting import may_wait
 from seawall.events import Observed
 from tests.calls.conftest import After, end_of
 
@@ -50,3 +51,11 @@ def test_a_spent_deadline_stops_nothing(clock):
     with seawall.deadline(0):
         assert billing.call(int, idempotent=True, thread=True) == 0
     assert billing.stats().would_have == {"refuse": 1}
+
+
+def test_a_fallback_that_is_only_observed_does_not_stop_calls_inside_from_waiting():
+    @observed().protect(idempotent=True, thread=False, fallback=seawall.Fallback(default=[]))
+    def page():
+        return may_wait(is_async=False)
+
+    assert page() is True

@@ -120,7 +120,7 @@ class _FallbackCall:
     def conditions(self) -> ExitStack:
         """With an answer at hand, the call does not wait for recovery, and it leaves time for a fallback function."""
         fallback, conditions = self._fallback, ExitStack()
-        if fallback.call is not None or fallback.default is not _UNSET or self._stale_result() is not None:
+        if self._has_answer():
             conditions.enter_context(FallbackReady())
         if fallback.call is not None and self._may_cut_short() and (left := time_to_deadline()) is not None:
             conditions.enter_context(deadline(left - min(_SHARE_FOR_THE_FALLBACK * left, self._state.settings.timeout)))
@@ -149,6 +149,10 @@ class _FallbackCall:
                 self._explain_no_fallback(end)
             return None
         return answer if self._fall_back(source, end if raised else None, verdict) else None
+
+    def _has_answer(self) -> bool:
+        fallback = self._fallback
+        return fallback.call is not None or fallback.default is not _UNSET or self._stale_result() is not None
 
     def _may_cut_short(self) -> bool:
         """A write that is cut short may have happened, and then its fallback could not run."""
@@ -200,6 +204,9 @@ class _FallbackCall:
 
 class _ObservedFallbackCall(_FallbackCall):
     """In observe-only mode, the fallback is counted, and the caller gets the call's own result or error."""
+
+    def _has_answer(self) -> bool:
+        return False
 
     def _may_cut_short(self) -> bool:
         return False
