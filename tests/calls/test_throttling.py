@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import itertools
 import tracemalloc
 
 import httpx
@@ -219,3 +220,23 @@ def test_memory_is_flat_however_many_endpoints_and_hosts_there_are(monkeypatch, 
     finally:
         tracemalloc.stop()
     assert len(admission.routes) == 50
+
+
+@in_virtual_time
+async def test_a_dependency_that_is_slow_by_nature_is_not_throttled_for_good_after_a_restart():
+    reports, turns = Dependency("reports", timeout=1), itertools.count()
+    now = asyncio.get_running_loop().time
+
+    @reports.protect(idempotent=True)
+    async def report():
+        if 2 <= now() < 3:
+            raise ConnectionRefusedError
+        await asyncio.sleep(0.7 if next(turns) % 10 else 0.02)
+
+    async def user(arrives):
+        await asyncio.sleep(arrives)
+        with seawall.deadline(3):
+            await report()
+
+    ends = await asyncio.gather(*(user(n / 20) for n in range(800)), return_exceptions=True)
+    assert ends[-200:] == [None] * 200 and not reports.stats().throttled

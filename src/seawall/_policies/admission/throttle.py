@@ -18,6 +18,8 @@ _UNNEEDED_SECONDS = 2.0
 _GROWTH_UNDER_QUOTA = 0.25
 # After a 429, the attempt's place stays unused for its Retry-After, or for this long if that is shorter or absent.
 _LONGEST_COOLDOWN = 1.0
+# Under this limit, too few attempts are running to be the cause of a queue at the dependency.
+_LOW_LIMIT = 5
 
 
 class Throttle:
@@ -28,6 +30,9 @@ class Throttle:
         self.is_under_quota = self.was_overloaded = False
         # The time that the callers who suffered had, and the latency with no queue at the dependency.
         self._timeout, self._fastest = 0.0, math.inf
+        # The answer that started last, and how much longer than that some requests take with no queue.
+        self._newest: Result | None = None
+        self._spread = 0.0
         self._opened_at = self._needed_at = self._started_at = -math.inf
         self._last_failed = True
         self._cooldowns: list[float] = []
@@ -35,7 +40,7 @@ class Throttle:
     def breaker_opened(self, result: Result, timeout: float) -> None:
         self.is_under_quota = result.asks_to_slow_down
         self.was_overloaded |= self.is_under_quota or result.signal is Signal.TIMEOUT
-        self._timeout, self._fastest = max(self._timeout, timeout), math.inf
+        self._timeout, self._fastest, self._spread = max(self._timeout, timeout), math.inf, 0.0
         self._opened_at = self._needed_at = self._started_at = result.ended
 
     def applies_to(self, allowed: float) -> bool:
@@ -64,6 +69,7 @@ class Throttle:
         in_use, step = self._in_use(running, result.ended), 0.0
         follows_failure, self._last_failed = self._last_failed, not result.is_answer
         if result.is_answer:
+            self._learn_spread(result)
             step = self._step_by_latency(result.seconds)
         elif result.signal is Signal.TIMEOUT:
             # A quick success shows that there is no queue at the dependency, so this request hung by itself.
@@ -87,10 +93,20 @@ class Throttle:
             heapq.heappop(self._cooldowns)
         return running + len(self._cooldowns)
 
+    def _learn_spread(self, result: Result) -> None:
+        """An answer that a later one has overtaken was slow by itself, since a queue would have delayed both.
+
+        Without this, a mix of quick and slow requests would look like a queue, and keep the limit at its lowest.
+        """
+        if self._newest is None or result.started >= self._newest.started:
+            self._newest = result
+        elif self.limit < _LOW_LIMIT:
+            self._spread = max(self._spread, result.seconds - self._newest.seconds)
+
     def _step_by_latency(self, seconds: float) -> float:
         """Aim halfway between the best latency and the timeout: the dependency stays busy, and answers come in time."""
         self._fastest = seconds if self.limit < 2 else min(self._fastest, seconds)
-        step = max(-1, 1 - seconds / ((self._fastest + self._timeout) / 2))
+        step = max(-1, 1 - max(0.0, seconds - self._spread) / ((self._fastest + self._timeout) / 2))
         return step * _GROWTH_UNDER_QUOTA if self.is_under_quota and step > 0 else step
 
     def _step_by_quota(self, result: Result, running: int, is_open: bool) -> float:
