@@ -7,6 +7,7 @@ import pytest
 
 import seawall
 from seawall import Breaker, Bulkhead, CircuitOpen, Consecutive, Dependency, Fallback, Retry
+from seawall._calls.attempt import current_attempt
 from seawall.events import BreakerChanged, Waited
 from seawall.testing import faults, no_waiting
 from tests.calls.conftest import After, end_of
@@ -225,3 +226,31 @@ def test_observe_only_counts_the_wait_and_later_the_refusal(world):
     world.together(function, 3, gap=0.01)
     assert billing.stats().would_have == {"delay": 2, "refuse": 2}
     assert len(function.starts) == 8
+
+
+@pytest.mark.parametrize("is_back", [True, False])
+def test_a_burst_long_after_the_last_failure_waits_for_one_probe(world, is_back):
+    function = opened(world, Dependency("billing", timeout=1), 60 if is_back else 9999)
+    world.clock.sleep(600)
+    began = world.now()
+    assert world.together(function, 15).count("ok") == (15 if is_back else 0)
+    assert world.now() - began < 1
+
+
+def test_a_probe_that_keeps_its_slot_for_a_stream_lets_the_waiting_calls_go(clock):
+    chat, streams = Dependency("chat", timeout=30), []
+
+    @chat.protect(idempotent=True)
+    async def open_stream():
+        await asyncio.sleep(0.01)
+        if chat.stats().failures < 3:
+            raise ConnectionRefusedError
+        streams.append(current_attempt().keep_slot())
+
+    async def users():
+        with no_waiting(), pytest.raises(ConnectionRefusedError):
+            await open_stream()
+        await asyncio.gather(*(open_stream() for _ in range(10)))
+
+    clock.run(users())
+    assert len(streams) == 10 and clock.now() < 2

@@ -29,6 +29,8 @@ _SPACING_STEP = 0.2
 # One answer's Retry-After holds other calls back for no longer than this.
 _LONGEST_RETRY_AFTER = 60.0
 _EXTRA_WAIT_FOR_A_BATCH = 15.0
+# If no call has come for this long after a probe was due, the outage may well be over.
+_STALE_AFTER = 5.0
 _STREAK_THAT_STOPS_RETRIES = 5
 
 
@@ -147,6 +149,8 @@ class AutomaticCircuit(Circuit):
         self._probe_spacing: float = _EXTRA_PROBE_EVERY
         # When the next probe would be due, had the dependency not sent a Retry-After.
         self._early_probe_at = -math.inf
+        # After a quiet spell, calls wait for the first probe until this time, however old the outage is.
+        self._waits_for_probe_until = -math.inf
 
     @property
     def ignores_success(self) -> bool:
@@ -154,6 +158,14 @@ class AutomaticCircuit(Circuit):
 
     def stops_retries(self, now: float, backoff: float) -> bool:
         return self.state != "closed" and now >= self.waits_until and now + backoff < self.next_probe(now)
+
+    def gives_up_on(self, ticket: Ticket) -> float:
+        return max(super().gives_up_on(ticket), self._waits_for_probe_until)
+
+    def start_probe(self, ticket: Ticket, now: float) -> None:
+        if self.state == "open" and now > self._probe_at + _STALE_AFTER and (wait := self._settings._longest_wait):
+            self._waits_for_probe_until = now + wait + 2 * self._history.latency
+        super().start_probe(ticket, now)
 
     def takes_extra_probe(self, ticket: Ticket, now: float) -> bool:
         """Extra probes let a busy caller see recovery sooner, and test whether a Retry-After was meant for everyone.
@@ -197,7 +209,7 @@ class AutomaticCircuit(Circuit):
 
     def _open(self, result: Result) -> None:
         super()._open(result)
-        self._early_probe_at = self._probe_at
+        self._early_probe_at, self._waits_for_probe_until = self._probe_at, -math.inf
         self._probe_at += _retry_after(result)
 
 

@@ -158,6 +158,10 @@ class AdmissionController:
         for domain in route:
             domain.record(ticket, result, counts=ticket.counts and not (domain is host and is_repeat))
         ticket.has_ended = True
+        # A stream or a thread may hold the slots for long, so the queues must not wait for their release.
+        for domain in reversed(route):
+            if domain.queue.tickets:
+                domain.advance(result.ended)
 
     def release(self, route: Route, ticket: Ticket, now: float) -> None:
         """Give back whatever the ticket holds: its slots, its place in a queue, its part as a probe."""
