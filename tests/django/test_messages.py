@@ -5,7 +5,7 @@ import pytest
 import sqlalchemy as sa
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management import CommandError, call_command
-from django.db import IntegrityError, connection, connections, transaction
+from django.db import DatabaseError, IntegrityError, connection, connections, transaction
 
 import seawall.django
 from seawall.django import first_time, handler, publish, publish_many, start
@@ -160,6 +160,39 @@ def test_a_swallowed_database_error_is_not_taken_for_success(store):
         publish("order.paid", 1)
     store.drain()
     assert notes() == ["there"] and store.status().dead_letters == 1
+
+
+@pytest.mark.parametrize("url", ["sqlite", "mariadb"], indirect=True)
+def test_a_rollback_by_the_database_fails_the_attempt_even_if_it_is_caught(store, other, in_thread):
+    first, second = (Order.objects.create(note="row").pk for _ in range(2))
+
+    def lock(pk):
+        return f"SELECT id FROM shop_order WHERE id = {pk} FOR UPDATE"
+
+    def be_rolled_back(cursor):
+        if connection.vendor == "sqlite":
+            return cursor.execute(f"INSERT OR ROLLBACK INTO shop_order (id, note) VALUES ({first}, 'again')")
+        cursor.execute(lock(first))
+        other.exec_driver_sql("INSERT INTO shop_order (note) VALUES " + ", ".join(["('the heavier one wins')"] * 50))
+        other.exec_driver_sql(lock(second))
+        rival = in_thread(lambda: (other.exec_driver_sql(lock(first)), other.rollback()))
+        try:
+            return cursor.execute(lock(second))
+        finally:
+            rival.result()
+
+    @handler("order.paid", name="books", backoff=0.001)
+    def book(message):
+        Order.objects.create(note="debit")
+        with contextlib.suppress(DatabaseError), connection.cursor() as cursor:
+            if message.attempt == 1:
+                be_rolled_back(cursor)
+        Order.objects.create(note="credit")
+
+    with transaction.atomic():
+        publish("order.paid", 1)
+    store.drain()
+    assert notes() == ["credit", "debit", "row", "row"]
 
 
 def test_a_handler_past_its_timeout_frees_its_locks_and_cannot_write(store):

@@ -12,6 +12,7 @@ from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django import db
 from django.db import transaction
 
+from seawall._sql.conflicts import is_conflict
 from seawall._util import clock
 from seawall.django import _enclosing, _orm
 from seawall.durable._db.link import LIFT_MYSQL_LIMITS, Link, mysql_limits, postgresql_limits
@@ -135,7 +136,20 @@ class AtomicTransaction:
             self.beginning = fence.has_begun = True
             self.execute(fence.beginning(self._time_limit))
             self.beginning = False
-        return execute(*statement)
+        try:
+            return execute(*statement)
+        except db.Error as error:
+            # The handler may catch the error and go on, and only its later writes would then commit.
+            if self._was_rolled_back(error):
+                self._connection.needs_rollback = True
+            raise
+
+    def _was_rolled_back(self, error: db.Error) -> bool:
+        """Whether the error has ended the whole transaction. PostgreSQL refuses all further work by itself."""
+        connection = self._connection
+        if connection.vendor == "sqlite":
+            return not connection.connection.in_transaction
+        return bool(connection.vendor == "mysql" and is_conflict(error))
 
     def _is_unused(self) -> bool:
         """Statements on the driver's own connection pass Django by, so the driver is asked. MySQL's cannot say."""
