@@ -8,8 +8,10 @@ from tests.support.http_server import HttpServer
 
 
 @pytest.fixture
-def protect():
+def protect(monkeypatch):
     """`seawall.auto.protect`, with every patch taken off again after the test."""
+    # A loaded library that is not covered changes when a deadline is lifted, and other tests load several.
+    monkeypatch.setattr(_hook, "NOT_COVERED", {})
     yield lambda **options: seawall.auto.protect(**{"timeout": TIMEOUT, **options})
     _hook.stop_watching()
     _patching.undo()
