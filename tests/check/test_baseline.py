@@ -176,3 +176,42 @@ def test_one_that_release_0_1_0_wrote_still_accepts_its_defects(project):
     project.write({"app.py": (folder / "app.txt").read_bytes()})
     assert len(project.check().defects) == 7
     assert project.write({FILE: (folder / FILE).read_bytes()}).run("check").exit_code == 0
+
+
+def test_an_entry_for_a_caller_covers_the_same_dual_write_in_its_helper(project):
+    source = """
+        from celery import shared_task
+
+        @shared_task
+        def send(to): ...
+
+        def invite(session, request):
+            {}
+            send.delay(request.email)
+
+        def approve(session, request):
+            session.add(request)
+            session.commit()
+            invite(session, request)
+    """
+    accept(project, {"app.py": source.format("pass")})
+    assert len(json.loads((project.root / FILE).read_text())["findings"]) == 1
+    assert project.write({"app.py": source.format("session.commit()")}).run("check").exit_code == 0
+    project.write({"app.py": source.format("session.commit(); send.delay(request.owner)")})
+    assert "1 defect " in project.run("check").stdout
+
+
+def test_a_fix_does_not_bring_back_an_accepted_defect_on_its_line(project):
+    source = """
+        import requests, tenacity
+
+        @tenacity.retry(wait=tenacity.wait_fixed(2))
+        def rates():
+            return requests.get("https://rates.example/", timeout=1)
+    """
+    accept(project, {"app.py": source})
+    entries = json.loads((project.root / FILE).read_text())["findings"]
+    project.write({FILE: stored(*(each for each in entries if each["rule"] != "jitter"))})
+    result = project.run("check", "--fix")
+    assert "Fixed 1 of 1" in result.stdout
+    assert result.exit_code == 0

@@ -63,10 +63,12 @@ def test_questions_are_asked_where_they_arise(project):
     assert len(report(project)["questions"]) == 6
 
 
-def test_reviews_are_summed_up_by_dependency(project):
+def test_reviews_are_summed_up_for_people_and_not_for_programs(project):
     project.write({"app.py": "import requests\n" + "requests.get('https://a.example/', timeout=1)\n" * 3})
-    [review] = report(project)["findings"]
-    assert (review["dependency"], review["also_at"]) == ("a.example", ["app.py:3", "app.py:4"])
+    assert [(each["line"], each["also_at"]) for each in report(project)["findings"]] == [(2, []), (3, []), (4, [])]
+    assert len(json.loads(project.run("check", "--format", "sarif").stdout)["runs"][0]["results"]) == 3
+    assert "(also at app.py:3, app.py:4)" in project.run("check").stdout
+    assert len(project.run("check", "--format", "github").stdout.splitlines()) == 1
 
 
 def test_sarif_is_valid(project):
@@ -108,6 +110,9 @@ def test_the_code_cannot_command_a_build_server(project, form):
         "'https://a.example/', auth=('me', 'hunter2')",
         "'https://a.example/', headers={'Authorization': 'Basic hunter2', 'X-Api-Key': 'hunter2'}",
         "'https://a.example/hooks/hunter2abcdefghijklmnopq'",
+        "'https://me:ab/hunter2@a.example/'",
+        "'https://me:p@ss/hunter2@a.example/'",
+        "'https://a.example/api/webhooks/1/hunter2'",
         "'https://a.example/', data='host=db password=hunter2'",
         "'https://me:p@hunter2@a.example/'",
         "'https://ghp_hunter2@a.example/'",

@@ -85,3 +85,16 @@ def test_an_unknown_base_stops_the_run(repository, base):
     result = repository.run("check", f"--diff={base}")
     assert result.exit_code == 2
     assert "--diff cannot find" in result.stderr
+
+
+def test_a_base_with_no_common_history_gets_a_warning(repository):
+    git(repository, "checkout", "--orphan", "work")
+    commit(repository, {"other.py": "x = 1"})
+    assert "no commit in common" in repository.run("check", "--diff", "main").stderr
+
+
+def test_a_defect_mended_in_one_file_does_not_excuse_a_new_one_in_another(repository):
+    call = "import requests\n\ndef main():\n    return requests.get('https://a.example/'{})\n"
+    commit(repository, {"a.py": call.format("")})
+    repository.write({"a.py": call.format(", timeout=1"), "b.py": call.format(", params=query")})
+    assert added(repository) == [("b.py", 4)]

@@ -32,7 +32,7 @@ def offers():
         return requests.get(URL, timeout=1).json()
     except requests.RequestException:{}
 """
-LOG = 'warning("A remote call failed in offers", exc_info=True)'
+LOG = 'warning("A remote call failed in offers: %s", type(error).__name__)'
 
 
 def fixed(project, source, options=("--timeout", "5")):
@@ -161,7 +161,8 @@ def test_tenacity_gains_a_wait_that_runs(project):
 )
 def test_a_swallowed_error_is_logged(project, before, after):
     header = '#!/usr/bin/env python\n"""Offers."""\nfrom __future__ import annotations\n'
-    assert fixed(project, HIDES.format(header, before)) == HIDES.format(f"{header}import logging\n", after)
+    expected = HIDES.format(f"{header}import logging\n", after).replace("Exception:", "Exception as error:")
+    assert fixed(project, HIDES.format(header, before)) == expected
 
 
 def test_every_handler_is_logged_with_the_files_own_logger(project):
@@ -225,3 +226,25 @@ def test_every_defect_shows_its_fix_on_the_users_lines(project, rule):
         lines = finding.suggestion.split("\n")
         assert any(line.startswith("+") for line in lines)
         assert any(line[1:].strip() in source for line in lines if not line.startswith("+"))
+
+
+@pytest.mark.parametrize(
+    ("clause", "logged"),
+    [
+        ("except OSError:", ": OSError"),
+        ("except (OSError, ValueError) as problem:", ": OSError"),
+        ("except (OSError):", ""),
+        ("except:", ""),
+    ],
+)
+def test_the_added_log_leaves_out_the_address_and_shadows_nothing(project, caplog, monkeypatch, clause, logged):
+    def fail(url, timeout):
+        raise OSError(f"no answer from {url}")
+
+    source = HIDES.format("URL = 'https://a.example/?key=hunter2'\nerror = []\n", "\n        return []")
+    source = source.replace("except requests.RequestException:", clause) + "def other():\n    return error\n"
+    monkeypatch.setattr("requests.get", fail)
+    exec(fixed(project, source), names := {"__name__": "app"})
+    assert names["offers"]() == []
+    assert caplog.messages == [f"A remote call failed in offers{logged}"]
+    assert "hunter2" not in caplog.text

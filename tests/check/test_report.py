@@ -112,3 +112,20 @@ def test_no_output_has_a_secret(project, options):
     assert "app.py" in output
     assert "hunter" not in output
     assert (project.root / "app.py").read_text().count("hunter") == SECRETS.count("hunter")
+
+
+def test_a_pass_claims_no_fallback_that_a_call_lacks(project):
+    second = "\n@billing.protect(idempotent=True{})\nasync def plans():\n    return await {}\n"
+    source = example("check.md", "billing.py")
+    text = project.write({"a.py": source + second.format("", "client.get('/plans')")}).run("check").stdout
+    assert "fallback none seen; Seawall's Fallback." in text
+    bare = "import seawall\nbilling = seawall.Dependency('billing', timeout=1)\n"
+    with_one = second.format(", fallback=seawall.Fallback(default=[])", "work()").replace("plans", "offers")
+    text = project.write({"a.py": bare + second.format(", fallback=None", "work()") + with_one}).run("check").stdout
+    assert "fallback none seen; Seawall's Fallback." in text
+
+
+def test_a_breaker_that_is_switched_off_is_no_pass(project):
+    source = "import seawall\nd = seawall.Dependency('d', timeout=1, breaker=None)\n"
+    text = project.write({"a.py": source + "@d.protect(idempotent=True)\nasync def f(): await work()"}).run("check")
+    assert "To review [breaker]" in text.stdout

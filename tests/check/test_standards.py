@@ -170,6 +170,10 @@ def test_statuses_are_read_as_they_were_meant(project, value, statuses):
         ("Max tries: 3, the first included", 3),
         ("Most attempts: 3 (not counting the first)", 4),
         ("Retries: only for reads", 10),
+        ("Retries: none", 1),
+        ("For all services:\n- Max retries: 2 per request", 3),
+        ("For example:\n- a slow call\n\nSo we say:\n- Max retries: 2", 3),
+        ("### Bad example\n### Retry\nMax retries: 2", 3),
     ],
 )
 def test_retries_are_one_fewer_than_attempts(project, line, attempts):
@@ -218,6 +222,18 @@ def test_a_comment_or_code_block_sets_nothing(project, aside):
         "Retryable statuses: 429, 500 (never)",
         "Retryable statuses: 429 (wait 100 ms)",
         "Retryable statuses: 429, 503 (never 503)",
+        "Max timeout: 500",
+        "Max timeout: 2 s connect",
+        "Max timeout: 5 s (proposed)",
+        "Max timeout: 5 s, reports excluded",
+        "Max retries: 100 per minute",
+        "Max retries: 10%",
+        "| Max retries | 3 | payments only |",
+        "| Max timeout | 60 s | batch jobs |",
+        "For batch jobs:\n\n- Max timeout: 10 min",
+        "Don't do this:\n\n- Max retries: 50",
+        "> Example:\n> Max retries: 50",
+        "## Bad example\n### Retry\nMax retries: 50",
     ],
 )
 def test_what_is_unclear_stops_the_run_at_its_line(project, text):
@@ -233,8 +249,31 @@ def test_a_number_in_a_sentence_gets_a_warning(project):
     assert "Longest timeout: 30 s (default)" in result.stdout
 
 
-def test_a_lone_number_under_a_narrow_heading_gets_a_warning(project):
-    result = project.write({**CONFIG, "team.md": "## Retry\n### Payments\nMax retries: 0"}).run("standards")
+@pytest.mark.parametrize(
+    "line",
+    [
+        "Retry at most 3 times.",
+        "A maximum of 3 retries.",
+        "Timeouts must not exceed 5 seconds.",
+        "- HTTP timeout: 10 s",
+        "Never retry 500.",
+        "### Max retries\n\n3",
+    ],
+)
+def test_a_rule_in_other_words_gets_a_warning(project, line):
+    assert "line 1: this sets nothing" in project.write({**CONFIG, "team.md": line}).run("standards").stderr
+
+
+def test_other_names_for_the_numbers(project):
+    found = numbers(project, "Retryable: 429, 500, 503\nDon't retry: 500\nTimeout (max): 5s")
+    assert (found.retryable_statuses, found.longest_timeout) == ({429, 503}, 5)
+
+
+@pytest.mark.parametrize(
+    "above", ["## Retry\n### Payments\n", "## Payments\n### Retry\n", "**Payments**\n\n", "- Payments\n\n  - "]
+)
+def test_a_lone_number_under_a_narrow_heading_gets_a_warning(project, above):
+    result = project.write({**CONFIG, "team.md": f"{above}Max retries: 0"}).run("standards")
     assert "line 3: this holds for the whole repository" in result.stderr
 
 

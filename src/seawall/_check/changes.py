@@ -26,14 +26,19 @@ _CLOSEST_FIRST: tuple[Callable[[Site], Hashable], ...] = (
     lambda site: (site.path, site.owner, site.names, site.dependency),  # A literal in it changed.
     lambda site: (site.code, site.dependency),  # It moved to another function.
     lambda site: (site.path, site.owner, site.callee, site.dependency),  # Its options changed.
-    lambda site: (site.owner, site.callee, site.dependency),
 )
 
 
-def already_there(sites: Sequence[Site], earlier: Sequence[Site]) -> set[int]:
+def _in_renamed_file(site: Site) -> Hashable:
+    return site.owner, site.callee, site.dependency
+
+
+def already_there(sites: Sequence[Site], earlier: Sequence[Site], home: Path) -> set[int]:
     """The positions in `sites` of those that have a counterpart in `earlier`. All are of one rule."""
     new, old = dict(enumerate(sites)), dict(enumerate(earlier))
-    for key in _CLOSEST_FIRST:
+    for key in (*_CLOSEST_FIRST, _in_renamed_file):
+        if key is _in_renamed_file:  # So loose a likeness counts only if the old file is gone.
+            old = {number: site for number, site in old.items() if not (home / site.path).exists()}
         free = defaultdict(list)
         for number, site in old.items():
             free[site.level, key(site)].append(number)
@@ -44,14 +49,19 @@ def already_there(sites: Sequence[Site], earlier: Sequence[Site]) -> set[int]:
 
 
 @contextmanager
-def checked_out(base: str, root: Path) -> Iterator[Path]:
+def checked_out(base: str, root: Path, warnings: list[str]) -> Iterator[Path]:
     """A folder that holds `root` as it was where the current branch left `base`."""
     try:
         commit = _git(root, "rev-parse", "--verify", "--end-of-options", f"{base}^{{commit}}").decode().strip()
     except CannotCheck as error:
         raise CannotCheck(f"--diff cannot find {base!r}; a shallow clone must fetch it first ({error})") from error
-    with suppress(CannotCheck):  # A shallow clone may lack the common ancestor.
+    try:
         commit = _git(root, "merge-base", commit, "HEAD").decode().strip()
+    except CannotCheck:
+        warnings.append(
+            f"--diff sees no commit in common with {base}, and compares with its latest one; "
+            "in a shallow clone, fetch more history"
+        )
     with TemporaryDirectory(prefix="seawall-") as name:
         folder = Path(name).resolve() / root.name
         folder.mkdir(exist_ok=True)

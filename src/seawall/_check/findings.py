@@ -1,4 +1,4 @@
-"""Turns the rules' verdicts into findings: located and quoted, less those accepted, with reviews summed up."""
+"""Turns the rules' verdicts into findings: located and quoted, less those accepted."""
 
 import ast
 from collections import Counter
@@ -52,6 +52,7 @@ class Findings:
     ) -> None:
         self._project = project
         self._causes = Causes(project.code, home)
+        self._home = home
         self._texts = texts
         self._comments = comments
         self._stack = stack
@@ -68,24 +69,28 @@ class Findings:
         old: set[int] = set()
         if accepted.earlier is not None:
             sites = [self._fingerprints.site(verdict) for _, verdict in placed]
-            old = already_there(sites, accepted.earlier.get(rule.name, ()))
+            old = already_there(sites, accepted.earlier.get(rule.name, ()), self._home)
         defects: dict[object, list[Verdict]] = {}
         for verdict in (each for each in verdicts if each.level == "defect"):
             defects.setdefault(verdict.at, []).append(verdict)
-        groups: dict[object, Finding] = {}
-        others: dict[object, dict[str, None]] = {}
-        for number, (place, verdict) in enumerate(placed):
-            fingerprint = self._fingerprints.next(rule.name, verdict)
-            if fingerprint in accepted.baseline or number in old:
+        fingerprints = [self._fingerprints.next(rule.name, verdict) for _, verdict in placed]
+        unused = set(accepted.baseline).difference(fingerprints)
+        found = []
+        for number, ((place, verdict), fingerprint) in enumerate(zip(placed, fingerprints, strict=True)):
+            if fingerprint in accepted.baseline or number in old or self._takes_entry(rule, verdict, unused):
                 self.in_baseline[rule.name] += 1
                 continue
-            key = (verdict.dependency, verdict.message) if verdict.level == "review" else place
-            others.setdefault(key, {})[f"{shown(place.path)}:{place.line}"] = None
-            if key not in groups:
-                groups[key] = self._finding(rule, verdict, place, fingerprint)
-                if verdict.level == "defect":
-                    groups[key] = self._with_fix(groups[key], defects[verdict.at], self._texts[place.path])
-        return [replace(finding, also_at=tuple(others[key])[1:]) for key, finding in groups.items()]
+            finding = self._finding(rule, verdict, place, fingerprint)
+            if verdict.level == "defect":
+                finding = self._with_fix(finding, defects[verdict.at], self._texts[place.path])
+            found.append(finding)
+        return found
+
+    def _takes_entry(self, rule: Rule, verdict: Verdict, unused: set[str]) -> bool:
+        """Whether the baseline has it under a former fingerprint. An entry accepts one defect, and is then removed."""
+        entry = next(filter(unused.__contains__, self._fingerprints.former(rule.name, verdict)), "") if unused else ""
+        unused.discard(entry)
+        return bool(entry)
 
     def _not_ignored(self, rule: Rule, verdicts: Iterable[Verdict]) -> list[tuple[_Place, Verdict]]:
         placed = _gravest_at_each_place(verdicts)

@@ -7,14 +7,17 @@ import ast
 import hashlib
 import os
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from seawall._check.model.scopes import scope_of
-from seawall._check.model.syntax import FUNCTIONS, dotted, last_name, parent
+from seawall._check.model.syntax import FUNCTIONS, dotted, find, last_name, parent
 from seawall._check.rules.contract import Line, Verdict
 
 DIGITS = 20
+_ADDED_BY_FIXES = ("uniform", "wait_random", "wait_random_exponential", "random_jitter", "ClientTimeout")
+_MOST_ALIKE = 5
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,28 @@ class Fingerprints:
         kind = rule if verdict.level == "defect" else f"{rule} review"  # Or a review could take a defect's number.
         identity = "\n".join([kind, *self._identity(verdict.at)])
         self._seen[identity] += 1
-        return hashlib.sha256(f"{identity}\n{self._seen[identity]}".encode(errors="replace")).hexdigest()[:DIGITS]
+        return _digest(identity, self._seen[identity])
+
+    def former(self, rule: str, verdict: Verdict) -> Iterator[str]:
+        """Those that this defect may have had: before `--fix` changed its line, or where it was reported earlier."""
+        if isinstance(verdict.at, Line) or verdict.level != "defect":
+            return
+        for at in (verdict.at, *verdict.formerly):
+            path, owner, shape = self._identity(at)
+            names = Counter(shape.split()) - Counter(_added_by_fixes(at))
+            for each in dict.fromkeys([shape, " ".join(sorted(names.elements()))]):
+                if at is not verdict.at or each != shape:
+                    identity = "\n".join([rule, path, owner, each])
+                    yield from (_digest(identity, number) for number in range(1, _MOST_ALIKE + 1))
+
+
+def _digest(identity: str, number: int) -> str:
+    return hashlib.sha256(f"{identity}\n{number}".encode(errors="replace")).hexdigest()[:DIGITS]
+
+
+def _added_by_fixes(node: ast.AST) -> list[str]:
+    added = [each for each in find(node, (ast.Name, ast.Attribute)) if last_name(each) in _ADDED_BY_FIXES]
+    return [name for each in added for name in _shape(each).split()]
 
 
 def _owner(node: ast.AST) -> str:

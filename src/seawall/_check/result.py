@@ -1,7 +1,8 @@
 """What a run found, as plain data for the reports."""
 
 import os
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -53,7 +54,17 @@ class Finding:
     fixable: bool = False
     """Whether `--fix` makes that change."""
     also_at: tuple[str, ...] = ()
-    """The other places for which a review stands."""
+    """Where a report sums reviews up, the other places for which this one stands."""
+
+
+def summed_up(findings: Iterable[Finding]) -> list[Finding]:
+    """The reviews that say the same of one dependency become one."""
+    alike: dict[object, list[Finding]] = {}
+    for number, each in enumerate(findings):
+        key = (each.rule, each.dependency, each.message) if each.level == "review" else number
+        alike.setdefault(key, []).append(each)
+    places = (tuple(dict.fromkeys(f"{each.path}:{each.line}" for each in group)) for group in alike.values())
+    return [replace(group[0], also_at=at[1:]) for group, at in zip(alike.values(), places, strict=True)]
 
 
 @dataclass(frozen=True)

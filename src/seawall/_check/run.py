@@ -49,7 +49,8 @@ def check(
             raise CannotCheck(f"--timeout is {timeout:g} s, and your standards allow {numbers.longest_timeout:g} s")
         timeout = timeout or numbers.longest_timeout
     with _room_for_trees():
-        accepted = Accepted(baseline, None if since is None else _sites_in(since, paths, settings, numbers))
+        earlier = None if since is None else _sites_in(since, paths, settings, numbers, result.warnings)
+        accepted = Accepted(baseline, earlier)
         code, texts, verdicts = _judge(paths, settings, numbers, result)
         comments = Suppressions(texts.values(), RULES)
         findings = Findings(Project(code, timeout), texts, comments, stack, settings.home)
@@ -75,11 +76,13 @@ def _judge(
     return code, texts, {name: list(rule.judge(code)) for name, rule in RULES.items() if name not in settings.ignore}
 
 
-def _sites_in(commit: str, paths: list[Path], settings: Settings, numbers: Numbers) -> dict[str, list[Site]]:
+def _sites_in(
+    commit: str, paths: list[Path], settings: Settings, numbers: Numbers, warnings: list[str]
+) -> dict[str, list[Site]]:
     """Each rule's findings in an earlier commit, judged by today's settings and standards."""
     if outside := [path for path in paths if not path.is_relative_to(settings.root)]:
         raise CannotCheck(f"--diff compares one repository, and {outside[0]} is outside {settings.root}")
-    with checked_out(commit, settings.root) as root:
+    with checked_out(commit, settings.root, warnings) as root:
         then = replace(settings, root=root, home=root / settings.home.relative_to(settings.root))
         old_paths = [root / path.relative_to(settings.root) for path in paths]
         is_renamed = not all(path.exists() for path in old_paths)

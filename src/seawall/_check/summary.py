@@ -5,8 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
 from seawall._check.model.codebase import Codebase
+from seawall._check.model.failures import catches
+from seawall._check.model.guards import Guard
 from seawall._check.model.outbound import Outbound
-from seawall._check.model.syntax import argument
 from seawall._check.model.timeouts import Wait
 from seawall._check.result import Check, Dependency, Finding, Question, Skipped, Status
 from seawall._check.rules import RULES
@@ -52,8 +53,12 @@ def dependencies(code: Codebase, fallbacks: list[Verdict]) -> Iterator[Dependenc
     on_failure: dict[str, list[str]] = defaultdict(list)
     for verdict in fallbacks:
         on_failure[verdict.dependency].append(verdict.message if verdict.level == "pass" else "silent")
+    handled = {verdict.at for verdict in fallbacks}
+    for reach in (reach for catch in catches(code) for reach in catch.reaches):
+        handled.add(reach.outbound.call)
     for name, outbounds in sorted(uses.items()):
         calls = [each for each in outbounds if not each.makes_client]
+        on_failure[name] += [_NONE for each in calls if each.call not in handled]
         yield Dependency(
             name,
             outbounds[0].library.kind,
@@ -64,13 +69,20 @@ def dependencies(code: Codebase, fallbacks: list[Verdict]) -> Iterator[Dependenc
             _listed(on_failure[name]),
         )
     called = {guard.name for guard in code.guard.values()}
-    for name, guard in {guard.name: guard for guard in code.guards.protected if guard.name not in called}.items():
-        seconds = code.reader.number(guard.setting("timeout"))
-        retries = [retry.describe() for retry in code.retries if retry.at is guard.use]
-        fallback = "Seawall's Fallback" if argument(guard.use, "fallback") else _NONE
-        breaker = "Seawall" if guard.has("breaker") else _NONE
+    functions: dict[str, list[Guard]] = defaultdict(list)
+    for guard in (each for each in code.guards.protected if each.name not in called):
+        functions[guard.name].append(guard)
+    retry_at = {retry.at: retry.describe() for retry in code.retries}
+    for name, guards in functions.items():
+        limits = (code.reader.number(guard.setting("timeout")) for guard in guards)
         yield Dependency(
-            name, "function", 1, f"{seconds:g} s" if seconds else "set", _listed(retries), breaker, fallback
+            name,
+            "function",
+            len(guards),
+            _listed(f"{seconds:g} s" if seconds else "set" for seconds in limits),
+            _listed(retry_at.get(guard.use, _NONE) for guard in guards),
+            _listed("Seawall" if guard.has("breaker") else _NONE for guard in guards),
+            _listed("Seawall's Fallback" if guard.has_fallback else _NONE for guard in guards),
         )
 
 
@@ -102,7 +114,7 @@ def questions(found: list[Dependency], verdicts: dict[str, list[Verdict]]) -> li
         Question(
             "refuse or degrade",
             "When it is down, should the request fail, or go on with a lesser answer?",
-            [each.name for each in remote if each.fallback == _NONE or "silent" in each.fallback],
+            [each.name for each in remote if _NONE in each.fallback or "silent" in each.fallback],
         ),
         Question(
             "timeout values",

@@ -28,6 +28,11 @@ class Guard:
         return not (self.made and is_constant(argument(self.made, part), None))
 
     @property
+    def has_fallback(self) -> bool:
+        given = argument(self.use, "fallback")
+        return given is not None and not is_constant(given, None)
+
+    @property
     def wraps_function(self) -> bool:
         """As against a client, an engine or a channel, which enforces the timeout itself."""
         return last_name(self.use) in ("protect", "call", "acall") and argument(self.use, "idempotent") is not None

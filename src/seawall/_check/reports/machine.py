@@ -6,7 +6,7 @@ from importlib.metadata import version
 from urllib.parse import quote
 
 from seawall._check.reports.notices import printable
-from seawall._check.result import Finding, Result
+from seawall._check.result import Finding, Result, summed_up
 from seawall._check.rules import RULES
 
 _IN_DATA = {ord(each): quote(each) for each in "%\r\n"}
@@ -48,15 +48,12 @@ def as_sarif(result: Result) -> str:
 
 def _sarif_result(finding: Finding) -> dict[str, object]:
     location = _sarif_location(finding.path, {"startLine": finding.line, "snippet": {"text": finding.code}})
-    others = (place.rpartition(":") for place in finding.also_at)
-    related = [{"physicalLocation": _sarif_location(path, {"startLine": int(line)})} for path, _, line in others]
     return {
         "ruleId": finding.rule,
         "ruleIndex": list(RULES).index(finding.rule),
         "level": "error" if finding.level == "defect" else "note",
         "message": {"text": _whole(finding).replace("[", r"\[").replace("]", r"\]")},  # Brackets would make a link.
         "locations": [{"physicalLocation": location}],
-        "relatedLocations": related,
         "partialFingerprints": {"seawall/v1": finding.fingerprint},
     }
 
@@ -67,7 +64,7 @@ def _sarif_location(path: str, region: dict[str, object]) -> dict[str, object]:
 
 def as_github(result: Result) -> str:
     lines = []
-    for finding in result.findings:
+    for finding in summed_up(result.findings):
         command = "error" if finding.level == "defect" else "notice"
         properties = f"file={_property(finding.path)},line={finding.line},title=seawall {finding.rule}"
         lines.append(f"::{command} {properties}::{_data(_whole(finding))}")

@@ -12,7 +12,7 @@ from rich.text import Text
 from seawall._check.quoting import hunks, outdented
 from seawall._check.ranking import groups, harm
 from seawall._check.reports.notices import printable
-from seawall._check.result import Finding, Patch, Result, shown
+from seawall._check.result import Finding, Patch, Result, shown, summed_up
 
 Line = tuple[str, str]
 """A text and its style."""
@@ -108,7 +108,7 @@ def _by_rule(findings: Iterable[Finding]) -> dict[str, list[Finding]]:
 
 
 def _reviews(result: Result, everything: bool) -> Iterator[Line]:
-    for rule, findings in _by_rule(each for each in result.findings if each.level == "review").items():
+    for rule, findings in _by_rule(each for each in summed_up(result.findings) if each.level == "review").items():
         yield f"To review [{rule}]", "bold yellow"
         for each in findings:
             more = f" (also at {_some(each.also_at, everything)})" if each.also_at else ""

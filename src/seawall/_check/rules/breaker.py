@@ -37,12 +37,15 @@ def breaker(code: Codebase) -> Iterator[Verdict]:
             yield Verdict(
                 level, outbound.call, "No breaker was seen.", code.dependency(outbound), cause=code.origin(outbound)
             )
+    judged = {guard.name for guard in code.guard.values()}
     for guard in {*code.guard.values(), *code.guards.protected}:
         if guard.made and scope_of(guard.made).is_function and scope_of(guard.made) in code.handlers:
             message = "This dependency is made anew for each request, so its breaker and budget remember nothing."
             yield Verdict("defect", guard.made, message, guard.name)
         elif guard.has("breaker"):
             yield Verdict("pass", guard.use)
+        elif guard.name not in judged:
+            yield Verdict("review", guard.use, "No breaker was seen.", guard.name)
 
 
 def breaker_of(outbound: Outbound, code: Codebase) -> str:

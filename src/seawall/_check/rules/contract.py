@@ -1,8 +1,8 @@
 """What every rule is: an explanation, two examples, and a function from the code base to verdicts."""
 
 import ast
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from textwrap import dedent
 from typing import Literal
@@ -39,6 +39,8 @@ class Verdict:
     """The root cause, where the rule knows better: a function's definition, or the call that makes a client."""
     handler: ast.ExceptHandler | None = None
     """The `except` that hides the failure, where `--fix` can log it."""
+    formerly: Sequence[ast.AST] = field(default=(), compare=False)
+    """The other places at which a baseline may have accepted this defect."""
 
 
 def about_retry(retry: Retry, verdict: Verdict) -> Verdict:

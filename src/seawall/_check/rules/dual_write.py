@@ -101,7 +101,7 @@ def _verdicts(code: Codebase) -> Iterator[Verdict]:
         if _joins_transaction(publish.outbound.call, code) and publish.hops:
             continue
         verdict = Verdict("defect", publish.site, _AFTER_COMMIT, broker) if scope in hooked else _judge(publish, code)
-        yield replace(verdict, about=publish)
+        yield replace(verdict, about=publish, formerly=code.graph.callers.get(scope, ()))
         if verdict.level == "pass" and _only_publishes(publish, code):
             callers = [call for call in code.graph.callers.get(scope, []) if call not in seen]
             seen.update(callers)

@@ -80,7 +80,7 @@ def silent_fallback(code: Codebase) -> Iterator[Verdict]:
         if asks_for_data and enclosing(outbound.call, LOOPS) not in retried:
             yield from _judge_statuses(outbound, code)
             yield from _judge_unchecked(outbound, code)
-        if (guard := code.guards.around(outbound.call)) and argument(guard.use, "fallback"):
+        if (guard := code.guards.around(outbound.call)) and guard.has_fallback:
             yield Verdict("pass", outbound.call, "Seawall's Fallback", guard.name)
 
 
