@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from tests.durable.support import effect, effects_in, eventually, on_sqlite, publish, record
+from tests.durable.support import effect, effects_in, eventually, on_postgresql, on_sqlite, publish, record
 from tests.durable.test_inbox import age
 
 
@@ -27,6 +27,19 @@ def test_a_renamed_handler_keeps_its_messages_and_remembers_those_it_has_handled
         publish(new, 0, id=id, key="k")
     named(new_store, "ledger").drain()
     assert effects_in(new) == ["books a", "ledger b", "ledger c"] and subscriptions_of(new) == ["ledger"]
+
+
+@on_postgresql
+async def test_migrate_finishes_a_rename_that_takes_longer_than_a_workers_statement_may(new_store):
+    old, new = named(new_store, "books"), named(new_store, "ledger", renamed_from="books")
+    old.migrate()
+    new._database.timeout = 0.2
+    with old.engine.begin() as tx:
+        tx.exec_driver_sql("LOCK TABLE seawall_queue")  # as slow as moving a large backlog
+        migrating = asyncio.create_task(asyncio.to_thread(new.migrate))
+        await asyncio.sleep(0.5)
+    await migrating
+    assert subscriptions_of(new) == ["ledger"]
 
 
 @on_sqlite

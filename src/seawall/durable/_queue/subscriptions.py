@@ -141,6 +141,8 @@ def _rename(connection: sa.Connection, stored: Mapping[str, Subscription], old: 
     former_names = json.dumps([*(before.former_names if before else ()), old])
     connection.execute(_update_state(old).values(name=new.name, former_names=former_names))
     connection.execute(sa.update(subscriptions).where(subscriptions.c.name == old).values(name=new.name))
+    if connection.dialect.name == "postgresql":  # a large backlog takes longer to move than the usual limit allows
+        connection.exec_driver_sql("SET LOCAL statement_timeout = 0")
     connection.execute(sa.update(queue).where(queue.c.subscription == old).values(subscription=new.name))
 
 
