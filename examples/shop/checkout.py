@@ -52,7 +52,12 @@ app.add_middleware(
     health=health,
     rate_limit="600/minute",
     key=caller,
-    routes={"/metrics": seawall.asgi.EXEMPT, "/confirmations": seawall.asgi.EXEMPT},
+    routes={
+        # An order waits up to 2 s for its saga. Under a timeout of 3 s, that wait would look like overload.
+        "POST /orders": seawall.asgi.Route(timeout=8.0),
+        "/metrics": seawall.asgi.EXEMPT,
+        "/confirmations": seawall.asgi.EXEMPT,
+    },
 )
 
 

@@ -33,13 +33,14 @@ async def buy(client: httpx2.AsyncClient, number: int) -> httpx2.Response:
     name = f"customer-{number % 100}"
     order = {"sku": sku, "email": f"{name}@example.com"}
     headers = {"Authorization": f"Bearer {name}", "Idempotency-Key": uuid.uuid4().hex}
-    give_up = time.monotonic() + _PATIENCE
+    give_up, last = time.monotonic() + _PATIENCE, ""
     while time.monotonic() < give_up:
         try:
             response = await client.post("/orders", json=order, headers=headers)
             if response.status_code not in (409, 429, 503):
                 return response
-        except httpx2.TransportError:
-            pass
+            last = f"{response.status_code} {response.text}"
+        except httpx2.TransportError as error:
+            last = repr(error)
         await asyncio.sleep(random.uniform(0.2, 0.8))
-    raise TimeoutError(f"the checkout at {client.base_url} took no order for {_PATIENCE} s")
+    raise TimeoutError(f"the checkout at {client.base_url} took no order for {_PATIENCE} s. Its last answer was {last}")
