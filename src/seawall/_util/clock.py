@@ -18,11 +18,11 @@ class Source(Protocol):
 
     def sleep(self, seconds: float) -> None: ...
 
-    def draw(self) -> float: ...
+    def _draw(self) -> float: ...
 
-    def acquire(self, lock: threading.Lock, seconds: float) -> bool: ...
+    def _acquire(self, lock: threading.Lock, seconds: float) -> bool: ...
 
-    def work_began(self) -> Callable[[], None]: ...
+    def _work_began(self) -> Callable[[], None]: ...
 
 
 def _draw() -> float:
@@ -64,7 +64,7 @@ def is_virtual() -> bool:
 def replaced_by(source: Source) -> Iterator[None]:
     global now, sleep, draw, acquire, work_began
     before = now, sleep, draw, acquire, work_began
-    now, sleep, draw, acquire, work_began = source.now, source.sleep, source.draw, source.acquire, source.work_began
+    now, sleep, draw, acquire, work_began = source.now, source.sleep, source._draw, source._acquire, source._work_began
     try:
         yield
     finally:

@@ -94,10 +94,10 @@ class DjangoStore(Store):
     def register(self, saga: Saga, *, concurrency: int = 20, transaction: TransactionFactory | None = None) -> Saga:
         """Local steps run in `transaction.atomic()`. The others may use the ORM too, in autocommit."""
         super().register(saga, concurrency=concurrency, transaction=transaction or self.local_step_transaction)
-        for name, step in saga.steps.items():
+        for name, step in saga._steps.items():
             if not step.planned.local:
                 forward, undo = with_fresh_connections(step.forward), step.undo and with_fresh_connections(step.undo)
-                saga.steps[name] = dataclasses.replace(step, forward=forward, undo=undo)
+                saga._steps[name] = dataclasses.replace(step, forward=forward, undo=undo)
         return saga
 
     def start(self, tx: Any, saga: Saga, input: object = None, **options: Any) -> str:

@@ -359,7 +359,7 @@ class _Trial:
             self._story.append(f"{late[1].step} lands late: {outcome.kind.replace('_', ' ')}")
 
     async def _call(self, action: Action, context: StepContext, *, commit: bool) -> Entry:
-        step = self._saga.steps[context.step]
+        step = self._saga._steps[context.step]
         function, local = step.function(action.undo), None
         if step.planned.local and self._store is not None:
             transaction = _transaction_for(self._store, self._saga, function, step.timeout)

@@ -39,7 +39,7 @@ class VirtualClock:
     def now(self) -> float:
         return self._now
 
-    def draw(self) -> float:
+    def _draw(self) -> float:
         return self._random.random()
 
     def sleep(self, seconds: float) -> None:
@@ -54,7 +54,7 @@ class VirtualClock:
     def spawn(self, function: Callable[[*Args], R], *args: *Args) -> Callable[[], R]:
         """Run a function on a thread that shares this clock. Call what is returned to wait for its result."""
         future: Future[R] = Future()
-        work_ended = self.work_began()
+        work_ended = self._work_began()
 
         def work() -> None:
             try:
@@ -70,11 +70,11 @@ class VirtualClock:
         threading.Thread(target=work, daemon=True).start()
         return join
 
-    def acquire(self, lock: threading.Lock, seconds: float) -> bool:
+    def _acquire(self, lock: threading.Lock, seconds: float) -> bool:
         self._wait(lambda: not lock.locked(), seconds)
         return lock.acquire(blocking=False)
 
-    def work_began(self) -> Callable[[], None]:
+    def _work_began(self) -> Callable[[], None]:
         self._count(+1)
         return lambda: self._count(-1)
 
@@ -135,7 +135,7 @@ class _VirtualLoop(asyncio.SelectorEventLoop):
     ) -> "asyncio.Future[R]":
         # A thread for each job: one that waited in a pool's queue would hold the clock still for those ahead of it.
         own = ThreadPoolExecutor(1)
-        work_ended = self._clock.work_began()
+        work_ended = self._clock._work_began()
         future = super().run_in_executor(executor or own, func, *args)
         future.add_done_callback(lambda _: work_ended())
         own.shutdown(wait=False)

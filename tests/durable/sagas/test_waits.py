@@ -207,7 +207,7 @@ def test_where_it_cannot_turn_back_a_transient_failure_uses_no_attempt(store, wh
         backoff=1e-4,
     )
     saga.step("after", calls.step("after", *script.get("after", ())), undo=None, backoff=1e-4)
-    object.__setattr__(saga.steps["a" if where == "undo" else where].retry, "cap", 0.001)
+    object.__setattr__(saga._steps["a" if where == "undo" else where].retry, "cap", 0.001)
     ended = finish(store, saga)
     assert ended.state == ("compensated" if where == "undo" else "completed")
     assert [entry.times for entry in ended.history if entry.kind == "retrying"] == [25]

@@ -100,7 +100,7 @@ class Saga:
         if self.version >= 2**63:
             raise ValueError(f"version must be under 2**63, not {version}")
         self.deadline = check_deadline(deadline)
-        self.steps: dict[str, Step] = {}
+        self._steps: dict[str, Step] = {}
         self._plan: tuple[PlannedStep, ...] = ()  # The waits and sleeps are here, but not in `steps`.
         self._sealed = False
 
@@ -136,7 +136,7 @@ class Saga:
         undo_tries = _UNDO_ATTEMPTS if undo_attempts is None else validation.count("undo_attempts", undo_attempts)
         base = validation.seconds("backoff", backoff)
         planned = PlannedStep(name, tries, 0 if undo is None else undo_tries, bool(pivot), bool(local))
-        self.steps[name] = Step(
+        self._steps[name] = Step(
             planned,
             function,
             undo,

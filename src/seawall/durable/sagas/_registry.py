@@ -53,7 +53,7 @@ class Sagas:
         if not isinstance(saga, Saga):
             raise TypeError(f"only a Saga can be registered, not a {type(saga).__name__}")
         seal(saga)
-        for name, step in saga.steps.items():
+        for name, step in saga._steps.items():
             if transaction and step.planned.local and (is_async(step.forward) or is_async(step.function(undo=True))):
                 raise TypeError(f"the step {name!r} has a transaction of its own kind, so it must be a plain def")
         if saga.name not in self.runners:

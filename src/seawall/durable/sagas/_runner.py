@@ -159,7 +159,7 @@ class _Run:
 
     async def _attempt(self, action: Action) -> None:
         assert action.step is not None
-        stored, step = self._stored, self._saga.steps[action.step.name]
+        stored, step = self._stored, self._saga._steps[action.step.name]
         function, timeout = step.function(action.undo), step.timeout
         if not step.planned.pivot and (left := self._time_left(action)) is not None:
             timeout = min(timeout, left)
@@ -268,7 +268,7 @@ class _Run:
         if outcome.kind == "postponed":
             times = _machine.ended(self._stored.history, outcome)[-1].times
             return _POSTPONEMENT.backoff(times, random.random(), asked)
-        return self._saga.steps[outcome.step or ""].retry.backoff(action.attempt, random.random())
+        return self._saga._steps[outcome.step or ""].retry.backoff(action.attempt, random.random())
 
     def _time_left(self, action: Action) -> float | None:
         """Seconds until the saga's deadline, or None if the deadline does not apply to this action."""
