@@ -10,6 +10,8 @@ from collections import Counter, defaultdict
 import pytest
 
 import seawall
+from seawall._calls import waiting
+from seawall._calls.call import Call
 from seawall._calls.serving import has_spare_workers
 from seawall._server.admission import Admission
 from seawall._server.request import Request
@@ -199,6 +201,37 @@ def test_a_call_waits_for_recovery_only_while_half_the_workers_are_free():
     with virtual_time() as time:
         time.run(four_at_once())
     assert spare == [True, True, False, False]
+
+
+def restarting_shop(seconds):
+    """Paths under /stock call a dependency that refuses connections for that long, once the fault has begun."""
+
+    @seawall.Dependency("stock", timeout=2).protect(idempotent=True)
+    async def stock():
+        await asyncio.sleep(0.01)
+        if 0 <= clock.now() - FAULT_FROM < seconds:
+            raise ConnectionRefusedError
+
+    return lambda path: stock() if path.startswith("/stock") else asyncio.sleep(0.01)
+
+
+@pytest.fixture
+def calls_block(monkeypatch):
+    """The simulated workers are tasks, whose calls must decide as those of threads do."""
+    monkeypatch.setattr(Call, "may_wait", property(lambda call: has_spare_workers()))
+    monkeypatch.setattr(waiting, "_is_on_event_loop", lambda: False)
+
+
+@pytest.mark.parametrize("workers", [2, 4, 8])
+def test_every_worker_waits_out_a_restart(calls_block, workers):
+    server = BlockingServer(restarting_shop(1), workers=workers, timeout=10)
+    assert Scene().play({"stock": (20, lambda: server("/stock"))}, until=FAULT_FROM + 3)["stock"] == 1
+
+
+def test_an_outage_delays_healthy_routes_once_and_briefly(calls_block):
+    server = BlockingServer(restarting_shop(999), timeout=5)
+    streams = {"stock": (20, lambda: server("/stock")), "home": (20, lambda: server("/"))}
+    assert Scene().play(streams, patience=1.8)["home"] == 1
 
 
 def test_observing_a_locked_row_refuses_nothing_and_counts_what_it_would_have():

@@ -118,6 +118,7 @@ def _new_ticket(attempt: Attempt) -> Ticket:
         skips_waits=call.skips_waits,
         can_retry=attempt.adapter.idempotent and call.attempts + 1 < attempts,
         ignores_breakers=forced is not None and forced.action == "closed",
+        brief_wait=call.brief_wait,
     )
 
 

@@ -99,6 +99,10 @@ class Call:
         return waiting.may_wait(is_async=self.is_async)
 
     @property
+    def brief_wait(self) -> float:
+        return waiting.brief_wait()
+
+    @property
     def skips_waits(self) -> bool:
         return self._adapter.holds_locks or waiting.are_skipped(self._state.settings.name)
 
@@ -185,6 +189,7 @@ class Call:
         competes = signal_of(self._verdict) is Signal.THROTTLED and self.deadline != NEVER
         with state.lock:
             is_open = admission.is_open(self.route)
+            may_wait = may_wait or now < admission.restart_began(self.route) + self.brief_wait
             if admission.stops_retries(self.route, now, wait) or (is_open and not may_wait):
                 return "failing", "the dependency keeps failing"
             is_automatic = retry is not None and retry.budget == "auto"
@@ -208,13 +213,16 @@ class Call:
         state, settings, verdict = self._state, self._state.settings, self._verdict
         is_last = settings.retry is not None and 2 <= self.attempts == settings.retry.attempts - 1
         wait = settings.breaker._longest_wait if settings.breaker else 0.0
-        if not (is_last and wait) or verdict.timed_out or verdict.conflict or self.skips_waits or not self.may_wait:
+        if not (is_last and wait) or verdict.timed_out or verdict.conflict or self.skips_waits:
             return
         now, latch, host = clock.now(), Latch(), self.route[1]
         share = _HOLD_FROM + (_HOLD_UP_TO - _HOLD_FROM) * clock.draw()
         latest = self.deadline - seconds_to_keep(settings.timeout, self.deadline - self.began, host.history.latency)
         until = min(self._first_ended_at + (verdict.retry_after or 0.0) + share * wait, latest - 0.01)
+        may_wait = self.may_wait
         with state.lock:
+            if not may_wait:
+                until = min(until, state.admission.restart_began(self.route) + self.brief_wait)
             if until <= now or not host.watch_for_success(latch, since=self._first_ended_at):
                 return
         try:

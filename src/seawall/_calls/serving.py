@@ -37,6 +37,10 @@ class ServedRequest:
         """Whether a blocking call may hold its thread while it waits for a dependency to recover."""
         return True
 
+    def brief_wait(self) -> float:
+        """For how many seconds of a restart a blocking call may hold its thread, even with no workers to spare."""
+        return 0.0
+
     def is_short_of_workers(self) -> bool:
         """If so, an attempt that timed out is not retried."""
         return False
@@ -64,6 +68,11 @@ def has_spare_workers() -> bool:
     """Whether a blocking call may wait. Outside any request, it holds no server's worker."""
     request = current.get()
     return request is None or request.has_spare_workers()
+
+
+def brief_wait() -> float:
+    request = current.get()
+    return 0.0 if request is None else request.brief_wait()
 
 
 def is_short_of_workers() -> bool:

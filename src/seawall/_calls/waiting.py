@@ -25,18 +25,25 @@ _fallback: ContextVar[FallbackReady | None] = ContextVar("seawall.fallback_ready
 
 
 def may_wait(*, is_async: bool) -> bool:
-    if (fallback := _fallback.get()) is not None and fallback.is_active:
-        return False
-    return is_async or _may_block()
-
-
-def _may_block() -> bool:
     """A blocking call that waits holds its thread. Its server must have others, and it must not be an event loop's."""
+    return not _has_fallback() and (is_async or (not _is_on_event_loop() and serving.has_spare_workers()))
+
+
+def brief_wait() -> float:
+    """For how much of a restart a blocking call may wait although its server has no workers to spare."""
+    return 0.0 if _has_fallback() or _is_on_event_loop() else serving.brief_wait()
+
+
+def _has_fallback() -> bool:
+    return (fallback := _fallback.get()) is not None and fallback.is_active
+
+
+def _is_on_event_loop() -> bool:
     try:
         asyncio.get_running_loop()
     except RuntimeError:
-        return serving.has_spare_workers()
-    return False
+        return False
+    return True
 
 
 # For tests in real time. The calls of the dependencies named here, or of all if it holds None, try at once where they

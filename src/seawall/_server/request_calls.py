@@ -26,6 +26,9 @@ class RequestCalls(ServedRequest):
     def has_spare_workers(self) -> bool:
         return self.claim is None or self.claim.has_spare_workers()
 
+    def brief_wait(self) -> float:
+        return 0.0 if self.claim is None else self.claim.brief_wait()
+
     def is_short_of_workers(self) -> bool:
         return self.claim is not None and self.claim.is_short_of_workers()
 

@@ -43,8 +43,6 @@ class Circuit(ABC):
         self._closed_at = self.outage_began = -math.inf
         self._probes: dict[Ticket, float] = {}  # each with the time at which it counts as lost
         self._probe_at = -math.inf
-        # Until this time, calls wait for the breaker to close. After it they are refused.
-        self.waits_until = -math.inf
         self.interrupted_a_queue = False
 
     @property
@@ -59,6 +57,11 @@ class Circuit(ABC):
     def stops_retries(self, now: float, backoff: float) -> bool:
         """Whether a retry that would start after this backoff is pointless."""
 
+    @property
+    def restart_began(self) -> float:
+        """When the present run of failures began, if it looks like a restart."""
+        return -math.inf
+
     def next_probe(self, now: float) -> float:
         """When the next probe may start, if those that are running do not end first."""
         running = [lost_at for lost_at in self._probes.values() if lost_at > now]
@@ -70,12 +73,11 @@ class Circuit(ABC):
 
     def is_worth_waiting_for(self, ticket: Ticket, now: float) -> bool:
         in_time = self._probe_at <= min(ticket.waits_until, now + ticket.seconds_left)
-        return ticket.may_wait and now < self.gives_up_on(ticket) and in_time
+        return now < self.gives_up_on(ticket) and in_time
 
     def gives_up_on(self, ticket: Ticket) -> float:
-        """A batch that the outage has interrupted has no user waiting, and much to lose. It waits longer."""
-        is_batch = self.interrupted_a_queue and ticket.call_began < self.outage_began and ticket.deadline == math.inf
-        return self.waits_until + (_EXTRA_WAIT_FOR_A_BATCH if is_batch else 0)
+        """Until when the ticket may wait for the breaker to close."""
+        return -math.inf
 
     def start_probe(self, ticket: Ticket, now: float) -> None:
         self.state = "half_open"
@@ -149,6 +151,8 @@ class AutomaticCircuit(Circuit):
         self._probe_spacing: float = _EXTRA_PROBE_EVERY
         # When the next probe would be due, had the dependency not sent a Retry-After.
         self._early_probe_at = -math.inf
+        # Until this time, calls wait for the breaker to close. After it they are refused.
+        self._waits_until = -math.inf
         # After a quiet spell, calls wait for the first probe until this time, however old the outage is.
         self._waits_for_probe_until = -math.inf
 
@@ -156,11 +160,19 @@ class AutomaticCircuit(Circuit):
     def ignores_success(self) -> bool:
         return self.state == "closed" and not self._streak.length
 
+    @property
+    def restart_began(self) -> float:
+        return self._streak.began if self._streak.length and self._streak.is_like_a_restart else -math.inf
+
     def stops_retries(self, now: float, backoff: float) -> bool:
-        return self.state != "closed" and now >= self.waits_until and now + backoff < self.next_probe(now)
+        return self.state != "closed" and now >= self._waits_until and now + backoff < self.next_probe(now)
 
     def gives_up_on(self, ticket: Ticket) -> float:
-        return max(super().gives_up_on(ticket), self._waits_for_probe_until)
+        if not ticket.may_wait:
+            return min(self._waits_until, self.restart_began + ticket.brief_wait)
+        # A batch that the outage has interrupted has no user waiting, and much to lose. It waits longer.
+        is_batch = self.interrupted_a_queue and ticket.call_began < self.outage_began and ticket.deadline == math.inf
+        return max(self._waits_until + (_EXTRA_WAIT_FOR_A_BATCH if is_batch else 0), self._waits_for_probe_until)
 
     def start_probe(self, ticket: Ticket, now: float) -> None:
         if self.state == "open" and now > self._probe_at + _STALE_AFTER and (wait := self._settings._longest_wait):
@@ -172,7 +184,7 @@ class AutomaticCircuit(Circuit):
 
         A call that cannot be retried is spent on one only if it would otherwise be refused.
         """
-        if ticket.skips_waits and ticket.may_wait and now < self.waits_until:
+        if ticket.skips_waits and now < self.gives_up_on(ticket):
             return True
         if not ticket.can_retry and self.is_worth_waiting_for(ticket, now):
             return False
@@ -201,7 +213,7 @@ class AutomaticCircuit(Circuit):
             self._open(result)
             if wait := self._settings._longest_wait:
                 # There must also be time for a probe to be answered, which matters when calls are slow.
-                self.waits_until = self.outage_began + wait + _retry_after(result) + 2 * self._history.latency
+                self._waits_until = self.outage_began + wait + _retry_after(result) + 2 * self._history.latency
 
     def close(self, now: float) -> None:
         super().close(now)

@@ -178,6 +178,11 @@ class AdmissionController:
     def is_open(self, route: Route) -> bool:
         return any(domain.breakers and domain.breakers.main.state != "closed" for domain in route)
 
+    def restart_began(self, route: Route) -> float:
+        """When the endpoint went away, if its failures look like a restart."""
+        breakers = route[0].breakers
+        return -math.inf if breakers is None else breakers.main.restart_began
+
     def allows_free_retry(self, route: Route, retry_after: float, *, competes_for_quota: bool) -> bool:
         """Whether a retry may go without a token from the budget.
 

@@ -84,7 +84,7 @@ class FaultDomain:
         """Give the ticket a slot, put it in the queue, or refuse it."""
         self.advance(now)
         circuit, first = self.holding(ticket), self.queue.first
-        ticket.waits_until = now + self._longest_wait(ticket, now, for_recovery=circuit is not None)
+        ticket.waits_until = now + self._longest_wait(ticket, now, circuit)
         # Tickets that are held back only for their short deadlines do not hold back the patient ones behind them.
         is_next = first is None or (self._is_held_back(first) and not self._is_held_back(ticket))
         if circuit is not None and circuit.takes_extra_probe(ticket, now) and self._has_room(ticket, now, circuit):
@@ -254,10 +254,14 @@ class FaultDomain:
         elif ticket.ignores_breakers and self.breakers is not None and self.breakers.holding(ticket.allowed):
             ticket.counts = False
 
-    def _longest_wait(self, ticket: Ticket, now: float, *, for_recovery: bool) -> float:
-        bulkhead = self._bulkhead
-        if not ticket.may_wait and self._is_throttled(ticket):
-            return 0.0
+    def _longest_wait(self, ticket: Ticket, now: float, circuit: Circuit | None) -> float:
+        bulkhead, throttle, for_recovery = self._bulkhead, self.limit.throttle, circuit is not None
+        if not ticket.may_wait and circuit is not None and (brief := circuit.gives_up_on(ticket) - now) > 0:
+            return min(brief, self.queue.longest_wait(ticket, now, self.history.latency, for_recovery=True))
+        if not ticket.may_wait and throttle is not None and self._is_throttled(ticket):
+            # After a mere restart, throttling only lets the queue out, which is soon done.
+            brief = 0.0 if for_recovery or throttle.was_overloaded else ticket.brief_wait
+            return min(brief, bulkhead.longest_wait(self._timeout), ticket.seconds_left / 2)
         is_explicit = bulkhead.limit != "auto" or bulkhead.max_wait != "auto"
         # A queue behind slots that only streams and stuck threads hold may never move.
         is_stalled = self._lingering >= self.limit.slots

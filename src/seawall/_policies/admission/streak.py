@@ -21,6 +21,8 @@ class Streak:
         self._history = history
         self.length = 0
         self.began = self._failed_at = -math.inf
+        # Whether it began as a restart does: a healthy dependency suddenly failed, without hanging.
+        self.is_like_a_restart = False
         self._scale = 1.0
         self._last_number = 0
         # Whether the failed attempts started one straight after another, and whether an older one has since succeeded.
@@ -41,6 +43,7 @@ class Streak:
             self.length, self.began, self._saw_older_success = 0, now, False
             is_sudden = self._history.health > _HEALTHY and result.signal not in (Signal.TIMEOUT, Signal.ERROR)
             self._is_unbroken = follows = is_sudden
+            self.is_like_a_restart = is_sudden and not result.asks_to_slow_down
             # The more often attempts fail anyway, the longer the streaks that come by chance.
             self._scale = max(0.01, self._history.health) ** -2
         self.length += 1

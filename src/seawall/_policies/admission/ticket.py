@@ -36,6 +36,8 @@ class Ticket:
     can_retry: bool = False
     # True while an override holds the breaker closed.
     ignores_breakers: bool = False
+    # Even without `may_wait`, it may wait for a dependency that has gone away suddenly, until the outage is this old.
+    brief_wait: float = 0.0
 
     status: Status = Status.MOVING
     refusal: Refusal | None = None

@@ -24,6 +24,8 @@ _REMEMBERED_FOR = 2
 # Pauses that prove needless may take this share of a process's time, of which T/10 can be saved up.
 _NEEDLESS_PAUSES = 0.02
 _PAUSES_SAVED_UP = 1 / 10
+# In seconds: a restart of two, and the gap until the next probe.
+_LONGEST_BRIEF_WAIT = 2.5
 
 
 class Work(NamedTuple):
@@ -104,6 +106,15 @@ def decide(work: Work, load: Load, now: float) -> WorkerDecision:
     if stuck_paths and not is_another_row and load.stuck(now) >= load.size - 1:
         return WorkerDecision.REFUSE
     return WorkerDecision.PAUSE if len(stuck_paths) < len(same_route) else WorkerDecision.RUN
+
+
+def brief_wait(size: int, timeout: float) -> float:
+    """For how much of a dependency's restart every worker may wait. After that, only half of them may.
+
+    One worker that failed at once would take each request from the backlog and lose it. If all wait, the backlog keeps
+    the requests. They stop before they count as stuck, so healthy routes are only delayed.
+    """
+    return min(_LONGEST_BRIEF_WAIT, STUCK_AFTER * timeout) if size > 1 else 0.0
 
 
 def is_bystander(history: IsolationHistory, route: int, path: int, now: float) -> bool:

@@ -82,6 +82,9 @@ class WorkerClaim:
     def has_spare_workers(self) -> bool:
         return (load := self._load_for_a_call()) is None or load.has_spare_workers()
 
+    def brief_wait(self) -> float:
+        return workers.brief_wait(self._pool.size, self._timeout)
+
     def is_short_of_workers(self) -> bool:
         return (load := self._load_for_a_call()) is not None and load.is_short_of_workers(clock.now())
 
