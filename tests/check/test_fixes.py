@@ -248,3 +248,29 @@ def test_the_added_log_leaves_out_the_address_and_shadows_nothing(project, caplo
     assert names["offers"]() == []
     assert caplog.messages == [f"A remote call failed in offers{logged}"]
     assert "hunter2" not in caplog.text
+
+
+WAITLESS = LOOP.replace("time.sleep({})  # Give it a rest.", "continue")
+DROPS = "import logging, requests\ndef send():\n try:\n  requests.post(u)\n except Exception:\n  logging.error('no')"
+RETRIED = "@tenacity.retry(stop=tenacity.stop_after_attempt(3))\ndef {}(): {}\n"
+HEADERS = "import requests, tenacity\n" + RETRIED.format("pay", "requests.post('https://a/charges', headers=mine)")
+NESTED = "import requests, tenacity\n" + RETRIED.format("one", "requests.get(u)") + RETRIED.format("two", "one()")
+
+
+@pytest.mark.parametrize(
+    ("rule", "source", "added"),
+    [
+        ("jitter", WAITLESS, "time.sleep(random.uniform(0, SECONDS"),
+        ("fire-and-forget", DROPS, "raise  #"),
+        ("fire-and-forget", "from django.core import mail\nmail.send_mail(s, fail_silently=True)", "=False)"),
+        ("fire-and-forget", RULES["fire-and-forget"].bad, "await asyncio.create_task("),
+        ("retry-safety", HEADERS, "KEY_MADE_OUTSIDE_THE_RETRY, **mine}"),
+        ("nested-retry", NESTED, "stop=stop_after_attempt(1)"),
+    ],
+    ids=["no wait", "only logged", "silent mail", "detached", "headers", "nested"],
+)
+def test_a_sketch_is_code_where_it_can_be(project, rule, source, added):
+    [finding] = (each for each in project.write({"app.py": source}).check().defects if each.rule == rule)
+    [line] = (each[1:].strip() for each in finding.suggestion.split("\n") if each[0] == "+")
+    assert added in line
+    assert not line.startswith("#")

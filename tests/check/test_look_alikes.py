@@ -198,7 +198,7 @@ CASES = {
         def migrate():
             try:
                 get_total()
-            except Exception:
+            except Exception:  # review
                 logging.exception("no total")
         def send_welcome():
             try:

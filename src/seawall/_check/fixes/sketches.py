@@ -9,9 +9,9 @@ from contextlib import suppress
 
 from seawall._check.edits import Edit, insert
 from seawall._check.fixes.timeouts import is_stream
-from seawall._check.fixes.writing import Project, Unsafe, add_keyword, end, indent_of, replace, wrap
+from seawall._check.fixes.writing import Project, Unsafe, add_keyword, end, indent_of, replace, text_before, wrap
 from seawall._check.model.scopes import scope_of
-from seawall._check.model.syntax import FUNCTIONS, argument, enclosing, is_constant, parent, start
+from seawall._check.model.syntax import EXITS, FUNCTIONS, argument, enclosing, is_constant, last_name, parent, start
 from seawall._check.rules.contract import Line, Verdict
 
 Sketch = Callable[[ast.AST, Verdict, Project], list[Edit]]
@@ -35,6 +35,11 @@ _OPTIONS = {
         "backoff": ("giveup", "IS_PERMANENT"),
         "stamina": ("on", "IS_TRANSIENT"),
         "urllib3": ("status_forcelist", "RETRYABLE_STATUSES"),
+    },
+    "nested-retry": {
+        "tenacity": ("stop", "stop_after_attempt(1)"),
+        "backoff": ("max_tries", "1"),
+        "stamina": ("attempts", "1"),
     },
 }
 """For each rule and retry library, the option that mends it."""
@@ -81,6 +86,18 @@ def _line_before(at: ast.AST, text: str) -> Edit:
     return insert((start(statement)[0], 0), f"{indent_of(statement)}{text}\n")
 
 
+def _at_end(handler: ast.ExceptHandler, text: str) -> list[Edit]:
+    """A last statement for the handler, before the one with which it leaves."""
+    if not handler.body or text_before(last := handler.body[-1]).strip():
+        raise Unsafe
+    if isinstance(last, (ast.Pass, ast.Return)) and text.startswith("raise"):
+        return [replace(last, text)]
+    if isinstance(last, EXITS):
+        return [_line_before(last, text)]
+    line = end(last)[0]
+    return [insert((line, len(scope_of(last).source.lines[line - 1].encode())), f"\n{indent_of(last)}{text}")]
+
+
 def _set(call: ast.AST, name: str, value: str) -> list[Edit]:
     if not isinstance(call, ast.Call):
         raise Unsafe
@@ -98,6 +115,9 @@ def _in_retry(rule: str, at: ast.AST, project: Project) -> list[Edit]:
         return [Edit(at.lineno, at.col_offset, end(at.test)[1], "for attempt in range(ATTEMPTS)")]
     if rule == "retry-classification" and (caught := [each.type for each in retry.handlers if each.type]):
         return [replace(caught[0], "TRANSIENT_ERRORS")]
+    if rule == "jitter" and retry.tool == "a loop" and retry.pause == "none" and retry.handlers:
+        sleep = "await asyncio.sleep" if isinstance(scope_of(at).node, ast.AsyncFunctionDef) else "time.sleep"
+        return _at_end(retry.handlers[0], f"{sleep}(random.uniform(0, SECONDS * 2**ATTEMPT))")
     if rule == "jitter" and retry.tool == "Celery" and isinstance(at, ast.Call) and not retry.declared_in:
         if enclosing(at, ast.stmt):  # A call of `retry`, and not the task's decorator.
             return _set(at, "countdown", "random.uniform(0, SECONDS * 2**self.request.retries)")
@@ -134,8 +154,21 @@ def _retry_safety(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]
     if outbound and scope_of(outbound.call).source is scope_of(at).source:
         if outbound.library.name == "Stripe":
             return _set(outbound.call, "idempotency_key", "KEY_MADE_OUTSIDE_THE_RETRY")
-        if outbound.library.kind == "http" and not argument(outbound.call, "headers"):
+        if outbound.library.kind == "http" and (headers := argument(outbound.call, "headers")):
+            return wrap(headers, '{"Idempotency-Key": KEY_MADE_OUTSIDE_THE_RETRY, **', "}")
+        if outbound.library.kind == "http":
             return _set(outbound.call, "headers", '{"Idempotency-Key": KEY_MADE_OUTSIDE_THE_RETRY}')
+    raise Unsafe
+
+
+def _fire_and_forget(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
+    if verdict.handler:
+        return _at_end(verdict.handler, "raise  # Or store the message, and send it again later.")
+    if isinstance(at, ast.Call) and argument(at, "fail_silently"):
+        return _set(at, "fail_silently", "False")
+    is_async = isinstance(scope_of(at).node, ast.AsyncFunctionDef)
+    if isinstance(at, ast.Call) and is_async and last_name(at) in ("create_task", "ensure_future"):
+        return wrap(at, "await ", "")
     raise Unsafe
 
 
@@ -167,6 +200,7 @@ def _bounded(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
 
 _SKETCHES: dict[str, Sketch] = {
     "deadline": _deadline,
+    "fire-and-forget": _fire_and_forget,
     "timeout": _timeout,
     "retry-safety": _retry_safety,
     "blocking-call": _hand_to("await asyncio.to_thread"),

@@ -328,4 +328,6 @@ def _is_empty(test: ast.expr, taken: bool, answers: set[str]) -> bool:
             return _is_empty(inner, not taken, answers)
         case ast.Compare(left=ast.Name(id=name), ops=[op], comparators=[other]) if is_constant(other, None):
             return name in answers and isinstance(op, ast.Is) == taken
+        case ast.Attribute(value=answer, attr="choices" | "content" | "text"):
+            return _is_empty(answer, taken, answers)
     return isinstance(test, ast.Name) and test.id in answers and not taken

@@ -27,6 +27,7 @@ _COMMITS = (
     r"charge|payment|(?<![a-z])pay(?![a-z])|reserv|debit|withdraw|transfer|booking|(?<![a-z])book(?![a-z])|provision"
 )
 _UNDOES = r"undo|compensat|rollback|roll_back|revert|refund|release|cancel|void|delete|restore"
+_SAVES = ("save", "asave", "create", "acreate")
 _FLOW = """
     import requests
 
@@ -62,6 +63,7 @@ def compensation(code: Codebase) -> Iterator[Verdict]:
         if scope.is_function:
             yield from _written(scope, code)
             yield from _paid_before_commit(scope, code)
+            yield from _made_before_record(scope, code)
 
 
 def _declared(saga: ast.Call, steps: list[ast.Call], code: Codebase) -> Iterator[Verdict]:
@@ -131,7 +133,8 @@ def _paid_before_commit(function: Scope, code: Codebase) -> Iterator[Verdict]:
     before, after = [c for c in writes if start(c) < start(site)], [c for c in writes if start(c) > start(site)]
     is_recorded = before and last_name(before[-1]) not in ("add", "add_all", "merge", "flush", "execute")
     commits_later = not is_recorded and any(last_name(call) == "commit" for call in after)
-    if not commits_later and not (writes and code.database.in_transaction(site)):
+    is_saved_later = not before and not payment.hops and any(last_name(call) in _SAVES for call in after)
+    if not commits_later and not is_saved_later and not (writes and code.database.in_transaction(site)):
         return
     recovery = find([each for attempt in function.tries for each in attempt.handlers], ast.Call)
     undos = [call for call in recovery if re.search("refund|cancel|void|revers|undo|compensat", dotted(call).lower())]
@@ -140,6 +143,18 @@ def _paid_before_commit(function: Scope, code: Codebase) -> Iterator[Verdict]:
     else:
         message = "This payment is made before the commit that records it; if that fails, nothing undoes it."
         yield Verdict("defect", site, message, f"saga {function.name}", payment)
+
+
+def _made_before_record(function: Scope, code: Codebase) -> Iterator[Verdict]:
+    """Something else that Stripe keeps, such as a customer, is made with no key and recorded later."""
+    for outbound in filter(None, map(code.outbounds.at.get, function.calls)):
+        made = Reach(outbound.call, outbound)
+        if outbound.library.name != "Stripe" or not outbound.writes or code.outbounds.is_payment(made):
+            continue
+        later = (call for call in code.database.writes_in(function) if start(call) > start(made.site))
+        if any(can_both_run(call, made.site) for call in later) and not has_key(made, function.node.body, code):
+            message = "This is made with no key before its record is saved, so a failure orphans it."
+            yield Verdict("review", made.site, message, code.dependency(outbound), made)
 
 
 def _service(step: Reach, code: Codebase) -> object:

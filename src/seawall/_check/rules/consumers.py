@@ -191,11 +191,17 @@ def _after_last_retry(retry: Retry) -> Iterator[tuple[ast.expr, list[ast.stmt]]]
 
 def _poison(consumer: Consumer, code: Codebase) -> str:
     """RabbitMQ gives out again whatever was never acknowledged, and a dead-letter exchange does not change that."""
-    if consumer.broker not in ("pika", "Kombu") or code.anywhere(r"(?i)delivery.limit|on_decode_error"):
+    if consumer.broker not in ("pika", "aio-pika", "aio_pika", "Kombu") or code.anywhere(
+        r"(?i)delivery.limit|on_decode_error"
+    ):
         return ""
     calls = find(consumer.body, ast.Call)
     acks = [call for call in calls if last_name(call) in _ACKS and last_name(call) != "commit"]
-    if not acks or consumer.scope.decorators:
+    if (
+        not acks
+        or consumer.scope.decorators
+        or any(dotted(call).endswith(".process") and not call.args for call in calls)
+    ):
         return ""
     for step in (*(call for call in calls if _parses(call, code)), *find(consumer.body, ast.Raise)):
         if start(step) < start(acks[0]) and not enclosing(step, ast.Try):

@@ -38,7 +38,7 @@ class Verdict:
     cause: ast.AST | None = None
     """The root cause, where the rule knows better: a function's definition, or the call that makes a client."""
     handler: ast.ExceptHandler | None = None
-    """The `except` that hides the failure, where `--fix` can log it."""
+    """The `except` that hides the failure, which a fix or a sketch changes."""
     formerly: Sequence[ast.AST] = field(default=(), compare=False)
     """The other places at which a baseline may have accepted this defect."""
 

@@ -72,11 +72,41 @@ def fire_and_forget(code: Codebase) -> Iterator[Verdict]:
             yield _confirmed(outbound)
         elif outbound.library.kind == "mail" and _fails_silently(outbound):
             yield Verdict("defect", outbound.call, "`fail_silently` drops a mail that fails.", outbound.dependency)
+    judged = set()
     for catch in catches(code):
-        yield from _swallowed(catch, code)
+        for verdict in _swallowed(catch, code):
+            judged.add(catch.scope)
+            yield verdict
+    for task in (scope for scope in code.scopes if scope.tries and scope not in judged and is_task(scope)):
+        yield from _always_succeeds(task, code)
     for outbound in code.outbounds.calls:
         if outbound.library.kind == "http" and outbound.verbs == {"post"} and not outbound.clients[1:]:
             yield from _refusal_ignored(outbound, code)
+
+
+def _always_succeeds(task: Scope, code: Codebase) -> Iterator[Verdict]:
+    """A task whose work ends in an `except Exception` that at most logs, so that its queue never sees a failure."""
+    attempt = task.node.body[-1]
+    if not isinstance(attempt, ast.Try) or len(attempt.handlers) != 1 or attempt.finalbody:
+        return
+    [handler] = attempt.handlers
+    only_logs = all(is_log(call) or last_name(call) in _HARMLESS for call in find(handler, ast.Call))
+    tells = find(handler, (ast.Raise, ast.Assign)) or any(each.value for each in find(handler, ast.Return))
+    if handler.type is None or dotted(handler.type) != "Exception" or tells or not only_logs:
+        return
+    if is_best_effort(task.name) or is_periodic(task.name) or is_tried_later(attempt):
+        return
+    reaches = filter(code.outbounds.failure_escapes, code.outbounds.reached(attempt.body))
+    change = next((each for each in reaches if each.hops <= 2 and _changes_by_http(each.outbound)), None)
+    message = "This task logs any failure and then counts as done, so its work is dropped."
+    if change:
+        yield Verdict("defect", handler.type, message, code.dependency(change.outbound), change, handler=handler)
+    else:
+        yield Verdict("review", handler.type, message, "background work")
+
+
+def _changes_by_http(outbound: Outbound) -> bool:
+    return outbound.library.kind == "http" and bool(outbound.verbs) and outbound.verbs <= {"put", "patch", "delete"}
 
 
 def _fails_silently(mail: Outbound) -> bool:
@@ -209,4 +239,5 @@ def _swallowed(catch: Catch, code: Codebase) -> Iterator[Verdict]:
     elif is_safety_net or is_best_effort(scope.name, *dotted(site).split(".")[-2:], *_task_package(site, code)):
         yield Verdict("review", site, "A failed delivery is dropped; it may be best effort.", catch.dependency)
     else:
-        yield Verdict("defect", site, "When this delivery fails it is dropped, with no second try.", catch.dependency)
+        message = "When this delivery fails it is dropped, with no second try."
+        yield Verdict("defect", site, message, catch.dependency, handler=handler)

@@ -138,7 +138,7 @@ def unbounded_queue(code: Codebase) -> Iterator[Verdict]:
 
 def _grpc_servers(code: Codebase) -> Iterator[Verdict]:
     for call in code.calls_named("server"):
-        if code.reader.path(call.func) == "grpc.server":
+        if (path := code.reader.path(call.func)) in ("grpc.server", "grpc.aio.server"):
             options = code.reader.options(call, ["maximum_concurrent_rpcs"])
             limit = argument(call, "maximum_concurrent_rpcs", 4) or next((value for _, value in options.given), None)
             if (limit and not code.reader.is_only(limit, None)) or code.anywhere(r"seawall\.grpc"):
@@ -146,9 +146,8 @@ def _grpc_servers(code: Codebase) -> Iterator[Verdict]:
             elif options.hidden or options.forwarded:
                 yield Verdict("review", call, "Whether the gRPC server limits its calls cannot be seen.")
             else:
-                yield Verdict(
-                    "defect", call, "With no `maximum_concurrent_rpcs`, calls queue without limit for a thread."
-                )
+                harm = "queue without limit for a thread" if path == "grpc.server" else "pile up without limit"
+                yield Verdict("defect", call, f"With no `maximum_concurrent_rpcs`, calls {harm}.")
 
 
 def _held_back_by_prefetch(code: Codebase) -> set[Scope]:

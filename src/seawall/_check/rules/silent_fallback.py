@@ -21,6 +21,7 @@ from seawall._check.model.syntax import (
     following,
     is_constant,
     is_discarded,
+    is_log,
     last_name,
     mentions,
     parent,
@@ -90,7 +91,8 @@ def _judge_handler(catch: Catch, code: Codebase) -> Verdict:
         return Verdict("pass", catch.at, "the error is raised", catch.dependency)
     after = [] if always_exits(handler.body) else [*getattr(catch.attempt, "finalbody", []), *following(catch.attempt)]
     tidies = re.search(_TIDIES, name) or all(re.search(_TIDIES, dotted(c)) for c in find(catch.attempt.body, ast.Call))
-    if tidies or re.search(_TESTS_ONLY, name) or not _has_silent_path(handler.body, handler.name, code):
+    heard = [each for each in handler.body if not _is_debug_log(each)]
+    if tidies or re.search(_TESTS_ONLY, name) or not _has_silent_path(heard, handler.name, code):
         return Verdict("pass", catch.at, "the error is handled", catch.dependency)
     if logs(after) or mentions(after, _SIGNS_OF_FAILURE) or find(after, ast.Raise) or _returns_flag(after):
         return Verdict("pass", catch.at, "the error is handled", catch.dependency)
@@ -100,18 +102,26 @@ def _judge_handler(catch: Catch, code: Codebase) -> Verdict:
     is_cache = catch.dependency == "redis" and not find(handler.body, ast.Return)
     waits = enclosing(catch.attempt, ast.While) or catch.scope.mentions("sleep")
     certain = [reach for reach in catch.reaches if not reach.outbound.library.guessed]
+    log = "log" if heard == handler.body else "log above debug level"
     has_result = not all(is_constant(each, None) for each in catch.scope.results)
     if (
         not (gives_data and (has_result or after))
         or is_cache
         or waits
+        or (heard != handler.body and not any(each.value for each in find(heard, ast.Return)))
         or _only_looks(catch)
         or code.outbounds.reached(after)
         or (catch.reaches and not catch.is_specific and (not certain or certain[0].hops > 2))
     ):
-        return Verdict("review", catch.at, "A failure is ignored with no log or metric.", catch.dependency)
-    message = f"The handler at line {handler.lineno} hides a remote failure: no log, metric or flag."
+        return Verdict("review", catch.at, f"A failure is ignored with no {log} or metric.", catch.dependency)
+    message = f"The handler at line {handler.lineno} hides a remote failure: no {log}, metric or flag."
     return Verdict("defect", catch.at, message, catch.dependency, handler=handler)
+
+
+def _is_debug_log(statement: ast.stmt) -> bool:
+    """Production seldom keeps these."""
+    call = statement.value if isinstance(statement, ast.Expr) else None
+    return isinstance(call, ast.Call) and is_log(call) and last_name(call) == "debug"
 
 
 def _only_looks(catch: Catch) -> bool:
