@@ -44,7 +44,7 @@ def test_a_driver_without_a_private_name_is_refused_by_name_and_version(package,
 @on(["pysqlite"])
 def test_a_wait_for_a_lock_is_a_timeout_in_frozen_time_too(rig, monkeypatch):
     engine = rig.engine()
-    monkeypatch.setattr("seawall._sql.runners.Threads.later", lambda *_: lambda: None)
+    monkeypatch.setattr("seawall._sql.runners.BlockingRunner.later", lambda *_: lambda: None)
     with rig.locked(), engine.connect() as connection, freezegun.freeze_time("2040-01-01"):
         with pytest.raises(seawall.DeadlineExceeded), seawall.deadline(0.1):
             connection.execute(sa.text("UPDATE accounts SET balance = 1"))

@@ -42,8 +42,6 @@ class ProtectedDatabase:
     """`own_error` turns one of our errors into one that is also the adapter's, and `undone_error` makes the error for
     work in a transaction that no longer exists. After any error, an adapter discards a connection that is `lost`.
     `connection_error` does as `own_error` for a scripted fault.
-
-    Unless it is `enforcing`, each step is only counted, and an adapter must set no limit of its own either.
     """
 
     def __init__(
@@ -55,7 +53,6 @@ class ProtectedDatabase:
         connection_error: LostError | None = None,
     ) -> None:
         self.dependency = dependency
-        self.enforcing = not dependency.settings.observe_only
         self.runner = runner
         self.hosts = HostOrder()
         self._own_error, self._undone_error = own_error, undone_error
@@ -72,9 +69,12 @@ class ProtectedDatabase:
 
     def connect(self, open_connection: Callable[[], R]) -> R:
         """Open a connection to a server, with retries."""
-        connect = partial(self.runner.connect, open_connection) if self.enforcing else open_connection
+        connect = partial(self._open, open_connection)
         # The result goes in a tuple, so that the call does not attach its retry info to the connection.
         return self.runner.drive(self._connecting, lambda: (self._try_to_connect(connect),))[0]
+
+    def _open(self, open_connection: Callable[[], R]) -> R:
+        return self.runner.connect(open_connection)
 
     def _try_to_connect(self, connect: Callable[[], R]) -> R:
         attempt, skipped = current_attempt(), self.hosts.skipped
@@ -152,8 +152,6 @@ class ProtectedDatabase:
         prepare: bool = True,
     ) -> R:
         """Run what must not be refused, but must not hang either."""
-        if not self.enforcing:
-            return work()
         left = self.seconds_left()
         # A commit that is cut has an unknown outcome, and a rollback that is cut costs the connection.
         watch = Watch(driver_connection, max(left, LEAST_SECONDS_TO_FINISH))
@@ -166,8 +164,6 @@ class ProtectedDatabase:
         return self._watched(watch, left, "" if prepare else None, work, timeout_error)
 
     def _attempt(self, driver_connection: DriverConnection, sql: str, work: Callable[[], R]) -> R:
-        if not self.enforcing:
-            return work()
         attempt, left = current_attempt(), self.seconds_left()
         seconds = left - min(_HEAD_START_SECONDS, _HEAD_START_SHARE * left)
         watch = Watch(driver_connection, seconds, GRACE_SECONDS, interruptible=True)
@@ -201,6 +197,26 @@ class ProtectedDatabase:
         if driver_connection.undone or also:
             why = "a statement timed out, and stopping it undid the whole transaction"
             raise self._undone_error(f"{self.dependency.name}: {why}; roll back before going on")
+
+
+class ObservedDatabase(ProtectedDatabase):
+    """In observe-only mode, each step is counted and runs with no limit. An adapter must set none of its own either."""
+
+    def _open(self, open_connection: Callable[[], R]) -> R:
+        return open_connection()
+
+    def finish(
+        self,
+        driver_connection: DriverConnection,
+        work: Callable[[], R],
+        what: str = "the server",
+        *,
+        prepare: bool = True,
+    ) -> R:
+        return work()
+
+    def _attempt(self, driver_connection: DriverConnection, sql: str, work: Callable[[], R]) -> R:
+        return work()
 
 
 def _note_direct_commit(driver_connection: DriverConnection) -> None:

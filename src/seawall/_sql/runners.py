@@ -54,7 +54,7 @@ class Runner(Protocol):
         """When this ends, no interrupt can hit the next statement: none is under way, or the connection is closed."""
 
 
-class Threads:
+class BlockingRunner:
     """For blocking drivers. Statements run on the caller's thread."""
 
     def drive(self, adapter: CallAdapter, attempt: Callable[[], R]) -> R:

@@ -24,9 +24,9 @@ from seawall._calls.dependency import Dependency
 from seawall._calls.errors import SeawallError
 from seawall._http_client.mixins import with_mixin
 from seawall._sql.cursors import BoundedCursor
-from seawall._sql.database import ProtectedDatabase
+from seawall._sql.database import ObservedDatabase, ProtectedDatabase
 from seawall._sql.drivers import LONGEST_INTERRUPT_SECONDS, DriverConnection
-from seawall._sql.runners import Threads
+from seawall._sql.runners import BlockingRunner
 from seawall._sql.statements import Effect, effect_of
 from seawall.django import _conf, _drivers, _private_names
 
@@ -70,17 +70,21 @@ def protect_all(**signal: Any) -> None:
 def protect(connection: Any, **signal: Any) -> None:
     if "_seawall_hooks" not in vars(connection) and connection.alias in dependencies():
         kind = _drivers.driver_connection_class(connection)
-        connection._seawall_hooks = kind and _Hooks(connection, dependencies()[connection.alias], kind)
+        dependency = dependencies()[connection.alias]
+        hooks_type = _ObservedHooks if dependency.settings.observe_only else _Hooks
+        connection._seawall_hooks = kind and hooks_type(connection, dependency, kind)
 
 
 @functools.lru_cache(maxsize=64)
-def _database_of(dependency: Dependency) -> ProtectedDatabase:
-    return ProtectedDatabase(dependency, Threads(), _ERRORS.blend, TransactionManagementError, _ERRORS.wrap)
+def _database_of(dependency: Dependency, database_type: type[ProtectedDatabase]) -> ProtectedDatabase:
+    return database_type(dependency, BlockingRunner(), _ERRORS.blend, TransactionManagementError, _ERRORS.wrap)
 
 
 class _Hooks:
+    _database_type = ProtectedDatabase
+
     def __init__(self, connection: Any, dependency: Dependency, kind: type[DriverConnection]) -> None:
-        self._connection, self._database, self._kind = connection, _database_of(dependency), kind
+        self._connection, self._database, self._kind = connection, _database_of(dependency, self._database_type), kind
         self._driver_connection: DriverConnection | None = None
         # The open transaction has a write that `ProtectedDatabase` did not run.
         self._has_written = False
@@ -137,7 +141,7 @@ class _Hooks:
         try:
             return self._run_statement(*statement)
         except db.Error as error:
-            if self._database.enforcing and self._driver_connection and self._driver_connection.is_demoted(error):
+            if self._driver_connection and self._driver_connection.is_demoted(error):
                 self._leave_demoted_primary(self._driver_connection)
             raise
 
@@ -161,9 +165,7 @@ class _Hooks:
 
         def work() -> Any:
             result = self._with_drivers_errors(execute, sql, params, many, context)
-            if not self._database.enforcing:
-                return result
-            if not (cursor.description if driver_connection.embedded else getattr(cursor, "name", None)):
+            if not self._needs_bounded_fetches(cursor):
                 return result
             rows = wrapper.cursor = _Rows(cursor, self._database, driver_connection, self._as_django_expects)
             if driver_connection.embedded:
@@ -173,6 +175,10 @@ class _Hooks:
 
         with self._as_django_expects(driver_connection):
             return self._database.execute(driver_connection, text, work)
+
+    def _needs_bounded_fetches(self, cursor: Any) -> bool:
+        """SQLite's cursor and a named one on PostgreSQL do their work as the rows are read."""
+        return bool(cursor.description if self._kind.embedded else getattr(cursor, "name", None))
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -236,7 +242,7 @@ class _Hooks:
             raise
 
     def _open(self, open_plainly: Callable[[Any], Any], arguments: dict[str, Any]) -> Any:
-        if time_left() is None or not self._database.enforcing:
+        if time_left() is None:
             return open_plainly(arguments)
         if getattr(self._connection, "pool", None):
             return self._take_from_pool()
@@ -269,6 +275,21 @@ class _Hooks:
                 driver.isolation_level = connection.isolation_level
             return driver
         self._database.no_free_connection(seconds, _ERRORS.blend)
+
+
+class _ObservedHooks(_Hooks):
+    """In observe-only mode, each step is counted, and Django opens, reads and keeps its connections as it would."""
+
+    _database_type = ObservedDatabase
+
+    def _execute(self, *statement: Any) -> Any:
+        return self._run_statement(*statement)
+
+    def _needs_bounded_fetches(self, cursor: Any) -> bool:
+        return False
+
+    def _open(self, open_plainly: Callable[[Any], Any], arguments: dict[str, Any]) -> Any:
+        return open_plainly(arguments)
 
 
 def _watched_cursor(make_cursor: Callable[[Any], Any], cursor: Any) -> Any:

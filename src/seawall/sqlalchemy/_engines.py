@@ -22,9 +22,9 @@ from seawall._calls.dependency import Dependency
 from seawall._calls.errors import BulkheadFull, SeawallError
 from seawall._sql.commits import watch_commit_method
 from seawall._sql.cursors import BoundedCursor
-from seawall._sql.database import GRACE_SECONDS, ProtectedDatabase
+from seawall._sql.database import GRACE_SECONDS, ObservedDatabase, ProtectedDatabase
 from seawall._sql.drivers import DRIVERS, LONGEST_INTERRUPT_SECONDS, DriverConnection
-from seawall._sql.runners import TaskRunner, Threads
+from seawall._sql.runners import BlockingRunner, TaskRunner
 from seawall._util import clock
 from seawall.sqlalchemy import _private_names
 from seawall.sqlalchemy._errors import connection_error, own_error, pool_timeout
@@ -54,7 +54,8 @@ def protect(engine: AnyEngine, dependency: Dependency) -> AnyEngine:
         )
     if (earlier := _dependencies.get(inner.dialect)) is None:
         _dependencies[inner.dialect] = dependency
-        _Hooks(inner, dependency, kind).install(inner)
+        hooks_type = _ObservedHooks if dependency.settings.observe_only else _Hooks
+        hooks_type(inner, dependency, kind).install(inner)
     elif earlier is not dependency:
         raise ValueError(f"this engine is under the dependency {earlier.name!r} already")
     return engine
@@ -72,12 +73,14 @@ def _streams(context: Any) -> bool:
 
 
 class _Hooks:
+    _database_type = ProtectedDatabase
+
     def __init__(self, engine: Engine, dependency: Dependency, kind: type[DriverConnection]) -> None:
         self._is_async = engine.dialect.is_async
-        runner = TaskRunner(greenlet_spawn, await_) if self._is_async else Threads()
-        self._database = ProtectedDatabase(dependency, runner, own_error, exc.PendingRollbackError, connection_error)
+        runner = TaskRunner(greenlet_spawn, await_) if self._is_async else BlockingRunner()
+        self._database = self._database_type(dependency, runner, own_error, exc.PendingRollbackError, connection_error)
         self._kind = kind
-        self._needs_deadline = self._database.enforcing and not has_own_timeout(dependency)
+        self._needs_deadline = not has_own_timeout(dependency)
         self._create = _private_names.connect_function(engine.pool)
         self._plain_rollback = engine.dialect.do_rollback
 
@@ -92,8 +95,7 @@ class _Hooks:
         }
         if not self._kind.embedded:
             hooks |= {"get_isolation_level": self._housekeeping, "set_isolation_level": self._housekeeping}
-            if self._database.enforcing:
-                hooks["connect"] = self._driver_connect
+            hooks["connect"] = self._driver_connect
             _private_names.replace_connect_function(engine.pool, self._connect)
         for name, hook in hooks.items():
             setattr(engine.dialect, name, functools.partial(hook, getattr(engine.dialect, name)))
@@ -130,13 +132,9 @@ class _Hooks:
         seconds = self._database.seconds_left()
         if not block or (timeout is not None and timeout <= seconds):
             return get(block, timeout)
-        if not self._database.enforcing:
-            began = clock.real_now()
-            try:
-                return get(block, timeout)
-            finally:
-                if clock.real_now() - began > seconds:
-                    self._database.dependency._state.would("refuse", BulkheadFull.reason)
+        return self._wait_for_pool(get, timeout, seconds)
+
+    def _wait_for_pool(self, get: Callable[..., Any], pool_seconds: float | None, seconds: float) -> Any:
         with suppress(Empty):
             return get(True, seconds)
         self._database.no_free_connection(seconds, pool_timeout)
@@ -145,15 +143,16 @@ class _Hooks:
         if self._is_left_alone():
             return self._create(connection_record)
         connection = self._database.connect(lambda: self._create(connection_record))
-        if connection_record is not None and self._database.enforcing:
-            # The "connect" listeners, SQLAlchemy's and the user's, talk to the driver directly.
-            driver_connection = connection_record.info[_DRIVER_CONNECTION] = self._new_driver_connection(
-                connection, connection_record
-            )
-            left, most = time_left(), self._database.dependency.total_timeout
-            seconds = max(most if left is None else min(left, most), LEAST_SECONDS_TO_FINISH) + GRACE_SECONDS
-            connection_record.info[_END_SETUP] = self._database.runner.later(seconds, driver_connection.cut)
+        if connection_record is not None:
+            self._limit_setup(connection, connection_record)
         return connection
+
+    def _limit_setup(self, connection: Any, record: Any) -> None:
+        """The "connect" listeners, SQLAlchemy's and the user's, talk to the driver directly."""
+        driver_connection = record.info[_DRIVER_CONNECTION] = self._new_driver_connection(connection, record)
+        left, most = time_left(), self._database.dependency.total_timeout
+        seconds = max(most if left is None else min(left, most), LEAST_SECONDS_TO_FINISH) + GRACE_SECONDS
+        record.info[_END_SETUP] = self._database.runner.later(seconds, driver_connection.cut)
 
     def _driver_connect(self, connect: Callable[..., Any], /, *args: Any, **arguments: Any) -> Any:
         self._database.hosts.arrange(arguments)
@@ -175,13 +174,15 @@ class _Hooks:
             and driver_connection.lost
         ):
             raise exc.DisconnectionError("the connection was given up after a timeout")
-        if self._database.enforcing:
-            # The application may commit on the pool's proxy, or on the driver's connection inside it.
-            watched = self._driver_connection(proxy)
-            watched.remember_transaction_state()
-            for each in (proxy, proxy.driver_connection):
-                # A commit of the application's own may follow writes on the driver's cursor, which we do not see.
-                watch_commit_method(each, lambda: watched.has_written or not watched.is_committing)
+        self._watch_commits(proxy)
+
+    def _watch_commits(self, proxy: Any) -> None:
+        """The application may commit on the pool's proxy, or on the driver's connection inside it."""
+        watched = self._driver_connection(proxy)
+        watched.remember_transaction_state()
+        for each in (proxy, proxy.driver_connection):
+            # A commit of the application's own may follow writes on the driver's cursor, which we do not see.
+            watch_commit_method(each, lambda: watched.has_written or not watched.is_committing)
 
     def _execute(self, execute: Callable[..., None], cursor: Any, sql: str, *args: Any, **kwargs: Any) -> None:
         context = kwargs.get("context") or args[-1]
@@ -194,13 +195,17 @@ class _Hooks:
 
         def work() -> None:
             execute(cursor, sql, *args, **kwargs)
-            is_lazy = driver_connection.embedded and not self._is_async and not context.is_crud and cursor.description
-            if self._database.enforcing and context.cursor is cursor and (is_lazy or _streams(context)):
-                context.cursor = BoundedCursor(cursor, self._database, driver_connection)
-                if is_lazy:
-                    context.cursor.read()
+            self._limit_fetches(cursor, context, driver_connection)
 
         self._database.execute(driver_connection, sql, work)
+
+    def _limit_fetches(self, cursor: Any, context: Any, driver_connection: DriverConnection) -> None:
+        """SQLite and a server-side cursor do their work as the rows are read."""
+        is_lazy = driver_connection.embedded and not self._is_async and not context.is_crud and cursor.description
+        if context.cursor is cursor and (is_lazy or _streams(context)):
+            context.cursor = BoundedCursor(cursor, self._database, driver_connection)
+            if is_lazy:
+                context.cursor.read()
 
     def _commit(self, commit: Callable[[Any], None], proxy: Any) -> None:
         driver_connection, is_sent = self._driver_connection(proxy), False
@@ -219,9 +224,12 @@ class _Hooks:
             self._database.commit(driver_connection, work)
         except Exception:
             # SQLAlchemy takes a failed commit for the end of the transaction, but these leave it open.
-            if not is_sent or (driver_connection.embedded and self._database.enforcing):
+            if not is_sent or self._stays_open_after_failed_commit():
                 self._rollback(self._plain_rollback, proxy)
             raise
+
+    def _stays_open_after_failed_commit(self) -> bool:
+        return self._kind.embedded
 
     def _rollback(self, rollback: Callable[[Any], None], proxy: Any) -> None:
         self._database.rollback(self._driver_connection(proxy), lambda: rollback(proxy))
@@ -246,14 +254,15 @@ class _Hooks:
         if (driver_connection := connection.info.get(_DRIVER_CONNECTION)) and driver_connection.lost:
             # One slow statement is no reason to reconnect the whole pool.
             context.is_disconnect, context.invalidate_pool_on_disconnect = True, False
-        elif (
-            driver_connection and self._database.enforcing and driver_connection.is_demoted(context.original_exception)
-        ):
+        elif driver_connection and self._is_demoted(driver_connection, context.original_exception):
             # Every pooled connection leads to the old primary. New ones look its name up again.
             context.is_disconnect = context.invalidate_pool_on_disconnect = True
         elif isinstance(context.original_exception, SeawallError):
             # SQLAlchemy assumes that any TimeoutError has left the connection in the middle of a reply.
             context.is_disconnect = False
+
+    def _is_demoted(self, driver_connection: DriverConnection, error: BaseException) -> bool:
+        return driver_connection.is_demoted(error)
 
     def _driver_connection(self, proxy: Any) -> DriverConnection:
         """The one that is kept with a pooled connection, or a temporary one for a bare connection."""
@@ -270,3 +279,38 @@ class _Hooks:
     def _new_driver_connection(self, connection: Any, record: Any) -> DriverConnection:
         driver = connection.driver_connection if self._is_async else connection
         return self._kind(connection, functools.partial(self._create, record), driver=driver, wait=await_)
+
+
+class _ObservedHooks(_Hooks):
+    """In observe-only mode, every step is counted, and the engine keeps its own limits and connections."""
+
+    _database_type = ObservedDatabase
+
+    def _is_left_alone(self, driver_connection: DriverConnection | None = None) -> bool:
+        return False
+
+    def _wait_for_pool(self, get: Callable[..., Any], pool_seconds: float | None, seconds: float) -> Any:
+        began = clock.real_now()
+        try:
+            return get(True, pool_seconds)
+        finally:
+            if clock.real_now() - began > seconds:
+                self._database.dependency._state.would("refuse", BulkheadFull.reason)
+
+    def _driver_connect(self, connect: Callable[..., Any], /, *args: Any, **arguments: Any) -> Any:
+        return connect(*args, **arguments)
+
+    def _limit_setup(self, connection: Any, record: Any) -> None:
+        pass
+
+    def _watch_commits(self, proxy: Any) -> None:
+        pass
+
+    def _limit_fetches(self, cursor: Any, context: Any, driver_connection: DriverConnection) -> None:
+        pass
+
+    def _stays_open_after_failed_commit(self) -> bool:
+        return False
+
+    def _is_demoted(self, driver_connection: DriverConnection, error: BaseException) -> bool:
+        return False
