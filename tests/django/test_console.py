@@ -7,13 +7,13 @@ import pytest
 from django.core.handlers.asgi import ASGIHandler
 from django.core.handlers.wsgi import WSGIHandler
 from django.db import connection
-from django.test import override_settings
+from django.test import Client, TestCase, override_settings
 from django.urls import path
 
 import seawall.django
 from seawall.django import console
 from tests.console.support import form, links_of, submit
-from tests.django.site import MIDDLEWARE, on_sqlite
+from tests.django.site import MIDDLEWARE, inside, on_sqlite
 
 PERMISSIONS = {"ada": ["shop.steer"], "bob": ["shop.watch"], "eve": []}
 
@@ -64,3 +64,9 @@ async def test_under_asgi():
     async with httpx.AsyncClient(transport=transport, headers={"X-User": "ada"}, follow_redirects=True) as client:
         page = await submit(client, await client.get("http://testserver/ops/seawall/"), "pause")
     assert "paused by ada" in page.text
+
+
+def test_inside_a_test_case_it_sees_the_tests_data():
+    with inside(TestCase):
+        seawall.django.store.pause("receipts", by="the test")
+        assert "paused by the test" in Client().get("/ops/seawall/", headers={"X-User": "ada"}).text

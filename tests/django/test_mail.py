@@ -123,6 +123,7 @@ def test_what_cannot_be_sent_is_refused_at_once(inbox):
     assert seawall.django.store.status().backlog == 0
 
 
+@pytest.mark.filterwarnings("ignore:The .fail_silently. argument is deprecated")
 @pytest.mark.parametrize("fail_silently", [True, False])
 def test_a_mail_that_cannot_be_stored_does_not_roll_the_callers_work_back(inbox, fail_silently):
     from tests.django.shop.models import Order

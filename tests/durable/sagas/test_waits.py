@@ -179,6 +179,24 @@ def test_signals_are_purged_with_their_saga_or_if_it_never_came(new_store):
     assert (store._purge_sagas(), rows(store, "saga_signals")) == (1, 1)
 
 
+def test_a_slow_purge_spares_a_new_saga_that_has_taken_a_purged_id(new_store, monkeypatch):
+    store = new_store(keep_sagas=0.001)
+    saga, delete = store.register(Saga("one").wait_for("paid")), _maintenance.for_keys
+    signal(store, start(store, saga, id="7"))
+    store.drain()
+    time.sleep(0.01)
+
+    def overtaken(*arguments, **values):
+        monkeypatch.setattr(_maintenance, "for_keys", delete)
+        assert store._purge_sagas() == 1
+        signal(store, start(store, saga, id="7"), "the second")
+        return delete(*arguments, **values)
+
+    monkeypatch.setattr(_maintenance, "for_keys", overtaken)
+    store._purge_sagas()
+    assert (rows(store, "sagas"), rows(store, "saga_signals")) == (1, 1)
+
+
 @on_sqlite
 def test_misuse_of_waits_is_refused_with_the_reason(store):
     with pytest.raises(ValueError, match="has a step 'paid' already"):

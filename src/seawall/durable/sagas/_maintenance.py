@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from seawall._util.events import emit
 from seawall.durable._db.database import Database
 from seawall.durable._db.schema import queue, saga_signals
-from seawall.durable._db.sql import BATCH, Now, delete_by_keys, for_keys, in_list, number
+from seawall.durable._db.sql import BATCH, Now, delete_by_keys, for_keys, in_list
 from seawall.durable._queue.leases import is_renewed
 from seawall.durable.sagas import _records
 from seawall.durable.sagas._records import ENDINGS, UNDER_WAY, sagas
@@ -80,13 +80,18 @@ def _is_being_run(connection: sa.Connection, name: str, timeout: float) -> bool:
 
 def purge(database: Database, keep: float) -> int:
     """Delete the sagas that ended more than `keep` seconds ago, and return how many. A stuck one has not ended."""
-    old = sa.select(sagas.c.id).where(sagas.c.state.in_(ENDINGS), sagas.c.ended_at < Now() - number("keep"))
+    is_old = sagas.c.state.in_(ENDINGS) & (sagas.c.ended_at < Now() - round(keep * 1000))
+    # The deletes ask again, since another worker may purge an id meanwhile, and a new saga may then take it.
+    its_signals = sa.delete(saga_signals).where(
+        in_list(saga_signals.c.saga_id, database.dialect),
+        sa.exists().where(sagas.c.id == saga_signals.c.saga_id, is_old),
+    )
     total = 0
     while True:
         with database.open("read") as connection:
-            ids = connection.scalars(old.limit(BATCH), {"keep": round(keep * 1000)}).all()
-            for_keys(connection, sa.delete(saga_signals).where(in_list(saga_signals.c.saga_id, database.dialect)), ids)
-            for_keys(connection, delete_by_keys(sagas, database.dialect), ids)
+            ids = connection.scalars(sa.select(sagas.c.id).where(is_old).limit(BATCH)).all()
+            for_keys(connection, its_signals, ids)
+            for_keys(connection, delete_by_keys(sagas, database.dialect).where(is_old), ids)
         total += len(ids)
         if len(ids) < BATCH:
             break
