@@ -45,7 +45,7 @@ class Watched:
     def check(self, seconds):
         stats = self.dependency.stats()
         assert (stats.in_flight, stats.queued) == (0, 0)
-        assert self.most_running <= self.dependency.settings.bulkhead.ceiling
+        assert self.most_running <= self.dependency.settings.bulkhead._ceiling
         assert stats.retries <= budget.CAP + 0.1 * stats.calls + seconds
         assert stats.attempts >= stats.successes + stats.failures
 

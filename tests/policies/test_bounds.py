@@ -20,7 +20,7 @@ def test_room_for_a_billion_attempts_is_worked_out_at_once():
 
 
 def test_with_no_queue_there_is_no_wait():
-    assert Bulkhead(queue=0).longest_wait(1) == 0
+    assert Bulkhead(queue=0)._longest_wait(1) == 0
 
 
 def test_expired_results_are_let_go():

@@ -93,7 +93,7 @@ class AdmissionMachine(RuleBasedStateMachine):
             assert domain.in_flight == len(holders)
             assert domain.limit.value >= 1
         assert self.admission.shared.queued == len(self.waiting) == sum(len(each.queue.tickets) for each in domains)
-        assert self.bulkhead is None or len(self.running) <= self.bulkhead.ceiling
+        assert self.bulkhead is None or len(self.running) <= self.bulkhead._ceiling
 
     @invariant()
     def nobody_sleeps_through_a_turn(self):

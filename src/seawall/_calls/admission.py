@@ -167,7 +167,7 @@ def _error_for(attempt: Attempt, refusal: Refusal) -> Rejected:
         return _circuit_open(settings.name, "open", refusal.seconds)
     why = "the queue is full" if refusal.cause == "queue_full" else f"none came free in {duration(refusal.seconds)}"
     message = f"{settings.name}: not called, all {refusal.limit} slots are in use and {why}"
-    wait = settings.bulkhead and settings.bulkhead.longest_wait(settings.timeout)
+    wait = settings.bulkhead and settings.bulkhead._longest_wait(settings.timeout)
     return BulkheadFull(message, dependency=settings.name, retry_after=wait or settings.timeout)
 
 

@@ -45,7 +45,7 @@ class Settings:
         # Every wait has a bound, so None cannot lift this one.
         if total_timeout in ("auto", None):
             total = timeout * (retry.attempts if retry else 1)
-            total += (retry._room_for_waits() if retry else 0) + (bulkhead.longest_wait(timeout) if bulkhead else 0)
+            total += (retry._room_for_waits() if retry else 0) + (bulkhead._longest_wait(timeout) if bulkhead else 0)
         else:
             total = validation.seconds(f"{name}: total_timeout", total_timeout)
         validation.set_fields(

@@ -36,7 +36,7 @@ class DependencyState:
         share = settings.retry and settings.retry._budget_share
         self.budget = Budget(share) if share else None
         # A call nested in another to the same dependency shares its slot, but needs a thread of its own.
-        self.threads = ThreadPool(settings.name, max(AUTOMATIC_CEILING, 2 * (settings.bulkhead or Bulkhead()).ceiling))
+        self.threads = ThreadPool(settings.name, max(AUTOMATIC_CEILING, 2 * (settings.bulkhead or Bulkhead())._ceiling))
         self.stale_results: dict[object, StaleResults] = {}
         self.hedge_delays: dict[str, HedgeDelay] = {}
         self.longest_attempt = min(settings.timeout, settings.total_timeout)

@@ -73,10 +73,10 @@ def _within(dependency: Dependency) -> Iterator[Finding]:
         yield Finding("hedge is on, but a hedge is a second attempt, and a call gets only one")
     if retry and retry.base > retry.cap:
         yield Finding(f"retry.base ({exactly(retry.base)}) is above retry.cap ({exactly(retry.cap)}), which wins")
-    if bulkhead and bulkhead.max_wait != "auto" and bulkhead.longest_wait(settings.timeout) >= settings.total_timeout:
+    if bulkhead and bulkhead.max_wait != "auto" and bulkhead._longest_wait(settings.timeout) >= settings.total_timeout:
         yield Finding(f"bulkhead.max_wait is no shorter than {total}, so a call may spend all its time in the queue")
-    if breaker and bulkhead and breaker.probes > bulkhead.ceiling:
-        yield Finding(f"breaker.probes is {breaker.probes}, but bulkhead.limit lets only {bulkhead.ceiling} run")
+    if breaker and bulkhead and breaker.probes > bulkhead._ceiling:
+        yield Finding(f"breaker.probes is {breaker.probes}, but bulkhead.limit lets only {bulkhead._ceiling} run")
     if breaker and isinstance(trip := breaker.trip, FailureCount | FailureRate) and dependency._limiter:
         needed = trip.failures if isinstance(trip, FailureCount) else trip.min_calls
         for limit in dependency._limiter.limits:

@@ -47,7 +47,7 @@ class Pool:
 
 def most_connections(pool: Pool, bulkhead: Bulkhead | None) -> int:
     if pool.max_connections == "auto":
-        return bulkhead.ceiling if bulkhead else sys.maxsize
+        return bulkhead._ceiling if bulkhead else sys.maxsize
     return pool.max_connections or sys.maxsize
 
 

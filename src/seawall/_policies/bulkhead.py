@@ -40,7 +40,7 @@ class Bulkhead:
         )
 
     @property
-    def ceiling(self) -> int:
+    def _ceiling(self) -> int:
         """The most attempts that can ever run at once."""
         return AUTOMATIC_CEILING if self.limit == "auto" else self.limit
 
@@ -50,7 +50,7 @@ class Bulkhead:
             return self.queue
         return AUTOMATIC_QUEUE if self.limit == "auto" else _QUEUE_FOR_A_FIXED_LIMIT
 
-    def longest_wait(self, timeout: float) -> float:
+    def _longest_wait(self, timeout: float) -> float:
         """The wait for a slot under a fixed limit, and for a call that must not wait long."""
         if self.queue == 0:
             return 0.0

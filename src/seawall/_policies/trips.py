@@ -56,7 +56,7 @@ class FailureRate:
 Trip = Literal["auto"] | Consecutive | FailureCount | FailureRate
 
 
-class Tally:
+class TripWindow:
     """The recent outcomes that one rule needs, in bounded memory."""
 
     def __init__(self, rule: Trip) -> None:

@@ -15,7 +15,7 @@ from seawall._policies.admission.history import History
 from seawall._policies.admission.streak import Streak
 from seawall._policies.admission.ticket import Result, Signal, Ticket
 from seawall._policies.breaker import Breaker, State
-from seawall._policies.trips import Tally
+from seawall._policies.trips import TripWindow
 
 # The pause between probes grows with the outage, within these bounds.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
@@ -112,7 +112,7 @@ class ClassicCircuit(Circuit):
 
     def __init__(self, settings: Breaker) -> None:
         super().__init__(settings)
-        self._tally = Tally(settings.trip)
+        self._tally = TripWindow(settings.trip)
 
     @property
     def ignores_success(self) -> bool:
@@ -137,7 +137,7 @@ class ClassicCircuit(Circuit):
 
     def close(self, now: float) -> None:
         super().close(now)
-        self._tally = Tally(self._settings.trip)
+        self._tally = TripWindow(self._settings.trip)
 
 
 class AutomaticCircuit(Circuit):

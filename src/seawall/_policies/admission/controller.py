@@ -60,7 +60,7 @@ class AdmissionController:
             timeout=timeout,
             breaker=explicit_breaker,
             bulkhead=self._bulkhead,
-            limit=math.inf if bulkhead is None else bulkhead.ceiling,
+            limit=math.inf if bulkhead is None else bulkhead._ceiling,
             adaptive=False,
         )
 

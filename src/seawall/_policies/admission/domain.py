@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from seawall._policies.admission.breaker_pair import BreakerPair
 from seawall._policies.admission.circuit import Circuit
 from seawall._policies.admission.history import History
-from seawall._policies.admission.limits import AdaptiveLimit, Limit
+from seawall._policies.admission.limits import AdaptiveBulkheadLimit, Limit
 from seawall._policies.admission.queue import WaitQueue
 from seawall._policies.admission.ticket import Refusal, Result, Signal, Status, Ticket
 from seawall._policies.breaker import Breaker, State
@@ -62,7 +62,7 @@ class FaultDomain:
         self._shared, self._timeout, self._bulkhead = shared, timeout, bulkhead
         self.history = History()
         self.breakers = None if breaker is None else BreakerPair(breaker, timeout, self.history)
-        self.limit = AdaptiveLimit(int(limit), timeout, self.history) if adaptive else Limit(limit)
+        self.limit = AdaptiveBulkheadLimit(int(limit), timeout, self.history) if adaptive else Limit(limit)
         self.queue = WaitQueue(timeout)
         # The slots in use, and how many of them are held by the streams and threads of attempts that have ended.
         self.in_flight = self._lingering = 0
@@ -261,12 +261,12 @@ class FaultDomain:
         if not ticket.may_wait and throttle is not None and self._is_throttled(ticket):
             # After a mere restart, throttling only lets the queue out, which is soon done.
             brief = 0.0 if for_recovery or throttle.was_overloaded else ticket.brief_wait
-            return min(brief, bulkhead.longest_wait(self._timeout), ticket.seconds_left / 2)
+            return min(brief, bulkhead._longest_wait(self._timeout), ticket.seconds_left / 2)
         is_explicit = bulkhead.limit != "auto" or bulkhead.max_wait != "auto"
         # A queue behind slots that only streams and stuck threads hold may never move.
         is_stalled = self._lingering >= self.limit.slots
         if not ticket.may_wait or is_stalled or (is_explicit and not for_recovery):
-            return min(bulkhead.longest_wait(self._timeout), ticket.seconds_left, ticket.deadline - now)
+            return min(bulkhead._longest_wait(self._timeout), ticket.seconds_left, ticket.deadline - now)
         return self.queue.longest_wait(ticket, now, self.history.latency, for_recovery=for_recovery)
 
     def _join(self, ticket: Ticket, now: float, *, for_recovery: bool) -> None:

@@ -43,7 +43,7 @@ def settings_for(dependency: Dependency, given: dict[str, Any]) -> dict[str, Any
         if given.get(name):
             raise TypeError(f"{name}= would multiply the attempts: give the Dependency a seawall.Retry(...) instead")
     bulkhead = dependency.settings.bulkhead
-    room = {} if bulkhead is None else {"max_connections": bulkhead.ceiling + _SPARE_CONNECTIONS}
+    room = {} if bulkhead is None else {"max_connections": bulkhead._ceiling + _SPARE_CONNECTIONS}
     return {"socket_timeout": dependency.timeout, "socket_connect_timeout": dependency.timeout, **room, **given}
 
 
