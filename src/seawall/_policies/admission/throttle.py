@@ -30,7 +30,7 @@ class Throttle:
         self.is_under_quota = self.was_overloaded = False
         # The time that the callers who suffered had, and the latency with no queue at the dependency.
         self._timeout, self._fastest = 0.0, math.inf
-        # The answer that started last, and how much longer than that some requests take with no queue.
+        # Of the answered attempts, the one that started last. And how much longer some take than others, with no queue.
         self._newest: Result | None = None
         self._spread = 0.0
         self._opened_at = self._needed_at = self._started_at = -math.inf
@@ -94,14 +94,14 @@ class Throttle:
         return running + len(self._cooldowns)
 
     def _learn_spread(self, result: Result) -> None:
-        """An answer that a later one has overtaken was slow by itself, since a queue would have delayed both.
+        """Once a request that started later has been answered, this one is past any queue. The rest is its own time.
 
         Without this, a mix of quick and slow requests would look like a queue, and keep the limit at its lowest.
         """
         if self._newest is None or result.started >= self._newest.started:
             self._newest = result
         elif self.limit < _LOW_LIMIT:
-            self._spread = max(self._spread, result.seconds - self._newest.seconds)
+            self._spread = max(self._spread, result.ended - self._newest.ended)
 
     def _step_by_latency(self, seconds: float) -> float:
         """Aim halfway between the best latency and the timeout: the dependency stays busy, and answers come in time."""
