@@ -19,7 +19,7 @@ _GROWTH_UNDER_QUOTA = 0.25
 # After a 429, the attempt's place stays unused for its Retry-After, or for this long if that is shorter or absent.
 _LONGEST_COOLDOWN = 1.0
 # Under this limit, too few attempts are running to be the cause of a queue at the dependency.
-_LOW_LIMIT = 5
+_LOW_LIMIT = 8
 
 
 class Throttle:
