@@ -27,7 +27,7 @@ tests:
             exp_annotations:
               summary: "shop: billing is cut off by its breaker"
               description: "The breaker is open in 1 process(es)."
-              runbook: "docs/runbook.md#seawallcircuitopen"
+              runbook: "docs/guides/operating/runbook.md#seawallcircuitopen"
       - {eval_time: 5m, alertname: SeawallCircuitOpen, exp_alerts: []}
       - {eval_time: 4m, alertname: SeawallShortDeadlineCircuitOpen, exp_alerts: []}
       - eval_time: 0m
@@ -37,7 +37,7 @@ tests:
             exp_annotations:
               summary: "shop: forced has the override 'open'"
               description: "It ends in 10m 0s."
-              runbook: "docs/runbook.md#seawalloverrideinforce"
+              runbook: "docs/guides/operating/runbook.md#seawalloverrideinforce"
 
   - name: one endpoint is cut off; not one that nobody calls, nor a dependency that is cut off whole
     interval: 1m
@@ -57,7 +57,7 @@ tests:
             exp_annotations:
               summary: "shop: part of billing is cut off by its breaker"
               description: "The breaker is open for 2 endpoint(s) or host(s)."
-              runbook: "docs/runbook.md#seawallendpointcircuitopen"
+              runbook: "docs/guides/operating/runbook.md#seawallendpointcircuitopen"
 
   - name: lasting throttling, which fills the lowered limit and is not saturation too
     interval: 1m
@@ -74,7 +74,7 @@ tests:
             exp_annotations:
               summary: "shop: llm cannot take all the calls"
               description: "Calls are throttled to its capacity or quota in 1 process(es)."
-              runbook: "docs/runbook.md#seawallthrottled"
+              runbook: "docs/guides/operating/runbook.md#seawallthrottled"
 
   - name: the breaker for short deadlines
     interval: 1m
@@ -89,7 +89,7 @@ tests:
             exp_annotations:
               summary: "shop: billing is too slow for callers with little time"
               description: "The breaker for short deadlines is open in 1 process(es)."
-              runbook: "docs/runbook.md#seawallshortdeadlinecircuitopen"
+              runbook: "docs/guides/operating/runbook.md#seawallshortdeadlinecircuitopen"
       - {eval_time: 4m, alertname: SeawallCircuitOpen, exp_alerts: []}
 
   - name: failing calls, but not bad requests or a single failure
@@ -109,7 +109,7 @@ tests:
             exp_annotations:
               summary: "shop: billing is failing"
               description: "50% of the calls fail."
-              runbook: "docs/runbook.md#seawallcallsfailing"
+              runbook: "docs/guides/operating/runbook.md#seawallcallsfailing"
 
   - name: a budget that stays empty, but not one burst
     interval: 1m
@@ -126,7 +126,7 @@ tests:
             exp_annotations:
               summary: "shop: billing has used up its retry budget"
               description: "Calls are failing that a retry might have saved."
-              runbook: "docs/runbook.md#seawallretrybudgetempty"
+              runbook: "docs/guides/operating/runbook.md#seawallretrybudgetempty"
 
   - name: a full bulkhead, then a full pool, then refusals alone
     interval: 1m
@@ -143,7 +143,7 @@ tests:
             exp_annotations:
               summary: "shop: billing is out of slots or connections"
               description: "Its bulkhead or a pool is nearly full, or refuses calls."
-              runbook: "docs/runbook.md#seawallsaturated"
+              runbook: "docs/guides/operating/runbook.md#seawallsaturated"
       - {eval_time: 8m, alertname: SeawallSaturated, exp_alerts: []}
       - eval_time: 14m
         alertname: SeawallSaturated
@@ -152,7 +152,7 @@ tests:
             exp_annotations:
               summary: "shop: billing is out of slots or connections"
               description: "Its bulkhead or a pool is nearly full, or refuses calls."
-              runbook: "docs/runbook.md#seawallsaturated"
+              runbook: "docs/guides/operating/runbook.md#seawallsaturated"
       - {eval_time: 18m, alertname: SeawallSaturated, exp_alerts: []}
       - eval_time: 25m
         alertname: SeawallSaturated
@@ -161,7 +161,7 @@ tests:
             exp_annotations:
               summary: "shop: billing is out of slots or connections"
               description: "Its bulkhead or a pool is nearly full, or refuses calls."
-              runbook: "docs/runbook.md#seawallsaturated"
+              runbook: "docs/guides/operating/runbook.md#seawallsaturated"
 
   - name: shedding, but not callers who had left
     interval: 1m
@@ -179,7 +179,7 @@ tests:
             exp_annotations:
               summary: "shop: api is shedding load"
               description: "10% of the requests are refused."
-              runbook: "docs/runbook.md#seawallshedding"
+              runbook: "docs/guides/operating/runbook.md#seawallshedding"
 
   - name: a burst that is over pages nobody five minutes later
     interval: 1m
@@ -206,7 +206,7 @@ tests:
             exp_annotations:
               summary: "shop: shipping is falling behind"
               description: "Its oldest message has waited 8m 0s."
-              runbook: "docs/runbook.md#seawallbacklogold"
+              runbook: "docs/guides/operating/runbook.md#seawallbacklogold"
 
   - name: dead letters count once for two replicas, and outlast a restart
     interval: 1m
@@ -222,7 +222,7 @@ tests:
             exp_annotations:
               summary: "shop: shipping has dead letters"
               description: "3 message(s) wait to be replayed or discarded."
-              runbook: "docs/runbook.md#seawalldeadletters"
+              runbook: "docs/guides/operating/runbook.md#seawalldeadletters"
       - {eval_time: 5m, alertname: SeawallDeadLetters, exp_alerts: []}
 
   - name: a stuck saga
@@ -238,7 +238,7 @@ tests:
             exp_annotations:
               summary: "shop: checkout has stuck sagas"
               description: "2 saga(s) can go neither on nor back."
-              runbook: "docs/runbook.md#seawallsagastuck"
+              runbook: "docs/guides/operating/runbook.md#seawallsagastuck"
       - {eval_time: 2m, alertname: SeawallSagaStuck, exp_alerts: []}
 
   - name: a saga that does not end, beside one that is stuck, one that ends in time, and one that was retried
@@ -261,7 +261,7 @@ tests:
             exp_annotations:
               summary: "shop: checkout has a saga that does not end"
               description: "Its oldest saga began 1h 10m 0s ago."
-              runbook: "docs/runbook.md#seawallsagaold"
+              runbook: "docs/guides/operating/runbook.md#seawallsagaold"
 
   - name: a store that no replica can read
     interval: 1m
@@ -277,4 +277,4 @@ tests:
             exp_annotations:
               summary: "shop: the store shop cannot be read"
               description: "The figures for its backlog, dead letters and sagas are not current."
-              runbook: "docs/runbook.md#seawallstoreunreadable"
+              runbook: "docs/guides/operating/runbook.md#seawallstoreunreadable"

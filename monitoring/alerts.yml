@@ -1,4 +1,4 @@
-# Prometheus rules for Seawall. Each alert has an entry in docs/runbook.md.
+# Prometheus rules for Seawall. Each alert has an entry in docs/guides/operating/runbook.md.
 # A rate's window is shorter than its `for`, or a burst that is long over would still fire the alert.
 groups:
   - name: seawall
@@ -16,7 +16,7 @@ groups:
         annotations:
           summary: "{{ $labels.job }}: {{ $labels.dependency }} is cut off by its breaker"
           description: "The breaker is open in {{ $value }} process(es)."
-          runbook: docs/runbook.md#seawallcircuitopen
+          runbook: docs/guides/operating/runbook.md#seawallcircuitopen
 
       - alert: SeawallEndpointCircuitOpen
         expr: |
@@ -29,7 +29,7 @@ groups:
         annotations:
           summary: "{{ $labels.job }}: part of {{ $labels.dependency }} is cut off by its breaker"
           description: "The breaker is open for {{ $value }} endpoint(s) or host(s)."
-          runbook: docs/runbook.md#seawallendpointcircuitopen
+          runbook: docs/guides/operating/runbook.md#seawallendpointcircuitopen
 
       - alert: SeawallShortDeadlineCircuitOpen
         expr: |
@@ -43,7 +43,7 @@ groups:
         annotations:
           summary: "{{ $labels.job }}: {{ $labels.dependency }} is too slow for callers with little time"
           description: "The breaker for short deadlines is open in {{ $value }} process(es)."
-          runbook: docs/runbook.md#seawallshortdeadlinecircuitopen
+          runbook: docs/guides/operating/runbook.md#seawallshortdeadlinecircuitopen
 
       # The breaker stays closed while some calls succeed, and a fallback hides the rest.
       - alert: SeawallCallsFailing
@@ -58,7 +58,7 @@ groups:
         annotations:
           summary: "{{ $labels.job }}: {{ $labels.dependency }} is failing"
           description: "{{ $value | humanizePercentage }} of the calls fail."
-          runbook: docs/runbook.md#seawallcallsfailing
+          runbook: docs/guides/operating/runbook.md#seawallcallsfailing
 
       - alert: SeawallRetryBudgetEmpty
         expr: sum by (job, dependency) (increase(seawall_give_ups_total{reason="budget"}[2m])) > 0
@@ -68,7 +68,7 @@ groups:
         annotations:
           summary: "{{ $labels.job }}: {{ $labels.dependency }} has used up its retry budget"
           description: "Calls are failing that a retry might have saved."
-          runbook: docs/runbook.md#seawallretrybudgetempty
+          runbook: docs/guides/operating/runbook.md#seawallretrybudgetempty
 
       - alert: SeawallThrottled
         expr: |
@@ -80,7 +80,7 @@ groups:
         annotations:
           summary: "{{ $labels.job }}: {{ $labels.dependency }} cannot take all the calls"
           description: "Calls are throttled to its capacity or quota in {{ $value }} process(es)."
-          runbook: docs/runbook.md#seawallthrottled
+          runbook: docs/guides/operating/runbook.md#seawallthrottled
 
       # Bursts fall between scrapes, so refusals count too.
       - alert: SeawallSaturated
@@ -98,7 +98,7 @@ groups:
         annotations:
           summary: "{{ $labels.job }}: {{ $labels.dependency }} is out of slots or connections"
           description: "Its bulkhead or a pool is nearly full, or refuses calls."
-          runbook: docs/runbook.md#seawallsaturated
+          runbook: docs/guides/operating/runbook.md#seawallsaturated
 
       - alert: SeawallOverrideInForce
         expr: max by (job, dependency, action) (seawall_override_left_seconds) > 0
@@ -107,7 +107,7 @@ groups:
         annotations:
           summary: "{{ $labels.job }}: {{ $labels.dependency }} has the override '{{ $labels.action }}'"
           description: "It ends in {{ $value | humanizeDuration }}."
-          runbook: docs/runbook.md#seawalloverrideinforce
+          runbook: docs/guides/operating/runbook.md#seawalloverrideinforce
 
       - alert: SeawallShedding
         expr: |
@@ -120,7 +120,7 @@ groups:
         annotations:
           summary: "{{ $labels.job }}: {{ $labels.server }} is shedding load"
           description: "{{ $value | humanizePercentage }} of the requests are refused."
-          runbook: docs/runbook.md#seawallshedding
+          runbook: docs/guides/operating/runbook.md#seawallshedding
 
       # Every replica reports the same store, hence max. last_over_time bridges a restart.
       - alert: SeawallBacklogOld
@@ -131,7 +131,7 @@ groups:
         annotations:
           summary: "{{ $labels.job }}: {{ $labels.subscription }} is falling behind"
           description: "Its oldest message has waited {{ $value | humanizeDuration }}."
-          runbook: docs/runbook.md#seawallbacklogold
+          runbook: docs/guides/operating/runbook.md#seawallbacklogold
 
       - alert: SeawallDeadLetters
         expr: max by (job, store, subscription) (last_over_time(seawall_dead_letters[2m])) > 0
@@ -140,7 +140,7 @@ groups:
         annotations:
           summary: "{{ $labels.job }}: {{ $labels.subscription }} has dead letters"
           description: "{{ $value }} message(s) wait to be replayed or discarded."
-          runbook: docs/runbook.md#seawalldeadletters
+          runbook: docs/guides/operating/runbook.md#seawalldeadletters
 
       - alert: SeawallSagaStuck
         expr: max by (job, store, saga) (last_over_time(seawall_stuck_sagas[2m])) > 0
@@ -149,7 +149,7 @@ groups:
         annotations:
           summary: "{{ $labels.job }}: {{ $labels.saga }} has stuck sagas"
           description: "{{ $value }} saga(s) can go neither on nor back."
-          runbook: docs/runbook.md#seawallsagastuck
+          runbook: docs/guides/operating/runbook.md#seawallsagastuck
 
       # A saga that waits for a dependency is in no backlog. A stuck one grows old too, but has its own alert.
       - alert: SeawallSagaOld
@@ -162,7 +162,7 @@ groups:
         annotations:
           summary: "{{ $labels.job }}: {{ $labels.saga }} has a saga that does not end"
           description: "Its oldest saga began {{ $value | humanizeDuration }} ago."
-          runbook: docs/runbook.md#seawallsagaold
+          runbook: docs/guides/operating/runbook.md#seawallsagaold
 
       - alert: SeawallStoreUnreadable
         expr: max by (job, store) (seawall_store_up) == 0
@@ -172,4 +172,4 @@ groups:
         annotations:
           summary: "{{ $labels.job }}: the store {{ $labels.store }} cannot be read"
           description: "The figures for its backlog, dead letters and sagas are not current."
-          runbook: docs/runbook.md#seawallstoreunreadable
+          runbook: docs/guides/operating/runbook.md#seawallstoreunreadable

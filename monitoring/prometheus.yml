@@ -1,4 +1,4 @@
-# Scrapes examples/shop on this machine, quickly enough for the walk-through in docs/runbook.md.
+# Scrapes examples/shop on this machine, quickly enough for the walk-through in docs/guides/operating/runbook.md.
 global:
   scrape_interval: 2s
   evaluation_interval: 2s

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import seawall
-from tests.support.docs import ROOT
+from tests.support.docs import find_page
 
 SOURCE = Path(seawall.__file__).parent
 # Django, pytest and Python find these by their names.
@@ -17,7 +17,7 @@ FOUND_BY_NAME = re.compile(r"seawall\.(django\.(apps|models|migrations|managemen
 
 def documented():
     """The names that the reference lists, by module."""
-    [page] = (ROOT / "docs").rglob("api.md")
+    page = find_page("api.md")
     sections = dict(part.split("\n", 1) for part in page.read_text(encoding="utf-8").split("\n## ")[1:])
     names = {"seawall": {name for row in rows(sections["`seawall`"]) for name in quoted(row[0])}}
     for module, _, listed, *_ in rows(sections["Modules"]):

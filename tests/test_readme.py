@@ -5,14 +5,14 @@ import sys
 
 from fastapi.testclient import TestClient
 
-from tests.support.docs import example
+from tests.support.docs import ROOT, example
 from tests.support.processes import Server, free_port
 
 
 def test_the_example_answers_and_survives_its_dependency(tmp_path):
     port = free_port()
     (tmp_path / "balance").write_text("120")
-    text = example("../README.md", "app.py").replace("billing.internal", f"127.0.0.1:{port}")
+    text = example(ROOT / "README.md", "app.py").replace("billing.internal", f"127.0.0.1:{port}")
     (tmp_path / "app.py").write_text(text)
     with TestClient(runpy.run_path(tmp_path / "app.py")["app"]) as client:
         with Server([sys.executable, "-m", "http.server", "-b", "127.0.0.1", port], port, cwd=tmp_path):

@@ -11,7 +11,7 @@ import pytest
 import yaml
 
 from seawall._check.rules import RULES
-from tests.support.docs import ROOT, example
+from tests.support.docs import ROOT, example, find_page
 
 BAD = "import requests\n\ndef rates():\n    return requests.get('https://rates.example/')\n"
 
@@ -222,10 +222,10 @@ def test_the_pre_commit_hook_runs_the_checker(project):
 def test_the_manual_lists_every_json_key(project):
     found = report(project.write({"app.py": BAD, "odd.py": "("}))
     items = [found[key][0] for key in ("findings", "checklist", "dependencies", "questions", "skipped")]
-    page = (ROOT / "docs" / "check.md").read_text()
+    page = find_page("check.md").read_text()
     assert [key for each in (found, *items) for key in each if f"`{key}`" not in page] == []
 
 
 def test_the_manual_lists_every_rule():
-    page = (ROOT / "docs" / "check-rules.md").read_text()
+    page = find_page("check-rules.md").read_text()
     assert [name for name in RULES if f"`{name}`" not in page] == []

@@ -45,7 +45,7 @@ def test_program(project, files):
     assert not (missed or wrong or result.skipped), f"missed {sorted(missed)}, wrong {sorted(wrong)}"
 
 
-@pytest.mark.parametrize("page", sorted((ROOT / "docs").glob("*.md")), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", sorted((ROOT / "docs").rglob("*.md")), ids=lambda page: page.name)
 def test_code_that_the_manual_recommends_has_no_defect(project, page):
     files = defaultdict(str)
     for name, block in re.findall(r'(?ms)^```python(?: title="(.*?)")?\n(.*?)^```', page.read_text()):

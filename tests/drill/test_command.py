@@ -28,6 +28,7 @@ def wait_for_load(process):
     assert line.startswith("slow, tenacity: "), line
 
 
+@pytest.mark.long
 def test_an_outage_end_to_end(tmp_path):
     # A proxy in the environment must not take the load off loopback.
     proxied = os.environ | {"HTTP_PROXY": f"http://127.0.0.1:{free_port()}", "NO_PROXY": "", "no_proxy": ""}
@@ -46,6 +47,7 @@ def test_an_outage_end_to_end(tmp_path):
     assert (tmp_path / "page.html").read_text(encoding="utf-8").count("<svg") == 3
 
 
+@pytest.mark.long
 def test_an_overload_end_to_end():
     comparison = runner.run_trial(Trial("overload", Scale(call_time=0.02, watch_for=1), 5))
     figures = {figure.key: figure.values for figure in comparison.figures}

@@ -108,7 +108,7 @@ def test_a_worker_frozen_inside_its_transaction_is_replaced_unaided(store, url, 
         def books(tx, message):
             tx.execute(sa.text("UPDATE effects SET what = 'frozen worker'"))
             pathlib.Path("frozen").touch()
-            os.kill(os.getpid(), signal.SIGSTOP)
+            signal.raise_signal(signal.SIGSTOP)
     """
     write_app(tmp_path, url, handler, lease=0.5)
     with store.engine.begin() as tx:

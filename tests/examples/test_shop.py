@@ -103,32 +103,33 @@ def test_a_refund_that_billing_denies_is_stuck_until_it_is_resolved(shop, client
 
 
 @pytest.mark.timeout(400)
-async def test_the_books_agree_after_240_orders_among_hangs_failures_and_kills(shop, client):
-    # Answers come in waves of 30, so each fault lasts for a whole wave on a machine of any speed.
+@pytest.mark.long
+async def test_the_books_agree_after_500_orders_among_hangs_failures_and_kills(shop, client):
     mishaps = {
-        15: lambda: faults.switch("billing", "hang"),
-        45: lambda: faults.switch("billing", "flaky"),
-        75: lambda: kill("billing"),
-        105: lambda: (faults.switch("billing", None), faults.switch("inventory", "fail")),
-        135: lambda: faults.switch("inventory", None),
-        165: lambda: kill("checkout"),
-        195: lambda: kill("inventory"),
+        40: lambda: faults.switch("billing", "hang"),
+        70: lambda: faults.switch("billing", "flaky"),
+        130: lambda: kill("billing"),
+        170: lambda: faults.switch("billing", None),
+        200: lambda: faults.switch("inventory", "fail"),
+        225: lambda: faults.switch("inventory", None),
+        300: lambda: kill("checkout"),
+        400: lambda: kill("inventory"),
     }
     settle(shop)
     before, answers = audit.audit(), []
-    async for response in customers.place_orders(240, at_once=30):
+    async for response in customers.place_orders(500, at_once=50):
         answers.append(response)
         mishaps.get(len(answers), lambda: None)()
     settle(shop)
 
     after = audit.audit()
     assert after.problems == []
-    assert after.orders - before.orders == len({answer.json()["order"] for answer in answers}) == 240
+    assert after.orders - before.orders == len({answer.json()["order"] for answer in answers}) == 500
     assert after.receipts == after.confirmed
     sagas = [shop.saga(answer.json()["order"]) for answer in answers]
     for answer, saga in zip(answers, sagas, strict=True):
         assert (answer.status_code, saga.state) in [(201, "completed"), (402, "compensated"), (202, saga.state)]
-    assert sum(saga.state == "completed" for saga in sagas) == after.confirmed - before.confirmed > 48
+    assert sum(saga.state == "completed" for saga in sagas) == after.confirmed - before.confirmed > 100
     # The faults did bite, in both services.
     assert {entry.step for saga in sagas for entry in saga.history if entry.kind == "failed"} >= {"reserve", "charge"}
     assert CliRunner().invoke(commands.shop, ["audit"]).stdout.endswith("The books agree.\n")

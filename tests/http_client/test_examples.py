@@ -1,4 +1,4 @@
-"""The examples in docs/http-clients.md that need a server."""
+"""The examples in docs/guides/clients/http-clients.md that need a server."""
 
 import runpy
 

@@ -13,7 +13,7 @@ import yaml
 from seawall._metrics.catalogue import ALL
 from tests.examples.support import free_shop_ports
 from tests.metrics.support import run
-from tests.support.docs import ROOT
+from tests.support.docs import ROOT, find_page
 from tests.support.processes import Server, accepts, free_port, program, wait_until
 from tests.support.redis_server import redis_server
 
@@ -32,9 +32,11 @@ def test_the_rules_pass_their_tests():
 def test_each_alert_is_seen_to_fire_and_has_a_runbook_entry():
     cases = yaml.safe_load((FOLDER / "alerts.test.yml").read_text())["tests"]
     fired = {check["alertname"] for case in cases for check in case["alert_rule_test"] if check["exp_alerts"]}
-    entries = set(re.findall(r"^### (Seawall\w+)$", (ROOT / "docs/runbook.md").read_text(), re.MULTILINE))
+    entries = set(re.findall(r"^### (Seawall\w+)$", find_page("runbook.md").read_text(), re.MULTILINE))
     assert fired == entries == {rule["alert"] for rule in RULES}
-    assert all(rule["annotations"]["runbook"] == f"docs/runbook.md#{rule['alert'].lower()}" for rule in RULES)
+    assert all(
+        rule["annotations"]["runbook"] == f"docs/guides/operating/runbook.md#{rule['alert'].lower()}" for rule in RULES
+    )
 
 
 def test_every_query_names_only_real_metrics_labels_and_values():

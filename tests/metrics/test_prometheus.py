@@ -25,7 +25,7 @@ from seawall._metrics.tally import OTHER
 from seawall._util import events
 from seawall.durable import GiveUp, Store
 from tests.metrics.support import call, get, page, saga_that_gets_stuck, scrape
-from tests.support.docs import ROOT
+from tests.support.docs import ROOT, find_page
 from tests.support.http_server import HttpServer, hang
 from tests.support.processes import free_port, program, wait_until
 
@@ -334,5 +334,5 @@ def test_wrong_stores_are_refused(metrics, store, tmp_path):
 
 
 def test_the_manual_lists_every_metric():
-    text = (ROOT / "docs/metrics.md").read_text()
+    text = find_page("metrics.md").read_text()
     assert [name for name in m.ALL if f"`{name.removeprefix('seawall_')}`" not in text] == []

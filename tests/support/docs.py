@@ -13,7 +13,17 @@ def blocks(page):
     return [(token.info.strip(), token.content) for token in tokens if token.type == "fence"]
 
 
+def find_page(name):
+    """The manual's page with this file name, in whichever folder it is."""
+    [page] = (ROOT / "docs").rglob(name)
+    return page
+
+
 def example(page, title):
-    """The text of the block that docs/`page` fences with title="`title`"."""
-    [text] = [text for info, text in blocks(ROOT / "docs" / page) if info.endswith(f'title="{title}"')]
+    """The text of the block with title="`title`", on a page that is given by its file name or its path."""
+    [text] = [
+        text
+        for info, text in blocks(page if isinstance(page, Path) else find_page(page))
+        if info.endswith(f'title="{title}"')
+    ]
     return text

@@ -66,6 +66,7 @@ async def services(rig, tmp_path):
     services.billing.close()
 
 
+@pytest.mark.long
 async def test_a_hang_and_a_crash_of_the_broker_lose_nothing_and_use_no_attempt(rig, services, caplog):
     async with services.shop.worker(), services.billing.worker():
         services.publish(20)

@@ -30,7 +30,7 @@ APP = """
 
     def book(context):
         if context.input == "freeze" and first_time():
-            os.kill(os.getpid(), signal.SIGSTOP)
+            signal.raise_signal(signal.SIGSTOP)
             time.sleep(0.2)
         record(context.tx, "booked")
 
