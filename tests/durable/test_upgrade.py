@@ -122,7 +122,10 @@ def test_a_running_worker_of_version_1_stops_cleanly_and_loses_nothing(empty_url
         wait_until(lambda: effects_in(store), timeout=60)
         store.migrate()
         assert worker.wait(60) == 2 and len(effects_in(store)) < 200
-    assert "upgrade Seawall" in worker.log.read_text() and "Traceback" not in worker.log.read_text()
+    log = worker.log.read_text()
+    assert "upgrade Seawall" in log
+    # The old release rolls back a handler that is running when it stops, and may print that handler's traceback.
+    assert "Traceback" not in log or "seawall.durable.link.Abandoned" in log
     store.drain()
     done = [int(what) for what in effects_in(store)]
     assert sorted(done, key=lambda number: number % 5) == sorted(range(210), key=lambda number: number % 5)
