@@ -222,21 +222,25 @@ def test_memory_is_flat_however_many_endpoints_and_hosts_there_are(monkeypatch, 
     assert len(admission.routes) == 50
 
 
+@pytest.mark.parametrize("slow", [0.7, 0.85])
+@pytest.mark.parametrize("fault", ["restart", "hang"])
 @in_virtual_time
-async def test_a_dependency_that_is_slow_by_nature_is_not_throttled_for_good_after_a_restart():
+async def test_a_dependency_that_is_slow_by_nature_is_not_throttled_for_good_after_a_fault(fault, slow):
     reports, turns = Dependency("reports", timeout=1), itertools.count()
     now = asyncio.get_running_loop().time
 
     @reports.protect(idempotent=True)
     async def report():
-        if 2 <= now() < 3:
+        if fault == "restart" and 2 <= now() < 3:
             raise ConnectionRefusedError
-        await asyncio.sleep(0.7 if next(turns) % 10 else 0.02)
+        if fault == "hang" and 2 <= now() < 5:
+            await asyncio.sleep(60)
+        await asyncio.sleep(slow if next(turns) % 10 else 0.02)
 
     async def user(arrives):
         await asyncio.sleep(arrives)
         with seawall.deadline(3):
             await report()
 
-    ends = await asyncio.gather(*(user(n / 20) for n in range(800)), return_exceptions=True)
+    ends = await asyncio.gather(*(user(n / 20) for n in range(1200)), return_exceptions=True)
     assert ends[-200:] == [None] * 200 and not reports.stats().throttled

@@ -139,7 +139,9 @@ async def test_a_full_pool_and_bulkhead_show(metrics, name, client):
             assert scrape(metrics).get(m.POOL_IN_USE, name) == scrape(metrics).get(m.IN_FLIGHT, name) == 0
     assert [now.get(each, name) for each in (m.POOL_IN_USE, m.POOL_QUEUED, m.POOL_SATURATION)] == [2, 1, 1]
     assert [now.get(each, name) for each in (m.IN_FLIGHT, m.QUEUED, m.LIMIT, m.SATURATION)] == [3, 1, 3, 1]
-    assert not re.search("127.0.0.1|accounts|s3cret", page(metrics))
+    assert not re.search("accounts|s3cret", page(metrics))
+    # Tests of `seawall run` may have left dependencies in this process that are named after a host.
+    assert not any(name in line and "127.0.0.1" in line for line in page(metrics).splitlines())
 
 
 def test_requests_are_labelled_by_route_and_never_by_path_or_client(metrics, name):

@@ -20,6 +20,10 @@ _GROWTH_UNDER_QUOTA = 0.25
 _LONGEST_COOLDOWN = 1.0
 # Under this limit, too few attempts are running to be the cause of a queue at the dependency.
 _LOW_LIMIT = 8
+# A dependency that has been overloaded may be small, so that only one or two attempts are surely too few.
+_LOW_LIMIT_AFTER_OVERLOAD = 3
+# When no attempt has timed out for this many timeouts, the queue that an overload left has drained.
+_CALM_TIMEOUTS = 10
 
 
 class Throttle:
@@ -33,13 +37,15 @@ class Throttle:
         # Of the answered attempts, the one that started last. And how much longer some take than others, with no queue.
         self._newest: Result | None = None
         self._spread = 0.0
-        self._opened_at = self._needed_at = self._started_at = -math.inf
+        self._opened_at = self._needed_at = self._started_at = self._timed_out_at = -math.inf
         self._last_failed = True
         self._cooldowns: list[float] = []
 
     def breaker_opened(self, result: Result, timeout: float) -> None:
         self.is_under_quota = result.asks_to_slow_down
         self.was_overloaded |= self.is_under_quota or result.signal is Signal.TIMEOUT
+        if result.signal is Signal.TIMEOUT:
+            self._timed_out_at = result.ended
         self._timeout, self._fastest, self._spread = max(self._timeout, timeout), math.inf, 0.0
         self._opened_at = self._needed_at = self._started_at = result.ended
 
@@ -72,6 +78,7 @@ class Throttle:
             self._learn_spread(result)
             step = self._step_by_latency(result.seconds)
         elif result.signal is Signal.TIMEOUT:
+            self._timed_out_at = result.ended
             # A quick success shows that there is no queue at the dependency, so this request hung by itself.
             has_no_queue = 0 < self._history.latency < self._timeout / 4
             step = 0 if has_no_queue or result.allowed < self._timeout / 2 else -1
@@ -102,6 +109,10 @@ class Throttle:
             self._newest = result
         elif self.limit < _LOW_LIMIT:
             self._spread = max(self._spread, result.ended - self._newest.ended)
+        # With few attempts running and no recent sign of overload, there is no queue to explain a slow answer.
+        has_been_calm = result.ended - self._timed_out_at > _CALM_TIMEOUTS * self._timeout
+        if has_been_calm and self.limit < (_LOW_LIMIT_AFTER_OVERLOAD if self.was_overloaded else _LOW_LIMIT):
+            self._spread = max(self._spread, result.seconds - self._fastest)
 
     def _step_by_latency(self, seconds: float) -> float:
         """Aim halfway between the best latency and the timeout: the dependency stays busy, and answers come in time."""
