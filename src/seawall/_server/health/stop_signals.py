@@ -8,6 +8,7 @@ import asyncio
 import inspect
 import logging
 import math
+import os
 import signal
 import sys
 import threading
@@ -74,9 +75,30 @@ def after_granian_sets_wsgi_handlers(action: Callable[[], object]) -> None:
         module.set_sync_signals = set_handlers
         result = set_handlers(*arguments, **keywords)
         action()
+        if hasattr(signal, "pthread_kill"):
+            _wake_main_thread_on_signals()
         return result
 
     module.set_sync_signals = set_handlers_and_act
+
+
+def _wake_main_thread_on_signals() -> None:
+    """Python runs handlers only on the main thread, which sleeps on if another thread takes the signal.
+
+    So a helper thread hears of every signal, and interrupts the main thread with a harmless one.
+    """
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    signal.signal(signal.SIGURG, lambda number, frame: None)
+    signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
+    main_thread = threading.get_ident()
+
+    def relay() -> None:
+        while numbers := os.read(reading, 64):
+            if set(numbers) != {signal.SIGURG}:
+                signal.pthread_kill(main_thread, signal.SIGURG)
+
+    threading.Thread(target=relay, name="seawall-signals", daemon=True).start()
 
 
 def delay_hypercorn_worker(begin_drain: Callable[[], float]) -> bool:
