@@ -235,12 +235,16 @@ def test_an_id_that_is_used_again_on_another_topic_is_no_copy(store):
 
 
 async def test_two_workers_keep_each_keys_order_through_retries(new_store):
-    stores, workers = [new_store(), new_store()], set()
+    stores, workers, both_began = [new_store(), new_store()], set(), threading.Event()
     for store in stores:
 
         @store.handler("order.paid", name="books", backoff=0.005, concurrency=2)
         def books(tx, message, store=store):
             workers.add(store)
+            if len(workers) == 2:
+                both_began.set()
+            # Otherwise the worker that starts first may be quick enough to take every key.
+            both_began.wait(20)
             time.sleep(0.003)
             record(tx, message)
             assert message.data % 7 or message.attempt > 1
