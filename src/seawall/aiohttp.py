@@ -1,7 +1,6 @@
 """An aiohttp session, with every request under a `Dependency`."""
 
 import math
-import sys
 import weakref
 from collections.abc import Hashable
 from contextlib import AbstractAsyncContextManager
@@ -12,12 +11,12 @@ from seawall._calls.dependency import Dependency
 from seawall._calls.executor import execute_async
 from seawall._calls.pool_usage import PoolUsage, measure_pool
 from seawall._headers import names
-from seawall._http_client import keys, sdks
+from seawall._http_client import keys
 from seawall._http_client.bodies import Body
 from seawall._http_client.exchange import MOST_FAILED_BODY, SWITCHING_PROTOCOLS
 from seawall._http_client.mixins import with_mixin
 from seawall._http_client.options import ClientOptions, Limit, shortest
-from seawall._http_client.pool import Pool, most_connections
+from seawall._http_client.pool import Pool
 from seawall._util.extras import needs_extra
 
 with needs_extra("aiohttp"):
@@ -28,12 +27,11 @@ with needs_extra("aiohttp"):
 
     from seawall._http_client.aiohttp import hops, private_names, streams
     from seawall._http_client.aiohttp.bodies import KeptPayload
+    from seawall._http_client.aiohttp.client_setup import setup_for
 
 __all__ = ["ClientSession"]
 
 _ERRORS = ClientErrors(timeout=aiohttp.SocketTimeoutError, connection=aiohttp.ClientConnectionError)
-# aiohttp's timer needs a number.
-_A_YEAR = 365 * 24 * 3600.0
 
 
 class _Gauge:
@@ -57,7 +55,7 @@ class ClientSession(private_names.HookedSession):
     A response's body arrives within the attempt, unless it is an event stream or was asked for with `stream`.
     """
 
-    ATTRS = aiohttp.ClientSession.ATTRS | {"dependency", "_options", "_gauge"}
+    ATTRS = aiohttp.ClientSession.ATTRS | {"dependency", "_setup", "_gauge"}
 
     def __init__(
         self,
@@ -71,25 +69,18 @@ class ClientSession(private_names.HookedSession):
         pool: Pool | None = None,
         **options: Any,
     ) -> None:
-        self._options = ClientOptions(
-            dependency, _ERRORS, idempotent, idempotency_keys, connect_timeout, idle_timeout, pool
+        self._setup = setup_for(
+            ClientOptions(dependency, _ERRORS, idempotent, idempotency_keys, connect_timeout, idle_timeout, pool)
         )
         self.dependency = dependency
-        enforcing = self._options.enforcing
-        if enforcing and options.get("connector") is None:
-            options["connector"] = _connector(self._options, options.get("loop"))
-        elif enforcing and pool is not None and pool != Pool(max_idle=pool.max_idle, max_age=pool.max_age):
-            raise TypeError("with connector=, give max_connections and idle_timeout as its limit and keepalive_timeout")
+        options = self._setup.client_arguments(options, pool)
         for option, mixin, usual in (
             ("request_class", hops.WatchedRequest, aiohttp.ClientRequest),
             ("response_class", hops.ResponseWithRetryInfo, aiohttp.ClientResponse),
         ):
             options[option] = with_mixin(mixin, options.get(option, usual))
-        if enforcing and not options.keys() & {"timeout", "read_timeout", "conn_timeout"}:
-            options["timeout"] = aiohttp.ClientTimeout()  # aiohttp's five minutes in all would end a long stream
         super().__init__(base_url, **options)
-        if enforcing:
-            self._stop_own_retries()
+        self._setup.prepare(self)
         self._gauge = _Gauge(dependency.name, self)
 
     def stream(self, method: str, url: StrOrURL, **options: Any) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
@@ -101,7 +92,8 @@ class ClientSession(private_names.HookedSession):
         stream, data = options.pop("stream", False), options.get("data")
         kept = None if data is None or isinstance(data, bytes | str) else KeptPayload(data)
         body = Body(kept.sources() if kept else ())
-        exchange = hops.AiohttpExchange(self._options, method, hops.origin(url), url.raw_path, options["headers"], body)
+        setup = self._setup
+        exchange = setup.exchange_type(setup.options, method, hops.origin(url), url.raw_path, options["headers"], body)
         exchange.kept, exchange.tracks_upload = kept, options.get("upload_tracker") is not None
         exchange.allow_hedging(is_streamed=stream or kept is not None or exchange.tracks_upload)
         outermost = [hops.before_their_middlewares] if options["middlewares"] else []
@@ -127,7 +119,7 @@ class ClientSession(private_names.HookedSession):
             if response.status == SWITCHING_PROTOCOLS:
                 return response
             try:
-                if self._options.enforcing and not (stream or sdks.is_event_stream(response.headers)):
+                if not stream and exchange.is_read_whole(response):
                     await streams.read_ahead(response, exchange, math.inf)
                 elif exchange.may_be_retried(response):
                     await streams.read_ahead(response, exchange, MOST_FAILED_BODY)
@@ -142,19 +134,12 @@ class ClientSession(private_names.HookedSession):
         if asked is aiohttp.helpers.sentinel:
             asked = self.timeout
         timeout = asked if isinstance(asked, aiohttp.ClientTimeout) else aiohttp.ClientTimeout(total=asked)
-        if self._options.connect_timeout >= self.dependency.timeout:
+        if self._setup.options.connect_timeout >= self.dependency.timeout:
             return timeout
-        return attr.evolve(timeout, connect=shortest(timeout.connect, self._options.connect_timeout))
+        return attr.evolve(timeout, connect=shortest(timeout.connect, self._setup.options.connect_timeout))
 
     def _identify(self, method: str, url: URL, options: dict[str, Any], kept: KeptPayload | None) -> Hashable:
         content = options.get("data") if kept is None else kept.sources()
         if options.get("json") is not None:
             content = self._json_body(options["json"])
         return keys.identity(method, url.extend_query(options.get("params") or {}), [content], None)
-
-
-def _connector(options: ClientOptions, loop: Any) -> aiohttp.TCPConnector:
-    most = most_connections(options.pool, options.dependency.settings.bulkhead)
-    return aiohttp.TCPConnector(
-        limit=0 if most == sys.maxsize else most, keepalive_timeout=options.pool.idle_timeout or _A_YEAR, loop=loop
-    )

@@ -1,11 +1,9 @@
 """A requests session, with every request under a `Dependency`."""
 
 import functools
-from collections.abc import Hashable
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlsplit
 
 from seawall._calls.classify.client_errors import ClientErrors
 from seawall._calls.dependency import Dependency
@@ -13,11 +11,9 @@ from seawall._calls.errors import SeawallError
 from seawall._calls.executor import execute_sync
 from seawall._headers import names
 from seawall._headers.names import SAFE_METHODS
-from seawall._http_client import keys
-from seawall._http_client.bodies import Body
 from seawall._http_client.connections import Connections
 from seawall._http_client.exchange import active
-from seawall._http_client.options import ClientOptions, Limit, shortest
+from seawall._http_client.options import ClientOptions, Limit
 from seawall._http_client.pool import Pool
 from seawall._util.extras import needs_extra
 
@@ -26,56 +22,15 @@ with needs_extra("requests"):
     from urllib3.exceptions import EmptyPoolError
 
     from seawall._http_client.requests import pool, signing, streams
+    from seawall._http_client.requests.client_setup import setup_for
+    from seawall._http_client.requests.exchange import RequestsExchange, origin_of
 
 __all__ = ["Session"]
 
 _ERRORS = ClientErrors(timeout=requests.ReadTimeout, connection=requests.ConnectionError)
-_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 
 # The session whose `request` is preparing a request, which it will send at once.
 _about_to_send: ContextVar["Session | None"] = ContextVar("seawall.requests.about_to_send", default=None)
-
-
-class _Exchange(pool.Urllib3Exchange):
-    # requests follows a redirect by calling `send` again with this.
-    redirect: requests.PreparedRequest | None = None
-
-    def __init__(
-        self, options: ClientOptions, request: requests.PreparedRequest, connections: Connections, timeout: Any
-    ) -> None:
-        method, origin, body = str(request.method).upper(), _origin(request.url), Body([request.body])
-        path = urlsplit(request.url or "").path
-        super().__init__(options, method, origin, path, request.headers, body, request=request, response=None)
-        self.request = request
-        self.connections = connections
-        self._timeout = timeout
-        self._requests = signing.AttemptRequests(request)
-
-    def first_request(self) -> requests.PreparedRequest:
-        """The request for an attempt's first hop."""
-        request = self._requests.next(self.key(self._identify) if self.needs_key else None)
-        self.error_attributes["request"] = request
-        return request
-
-    def hop_timeout(self) -> Any:
-        """The `timeout=` for a hop. For an adapter whose sockets are out of our reach, it is the only bound."""
-        timeout = self._timeout
-        limits = timeout if isinstance(timeout, tuple) else (timeout, timeout)
-        if len(limits) != 2 or not all(limit is None or isinstance(limit, int | float) for limit in limits):
-            return timeout
-        connect, self.read_timeout = limits
-        left = self.longest_wait()
-        return shortest(connect, self.options.connect_timeout, left), shortest(self.read_timeout, left)
-
-    def _identify(self) -> Hashable:
-        request = self._requests.unsigned
-        return keys.identity(str(request.method), request.url, [request.body], str(request.headers.get("content-type")))
-
-
-def _origin(url: str | None) -> str:
-    parts = urlsplit(url or "")
-    host = parts.netloc.rpartition("@")[2].lower()
-    return f"{parts.scheme}://{host.removesuffix(_DEFAULT_PORTS.get(parts.scheme, ''))}"
 
 
 class Session(requests.Session):
@@ -105,20 +60,15 @@ class Session(requests.Session):
         self._apply_settings()
 
     def _apply_settings(self) -> None:
-        self._options = ClientOptions(self.dependency, _ERRORS, *self._settings)
-        self._connections = Connections(self._options.pool, self.dependency)
+        self._setup = setup_for(ClientOptions(self.dependency, _ERRORS, *self._settings))
+        self._connections = Connections(self._setup.options.pool, self.dependency)
 
     def mount(self, prefix: str | bytes, adapter: requests.adapters.BaseAdapter) -> None:
-        super().mount(prefix, self._adopted(adapter))
+        super().mount(prefix, self._setup.prepared(adapter))
 
     def get_adapter(self, url: str) -> requests.adapters.BaseAdapter:
         # An adapter that was unpickled, or put straight into `adapters`, has not been through `mount`.
-        return self._adopted(super().get_adapter(url))
-
-    def _adopted(self, adapter: requests.adapters.BaseAdapter) -> requests.adapters.BaseAdapter:
-        if self._options.enforcing:
-            pool.adopt(adapter)
-        return adapter
+        return self._setup.prepared(super().get_adapter(url))
 
     if not TYPE_CHECKING:  # Type checkers keep the signature of requests.
 
@@ -139,7 +89,7 @@ class Session(requests.Session):
     def _auth_waits_for_key(self, request: requests.PreparedRequest) -> bool:
         """The idempotency key is made in `send`, and the auth must see it."""
         lacks_key = request.method not in SAFE_METHODS and not request.headers.get(names.IDEMPOTENCY_KEY)
-        return self._options.idempotency_keys and lacks_key and _about_to_send.get() is self
+        return self._setup.options.idempotency_keys and lacks_key and _about_to_send.get() is self
 
     def close(self) -> None:
         super().close()
@@ -148,12 +98,12 @@ class Session(requests.Session):
 
     def send(self, request: requests.PreparedRequest, **options: Any) -> requests.Response:
         exchange = active.get()
-        if isinstance(exchange, _Exchange) and exchange.redirect is request:
+        if isinstance(exchange, RequestsExchange) and exchange.redirect is request:
             return self._hop(exchange, request, options)
         if not isinstance(request, requests.PreparedRequest):
             raise ValueError("You can only send PreparedRequests.")
         _about_to_send.set(None)  # What a hook prepares from here on is signed at once.
-        exchange = _Exchange(self._options, request, self._connections, options.get("timeout"))
+        exchange = self._setup.exchange_type(self._setup.options, request, self._connections, options.get("timeout"))
         response = execute_sync(exchange, self._attempt)(exchange, options)
         exchange.deliver(response)
         return response
@@ -161,13 +111,13 @@ class Session(requests.Session):
     def rebuild_auth(self, prepared_request: requests.PreparedRequest, response: requests.Response) -> None:
         super().rebuild_auth(prepared_request, response)  # type: ignore[no-untyped-call]
         prepared_request.headers.pop(names.TIMEOUT, None)
-        if isinstance(exchange := active.get(), _Exchange):
-            if not exchange.sends_key_to(_origin(prepared_request.url)):
+        if isinstance(exchange := active.get(), RequestsExchange):
+            if not exchange.sends_key_to(origin_of(prepared_request.url)):
                 prepared_request.headers.pop(names.IDEMPOTENCY_KEY, None)
             exchange.progress.confirm_sent()
             exchange.redirect = prepared_request
 
-    def _attempt(self, exchange: _Exchange, options: dict[str, Any]) -> requests.Response:
+    def _attempt(self, exchange: RequestsExchange, options: dict[str, Any]) -> requests.Response:
         with exchange:
             try:
                 response = self._hop(exchange, exchange.first_request(), options)
@@ -191,11 +141,11 @@ class Session(requests.Session):
                 raise
 
     def _hop(
-        self, exchange: _Exchange, request: requests.PreparedRequest, options: dict[str, Any]
+        self, exchange: RequestsExchange, request: requests.PreparedRequest, options: dict[str, Any]
     ) -> requests.Response:
         if request.body is exchange.request.body and not exchange.take_body():
             raise requests.exceptions.UnrewindableBodyError(exchange.spent_body_message(), request=request)
-        exchange.note_destination(str(request.method).upper(), origin := _origin(request.url))
+        exchange.note_destination(str(request.method).upper(), origin := origin_of(request.url))
         if exchange.tells_timeout_to(origin):
             request.headers[names.TIMEOUT] = exchange.timeout_header()
         exchange.progress.begin_hop()
@@ -205,7 +155,7 @@ class Session(requests.Session):
             request.headers.pop(names.TIMEOUT, None)
 
 
-def _hand_over(exchange: _Exchange, response: requests.Response) -> None:
+def _hand_over(exchange: RequestsExchange, response: requests.Response) -> None:
     exchange.progress.confirm_sent()
     if exchange.may_be_retried(response):
         streams.drain(response, exchange)

@@ -167,20 +167,20 @@ class Exchange(CallAdapter):
 
     def longest_wait(self) -> float | None:
         """A timeout to hand to a transport whose sockets are out of our reach."""
-        return max(self.progress.seconds_left(), 0.001) if self.options.enforcing else None
+        return max(self.progress.seconds_left(), 0.001)
 
     def restart_idle_timeout(self) -> None:
         self.progress.restart_timer(self.options.idle_timeout)
 
     def tells_timeout_to(self, origin: str) -> bool:
-        return origin == self.origin and self.options.enforcing
+        return origin == self.origin
 
     def timeout_header(self) -> str:
         return str(max(1, int(1000 * less_margin(self.progress.seconds_left()))))
 
     def may_be_retried(self, response: object) -> bool:
         """If so, a stream's body must be read and its connection freed within the attempt."""
-        return self.options.enforcing and self.judge_result(response).outcome in RETRYABLE
+        return self.judge_result(response).outcome in RETRYABLE
 
     def end_with(self, response: T) -> T:
         """Record the attempt's result. A success is declared a plain type, so that it takes the fast path."""
@@ -206,7 +206,7 @@ class Exchange(CallAdapter):
 
     def deliver(self, response: Any) -> None:
         """Take note of the response that the caller gets."""
-        if names.DEGRADED in response.headers and self.options.enforcing:
+        if names.DEGRADED in response.headers:
             trail.mark_degraded(self.dependency.name)
 
     async def within_idle_timeout(self, read: Awaitable[T]) -> T:
@@ -265,6 +265,25 @@ class Exchange(CallAdapter):
         is_final = verdict.outcome is Outcome.SUCCESS or (verdict.status and verdict.outcome not in UNAVAILABLE)
         if self._write is not None and is_final:
             self._write.settle()
+
+
+class ObservedExchange(Exchange):
+    """For observe-only mode. It sets no time limit, tells the server nothing, and leaves each response as it came.
+
+    List it after a library's own exchange among the base classes, so that it replaces only what `Exchange` does.
+    """
+
+    def longest_wait(self) -> None:
+        return None
+
+    def tells_timeout_to(self, origin: str) -> bool:
+        return False
+
+    def may_be_retried(self, response: object) -> bool:
+        return False
+
+    def deliver(self, response: Any) -> None:
+        pass
 
 
 def _is_same_server(origin: str, destination: str) -> bool:

@@ -1,6 +1,7 @@
 """The settings that every client adapter adds to its client's own."""
 
-from typing import Literal
+import copy
+from typing import Literal, Self
 
 from seawall._calls.classify.client_errors import ClientErrors
 from seawall._calls.deadlines import NEVER
@@ -36,10 +37,11 @@ class ClientOptions:
         self.connect_timeout = limit_seconds("connect_timeout", connect_timeout, _AUTOMATIC_CONNECT_SECONDS)
         self.idle_timeout = limit_seconds("idle_timeout", idle_timeout, dependency.timeout)
         self.pool = pool or Pool()
-        # With `observe_only`, a client keeps its library's timeouts, pool and retries, and tells the server nothing.
-        self.enforcing = not dependency.settings.observe_only
-        if not self.enforcing:
-            self.connect_timeout = self.idle_timeout = NEVER
+
+    def without_timeouts(self) -> Self:
+        options = copy.copy(self)
+        options.connect_timeout = options.idle_timeout = NEVER
+        return options
 
 
 def checked_dependency(dependency: object) -> Dependency:

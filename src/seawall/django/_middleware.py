@@ -1,6 +1,6 @@
 """The inbound side, for WSGI and ASGI alike. It only translates: `_server` decides."""
 
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any
 
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction
@@ -23,6 +23,8 @@ from seawall.django._probes import configured_health
 from seawall.django._translation import request_of, response_of
 from seawall.wsgi import WSGIAdmission
 
+_Serving = Coroutine[Any, Any, HttpResponseBase]
+
 
 def configured_admission() -> Admission:
     if "TIMEOUT" not in _conf.given():
@@ -41,6 +43,7 @@ class Middleware:
     def __init__(self, get_response: Callable[[HttpRequest], Any]) -> None:
         self.get_response = get_response
         self._admission = configured_admission()
+        self._hooks = _ObservedHooks() if self._admission.observe_only else _Hooks()
         self._lifecycle: Lifecycle | None = None
         with _conf.blamed():
             self._wsgi_admission = WSGIAdmission(
@@ -80,10 +83,10 @@ class Middleware:
         request_context = self._arrive(request)
         if (refusal := await request_context.aadmit()) is not None:
             return _response(problems.refusal_answer(refusal, request_context))
-        if request.method in SAFE_METHODS or self._admission.observe_only:
+        if request.method in SAFE_METHODS:
             response = await self._aserve(request, request_context)
         else:
-            response = await shielded(self._aserve(request, request_context), request_context)
+            response = await self._hooks.shielded(self._aserve(request, request_context), request_context)
         if lifecycle is not None and lifecycle.health.is_draining and _keeps_its_connection(request):
             response.headers["Connection"] = "close"
         return response
@@ -103,18 +106,43 @@ class Middleware:
 
     def process_exception(self, request: HttpRequest, exception: Exception) -> HttpResponse | None:
         """Under ASGI this runs in a thread, so the request context hears of it afterwards."""
-        if self._admission.observe_only or (failure := failure_of(exception)) is None:
+        return self._hooks.answer_for(request, exception)
+
+    def _arrive(self, request: HttpRequest) -> RequestContext:
+        request_context = self._wsgi_admission.arrive(request.method or "", request.path_info, request.META, request)
+        self._hooks.watch_for_failures(request)
+        if request.method in ("GET", "HEAD"):
+            request_context.trail.degraded = _KeepsPageOutOfCache(request)
+        return request_context
+
+
+class _Hooks:
+    """What the middleware changes in Django's own handling of errors and of cancelled requests."""
+
+    def watch_for_failures(self, request: HttpRequest) -> None:
+        _failures.watch(request)
+
+    def answer_for(self, request: HttpRequest, exception: Exception) -> HttpResponse | None:
+        if (failure := failure_of(exception)) is None:
             return None
         _failures.note(request, exception)
         return _response(problems.failure_answer(failure))
 
-    def _arrive(self, request: HttpRequest) -> RequestContext:
-        request_context = self._wsgi_admission.arrive(request.method or "", request.path_info, request.META, request)
-        if not self._admission.observe_only:
-            _failures.watch(request)
-        if request.method in ("GET", "HEAD"):
-            request_context.trail.degraded = _KeepsPageOutOfCache(request)
-        return request_context
+    def shielded(self, write: _Serving, request_context: RequestContext) -> _Serving:
+        return shielded(write, request_context)
+
+
+class _ObservedHooks(_Hooks):
+    """For observe-only mode, in which Django handles both as it does without Seawall."""
+
+    def watch_for_failures(self, request: HttpRequest) -> None:
+        pass
+
+    def answer_for(self, request: HttpRequest, exception: Exception) -> None:
+        return None
+
+    def shielded(self, write: _Serving, request_context: RequestContext) -> _Serving:
+        return write
 
 
 class _KeepsPageOutOfCache(set[str]):

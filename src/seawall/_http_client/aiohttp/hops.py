@@ -27,10 +27,11 @@ from yarl import URL
 from seawall._calls.classify.retry_info import attach_retry_info, retry_info_of
 from seawall._calls.classify.verdicts import Verdict
 from seawall._headers import names
+from seawall._http_client import sdks
 from seawall._http_client.aiohttp import private_names
 from seawall._http_client.aiohttp.bodies import KeptPayload
 from seawall._http_client.connections import longest_pool_wait, pool_full
-from seawall._http_client.exchange import Exchange, active
+from seawall._http_client.exchange import Exchange, ObservedExchange, active
 from seawall._http_client.pool import Pool, retirement
 from seawall._util import clock
 
@@ -51,6 +52,32 @@ class AiohttpExchange(Exchange):
     def why_unsafe(self, end: object, verdict: Verdict) -> str | None:
         return "its upload_tracker serves one attempt" if self.tracks_upload else super().why_unsafe(end, verdict)
 
+    def is_read_whole(self, response: ClientResponse) -> bool:
+        """Whether the body must arrive within the attempt, if the caller has not asked for a stream."""
+        return not sdks.is_event_stream(response.headers)
+
+    def must_wait_for_pool(self, connector: BaseConnector, request: ClientRequest) -> bool:
+        return private_names.is_full(connector, request)
+
+    def start_sending(self, request: Any, conn: Connection) -> None:
+        """Tell the server the time that is left after connecting, and apply the pool's limits to the connection."""
+        if self.tells_timeout_to(origin(request.url)):
+            request.headers[names.TIMEOUT] = self.timeout_header()
+        _limit_reuse(conn, request.session.connector, self.options.pool)
+
+
+class ObservedAiohttpExchange(AiohttpExchange, ObservedExchange):
+    """aiohttp reads the body and manages its connections as it does without Seawall."""
+
+    def is_read_whole(self, response: ClientResponse) -> bool:
+        return False
+
+    def must_wait_for_pool(self, connector: BaseConnector, request: ClientRequest) -> bool:
+        return False
+
+    def start_sending(self, request: Any, conn: Connection) -> None:
+        pass
+
 
 async def before_their_middlewares(request: ClientRequest, send: ClientHandlerType) -> ClientResponse:
     """The outermost middleware. That it runs shows that `send_hop` will run before anything is sent."""
@@ -62,11 +89,11 @@ async def before_their_middlewares(request: ClientRequest, send: ClientHandlerTy
 async def send_hop(request: ClientRequest, send: ClientHandlerType) -> ClientResponse:
     """The innermost middleware. What follows it is the connect, and then the request's bytes."""
     exchange, connector = active.get(), request.session.connector
-    if exchange is None or connector is None:
+    if not isinstance(exchange, AiohttpExchange) or connector is None:
         return await send(request)
     exchange.progress.watch_hop()
     _prepare(request, exchange)
-    if exchange.options.enforcing and private_names.is_full(connector, request):
+    if exchange.must_wait_for_pool(connector, request):
         await _wait_for_the_pool(connector, request, exchange)
     exchange.progress.presume_sent()
     try:
@@ -120,10 +147,8 @@ class WatchedRequest:
         super().__init__(*args, **options)
 
     async def send(self: Any, conn: Connection) -> Any:
-        if (exchange := active.get()) is not None and exchange.options.enforcing:
-            if exchange.tells_timeout_to(origin(self.url)):  # The connect has used some of the time.
-                self.headers[names.TIMEOUT] = exchange.timeout_header()
-            _limit_reuse(conn, self.session.connector, exchange.options.pool)
+        if isinstance(exchange := active.get(), AiohttpExchange):
+            exchange.start_sending(self, conn)
         return await super().send(conn)  # type: ignore[misc]
 
 

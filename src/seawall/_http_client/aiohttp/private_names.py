@@ -67,13 +67,14 @@ class HookedSession(_Subclassable, aiohttp.ClientSession):
     def _send_unprotected(self, method: str, url: URL, options: dict[str, Any]) -> Awaitable[ClientResponse]:
         return super()._request(method, url, **options)
 
-    def _stop_own_retries(self) -> None:
-        """aiohttp repeats a dropped request by itself, out of sight of the budget and the breaker."""
-        self._retry_connection = False
-
     def _json_body(self, value: object) -> str | bytes:
         serialize = getattr(self, "_json_serialize_bytes", None) or self.json_serialize  # The first is new in 3.14.
         return serialize(value)
+
+
+def stop_own_retries(session: aiohttp.ClientSession) -> None:
+    """aiohttp repeats a dropped request by itself, out of sight of the budget and the breaker."""
+    session._retry_connection = False
 
 
 def connections_in_use(connector: BaseConnector) -> int:

@@ -11,18 +11,15 @@ from seawall._calls.dependency import Dependency
 from seawall._calls.errors import SeawallError
 from seawall._calls.executor import execute_async, execute_sync
 from seawall._http_client import sdks
-from seawall._http_client.connections import Connections
 from seawall._http_client.exchange import SWITCHING_PROTOCOLS
 from seawall._http_client.httpx import private_names
+from seawall._http_client.httpx.client_setup import as_pool, setup_for
 from seawall._http_client.httpx.exchange import HttpxExchange
-from seawall._http_client.httpx.pool import AsyncPool, PoolSwitch, SyncPool
+from seawall._http_client.httpx.pool import AsyncPool, SyncPool
 from seawall._http_client.httpx.streams import AsyncStream, SyncStream
 from seawall._http_client.httpx.transports import AsyncTransport, SyncTransport
 from seawall._http_client.options import ClientOptions, Limit, shortest
 from seawall._http_client.pool import Pool
-
-# The most connections, the most idle ones and their expiry, when the user has not chosen any.
-_LIBRARY_LIMITS = 100, 20, 5.0
 
 
 class Library:
@@ -65,36 +62,24 @@ class _Client:
         if (limits := options.get("limits")) is not None:
             if pool is not None:
                 raise TypeError("give pool= or limits=, not both")
-            pool = _as_pool(limits.max_connections, limits.max_keepalive_connections, limits.keepalive_expiry)
+            pool = as_pool(limits.max_connections, limits.max_keepalive_connections, limits.keepalive_expiry)
         self.dependency = dependency
-        self._options = ClientOptions(
-            dependency, self._library.errors, idempotent, idempotency_keys, connect_timeout, idle_timeout, pool
+        errors, core = self._library.errors, self._library.core
+        self._setup = setup = setup_for(
+            ClientOptions(dependency, errors, idempotent, idempotency_keys, connect_timeout, idle_timeout, pool)
         )
-        if self._options.enforcing:
-            # The library's five seconds for each read would cut a longer timeout short.
-            options.setdefault("timeout", None)
-        super().__init__(**options)
+        super().__init__(**setup.client_arguments(options))
         wrapper = self._library.transports[self._pool_class]
-        private_names.wrap_transports(self, lambda transport: wrapper(transport, self._pool_for(transport, pool)))
-
-    def _pool_for(self, transport: Any, pool: Pool | None) -> SyncPool | AsyncPool | None:
-        core = self._library.core
-        if not self._options.enforcing or (switch := PoolSwitch.install(transport, core)) is None:
-            return None
-        limits = private_names.limits_of(switch.original)
-        pool = pool or (Pool() if limits == _LIBRARY_LIMITS else _as_pool(*limits))
-        return self._pool_class(switch, core, Connections(pool, self.dependency))
-
-
-def _as_pool(most: int | None, most_idle: int | None, idle_timeout: float | None) -> Pool:
-    return Pool(most, 0) if idle_timeout == 0 else Pool(most, most_idle, idle_timeout)
+        private_names.wrap_transports(
+            self, lambda transport: wrapper(transport, setup.pool_for(transport, self._pool_class, core, pool))
+        )
 
 
 class SyncClient(_Client):
     _pool_class = SyncPool
 
     def send(self, request: Any, *, stream: bool = False, **options: Any) -> Any:
-        exchange = HttpxExchange(self._options, request, self._library.httpx)
+        exchange = self._setup.exchange_type(self._setup.options, request, self._library.httpx)
         attempts = execute_sync(exchange, self._attempt)
         if exchange.for_sdk:
             with sdks.SdkCall(exchange, request, self._library.httpx.TimeoutException) as call:
@@ -140,7 +125,7 @@ class AsyncClient(_Client):
     _pool_class = AsyncPool
 
     async def send(self, request: Any, *, stream: bool = False, **options: Any) -> Any:
-        exchange = HttpxExchange(self._options, request, self._library.httpx)
+        exchange = self._setup.exchange_type(self._setup.options, request, self._library.httpx)
         exchange.allow_hedging(is_streamed=stream)
         attempts = execute_async(exchange, self._attempt)
         if exchange.for_sdk:

@@ -10,8 +10,9 @@ from seawall._calls.classify.verdicts import Outcome, Verdict
 from seawall._headers import names
 from seawall._http_client import keys, sdks
 from seawall._http_client.bodies import Body
-from seawall._http_client.exchange import Exchange
+from seawall._http_client.exchange import Exchange, ObservedExchange
 from seawall._http_client.httpx.private_names import allow_rereading, body_sources, form_fields
+from seawall._http_client.httpx.trace import Trace
 from seawall._http_client.options import ClientOptions, shortest
 
 
@@ -24,7 +25,7 @@ class HttpxExchange(Exchange):
         origin, path = origin_of(request.url), request.url.path
         super().__init__(options, request.method, origin, path, request.headers, body, request=request)
         self.request = request
-        self.for_sdk = options.enforcing and sdks.RETRY_COUNT in request.headers
+        self.for_sdk = sdks.RETRY_COUNT in request.headers
         self._httpx = httpx
         # Authentication and hooks change the request in place, so a retry starts from this copy.
         self._original = _copy(request)
@@ -62,15 +63,22 @@ class HttpxExchange(Exchange):
             self.note_destination(request.method, origin)
         wire = _copy(request)
         self._withhold_key(wire, origin)
-        if self.tells_timeout_to(origin):
-            wire.headers[names.TIMEOUT] = self.timeout_header()
-        elif self.options.enforcing:
-            wire.headers.pop(names.TIMEOUT, None)
+        self._set_timeout_header(wire, origin)
         self.timeouts = timeouts = dict(request.extensions.get("timeout", ()))
         timeouts["connect"] = shortest(timeouts.get("connect"), self.options.connect_timeout)
         wire.extensions = {**request.extensions, "timeout": timeouts}
         self.progress.begin_hop()
         return wire
+
+    def _set_timeout_header(self, wire: Any, origin: str) -> None:
+        if self.tells_timeout_to(origin):
+            wire.headers[names.TIMEOUT] = self.timeout_header()
+        else:
+            wire.headers.pop(names.TIMEOUT, None)
+
+    def trace(self, wire: Any, *, is_async: bool) -> None:
+        """Follow a hop through a transport that keeps its own connections, since it may wrap an `HTTPTransport`."""
+        Trace(self, wire, is_async=is_async)
 
     def deliver(self, response: Any) -> None:
         super().deliver(response)
@@ -107,6 +115,20 @@ class HttpxExchange(Exchange):
             with suppress(AttributeError, OSError):
                 field.file.seek(0)  # httpx sends all of it, wherever it stands
         return keys.identity(request.method, request.url, content, request.headers.get("content-type"))
+
+
+class ObservedHttpxExchange(HttpxExchange, ObservedExchange):
+    """An SDK keeps its own retries, and so does a transport."""
+
+    def __init__(self, options: ClientOptions, request: Any, httpx: ModuleType) -> None:
+        super().__init__(options, request, httpx)
+        self.for_sdk = False
+
+    def _set_timeout_header(self, wire: Any, origin: str) -> None:
+        pass
+
+    def trace(self, wire: Any, *, is_async: bool) -> None:
+        pass
 
 
 def origin_of(url: Any) -> str:

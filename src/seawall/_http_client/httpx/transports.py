@@ -5,7 +5,6 @@ from typing import Any, Self
 from seawall._http_client.exchange import active
 from seawall._http_client.httpx.exchange import HttpxExchange
 from seawall._http_client.httpx.pool import chosen_pool
-from seawall._http_client.httpx.trace import Trace
 from seawall._http_client.options import shortest
 
 
@@ -21,8 +20,8 @@ class _Transport:
 
     def _wire_request(self, exchange: HttpxExchange, request: Any, *, is_async: bool) -> Any:
         wire = exchange.wire_request(request)
-        if self._own_pool is None and exchange.options.enforcing:
-            Trace(exchange, wire, is_async=is_async)  # it may wrap an `HTTPTransport`
+        if self._own_pool is None:
+            exchange.trace(wire, is_async=is_async)
         return wire
 
 

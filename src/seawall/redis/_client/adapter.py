@@ -43,13 +43,9 @@ class RedisAdapter(CallAdapter):
         self._exchange: CommandState | None = None
 
     def run(self, send: Callable[[], R]) -> R:
-        if self.dependency.settings.observe_only:
-            return execute_sync(self, send)()
         return execute_sync(self, self._attempt)(send)
 
     async def arun(self, send: Callable[[], Awaitable[R]]) -> R:
-        if self.dependency.settings.observe_only:
-            return await execute_async(self, send)()
         return await execute_async(self, self._async_attempt)(send)
 
     def judge_error(self, error: Exception) -> Verdict:
@@ -109,6 +105,16 @@ class RedisAdapter(CallAdapter):
         if isinstance(error, redis.TimeoutError) and clock.now() >= current_attempt().ends_at:
             raise current_attempt().timeout_error() from error
         raise error
+
+
+class ObservedRedisAdapter(RedisAdapter):
+    """For observe-only mode. The command runs with redis-py's own timeouts and errors."""
+
+    def run(self, send: Callable[[], R]) -> R:
+        return execute_sync(self, send)()
+
+    async def arun(self, send: Callable[[], Awaitable[R]]) -> R:
+        return await execute_async(self, send)()
 
 
 def _was_turned_away(error: Exception) -> bool:

@@ -1,6 +1,5 @@
 """`redis.Redis` under a dependency. Left alone, redis-py 6 and later repeats any command, INCR and LPUSH too."""
 
-import threading
 from functools import partial
 from typing import Any, Self
 
@@ -8,17 +7,15 @@ import redis
 
 from seawall._calls.dependency import Dependency
 from seawall._util import validation
-from seawall.redis._client.adapter import RedisAdapter
+from seawall.redis._client.client_setup import setup_for
 from seawall.redis._client.command_state import current_exchange
 from seawall.redis._client.commands import name_of, wait_of
 from seawall.redis._client.connections import in_time
 from seawall.redis._client.failover import disconnect_if_demoted
 from seawall.redis._client.pipelines import Pipeline
 from seawall.redis._client.pool_gauge import measure
-from seawall.redis._client.pools import checked_url, settings_for, take_over
+from seawall.redis._client.pools import checked_url
 from seawall.redis._client.private_names import get_connection
-from seawall.redis._client.sentinels import bound_sentinels
-from seawall.redis._client.time_limited import BlockingCommand
 
 
 class Redis(redis.Redis):
@@ -26,24 +23,17 @@ class Redis(redis.Redis):
 
     def __init__(self, dependency: Dependency, *, idempotent: bool = False, **settings: Any) -> None:
         self.dependency, self._idempotent = dependency, validation.flag("idempotent", idempotent)
-        settings = settings_for(dependency, settings)
-        self._connection_lock: threading.RLock | None = None
-        if dependency.settings.observe_only:
-            super().__init__(**settings)
-            measure(self.connection_pool, dependency)
-            return
-        # Given this setting, redis-py would connect here and now, outside any attempt.
-        if settings.pop("single_connection_client", False):
-            self._connection_lock = threading.RLock()
+        self._setup = setup_for(dependency)
+        settings = self._setup.client_arguments(settings)
+        self._connection_lock = self._setup.take_single_connection(settings)
         super().__init__(**settings)
-        take_over(self.connection_pool)
-        bound_sentinels(self.connection_pool, dependency)
+        self._setup.prepare_pool(self.connection_pool)
         measure(self.connection_pool, dependency)
 
     @classmethod
     def from_url(cls, dependency: Dependency, url: str, *, idempotent: bool = False, **settings: Any) -> Self:  # type: ignore[override]
         is_single = settings.pop("single_connection_client", False)
-        pool = redis.ConnectionPool.from_url(checked_url(url), **settings_for(dependency, settings))
+        pool = redis.ConnectionPool.from_url(checked_url(url), **setup_for(dependency).client_arguments(settings))
         return cls.from_pool(dependency, pool, idempotent=idempotent, single_connection_client=is_single)
 
     @classmethod
@@ -61,21 +51,17 @@ class Redis(redis.Redis):
 
     def pipeline(self, transaction: bool = True, shard_hint: Any = None, *, idempotent: bool = False) -> Pipeline:
         shared = self.connection_pool, self.response_callbacks, transaction, shard_hint
-        return Pipeline(self.dependency, validation.flag("idempotent", idempotent) or self._idempotent, *shared)
+        idempotent = validation.flag("idempotent", idempotent) or self._idempotent
+        return self._setup.pipeline_type(self.dependency, idempotent, *shared)
 
     def execute_command(self, *args: Any, **options: Any) -> Any:
         name = name_of(args)
         if (wait := wait_of(name, args)) is None:
-            adapter = RedisAdapter(self.dependency, name, [args], idempotent=self._idempotent)
-            return adapter.run(partial(self._send, args, options))
-        if self.dependency.settings.observe_only:
-            return self._send(args, options)
-        blocking = BlockingCommand(self.dependency, args, wait)
-        with blocking.bounded():
-            reply = self._send(blocking.command, options)
-        return blocking.checked(reply)
+            adapter = self._setup.adapter_type(self.dependency, name, [args], idempotent=self._idempotent)
+            return adapter.run(partial(self._send, options, *args))
+        return self._setup.run_blocking(partial(self._send, options), args, wait)
 
-    def _send(self, command: Any, options: dict[str, Any]) -> Any:
+    def _send(self, options: dict[str, Any], *command: Any) -> Any:
         send = partial(super().execute_command, *command, **options)
         if self._connection_lock is None or (exchange := current_exchange.get()) is None:
             return send()

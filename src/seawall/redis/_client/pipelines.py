@@ -10,7 +10,7 @@ import redis.asyncio.client
 import redis.client
 
 from seawall._calls.dependency import Dependency
-from seawall.redis._client.adapter import RedisAdapter
+from seawall.redis._client.adapter import ObservedRedisAdapter, RedisAdapter
 from seawall.redis._client.commands import Command, name_of
 from seawall.redis._client.private_names import is_connected
 from seawall.redis._client.time_limited import TimeLimitedCommand
@@ -28,12 +28,11 @@ class _UnderDependency:
 
     def __init__(self, dependency: Dependency, idempotent: bool, *args: Any) -> None:
         self._dependency, self._idempotent = dependency, idempotent
-        self._enforcing = not dependency.settings.observe_only
         super().__init__(*args)
 
     def _adapter(self, target: str, commands: list[Command]) -> RedisAdapter:
         # redis-py would connect again, and go on as if the keys were still watched.
-        if self._enforcing and (self._watch_is_lost or (self.watching and not is_connected(self.connection))):
+        if self._watch_is_lost or (self.watching and not is_connected(self.connection)):
             self._watch_is_lost = self.watching = False
             raise redis.WatchError("The connection was closed, so the keys are no longer watched")
         return RedisAdapter(self._dependency, target, commands, idempotent=self._idempotent, watching=self.watching)
@@ -80,7 +79,7 @@ class Pipeline(_UnderDependency, redis.client.Pipeline):
 
     def reset(self) -> None:  # type: ignore[override]
         self._watch_is_lost = False
-        if self.watching and self._enforcing:
+        if self.watching:
             # A failed UNWATCH closes the connection, which unwatches as well.
             with suppress(redis.TimeoutError), TimeLimitedCommand(self._dependency, "UNWATCH").bounded():
                 super().reset()
@@ -107,8 +106,27 @@ class AsyncPipeline(_UnderDependency, redis.asyncio.client.Pipeline):  # type: i
     async def reset(self) -> None:  # type: ignore[override]
         self._watch_is_lost = False
         reset: Any = super().reset
-        if self.watching and self._enforcing:
+        if self.watching:
             with suppress(redis.TimeoutError):
                 async with TimeLimitedCommand(self._dependency, "UNWATCH").abounded():
                     await reset()
         await reset()
+
+
+class _Observed(_UnderDependency):
+    """For observe-only mode. A lost WATCH is left to redis-py, and UNWATCH has no time limit."""
+
+    def _adapter(self, target: str, commands: list[Command]) -> RedisAdapter:
+        return ObservedRedisAdapter(
+            self._dependency, target, commands, idempotent=self._idempotent, watching=self.watching
+        )
+
+
+class ObservedPipeline(_Observed, Pipeline):
+    def reset(self) -> None:  # type: ignore[override]
+        redis.client.Pipeline.reset(self)
+
+
+class ObservedAsyncPipeline(_Observed, AsyncPipeline):  # type: ignore[misc]
+    async def reset(self) -> None:  # type: ignore[override]
+        await redis.asyncio.client.Pipeline.reset(self)  # type: ignore[no-untyped-call]

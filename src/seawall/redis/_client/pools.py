@@ -12,16 +12,11 @@ import redis.retry
 from redis.backoff import NoBackoff
 from redis.connection import parse_url
 
-from seawall._calls.dependency import Dependency
 from seawall._http_client.mixins import with_mixin
-from seawall._http_client.options import checked_dependency
 from seawall.redis._client import failover
 from seawall.redis._client.command_state import BeforeSending, current_exchange
 from seawall.redis._client.connections import AsyncBoundedConnection, BoundedConnection
 from seawall.redis._client.private_names import disconnect_if_closed, has_connections
-
-# Subscriptions and blocking commands hold connections outside the bulkhead.
-_SPARE_CONNECTIONS = 100
 
 
 def checked_url(url: object) -> str:
@@ -33,18 +28,6 @@ def checked_url(url: object) -> str:
         # Its message can quote a piece of the password.
         raise ValueError("the URL must be like redis://:password@host:6379/0, the password %-encoded") from None
     return url
-
-
-def settings_for(dependency: Dependency, given: dict[str, Any]) -> dict[str, Any]:
-    """redis-py's settings, with the defaults that follow from the dependency."""
-    if checked_dependency(dependency).settings.observe_only:
-        return given
-    for name in ("retry", "retry_on_error", "retry_on_timeout"):
-        if given.get(name):
-            raise TypeError(f"{name}= would multiply the attempts: give the Dependency a seawall.Retry(...) instead")
-    bulkhead = dependency.settings.bulkhead
-    room = {} if bulkhead is None else {"max_connections": bulkhead._ceiling + _SPARE_CONNECTIONS}
-    return {"socket_timeout": dependency.timeout, "socket_connect_timeout": dependency.timeout, **room, **given}
 
 
 def take_over(pool: Any) -> None:

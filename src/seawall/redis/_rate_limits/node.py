@@ -24,9 +24,10 @@ from seawall._policies.bulkhead import Bulkhead
 from seawall._policies.trips import Consecutive
 from seawall._util import clock
 from seawall.redis._client import private_names
+from seawall.redis._client.client_setup import setup_for
 from seawall.redis._client.command_state import CommandState
 from seawall.redis._client.errors import as_redis_error
-from seawall.redis._client.pools import settings_for, take_over
+from seawall.redis._client.pools import take_over
 
 Address = tuple[str, int]
 # A connection, and when it was last used.
@@ -76,7 +77,7 @@ class Node:
             breaker=Breaker(trip=Consecutive(3), open_for=1),
             bulkhead=Bulkhead(limit=_CONNECTIONS, queue=10_000, max_wait=timeout),
         )
-        settings = settings_for(self._dependency, {"protocol": 2, **private_names.ANONYMOUS, **settings})
+        settings = setup_for(self._dependency).client_arguments({"protocol": 2, **private_names.ANONYMOUS, **settings})
         self._pools = [kind.ConnectionPool.from_url(url, **settings) for kind in (redis, redis.asyncio)]
         for pool in self._pools:
             if address is not None:
