@@ -145,12 +145,19 @@ def numbers(project, text):
         ("429, 503 (never any other 4xx)", {429, 503}),
         ("5xx except 501 and 505", set(range(500, 600)) - {501, 505}),
         ("50x (not 501), 429", {429, *range(500, 510)} - {501}),
-        ("404 (Not Found), 501 Not Implemented, 429 (with care)", {404, 429, 501}),
+        ("404 (Not Found), 501 Not Implemented, 429 (rate limited)", {404, 429, 501}),
         ("429,\n  502, 503\n  (never 404)", {429, 502, 503}),
         ("429, ~~500~~, 503 <!-- and 404? -->", {429, 503}),
         ("500-503\n- Never retry: 501", {500, 502, 503}),
         ("429, 503, connection errors\n- Non-retryable statuses: 4xx", {429, 503}),
         ("[429, 503]", {429, 503}),
+        ("429\n- 502\n- 503 and 504", {429, 502, 503, 504}),
+        ("429, 502\n  - 503\n  - also 504\n- Jitter is a must.", {429, 502, 503, 504}),
+        ("\n  - 429: rate limited, honour Retry-After\n  - 503 Service Unavailable", {429, 503}),
+        ("5xx\n  - except 501", set(range(500, 600)) - {501}),
+        ("5xx\n- Never retry: 4xx except 429", {429, *range(500, 600)}),
+        ("503\n- Never retry:\n  - 4xx (except 408 and 429)\n  - 501", {408, 429, 503}),
+        ("connection errors, 502, 503", {502, 503}),
         ("none", set()),
     ],
 )
@@ -234,6 +241,35 @@ def test_a_comment_or_code_block_sets_nothing(project, aside):
         "Don't do this:\n\n- Max retries: 50",
         "> Example:\n> Max retries: 50",
         "## Bad example\n### Retry\nMax retries: 50",
+        "Max retries: 3 (idempotent calls)",
+        "Max retries: 3 (GET only)",
+        "Max retries: 3 (Stripe)",
+        "Max retries: 3 against the ledger and its replicas",
+        "Max retries: 3. This is meant for GET and HEAD requests.",
+        "Max retries: 3 because it is cheap, unless the call writes",
+        "Max timeout: 2 s [checkout]",
+        "Max timeout: 2 s  # mobile",
+        "Retryable statuses: 429, 503 (GET only)",
+        "Retry on: 5xx (idempotent calls)",
+        "Retry on: 429, 500 (with care)",
+        "Never retry: 500 (payments)",
+        "Never retry: 400, never 404",
+        "Never retry: 400; retry 503",
+        "## Batch jobs\nLongest timeout: 10 min",
+        "## Batch job timeouts\nLongest timeout: 10 min",
+        "## Retry\n### Payments\nMax retries: 0",
+        "## Payments\n### Retry\nMax retries: 0",
+        "# Resilience\n# Search\n## Retry\nMax retries: 0",
+        "Ledger\n------\nNever retry: 500",
+        "**Payments**\n\nThey are special.\n\nMax retries: 0",
+        "- Payments\n\n  - Max retries: 0",
+        "- When we call the ledger from the shop\n  - Max retries: 0",
+        "Nightly exports are allowed to take\nmuch longer:\n\n- Max timeout: 10 min",
+        "These numbers are for the ledger.\n\n- Max timeout: 10 min",
+        "| Setting | Batch jobs |\n|---|---|\n| Max timeout | 60 s |",
+        "| Scope | Setting | Value |\n|---|---|---|\n| Search | Max timeout | 60 s |",
+        "| Setting | Value | Applies to |\n|---|---|---|\n| Max timeout | 60 s | search |",
+        "| Service | Max timeout | Max retries |\n|---|---|---|\n| Search | 60 s | 2 |",
     ],
 )
 def test_what_is_unclear_stops_the_run_at_its_line(project, text):
@@ -257,7 +293,7 @@ def test_a_number_in_a_sentence_gets_a_warning(project):
         "Timeouts must not exceed 5 seconds.",
         "- HTTP timeout: 10 s",
         "Never retry 500.",
-        "### Max retries\n\n3",
+        "### Max retries\n\nThree.",
     ],
 )
 def test_a_rule_in_other_words_gets_a_warning(project, line):
@@ -270,11 +306,122 @@ def test_other_names_for_the_numbers(project):
 
 
 @pytest.mark.parametrize(
-    "above", ["## Retry\n### Payments\n", "## Payments\n### Retry\n", "**Payments**\n\n", "- Payments\n\n  - "]
+    "more", ["\n  for searches", "\n  - GET only", "\n  - searches: 60 s", "\n- except in searches", "\n\n  (searches)"]
 )
-def test_a_lone_number_under_a_narrow_heading_gets_a_warning(project, above):
-    result = project.write({**CONFIG, "team.md": f"{above}Max retries: 0"}).run("standards")
-    assert "line 3: this holds for the whole repository" in result.stderr
+def test_a_condition_on_a_later_line_stops_the_run(project, more):
+    result = project.write({**CONFIG, "team.md": f"## Timeouts\n- Max timeout: 5 s{more}"}).run("standards")
+    assert (result.exit_code, "team.md, line 2:" in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        ("Max retries: 2. Nobody likes to wait that long.", "'nobody likes to wait that long' is taken for a remark"),
+        ("Retry on: 503 - it clears up by itself", "'it clears up by itself' is taken for a remark"),
+        ("## HTTP clients\nMax retries: 2", "holds for the whole repository"),
+        ("We settled it after a long debate:\n- Max retries: 2", "holds for the whole repository"),
+        ("Retry on: 500, 503\nNever retry: 500", "500 is both listed and refused"),
+        ("Never retry: POST requests", "sets nothing"),
+        ("Search retries: 5", "sets nothing"),
+        ("| Status | Retry? |\n|---|---|\n| 500 | no |", "sets nothing"),
+    ],
+)
+def test_what_is_passed_over_gets_a_warning(project, text, warning):
+    result = project.write({**CONFIG, "team.md": text}).run("standards")
+    assert (result.exit_code, warning in result.stderr) == (0, True)
+
+
+DOCUMENTS = {
+    "prose": """
+        ---
+        mode: overlay
+        owner: platform
+        ---
+        # Acme Shop: resilience standards
+
+        We wrote this after the outage in March. Ask in the platform channel before you
+        change it.
+
+        ## 1. Timeouts and deadlines
+
+        Every call has a timeout. For example:
+
+        ```python
+        requests.get(url, timeout=60)
+        ```
+
+        **Longest timeout:** 5 seconds per call, because the gateway gives up at 8 s.
+
+        ## 2. Retry policy
+
+        Max retries: 2, with exponential backoff and full jitter (see ADR-12).
+        Retry on: 502, 503 and 504. Never retry: 4xx except 429.
+
+        ## Batch jobs
+
+        They may take longer, and say so in a comment.
+    """,
+    "a table": """
+        # Limits
+
+        | Setting | Value | Why | Owner |
+        |:--|--:|---|---|
+        | `max_timeout` | 5000 ms | Our p99 is 1.2 s | Platform |
+        | **Most attempts** | 3 (1 call + 2 retries) | More feeds a retry storm | SRE |
+        | Retryable statuses | 429, 502-504 | | SRE |
+    """,
+    "a table with the names on top": """
+        ## Defaults
+
+        | Scope | Max timeout | Max retries | Retry on |
+        |---|---|---|---|
+        | All services | 5 s | 2 | 429, 502-504 |
+    """,
+    "nested bullets": """
+        ## Outbound calls
+
+        All services must follow these rules:
+
+        1. Timeouts
+           - Longest timeout: 5 s
+             - no exceptions
+        2. Retries:
+           - Max attempts: 3, including the first call
+           - Retry on:
+             - 429 (honour Retry-After)
+             - 502 Bad Gateway
+             - 503, 504
+           - Do not retry:
+             - any other 4xx
+    """,
+    "a heading for each": """
+        Resilience
+        ==========
+
+        ### Max timeout
+
+        5 s
+
+        ### Max retries: 2
+
+        ### Retryable statuses
+
+        * 429
+        * 502-504
+    """,
+}
+
+
+@pytest.mark.parametrize("form", DOCUMENTS)
+def test_a_whole_document_is_read_with_no_warning(project, form):
+    standards = resolve_standards(project.write({**CONFIG, "team.md": DOCUMENTS[form]}).root)
+    found = standards.numbers
+    assert (found.longest_timeout, found.most_attempts, found.retryable_statuses) == (5, 3, {429, 502, 503, 504})
+    assert standards.warnings == []
+
+
+def test_an_exception_to_never_retry_joins_the_default_statuses(project):
+    assert numbers(project, "Never retry: 4xx except 409 and 429").retryable_statuses == {409, 429, 500, 502, 503, 504}
 
 
 def test_the_config_file_may_end_in_yml(project):

@@ -2,6 +2,9 @@
 
 import re
 from http import HTTPStatus
+from typing import NamedTuple
+
+from seawall._check.reading.remarks import Unclear, unread_in
 
 _PHRASES = "|".join(f"{each.value}(?= ?[(:-]? ?{re.escape(each.phrase.lower())}\\b)" for each in HTTPStatus)
 _NAMED = re.compile(
@@ -15,40 +18,74 @@ _FILLER = (
 _LIST = rf"(?:\b(?:{_ITEM}|{_FILLER}|retry|retried)\b|[ ,/&+:\[\]])+"
 _NEGATION = r"never|not|no|don't|except(?:ing)?|excluding|without|minus|other than|apart from"
 _CLAUSE_END = re.compile(
-    rf"[;()]|\.(?: |$)(?<!\.\. )|(?<!\d) - | - (?!\d)|,? (?=but\b)|, (?=(?:and )?(?:{_NEGATION})\b)"
+    rf"[;()|]|(?<=[\dx]): (?!\d)|, (?=because|since|honou?r|respect)|\.(?: |$)(?<!\.\. )|(?<!\d) - | - (?!\d)"
+    rf"|,? (?=but\b)|, (?=(?:and )?(?:{_NEGATION})\b)"
 )
 _NEGATED = re.compile(rf"(?P<kept>{_LIST})?\b(?:do )?(?P<word>{_NEGATION})\b(?P<refused>{_LIST})")
 _NEGATED_AFTER = re.compile(
     rf"(?P<refused>{_LIST})\b(?:are|is|must|should) (?:never|not)(?: be)?(?: retried| retryable)?"
 )
+_GLOSS = re.compile(
+    rf"((?:{_FILLER}|rate[ -]limit\w*|throttl\w+|(bad )?gateway|transient|temporary|(service )?unavailable|overload\w*"
+    r"|resets?|refused|these|those|(and )?nothing else|(never )?(any|every)thing else)\b[ ,/]*)+"
+)
+"""Words that only say what the statuses are."""
 _MOST_CHARACTERS = 500
+_WIDER_THAN_ANY = 1000
 
 
-class Unclear(Exception):
-    """The value can be read in more than one way, or in none. The message says what to write."""
+class Statuses(NamedTuple):
+    """What a line mentions, each mention as a range."""
+
+    retried: list[range]
+    refused: list[range]
+    unread: list[str]
+
+    def narrowest(self, status: int) -> tuple[int, int]:
+        """How wide the narrowest mention is that retries it, and that refuses it."""
+        retried, refused = (
+            min((len(each) for each in spans if status in each), default=_WIDER_THAN_ANY) for spans in self[:2]
+        )
+        return retried, refused
+
+    def allowed(self) -> frozenset[int]:
+        """Where a status is both retried and refused, the narrower mention decides. Of two equal ones, the refusal."""
+        widths = {status: self.narrowest(status) for span in self.retried for status in span}
+        return frozenset(status for status, (retried, refused) in widths.items() if retried < refused)
+
+    def disputed(self) -> list[int]:
+        mentioned = sorted({status for span in self.retried for status in span})
+        return [status for status in mentioned if len(set(self.narrowest(status))) == 1]
 
 
-def read_statuses(value: str) -> frozenset[int]:
-    """`value` is in lower case. Where a status is both listed and refused, the narrower mention decides."""
+def read_statuses(value: str) -> Statuses:
+    """The value of `Retryable statuses`, in lower case."""
+    found = Statuses([], [], [])
     if re.fullmatch(r"none\.?", value):
-        return frozenset()
+        return found
     if len(value) > _MOST_CHARACTERS:
         raise Unclear(f"write it in at most {_MOST_CHARACTERS} characters")
-    kept: list[range] = []
-    refused: list[range] = []
     value = _NAMED.sub(_without_name, value)  # As in `404 (Not Found)`, which negates nothing.
     for clause in _CLAUSE_END.split(value):
-        _read_clause(re.sub(r"^(and |but (?=never|not|do))", "", clause.strip(" ,")), kept, refused)
-    if not kept:
-        raise Unclear("write the HTTP statuses that may be retried, such as 429, 502-504")
-    statuses = set()
-    for status in {status for span in kept for status in span}:
-        narrowest = [min((len(each) for each in spans if status in each), default=1000) for spans in (kept, refused)]
-        if narrowest[0] == narrowest[1]:
-            raise Unclear(f"it both lists and refuses {status}")
-        if narrowest[0] < narrowest[1]:
-            statuses.add(status)
-    return frozenset(statuses)
+        clause = re.sub(r"^(and |but (?=never|not|do))", "", clause.strip(" ,"))
+        if re.search(r"\d", clause) and not re.match(r"because |see |adr|rfc", clause):
+            _read_clause(clause, found.retried, found.refused)
+        elif not _GLOSS.fullmatch(clause):
+            found.unread.extend(unread_in(f"; {clause}"))
+    if not found.retried:
+        raise Unclear("write HTTP statuses, such as 429, 502-504")
+    if disputed := found.disputed():
+        raise Unclear(f"it both lists and refuses {disputed[0]}")
+    return found
+
+
+def read_refused(value: str) -> Statuses:
+    """The value of `Never retry`. What it excepts, as in `4xx except 429`, may be retried."""
+    refused, excepted, unread = read_statuses(value)
+    is_within = all(any(set(span) <= set(wide) for wide in refused) for span in excepted)
+    if not is_within or re.search(r"\b(never|retry|retried)\b(?!-)", value):
+        raise Unclear("write statuses and their exceptions alone, such as 4xx except 429")
+    return Statuses(excepted, refused, unread)
 
 
 def _without_name(match: re.Match[str]) -> str:
@@ -57,10 +94,7 @@ def _without_name(match: re.Match[str]) -> str:
 
 def _read_clause(clause: str, kept: list[range], refused: list[range]) -> None:
     unclear = Unclear(f"{clause!r} is unclear; write statuses alone, such as 429, 502-504 (never 400 or 404)")
-    if not re.search(r"\d", clause):
-        if re.fullmatch(rf"({_NEGATION})\b( retr\w+| ever| be)*", clause):  # As in `429, 500 (never)`.
-            raise unclear
-    elif re.fullmatch(_LIST, clause):
+    if re.fullmatch(_LIST, clause):
         spans = _spans(clause)
         if any(span != wide and set(span) <= set(wide) for span in spans for wide in kept):
             raise unclear  # `5xx (502, 503)` may be examples, or the whole list.
