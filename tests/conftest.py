@@ -5,6 +5,8 @@ import pytest
 import uvloop
 from hypothesis import HealthCheck, settings
 
+from seawall._util.events import reset_log_quota
+
 # Once a test has used gRPC, its fork handlers would run in each server that a later test starts, and can abort it.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
@@ -22,6 +24,12 @@ def quick_failures(request):
     """Tests of failing servers do not sit out the wait for recovery, unless they are marked `waits`."""
     if not request.node.get_closest_marker("waits"):
         request.getfixturevalue("seawall_no_waiting")
+
+
+@pytest.fixture(autouse=True)
+def whole_log_quota():
+    """The lines that earlier tests logged must not keep this test's lines out of the log."""
+    reset_log_quota()
 
 
 def pytest_addoption(parser):

@@ -10,7 +10,6 @@ import redis.asyncio
 import trustme
 
 import seawall
-from seawall._util.events import reset_log_quota
 from seawall.redis import AsyncRedis, Redis
 from seawall.redis._client.commands import is_repeatable
 from tests.redis.conftest import close, done, raises_soon
@@ -179,7 +178,6 @@ async def test_an_open_breaker_is_a_redis_error_too(connect):
 
 
 async def test_logs_hold_no_key_value_or_password(connect, caplog):
-    reset_log_quota()
     with pytest.raises(redis.ConnectionError):
         await done(connect(f"redis://:hunter2@127.0.0.1:{free_port()}").set("hunter2", "hunter2"))
     assert "SET" in caplog.text

@@ -11,7 +11,6 @@ import redis
 import seawall
 from seawall._calls.rate_limiter.limiter import RateLimiter
 from seawall._policies.rate_limit.rates import RateLimit
-from seawall._util.events import reset_log_quota
 from seawall.redis import AsyncRedis, FleetOverrides, Redis, RedisLimits
 from tests.calls.rate_limiter.conftest import cluster_node, patient_store, wait_for_cluster
 from tests.support.docs import example
@@ -133,7 +132,6 @@ def test_a_spent_deadline_does_not_dodge_the_shared_limit(server):
 @pytest.mark.parametrize("fault", ["down", "hung", "full"])
 def test_local_limits_take_over_visibly_and_hand_back(tmp_path, caplog, hit, fault):
     caplog.set_level(logging.INFO, "seawall")
-    reset_log_quota()
     with redis_server(tmp_path) as server, redis.Redis.from_url(server.url) as admin:
         limiter = RateLimiter("5/day", name="test", store=RedisLimits(server.url, timeout=0.1))
         wait_until(lambda: not hit(limiter, str(time.time())).degraded)
