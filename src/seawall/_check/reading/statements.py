@@ -201,7 +201,8 @@ def _with_details(statement: Statement, details: list[Statement]) -> list[Statem
 
 def _in_table(table: SyntaxTreeNode, headings: tuple[str, ...]) -> Iterator[Statement]:
     """The names of settings may be down a column, or along the top."""
-    rows = [(_line(row), [_plain(_written(cell)) for cell in row.children]) for part in table for row in part.children]
+    written = (row for part in table.children for row in part.children)
+    rows = [(_line(row), [_plain(_written(cell)) for cell in row.children]) for row in written]
     titles = rows[0][1]
     if len(titles) > 1 and _is_name(titles[0]) and re.match(r"\d", titles[1]):
         titles = [""] * len(titles)  # The table has no row of titles.
