@@ -182,3 +182,9 @@ def gives_up(kind=seawall.DeadlineExceeded, *, after=SHORT, within=4):
 
 def ask(connection, sql):
     return connection.exec_driver_sql(sql).scalar()
+
+
+def run_on_driver(rig, driver, sql):
+    """On the driver's own object, which SQLAlchemy calls `driver_connection`."""
+    run = driver.query if rig.kind == "mariadb" else driver.cursor().execute if not rig.is_async else driver.execute
+    return await_(run(sql)) if rig.is_async else run(sql)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import seawall
 from seawall._sql.statements import Effect, effect_of
 from seawall._util.text import describe_error
-from tests.sql.conftest import DRIVERS, in_transaction, on, result_of
+from tests.sql.conftest import DRIVERS, in_transaction, on, result_of, run_on_driver
 
 PAY = "UPDATE accounts SET balance = balance - 1 WHERE id = 1"
 
@@ -52,12 +52,17 @@ def test_a_commit_is_found_in_sql_and_only_there(dialect, sql, commits):
         ("SELECT pg_notify('paid', '')", True),
         ("SELECT pg_catalog.version()", False),
         ("SELECT * FROM generate_series(1, 3)", False),
-        ("SELECT my_average(cents) FROM orders", False),
+        ("SELECT id, settle(id) FROM orders", True),
+        ("SELECT count(*) FROM orders WHERE id IN (SELECT generate_invoice (id) FROM due)", True),
+        ("WITH due AS (SELECT 1) SELECT * FROM due, LATERAL billing.settle(1)", True),
+        ("SET search_path = shop; VALUES (settle(1))", True),
+        ("SELECT sum(cents) FILTER (WHERE paid), rank() OVER (ORDER BY (a)) FROM a JOIN b ON (a.id = b.id)", False),
+        ("WITH n(i) AS (VALUES (%(a)s)) SELECT i::money_type(2) FROM n, unnest(%s) AS t(j) WHERE NOT (i = j)", False),
         ("SELECT id FROM orders WHERE id IN (1, 2)", False),
         ("SELECT * FROM (SELECT 1) AS one", False),
     ],
 )
-def test_a_select_that_only_calls_a_stored_function_is_taken_for_a_write(sql, writes):
+def test_a_query_that_calls_a_stored_function_is_taken_for_a_write(sql, writes):
     assert (Effect.WRITE in effect_of(sql, "postgresql")) is writes
 
 
@@ -114,6 +119,17 @@ def test_no_way_to_commit_lets_a_function_run_again(rig):
         on_the_driver(connection)
         connection.connection.cursor().execute("SELECT 1")
 
+    def in_sql_on_the_drivers_cursor(connection):
+        cursor = connection.connection.cursor()
+        for sql in (PAY, "COMMIT", "BEGIN"):
+            cursor.execute(sql)
+
+    def on_the_drivers_own_object(connection):
+        connection.exec_driver_sql("SELECT 1").all()
+        driver = connection.connection.driver_connection
+        for sql in (PAY, "COMMIT", "BEGIN"):
+            run_on_driver(rig, driver, sql)
+
     def in_autocommit(connection):
         with connection.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as second:
             second.exec_driver_sql(PAY)
@@ -127,7 +143,7 @@ def test_no_way_to_commit_lets_a_function_run_again(rig):
         connection.exec_driver_sql("DROP TABLE IF EXISTS items")
 
     ways = [in_sql, on_the_pools_proxy, on_the_driver, in_autocommit, under_another_dependency]
-    ways += [and_goes_on] * (rig.driver in ("psycopg", "psycopg2"))
+    ways += [and_goes_on, in_sql_on_the_drivers_cursor, on_the_drivers_own_object]
     ways += [implicitly] * (rig.kind == "mariadb")
     for paid, way in enumerate(ways, 1):
         assert (way.__name__, runs_after(rig, engine, way), rig.balances()[0]) == (way.__name__, 1, 100 - paid)

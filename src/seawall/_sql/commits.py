@@ -1,14 +1,12 @@
 """Tells the protected calls that are running that a transaction has been committed inside them.
 
 A function that has committed must not be run again, and a request that has committed is free of its deadline. Every
-way to commit ends in `note_commit`: the library's method, a statement, a write in autocommit, and a call on the
-driver's own connection.
+way to commit ends in `note_commit`: the library's method, a statement, a write in autocommit, and any use of the
+driver's own connection that may have committed.
 """
 
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from seawall._calls import serving, trail
 from seawall._calls.attempt import Attempt
@@ -40,20 +38,3 @@ def committing(*, has_written: bool = True) -> Iterator[None]:
             note_commit(has_written=has_written)
         raise
     note_commit(has_written=has_written)
-
-
-def watch_commit_method(connection: Any, has_written: Callable[[], bool]) -> None:
-    """Have `connection.commit()` note each commit. A connection that is written in C cannot be changed."""
-    if not hasattr(connection, "__dict__") or "commit" in vars(connection) or not hasattr(connection, "commit"):
-        return
-    commit = connection.commit
-
-    def blocking() -> Any:
-        with committing(has_written=has_written()):
-            return commit()
-
-    async def awaiting() -> Any:
-        with committing(has_written=has_written()):
-            return await commit()
-
-    connection.commit = awaiting if inspect.iscoroutinefunction(commit) else blocking

@@ -9,6 +9,9 @@ _NO_SUCH_SAVEPOINT = 1305
 # The server stopped the statement because of a time limit in the session or in the SQL.
 _POSTGRESQL_CANCELLED = "57014"
 _MYSQL_TIME_LIMITS = (1969, 3024)
+_POSTGRESQL_SESSION_ENDED = ("08", "57P")
+_MYSQL_SESSION_ENDED = (1053, 1927)
+_MYSQL_CLIENT_ERRORS = range(2000, 3000)
 
 
 def is_conflict(error: BaseException) -> bool:
@@ -20,10 +23,22 @@ def is_read_only(error: BaseException) -> bool:
     return any(map(says_read_only, causes(error)))
 
 
+def is_servers_refusal(error: BaseException) -> bool:
+    """Whether the server has answered that the statement failed. A lost connection leaves its outcome open."""
+    return any(map(_is_refusal, causes(error)))
+
+
 def is_callers_time_limit(error: BaseException) -> bool:
     return any(
         sqlstate(link) == _POSTGRESQL_CANCELLED or mysql_code(link) in _MYSQL_TIME_LIMITS for link in causes(error)
     )
+
+
+def _is_refusal(error: BaseException) -> bool:
+    if (code := mysql_code(error)) is not None:
+        return code > 0 and code not in _MYSQL_CLIENT_ERRORS and code not in _MYSQL_SESSION_ENDED
+    state = sqlstate(error)
+    return state is not None and not state.startswith(_POSTGRESQL_SESSION_ENDED)
 
 
 def _says_conflict(error: BaseException) -> bool:

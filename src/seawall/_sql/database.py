@@ -97,7 +97,7 @@ class ProtectedDatabase:
         """Run a statement, or fetch more of its rows. It is never retried."""
         effect = effect_of(sql, driver_connection.dialect)
         _note_direct_commit(driver_connection)  # first, or a spent deadline would refuse what follows that commit
-        work = partial(_run_noting_commits, driver_connection, effect, work)
+        work = partial(run_noting_commits, driver_connection, effect, work)
         if effect is not Effect.READ and effect and effect in _ENDS_WORK:
             if Effect.ROLLBACK not in effect:
                 self._refuse_if_undone(driver_connection, also=driver_connection.failed)
@@ -121,7 +121,7 @@ class ProtectedDatabase:
         """Never refused, and never interrupted: PostgreSQL would report a commit that no replica has as a success."""
         self._refuse_if_undone(driver_connection, also=driver_connection.failed)
         _note_direct_commit(driver_connection)
-        work = partial(_run_noting_commits, driver_connection, Effect.COMMIT, work)
+        work = partial(run_noting_commits, driver_connection, Effect.COMMIT, work)
         attempt = partial(self.finish, driver_connection, work, "the commit")
         with serving.writing():
             if self.dependency._state.intercept is None:
@@ -226,22 +226,23 @@ def _note_direct_commit(driver_connection: DriverConnection) -> None:
         driver_connection.remember_transaction_state()
 
 
-def _run_noting_commits(driver_connection: DriverConnection, effect: Effect, work: Callable[[], R]) -> R:
+def run_noting_commits(driver_connection: DriverConnection, effect: Effect, work: Callable[[], R]) -> R:
     """Run one step, and note any commit that it makes."""
     has_written = driver_connection.has_written = driver_connection.has_written or Effect.WRITE in effect
-    is_commit = driver_connection.is_committing = effect is Effect.COMMIT
+    is_commit = effect is Effect.COMMIT
     # After `...; COMMIT; ...`, a conflict does not show which statement failed.
     if effect & Effect.ANY_COMMIT and not is_commit:
         note_commit(has_written=has_written)
     try:
         with committing(has_written=has_written) if is_commit else nullcontext():
             result = work()
-    except BaseException:
+    except BaseException as error:
+        if Effect.WRITE in effect and driver_connection.may_have_committed(error):
+            note_commit()
         if driver_connection.in_transaction() is False:  # the failure has undone the writes
             driver_connection.has_written = False
         raise
     finally:
-        driver_connection.is_committing = False
         driver_connection.remember_transaction_state()
     if is_commit:
         driver_connection.has_written = False

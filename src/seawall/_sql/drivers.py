@@ -4,8 +4,6 @@ A server-side timeout setting is no use here. A frozen server does not enforce i
 has none for writes, and outside a transaction it would stay behind for a pooler's next client.
 """
 
-import functools
-import importlib
 import inspect
 import math
 import weakref
@@ -14,7 +12,8 @@ from contextlib import closing, contextmanager, suppress
 from typing import Any, ClassVar
 
 from seawall._sql import libpq, private_names
-from seawall._sql.conflicts import is_read_only
+from seawall._sql.autocommit import in_autocommit
+from seawall._sql.conflicts import is_read_only, is_servers_refusal
 
 # A request to stop outlives the caller's wait by this much: it still spares a slow server the rest of the work.
 LONGEST_INTERRUPT_SECONDS = 5.0
@@ -55,8 +54,6 @@ class DriverConnection:
         self.readers: weakref.WeakSet[Any] = weakref.WeakSet()
         # A statement of the open transaction is not known to be a read.
         self.has_written = False
-        # We are making a commit, so one on the driver's connection is not the application's own.
-        self.is_committing = False
         self._was_in_transaction = False
         self.remember_transaction_state()
 
@@ -76,6 +73,14 @@ class DriverConnection:
         """Whether the statement that has just run was committed by itself."""
         return self.in_transaction() is False
 
+    def may_have_committed(self, error: BaseException) -> bool:
+        """Whether the write that has just failed ran in autocommit, and the server never said how it ended."""
+        if self.embedded or self._was_in_transaction or is_servers_refusal(error):
+            return False
+        with suppress(Exception):  # A closed connection may refuse to say.
+            return in_autocommit(self.connection, self.driver)
+        return True
+
     def remember_transaction_state(self) -> None:
         self._was_in_transaction = bool(self.in_transaction())
 
@@ -91,10 +96,6 @@ class DriverConnection:
     def limit_connecting(cls, arguments: dict[str, Any], seconds: float) -> Callable[[Any], None]:
         """Have the driver end a `connect(**arguments)` that nobody waits for. Pass the connection to the result."""
         return lambda connection: None
-
-    @classmethod
-    def make_commit_watchable(cls, arguments: dict[str, Any]) -> None:
-        """Have `connect(**arguments)` give a connection that `watch_commit_method` can work on."""
 
     @contextmanager
     def prepared(self, seconds: float, sql: str) -> Iterator[None]:
@@ -191,21 +192,11 @@ class Psycopg2(_Libpq):
     def blocks_greenlets(self) -> bool:
         return not libpq.psycopg2_has_wait_callback()
 
-    @classmethod
-    def make_commit_watchable(cls, arguments: dict[str, Any]) -> None:
-        # Its own class is written in C, and only an object of a subclass lets `commit` be replaced.
-        arguments.setdefault("connection_factory", _psycopg2_connection_class())
-
     def interrupt(self) -> None:
         if self._cancel_request is None:
             self.cut()
         else:
             self._cancel_request.send()
-
-
-@functools.cache
-def _psycopg2_connection_class() -> type:
-    return type("connection", (importlib.import_module("psycopg2.extensions").connection,), {})
 
 
 class Asyncpg(_PostgreSQL):

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from enum import Flag, auto
 from functools import lru_cache
 
+from seawall._sql.functions import may_call_a_writing_function
+
 
 class Effect(Flag):
     """What some SQL does. A text with several statements has the effects of them all."""
@@ -66,16 +68,6 @@ _MYSQL_RULES = (
     *_COMMON_RULES,
 )
 _WRITING_WORDS = frozenset({"insert", "update", "delete", "merge", "into"})
-# A SELECT from a function, or of a function with no table, is how a stored function is run.
-_CALL = re.compile(
-    r"""(?is)\s*select\s+(?:[^(]{0,500}?\b(?P<table>from)\s+)?(?:[\w"`]+\.)?["`]?(?P<name>\w+)["`]?\s*\("""
-)
-_FROM = re.compile(r"(?i)\bfrom\b")
-_READING_FUNCTIONS = re.compile(
-    r"(?i)pg_(?!notify|logical_emit)\w+|(?:current|json|jsonb|to|st|postgis|regexp|date|generate|array|string)_\w+"
-    r"|all|distinct|exists|not|case|lateral|only|array|row|cast|coalesce|nullif|count|greatest|least|concat|lower|upper"
-    r"|unnest|version|database|user|now|clock_timestamp|sleep|set_config|currval|last_insert_id|connection_id|convert_tz"
-)
 
 
 def effect_of(sql: str, dialect: str) -> Effect:
@@ -93,7 +85,9 @@ def _effect(sql: str, dialect: str) -> Effect:
         head, rules = " ".join(words[:_LONGEST_HEAD]), _MYSQL_RULES if dialect == "mysql" else _COMMON_RULES
         found = next((found for pattern, found in rules if pattern.match(head)), Effect.WRITE)
         effect |= Effect.WRITE if found is Effect.READ and _holds_a_write(words) else found
-    return Effect.WRITE if effect is Effect.READ and dialect != "sqlite" and _runs_a_function(sql) else effect
+    if effect in Effect.READ and dialect != "sqlite" and may_call_a_writing_function(sql):
+        return Effect.WRITE
+    return effect
 
 
 _cached_effect = lru_cache(maxsize=1024)(_effect)
@@ -102,14 +96,6 @@ _cached_effect = lru_cache(maxsize=1024)(_effect)
 def _holds_a_write(words: list[str]) -> bool:
     """As in `WITH gone AS (DELETE ...)` and `SELECT ... INTO`, but not `SELECT ... FOR UPDATE`."""
     return any(word in _WRITING_WORDS and words[at - 1] not in ("for", "key") for at, word in enumerate(words))
-
-
-def _runs_a_function(sql: str) -> bool:
-    """As in `SELECT transfer(1, 2)`. Its text does not show what such a function does, so it counts as a write."""
-    call = _CALL.match(sql)
-    if call is None or _READING_FUNCTIONS.fullmatch(call["name"]):
-        return False
-    return bool(call["table"]) or not _FROM.search(sql)
 
 
 def _statements(sql: str, dialect: str) -> Iterator[list[str]]:

@@ -15,18 +15,20 @@ from sqlalchemy import Dialect, Engine, Pool, QueuePool, event, exc
 from sqlalchemy.engine import ExceptionContext
 from sqlalchemy.ext.asyncio import AsyncEngine
 
+from seawall._calls import serving
 from seawall._calls.admission import LEAST_SECONDS_TO_FINISH
 from seawall._calls.deadline_only import has_own_timeout
 from seawall._calls.deadlines import time_left
 from seawall._calls.dependency import Dependency
 from seawall._calls.errors import BulkheadFull, SeawallError
-from seawall._sql.commits import watch_commit_method
+from seawall._sql.commits import committing
 from seawall._sql.cursors import BoundedCursor
-from seawall._sql.database import GRACE_SECONDS, ObservedDatabase, ProtectedDatabase
+from seawall._sql.database import GRACE_SECONDS, ObservedDatabase, ProtectedDatabase, run_noting_commits
 from seawall._sql.drivers import DRIVERS, LONGEST_INTERRUPT_SECONDS, DriverConnection
 from seawall._sql.runners import BlockingRunner, TaskRunner
+from seawall._sql.statements import effect_of
 from seawall._util import clock
-from seawall.sqlalchemy import _private_names
+from seawall.sqlalchemy import _direct_use, _private_names
 from seawall.sqlalchemy._errors import connection_error, own_error, pool_timeout
 from seawall.sqlalchemy._pool_gauge import PoolGauge
 from seawall.sqlalchemy._private_names import Empty, await_, greenlet_spawn, in_greenlet
@@ -72,6 +74,11 @@ def _streams(context: Any) -> bool:
     return bool(dialect.supports_server_side_cursors and context.execution_options.get("stream_results", by_default))
 
 
+def _commit_two_phase(commit: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    with committing():
+        commit(*args, **kwargs)
+
+
 class _Hooks:
     _database_type = ProtectedDatabase
 
@@ -90,6 +97,7 @@ class _Hooks:
             "do_executemany": self._execute,
             "do_execute_no_params": self._execute,
             "do_commit": self._commit,
+            "do_commit_twophase": _commit_two_phase,
             "do_rollback": self._rollback,
             "do_ping": self._ping,
         }
@@ -159,7 +167,6 @@ class _Hooks:
         if self._is_async:
             return connect(*args, **arguments)
         seconds = max(self._database.dependency.timeout, LONGEST_INTERRUPT_SECONDS)
-        self._kind.make_commit_watchable(arguments)
         lift_limit = self._kind.limit_connecting(arguments, seconds)
         connection = connect(*args, **arguments)
         lift_limit(connection)
@@ -177,20 +184,19 @@ class _Hooks:
         self._watch_commits(proxy)
 
     def _watch_commits(self, proxy: Any) -> None:
-        """The application may commit on the pool's proxy, or on the driver's connection inside it."""
-        watched = self._driver_connection(proxy)
-        watched.remember_transaction_state()
-        for each in (proxy, proxy.driver_connection):
-            # A commit of the application's own may follow writes on the driver's cursor, which we do not see.
-            watch_commit_method(each, lambda: watched.has_written or not watched.is_committing)
+        self._driver_connection(proxy).remember_transaction_state()
+        _direct_use.watch(proxy)
 
     def _execute(self, execute: Callable[..., None], cursor: Any, sql: str, *args: Any, **kwargs: Any) -> None:
         context = kwargs.get("context") or args[-1]
         driver_connection = self._driver_connection(context.root_connection.connection)
         if self._is_left_alone(driver_connection):
-            # It may be a write, whose commit is then the effect of the request that makes it.
-            driver_connection.has_written = True
-            execute(cursor, sql, *args, **kwargs)
+            unbounded = functools.partial(execute, cursor, sql, *args, **kwargs)
+            if serving.current.get() is None:
+                driver_connection.has_written = True  # A request may yet make the commit.
+                unbounded()
+            else:  # A write in a `detached()` block is still the request's effect.
+                run_noting_commits(driver_connection, effect_of(sql, self._kind.dialect), unbounded)
             return
 
         def work() -> None:
@@ -210,8 +216,8 @@ class _Hooks:
     def _commit(self, commit: Callable[[Any], None], proxy: Any) -> None:
         driver_connection, is_sent = self._driver_connection(proxy), False
         if self._is_left_alone(driver_connection):
-            # `watch_commit_method` still reports it, since it may be a request's effect in a `detached()` block.
-            commit(proxy)
+            with committing(has_written=driver_connection.has_written):
+                commit(proxy)
             driver_connection.has_written = False
             return
 

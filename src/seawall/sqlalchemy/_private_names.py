@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from sqlalchemy import NullPool, Pool, QueuePool, create_engine, util
+from sqlalchemy.pool import base
 from sqlalchemy.util import concurrency, queue
 
 from seawall._util.version_checks import require, unsupported
@@ -58,6 +59,9 @@ def _check() -> None:
     require("SQLAlchemy", pool._pool, "get")
     proxy = pool.connect()
     require("SQLAlchemy", proxy, "_connection_record")
+    require("SQLAlchemy", base, "_ConnectionFairy")
+    if not inspect.ismemberdescriptor(vars(base._ConnectionFairy).get("dbapi_connection")):
+        raise unsupported("SQLAlchemy", "slot dbapi_connection in the pool's proxy")
     proxy.close()
     driver = type("Driver", (), {"paramstyle": "qmark", "sqlite_version_info": (3, 40)})
     engine = create_engine("sqlite://", module=driver, poolclass=NullPool, connect_args={"marker": True})
@@ -68,6 +72,7 @@ def _check() -> None:
 _check()
 
 Empty = queue.Empty
+PoolProxy = base._ConnectionFairy
 greenlet_spawn, in_greenlet = concurrency.greenlet_spawn, concurrency.in_greenlet
 # SQLAlchemy 2.1 renamed it.
 await_: Callable[[Any], Any] = getattr(util, "await_", None) or util.await_only

@@ -28,9 +28,6 @@ from seawall.sqlalchemy._errors import connection_error, own_error
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# We cannot always watch the `commit` of these drivers' own connections, and they begin a transaction only on first use.
-_UNWATCHED_DRIVERS = ("psycopg2", "asyncpg")
-
 
 class _TransactionAdapter(SqlAdapter):
     """Decides whether the function may run again. Each call has its own."""
@@ -126,6 +123,3 @@ def _prepare(opened: Connection | Session) -> None:
     pooled = connection.connection
     if in_autocommit(pooled.dbapi_connection, pooled.driver_connection):
         raise ValueError("this engine is in autocommit, where running the function again would repeat its writes")
-    if connection.dialect.driver in _UNWATCHED_DRIVERS:
-        # This begins the transaction, so that its end can be seen. SHOW leaves the function free to SET TRANSACTION.
-        connection.exec_driver_sql("SHOW transaction_isolation").close()
