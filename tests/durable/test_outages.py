@@ -248,6 +248,15 @@ def test_only_a_quick_consumer_holds_a_reserve():
     assert rooms == [10, 10, 60, 1010]
 
 
+@pytest.mark.parametrize(("cycle", "room"), [(0.005, 10), (0.05, 60)])
+def test_a_consumer_that_would_hardly_wait_for_its_claims_leaves_the_other_keys_to_other_workers(cycle, room):
+    each = Capacity(concurrency=10, batch=1)
+    each.delivery_took(0.05)
+    for _ in range(20):
+        each.cycle_took(cycle)
+    assert each.room(held=0, now=0) == room
+
+
 async def test_after_a_failover_the_worker_leaves_the_demoted_server(emitted):
     """One server plays both: the old database becomes read-only, and new connections go to the other."""
     server, heart = shared_server("postgresql"), Heart()

@@ -13,10 +13,11 @@ from seawall.durable._db.link import Abandoned, Link
 from seawall.durable._db.schema import queue
 from seawall.durable._queue import inbox, leases, poll_cycle
 from seawall.durable._queue.claims import Demand
-from seawall.durable._queue.consumer import DeliveryFailure, LostLease
+from seawall.durable._queue.consumer import DeliveryFailure, LeftToOthers, LostLease
 from seawall.durable._queue.dispatch import TopicRotation
 from seawall.durable._queue.poison import Admit
 from seawall.durable._queue.rows import message_of
+from seawall.durable._worker import verdicts
 from seawall.durable._worker.delivery import Delivery, DeliveryAttempt
 from tests.durable.support import (
     MemoryBroker,
@@ -378,3 +379,20 @@ def test_a_backlog_on_few_keys_is_placed_as_it_is_dispatched_so_that_a_claim_get
         second = run(store, worker="two")
     assert (data(first), data(second)) == (list(range(10)), list(range(10, 20)))
     assert [message_of(row).data for row in second[0].rows] == list(range(10, 300, 30))
+
+
+def test_a_worker_passes_over_what_it_has_left_to_others_who_may_have_it_at_once(store, books):
+    def claim(*unwanted):
+        demands = [Demand(store._consumers["books"], 10, 2**20, left_to_others=unwanted)]
+        with store._database.open("claim") as connection:
+            request = poll_cycle.CycleRequest(300, demands=demands)
+            return data(poll_cycle.run(connection, store._database.dialect, request).jobs)
+
+    publish(store, "old", "new", "lost")
+    old, new, _ = run(store)
+    end_first_leases(store)
+    reasons = {old: LeftToOthers("it lacks 1"), new: LeftToOthers("it lacks 3")}
+    run(store, *(ended(job, verdicts.judge(why, job, job.rows[0], 0)) for job, why in reasons.items()), keys=0)
+    time.sleep(0.01)
+    assert claim("it lacks 1") == ["new", "lost"]
+    assert claim() == ["old"]

@@ -1,7 +1,9 @@
 import asyncio
+import time
 
 import pytest
 
+from seawall.durable._queue import subscriptions
 from tests.durable.support import effect, effects_in, eventually, on_postgresql, on_sqlite, publish, record
 from tests.durable.test_inbox import age
 
@@ -40,6 +42,23 @@ async def test_migrate_finishes_a_rename_that_takes_longer_than_a_workers_statem
         await asyncio.sleep(0.5)
     await migrating
     assert subscriptions_of(new) == ["ledger"]
+
+
+@on_sqlite
+async def test_a_starting_worker_has_more_time_for_a_rename_the_more_messages_it_moves(new_store, monkeypatch):
+    def slowly(*arguments):
+        time.sleep(0.5)
+        rename(*arguments)
+
+    old, new = named(new_store, "books"), named(new_store, "ledger", renamed_from="books")
+    old.migrate()
+    with old.engine.begin() as tx:
+        old.publish_many(tx, "order.paid", range(2000))
+    await new_store().worker().run(drain=True)
+    rename, new._database.timeout = subscriptions._rename, 0.4
+    monkeypatch.setattr(subscriptions, "_rename", slowly)
+    async with new.worker(grace=0):
+        await eventually(lambda: subscriptions_of(old) == ["ledger"])
 
 
 @on_sqlite

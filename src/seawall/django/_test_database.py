@@ -50,9 +50,9 @@ class DjangoDatabase(Database):
             with sa.Engine(pool, self.engine.dialect, self.engine.url).connect() as connection:
                 yield connection
 
-    async def call(self, threads: Threads, mode: Mode, work: Callable[[sa.Connection], T]) -> T:
+    async def call(self, threads: Threads, mode: Mode, work: Callable[[sa.Connection], T], extra_time: float = 0) -> T:
         if asyncio.get_running_loop() not in _transactions.loops_in_tests:
-            return await super().call(threads, mode, work)
+            return await super().call(threads, mode, work, extra_time)
 
         def run() -> T:
             with self.open(mode) as connection:

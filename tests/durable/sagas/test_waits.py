@@ -8,6 +8,8 @@ import sqlalchemy as sa
 
 import seawall
 from seawall.durable import InvalidMessage, Saga, SagaError
+from seawall.durable._worker import capacity
+from seawall.durable.events import DeliveryPostponed
 from seawall.durable.sagas import _batcher, _maintenance
 from seawall.durable.sagas.events import SignalIgnored
 from tests.durable.sagas.support import DOWN, NO, SHUT, Calls, finish, start
@@ -249,7 +251,11 @@ def test_drain_leaves_a_long_outage_in_the_queue_with_its_cause(store):
 
 
 @pytest.mark.parametrize("deployed", [{"version": 2}, {"pivot": "b"}])
-async def test_a_new_worker_leaves_an_old_saga_to_an_old_worker_that_runs(new_store, emitted, deployed):
+async def test_a_new_worker_leaves_an_old_saga_to_an_old_worker_that_runs(new_store, emitted, deployed, monkeypatch):
+    def left():
+        return [event.id for event in of_type(emitted, DeliveryPostponed) if "to another that has it" in event.error]
+
+    monkeypatch.setattr(capacity, "_LEFT_FOR", 600)
     old, new, busy, go_on = new_store(), new_store(), threading.Event(), threading.Event()
     saga = old.register(Calls().saga(a=[lambda _: (busy.set(), go_on.wait(60))]), concurrency=1)
     new.register(Calls().saga(**deployed))
@@ -258,6 +264,7 @@ async def test_a_new_worker_leaves_an_old_saga_to_an_old_worker_that_runs(new_st
         await eventually(busy.is_set)
         ids = [start(old, saga) for _ in range(5)]
         async with new.worker():
-            await eventually(lambda: any("to another that has it" in str(event) for event in emitted))
-        go_on.set()
-        assert {(await old.asaga(id, wait=60)).state for id in ids} == {"completed"}
+            await eventually(lambda: len(left()) >= len(ids))
+            go_on.set()
+            assert {(await old.asaga(id, wait=60)).state for id in ids} == {"completed"}
+    assert len(left()) == len(set(left()))

@@ -98,11 +98,11 @@ class Database:
         finally:
             link.release(connection)
 
-    async def call(self, threads: Threads, mode: Mode, work: Callable[[sa.Connection], T]) -> T:
+    async def call(self, threads: Threads, mode: Mode, work: Callable[[sa.Connection], T], extra_time: float = 0) -> T:
         """Do `work` in a thread. If the database gives no answer in time, cut the connection."""
         if threads.busy > _MAX_STUCK_THREADS:
             raise TimeoutError(f"{threads.busy} earlier calls to the database have not ended")
-        link = Link()
+        link, timeout = Link(), self.timeout + extra_time
 
         def run() -> T:
             with self.open(mode, link) as connection:
@@ -110,10 +110,10 @@ class Database:
 
         future = threads.run(run)
         try:
-            async with asyncio.timeout(self.timeout):
+            async with asyncio.timeout(timeout):
                 return await future
         except TimeoutError:
-            raise TimeoutError(f"the database gave no answer within {self.timeout:g} s") from None
+            raise TimeoutError(f"the database gave no answer within {timeout:g} s") from None
         finally:
             if future.cancelled():
                 link.cut()

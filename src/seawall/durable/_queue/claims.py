@@ -49,6 +49,7 @@ class Demand:
 
     If it is `crowded`, new rows have lately had to wait behind a head, and the claim places more than it takes.
     Up to `followers` rows are also read from behind the heads, unless more than `keys_to_follow` keys have any.
+    It passes over the rows that were postponed for one of the reasons in `left_to_others`.
     """
 
     consumer: Consumer
@@ -57,6 +58,7 @@ class Demand:
     crowded: bool = False
     followers: int = 0
     keys_to_follow: int = BATCH
+    left_to_others: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -87,9 +89,10 @@ def lock_ready(connection: sa.Connection, dialect: Dialect, name: str, most: int
     return rows
 
 
-def lock_timed(connection: sa.Connection, name: str, most: int, now: int) -> Sequence[Row]:
-    """Those whose delay, backoff or lease has ended."""
-    return connection.execute(_TIMED, {"name": name, "most": most, "now": now}).all()
+def lock_timed(connection: sa.Connection, name: str, most: int, now: int, unwanted: Sequence[str]) -> Sequence[Row]:
+    """Those whose delay, backoff or lease has ended, unless their last error is among the `unwanted`."""
+    rows = _TIMED.where(sa.func.coalesce(queue.c.last_error, "").not_in(unwanted)) if unwanted else _TIMED
+    return connection.execute(rows, {"name": name, "most": most, "now": now}).all()
 
 
 def choose(

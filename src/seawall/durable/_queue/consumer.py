@@ -1,6 +1,6 @@
 """What the queue asks of anything that takes messages from it: a handler, a route to a broker, or a saga."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
@@ -28,6 +28,13 @@ class Postpone(Exception):
 
 class CallRefused(Postpone):
     """A call was refused without being made, as by an open circuit. It is postponed only until `retry_for` is up."""
+
+
+class LeftToOthers(Postpone):
+    """This worker's code cannot take the message, as in a rolling deploy. Other workers may have it at once.
+
+    For a while, this worker claims no message that was left for the same reason. So the reason must name what it lacks.
+    """
 
 
 class Outage(Postpone):
@@ -74,6 +81,8 @@ class Job:
     partly_committed: Set[str] = frozenset()
     # The digest of the last finished row, if its handler never used its transaction. Settling writes that record.
     unrecorded: Sequence[str] = ()
+    # For any other consumer that commits: what its `lost_commits` should find in the database.
+    receipt: Any = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,6 +135,10 @@ class Consumer:
     def keeps_dead_letter(self, connection: sa.Connection, message: Message, error: str) -> bool:
         """Called in the transaction that would make the dead letter. False drops the message in its place."""
         return True
+
+    def lost_commits(self, connection: sa.Connection, jobs: Sequence[Job]) -> Iterable[Job]:
+        """Of finished jobs that have a `receipt`, those whose commits a failover has lost. They are delivered again."""
+        return ()
 
     def describe(self) -> dict[str, object]:
         """What a worker says of this consumer in the table of workers, as JSON."""

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from seawall._util.events import Event
 from seawall.durable._db import migrations
 from seawall.durable._db.schema import HEAD, NOT_DUE, POSTPONED, UNCLAIMED, outbox, queue, subscriptions, versions
-from seawall.durable._db.sql import BATCH, Dialect, Now, constant, force_index
+from seawall.durable._db.sql import BATCH, Dialect, Now, Row, constant, force_index
 from seawall.durable._queue import claims, dispatch, leases
 from seawall.durable._queue.claims import Choice, Demand, RowLease
 from seawall.durable._queue.consumer import Consumer, Job
@@ -175,11 +175,10 @@ class _Cycle:
         connection, seen, name = self.connection, self.result.snapshot, stored.name
         # A suspect may lie anywhere among the rows that the last cycle saw.
         most = BATCH if self._isolates(demand) else min(demand.keys, BATCH)
-        timed = (
-            claims.lock_timed(connection, name, BATCH if demand.crowded else most, seen.now)
-            if name in seen.timed
-            else []
-        )
+        timed: Sequence[Row] = []
+        if name in seen.timed:
+            most_timed = BATCH if demand.crowded else most
+            timed = claims.lock_timed(connection, name, most_timed, seen.now, demand.left_to_others)
         if expired := [row.seq for row in timed if row.lease]:
             Settlement(connection, self.dialect, seen.now, self.result.events).recover(demand.consumer, stored, expired)
             timed = [row for row in timed if not row.lease]

@@ -50,8 +50,9 @@ class Settlement:
 
     def settle(self, jobs: Sequence[Job]) -> None:
         """Record the jobs of this worker. One whose lease has passed to another worker changes nothing."""
-        unusual = []
-        for job in self._still_leased(jobs):
+        unusual, jobs = [], self._still_leased(jobs)
+        self._check_receipts([job for job in jobs if job.receipt is not None and job.done])
+        for job in jobs:
             if job.done == len(job.rows) == 1 and not job.recorded:  # the common case, which needs no look-up
                 self._finished_heads.append(seq_of(job.rows[0]))
                 if job.unrecorded:
@@ -83,6 +84,11 @@ class Settlement:
                 )
                 self._events.append(DeliveryFailed(consumer.name, row.topic, row.id, row.attempts + 1, WORKER_LOST, 0))
         self._write()
+
+    def _check_receipts(self, jobs: Sequence[Job]) -> None:
+        for consumer in {job.consumer for job in jobs}:
+            for job in consumer.lost_commits(self._connection, [job for job in jobs if job.consumer is consumer]):
+                job.done = 0
 
     def _settle_one_by_one(self, jobs: Sequence[Job]) -> None:
         in_doubt = [each for job in jobs if job.digests for each in (*job.recorded, *job.digests[job.done :][:1])]

@@ -102,6 +102,13 @@ def are_saved(connection: sa.Connection, wanted: Iterable[Subscription]) -> bool
     )
 
 
+def rows_to_move(connection: sa.Connection, wanted: Iterable[Subscription]) -> int:
+    """How many queued messages `save` would move to a new name."""
+    stored = load(connection)
+    former = [known.name for each in wanted for name in each.former_names if (known := find(stored, name))]
+    return connection.scalars(sa.select(sa.func.count()).where(queue.c.subscription.in_(former))).one()
+
+
 def save(connection: sa.Connection, wanted: Iterable[Subscription]) -> None:
     """Call in an exclusive transaction. It removes no topic, so an old worker cannot undo what a new one stored."""
     stored = load(connection)

@@ -3,8 +3,10 @@
 from seawall._policies.retry import Retry
 from seawall.durable._queue.retries import DRAIN_WAIT_SECONDS
 
-# A consumer whose deliveries take less time than a cycle holds a reserve, so that it need not wait for each claim.
-# For that, a cycle counts as taking between these many seconds.
+# A quick consumer holds a reserve, so that it need not wait for each claim. One whose deliveries take this many times
+# as long as a cycle would gain little, and would keep keys from idle workers.
+_SLOW_BESIDE_A_CYCLE = 2
+# For the size of the reserve, a cycle counts as taking between these many seconds.
 _SHORTEST_CYCLE, _LONGEST_CYCLE = 0.1, 0.5
 _CYCLES_IN_RESERVE = 2.5
 # A reserve that has lasted this many cycles is given back, so that another worker can take it.
@@ -16,24 +18,28 @@ _OUTAGE_STREAK = 5
 _PROBES = 10
 _BETWEEN_PROBES = Retry(base=0.25, cap=2.0, jitter="additive")
 _LONG_REST = 5.0  # seconds, well above the pause between probes
+# After this many seconds, the worker looks again at what it has left to others. They may have stopped since.
+_LEFT_FOR = 2.0
 
 
 class Capacity:
     def __init__(self, concurrency: int, batch: int) -> None:
         self._concurrency, self._batch = concurrency, batch
         self._mean_seconds: float | None = None
-        self._cycle_seconds = _SHORTEST_CYCLE
+        self._mean_cycle = self._cycle_seconds = _SHORTEST_CYCLE
         self._outages = self._probings = 0
         self._next_probe = self._held_until = 0.0
         # The first and last of the postponements that have followed each other with no progress between them.
         self._failing: tuple[float, float] | None = None
+        self._left_until: dict[str, float] = {}  # by reason. There is one for each version or topic that it lacks
 
     @property
     def reserve(self) -> int:
         """How many deliveries may wait in the worker for their turn. A slow consumer leaves them to other workers."""
-        if self._mean_seconds is None or self._mean_seconds > self._cycle_seconds or self._outages >= _OUTAGE_STREAK:
+        mean, slow = self._mean_seconds, min(_SLOW_BESIDE_A_CYCLE * self._mean_cycle, self._cycle_seconds)
+        if mean is None or mean > slow or self._outages >= _OUTAGE_STREAK:
             return 0
-        covered = self._concurrency * _CYCLES_IN_RESERVE * self._cycle_seconds / max(self._mean_seconds, 1e-6)
+        covered = self._concurrency * _CYCLES_IN_RESERVE * self._cycle_seconds / max(mean, 1e-6)
         return min(int(covered), _LARGEST_RESERVE // self._batch)
 
     @property
@@ -67,7 +73,8 @@ class Capacity:
         self._mean_seconds = seconds if mean is None else mean + (seconds - mean) / 8
 
     def cycle_took(self, seconds: float) -> None:
-        self._cycle_seconds += (min(max(seconds, _SHORTEST_CYCLE), _LONGEST_CYCLE) - self._cycle_seconds) / 4
+        self._mean_cycle += (min(seconds, _LONGEST_CYCLE) - self._mean_cycle) / 4
+        self._cycle_seconds = max(self._mean_cycle, _SHORTEST_CYCLE)
 
     def slowed_down(self) -> None:
         self._mean_seconds = None
@@ -80,6 +87,13 @@ class Capacity:
         """`since` is when the delivery began. After a long rest, a failure starts the count afresh."""
         first, last = self._failing or (since, since)
         self._failing = since if since - last > _LONG_REST else first, now
+
+    def left_to_others(self, reason: str, now: float) -> None:
+        self._left_until[reason] = now + _LEFT_FOR
+
+    def leaves_to_others(self, now: float) -> list[str]:
+        """The reasons of the postponed messages that it should not claim."""
+        return [reason for reason, until in self._left_until.copy().items() if now < until]
 
     def met_outage(self, now: float, hold: float, draw: float) -> float:
         """Returns how long the message should wait. `hold` is the pause that the other side asked for, or 0."""

@@ -14,6 +14,9 @@ from seawall.durable._worker.threads import Threads
 from seawall.durable._worker.waking import Wakers
 from seawall.durable.brokers._contract import Source
 
+# Many times what it takes. A rename that ran out of time would do so at every try, and hold up all workers each time.
+_SECONDS_TO_MOVE_A_ROW = 0.002
+
 
 @dataclass(frozen=True)
 class Listener:
@@ -52,4 +55,5 @@ class HasRegistry(Protocol):
 async def save_subscriptions(database: Database, threads: Threads, wanted: Sequence[Subscription]) -> None:
     """Usually they are stored already, and then the other workers are not held up."""
     if not await database.call(threads, "read", partial(subscriptions.are_saved, wanted=wanted)):
-        await database.call(threads, "write", partial(subscriptions.save, wanted=wanted))
+        rows = await database.call(threads, "read", partial(subscriptions.rows_to_move, wanted=wanted))
+        await database.call(threads, "write", partial(subscriptions.save, wanted=wanted), rows * _SECONDS_TO_MOVE_A_ROW)

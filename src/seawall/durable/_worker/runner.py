@@ -13,8 +13,9 @@ from seawall.durable._db.sql import BATCH
 from seawall.durable._message import Message
 from seawall.durable._queue import retries
 from seawall.durable._queue.claims import Demand
-from seawall.durable._queue.consumer import Consumer, Job, LostLease, Outage, Postpone, RunnerResources
+from seawall.durable._queue.consumer import Consumer, Job, LeftToOthers, LostLease, Outage, RunnerResources
 from seawall.durable._queue.rows import message_of
+from seawall.durable._queue.subscriptions import matches
 from seawall.durable._worker import verdicts
 from seawall.durable._worker.capacity import Capacity
 from seawall.durable._worker.delivery import Delivery, DeliveryAttempt, deliveries_of
@@ -73,7 +74,8 @@ class ConsumerRunner:
             return None
         # A batch has no use for more rows than fill it.
         followers = _FOLLOWERS_PER_CLAIM if consumer.batch == 1 else keys
-        return Demand(consumer, keys, _MAX_BYTES_HELD - self._bytes, self.crowded, followers, self._keys_to_follow())
+        room, unwanted = _MAX_BYTES_HELD - self._bytes, capacity.leaves_to_others(clock.real_now())
+        return Demand(consumer, keys, room, self.crowded, followers, self._keys_to_follow(), unwanted)
 
     def start(self, jobs: Sequence[Job]) -> None:
         now = clock.real_now()
@@ -171,10 +173,10 @@ class ConsumerRunner:
         if not ours.patterns or ours.takes(message.topic):
             return True
         if job.stored.takes(message.topic):
-            raise Postpone(
-                "the subscription is stored with this topic, but this worker's code does not take it. "
-                "If no newer worker will, run `seawall db unsubscribe`",
-                retry_after=2,
+            pattern = next(each for each in job.stored.patterns if matches(each, message.topic))
+            raise LeftToOthers(
+                f"the subscription is stored with the topic {pattern!r}, but this worker's code does not take it. "
+                "If no newer worker will, run `seawall db unsubscribe`"
             )
         return False
 
@@ -215,6 +217,8 @@ class ConsumerRunner:
                 delivery.is_over = True
             if not self.capacity.may_go_on(now):
                 self.give_back_reserve()
+        elif isinstance(error, LeftToOthers):
+            self.capacity.left_to_others(str(error), now)
         for job, index in attempt.items:
             if job.failure is None:
                 job.failure = verdicts.judge(error, job, job.rows[index], wait)

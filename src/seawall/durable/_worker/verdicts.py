@@ -5,8 +5,11 @@ import random
 from seawall._util import events
 from seawall.durable._db.sql import Row
 from seawall.durable._queue import failure_history, retries
-from seawall.durable._queue.consumer import CallRefused, DeliveryFailure, GiveUp, Job, Outage, Postpone
+from seawall.durable._queue.consumer import CallRefused, DeliveryFailure, GiveUp, Job, LeftToOthers, Outage, Postpone
 from seawall.durable.events import DeliveryFailed, DeliveryPostponed
+
+# With no wait at all, a row would go among the new ones, which no claim passes over.
+_SHORTEST_WAIT = 0.001
 
 
 def judge(error: Exception, job: Job, row: Row, outage_wait: float) -> DeliveryFailure:
@@ -18,6 +21,8 @@ def judge(error: Exception, job: Job, row: Row, outage_wait: float) -> DeliveryF
     if isinstance(error, Outage):
         asked = retries.bounded(error.retry_after)
         failure = DeliveryFailure(str(error), None, max(outage_wait, asked), None, holds_subscription=asked > 0)
+    elif isinstance(error, LeftToOthers):
+        failure = DeliveryFailure(str(error), None, _SHORTEST_WAIT, None)
     elif isinstance(error, Postpone):
         wait = retries.postponement(age, draw, error.retry_after)
         failure = DeliveryFailure(

@@ -36,6 +36,7 @@ from seawall.durable._db.sql import (
 )
 from seawall.durable._message import DEFAULT_MAX_BYTES, Message, check_name, dump_data, dump_headers, to_json
 from seawall.durable._queue import failure_history, rows
+from seawall.durable._queue.consumer import Job
 from seawall.durable.sagas import _machine
 from seawall.durable.sagas._definition import Saga, SagaError, plan_of
 from seawall.durable.sagas._machine import Action, Entry, History, PlannedStep, State
@@ -161,6 +162,14 @@ class Change(NamedTuple):
     writes: tuple[Write, ...]
     # Whether to delete the message that `before` had. A worker leaves its own message for the queue to delete.
     drops_message: bool = False
+
+
+class Receipt(NamedTuple):
+    """A delivery has left the saga at `revision`, where it no longer needs the message `done_with`."""
+
+    id: str
+    revision: int
+    done_with: str
 
 
 class Timer(NamedTuple):
@@ -295,6 +304,17 @@ def save_all(connection: sa.Connection, changes: Sequence[Change]) -> list[bool]
     return [change.before.id in saved and first[change.before.id] is change for change in changes]
 
 
+def lost_commits(connection: sa.Connection, jobs: Sequence[Job]) -> list[Job]:
+    """The jobs whose `Receipt` does not hold. Deleting their messages would leave those sagas with none."""
+    rows = for_keys(connection, _progress(dialect_of(connection.dialect.name)), [job.receipt.id for job in jobs])
+    found = {id: progress for id, *progress in rows}
+
+    def holds(receipt: Receipt, revision: int, state: State, message_id: str) -> bool:
+        return revision >= receipt.revision and not (state in UNDER_WAY and message_id == receipt.done_with)
+
+    return [job for job in jobs if job.receipt.id in found and not holds(job.receipt, *found[job.receipt.id])]
+
+
 def flag_stuck(connection: sa.Connection, reason: str, *conditions: sa.ColumnElement[bool]) -> int:
     """For sagas that no worker can run. Their histories and messages stay, so one that can will just go on."""
     flag = sa.update(sagas).where(sagas.c.state.in_(UNDER_WAY), *conditions)
@@ -332,6 +352,11 @@ def _message(
 @cache
 def _read_all(dialect: Dialect) -> Select:
     return SELECT.where(in_list(sagas.c.id, dialect))
+
+
+@cache
+def _progress(dialect: Dialect) -> Select:
+    return sa.select(*sagas.c["id", "revision", "state", "message_id"]).where(in_list(sagas.c.id, dialect))
 
 
 @cache

@@ -9,6 +9,7 @@ import json
 import math
 import random
 import time
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -21,7 +22,7 @@ from seawall.durable._db.schema import workers
 from seawall.durable._db.sql import Now, Row, to_milliseconds
 from seawall.durable._message import Message
 from seawall.durable._queue import retries
-from seawall.durable._queue.consumer import Consumer, Job, LostLease, Postpone, RunnerResources
+from seawall.durable._queue.consumer import Consumer, Job, LeftToOthers, LostLease, RunnerResources
 from seawall.durable._queue.poison import WORKER_LOST
 from seawall.durable._queue.rows import digest
 from seawall.durable._worker.handlers import TransactionFactory
@@ -30,7 +31,7 @@ from seawall.durable.sagas import _machine, _records, attempts
 from seawall.durable.sagas._batcher import Batchers, SagaBatcher
 from seawall.durable.sagas._definition import Saga, Step, StepFunction, context_for, is_async, plan_of, shape_of
 from seawall.durable.sagas._machine import Action, Entry
-from seawall.durable.sagas._records import Change, Stored, Timer
+from seawall.durable.sagas._records import Change, Receipt, Stored, Timer
 from seawall.durable.sagas.events import SagaStepEnded, announce
 
 # After this long a saga goes back to the queue between two steps, so that a stopping worker begins no more of it.
@@ -61,20 +62,18 @@ class SagaRunner(Consumer):
     async def deliver(self, message: Message, row: Row, job: Job, resources: RunnerResources) -> None:
         batcher = self._batchers.of(resources)
         stored = await batcher.load(message.data["saga"])
-        if stored is None or stored.message_id != message.id or stored.state in _records.ENDINGS:
+        if stored is None:
             return
-        saga, transaction = self.versions.get(stored.version, (None, None))
-        if saga is not None and shape_of(plan_of(saga)) == shape_of(stored.plan):
-            await _Run(saga, transaction, stored, job.token, batcher, resources).go()
-            return
-        others = await self._database.call(resources.threads, "read", partial(live_workers_of, stored.name))
-        if any(_fingerprint(stored.version, stored.plan) in each.get("plans", ()) for each in others):
-            raise Postpone(f"this worker leaves version {stored.version} of {stored.name} to another that has it")
-        reason = self._why_not(stored, message)
-        stuck = _records.change(stored, stored.history, Action("stuck", reason=reason), stored.now, holder=job.token)
-        if not await batcher.apply(stuck):
-            raise LostLease
-        announce(stuck)
+        if stored.message_id == message.id and stored.state not in _records.ENDINGS:
+            saga, transaction = self.versions.get(stored.version, (None, None))
+            if saga is not None and shape_of(plan_of(saga)) == shape_of(stored.plan):
+                stored = await _Run(saga, transaction, stored, job.token, batcher, resources).go()
+            else:
+                stored = await self._turn_down(stored, message, job.token, resources)
+        job.receipt = Receipt(stored.id, stored.revision, message.id)
+
+    def lost_commits(self, connection: sa.Connection, jobs: Sequence[Job]) -> Iterable[Job]:
+        return _records.lost_commits(connection, jobs)
 
     def keeps_dead_letter(self, connection: sa.Connection, message: Message, error: str) -> bool:
         its_own = _records.sagas.c.id == message.data["saga"], _records.sagas.c.message_id == message.id
@@ -85,6 +84,20 @@ class SagaRunner(Consumer):
         plans = [_fingerprint(version, plan_of(saga)) for version, (saga, _) in self.versions.items()]
         return super().describe() | {"versions": sorted(self.versions), "plans": plans}
 
+    async def _turn_down(self, stored: Stored, message: Message, token: str, resources: RunnerResources) -> Stored:
+        """For a saga whose steps this worker does not have. It is stuck, unless another worker has them."""
+        plan = _fingerprint(stored.version, stored.plan)
+        others = await self._database.call(resources.threads, "read", partial(live_workers_of, stored.name))
+        if any(plan in each.get("plans", ()) for each in others):
+            about = f"version {stored.version} of {stored.name} (plan {plan})"
+            raise LeftToOthers(f"this worker leaves {about} to another that has it")
+        reason = self._why_not(stored, message)
+        stuck = _records.change(stored, stored.history, Action("stuck", reason=reason), stored.now, holder=token)
+        if not await self._batchers.of(resources).apply(stuck):
+            raise LostLease
+        announce(stuck)
+        return stuck.after
+
     def _why_not(self, stored: Stored, message: Message) -> str:
         about = f"version {stored.version} of {stored.name}"
         if stored.version in self.versions:
@@ -92,7 +105,7 @@ class SagaRunner(Consumer):
         sent_at = to_milliseconds(message.time) if message.time else stored.now
         waited = (stored.now - max(sent_at, min(stored.wakes_at or 0, stored.now))) / 1000
         if stored.version > max(self.versions) and waited < LEASES_FOR_A_DEPLOY * self._database.lease:
-            raise Postpone(f"this worker does not have {about}, and leaves it to a newer one")
+            raise LeftToOthers(f"this worker does not have {about}, and leaves it to a newer one")
         return f"{about} is not registered in the worker: register it again, and retry"
 
 
@@ -124,7 +137,8 @@ class _Run:
         self._token, self._batcher, self._resources = token, batcher, resources
         self._message_id, self._read_at, self._began = stored.message_id, stored.now, time.monotonic()
 
-    async def go(self) -> None:
+    async def go(self) -> Stored:
+        """Returns the saga as this run leaves it."""
         # A step in flight has lost its worker. It is retried at once, since the lease took time to run out. The
         # message stays the same, so that the queue can tell when a step keeps killing workers.
         lost = _machine.in_flight(self._stored.history)
@@ -135,13 +149,14 @@ class _Run:
                 await self._check_wait(self._stored.waiting_for)
                 continue
             if (began := _machine.in_flight(self._stored.history)) is None:
-                return
+                break
             action = _machine.decide(self._stored.plan, _machine.ended(self._stored.history, None))
             if action.step is None or action.entry("began", began.at) != began:
                 await self._record(None)  # cancelled since, and it was not called yet
                 continue
             async with self._batcher.local_slots if action.step.local else contextlib.nullcontext():
                 await self._attempt(action)
+        return self._stored
 
     async def _check_wait(self, name: str) -> None:
         """End the wait if it is over, and otherwise set a timer. That the saga waits is on record already."""

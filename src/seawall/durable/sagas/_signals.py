@@ -9,6 +9,7 @@ the saga waits. Whichever reads last sees the other's write.
 """
 
 import uuid
+from collections.abc import Iterable, Sequence
 from functools import cache
 
 import sqlalchemy as sa
@@ -23,7 +24,7 @@ from seawall.durable.sagas import _machine, _records
 from seawall.durable.sagas._batcher import Batchers
 from seawall.durable.sagas._definition import check_saga_name
 from seawall.durable.sagas._machine import Action
-from seawall.durable.sagas._records import Stored, Timer
+from seawall.durable.sagas._records import Receipt, Stored, Timer
 from seawall.durable.sagas.attempts import MAX_RESULT_BYTES
 from seawall.durable.sagas.events import SignalIgnored
 
@@ -65,7 +66,11 @@ class SignalRunner(Consumer):
                 return
             change = _records.change(stored, history, action, stored.now, holder=stored.holder, timer=Timer())
             if await batcher.apply(change._replace(drops_message=True)):
+                job.receipt = Receipt(stored.id, change.after.revision, stored.message_id)
                 return
+
+    def lost_commits(self, connection: sa.Connection, jobs: Sequence[Job]) -> Iterable[Job]:
+        return _records.lost_commits(connection, jobs)
 
 
 def _why_ignored(stored: Stored, action: Action, name: str) -> str | None:
