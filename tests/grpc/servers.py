@@ -22,11 +22,11 @@ def _handlers(methods):
 
 
 @contextlib.contextmanager
-def blocking_server(methods, *interceptors, threads=8):
+def blocking_server(methods, *interceptors, threads=8, port=0):
     """Yields the address."""
     with ThreadPoolExecutor(threads) as pool:
         server = grpc.server(pool, handlers=_handlers(methods), interceptors=interceptors)
-        port = server.add_insecure_port("127.0.0.1:0")
+        port = server.add_insecure_port(f"127.0.0.1:{port}")
         server.start()
         try:
             yield f"127.0.0.1:{port}"

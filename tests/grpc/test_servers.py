@@ -378,3 +378,39 @@ async def test_a_stream_whose_caller_leaves_finishes_its_write_but_does_not_idle
     call.cancel()
     await asyncio.to_thread(wait_until, lambda: "ended" in books, timeout=10)
     assert books == expected
+
+
+@only_aio
+@pytest.mark.parametrize("style", ["yields", "writes on its context", "two-way"])
+@pytest.mark.parametrize("steps", [["debit"], []])
+async def test_a_stream_that_has_begun_is_not_cancelled_between_two_writes(serve, style, steps):
+    books, begun = [], asyncio.Event()
+    write = seawall.Dependency("bank", timeout=20).protect(idempotent=False, thread=False)(books.append)
+
+    async def yields(request, context):
+        try:
+            write("opened")
+            yield b"first"
+            for step in steps:
+                write(step)
+            begun.set()
+            while not call.cancelled():
+                await asyncio.sleep(0.01)
+            await asyncio.sleep(0.1 if steps else 60)
+            write("credit")
+            yield b"done"
+        finally:
+            books.append("ended")
+
+    async def writes(request, context):
+        async with contextlib.aclosing(yields(request, context)) as messages:
+            async for message in messages:
+                await context.write(message)
+
+    kind = "stream_stream" if style == "two-way" else "unary_stream"
+    channel = await serve({"Transfer": (kind, yields if style == "yields" else writes)}, as_written=True)
+    call = getattr(channel, kind)(path("Transfer"))(iter([b""]) if style == "two-way" else b"")
+    await begun.wait()
+    call.cancel()
+    await asyncio.to_thread(wait_until, lambda: "ended" in books, timeout=10)
+    assert books == (["opened", "debit", "credit", "ended"] if steps else ["opened", "ended"])

@@ -154,6 +154,34 @@ def test_a_write_that_is_under_way_beside_the_first_is_not_cut():
     assert bank.books == ["debit", "credit"]
 
 
+def test_a_call_beside_the_first_write_is_not_cut_to_leave_time_for_its_fallback():
+    bank, answers = Bank(), []
+
+    async def stand_in(seconds, result):
+        return "stand-in"
+
+    slow = bank.dependency.protect(idempotent=True, fallback=seawall.Fallback(call=stand_in))(asyncio.sleep)
+
+    async def transfer():
+        answers.extend(await asyncio.gather(slow(3, "fresh"), bank.write("debit")))
+
+    answer_to(transfer)
+    assert answers[0] == "fresh"
+
+
+def test_a_read_that_handed_the_old_deadline_to_its_client_is_made_again_and_blames_nobody():
+    bank, limits = Bank(), []
+    rates = seawall.Dependency("rates", timeout=10, breaker=seawall.Breaker(seawall.Consecutive(1), open_for=60))
+
+    @rates.protect(idempotent=True)
+    async def rate():
+        limits.append(seawall.time_left())
+        await asyncio.wait_for(asyncio.sleep(2), limits[-1])
+
+    assert answer_to(lambda: asyncio.gather(rate(), bank.write("debit"))).status == 200
+    assert limits == [pytest.approx(1), pytest.approx(10)]
+
+
 def test_a_write_that_waits_for_a_slot_behind_the_first_is_not_refused():
     bank = Bank()
     narrow = seawall.Dependency("narrow", timeout=10, bulkhead=seawall.Bulkhead(limit=1, queue=5, max_wait=10))

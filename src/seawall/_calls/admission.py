@@ -72,7 +72,7 @@ def _take_slots_by_current_deadline(attempt: Attempt, cost: Cost) -> Iterator[Pa
     was_lifted = serving.seconds_per_call() is not None
     try:
         yield from _take_slots(attempt, cost)
-    except (BulkheadFull, CircuitOpen):
+    except (BulkheadFull, CircuitOpen, RateLimited):
         if was_lifted or serving.seconds_per_call() is None or attempt.ticket is None:
             raise
         with attempt.state.lock:

@@ -33,6 +33,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 # A server that was told our deadline gives up a little before it. That is still the deadline's doing.
 _NEAR_THE_END_SECONDS = 0.05
 _NEAR_THE_END_SHARE = 0.25
+_TIMER_SLACK = 0.001
 
 # Looked up once, since every call uses them.
 _current_scope, _enter_scope, _leave_scope = current.get, current.set, current.reset
@@ -53,6 +54,7 @@ class Attempt(CancelScope):
     """It is also the scope that `time_left()` reads while the function runs."""
 
     __slots__ = (
+        "_allowed_at_first",
         "_call",
         "_token",
         "adapter",
@@ -89,6 +91,8 @@ class Attempt(CancelScope):
         self.holds = self.calls_inside = 0
         self.started = clock.now()
         self.allowed = state.longest_attempt
+        # Set only if the attempt is extended.
+        self._allowed_at_first = 0.0
         # The inbound request that the call is made for, if any.
         self.request = _current_request()
         if self.request is not None and (before := serving.before_attempt.get()) is not None:
@@ -249,6 +253,7 @@ class Attempt(CancelScope):
 
     def _end(self, result_or_error: object, verdict: Verdict, *, raised: bool) -> None:
         now, call = clock.now(), self.call
+        call.was_cut_needlessly = verdict.timed_out and self._has_met_its_old_limit(now - self.started)
         self.ends_at, self.stage = NEVER, ENDED
         with suppress(ValueError):  # an abandoned coroutine, closed by the garbage collector in another context
             _leave_scope(self._token)
@@ -281,14 +286,15 @@ class Attempt(CancelScope):
             verdict = TIMED_OUT
         failed = verdict.outcome in FAILED
         timed_out = failed and verdict.timed_out
-        near_the_end = self.allowed - seconds <= max(_NEAR_THE_END_SECONDS, _NEAR_THE_END_SHARE * self.allowed)
+        is_short = self.is_short or self.call.was_cut_needlessly
+        near_the_end = _is_near_the_end(seconds, self.allowed) or self.call.was_cut_needlessly
         result = Result(
             signal_of(verdict),
             self.started,
             now,
             self.allowed,
             self.number,
-            cut_short=timed_out and near_the_end and self.is_short,
+            cut_short=timed_out and near_the_end and is_short,
             retry_after=verdict.retry_after or 0.0,
             draw=clock.draw() if verdict.outcome in UNAVAILABLE else 1.0,
         )
@@ -300,7 +306,7 @@ class Attempt(CancelScope):
             state.admission.record(self.route, self._own_ticket(), result)
         self._release()
         if timed_out and not overran and self.request is not None:
-            self.request.timed_out(self._name_for_request, cut_short=self.is_short)
+            self.request.timed_out(self._name_for_request, cut_short=is_short)
         self._report_lateness(seconds, timed_out=timed_out and verdict.status is None, overran=overran)
         if events.listeners:
             name, target = state.settings.name, self.adapter.target
@@ -331,8 +337,21 @@ class Attempt(CancelScope):
             longest, scope = min(longest, scope.ends_at - self.started), scope.outer
         if self._call is not None:
             longest = min(longest, self._call.seconds_left(self.started))
-        self.allowed = max(self.allowed, longest)
-        self.ends_at = max(self.ends_at, self.started + self.allowed)
+        if longest > self.allowed + _TIMER_SLACK:
+            self._allowed_at_first, self.allowed = self._allowed_at_first or self.allowed, longest
+            self.ends_at = max(self.ends_at, self.started + longest)
+
+    @property
+    def latest_end(self) -> float:
+        if self.request is None:
+            return self.ends_at
+        seconds = self.state.longest_attempt if self._call is None else self._call.longest_attempt(self.started)
+        return max(self.ends_at, self.started + seconds)
+
+    def _has_met_its_old_limit(self, seconds: float) -> bool:
+        """Whether it was extended, and yet ended at the limit that its client or its server had been told before."""
+        old = self._allowed_at_first
+        return old > 0 and _is_near_the_end(seconds, old) and seconds < (old + self.allowed) / 2
 
     @property
     def _name_for_request(self) -> str:
@@ -375,6 +394,10 @@ class Attempt(CancelScope):
                 if self.adapter.is_write and scope._call is not None and scope._call.before_write is not None:
                     scope._call.before_write()
             scope = scope.outer
+
+
+def _is_near_the_end(seconds: float, allowed: float) -> bool:
+    return allowed - seconds <= max(_NEAR_THE_END_SECONDS, _NEAR_THE_END_SHARE * allowed)
 
 
 def current_attempt() -> Attempt:

@@ -59,6 +59,8 @@ class Call:
         self.before_write: Callable[[], None] | None = None
         # For adapters: what must stay the same across attempts, such as an idempotency key.
         self.memo: dict[Hashable, Any] = {}
+        # The last attempt ran into a deadline that had been lifted, because its limit was handed on before that.
+        self.was_cut_needlessly = False
         # How the last attempt ended.
         self._result_or_error: object = None
         self._raised = False
@@ -88,6 +90,10 @@ class Call:
 
     def seconds_left(self, now: float) -> float:
         return min(self._total_ends_at, self.deadline) - now
+
+    def longest_attempt(self, now: float) -> float:
+        """How long an attempt that starts now could take if there were no deadline."""
+        return min(self._state.longest_attempt, self._total_ends_at - now)
 
     def extend_automatic_timeout(self, seconds: float) -> None:
         """The automatic total timeout makes room for attempts and backoff. Queues have bounds of their own."""
@@ -146,7 +152,9 @@ class Call:
             yield Until(self.thread_ended, min(grace, self.seconds_left(clock.now()) - wait))
             if not self.thread_ended.is_open:
                 self._stop = "still_running", "the attempt is still running on its thread"
-        self._stop = self._stop or self._why_the_dependency_says_no(wait)
+        is_owed = self.was_cut_needlessly and settings.retry is not None and settings.retry.budget == "auto"
+        if self._stop is None and not is_owed:
+            self._stop = self._why_the_dependency_says_no(wait)
         if self._stop is None:
             yield from self._retry(wait)
         else:
@@ -164,7 +172,7 @@ class Call:
         # A timeout can come before the error of an inner layer that has run out of retries.
         inner_has_retried = verdict.timed_out and self.retried_inside
         inner_gave_up = are_retries_exhausted(self._result_or_error, asking=id(self._state))
-        if verdict.retries_exhausted or inner_has_retried or inner_gave_up:
+        if (verdict.retries_exhausted or inner_has_retried or inner_gave_up) and not self.was_cut_needlessly:
             return "spent", "a layer nearer the failure has given up"
         if settings.retry is None:
             return "retries_off", "retries are off"
@@ -176,7 +184,7 @@ class Call:
             return "unsafe", unsafe
         if self.writes_inside:
             return "unsafe", "a call inside it is not idempotent"
-        if verdict.timed_out and serving.is_short_of_workers():
+        if verdict.timed_out and not self.was_cut_needlessly and serving.is_short_of_workers():
             return "workers_busy", "the server is short of workers"
         if self.seconds_left(clock.now()) - wait <= min(self._took, _LEAST_SHARE_FOR_A_RETRY * settings.timeout):
             return "deadline", f"there is no time for a wait of {duration(wait)} and another attempt"

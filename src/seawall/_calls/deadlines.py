@@ -30,6 +30,28 @@ class Scope:
         # Attempts made inside this scope that may have reached their dependency.
         self.calls_inside = 0
 
+    @property
+    def latest_end(self) -> float:
+        """What `ends_at` would become if the request's deadline were lifted."""
+        return self.ends_at
+
+
+class ExtensibleScope(Scope):
+    """A limit that comes from a request's deadline, and so must move when that is lifted."""
+
+    __slots__ = ("_latest_end",)
+
+    def __init__(self, ends_at: float, latest_end: float) -> None:
+        super().__init__(ends_at)
+        self._latest_end = latest_end
+
+    @property
+    def latest_end(self) -> float:
+        return max(self.ends_at, self._latest_end)
+
+    def extend(self) -> None:
+        self.ends_at = self.latest_end
+
 
 current: ContextVar[Scope | None] = ContextVar("seawall.scope", default=None)
 
@@ -59,11 +81,24 @@ def time_left() -> float | None:
 
 def time_to_deadline() -> float | None:
     """`time_left`, for code that has a limit of its own to fall back on. It is None once a deadline is lifted."""
-    ends_at, scope = NEVER, current.get()
+    return time_left_in(current.get())
+
+
+def time_left_in(scope: Scope | None) -> float | None:
+    """`time_to_deadline` for code that runs outside the scope, such as a timer."""
+    ends_at = NEVER
     while scope is not None:
         if scope.ends_at < ends_at:
             ends_at = scope.ends_at
         scope = scope.outer
+    return None if ends_at == NEVER else max(0.0, ends_at - clock.now())
+
+
+def most_time_left() -> float | None:
+    """What `time_to_deadline` would give if the request's deadline were lifted now."""
+    ends_at, scope = NEVER, current.get()
+    while scope is not None:
+        ends_at, scope = min(ends_at, scope.latest_end), scope.outer
     return None if ends_at == NEVER else max(0.0, ends_at - clock.now())
 
 

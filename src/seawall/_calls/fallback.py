@@ -12,13 +12,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from seawall._calls import trail
+from seawall._calls import serving, trail
 from seawall._calls.adapter import CallAdapter
 from seawall._calls.call_events import FellBack
 from seawall._calls.cancel_scope import cancellations, is_cancellation_in_disguise
 from seawall._calls.classify.retry_info import outcome_unknown, retry_info_of
 from seawall._calls.classify.verdicts import UNAVAILABLE, Outcome, Verdict
-from seawall._calls.deadlines import deadline, time_to_deadline
+from seawall._calls.deadlines import NEVER, ExtensibleScope, most_time_left, time_to_deadline, within
 from seawall._calls.waiting import FallbackReady
 from seawall._policies.stale import StaleResults
 from seawall._util import clock, events, validation
@@ -123,8 +123,18 @@ class _FallbackCall:
         if self._has_answer():
             conditions.enter_context(FallbackReady())
         if fallback.call is not None and self._may_cut_short() and (left := time_to_deadline()) is not None:
-            conditions.enter_context(deadline(left - min(_SHARE_FOR_THE_FALLBACK * left, self._state.settings.timeout)))
+            scope = ExtensibleScope(self._end_for(left), self._end_for(most_time_left()))
+            conditions.enter_context(within(scope))
+            if (request := serving.current.get()) is not None:
+                request.call_began(scope, is_write=False)
+                conditions.callback(request.call_ended, scope, is_write=False, had_effect=False)
         return conditions
+
+    def _end_for(self, left: float | None) -> float:
+        """When the call must end, to leave the fallback its part of the time that is left."""
+        if left is None:
+            return NEVER
+        return clock.now() + left - min(_SHARE_FOR_THE_FALLBACK * left, self._state.settings.timeout)
 
     def answer_for(self, end: Any, *, raised: bool, fresh: bool) -> Callable[[], Any] | None:
         """Take the call's last result or error, and say how to answer in its place, if at all."""

@@ -8,7 +8,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 from seawall._calls import trail
 from seawall._calls.attempt import current_attempt
 from seawall._calls.classify.retry_info import record_never_ran
-from seawall._calls.deadlines import NEVER, Scope, within
+from seawall._calls.deadlines import NEVER, ExtensibleScope, within
 from seawall._calls.errors import BulkheadFull
 from seawall._util import clock
 from seawall._util.pauses import Latch, Until
@@ -46,7 +46,7 @@ class _Job(Generic[R]):
         self._attempt = current_attempt()
         self._context = contextvars.copy_context()
         # The attempt's own scope ends when the caller leaves, but the work must go on seeing that its time is up.
-        self._scope = Scope(self._attempt.ends_at)
+        self._scope = ExtensibleScope(self._attempt.ends_at, self._attempt.latest_end)
         self._ended = Latch()
 
     def pauses(self) -> Iterator[Until]:

@@ -6,7 +6,7 @@ from contextvars import Token
 from typing import Self
 
 from seawall._calls import deadlines, serving
-from seawall._calls.deadlines import NEVER, Scope
+from seawall._calls.deadlines import NEVER, ExtensibleScope, Scope
 from seawall._calls.serving import ServedRequest
 from seawall._calls.trail import Trail
 from seawall._policies.shedding.queue import Priority
@@ -68,13 +68,13 @@ class RequestContext(Entry):
 
     @property
     def is_writing(self) -> bool:
-        """Whether the handler has had an effect, or is in the middle of one."""
-        return self.stage is RUNNING and self._deadline.is_writing
+        """Whether the handler is in the middle of an effect, or has had one since its stream's last message."""
+        return self.stage in (RUNNING, RESPONDING) and self._deadline.is_writing
 
     @property
     def is_calling(self) -> bool:
         """Whether one of the handler's protected calls is under way."""
-        return self.stage is RUNNING and self._deadline.is_calling
+        return self.stage in (RUNNING, RESPONDING) and self._deadline.is_calling
 
     def cancel_when_late(self, if_still_running: Callable[[], None] | None = None) -> None:
         """Cancel the current task at the deadline, unless the response has started or there has been an effect.
@@ -88,7 +88,7 @@ class RequestContext(Entry):
 
     def bound_stream(self, ends_at: float) -> None:
         """Add a deadline that goes on after the response has started, up to the request's end."""
-        self._deadline.stream_scope = scope = Scope(ends_at)
+        self._deadline.stream_scope = scope = ExtensibleScope(ends_at, NEVER)
         deadlines.current.set(scope)
 
     def late_failure(self) -> Failure:
@@ -151,6 +151,11 @@ class RequestContext(Entry):
             is_hung = measured and limiter.note_ending(self, self._method, self._path, self._status, now)
             if limiter.shedder.adaptive is not None:
                 self._free_slot(now, measured=measured and not is_hung)
+
+    def sending_message(self) -> None:
+        """The handler has a message for its stream. Whatever it wrote before that is taken to be complete."""
+        self.responding(200)
+        self._deadline.has_new_effect = False
 
     def failure(self, error: BaseException) -> Failure | None:
         """What to answer for an error that left the handler, or None if the error must pass. Call it inside `with`."""

@@ -22,6 +22,7 @@ class RequestDeadline(CancelScope):
     __slots__ = (
         "_calls",
         "_writes",
+        "has_new_effect",
         "if_still_running",
         "is_kept",
         "is_lifted",
@@ -37,12 +38,18 @@ class RequestDeadline(CancelScope):
         # A gRPC caller's deadline, which goes on after the response has started.
         self.stream_scope: Scope | None = None
         self.is_lifted = False
+        # There has been an effect since the handler last sent a message of its stream.
+        self.has_new_effect = False
         # The handler was cancelled and its thread runs on, so the deadline must outlast the response.
         self.is_kept = False
         self.seconds_per_call: float | None = None
         # Calls come from several threads. Each operation on these two is atomic, which `+= 1` would not be.
         self._calls: dict[RunningCall, None] = {}
         self._writes: list[None] = []
+
+    @property
+    def latest_end(self) -> float:
+        return NEVER
 
     def end(self) -> None:
         """The response has started. What runs on, such as a stream or a background task, has no deadline."""
@@ -53,7 +60,7 @@ class RequestDeadline(CancelScope):
 
     @property
     def is_writing(self) -> bool:
-        return self.is_lifted or bool(self._writes)
+        return self.has_new_effect or bool(self._writes)
 
     @property
     def is_calling(self) -> bool:
@@ -62,14 +69,18 @@ class RequestDeadline(CancelScope):
     def call_began(self, call: RunningCall | None, *, is_write: bool) -> None:
         if call is not None:
             self._calls[call] = None
+            if self.is_lifted:  # another thread may have lifted it since the call worked out its time
+                call.extend()
         if is_write:
             self._writes.append(None)
 
     def call_ended(self, call: RunningCall | None, *, is_write: bool, had_effect: bool) -> None:
         if call is not None:
             self._calls.pop(call, None)
-        if had_effect and not self.is_lifted:
-            self._lift()
+        if had_effect:
+            self.has_new_effect = True
+            if not self.is_lifted:
+                self._lift()
         if is_write:
             self._writes.pop()
 

@@ -6,8 +6,9 @@ own, and the cancellation is passed on only if it cannot split a write.
 
 import asyncio
 import contextvars
-from collections.abc import AsyncGenerator, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from contextlib import aclosing
+from functools import partial
 from typing import Any, TypeVar
 
 from seawall._server.context import RequestContext
@@ -18,13 +19,16 @@ _LONGEST_IDLE_SECONDS = 60.0
 _END: Any = object()
 
 
-async def shielded(handler: Coroutine[Any, Any, T], request_context: RequestContext) -> T:
+async def shielded(handler: Coroutine[Any, Any, T], request_context: RequestContext, *, streams: bool = False) -> T:
+    """A handler that `streams` sends its own messages, and fails at the first one after its caller has left."""
     context = contextvars.copy_context()
     task = asyncio.create_task(handler, context=context)
     try:
         await asyncio.wait([task])
     except asyncio.CancelledError:
-        if not request_context.is_writing:
+        if streams:
+            await _let_write_finish(partial(asyncio.wait, [task]), request_context)
+        if streams or not request_context.is_writing:
             task.cancel()
         await task
         raise
@@ -35,7 +39,7 @@ async def shielded(handler: Coroutine[Any, Any, T], request_context: RequestCont
 
 
 async def shielded_stream(handler: AsyncGenerator[T, None], request_context: RequestContext) -> AsyncGenerator[T, None]:
-    """A stream that has written runs on up to its first message. It is never asked for one that nobody would read."""
+    """A stream that has written runs on up to its next message. It is never asked for one that nobody would read."""
     messages: asyncio.Queue[T] = asyncio.Queue()
 
     async def hand_over() -> None:
@@ -53,19 +57,19 @@ async def shielded_stream(handler: AsyncGenerator[T, None], request_context: Req
     finally:
         if not task.done():
             try:
-                await _let_write_finish(messages, request_context)
+                await _let_write_finish(messages.get, request_context)
             finally:
                 task.cancel()
             await asyncio.wait([task])
     task.result()
 
 
-async def _let_write_finish(messages: "asyncio.Queue[Any]", request_context: RequestContext) -> None:
-    """A subscription may wait for ever for its first message, so one that makes no call for a timeout is given up."""
+async def _let_write_finish(next_message: Callable[[], Awaitable[object]], request_context: RequestContext) -> None:
+    """A subscription may wait for ever for its next message, so one that makes no call for a timeout is given up."""
     while request_context.is_writing:
         try:
             async with asyncio.timeout(min(request_context.route_config.timeout, _LONGEST_IDLE_SECONDS)):
-                await messages.get()
+                await next_message()
             return
         except TimeoutError:
             if not request_context.is_calling:

@@ -2,7 +2,8 @@
 
 import asyncio
 import weakref
-from collections.abc import Awaitable, Callable, Generator, Iterable
+from collections.abc import AsyncIterator, Callable, Generator, Iterable
+from contextlib import asynccontextmanager
 from typing import Any
 
 import grpc
@@ -12,7 +13,7 @@ from seawall._calls.executor import execute_async
 from seawall._http_client.options import Limit
 from seawall.grpc._errors import Cancelled, as_status
 from seawall.grpc._private_names import WritingFlag
-from seawall.grpc._rpc import END, ClientSettings, Reply, Rpc
+from seawall.grpc._rpc import END, ClientSettings, Reply, Rpc, Wait
 
 
 def aio_client_interceptors(
@@ -32,7 +33,7 @@ class _Interceptor:
 
     def _attempts(self, continuation: Any, details: Any, request: Any, **shape: bool) -> "_Attempts":
         rpc = self._settings.rpc_type(self._settings, details, **shape)
-        return _Attempts(rpc, lambda: continuation(rpc.details(), request))
+        return _Attempts(rpc, continuation, request)
 
 
 class _UnaryUnary(_Interceptor, grpc.aio.UnaryUnaryClientInterceptor):
@@ -59,8 +60,8 @@ class _StreamStream(_Interceptor, grpc.aio.StreamStreamClientInterceptor):
 
 
 class _Attempts:
-    def __init__(self, rpc: Rpc, send: Callable[[], Awaitable[Any]]) -> None:
-        self.rpc, self._send = rpc, send
+    def __init__(self, rpc: Rpc, continuation: Any, request: Any) -> None:
+        self.rpc, self._continuation, self._request = rpc, continuation, request
         self.call: Any = None
         self.sent = asyncio.Event()
 
@@ -89,7 +90,11 @@ class _Attempts:
     async def _attempt(self) -> Reply:
         if self.rpc.gets_stream:
             self._leave_last_call()
-        call = self.call = await self._send()
+        for pause in self.rpc.pauses_before_sending(self._continuation):
+            await pause.wait()
+        # The executor's own timer cancels a late attempt.
+        details = self.rpc.details(has_timer=self.rpc.needs_timer())
+        call = self.call = await self._continuation(details, self._request)
         self.sent.set()
         try:
             if self.rpc.gets_stream:
@@ -106,6 +111,27 @@ class _Attempts:
             raise
         self.rpc.note_trailers(await call.trailing_metadata())
         return reply
+
+
+@asynccontextmanager
+async def _timeout(wait: Wait) -> AsyncIterator[None]:
+    """`asyncio.timeout` for a wait whose end can move."""
+    loop, timer = asyncio.get_running_loop(), None
+
+    def look() -> None:
+        nonlocal timer
+        if wait.is_over:
+            timeout.reschedule(loop.time())
+        elif (seconds := wait.seconds_left()) is not None:
+            timer = loop.call_later(seconds, look)
+
+    async with asyncio.timeout(None) as timeout:
+        look()
+        try:
+            yield
+        finally:
+            if timer is not None:
+                timer.cancel()
 
 
 class _Call(WritingFlag, grpc.aio.UnaryStreamCall, grpc.aio.StreamUnaryCall, grpc.aio.StreamStreamCall):  # type: ignore[type-arg]
@@ -161,12 +187,13 @@ class _Call(WritingFlag, grpc.aio.UnaryStreamCall, grpc.aio.StreamUnaryCall, grp
         return message
 
     async def _read_on(self) -> Any:
-        seconds = self._attempts.rpc.seconds_for_a_message()
+        if (wait := self._attempts.rpc.wait_for_a_message()) is None:
+            return await self._attempts.read()
         try:
-            async with asyncio.timeout(seconds):
+            async with _timeout(wait):
                 return await self._attempts.read()
         except TimeoutError:
-            self._error = self._attempts.rpc.silence_error(seconds or 0.0)
+            self._error = self._attempts.rpc.silence_error(wait)
             self._call.cancel()
             raise self._error from None
 

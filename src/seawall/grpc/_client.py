@@ -6,18 +6,20 @@ import threading
 from collections.abc import Callable, Iterable
 from concurrent import futures
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import grpc
 
 from seawall._calls.attempt import current_attempt
-from seawall._calls.deadlines import time_to_deadline
+from seawall._calls.deadlines import most_time_left
 from seawall._calls.dependency import Dependency
 from seawall._calls.executor import execute_sync
 from seawall._http_client.options import Limit
 from seawall._util.watchdog import later
 from seawall.grpc._errors import Cancelled, as_status
-from seawall.grpc._rpc import END, ClientSettings, Reply, Rpc, copy_of
+from seawall.grpc._private_names import future_in_place_of
+from seawall.grpc._rpc import END, ClientSettings, Reply, Rpc, Wait, copy_of
 
 
 class ClientInterceptor(
@@ -54,17 +56,17 @@ class ClientInterceptor(
             # Both are copied, since a caller may change them as soon as the stub has returned.
             details, request = copy_of(details), request if shape["sends_stream"] else copy.deepcopy(request)
         rpc = self._settings.rpc_type(self._settings, details, **shape)
-        attempts = _Attempts(rpc, lambda: continuation(rpc.details(), request))
+        attempts = _Attempts(rpc, continuation, request, blocks=not returns_at_once)
         if returns_at_once:
             return _Stream(attempts) if rpc.gets_stream else _Future(attempts)
         return attempts.run().call
 
 
 class _Attempts:
-    """Makes the attempts. Any thread may cancel them."""
+    """Makes the attempts. Any thread may cancel them. A continuation that `blocks` returns only with the reply."""
 
-    def __init__(self, rpc: Rpc, send: Callable[[], Any]) -> None:
-        self.rpc, self._send = rpc, send
+    def __init__(self, rpc: Rpc, continuation: Any, request: Any, *, blocks: bool) -> None:
+        self.rpc, self._continuation, self._request, self._blocks = rpc, continuation, request, blocks
         self._call: Any = None
         self.cancelled = False
         self._sent = threading.Event()
@@ -87,34 +89,27 @@ class _Attempts:
         self.let_go()
         return stopped
 
-    def read(self, seconds: float | None, late: Callable[[], Exception]) -> Any:
+    def read(self, wait: Wait | None, late: Callable[[], Exception]) -> Any:
         """The stream's next message, or END."""
-        call, timed_out = self._call, []
-
-        def give_up() -> None:
-            timed_out.append(True)
-            call.cancel()
-
-        stop_timer = None if seconds is None else later(seconds, give_up)
+        call = self._call
         try:
-            message = next(call, END)
-        except grpc.RpcError as error:
+            message = _Timer(call, wait).run(partial(next, call, END), late)
+        except grpc.RpcError:
             self.let_go()
-            if not timed_out:
-                raise
-            raise late() from error
-        finally:
-            if stop_timer is not None:
-                stop_timer()
+            raise
         if message is END:
             self.let_go()
             self.rpc.note_trailers(call.trailing_metadata())
         return message
 
     def _attempt(self) -> Reply:
+        for pause in self.rpc.pauses_before_sending(self._continuation):
+            if self.cancelled:
+                raise Cancelled()
+            pause.block()
         if self.cancelled:
             raise Cancelled()
-        call = self._send()
+        call, has_timer = self._send()
         if hasattr(call, "cancel"):
             self._call = call
             if self.cancelled:
@@ -123,14 +118,61 @@ class _Attempts:
         try:
             if self.rpc.gets_stream:
                 self.let_go = self.rpc.keep_slot_for(call)
-                seconds = self.rpc.seconds_for_the_first_message()
-                return Reply(call, self.read(seconds, current_attempt().timeout_error))
-            reply = Reply(call, call.result())
+                return Reply(call, self.read(self.rpc.wait_for_the_first_message(), current_attempt().timeout_error))
+            result = (
+                _Timer(call, Wait()).run(call.result, current_attempt().timeout_error) if has_timer else call.result()
+            )
+            reply = Reply(call, result)
         except grpc.RpcError as error:
             self.rpc.raise_if_late(error)
             raise
         self.rpc.note_trailers(call.trailing_metadata())
         return reply
+
+    def _send(self) -> tuple[Any, bool]:
+        """gRPC's call, and whether it needs a timer. Only a future can be cancelled by one."""
+        send, has_timer = self._continuation, self.rpc.needs_timer()
+        if has_timer and self._blocks:
+            as_future = future_in_place_of(send)
+            send, has_timer = as_future or send, as_future is not None
+        return send(self.rpc.details(has_timer=has_timer), self._request), has_timer
+
+
+class _Timer:
+    """Cancels a call when the wait for it is over."""
+
+    def __init__(self, call: Any, wait: Wait | None) -> None:
+        self._call, self._wait = call, wait
+        self._stop: Callable[[], None] = lambda: None
+        self._has_cancelled = self._is_stopped = False
+
+    def run(self, block: Callable[[], Any], late: Callable[[], Exception]) -> Any:
+        self._set()
+        try:
+            return block()
+        except (grpc.RpcError, grpc.FutureCancelledError) as error:
+            if not self._has_cancelled:
+                raise
+            raise late() from error
+        except BaseException:
+            self._call.cancel()
+            raise
+        finally:
+            self._is_stopped = True
+            self._stop()
+
+    def _set(self) -> None:
+        if self._wait is not None and (seconds := self._wait.seconds_left()) is not None:
+            self._stop = later(seconds, self._go_off)
+
+    def _go_off(self) -> None:
+        if self._is_stopped or self._wait is None:
+            return
+        if self._wait.is_over:
+            self._has_cancelled = True
+            self._call.cancel()
+        else:
+            self._set()
 
 
 class _Future(grpc.Call, grpc.Future):  # type: ignore[type-arg]
@@ -140,7 +182,8 @@ class _Future(grpc.Call, grpc.Future):  # type: ignore[type-arg]
         self._attempts = attempts
         self._reply: futures.Future[Reply] = futures.Future()
         self._error: Exception | None = None
-        arguments = _settle, self._reply, attempts, time_to_deadline()
+        # A `deadline()` block may end before the thread starts. The request's deadline stays in the context.
+        arguments = _settle, self._reply, attempts, most_time_left()
         threading.Thread(
             target=contextvars.copy_context().run, args=arguments, name="seawall-grpc", daemon=True
         ).start()
@@ -264,16 +307,17 @@ class _Stream(_Future):
 
     def _read_on(self) -> Any:
         rpc = self._attempts.rpc
-        seconds = rpc.seconds_for_a_message()
+        wait = rpc.wait_for_a_message()
 
         def late() -> Exception:
-            self._error = rpc.silence_error(seconds or 0.0)
+            assert wait is not None
+            self._error = rpc.silence_error(wait)
             return self._error
 
-        if seconds == 0:
+        if wait is not None and wait.seconds_left() == 0:
             self._attempts.cancel()
             raise late()
-        return self._attempts.read(seconds, late)
+        return self._attempts.read(wait, late)
 
     def __del__(self) -> None:
         self._attempts.cancel()

@@ -232,5 +232,5 @@ class Context:
             return await self._rpc.context.read()
 
     async def write(self, message: Any) -> None:
-        self._rpc.request_context.responding(200)
+        self._rpc.request_context.sending_message()
         await self._rpc.context.write(message)

@@ -110,7 +110,7 @@ def _stream(behavior: Behavior, arrival: Arrival) -> Behavior:
         if rpc.admits(rpc.request_context.admit()):
             with rpc.running():
                 for message in behavior(*rpc.arguments(request)):
-                    rpc.request_context.responding(200)
+                    rpc.request_context.sending_message()
                     yield message
                 return
         # Not `abort`: on an async server it would overtake the last message and leave this thread stuck.
@@ -129,7 +129,7 @@ def _async_call(behavior: Behavior, arrival: Arrival) -> Behavior:
 
     async def protected(request: Any, context: Any) -> Any:
         rpc = IncomingRpc(arrival, context, on_thread=False)
-        return await shielded(serve(rpc, request), rpc.request_context)
+        return await shielded(serve(rpc, request), rpc.request_context, streams=arrival.handler.response_streaming)
 
     return protected
 
@@ -140,7 +140,7 @@ def _async_stream(behavior: Behavior, arrival: Arrival) -> Behavior:
             with rpc.running():
                 async with aclosing(behavior(*rpc.arguments(request))) as messages:
                     async for message in messages:
-                        rpc.request_context.responding(200)
+                        rpc.request_context.sending_message()
                         yield message
                 return
         await rpc.context.abort(*rpc.status)

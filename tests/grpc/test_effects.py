@@ -1,0 +1,132 @@
+"""A request's first write lifts its deadline for the RPCs that are already waiting, too."""
+
+import asyncio
+import itertools
+
+import grpc
+import pytest
+
+import seawall
+import seawall.grpc
+from seawall.asgi import Middleware
+from tests.grpc.clients import Client
+from tests.grpc.servers import DIRECT, blocking_server, path
+from tests.server.calling import call, serving
+from tests.support.lifting import beside_the_first_write
+from tests.support.processes import wait_until
+
+
+class Held:
+    """A server whose answers wait at the gate."""
+
+    def __init__(self):
+        self.gate, self.contexts = None, []
+
+    def answer(self, request, context):
+        self.contexts.append(context)
+        self.gate.wait()
+        return b"done"
+
+    def at_first(self, request, context):
+        yield self.answer(request, context)
+
+    def later(self, request, context):
+        yield b"first"
+        yield self.answer(request, context)
+
+
+@pytest.fixture
+def held():
+    held = Held()
+    methods = {
+        "Call": held.answer,
+        "Upload": ("stream_unary", held.answer),
+        "AtFirst": ("unary_stream", held.at_first),
+        "Later": ("unary_stream", held.later),
+    }
+    with blocking_server(methods) as held.address:
+        yield held
+
+
+def blocking(channel, shape):
+    if shape == "future":
+        return channel.unary_unary(path("Call")).future(b"").result()
+    if shape == "Upload":
+        return channel.stream_unary(path(shape))(iter([b""]))
+    if shape == "Call":
+        return channel.unary_unary(path(shape))(b"")
+    return list(channel.unary_stream(path(shape))(b""))[-1]
+
+
+async def aio(channel, shape):
+    if shape == "Upload":
+        return await channel.stream_unary(path(shape))(iter([b""]))
+    if shape == "Call":
+        return await channel.unary_unary(path(shape))(b"")
+    return [each async for each in channel.unary_stream(path(shape))(b"")][-1]
+
+
+SHAPES = [*itertools.product([False, True], ["Call", "Upload", "AtFirst", "Later"]), (False, "future")]
+
+
+async def outcome(held, is_async, shape, *, write=True, retry=None, **options):
+    client = Client(is_async, held.address, seawall.Dependency("stock", timeout=60, retry=retry), **options)
+
+    async def work(gate):
+        held.gate, held.contexts = gate, []
+        return await (aio(client.channel, shape) if is_async else asyncio.to_thread(blocking, client.channel, shape))
+
+    try:
+        return await beside_the_first_write(work, write=write)
+    finally:
+        await client.settle(client.channel.close())
+
+
+@pytest.mark.parametrize(("is_async", "shape"), SHAPES)
+async def test_an_rpc_that_cannot_be_sent_again_is_not_cut(held, is_async, shape):
+    assert await outcome(held, is_async, shape, idempotent=["Later"]) == b"done"
+    assert len(held.contexts) == 1
+
+
+@pytest.mark.parametrize(("is_async", "shape"), SHAPES)
+async def test_with_no_write_the_deadline_still_ends_the_rpc(held, is_async, shape):
+    error = await outcome(held, is_async, shape, write=False, idempotent=["Later"])
+    assert isinstance(error, seawall.DeadlineExceeded) and error.code() is grpc.StatusCode.DEADLINE_EXCEEDED
+
+
+@pytest.mark.parametrize(("is_async", "shape"), [(False, "Call"), (False, "future"), (True, "Call")])
+@pytest.mark.parametrize("retry", [seawall.Retry(base=0.001), None], ids=["retried", "not retried"])
+async def test_a_read_gets_its_answer(held, is_async, shape, retry):
+    assert await outcome(held, is_async, shape, retry=retry, idempotent=True) == b"done"
+
+
+async def test_the_server_is_told_a_requests_deadline_only_for_an_rpc_that_can_be_sent_again(connect, backend):
+    client = connect(timeout=100)
+
+    async def handler(scope):
+        await client.call("ok", "Get")
+        with seawall.deadline(50):
+            await client.call("ok", "Pay")
+
+    await call(Middleware(serving(handler), timeout=20))
+    read, write = backend.time_remaining
+    assert read <= 21 < write <= 51
+
+
+async def test_a_blocking_write_that_the_deadline_ends_is_cancelled_through_other_interceptors(held):
+    class Passing(grpc.UnaryUnaryClientInterceptor):
+        def intercept_unary_unary(self, continuation, details, request):
+            passed.append(details.method)
+            return continuation(details, request)
+
+    passed, ours = [], seawall.grpc.ClientInterceptor(seawall.Dependency("stock", timeout=60))
+    with grpc.intercept_channel(grpc.insecure_channel(held.address, DIRECT), Passing(), ours, Passing()) as channel:
+
+        def work(gate):
+            held.gate, passed[:] = gate, []
+            with pytest.raises(seawall.DeadlineExceeded):
+                blocking(channel, "Call")
+            wait_until(lambda: not any(context.is_active() for context in held.contexts), timeout=10)
+            return passed
+
+        assert await beside_the_first_write(lambda g: asyncio.to_thread(work, g), write=False) == [path("Call")] * 2
