@@ -38,7 +38,8 @@ class RawChannel:
     def call(self, method: str, seconds: float) -> Any:
         """Make a unary RPC with an empty request. On an async channel, await the result."""
         if isinstance(self._owner, grpc.Channel):
-            return self._owner.unary_unary(method)(b"", timeout=seconds)
+            stub: Any = self._owner.unary_unary(method)
+            return stub(b"", timeout=seconds)
         options = time.time() + seconds, grpc.aio.Metadata(), None, None
         return _grpcs_calls.UnaryUnaryCall(b"", *options, self._core, method.encode(), None, None, self._owner._loop)
 
