@@ -11,7 +11,7 @@ with needs_extra("httpx"):
 
 __all__ = ["AsyncClient", "Client"]
 
-_LIBRARY = clients.Library(httpx, httpcore)
+_LIBRARY = clients.HttpxLibrary(httpx, httpcore)
 
 
 class Client(clients.SyncClient, httpx.Client):

@@ -11,7 +11,7 @@ with needs_extra("httpx2"):
 
 __all__ = ["AsyncClient", "Client"]
 
-_LIBRARY = clients.Library(httpx2, httpcore2)
+_LIBRARY = clients.HttpxLibrary(httpx2, httpcore2)
 
 
 class Client(clients.SyncClient, httpx2.Client):

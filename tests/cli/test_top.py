@@ -11,7 +11,7 @@ from seawall._cli import top
 from seawall._cli._top_view import screen
 from seawall._metrics import catalogue as m
 from seawall._metrics.recent import Fleet, Recent, Window
-from seawall._metrics.scrape import Histogram, Samples, ScrapeFailed, Target
+from seawall._metrics.scrape import Histogram, Samples, ScrapeFailed, ScrapeTarget
 from seawall.durable import Saga
 from tests.metrics.support import call, page, scrape
 from tests.support.cli import CliRunner
@@ -31,7 +31,7 @@ def row(text, name):
 
 
 def over_ten_seconds(metrics, work):
-    window = Window(Target("127.0.0.1:1"), 10)
+    window = Window(ScrapeTarget("127.0.0.1:1"), 10)
     window.add(0, scrape(metrics))
     work()
     window.add(10, scrape(metrics))
@@ -153,7 +153,7 @@ def test_the_backlog_stays_on_the_screen_under_many_dependencies():
 
 
 def test_a_restart_gives_no_negative_rate():
-    window = Window(Target("127.0.0.1:1"), 10)
+    window = Window(ScrapeTarget("127.0.0.1:1"), 10)
     for now, count in enumerate((100, 110, 3, 8)):
         window.add(now, Samples.parse(f'seawall_calls_total{{dependency="billing",outcome="success"}} {count}\n'))
     assert window.samples.total(m.CALLS, "billing") == 5
@@ -188,7 +188,7 @@ def test_a_page_that_hangs_does_not_hold_up_the_others():
     with HttpServer() as slow, HttpServer() as quick:
         slow.script(hang)
         quick.script(reply(body=b"seawall_worker_errors_total 0\n"))
-        fleet = Fleet([Target(slow.url), Target(quick.url)], 10)
+        fleet = Fleet([ScrapeTarget(slow.url), ScrapeTarget(quick.url)], 10)
         recent = wait_until(lambda: (recent := fleet.refresh(0.1)).answering and recent)
         assert len(recent.troubles) == 1 and str(slow.port) in recent.troubles[0]
 
@@ -212,7 +212,7 @@ def test_a_bad_page_is_named(step, message, monkeypatch):
     monkeypatch.setattr("seawall._metrics.scrape.SCRAPE_TIMEOUT", 0.3 if "took" in message else 30)
     with HttpServer() as server, pytest.raises(ScrapeFailed, match=message):
         server.script(step)
-        Target(server.url).scrape()
+        ScrapeTarget(server.url).scrape()
 
 
 @pytest.mark.parametrize(

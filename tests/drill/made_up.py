@@ -1,8 +1,8 @@
 """Runs with known answers, for testing what is made of them."""
 
 from seawall._drill.comparison import compare
-from seawall._drill.load import Sample, evenly
-from seawall._drill.measures import Run
+from seawall._drill.load import RequestSample, evenly
+from seawall._drill.measures import StackRun
 from seawall._drill.scale import Scale
 from seawall._drill.scenarios import Trial
 
@@ -14,8 +14,8 @@ OVERLOAD = Trial("overload", Scale(), 5)
 def run_of(stack, trial, fate=lambda due: (200, 0.05), *, attempts=lambda due: 1, lag=0.0, **notes):
     """`fate` gives each request's status and latency, and `attempts` how often it reached the dependency."""
     dues = list(evenly((trial.onset, 80), (trial.end - trial.onset, trial.rate)))
-    samples = [Sample(due, lag, latency, status) for due in dues for status, latency in [fate(due)]]
-    return Run(stack, samples, [due for due in dues for _ in range(attempts(due))], **notes)
+    samples = [RequestSample(due, lag, latency, status) for due in dues for status, latency in [fate(due)]]
+    return StackRun(stack, samples, [due for due in dues for _ in range(attempts(due))], **notes)
 
 
 def storm(**seawall):

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from seawall._drill.backend import Backend
+from seawall._drill.backend import SimulatedBackend
 from seawall.testing import in_virtual_time
 
 
@@ -13,7 +13,7 @@ async def answers(fault, arrivals):
     """The status and the time of each answer, with the fault lasting from 1 s to 2 s."""
     loop = asyncio.get_running_loop()
     zero = loop.time()
-    backend = Backend(100, 0.05, clock=lambda: loop.time() - zero)
+    backend = SimulatedBackend(100, 0.05, clock=lambda: loop.time() - zero)
     backend.plan_fault(fault, 1, 2)
 
     async def request(at):

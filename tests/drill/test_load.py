@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from seawall._drill.load import Target, evenly, send, send_to
+from seawall._drill.load import LoadTarget, evenly, send, send_to
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
 
@@ -109,6 +109,6 @@ async def test_a_target_judges_the_whole_body_however_it_is_framed(answer, is_wh
         writer.close()
 
     async with await asyncio.start_server(answer_and_close, "127.0.0.1", 0) as server:
-        target = Target(*server.sockets[0].getsockname(), lambda: b"\n", lambda status, body: body == b"ok")
+        target = LoadTarget(*server.sockets[0].getsockname(), lambda: b"\n", lambda status, body: body == b"ok")
         [sample] = await send_to([target], [0], timeout=30)
     assert sample.ok is is_whole

@@ -13,7 +13,7 @@ import pytest
 
 from seawall._metrics import catalogue as m
 from seawall._metrics.multiprocess import MultiprocessStore, temporary_path
-from seawall._metrics.scrape import Samples, Target
+from seawall._metrics.scrape import Samples, ScrapeTarget
 from seawall._metrics.tally import OTHER, Snapshot
 from tests.metrics.support import get
 from tests.support.docs import example
@@ -136,7 +136,7 @@ def test_the_manuals_flask_service_reports_its_store_from_every_worker(tmp_path)
     with gunicorn(tmp_path, "--preload", app="shop:app") as service:
         service.wait_for(1, m.STORE_UP, "shop")
         service.wait_for(2, m.BREAKER_STATE, "billing", "main", "closed")
-        assert all(Target(service.url).scrape().get(m.BACKLOG, "shop", m.OUTBOX) == 0 for _ in range(6))
+        assert all(ScrapeTarget(service.url).scrape().get(m.BACKLOG, "shop", m.OUTBOX) == 0 for _ in range(6))
 
 
 def snapshot(calls):

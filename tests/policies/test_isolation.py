@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from seawall._policies.isolation import workers
 from seawall._policies.isolation.history import IsolationHistory
 from seawall._policies.isolation.hung_routes import HungRoutes
-from seawall._policies.isolation.workers import Load, PauseBudget, RequestOutcome, Work, WorkerDecision
+from seawall._policies.isolation.workers import Load, PauseBudget, RequestOutcome, RunningRequest, WorkerDecision
 from seawall._policies.shedding.queue import WaitingRoom
 from seawall._policies.shedding.tenants import Tenants
 
@@ -61,7 +61,7 @@ def test_a_route_that_is_slow_by_nature_is_not_stuck_at_its_usual_time():
     assert serve(history_after("/report", ending=RequestOutcome(2, 200)), "/report").stuck_at == 3
 
 
-works = st.builds(Work, st.just(0.0), st.sampled_from([0.0, 0.5, 9.0]), st.integers(1, 3), st.integers(1, 3))
+works = st.builds(RunningRequest, st.just(0.0), st.sampled_from([0.0, 0.5, 9.0]), st.integers(1, 3), st.integers(1, 3))
 
 
 @given(st.integers(1, 8), st.lists(works, max_size=7), works)

@@ -7,14 +7,14 @@ import random
 from collections import deque
 from dataclasses import dataclass
 
-from seawall._policies.shedding.shedder import Shed, Shedder, Ticket
+from seawall._policies.shedding.shedder import RequestTicket, Shed, Shedder
 
 
 @dataclass(eq=False)
 class Job:
     arrived: float
     work: float
-    ticket: Ticket
+    ticket: RequestTicket
     ended: float | None = None
     outcome: str | None = None  # "ok", "late" or "refused"
     at_work: bool = False
@@ -54,7 +54,7 @@ class Simulation:
         self.jobs, self.limits = {}, []
         chance = random.Random(seed)
         for at in poisson(chance, *phases):
-            job = Job(at, work(chance, at), Ticket(at, timeout, chance.choice(priorities)))
+            job = Job(at, work(chance, at), RequestTicket(at, timeout, chance.choice(priorities)))
             self.jobs[job.ticket] = job
             self.later(at, self.arrive, job)
         while self.agenda:

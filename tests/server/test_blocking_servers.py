@@ -13,7 +13,7 @@ from fastapi.testclient import TestClient
 
 import seawall.asgi
 from benchmarks.blocking.cases import serving
-from seawall._policies.isolation.workers import Work
+from seawall._policies.isolation.workers import RunningRequest
 from seawall._server.workers import shared_file
 from tests.support.http_server import HttpServer, reply
 from tests.support.processes import wait_until
@@ -74,7 +74,7 @@ def test_processes_share_their_requests_and_history_and_a_killed_one_holds_nothi
     file = shared_file.open_shared_file("test")
     with subprocess.Popen([sys.executable, "-c", STUCK_WORKER], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         assert other.stdout.readline() == b"stuck\n"
-        assert file.read_others(now=5) == [Work(1, 2, 3, 4)]
+        assert file.read_others(now=5) == [RunningRequest(1, 2, 3, 4)]
         other.kill()
     assert file.read_others(now=5) == []
     assert file.history.get(file.history.dependency_key("stock"), 5).is_failing

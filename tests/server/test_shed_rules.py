@@ -7,13 +7,13 @@ from seawall._policies.shedding.proxy_clock import ProxyClock
 from seawall._policies.shedding.queue import WaitingRoom
 from seawall._policies.shedding.queue_detector import QueueDetector
 from seawall._policies.shedding.shadow import ShadowRequest, ShadowShedder
-from seawall._policies.shedding.shedder import Shed, Shedder, Ticket
+from seawall._policies.shedding.shedder import RequestTicket, Shed, Shedder
 
 CLIMB = (0.1, 0.12, 0.15, 0.18)
 
 
 def started(shedder, count, now=0.0):
-    tickets = [Ticket(now, 1) for _ in range(count)]
+    tickets = [RequestTicket(now, 1) for _ in range(count)]
     assert all(shedder.start(ticket, now) for ticket in tickets)
     return tickets
 
@@ -28,14 +28,14 @@ def limited(shedder):
 
 def test_a_newcomer_does_not_pass_those_who_wait():
     shedder = Shedder(Shed())
-    shedder.join(Ticket(0, 1), 0)
-    assert not shedder.start(Ticket(0, 1), 0)
+    shedder.join(RequestTicket(0, 1), 0)
+    assert not shedder.start(RequestTicket(0, 1), 0)
 
 
 def test_a_full_queue_is_overload_and_shortens_the_wait():
     shedder = Shedder(Shed(limit=1, queue=0))
     started(shedder, 1)
-    assert shedder.join(ticket := Ticket(0, 1), 0) is ticket
+    assert shedder.join(ticket := RequestTicket(0, 1), 0) is ticket
     assert shedder.longest_wait(ticket, 0) == 0.1
 
 
@@ -43,9 +43,9 @@ def test_work_that_takes_no_slot_is_forgotten_when_it_ends():
     shedder = Shedder(Shed())
     stuck, uploading = started(shedder, 2)
     shedder.suspend(uploading)
-    shedder.join(Ticket(3, 1), 3)
+    shedder.join(RequestTicket(3, 1), 3)
     assert shedder.running == {stuck}
-    shedder.join(Ticket(5, 1), 5)
+    shedder.join(RequestTicket(5, 1), 5)
     assert (shedder.stuck, shedder.uploading) == ({stuck}, {uploading})
     for ticket in (stuck, uploading):
         shedder.finish(ticket, 6)
@@ -66,7 +66,7 @@ def test_stuck_work_and_uploads_are_bounded():
         shedder.suspend(ticket)
     for ticket in started(shedder, CEILING):
         shedder.suspend(ticket)
-    shedder.join(Ticket(9, 1), 9)
+    shedder.join(RequestTicket(9, 1), 9)
     assert (len(shedder.uploading), len(shedder.running), shedder.serve(9)) == (CEILING, CEILING, [])
 
 
@@ -76,7 +76,7 @@ def test_stuck_work_and_uploads_are_bounded():
 @pytest.mark.parametrize("rehearsed", [False, True])
 def test_only_the_services_own_lateness_is_measured(measured, upload_seconds, is_on, rehearsed):
     shedder = Shedder(Shed())
-    shadow_shedder, doubles = ShadowShedder(shedder), [ShadowRequest(Ticket(0, 1), print) for _ in range(30)]
+    shadow_shedder, doubles = ShadowShedder(shedder), [ShadowRequest(RequestTicket(0, 1), print) for _ in range(30)]
     for shadow in doubles:
         shadow_shedder.arrive(shadow, 0)
     for shadow in doubles:
@@ -86,7 +86,7 @@ def test_only_the_services_own_lateness_is_measured(measured, upload_seconds, is
 
 
 def test_a_request_is_left_the_time_that_slow_work_takes():
-    shedder, ticket = limited(Shedder(Shed())), Ticket(1, 1)
+    shedder, ticket = limited(Shedder(Shed())), RequestTicket(1, 1)
     shedder.adaptive.base = 0.6
     assert max(shedder.longest_wait(ticket, 1), shedder.longest_backlog(ticket)) < 0.3
 
@@ -96,8 +96,8 @@ def test_a_request_is_left_the_time_that_slow_work_takes():
 def test_a_limit_stays_on_only_while_it_holds_somebody_back(full, gives_up):
     shedder = limited(Shedder(Shed()))
     started(shedder, shedder.limit if full else 0, now=4)
-    (shedder.refused if gives_up else shedder.join)(Ticket(4, 1), 4)
-    shedder.join(Ticket(7, 1), 7)
+    (shedder.refused if gives_up else shedder.join)(RequestTicket(4, 1), 4)
+    shedder.join(RequestTicket(7, 1), 7)
     assert shedder.adaptive.is_on == full
 
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from seawall._policies.shedding.proxy_clock import ProxyClock
 from seawall._policies.shedding.queue import PRIORITIES
-from seawall._policies.shedding.shedder import Shed, Shedder, Ticket
+from seawall._policies.shedding.shedder import RequestTicket, Shed, Shedder
 from tests.server.simulation import Simulation, constant, exponential, mixed
 
 SERVICES = {
@@ -88,7 +88,7 @@ def test_the_lowest_priorities_go_first():
 
 def test_a_full_queue_makes_room_for_a_higher_priority():
     shedder = Shedder(Shed(limit=1, queue=1))
-    running, low, second_low, high = (Ticket(0, 1, priority) for priority in ("normal", "low", "low", "high"))
+    running, low, second_low, high = (RequestTicket(0, 1, priority) for priority in ("normal", "low", "low", "high"))
     assert shedder.start(running, 0)
     assert [shedder.join(ticket, 0) for ticket in (low, second_low, high)] == [None, second_low, low]
     assert shedder.finish(running, 0.1) == [high]
@@ -96,10 +96,10 @@ def test_a_full_queue_makes_room_for_a_higher_priority():
 
 def test_stuck_work_cannot_fill_an_adaptive_limit_for_good():
     shedder = Simulation((5, 500), work=constant(0.05), workers=5).shedder
-    while shedder.start(Ticket(6, 1), 6):
+    while shedder.start(RequestTicket(6, 1), 6):
         pass
     assert shedder.running
-    shedder.join(latecomer := Ticket(11, 1), 11)
+    shedder.join(latecomer := RequestTicket(11, 1), 11)
     assert shedder.serve(11) == [latecomer]
 
 
@@ -128,7 +128,7 @@ def test_no_slot_is_lost_or_given_twice(settings, steps):
 
     for action, pause, priority in steps:
         now += pause
-        if action == "a" and shedder.start(ticket := Ticket(now, 1, priority), now):
+        if action == "a" and shedder.start(ticket := RequestTicket(now, 1, priority), now):
             running.append(ticket)
         elif action == "a":
             waiting.append(ticket)

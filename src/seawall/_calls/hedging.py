@@ -23,7 +23,7 @@ from seawall._util import clock, events
 R = TypeVar("R")
 
 # The runs that the current task is, or was started by. Hedged calls can be nested.
-_runs_around: ContextVar[tuple["_Run[Any]", ...]] = ContextVar("seawall.hedged_runs", default=())
+_runs_around: ContextVar[tuple["_HedgedRun[Any]", ...]] = ContextVar("seawall.hedged_runs", default=())
 
 
 def hedged(function: Callable[..., Awaitable[R]]) -> Callable[..., Coroutine[Any, Any, R]]:
@@ -55,7 +55,7 @@ def _delay_for(attempt: Attempt) -> HedgeDelay:
     return delay
 
 
-class _Run(Generic[R]):
+class _HedgedRun(Generic[R]):
     """One of the two runs of the function, as a task."""
 
     def __init__(self, adapter: CallAdapter, start: Callable[[], Awaitable[R]]) -> None:
@@ -91,11 +91,11 @@ class _Race(Generic[R]):
         self, attempt: Attempt, function: Callable[..., Awaitable[R]], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         self._attempt, self._function, self._args, self._kwargs = attempt, function, args, kwargs
-        self._runs: list[_Run[R]] = []
+        self._runs: list[_HedgedRun[R]] = []
         # The second run's place under the limits.
         self._ticket = Ticket(attempt.allowed)
         # The run that has made a call which must not happen twice.
-        self._writer: _Run[R] | None = None
+        self._writer: _HedgedRun[R] | None = None
 
     async def run(self, delay: float) -> R:
         attempt, call = self._attempt, self._attempt.call
@@ -120,9 +120,9 @@ class _Race(Generic[R]):
     def _start(self, adapter: CallAdapter) -> None:
         # A client passes its adapter to its own function, and the second run must get the second adapter.
         args = [adapter if each is self._attempt.adapter else each for each in self._args]
-        self._runs.append(_Run(adapter, lambda: self._function(*args, **self._kwargs)))
+        self._runs.append(_HedgedRun(adapter, lambda: self._function(*args, **self._kwargs)))
 
-    async def _winner(self) -> _Run[R]:
+    async def _winner(self) -> _HedgedRun[R]:
         """The first run to answer. If neither does, the first that was not cancelled."""
         while True:
             if (winner := next((run for run in self._runs if run.has_answered), None)) is not None:

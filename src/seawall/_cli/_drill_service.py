@@ -13,14 +13,14 @@ from seawall._drill.errors import DrillError
 from seawall._drill.open_files import allow_many_sockets
 from seawall._drill.service import terminal
 from seawall._drill.service.page import page
-from seawall._drill.service.plan import Route
+from seawall._drill.service.plan import PlannedRoute
 from seawall._drill.service.runner import Drill
-from seawall._drill.service.settings import Settings
+from seawall._drill.service.settings import DrillSettings
 from seawall._startup.launch import CannotStart, check_command
 
 
 def drill_service(
-    settings: Settings, routes: Sequence[Route], *, as_json: bool, html: Path | None, log: Path | None
+    settings: DrillSettings, routes: Sequence[PlannedRoute], *, as_json: bool, html: Path | None, log: Path | None
 ) -> bool:
     """Return whether the service met every target."""
     try:

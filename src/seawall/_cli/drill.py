@@ -17,7 +17,7 @@ from seawall._cli._loading import CannotRun
 from seawall._drill.errors import DrillError
 from seawall._drill.scale import Scale
 from seawall._drill.scenarios import SCENARIOS
-from seawall._drill.service.settings import FAULTS, USUAL_DELAY, USUAL_RATE, USUAL_WAIT, Settings
+from seawall._drill.service.settings import FAULTS, USUAL_DELAY, USUAL_RATE, USUAL_WAIT, DrillSettings
 
 _MISSED = 1
 _COMMAND = "seawall.drill.command"
@@ -144,7 +144,7 @@ def _drill_service(service: tuple[str, ...], faults: tuple[str, ...], options: d
     routes = routes_from(options["gets"], options["probes"], options["plan"], options["rate"])
     as_given = ("timeout", "slow_by", "fault_for", "watch_for", "allow", "allow_libraries", "only")
     within = options["within"] or options["timeout"] or USUAL_WAIT
-    settings = Settings(service, faults or tuple(FAULTS), within, **{name: options[name] for name in as_given})
+    settings = DrillSettings(service, faults or tuple(FAULTS), within, **{name: options[name] for name in as_given})
     return drill_service(settings, routes, as_json=options["as_json"], html=options["html"], log=options["log"])
 
 

@@ -18,7 +18,7 @@ from seawall._cli._explain_proposal import propose
 from seawall._cli._explain_settings import exactly, settings_of, worst_case
 from seawall._cli._loading import CannotRun, load_module
 from seawall._cli._store import json_option, print_json, print_table
-from seawall._metrics.scrape import Samples, ScrapeFailed, Target
+from seawall._metrics.scrape import Samples, ScrapeFailed, ScrapeTarget
 from seawall._server.admission import admissions
 from seawall._util import validation
 from seawall._util.durations import parse_duration
@@ -92,7 +92,7 @@ def _request_timeouts(modules: Sequence[ModuleType]) -> list[RequestTimeouts]:
 
 def _measurements(urls: Sequence[str]) -> Samples:
     try:
-        return Samples.combined(target.scrape() for target in Target.distinct(urls))
+        return Samples.combined(target.scrape() for target in ScrapeTarget.distinct(urls))
     except (ScrapeFailed, ValueError) as failure:
         raise CannotRun(str(failure)) from None
 

@@ -10,7 +10,7 @@ from rich.live import Live
 from seawall._cli._loading import CannotRun
 from seawall._cli._top_view import screen
 from seawall._metrics.recent import Fleet, Recent
-from seawall._metrics.scrape import SCRAPE_TIMEOUT, Target
+from seawall._metrics.scrape import SCRAPE_TIMEOUT, ScrapeTarget
 from seawall._util import validation
 from seawall._util.extras import needs_extra
 
@@ -31,7 +31,7 @@ def command(urls: tuple[str, ...], interval: float, window: float, once: bool) -
     try:
         validation.seconds("--interval", interval)
         validation.seconds("--window", window)
-        targets = Target.distinct(urls)
+        targets = ScrapeTarget.distinct(urls)
     except ValueError as error:
         raise CannotRun(str(error)) from None
     fleet, console = Fleet(targets, window), Console()

@@ -24,18 +24,18 @@ if TYPE_CHECKING:
 logger = logging.getLogger("seawall")
 
 
-class _Address(NamedTuple):
+class _ListenAddress(NamedTuple):
     host: str
     port: int
 
 
-def _address(context: click.Context, option: click.Parameter, text: str | None) -> _Address | None:
+def _address(context: click.Context, option: click.Parameter, text: str | None) -> _ListenAddress | None:
     if text is None:
         return None
     host, _, port = text.rpartition(":")
     if not (host and port.isdecimal() and int(port) < 2**16):
         raise click.BadParameter(f"write an address such as 0.0.0.0:8081, not {text!r}")
-    return _Address(host.strip("[]"), int(port))
+    return _ListenAddress(host.strip("[]"), int(port))
 
 
 @click.command()
@@ -46,7 +46,12 @@ def _address(context: click.Context, option: click.Parameter, text: str | None) 
 @click.option("--health", "health_at", callback=_address, metavar="HOST:PORT", help="Answer the health probes there.")
 @click.option("--metrics", "metrics_at", callback=_address, metavar="HOST:PORT", help="Serve Prometheus metrics there.")
 def command(
-    target: str, drain: bool, grace: float, poll: float, health_at: _Address | None, metrics_at: _Address | None
+    target: str,
+    drain: bool,
+    grace: float,
+    poll: float,
+    health_at: _ListenAddress | None,
+    metrics_at: _ListenAddress | None,
 ) -> None:
     """Run a store's handlers, routes and listeners. Any number may run at once.
 
@@ -79,7 +84,7 @@ async def _run(worker: "Worker", drain: bool) -> None:
     await work
 
 
-def _serve_metrics(store: "Store", address: _Address) -> None:
+def _serve_metrics(store: "Store", address: _ListenAddress) -> None:
     from seawall.prometheus import instrument
 
     metrics = instrument(store)
@@ -90,7 +95,7 @@ def _serve_metrics(store: "Store", address: _Address) -> None:
 
 
 @contextlib.contextmanager
-def _probes(health: Health, address: _Address | None) -> Iterator[None]:
+def _probes(health: Health, address: _ListenAddress | None) -> Iterator[None]:
     """From a thread, so that a handler that blocks the event loop shows as a stale heartbeat."""
     if address is None:
         yield

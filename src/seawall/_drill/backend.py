@@ -22,7 +22,7 @@ async def answer(send: Send, status: int) -> None:
     await send({"type": "http.response.body"})
 
 
-class Backend:
+class SimulatedBackend:
     """An ASGI app that takes `capacity` requests a second off a queue, and answers each `call_time` later.
 
     Like most servers, it does not notice that a caller has gone, and serves that request all the same.

@@ -19,7 +19,7 @@ from seawall._drill.scenarios import UNPROTECTED, Trial
 _LONGEST_WAIT = 120.0
 
 
-class Node:
+class NodeProcess:
     """The drill's end of one `seawall._drill.node` process."""
 
     def __init__(self, role: str, process: "subprocess.Popen[bytes]", log: IO[bytes]) -> None:
@@ -32,7 +32,7 @@ class Node:
 
     @classmethod
     @contextlib.contextmanager
-    def running(cls, role: str) -> Iterator["Node"]:
+    def running(cls, role: str) -> Iterator["NodeProcess"]:
         # Its own session keeps the terminal's Ctrl-C from it, and -P keeps the user's folder off its import path.
         command, pipe = [sys.executable, "-P", "-m", "seawall._drill.node"], subprocess.PIPE
         with (
@@ -97,8 +97,8 @@ class Cluster:
     def __init__(self, trial: Trial, stack: str, exits: contextlib.ExitStack) -> None:
         self.trial, self.stack = trial, stack
 
-        def start(role: str, count: int) -> list[Node]:
-            return [exits.enter_context(Node.running(role)) for _ in range(count)]
+        def start(role: str, count: int) -> list[NodeProcess]:
+            return [exits.enter_context(NodeProcess.running(role)) for _ in range(count)]
 
         callers = trial.scale.callers
         if trial.is_overload:
@@ -135,5 +135,5 @@ class Cluster:
         for node in self.nodes:
             node.wait_for(lambda latest: latest.get("at", -math.inf) >= self.trial.end)
 
-    def _point(self, caller: Node, callee: Node, call_timeout: float, request_timeout: float) -> None:
+    def _point(self, caller: NodeProcess, callee: NodeProcess, call_timeout: float, request_timeout: float) -> None:
         caller.order(stack=self.stack, url=callee.url, call_timeout=call_timeout, request_timeout=request_timeout)

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from seawall._drill.figures import Figure, Target, in_words
-from seawall._drill.measures import HEALTHY, Measures, Run, percentile
+from seawall._drill.measures import HEALTHY, Measures, StackRun, percentile
 from seawall._drill.scale import CAPACITY, USUAL_RATE
 from seawall._drill.scenarios import SEAWALL, Trial
 
@@ -86,7 +86,7 @@ class Comparison:
         }
 
 
-def compare(trial: Trial, runs: Sequence[Run]) -> Comparison:
+def compare(trial: Trial, runs: Sequence[StackRun]) -> Comparison:
     measures = {run.stack: Measures(run, trial.in_time) for run in runs}
 
     def values(measure: Callable[[Measures], float | None]) -> dict[str, float | None]:
@@ -101,7 +101,7 @@ def compare(trial: Trial, runs: Sequence[Run]) -> Comparison:
     )
 
 
-def _fault_figures(trial: Trial, values: Values, runs: Sequence[Run]) -> Iterator[Figure]:
+def _fault_figures(trial: Trial, values: Values, runs: Sequence[StackRun]) -> Iterator[Figure]:
     fault, after = (trial.onset, trial.watch_from), (trial.watch_from, trial.end)
     is_flaky = trial.scenario == "flaky"
     load = values(lambda run: run.load(*fault) / USUAL_RATE)
@@ -151,7 +151,7 @@ def _timeline(trial: Trial, run: Measures) -> Iterator[Point]:
         )
 
 
-def _doubts(trial: Trial, run: Run, measures: Measures) -> Iterator[str]:
+def _doubts(trial: Trial, run: StackRun, measures: Measures) -> Iterator[str]:
     timeout, during = trial.scale.timeout, f"In the {run.stack} run"
     lag = percentile((sample.lag for sample in measures.due_in(0, trial.end)), 0.99) or 0.0
     if lag > _TOLERABLE_LAG * timeout:

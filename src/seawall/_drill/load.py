@@ -27,7 +27,7 @@ LOOPBACK = "127.0.0.1"
 LONGEST_BODY = 2**20  # The rest of a longer body is read, and not kept.
 
 
-class Sample(NamedTuple):
+class RequestSample(NamedTuple):
     """One request. `due` is its appointed time, and `lag` and `latency` count from that."""
 
     due: float
@@ -45,7 +45,7 @@ class Sample(NamedTuple):
         return self.status == 503
 
 
-class Target(NamedTuple):
+class LoadTarget(NamedTuple):
     """Where requests go, the bytes of the next one, and whether a status and a body are a good answer."""
 
     host: str
@@ -55,7 +55,7 @@ class Target(NamedTuple):
     keep_alive: bool = True
 
 
-class _Answer(NamedTuple):
+class _ReceivedResponse(NamedTuple):
     status: int
     body: bytes
 
@@ -75,41 +75,41 @@ async def send(
     timeout: float,
     path: str | Callable[[], str] = "/",
     origin: float | None = None,
-    on_sample: Callable[[Sample], object] | None = None,
-) -> list[Sample]:
+    on_sample: Callable[[RequestSample], object] | None = None,
+) -> list[RequestSample]:
     """GET `path` from each port in turn, as `send_to` describes."""
 
     def request(port: int) -> bytes:
         return f"GET {path if isinstance(path, str) else path()} HTTP/1.1\r\nHost: {LOOPBACK}:{port}\r\n\r\n".encode()
 
-    targets = [Target(LOOPBACK, port, functools.partial(request, port)) for port in ports]
+    targets = [LoadTarget(LOOPBACK, port, functools.partial(request, port)) for port in ports]
     return await send_to(targets, schedule, timeout=timeout, origin=origin, on_sample=on_sample)
 
 
 async def send_to(
-    targets: Sequence[Target],
+    targets: Sequence[LoadTarget],
     schedule: Iterable[float],
     *,
     timeout: float,
     until: float = math.inf,
     origin: float | None = None,
-    on_sample: Callable[[Sample], object] | None = None,
-) -> list[Sample]:
+    on_sample: Callable[[RequestSample], object] | None = None,
+) -> list[RequestSample]:
     """Send to each target in turn, at the rising times of `schedule`, and return the samples in that order.
 
     Times are seconds after `origin`, a reading of `time.monotonic()` that defaults to now. A request that has no
     answer `timeout` seconds after its time, or by the time `until`, is given up, and its connection closed.
     """
     zero = time.monotonic() if origin is None else origin
-    pools = [_Pool(target) for target in targets]
-    samples: list[Sample] = []
+    pools = [_TargetPool(target) for target in targets]
+    samples: list[RequestSample] = []
 
-    async def request(pool: _Pool, due: float) -> None:
+    async def request(pool: _TargetPool, due: float) -> None:
         lag, answer = time.monotonic() - zero - due, None
         with contextlib.suppress(OSError):  # which TimeoutError is too
             async with asyncio.timeout(min(timeout, until - due) - lag):
                 answer = await pool.ask()
-        sample = Sample(due, max(0.0, lag), time.monotonic() - zero - due, None)
+        sample = RequestSample(due, max(0.0, lag), time.monotonic() - zero - due, None)
         if answer is not None and sample.latency <= timeout:
             accepts = pool.target.accepts
             sample = sample._replace(status=answer.status, accepted=accepts(*answer) if accepts else None)
@@ -128,16 +128,16 @@ async def send_to(
     return sorted(samples, key=lambda sample: sample.due)
 
 
-class _Connection(asyncio.Protocol):
+class _TargetConnection(asyncio.Protocol):
     transport: asyncio.Transport
 
     def __init__(self) -> None:
         self._parser = httptools.HttpResponseParser(self)
-        self._answer: asyncio.Future[_Answer | None] | None = None
+        self._answer: asyncio.Future[_ReceivedResponse | None] | None = None
         self._body = bytearray()
         self._states_its_length = self._ends_at_close = False
 
-    def ask(self, request: bytes) -> asyncio.Future[_Answer | None]:
+    def ask(self, request: bytes) -> asyncio.Future[_ReceivedResponse | None]:
         self._answer = asyncio.get_running_loop().create_future()
         self._body.clear()
         self._states_its_length = self._ends_at_close = False
@@ -174,17 +174,19 @@ class _Connection(asyncio.Protocol):
 
     def _settle(self, *, is_whole: bool) -> None:
         if self._answer is not None and not self._answer.done():
-            self._answer.set_result(_Answer(self._parser.get_status_code(), bytes(self._body)) if is_whole else None)
+            self._answer.set_result(
+                _ReceivedResponse(self._parser.get_status_code(), bytes(self._body)) if is_whole else None
+            )
 
 
-class _Pool:
+class _TargetPool:
     """Connections to one target. It opens another rather than wait for one, or the loop would not be open."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: LoadTarget) -> None:
         self.target = target
-        self._idle: list[_Connection] = []
+        self._idle: list[_TargetConnection] = []
 
-    async def ask(self) -> _Answer | None:
+    async def ask(self) -> _ReceivedResponse | None:
         connection = await self._take()
         try:
             return await connection.ask(self.target.request())
@@ -197,12 +199,12 @@ class _Pool:
             elif not connection.transport.is_closing():
                 self._idle.append(connection)
 
-    async def _take(self) -> _Connection:
+    async def _take(self) -> _TargetConnection:
         while self._idle:
             if not (connection := self._idle.pop()).transport.is_closing():
                 return connection
         loop = asyncio.get_running_loop()
-        _, connection = await loop.create_connection(_Connection, self.target.host, self.target.port)
+        _, connection = await loop.create_connection(_TargetConnection, self.target.host, self.target.port)
         return connection
 
     def close(self) -> None:

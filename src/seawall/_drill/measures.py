@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from seawall._drill.load import Sample
+from seawall._drill.load import RequestSample
 
 HEALTHY = 0.95
 _WINDOW = 1.0
@@ -13,11 +13,11 @@ _WINDOW_STEPS = 10
 
 
 @dataclass
-class Run:
+class StackRun:
     """What was seen of one stack: `samples` at the sender, and `arrivals` where the work is done."""
 
     stack: str
-    samples: list[Sample] = field(default_factory=list)
+    samples: list[RequestSample] = field(default_factory=list)
     arrivals: list[float] = field(default_factory=list)
     breaker_openings: int = 0
     longest_stall: float = 0.0  # of any server's event loop
@@ -36,14 +36,14 @@ def percentile(values: Iterable[float], share: float) -> float | None:
 class Measures:
     """Questions to ask of a run. A success is a 200 within `in_time` of when the request was due."""
 
-    def __init__(self, run: Run, in_time: float) -> None:
+    def __init__(self, run: StackRun, in_time: float) -> None:
         self._in_time = in_time
         self._samples = sorted(run.samples, key=lambda sample: sample.due)
         self._dues = [sample.due for sample in self._samples]
         self._arrivals = sorted(run.arrivals)
         self._good_answers = sorted(sample.due + sample.latency for sample in self._samples if self._is_good(sample))
 
-    def due_in(self, start: float, end: float) -> list[Sample]:
+    def due_in(self, start: float, end: float) -> list[RequestSample]:
         return self._samples[_span(self._dues, start, end)]
 
     def success(self, start: float, end: float) -> float | None:
@@ -84,7 +84,7 @@ class Measures:
             recovered = round(start - mended, 6)
         return recovered
 
-    def _is_good(self, sample: Sample) -> bool:
+    def _is_good(self, sample: RequestSample) -> bool:
         return sample.ok and sample.latency <= self._in_time
 
 

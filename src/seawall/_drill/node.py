@@ -26,7 +26,7 @@ import uvicorn
 
 import seawall.events
 from seawall._drill import with_seawall, with_tenacity
-from seawall._drill.backend import App, Backend
+from seawall._drill.backend import App, SimulatedBackend
 from seawall._drill.load import LOOPBACK
 from seawall._drill.scenarios import SEAWALL
 
@@ -59,10 +59,10 @@ def _note(**note: object) -> None:
         print(json.dumps(note), flush=True)
 
 
-def _build(stack: str, url: str | None = None, **settings: float) -> tuple[App, Backend | None]:
+def _build(stack: str, url: str | None = None, **settings: float) -> tuple[App, SimulatedBackend | None]:
     if url is not None:
         return (with_seawall if stack == SEAWALL else with_tenacity).caller(url, **settings), None
-    backend = Backend(settings["capacity"], settings["call_time"])
+    backend = SimulatedBackend(settings["capacity"], settings["call_time"])
     return with_seawall.shedding(backend, timeout=settings["timeout"]) if stack == SEAWALL else backend, backend
 
 
@@ -88,7 +88,7 @@ async def _serve(listener: socket.socket, orders: Orders) -> None:
     await asyncio.gather(uvicorn.Server(config).serve([listener]), _keep_notes(start["origin"], backend))
 
 
-async def _keep_notes(origin: float, backend: Backend | None) -> None:
+async def _keep_notes(origin: float, backend: SimulatedBackend | None) -> None:
     openings = 0
 
     def count_openings(event: seawall.events.Event) -> None:

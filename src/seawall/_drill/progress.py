@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from seawall._drill.measures import Run
+from seawall._drill.measures import StackRun
 from seawall._drill.runner import Watcher
 from seawall._drill.scenarios import Trial
 from seawall._drill.terminal import colour
@@ -28,13 +28,13 @@ def watching(console: Console, trial: Trial) -> Iterator[Watcher]:
     }
     said: set[str] = set()
 
-    def draw(trial: Trial, runs: Sequence[Run], now: float | None) -> None:
+    def draw(trial: Trial, runs: Sequence[StackRun], now: float | None) -> None:
         for run in runs:
             news = f"{_phase(trial, now):<10} {_last_second(trial, run, now)}"
             bars.update(tasks[run.stack], completed=max(0.0, now or 0.0), news=news)
         bars.refresh()
 
-    def tell(trial: Trial, runs: Sequence[Run], now: float | None) -> None:
+    def tell(trial: Trial, runs: Sequence[StackRun], now: float | None) -> None:
         line = f"{trial.name}, {' and '.join(run.stack for run in runs)}: {_phase(trial, now)}"
         if line not in said and _phase(trial, now) != "done":
             said.add(line)
@@ -57,7 +57,7 @@ def _phase(trial: Trial, now: float | None) -> str:
     return trial.trouble if now < trial.trouble_ends else "mended"
 
 
-def _last_second(trial: Trial, run: Run, now: float | None) -> str:
+def _last_second(trial: Trial, run: StackRun, now: float | None) -> str:
     if now is None or not 0 <= now < trial.end:
         return ""
     # Samples are in the order of their answers, and no more than these can be a second old.

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from seawall._drill import load
 from seawall._drill.cluster import Cluster
 from seawall._drill.comparison import Comparison, compare
-from seawall._drill.measures import Run
+from seawall._drill.measures import StackRun
 from seawall._drill.open_files import allow_many_sockets
 from seawall._drill.scale import USUAL_RATE
 from seawall._drill.scenarios import Trial
@@ -20,16 +20,16 @@ _TRICKLE_RATE = 4  # for each caller
 _WATCH_EVERY = 0.25
 
 # Told of the runs under way, and of the time in them; None while their servers start.
-Watcher = Callable[[Trial, Sequence[Run], float | None], None]
+Watcher = Callable[[Trial, Sequence[StackRun], float | None], None]
 
 
 def run_trial(trial: Trial, watcher: Watcher = lambda trial, runs, now: None) -> Comparison:
     allow_many_sockets()
     # A retry storm keeps a core busy, so those stacks take turns. An overloaded service only waits.
     rounds = [trial.stacks] if trial.is_overload else [(stack,) for stack in trial.stacks]
-    runs: list[Run] = []
+    runs: list[StackRun] = []
     for stacks in rounds:
-        current = [Run(stack) for stack in stacks]
+        current = [StackRun(stack) for stack in stacks]
         runs += current
         watcher(trial, current, None)
         with contextlib.ExitStack() as exits:
@@ -43,7 +43,7 @@ def run_trial(trial: Trial, watcher: Watcher = lambda trial, runs, now: None) ->
     return compare(trial, runs)
 
 
-async def _drive(trial: Trial, pairs: list[tuple[Cluster, Run]], watcher: Watcher) -> None:
+async def _drive(trial: Trial, pairs: list[tuple[Cluster, StackRun]], watcher: Watcher) -> None:
     gc.collect()  # now, rather than as a pause in the sending
     origin = time.monotonic() + _WARM_UP
     phases = (
@@ -65,7 +65,7 @@ async def _drive(trial: Trial, pairs: list[tuple[Cluster, Run]], watcher: Watche
     watcher(trial, [run for _, run in pairs], trial.end)
 
 
-def _gather_notes(cluster: Cluster, run: Run) -> None:
+def _gather_notes(cluster: Cluster, run: StackRun) -> None:
     for node in cluster.nodes:
         node.check_alive()
     run.arrivals = [moment for node in cluster.backends for moment in node.arrivals]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from seawall._metrics.catalogue import ALL
-from seawall._metrics.scrape import SCRAPE_TIMEOUT, Key, Samples, ScrapeFailed, Target
+from seawall._metrics.scrape import SCRAPE_TIMEOUT, Key, Samples, ScrapeFailed, ScrapeTarget
 
 
 class Recent(NamedTuple):
@@ -21,7 +21,7 @@ class Recent(NamedTuple):
 class Window:
     """One service's last scrapes."""
 
-    def __init__(self, target: Target, seconds: float) -> None:
+    def __init__(self, target: ScrapeTarget, seconds: float) -> None:
         self.target = target
         self.trouble: str | None = f"{target.name} has not answered yet"
         self._seconds = seconds
@@ -55,7 +55,7 @@ class Window:
 class Fleet:
     """Each service is scraped from a thread of its own, so one that hangs does not hold up the others' rows."""
 
-    def __init__(self, targets: Sequence[Target], seconds: float) -> None:
+    def __init__(self, targets: Sequence[ScrapeTarget], seconds: float) -> None:
         self._windows = [Window(target, seconds) for target in targets]
         self._threads: dict[Window, tuple[float, threading.Thread]] = {}
 

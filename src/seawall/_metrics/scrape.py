@@ -27,7 +27,7 @@ class ScrapeFailed(Exception):
     pass
 
 
-class Target:
+class ScrapeTarget:
     """A metrics page. `name` holds neither its password nor its query."""
 
     def __init__(self, url: str) -> None:
@@ -45,7 +45,7 @@ class Target:
         self._login = parts.username and f"{unquote(parts.username)}:{unquote(parts.password or '')}"
 
     @classmethod
-    def distinct(cls, urls: Iterable[str]) -> list["Target"]:
+    def distinct(cls, urls: Iterable[str]) -> list["ScrapeTarget"]:
         """A page that is named twice must not count twice."""
         return list({target._url: target for target in map(cls, urls)}.values())
 

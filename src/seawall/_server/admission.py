@@ -29,7 +29,7 @@ from seawall._server.context import RequestContext
 from seawall._server.observing import ObservedConcurrencyLimiter, ObservedRequestContext
 from seawall._server.quotas import KeyFunction, Quota, as_limiter, client_key
 from seawall._server.request import Request
-from seawall._server.route_config import Counts, RouteConfig
+from seawall._server.route_config import RequestCounts, RouteConfig
 from seawall._server.routes import Limits, Route, RouteTable
 from seawall._server.workers.pools import WorkerPool
 from seawall._util import clock, events, validation
@@ -113,7 +113,7 @@ class Admission:
         self._context_type = ObservedRequestContext if observe_only else RequestContext
         self._limiter_type = ObservedConcurrencyLimiter if observe_only else ConcurrencyLimiter
         self._key, self._priority = key, priority
-        self._counts = Counts()
+        self._counts = RequestCounts()
         # The pool of the latest request, for `stats`.
         self._pool: WorkerPool | None = None
         self._shared_limiter = None if shed is None else self._limiter_type(shed, name, "*", self.timeout)

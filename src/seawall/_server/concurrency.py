@@ -10,7 +10,7 @@ import threading
 
 from seawall._policies.isolation.hung_routes import HungRoutes
 from seawall._policies.shedding.proxy_clock import ProxyClock
-from seawall._policies.shedding.shedder import Shed, Shedder, Ticket
+from seawall._policies.shedding.shedder import RequestTicket, Shed, Shedder
 from seawall._policies.shedding.tenants import Tenant, Tenants
 from seawall._server.events import SheddingChanged
 from seawall._server.pacing import Pacer
@@ -41,10 +41,10 @@ class ConcurrencyLimiter:
         self.pacer = Pacer(self.serve, self._timeout) if self.settings == Shed() else None
         self.hung_routes = HungRoutes()
         # Under a fixed limit: the requests of hung routes that hold a slot or wait for one.
-        self._of_hung_routes: set[Ticket] = set()
+        self._of_hung_routes: set[RequestTicket] = set()
         self._tenants = Tenants()
         self._proxy_clock = ProxyClock()
-        self._latches: dict[Ticket, Latch] = {}
+        self._latches: dict[RequestTicket, Latch] = {}
         self._limiting = False
 
     def catch_up(self) -> None:
@@ -54,7 +54,7 @@ class ConcurrencyLimiter:
         with self.lock:
             return self._tenants.arrive(hash(key))
 
-    def for_route(self, ticket: Ticket, method: str, path: str, now: float) -> "ConcurrencyLimiter | None":
+    def for_route(self, ticket: RequestTicket, method: str, path: str, now: float) -> "ConcurrencyLimiter | None":
         """The limiter in which a request takes its slot, or None if hung routes have all the slots that they may."""
         if not self.hung_routes.are_any:
             return self
@@ -69,7 +69,7 @@ class ConcurrencyLimiter:
             self._of_hung_routes.add(ticket)
         return self
 
-    def note_ending(self, ticket: Ticket, method: str, path: str, status: int | None, now: float) -> bool:
+    def note_ending(self, ticket: RequestTicket, method: str, path: str, status: int | None, now: float) -> bool:
         """Learn whether the route hangs. True if it does, and so this limiter must not measure the request."""
         main, began, timeout = self._main or self, ticket.began + ticket.upload_seconds, self._timeout
         is_late = ticket.is_late(now) and now - began > timeout / 2
@@ -82,7 +82,7 @@ class ConcurrencyLimiter:
                 main.hung_routes.keep_hung(method, path, timeout, now)
         return False
 
-    def finish(self, ticket: Ticket, now: float, measured: bool) -> None:
+    def finish(self, ticket: RequestTicket, now: float, measured: bool) -> None:
         """Give the slot back, and wake whoever gets it."""
         with self.lock:
             limit = self.shedder.limit
@@ -90,7 +90,9 @@ class ConcurrencyLimiter:
         if served or self.shedder.limit != limit:
             self._announce(served)
 
-    def after_backlog(self, ticket: Ticket, measured: float, claimed: float | None, now: float) -> tuple[float, bool]:
+    def after_backlog(
+        self, ticket: RequestTicket, measured: float, claimed: float | None, now: float
+    ) -> tuple[float, bool]:
         """For a wait in front of this process: how long it was, and whether the request is still worth doing."""
         with self.lock:
             longest = self.shedder.longest_backlog(ticket)
@@ -98,7 +100,7 @@ class ConcurrencyLimiter:
                 measured = max(measured, self._proxy_clock.corrected(claimed, longest, ticket.timeout, now))
         return measured, measured <= longest
 
-    def join(self, ticket: Ticket) -> tuple[Latch, float]:
+    def join(self, ticket: RequestTicket) -> tuple[Latch, float]:
         """Queue. Wait for the latch for at most the seconds given, and then call `stop_waiting` whatever happens."""
         latch, now, shedder = Latch(), clock.now(), self.shedder
         with self.lock:
@@ -113,7 +115,7 @@ class ConcurrencyLimiter:
             self._announce(None)
         return latch, seconds
 
-    def stop_waiting(self, ticket: Ticket, *, overdue: bool) -> bool:
+    def stop_waiting(self, ticket: RequestTicket, *, overdue: bool) -> bool:
         """Whether the ticket has a slot. It is `overdue` if it waited for as long as the shedder allowed."""
         with self.lock:
             self._latches.pop(ticket, None)
@@ -121,7 +123,7 @@ class ConcurrencyLimiter:
                 self.shedder.refused(ticket, clock.now())
             return ticket.began != math.inf
 
-    def _announce(self, served: list[Ticket] | None) -> None:
+    def _announce(self, served: list[RequestTicket] | None) -> None:
         """After the shedder has served anyone or may have moved its limit: wake them, and tell of the change."""
         adaptive = self.shedder.adaptive
         with self.lock:
@@ -146,7 +148,7 @@ class ConcurrencyLimiter:
     def limit(self) -> int | None:
         return self.shedder.limit if self._limiting or self.shedder.adaptive is None else None
 
-    def _latches_of(self, tickets: list[Ticket]) -> list[Latch]:
+    def _latches_of(self, tickets: list[RequestTicket]) -> list[Latch]:
         return [latch for ticket in tickets if (latch := self._latches.pop(ticket, None))]
 
 

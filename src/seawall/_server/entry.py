@@ -13,7 +13,7 @@ from seawall._calls.rate_limiter.decision import Decision
 from seawall._calls.rate_limiter.limiter import Key
 from seawall._policies.isolation.workers import WorkerDecision
 from seawall._policies.shedding.queue import Priority
-from seawall._policies.shedding.shedder import Ticket
+from seawall._policies.shedding.shedder import RequestTicket
 from seawall._server.concurrency import ConcurrencyLimiter
 from seawall._server.events import RequestRateLimited, RequestShed
 from seawall._server.quotas import client_in_logs
@@ -30,7 +30,7 @@ TIMER_SLACK = 0.002
 _BYSTANDERS_BACKLOG = 0.8
 
 
-class Stage(Enum):
+class RequestStage(Enum):
     """`RequestContext` has the diagram."""
 
     ARRIVED = auto()
@@ -42,7 +42,7 @@ class Stage(Enum):
     ENDED = auto()
 
 
-ARRIVED, QUEUED, REFUSED, ADMITTED, RUNNING, RESPONDING, ENDED = Stage
+ARRIVED, QUEUED, REFUSED, ADMITTED, RUNNING, RESPONDING, ENDED = RequestStage
 
 
 class Refusal(NamedTuple):
@@ -53,7 +53,7 @@ class Refusal(NamedTuple):
     retry_after: float = 1.0
 
 
-class Entry(Ticket):
+class Entry(RequestTicket):
     """The first half of `RequestContext`. It is also the request's ticket in the load shedder."""
 
     # Set if the route has a rate limit.
@@ -119,7 +119,7 @@ class Entry(Ticket):
         return self._limiter is not None
 
     @property
-    def _ticket(self) -> Ticket:
+    def _ticket(self) -> RequestTicket:
         """What stands for the request in the shedder."""
         return self
 

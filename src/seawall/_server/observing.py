@@ -14,7 +14,7 @@ from seawall._calls.rate_limiter.decision import Decision
 from seawall._calls.trail import Trail
 from seawall._policies.shedding.queue import Priority
 from seawall._policies.shedding.shadow import ShadowRequest, ShadowShedder
-from seawall._policies.shedding.shedder import Ticket
+from seawall._policies.shedding.shedder import RequestTicket
 from seawall._server.concurrency import ConcurrencyLimiter
 from seawall._server.context import RequestContext
 from seawall._server.entry import ADMITTED, RUNNING
@@ -108,7 +108,7 @@ class ObservedRequestContext(RequestContext):
             _would(self.route_config, "translate", reason=failure.reason)
 
     @property
-    def _ticket(self) -> Ticket:
+    def _ticket(self) -> RequestTicket:
         return self._shadow
 
     def _leave_context(self) -> None:

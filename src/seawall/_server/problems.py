@@ -18,7 +18,7 @@ from seawall._server.clients import is_insider
 from seawall._server.context import RequestContext
 from seawall._server.entry import Refusal
 from seawall._server.failures import Failure
-from seawall._server.health.probes import Report
+from seawall._server.health.probes import ProbeReport
 from seawall._server.rate_headers import rate_headers
 from seawall._server.request import Request
 
@@ -85,10 +85,10 @@ def failure_answer(failure: Failure) -> Answer:
     return problem(failure.status, failure.reason, headers)
 
 
-def probe_answer(report: Report, request: Request) -> Answer:
+def probe_answer(report: ProbeReport, request: Request) -> Answer:
     """Only an insider is told of checks and dependencies. Anyone else learns no more than the status code says."""
     if not is_insider(request):
-        report = Report(report.status, {"status": "ok" if report.status == 200 else "failed"})
+        report = ProbeReport(report.status, {"status": "ok" if report.status == 200 else "failed"})
     body = report.body
     headers = [(name.lower(), value) for name, value in report.headers]
     return Answer(report.status, [*headers, ("content-length", str(len(body)))], body)

@@ -9,7 +9,7 @@ from seawall._server.quotas import Quota
 
 
 @dataclass(slots=True)
-class Counts:
+class RequestCounts:
     admitted: int = 0
     shed: int = 0
     # Those of the shed requests whose route was hung or failing.
@@ -33,4 +33,4 @@ class RouteConfig:
     priority: Priority
     limiter: ConcurrencyLimiter | None
     quota: Quota | None
-    counts: Counts
+    counts: RequestCounts

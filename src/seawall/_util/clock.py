@@ -13,7 +13,7 @@ from functools import partial
 from typing import Protocol
 
 
-class Source(Protocol):
+class TimeSource(Protocol):
     def now(self) -> float: ...
 
     def sleep(self, seconds: float) -> None: ...
@@ -61,7 +61,7 @@ def is_virtual() -> bool:
 
 
 @contextmanager
-def replaced_by(source: Source) -> Iterator[None]:
+def replaced_by(source: TimeSource) -> Iterator[None]:
     global now, sleep, draw, acquire, work_began
     before = now, sleep, draw, acquire, work_began
     now, sleep, draw, acquire, work_began = source.now, source.sleep, source._draw, source._acquire, source._work_began

@@ -19,7 +19,7 @@ Work = Callable[[], Callable[[], None]]
 _IDLE_SECONDS = 30.0
 
 
-class _Worker:
+class _ThreadHandle:
     """Hands work to one thread. Waking it with no work ends it."""
 
     def __init__(self, work: Work) -> None:
@@ -37,7 +37,7 @@ class ThreadPool:
         self._name, self._most = f"seawall-{name}", most
         # It may be a native lock among greenlets, so nothing that waits, such as starting a thread, is done under it.
         self._lock = threading.RLock()
-        self._idle: list[_Worker] = []
+        self._idle: list[_ThreadHandle] = []
         self._closed = False
         self.busy = 0
 
@@ -53,7 +53,7 @@ class ThreadPool:
                 worker.woken.release()
                 return True
         try:
-            threading.Thread(target=self._serve, args=[_Worker(work)], name=self._name, daemon=True).start()
+            threading.Thread(target=self._serve, args=[_ThreadHandle(work)], name=self._name, daemon=True).start()
         except RuntimeError:
             with self._lock:
                 self.busy -= 1
@@ -79,7 +79,7 @@ class ThreadPool:
             while self._idle:
                 self._idle.pop().woken.release()
 
-    def _serve(self, worker: _Worker) -> None:
+    def _serve(self, worker: _ThreadHandle) -> None:
         while (work := worker.work) is not None:
             worker.work = None
             finish = work()

@@ -25,13 +25,13 @@ _BOUNDED = dict.fromkeys(("socket_timeout", "socket_connect_timeout", "read_time
 class CelerySender:
     def __init__(self, app: Celery) -> None:
         self._app: Any = app
-        self._pool: _Pool | None = None
+        self._pool: _OpenResources | None = None
 
     def __repr__(self) -> str:
         return f"<Celery app {self._app.main}>"
 
     async def send(self, outgoing: Outgoing) -> None:
-        pool = self._pool = self._pool or _Pool()
+        pool = self._pool = self._pool or _OpenResources()
         await pool.turns.acquire()
         sending = pool.threads.run(lambda: self._send(pool, outgoing))
         # An abandoned send holds its slot until its thread ends, so a silent broker cannot use up more threads.
@@ -47,7 +47,7 @@ class CelerySender:
             while pool.idle:
                 _drop(pool.idle.pop())
 
-    def _send(self, pool: "_Pool", outgoing: Outgoing) -> None:
+    def _send(self, pool: "_OpenResources", outgoing: Outgoing) -> None:
         call = celerys_json.loads(json.dumps(outgoing.message.data))
         if not isinstance(call, dict) or call.keys() != {"task", "args", "kwargs", "options"}:
             raise MessageRefused("it is not a task: this topic is for Outbox.send alone")
@@ -72,7 +72,7 @@ class CelerySender:
         else:
             pool.idle.append(connection)
 
-    def _connection(self, pool: "_Pool") -> Any:
+    def _connection(self, pool: "_OpenResources") -> Any:
         with contextlib.suppress(IndexError):
             return pool.idle.pop()
         options = {**_BOUNDED, **self._app.conf.broker_transport_options, **_CONFIRMED}
@@ -88,7 +88,7 @@ class CelerySender:
         return tuple(getattr(self._app.backend, "connection_errors", ()))
 
 
-class _Pool:
+class _OpenResources:
     """What one worker's run has open."""
 
     def __init__(self) -> None:

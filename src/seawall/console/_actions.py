@@ -8,21 +8,21 @@ from urllib.parse import parse_qsl
 from werkzeug.wrappers import Response
 
 from seawall._util.text import describe_error
-from seawall.console._context import Context
+from seawall.console._context import ConsoleContext
 from seawall.console._templates import counted
 from seawall.durable._db.sql import to_datetime
 from seawall.durable._message import MAX_NAME_LENGTH
 from seawall.durable._queue.dead_letters import Filter
 from seawall.durable.sagas._registry import Resolution
 
-Action = Callable[[Context], str]
+Action = Callable[[ConsoleContext], str]
 
 # The fields that say what an action was aimed at. A note or a result may be private, and is not logged.
 _LOGGED_FIELDS = ("subscription", "cause", "number", "id", "outcome")
 _LATEST_TIME = 2**47
 
 
-def perform(context: Context, action: Action, pages: Collection[str]) -> Response:
+def perform(context: ConsoleContext, action: Action, pages: Collection[str]) -> Response:
     """Do it, log it whatever comes of it, and send the user back to one of `pages`."""
     fields = [f"{name}={value[:MAX_NAME_LENGTH]!r}" for name in _LOGGED_FIELDS if (value := context.optional(name))]
     attempted = " ".join([context.request.path.strip("/"), *fields])
@@ -40,43 +40,43 @@ def perform(context: Context, action: Action, pages: Collection[str]) -> Respons
     return context.redirect(back, outcome, done=True)
 
 
-def _pause(context: Context) -> str:
+def _pause(context: ConsoleContext) -> str:
     name = context.text("subscription")
     changed = context.store.pause(name, by=_who(context))
     return f"Paused {name}. What is in flight will finish." if changed else f"{name} was paused already."
 
 
-def _resume(context: Context) -> str:
+def _resume(context: ConsoleContext) -> str:
     name = context.text("subscription")
     return f"Resumed {name}." if context.store.resume(name) else f"{name} was not paused."
 
 
-def _retry_now(context: Context) -> str:
+def _retry_now(context: ConsoleContext) -> str:
     numbers = [context.number("number")] if context.optional("number") else None
     count = context.store.messages.retry_now(numbers=numbers, subscription=context.optional("subscription"))
     return f"{counted(count, 'message')} will be tried now." if count else "Nothing was waiting for a retry any more."
 
 
-def _cancel_message(context: Context) -> str:
+def _cancel_message(context: ConsoleContext) -> str:
     number = context.number("number")
     if not context.store.messages.cancel(numbers=[number]):
         raise ValueError(f"message {number} is not delayed any more")
     return f"Cancelled message {number}."
 
 
-def _replay(context: Context) -> str:
+def _replay(context: ConsoleContext) -> str:
     chosen, count = _chosen_dead_letters(context)
     replayed = context.store.dead_letters.replay(**chosen)
     left = f" {count - replayed:,} left: unreadable, or no subscription takes the topic." * (replayed < count)
     return f"Replayed {counted(replayed, 'dead letter')}.{left}"
 
 
-def _discard(context: Context) -> str:
+def _discard(context: ConsoleContext) -> str:
     chosen, _ = _chosen_dead_letters(context)
     return f"Discarded {counted(context.store.dead_letters.discard(**chosen), 'dead letter')}."
 
 
-def _chosen_dead_letters(context: Context) -> tuple[Filter, int]:
+def _chosen_dead_letters(context: ConsoleContext) -> tuple[Filter, int]:
     """One by its number, or a group that is no larger than the user was told."""
     if context.optional("number"):
         chosen, confirmed = Filter(numbers=[context.number("number")]), 1
@@ -92,16 +92,16 @@ def _chosen_dead_letters(context: Context) -> tuple[Filter, int]:
     return chosen, count
 
 
-def _retry_saga(context: Context) -> str:
+def _retry_saga(context: ConsoleContext) -> str:
     return f"Retried. The saga is {context.store.sagas.retry(context.text('id')).state}."
 
 
-def _cancel_saga(context: Context) -> str:
+def _cancel_saga(context: ConsoleContext) -> str:
     saga = context.store.sagas.cancel(context.text("id"), _signed(context, context.optional("reason")))
     return f"Cancelled. The saga is {saga.state}."
 
 
-def _resolve_saga(context: Context) -> str:
+def _resolve_saga(context: ConsoleContext) -> str:
     id, note = context.text("id"), _signed(context, context.text("note"))
     outcome: Any = context.text("outcome", get_args(Resolution))
     try:
@@ -114,11 +114,11 @@ def _resolve_saga(context: Context) -> str:
     return f"Resolved. The saga is {context.store.sagas.resolve(id, note, outcome=outcome, result=result).state}."
 
 
-def _signed(context: Context, note: str | None) -> str:
+def _signed(context: ConsoleContext, note: str | None) -> str:
     return f"{note} (by {_who(context)})" if note else f"by {_who(context)}"
 
 
-def _who(context: Context) -> str:
+def _who(context: ConsoleContext) -> str:
     return (context.user or "")[:100]
 
 

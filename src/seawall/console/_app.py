@@ -14,14 +14,14 @@ from werkzeug.wrappers import Request, Response
 from seawall._util.text import describe_error
 from seawall.console import _access, _actions, _overview, _pages, _templates
 from seawall.console._access import Authorize, TokenLogin
-from seawall.console._context import Context
+from seawall.console._context import ConsoleContext
 from seawall.console._dependencies import Dependencies
 from seawall.console._time_limit import TimeLimit
 from seawall.durable import SchemaError, Store
 
 _log = logging.getLogger("seawall.console")
 
-_PAGES: dict[str, Callable[[Context], Response]] = {
+_PAGES: dict[str, Callable[[ConsoleContext], Response]] = {
     "/": _overview.overview,
     "/subscription": _overview.subscription,
     "/messages": _pages.messages,
@@ -82,7 +82,7 @@ class Console:
 
     def _respond(self, request: Request, *, in_this_thread: bool = False) -> Response:
         request.max_content_length = _LARGEST_FORM
-        context = Context(request, self._store, self._dependencies)
+        context = ConsoleContext(request, self._store, self._dependencies)
         try:
             response = self._dispatch(context, in_this_thread)
         except HTTPException as error:
@@ -96,7 +96,7 @@ class Console:
         response.headers.setdefault("Cache-Control", "no-store")
         return response
 
-    def _dispatch(self, context: Context, in_this_thread: bool) -> Response:
+    def _dispatch(self, context: ConsoleContext, in_this_thread: bool) -> Response:
         request = context.request
         _access.check_host(request, self._hosts)
         if asset := _templates.asset(request.path):
@@ -116,7 +116,7 @@ class Console:
         return respond() if in_this_thread else self._time_limit.run(respond, is_action=request.method == "POST")
 
 
-def _view_for(context: Context) -> Callable[[Context], Response]:
+def _view_for(context: ConsoleContext) -> Callable[[ConsoleContext], Response]:
     request = context.request
     path = request.path.rstrip("/") or "/"
     if page := _PAGES.get(path):

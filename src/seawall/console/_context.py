@@ -40,7 +40,7 @@ class Page(Generic[T]):
 
 
 @dataclass
-class Context:
+class ConsoleContext:
     request: Request
     store: Store
     dependencies: Dependencies | None

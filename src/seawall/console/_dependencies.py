@@ -5,7 +5,7 @@ import threading
 from collections.abc import Sequence
 
 from seawall._metrics.recent import Fleet
-from seawall._metrics.scrape import Target
+from seawall._metrics.scrape import ScrapeTarget
 from seawall._metrics.tables import Cell, tables_of
 from seawall._util import clock
 
@@ -17,7 +17,7 @@ _WAIT = 0.1
 
 class Dependencies:
     def __init__(self, urls: Sequence[str]) -> None:
-        self._targets = Target.distinct(urls)
+        self._targets = ScrapeTarget.distinct(urls)
         self._fleet = Fleet(self._targets, _WINDOW)
         self._looked_at = -math.inf
         self._lock = threading.Lock()

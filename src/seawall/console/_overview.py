@@ -10,7 +10,7 @@ from werkzeug.wrappers import Response
 
 from seawall._metrics.tables import Cell
 from seawall.console._charts import Chart, chart
-from seawall.console._context import Context
+from seawall.console._context import ConsoleContext
 from seawall.console._templates import counted
 from seawall.durable._db.schema import LISTENER
 from seawall.durable._queue import dead_letters, samples, status
@@ -42,7 +42,7 @@ class Row:
     chart: Chart
 
 
-def overview(context: Context) -> Response:
+def overview(context: ConsoleContext) -> Response:
     with context.store._database.open("browse") as connection:
         causes = dead_letters.causes(connection)
         now = status.read(connection, _MOST_ROWS, causes)
@@ -61,7 +61,7 @@ def overview(context: Context) -> Response:
     )
 
 
-def subscription(context: Context) -> Response:
+def subscription(context: ConsoleContext) -> Response:
     name, span = context.text("name"), context.text("range", list(_RANGES), "hour")
     with context.store._database.open("browse") as connection:
         causes = dead_letters.causes(connection)
@@ -87,7 +87,7 @@ def _row(each: SubscriptionStatus, history: Sequence[Sample], minutes: int) -> R
     return Row(each, f"{each.backlog:,}{'+' * each.partial}", chart(history, minutes))
 
 
-def _problems(context: Context, now: Status, causes: Sequence[Cause]) -> Iterator[Problem]:
+def _problems(context: ConsoleContext, now: Status, causes: Sequence[Cause]) -> Iterator[Problem]:
     if now.backlog and not now.workers:
         advice = "Nothing is lost, and nothing moves until one starts: run `seawall worker`."
         yield Problem("bad", "No worker is running", advice, context.url("/workers"))

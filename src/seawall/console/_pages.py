@@ -8,7 +8,7 @@ from werkzeug.wrappers import Response
 
 from seawall._metrics.tables import level_of
 from seawall.console import _timeline
-from seawall.console._context import Context
+from seawall.console._context import ConsoleContext
 from seawall.durable import SagaError
 from seawall.durable._db.schema import UNCLAIMED, UNCLAIMED_INCOMING, UNREADABLE
 from seawall.durable._db.sql import to_milliseconds
@@ -22,7 +22,7 @@ _MOST_COUNTED = 1000
 _MANY_RETRIES = 10_000
 
 
-def messages(context: Context) -> Response:
+def messages(context: ConsoleContext) -> Response:
     state: Any = context.text("state", _MESSAGE_STATES, "retrying")
     queued, subscription = context.store.messages, context.optional("subscription")
     retries = queued.count("retrying", subscription=subscription, at_most=_MANY_RETRIES)
@@ -41,14 +41,14 @@ def messages(context: Context) -> Response:
     )
 
 
-def message(context: Context) -> Response:
+def message(context: ConsoleContext) -> Response:
     number = context.number("number")
     if (found := context.store.messages.get(number)) is None:
         raise NotFound(f"Message {number} is not in the queue. It has been delivered, discarded or cancelled.")
     return context.render("message.html", item=found, shows_payload=_shows_payload(context, f"message {number}"))
 
 
-def dead_letters(context: Context) -> Response:
+def dead_letters(context: ConsoleContext) -> Response:
     subscription, sought = context.optional("subscription"), (context.optional("find") or "").strip()
     if sought:
         found = context.store.messages.list("dead", subscription=subscription, id_or_key=sought, **context.paging)
@@ -63,13 +63,13 @@ def dead_letters(context: Context) -> Response:
     )
 
 
-def dead_letter_group(context: Context) -> Response:
+def dead_letter_group(context: ConsoleContext) -> Response:
     group = _group(context)
     found = context.store.messages.list("dead", subscription=group.subscription, cause=group.cause, **context.paging)
     return context.render("dead_letter_group.html", group=group, page=context.page(found))
 
 
-def confirm(context: Context) -> Response:
+def confirm(context: ConsoleContext) -> Response:
     """The form names the latest death that was counted, so that those who die after it are left alone."""
     verb, group = context.text("action", ("replay", "discard")), _group(context)
     return context.render(
@@ -82,7 +82,7 @@ def confirm(context: Context) -> Response:
     )
 
 
-def sagas(context: Context) -> Response:
+def sagas(context: ConsoleContext) -> Response:
     """One box finds a saga by its id, and otherwise the sagas of that name."""
     store, name = context.store, (context.optional("name") or "").strip() or None
     state: Any = context.optional("state") and context.text("state", _SAGA_STATES)
@@ -95,7 +95,7 @@ def sagas(context: Context) -> Response:
     return context.render("sagas.html", states=_SAGA_STATES, state=state, name=name, page=context.page(found))
 
 
-def saga(context: Context) -> Response:
+def saga(context: ConsoleContext) -> Response:
     try:
         found = context.store.saga(context.text("id"))
     except SagaError as error:
@@ -110,11 +110,11 @@ def saga(context: Context) -> Response:
     )
 
 
-def workers(context: Context) -> Response:
+def workers(context: ConsoleContext) -> Response:
     return context.render("workers.html", page=context.page_of(context.store.workers()))
 
 
-def dependencies(context: Context) -> Response:
+def dependencies(context: ConsoleContext) -> Response:
     tables = context.dependencies.tables() if context.dependencies else {}
     # The overview has the backlogs, fresh from the database.
     pages = {headings: context.page_of(rows) for headings, rows in tables.items() if headings[:1] != ("Backlog",)}
@@ -122,7 +122,7 @@ def dependencies(context: Context) -> Response:
     return context.render("dependencies.html", tables=pages, page=longest, level_of=level_of)
 
 
-def _group(context: Context) -> Cause:
+def _group(context: ConsoleContext) -> Cause:
     wanted = context.text("subscription"), context.text("cause")
     for group in context.store.dead_letters.causes():
         if (group.subscription, group.cause) == wanted:
@@ -130,7 +130,7 @@ def _group(context: Context) -> Cause:
     raise NotFound("No dead letter has this cause any more. They have been replayed or discarded.")
 
 
-def _shows_payload(context: Context, what: str) -> bool:
+def _shows_payload(context: ConsoleContext, what: str) -> bool:
     if asked := context.optional("payload") == "show":
         context.log(f"viewed the payload of {what}")
     return asked

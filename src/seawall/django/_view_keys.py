@@ -41,13 +41,13 @@ def _renewer_of(database: Database, pid: int) -> LeaseRenewer:
 
 class _InPlace(LeaseRenewer):
     def send(self, work: Callable[[sa.Connection], T]) -> DatabaseTask[T]:
-        return DatabaseTask(_ThisThread(), cast(Database, _DjangosConnection()), work)
+        return DatabaseTask(_InlineExecutor(), cast(Database, _DjangosConnection()), work)
 
     def hold(self, lease: Lease) -> None:
         """No other process can take the key over, so its lease needs no renewal."""
 
 
-class _ThisThread(Executor):
+class _InlineExecutor(Executor):
     def submit(self, work: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         future: Future[T] = Future()
         try:

@@ -53,7 +53,7 @@ def idempotent(
     """
     if not isinstance(atomic, bool) or not isinstance(options.get("required", True), bool):
         raise TypeError("on a view, atomic and required are True or False")
-    guard = _Guard(ViewKeys(get_store(), scope=scope, atomic=atomic, **options), scope)  # type: ignore[arg-type]
+    guard = _KeyedView(ViewKeys(get_store(), scope=scope, atomic=atomic, **options), scope)  # type: ignore[arg-type]
 
     def decorate(view: Any) -> Any:
         opted_out = _private_names.non_atomic_aliases(view)
@@ -92,7 +92,7 @@ def undo(key: str) -> Undo:
         return current().undo(tx, key)
 
 
-class _Guard:
+class _KeyedView:
     def __init__(self, keys: Keys, scope: Callable[[HttpRequest], object]) -> None:
         self._keys, self._scope = keys, scope
 

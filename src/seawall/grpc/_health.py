@@ -10,7 +10,7 @@ import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse  # type: ignore[import-untyped]
 
 from seawall._server.health.lifecycle import Lifecycle
-from seawall._server.health.probes import Health, Report
+from seawall._server.health.probes import Health, ProbeReport
 
 PREFIX = "/grpc.health.v1.Health/"
 
@@ -81,7 +81,7 @@ class HealthService:
             await asyncio.sleep(_WATCH_SECONDS)
 
 
-def _response(report: Report | None) -> Any:
+def _response(report: ProbeReport | None) -> Any:
     status = "SERVICE_UNKNOWN" if report is None else "SERVING" if report.status == 200 else "NOT_SERVING"
     return HealthCheckResponse(status=status)
 

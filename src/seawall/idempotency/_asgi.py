@@ -46,7 +46,7 @@ class ASGIMiddleware:
             return await _send_whole(send, answer)
         if _BYPASSES.intersection(extensions := scope.get("extensions") or {}):
             scope = {**scope, "extensions": {name: extensions[name] for name in extensions.keys() - _BYPASSES}}
-        run = _Run(lease, Recorder(lease), body, receive, send)
+        run = _HandlerRun(lease, Recorder(lease), body, receive, send)
         try:
             with lease:
                 await self.app(scope, run.receive, run.send)
@@ -79,7 +79,7 @@ class ASGIMiddleware:
         return self._keys.refuse("request_incomplete")
 
 
-class _Run:
+class _HandlerRun:
     """One run of the handler. It is told late that its client has left, so that a retry can get its response."""
 
     def __init__(self, lease: Lease, recorder: Recorder, body: bytes, receive: Receive, send: Send) -> None:

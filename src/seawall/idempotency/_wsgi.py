@@ -36,7 +36,7 @@ class WSGIMiddleware:
             return send_answer(environ, start_response, answer)
         environ.update({"wsgi.input": io.BytesIO(body), "CONTENT_LENGTH": str(len(body))})
         environ.pop("HTTP_TRANSFER_ENCODING", None)
-        return _Run(lease, Recorder(lease), start_response).begin(self.app, environ)
+        return _HandlerRun(lease, Recorder(lease), start_response).begin(self.app, environ)
 
     def _read(self, environ: WSGIEnvironment) -> bytes | Answer:
         declared, most = declared_length(environ.get("CONTENT_LENGTH")), self._keys.max_request_bytes
@@ -54,7 +54,7 @@ class WSGIMiddleware:
         return self._keys.refuse("request_incomplete") if len(body) < (declared or 0) else bytes(body)
 
 
-class _Run:
+class _HandlerRun:
     """One run of the application. It goes on while the server reads the response, so it has a context of its own."""
 
     def __init__(self, lease: Lease, recorder: Recorder, start_response: StartResponse) -> None:

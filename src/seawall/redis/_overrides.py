@@ -28,7 +28,7 @@ _POLL_BEFORE_FORK_SECONDS = 0.1
 _NAME_SECONDS = 120
 
 
-class _Stored(NamedTuple):
+class _StoredOverride(NamedTuple):
     text: bytes
     override: Override | None  # None if it has expired or cannot be read
 
@@ -43,7 +43,7 @@ class FleetOverrides:
         self._client.get_connection_kwargs()["decode_responses"] = False
         self._key, self._names_key = f"{prefix}:overrides", f"{prefix}:dependencies"
         self._every = validation.seconds("every", every)
-        self._applied: dict[bytes, _Stored] = {}
+        self._applied: dict[bytes, _StoredOverride] = {}
         self._stop, self._polling = threading.Event(), threading.Lock()
         self._thread: threading.Thread | None = None
 
@@ -118,7 +118,7 @@ class FleetOverrides:
             overrides.overrides()  # so that an expiry is logged on time in an idle process too
             stop.wait(self._every)
 
-    def _apply(self, stored: dict[bytes, _Stored]) -> None:
+    def _apply(self, stored: dict[bytes, _StoredOverride]) -> None:
         for field, applied in list(self._applied.items()):
             if field not in stored or stored[field].text != applied.text:
                 del self._applied[field]
@@ -143,9 +143,9 @@ class FleetOverrides:
         seconds, microseconds = self._client.time()
         return seconds + microseconds / 1e6
 
-    def _read(self) -> dict[bytes, _Stored]:
+    def _read(self) -> dict[bytes, _StoredOverride]:
         texts, now = cast(dict[bytes, bytes], self._client.hgetall(self._key)), self._now()
-        return {field: _Stored(text, _parse(text, now)) for field, text in texts.items()}
+        return {field: _StoredOverride(text, _parse(text, now)) for field, text in texts.items()}
 
     def _remove_unless_changed(self, texts: dict[bytes, bytes]) -> None:
         script = "if redis.call('HGET', KEYS[1], ARGV[1]) == ARGV[2] then redis.call('HDEL', KEYS[1], ARGV[1]) end"

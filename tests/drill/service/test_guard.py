@@ -5,7 +5,7 @@ import pytest
 from seawall._drill.errors import DrillError
 from seawall._drill.service import control
 from seawall._drill.service.addresses import may_reach, read_permission
-from seawall._drill.service.settings import Settings
+from seawall._drill.service.settings import DrillSettings
 
 REMOTE = "192.0.2.7"
 
@@ -40,7 +40,7 @@ async def test_a_remote_host_gets_a_closed_port_and_no_proxy(monkeypatch):
         return [REMOTE] if host.endswith(".invalid") else ["127.0.0.1"]
 
     monkeypatch.setattr(control, "resolve", resolve)
-    server = control.Control(Settings(("serve",), allow=("staging.invalid",)), own_ports=[8000])
+    server = control.Control(DrillSettings(("serve",), allow=("staging.invalid",)), own_ports=[8000])
     async with server.serving():
         assert await server.redirect("prod.invalid", 5432) == server._closed_port
         assert await server.redirect("prod.invalid", 8000) == server._closed_port

@@ -15,7 +15,7 @@ import trustme
 from seawall._drill.service import hooks
 from seawall._drill.service.control import Control
 from seawall._drill.service.proxy import FaultProxy
-from seawall._drill.service.settings import Settings
+from seawall._drill.service.settings import DrillSettings
 from seawall._startup.launch import environment
 from tests.support.databases import shared_server
 
@@ -28,7 +28,7 @@ async def answer(reader, writer):
 
 @contextlib.asynccontextmanager
 async def hooked(*arguments, **settings):
-    control = Control(Settings(("serve",), **settings), own_ports=[])
+    control = Control(DrillSettings(("serve",), **settings), own_ports=[])
     async with control.serving() as address:
         base = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
         env = environment(hooks.__name__, base | {hooks.CONTROL_VARIABLE: address})

@@ -7,22 +7,26 @@ import pytest
 from rich.console import Console
 
 from seawall._drill.errors import DrillError
-from seawall._drill.load import Sample, evenly
+from seawall._drill.load import RequestSample, evenly
 from seawall._drill.service import scoring
 from seawall._drill.service.page import page
-from seawall._drill.service.plan import Route
-from seawall._drill.service.report import Report
-from seawall._drill.service.scoring import Dependency, Trial
-from seawall._drill.service.settings import BARE, PROTECTED, Settings
+from seawall._drill.service.plan import PlannedRoute
+from seawall._drill.service.report import DrillReport
+from seawall._drill.service.scoring import DependencyProfile, FaultTrial
+from seawall._drill.service.settings import BARE, PROTECTED, DrillSettings
 from seawall._drill.service.terminal import print_report
 
-HOME, PAY, PROBE = Route("GET /", "", 4), Route("[red]<b>pay", "", 4), Route("GET /live", "", 4, is_probe=True)
-PAYMENTS = Dependency("pay.invalid:443", "HTTP", (PAY.name,), usual_load=4)
-SETTINGS = Settings(("serve",), ("hang",), within=2, timeout=2)  # The hang lasts 8 s, of which 5.5 s are scored.
+HOME, PAY, PROBE = (
+    PlannedRoute("GET /", "", 4),
+    PlannedRoute("[red]<b>pay", "", 4),
+    PlannedRoute("GET /live", "", 4, is_probe=True),
+)
+PAYMENTS = DependencyProfile("pay.invalid:443", "HTTP", (PAY.name,), usual_load=4)
+SETTINGS = DrillSettings(("serve",), ("hang",), within=2, timeout=2)  # The hang lasts 8 s, of which 5.5 s are scored.
 
 
 def samples(answer, seconds=12):
-    return [Sample(due, 0, latency, status) for due in evenly((seconds, 4)) for status, latency in [answer(due)]]
+    return [RequestSample(due, 0, latency, status) for due in evenly((seconds, 4)) for status, latency in [answer(due)]]
 
 
 def well(due):
@@ -36,12 +40,12 @@ def stuck(due):
 def trial(stack=PROTECTED, home=well, pay=lambda due: (503, 0.01), probe=well, load=1.0, recovery=0.0, fault="hang"):
     answers = (HOME, home), (PAY, pay), (PROBE, probe)
     cells = [scoring.score_cell(route, samples(answer), PAYMENTS, fault, SETTINGS) for route, answer in answers]
-    return Trial(stack, PAYMENTS, fault, cells, load, recovery)
+    return FaultTrial(stack, PAYMENTS, fault, cells, load, recovery)
 
 
 def report(**protected):
     trials = [trial(BARE, stuck, stuck, stuck), trial(**protected)]
-    return Report(SETTINGS, [HOME, PAY, PROBE], [PAYMENTS], trials, blocked=["prod.invalid:5432"])
+    return DrillReport(SETTINGS, [HOME, PAY, PROBE], [PAYMENTS], trials, blocked=["prod.invalid:5432"])
 
 
 @pytest.mark.parametrize(
@@ -58,7 +62,7 @@ def report(**protected):
     ],
 )
 def test_outcomes(status, latency, accepted, outcome):
-    assert scoring.outcome(HOME, Sample(0, 0, latency, status, accepted), SETTINGS.in_time) == outcome
+    assert scoring.outcome(HOME, RequestSample(0, 0, latency, status, accepted), SETTINGS.in_time) == outcome
 
 
 def test_requests_that_the_mend_saved_are_not_scored():
@@ -68,7 +72,7 @@ def test_requests_that_the_mend_saved_are_not_scored():
 
 def test_a_fault_too_short_to_score_is_refused():
     with pytest.raises(DrillError, match=r"at least 6\.5 s"):
-        Settings(("serve",), within=5, fault_for=5)
+        DrillSettings(("serve",), within=5, fault_for=5)
 
 
 def test_recovery_waits_for_the_last_route_to_be_prompt():

@@ -16,7 +16,7 @@ from typing import Any
 from seawall._drill.load import LOOPBACK
 from seawall._drill.service.addresses import address_name, is_loopback, may_reach, plain_host, read_permission
 from seawall._drill.service.proxy import FaultProxy
-from seawall._drill.service.settings import Settings
+from seawall._drill.service.settings import DrillSettings
 
 MOST_DEPENDENCIES = 100
 
@@ -24,7 +24,7 @@ MOST_DEPENDENCIES = 100
 class Control:
     """`blocked` names the remote addresses that were refused. `must_stop` says why the drill cannot go on."""
 
-    def __init__(self, settings: Settings, own_ports: Collection[int]) -> None:
+    def __init__(self, settings: DrillSettings, own_ports: Collection[int]) -> None:
         self.proxies: list[FaultProxy] = []
         self.blocked: list[str] = []
         self.unhooked_libraries: list[str] = []

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from seawall._drill.measures import HEALTHY
-from seawall._drill.service.scoring import ERROR, GOOD, UNANSWERED, WRONG, Cell, Trial
-from seawall._drill.service.settings import Settings
+from seawall._drill.service.scoring import ERROR, GOOD, UNANSWERED, WRONG, FaultTrial, RouteScore
+from seawall._drill.service.settings import DrillSettings
 
 _MOST_LOAD = 1.5
 # Outside plain HTTP, a new connection's handshake is counted too.
@@ -26,34 +26,34 @@ class Finding:
     fix: str
 
 
-def is_harmed_bystander(cell: Cell) -> bool:
+def is_harmed_bystander(cell: RouteScore) -> bool:
     return not (cell.uses_dependency or cell.is_probe) and cell.share(GOOD) < HEALTHY
 
 
-def is_left_waiting(cell: Cell) -> bool:
+def is_left_waiting(cell: RouteScore) -> bool:
     return cell.uses_dependency and not cell.is_probe and _is_common(cell, UNANSWERED)
 
 
-def fails(cell: Cell) -> bool:
+def fails(cell: RouteScore) -> bool:
     return is_harmed_bystander(cell) or is_left_waiting(cell) or cell.is_wrong_probe
 
 
-def _is_common(cell: Cell, outcome: str) -> bool:
+def _is_common(cell: RouteScore, outcome: str) -> bool:
     return 1 - cell.share(outcome) < HEALTHY
 
 
-def _names(cells: Sequence[Cell]) -> str:
+def _names(cells: Sequence[RouteScore]) -> str:
     names = [cell.route for cell in cells]
     if len(names) > _ROUTES_NAMED:
         names[_ROUTES_NAMED - 1 :] = [f"{len(names) - _ROUTES_NAMED + 1} more routes"]
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
-def _needing(trial: Trial, outcome: str) -> list[Cell]:
+def _needing(trial: FaultTrial, outcome: str) -> list[RouteScore]:
     return [cell for cell in trial.cells if cell.uses_dependency and not cell.is_probe and _is_common(cell, outcome)]
 
 
-def _spread(trial: Trial, settings: Settings) -> str | None:
+def _spread(trial: FaultTrial, settings: DrillSettings) -> str | None:
     if not (cells := list(filter(is_harmed_bystander, trial.cells))):
         return None
     worst = min(cell.share(GOOD) for cell in cells)
@@ -62,28 +62,28 @@ def _spread(trial: Trial, settings: Settings) -> str | None:
     return f"{_names(cells)}, which do not use it, served as few as {worst:.0%} of their requests"
 
 
-def _no_recovery(trial: Trial, settings: Settings) -> str | None:
+def _no_recovery(trial: FaultTrial, settings: DrillSettings) -> str | None:
     return f"the service had not recovered {settings.longest_watch:g} s after it" if trial.recovery is None else None
 
 
-def _probe(trial: Trial, settings: Settings) -> str | None:
+def _probe(trial: FaultTrial, settings: DrillSettings) -> str | None:
     cells = [cell for cell in trial.cells if cell.is_wrong_probe]
     return f"{_names(cells)} failed {max(cell.failures_in_a_row for cell in cells)} times in a row" if cells else None
 
 
-def _waiting(trial: Trial, settings: Settings) -> str | None:
+def _waiting(trial: FaultTrial, settings: DrillSettings) -> str | None:
     if not (cells := _needing(trial, UNANSWERED)):
         return None
     worst = max(cell.worst_wait for cell in cells)
     return f"{_names(cells)} gave no answer within {settings.within:g} s, and kept a user waiting for {worst:.1f} s"
 
 
-def _wrong_text(trial: Trial, settings: Settings) -> str | None:
+def _wrong_text(trial: FaultTrial, settings: DrillSettings) -> str | None:
     cells = _needing(trial, WRONG)
     return f"{_names(cells)} gave a good status without the text of a good answer" if cells else None
 
 
-def _retries(trial: Trial, settings: Settings) -> str | None:
+def _retries(trial: FaultTrial, settings: DrillSettings) -> str | None:
     most = _MOST_LOAD if trial.dependency.is_counted_exactly else _MOST_ESTIMATED_LOAD
     # Retrying through a blip is what saves its requests.
     if trial.fault == "blip" or trial.load is None or trial.load <= most:
@@ -91,25 +91,25 @@ def _retries(trial: Trial, settings: Settings) -> str | None:
     return f"the service sent it {trial.load:.1f} times its usual load"
 
 
-def _blip(trial: Trial, settings: Settings) -> str | None:
+def _blip(trial: FaultTrial, settings: DrillSettings) -> str | None:
     cells = [cell for cell in trial.cells if cell.uses_dependency and not cell.is_probe and cell.share(GOOD) < HEALTHY]
     return (
         f"{_names(cells)} lost requests that a short wait would have saved" if cells and trial.fault == "blip" else None
     )
 
 
-def _errors(trial: Trial, settings: Settings) -> str | None:
+def _errors(trial: FaultTrial, settings: DrillSettings) -> str | None:
     cells = _needing(trial, ERROR)
     return f"{_names(cells)} failed with something other than 503 or 504" if cells else None
 
 
-def _slow_recovery(trial: Trial, settings: Settings) -> str | None:
+def _slow_recovery(trial: FaultTrial, settings: DrillSettings) -> str | None:
     is_slow = trial.recovery is not None and trial.recovery > _SLOW_RECOVERY
     return f"the service took {trial.recovery:g} s to recover after it" if is_slow else None
 
 
 # The most harmful come first. Each has its kind, whether it fails the drill, how to see it, and what to do about it.
-_RULES: list[tuple[str, bool, Callable[[Trial, Settings], str | None], str]] = [
+_RULES: list[tuple[str, bool, Callable[[FaultTrial, DrillSettings], str | None], str]] = [
     (
         "spread",
         True,
@@ -139,8 +139,8 @@ _RULES: list[tuple[str, bool, Callable[[Trial, Settings], str | None], str]] = [
 ]
 
 
-def findings_of(trials: Iterable[Trial], settings: Settings) -> list[Finding]:
-    by_dependency: dict[str, list[Trial]] = {}
+def findings_of(trials: Iterable[FaultTrial], settings: DrillSettings) -> list[Finding]:
+    by_dependency: dict[str, list[FaultTrial]] = {}
     for trial in trials:
         by_dependency.setdefault(trial.dependency.name, []).append(trial)
     findings = []

@@ -6,7 +6,7 @@ from seawall._drill.service import findings, report, scoring
 from seawall._drill.templates import render
 
 
-def page(result: report.Report) -> str:
+def page(result: report.DrillReport) -> str:
     return render(
         "service/page.html",
         report=result,

@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import quote, urlsplit
 
 from seawall._drill.errors import DrillError
-from seawall._drill.load import Target
+from seawall._drill.load import LoadTarget
 from seawall._drill.service.addresses import address_name, is_loopback
 
 SLOWEST_RATE, FASTEST_RATE = 1, 50
@@ -41,7 +41,7 @@ _KEYS: dict[str, tuple[tuple[type, ...], str]] = {
 
 
 @dataclass(frozen=True)
-class Route:
+class PlannedRoute:
     """One kind of request. With no `status`, any 2xx is good. `name` is all that reports show of it."""
 
     name: str
@@ -60,9 +60,9 @@ class Route:
         return parts.hostname or "", parts.port or 80
 
     @property
-    def target(self) -> Target:
+    def target(self) -> LoadTarget:
         # Each request has a connection of its own, as it would from a different user. That spreads them over workers.
-        return Target(*self.address, self.request, self.accepts, keep_alive=False)
+        return LoadTarget(*self.address, self.request, self.accepts, keep_alive=False)
 
     def request(self) -> bytes:
         number, parts = str(next(_numbers)), urlsplit(self.url)
@@ -83,7 +83,7 @@ class Route:
         return self.accepts_status(status) and self.contains.encode() in body
 
 
-def routes_from(gets: Sequence[str], probes: Sequence[str], plan: Path | None, rate: float) -> list[Route]:
+def routes_from(gets: Sequence[str], probes: Sequence[str], plan: Path | None, rate: float) -> list[PlannedRoute]:
     routes = [_route({"url": url}, rate, "--get") for url in gets]
     routes += _read_plan(plan, rate) if plan else []
     routes += [_route({"url": url, "probe": True}, rate, "--probe") for url in probes]
@@ -91,7 +91,7 @@ def routes_from(gets: Sequence[str], probes: Sequence[str], plan: Path | None, r
         raise DrillError("name at least one route that is not a probe, with --get URL or --plan FILE")
     if len(routes) > MOST_ROUTES:
         raise DrillError(f"a drill takes up to {MOST_ROUTES} routes, and this one has {len(routes)}")
-    named: dict[str, Route] = {}
+    named: dict[str, PlannedRoute] = {}
     for route in routes:
         names = itertools.chain([route.name], (f"{route.name} ({number})" for number in itertools.count(2)))
         name = next(name for name in names if name not in named)
@@ -99,7 +99,7 @@ def routes_from(gets: Sequence[str], probes: Sequence[str], plan: Path | None, r
     return list(named.values())
 
 
-def _read_plan(path: Path, rate: float) -> list[Route]:
+def _read_plan(path: Path, rate: float) -> list[PlannedRoute]:
     try:
         plan = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
@@ -123,7 +123,7 @@ def _lower_keys(table: dict[str, Any]) -> dict[str, Any]:
     return {key.lower(): value for key, value in table.items()}
 
 
-def _route(table: dict[str, Any], usual_rate: float, where: str, *, expand: bool = False) -> Route:
+def _route(table: dict[str, Any], usual_rate: float, where: str, *, expand: bool = False) -> PlannedRoute:
     try:
         _check_keys(table)
         # The name is taken before variables are filled in, and has no query, since either may hold a secret.
@@ -159,7 +159,7 @@ def _with_variables(value: Any) -> Any:
     return _VARIABLE.sub(variable, value) if isinstance(value, str) else value
 
 
-def _checked_route(table: dict[str, Any], path: str, usual_rate: float) -> Route:
+def _checked_route(table: dict[str, Any], path: str, usual_rate: float) -> PlannedRoute:
     url, is_probe, status = table["url"].strip(), table.get("probe", False), table.get("status")
     _check_url(url)
     headers, body = _checked_headers(table.get("headers", {})), table.get("body", "")
@@ -175,7 +175,7 @@ def _checked_route(table: dict[str, Any], path: str, usual_rate: float) -> Route
     if status is not None and not 200 <= status < 500:
         raise ValueError(f"status must be from 200 to 499, not {status}")
     name = table.get("name", "").strip() or f"{method} {path}"
-    return Route(name, url, rate, method, headers, body, status, table.get("contains", ""), is_probe)
+    return PlannedRoute(name, url, rate, method, headers, body, status, table.get("contains", ""), is_probe)
 
 
 def _check_url(url: str) -> None:

@@ -5,23 +5,23 @@ from typing import Any
 
 from seawall._drill.figures import in_words
 from seawall._drill.service.findings import Finding, findings_of
-from seawall._drill.service.plan import Route
-from seawall._drill.service.scoring import GOOD, OUTCOMES, Cell, Dependency, Trial
-from seawall._drill.service.settings import BARE, PROTECTED, Settings
+from seawall._drill.service.plan import PlannedRoute
+from seawall._drill.service.scoring import GOOD, OUTCOMES, DependencyProfile, FaultTrial, RouteScore
+from seawall._drill.service.settings import BARE, PROTECTED, DrillSettings
 
 _STACK_KEYS = {BARE: "bare", PROTECTED: "protected"}
 
 
 @dataclass
-class Report:
-    settings: Settings
-    routes: list[Route]
-    dependencies: list[Dependency] = field(default_factory=list)
-    trials: list[Trial] = field(default_factory=list)
+class DrillReport:
+    settings: DrillSettings
+    routes: list[PlannedRoute]
+    dependencies: list[DependencyProfile] = field(default_factory=list)
+    trials: list[FaultTrial] = field(default_factory=list)
     blocked: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    def trials_of(self, dependency: Dependency, fault: str) -> list[Trial]:
+    def trials_of(self, dependency: DependencyProfile, fault: str) -> list[FaultTrial]:
         """One for each run."""
         return [trial for trial in self.trials if trial.dependency == dependency and trial.fault == fault]
 
@@ -78,7 +78,7 @@ class Report:
             "notes": self.notes,
         }
 
-    def _trial_as_json(self, trial: Trial) -> dict[str, Any]:
+    def _trial_as_json(self, trial: FaultTrial) -> dict[str, Any]:
         return {
             "dependency": trial.dependency.name,
             "fault": trial.fault,
@@ -99,7 +99,7 @@ class Report:
             },
         }
 
-    def totals(self, trial: Trial) -> dict[str, tuple[str, bool]]:
+    def totals(self, trial: FaultTrial) -> dict[str, tuple[str, bool]]:
         """The figures of a whole trial: for each label, its words and whether it is a failure."""
         about = "" if trial.dependency.is_counted_exactly else "about "
         load = "-" if trial.load is None else about + in_words(trial.load, "times")
@@ -110,10 +110,10 @@ class Report:
         return totals
 
 
-def wait_in_words(cell: Cell) -> str:
+def wait_in_words(cell: RouteScore) -> str:
     seconds = in_words(cell.worst_wait if cell.worst_wait < 1 else round(cell.worst_wait, 1), "seconds")
     return f"over {seconds}" if cell.gave_up else seconds
 
 
-def failures_in_words(cell: Cell) -> list[str]:
+def failures_in_words(cell: RouteScore) -> list[str]:
     return [f"{cell.share(name):.0%} {words}" for name, words in OUTCOMES.items() if name != GOOD and cell.counts[name]]

@@ -11,15 +11,15 @@ from typing import IO, Protocol
 
 from seawall._drill import load
 from seawall._drill.errors import DrillError
-from seawall._drill.load import Sample
+from seawall._drill.load import RequestSample
 from seawall._drill.measures import HEALTHY, percentile
 from seawall._drill.service import scoring
 from seawall._drill.service.control import Control
-from seawall._drill.service.plan import Route
+from seawall._drill.service.plan import PlannedRoute
 from seawall._drill.service.process import START_SECONDS, Service
-from seawall._drill.service.report import Report
-from seawall._drill.service.scoring import Dependency, Trial
-from seawall._drill.service.settings import BARE, PROTECTED, Settings
+from seawall._drill.service.report import DrillReport
+from seawall._drill.service.scoring import DependencyProfile, FaultTrial
+from seawall._drill.service.settings import BARE, PROTECTED, DrillSettings
 from seawall._drill.service.traffic import Traffic
 
 # The load runs for this long before the first fault, to learn what is usual.
@@ -40,22 +40,24 @@ class Watcher(Protocol):
 
     def doing(self, what: str, seconds_left: float | None) -> None: ...
 
-    def found(self, dependencies: Sequence[Dependency], blocked: Sequence[str]) -> None: ...
+    def found(self, dependencies: Sequence[DependencyProfile], blocked: Sequence[str]) -> None: ...
 
 
 class Drill:
     """`first_run` keeps the report of the service as it is, in case the run under `seawall run` cannot finish."""
 
-    def __init__(self, settings: Settings, routes: Sequence[Route], watcher: Watcher, log: IO[bytes]) -> None:
+    def __init__(
+        self, settings: DrillSettings, routes: Sequence[PlannedRoute], watcher: Watcher, log: IO[bytes]
+    ) -> None:
         self._settings, self._routes, self._watcher, self._log = settings, routes, watcher, log
         self._addresses = list(dict.fromkeys(route.address for route in routes))
         self._control = Control(settings, {port for _, port in self._addresses})
-        self._report = Report(settings, list(routes))
-        self.first_run: Report | None = None
+        self._report = DrillReport(settings, list(routes))
+        self.first_run: DrillReport | None = None
         self._prompt: dict[str, float] = {}
         self._seconds_left: float | None = None
 
-    async def run(self) -> Report:
+    async def run(self) -> DrillReport:
         async with self._control.serving() as self._control_address:
             for stack in self._settings.stacks:
                 await self._drill_stack(stack)
@@ -68,7 +70,7 @@ class Drill:
         return self._report
 
     async def _drill_stack(self, stack: str) -> None:
-        pending: list[tuple[Dependency, str]] | None = None
+        pending: list[tuple[DependencyProfile, str]] | None = None
         # A service that has not recovered is started afresh, so that one fault does not spoil the next.
         while pending is None or pending:
             async with self._started(stack):
@@ -103,12 +105,12 @@ class Drill:
             for warning in self._service.seawall_warnings():
                 self._note(f"seawall run said: {warning}")
 
-    async def _ask_once(self, route: Route) -> Sample:
+    async def _ask_once(self, route: PlannedRoute) -> RequestSample:
         [sample] = await load.send_to([route.target], [0], timeout=START_SECONDS)
         self._service.check()
         return sample
 
-    async def _warm(self, route: Route) -> None:
+    async def _warm(self, route: PlannedRoute) -> None:
         """Let the service fill its pools and finish its imports, and make sure that the route works at all."""
         good = 0
         for _ in range(_WARMING_TRIES):
@@ -143,14 +145,16 @@ class Drill:
                 self._note(f"{proxy.name} was used only while the service started, so it was not broken.")
             elif not only or proxy.name in only:
                 routes = tuple(name for name, names in used.items() if proxy.name in names)
-                self._report.dependencies.append(Dependency(proxy.name, proxy.protocol, routes, usual_load[proxy.name]))
+                self._report.dependencies.append(
+                    DependencyProfile(proxy.name, proxy.protocol, routes, usual_load[proxy.name])
+                )
         if not self._report.dependencies:
             raise self._service.error("these routes use no dependency that the drill can break. Name one that does.")
         seconds = sum(map(self._usual_seconds, self._settings.faults))
         self._seconds_left = seconds * len(self._report.dependencies) * len(self._settings.stacks)
         self._watcher.found(self._report.dependencies, self._control.blocked)
 
-    async def _used_by(self, route: Route, background: Counter[str]) -> set[str]:
+    async def _used_by(self, route: PlannedRoute, background: Counter[str]) -> set[str]:
         hits: Counter[str] = Counter()
         for _ in range(_DISCOVERY_REQUESTS):
             before = self._activity()
@@ -182,7 +186,7 @@ class Drill:
     def _usual_seconds(self, fault: str) -> float:
         return self._settings.length(fault) + SETTLE_SECONDS + max(self._prompt.values())
 
-    async def _run_trial(self, stack: str, dependency: Dependency, fault: str) -> Trial:
+    async def _run_trial(self, stack: str, dependency: DependencyProfile, fault: str) -> FaultTrial:
         settings, length = self._settings, self._settings.length(fault)
         proxy = next(proxy for proxy in self._control.proxies if proxy.name == dependency.name)
         # A request can be judged only once it has had the time to be answered promptly.
@@ -216,14 +220,14 @@ class Drill:
             self._note("The drill itself fell behind, short of processor time. That delay counts as waiting.")
         cells = [scoring.score_cell(route, samples[route.name], dependency, fault, settings) for route in self._routes]
         attempts = [moment - traffic.origin for moment in proxy.attempts]
-        return Trial(stack, dependency, fault, cells, scoring.extra_load(attempts, dependency, length), recovery)
+        return FaultTrial(stack, dependency, fault, cells, scoring.extra_load(attempts, dependency, length), recovery)
 
     def _note(self, note: str) -> None:
         if note not in self._report.notes:
             self._report.notes.append(note)
 
 
-def _why_bad(route: Route, sample: Sample) -> str:
+def _why_bad(route: PlannedRoute, sample: RequestSample) -> str:
     if sample.status is None:
         return "gave no answer"
     if route.accepts_status(sample.status):

@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from seawall._drill.load import Sample
-from seawall._drill.measures import Measures, Run
-from seawall._drill.service.plan import Route
-from seawall._drill.service.settings import Settings
+from seawall._drill.load import RequestSample
+from seawall._drill.measures import Measures, StackRun
+from seawall._drill.service.plan import PlannedRoute
+from seawall._drill.service.settings import DrillSettings
 
 GOOD, REFUSED, TIMED_OUT, ERROR, WRONG, UNANSWERED = "good", "refused", "timed_out", "error", "wrong", "unanswered"
 OUTCOMES = {
@@ -26,7 +26,7 @@ _PROMPT, _PROMPT_FACTOR = 1.0, 3
 
 
 @dataclass(frozen=True)
-class Dependency:
+class DependencyProfile:
     """`routes` names those that use it. `usual_load` is its attempts a second while all is well."""
 
     name: str
@@ -40,7 +40,7 @@ class Dependency:
 
 
 @dataclass(frozen=True)
-class Cell:
+class RouteScore:
     """How one route fared while one dependency was broken.
 
     With `gave_up`, some request was still waiting when the drill stopped watching, so the worst wait is a lower bound.
@@ -63,13 +63,13 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Trial:
+class FaultTrial:
     """One dependency under one fault. `load` is a multiple of its usual load, and a `recovery` of None never came."""
 
     stack: str
-    dependency: Dependency
+    dependency: DependencyProfile
     fault: str
-    cells: list[Cell]
+    cells: list[RouteScore]
     load: float | None
     recovery: float | None
 
@@ -79,7 +79,7 @@ class Trial:
         return not any(cell.is_wrong_probe for cell in probes) if probes else None
 
 
-def outcome(route: Route, sample: Sample, in_time: float) -> str:
+def outcome(route: PlannedRoute, sample: RequestSample, in_time: float) -> str:
     if sample.latency > (PROBE_TIMEOUT if route.is_probe else in_time):
         return UNANSWERED
     if sample.ok:
@@ -89,26 +89,32 @@ def outcome(route: Route, sample: Sample, in_time: float) -> str:
     return {429: REFUSED, 503: REFUSED, 504: TIMED_OUT}.get(sample.status or 0, ERROR)
 
 
-def prompt_limit(healthy: Iterable[Sample], in_time: float) -> float:
+def prompt_limit(healthy: Iterable[RequestSample], in_time: float) -> float:
     """How soon a route must answer to count as recovered. One that is still working off a queue has not."""
     usual = max((sample.latency for sample in healthy), default=0.0)
     return min(in_time, max(_PROMPT, _PROMPT_FACTOR * usual))
 
 
 def recovery(
-    samples: Mapping[str, list[Sample]], prompt: Mapping[str, float], mended: float, end: float
+    samples: Mapping[str, list[RequestSample]], prompt: Mapping[str, float], mended: float, end: float
 ) -> float | None:
     """Seconds from the mend until the last route was back for good, or None if one is not back by `end`."""
     slowest = 0.0
     for name, of_route in samples.items():
-        seconds = Measures(Run(name, of_route), prompt[name]).recovery(mended, end)
+        seconds = Measures(StackRun(name, of_route), prompt[name]).recovery(mended, end)
         if seconds is None:
             return None
         slowest = max(slowest, seconds)
     return slowest
 
 
-def score_cell(route: Route, samples: Iterable[Sample], dependency: Dependency, fault: str, settings: Settings) -> Cell:
+def score_cell(
+    route: PlannedRoute,
+    samples: Iterable[RequestSample],
+    dependency: DependencyProfile,
+    fault: str,
+    settings: DrillSettings,
+) -> RouteScore:
     scored = sorted(sample for sample in samples if sample.due < settings.scored_for(fault))
     outcomes = [outcome(route, sample, settings.in_time) for sample in scored]
     in_a_row = most_in_a_row = 0
@@ -116,7 +122,7 @@ def score_cell(route: Route, samples: Iterable[Sample], dependency: Dependency, 
         in_a_row = 0 if each == GOOD else in_a_row + 1
         most_in_a_row = max(most_in_a_row, in_a_row)
     worst, counts = max(scored, key=lambda sample: sample.latency), Counter(outcomes)
-    return Cell(
+    return RouteScore(
         route.name,
         uses_dependency=route.name in dependency.routes,
         is_probe=route.is_probe,
@@ -127,7 +133,7 @@ def score_cell(route: Route, samples: Iterable[Sample], dependency: Dependency, 
     )
 
 
-def extra_load(attempts: Sequence[float], dependency: Dependency, length: float) -> float | None:
+def extra_load(attempts: Sequence[float], dependency: DependencyProfile, length: float) -> float | None:
     """Attempts in the fault, against those that the same requests cause while all is well.
 
     It is not against the requests that were served, since a service that is stuck serves few and sends few.

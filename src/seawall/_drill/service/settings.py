@@ -25,7 +25,7 @@ _LEAST_SCORED = 1.0
 
 
 @dataclass(frozen=True)
-class Settings:
+class DrillSettings:
     """`within` is how long a user waits. With a `timeout`, a second run goes under `seawall run`."""
 
     command: tuple[str, ...]

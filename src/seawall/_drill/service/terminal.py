@@ -13,15 +13,15 @@ from rich.text import Text
 from seawall._drill.prose import say
 from seawall._drill.service.addresses import address_name
 from seawall._drill.service.findings import fails
-from seawall._drill.service.plan import Route
-from seawall._drill.service.report import Report, failures_in_words, wait_in_words
-from seawall._drill.service.scoring import GOOD, Cell, Dependency
-from seawall._drill.service.settings import Settings
+from seawall._drill.service.plan import PlannedRoute
+from seawall._drill.service.report import DrillReport, failures_in_words, wait_in_words
+from seawall._drill.service.scoring import GOOD, DependencyProfile, RouteScore
+from seawall._drill.service.settings import DrillSettings
 
 _LABEL_WIDTH, _CELL_WIDTH = 22, 24
 
 
-def print_intent(console: Console, settings: Settings, routes: Sequence[Route]) -> None:
+def print_intent(console: Console, settings: DrillSettings, routes: Sequence[PlannedRoute]) -> None:
     say(console, "The drill will start your service and send these real requests, so use data that you can spare:")
     for route in routes:
         console.print(Text(f"  {route.rate:>4g}/s  {route.name}  to {address_name(*route.address)}"))
@@ -29,7 +29,7 @@ def print_intent(console: Console, settings: Settings, routes: Sequence[Route]) 
     say(console, f"The service may reach this machine{allowed}. Ctrl-C stops everything.", "dim")
 
 
-class Progress:
+class ProgressLine:
     """One live line on a terminal, and a line for each phase anywhere else."""
 
     def __init__(self, console: Console, live: Live | None) -> None:
@@ -46,7 +46,7 @@ class Progress:
             self._console.print(line, soft_wrap=True)
         self._last = what
 
-    def found(self, dependencies: Sequence[Dependency], blocked: Sequence[str]) -> None:
+    def found(self, dependencies: Sequence[DependencyProfile], blocked: Sequence[str]) -> None:
         for each in dependencies:
             users = ", ".join(each.routes) or "no route in particular"
             say(self._console, f"Found {each.name} ({each.protocol}), used by {users}.")
@@ -55,14 +55,14 @@ class Progress:
 
 
 @contextlib.contextmanager
-def watching(console: Console) -> Iterator[Progress]:
+def watching(console: Console) -> Iterator[ProgressLine]:
     # It is drawn only when told, since a thread that draws would delay the sender.
     live = Live(console=console, auto_refresh=False, transient=True) if console.is_interactive else None
     with live or contextlib.nullcontext():
-        yield Progress(console, live)
+        yield ProgressLine(console, live)
 
 
-def print_grids(console: Console, report: Report) -> None:
+def print_grids(console: Console, report: DrillReport) -> None:
     settings = report.settings
     per_table = max(1, (console.width - _LABEL_WIDTH) // (_CELL_WIDTH * len(settings.stacks)))
     for fault in settings.faults:
@@ -75,7 +75,7 @@ def print_grids(console: Console, report: Report) -> None:
     console.print()
 
 
-def print_report(console: Console, report: Report) -> None:
+def print_report(console: Console, report: DrillReport) -> None:
     print_grids(console, report)
     if findings := report.findings():
         say(console, "What to fix first", "bold")
@@ -92,7 +92,7 @@ def print_report(console: Console, report: Report) -> None:
         say(console, report.next_step)
 
 
-def _grid(report: Report, fault: str, dependencies: Sequence[Dependency]) -> Table:
+def _grid(report: DrillReport, fault: str, dependencies: Sequence[DependencyProfile]) -> Table:
     stacks = report.settings.stacks
     trials = [trial for dependency in dependencies for trial in report.trials_of(dependency, fault)]
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
@@ -112,7 +112,7 @@ def _marked(words: str, is_failure: bool, style: str = "") -> Text:
     return Text(f"{words} !", "red") if is_failure else Text(words, style)
 
 
-def _cell(cell: Cell) -> Text:
+def _cell(cell: RouteScore) -> Text:
     failures = failures_in_words(cell)
     words = f"{cell.share(GOOD):.0%}{'*' if cell.uses_dependency else ''}, {wait_in_words(cell)}"
     headline = _marked(words, fails(cell), "yellow" if failures else "green")

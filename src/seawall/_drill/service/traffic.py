@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from types import TracebackType
 
 from seawall._drill import load
-from seawall._drill.load import Sample
-from seawall._drill.service.plan import Route
+from seawall._drill.load import RequestSample
+from seawall._drill.service.plan import PlannedRoute
 
 
 class Traffic:
@@ -18,9 +18,9 @@ class Traffic:
     No request is due after `last_due`, and those that have no answer by `until` are given up.
     """
 
-    def __init__(self, routes: Sequence[Route], *, until: float, last_due: float = math.inf) -> None:
+    def __init__(self, routes: Sequence[PlannedRoute], *, until: float, last_due: float = math.inf) -> None:
         self._routes, self._until, self._last_due = routes, until, min(last_due, until)
-        self._samples: dict[str, dict[float, Sample]] = {route.name: {} for route in routes}
+        self._samples: dict[str, dict[float, RequestSample]] = {route.name: {} for route in routes}
 
     async def __aenter__(self) -> "Traffic":
         self.origin = time.monotonic()
@@ -42,18 +42,18 @@ class Traffic:
     def now(self) -> float:
         return time.monotonic() - self.origin
 
-    def samples(self) -> dict[str, list[Sample]]:
+    def samples(self) -> dict[str, list[RequestSample]]:
         """Each route's requests so far. One that is still waiting has no status."""
         return {name: list(by_due.values()) for name, by_due in self._samples.items()}
 
-    async def _send(self, route: Route, first_due: float) -> None:
+    async def _send(self, route: PlannedRoute, first_due: float) -> None:
         by_due = self._samples[route.name]
 
         def schedule() -> Iterator[float]:
             for number in itertools.count():
                 if (due := first_due + number / route.rate) >= self._last_due:
                     return
-                by_due[due] = Sample(due, 0.0, math.inf, None)
+                by_due[due] = RequestSample(due, 0.0, math.inf, None)
                 yield due
 
         await load.send_to(

@@ -22,7 +22,7 @@ from seawall._http_client.options import ClientOptions, Limit, shortest
 from seawall._http_client.pool import Pool
 
 
-class Library:
+class HttpxLibrary:
     """httpx with httpcore, or httpx2 with httpcore2."""
 
     def __init__(self, httpx: ModuleType, core: ModuleType) -> None:
@@ -45,7 +45,7 @@ def _has_body_to_come(response: Any) -> bool:
 
 
 class _Client:
-    _library: ClassVar[Library]
+    _library: ClassVar[HttpxLibrary]
     _pool_class: ClassVar[type[SyncPool] | type[AsyncPool]]
 
     def __init__(

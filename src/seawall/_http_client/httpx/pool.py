@@ -17,11 +17,11 @@ from seawall._http_client.httpx import private_names
 from seawall._http_client.httpx.network import BoundedBackend
 from seawall._http_client.httpx.trace import Trace, start_sending
 
-_chosen: ContextVar["_Pool | None"] = ContextVar("seawall.httpx_pool", default=None)
+_chosen: ContextVar["_BasePool | None"] = ContextVar("seawall.httpx_pool", default=None)
 
 
 @contextmanager
-def chosen_pool(pool: "_Pool | None") -> Iterator[None]:
+def chosen_pool(pool: "_BasePool | None") -> Iterator[None]:
     """Within the block, the transport that `pool` was made for sends through `pool`."""
     token = _chosen.set(pool)
     try:
@@ -101,7 +101,7 @@ class _Hop:
         exchange.progress.take_back()
 
 
-class _Pool:
+class _BasePool:
     _send_method: ClassVar[str]
 
     def __init__(self, switch: PoolSwitch, core: ModuleType, connections: Connections) -> None:
@@ -141,7 +141,7 @@ class _Pool:
         self._connections.give_back(pooled, reusable=intact and connection.is_idle() and not connection.is_closed())
 
 
-class SyncPool(_Pool):
+class SyncPool(_BasePool):
     _send_method = "handle_request"
 
     def _wrap_backend(self, backend: Any) -> Any:
@@ -192,7 +192,7 @@ class SyncPool(_Pool):
             connection.close()
 
 
-class AsyncPool(_Pool):
+class AsyncPool(_BasePool):
     _send_method = "handle_async_request"
 
     async def handle_async_request(self, request: Any) -> Any:
@@ -244,7 +244,7 @@ class AsyncPool(_Pool):
                 await connection.aclose()
 
 
-class _Body:
+class _PooledBody:
     """Holds a connection until the response is closed, or dropped."""
 
     def __init__(self, stream: Any, pool: Any, pooled: Pooled) -> None:
@@ -257,7 +257,7 @@ class _Body:
             self._pool._give_back(self._held.pop(), intact=False)
 
 
-class _SyncBody(_Body):
+class _SyncBody(_PooledBody):
     def __iter__(self) -> Iterator[bytes]:
         chunks: Iterator[bytes] = iter(self._stream)
         return chunks
@@ -270,7 +270,7 @@ class _SyncBody(_Body):
                 self._pool.release(self._held.pop(), intact=True)
 
 
-class _AsyncBody(_Body):
+class _AsyncBody(_PooledBody):
     def __aiter__(self) -> AsyncIterator[bytes]:
         chunks: AsyncIterator[bytes] = aiter(self._stream)
         return chunks

@@ -9,7 +9,7 @@ from typing import Any
 from seawall._http_client.exchange import MOST_FAILED_BODY, Exchange, active
 
 
-class _Stream:
+class _BaseStream:
     def __init__(self, stream: Any, exchange: Exchange, library: ModuleType) -> None:
         self._let_go: Callable[[], None] = lambda: None
         self._stream = stream
@@ -46,7 +46,7 @@ class _Stream:
         self._let_go()
 
 
-class SyncStream(_Stream):
+class SyncStream(_BaseStream):
     def read_ahead(self, least: int) -> None:
         while not self._ended and self._ahead_bytes < least:
             self._keep(self._next())
@@ -88,7 +88,7 @@ class SyncStream(_Stream):
             active.reset(token)
 
 
-class AsyncStream(_Stream):
+class AsyncStream(_BaseStream):
     async def read_ahead(self, least: int) -> None:
         while not self._ended and self._ahead_bytes < least:
             self._keep(await self._next())

@@ -3,7 +3,7 @@
 urllib3 has no public hook for a name look-up or for the choice of a connection, so all the private names of requests
 and urllib3 that Seawall uses are in this file. It works through mixins, which act only during a request of one of our
 sessions: `_BoundedPool` goes on any urllib3 pool, `_SharedPool` on those of the adapter's own `PoolManager`, and
-`_Connection` on each connection that they hand out.
+`_BoundedConnection` on each connection that they hand out.
 """
 
 import copy
@@ -150,8 +150,8 @@ def _is_real(connection_class: object) -> bool:
 
 
 def _adopt_connection(connection: Any) -> Any:
-    if _is_real(connection.__class__) and not isinstance(connection, _Connection):
-        connection.__class__ = with_mixin(_Connection, connection.__class__)
+    if _is_real(connection.__class__) and not isinstance(connection, _BoundedConnection):
+        connection.__class__ = with_mixin(_BoundedConnection, connection.__class__)
     return connection
 
 
@@ -160,7 +160,7 @@ def _exchange() -> Urllib3Exchange | None:
     return exchange if isinstance(exchange, Urllib3Exchange) else None
 
 
-class _Lease:
+class _Checkout:
     """One use of a pooled connection. Only the first `end` counts."""
 
     def __init__(self, connections: Connections, pooled: Pooled) -> None:
@@ -221,7 +221,7 @@ class _SharedPool(_BoundedPool):
                 pause.block()
         pooled = connections.take((self, self.ConnectionCls), self._new_conn)
         connection = pooled.connection
-        connection.lease = lease = _Lease(connections, pooled)
+        connection.lease = lease = _Checkout(connections, pooled)
         try:
             close_retired(connections)
             if not connection.is_connected:
@@ -256,7 +256,7 @@ class _Response(http.client.HTTPResponse):
             self.fp = io.BufferedReader(BoundedReader(self.fp.detach(), sock, exchange))
 
 
-class _Connection:
+class _BoundedConnection:
     response_class = _Response
 
     def connect(self) -> None:

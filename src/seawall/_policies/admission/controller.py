@@ -33,7 +33,7 @@ _HEALTH_FOR_ANY_RETRY = 0.35
 _LONG_RETRY_AFTER = 2.0
 
 
-class Summary(NamedTuple):
+class AdmissionSummary(NamedTuple):
     state: State
     short_deadline_state: State
     open_endpoints: tuple[str, ...]
@@ -198,14 +198,14 @@ class AdmissionController:
         """A retry would then probably be refused too, and refusing costs an overloaded dependency work."""
         return route[0].history.health < _HEALTH_FOR_ANY_RETRY
 
-    def summary(self, now: float) -> Summary:
+    def summary(self, now: float) -> AdmissionSummary:
         domains = list(self._domains())
         for domain in domains:
             domain.advance(now)
         pairs = [(domain, domain.breakers) for domain in domains if domain.breakers is not None]
         succeeded_at = max(domain.history.succeeded_at for domain in domains)
         names = {domain.name for domain, pair in pairs if pair.main.state != "closed" and domain.name}
-        return Summary(
+        return AdmissionSummary(
             state=_overall([(pair.main, domain is self.whole) for domain, pair in pairs], succeeded_at),
             short_deadline_state=_overall([(pair.short, domain is self.whole) for domain, pair in pairs], succeeded_at),
             open_endpoints=tuple(sorted(names)),

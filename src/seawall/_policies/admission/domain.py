@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from seawall._policies.admission.breaker_pair import BreakerPair
 from seawall._policies.admission.circuit import Circuit
 from seawall._policies.admission.history import History
-from seawall._policies.admission.limits import AdaptiveBulkheadLimit, Limit
+from seawall._policies.admission.limits import AdaptiveBulkheadLimit, BulkheadLimit
 from seawall._policies.admission.queue import WaitQueue
 from seawall._policies.admission.ticket import Refusal, Result, Signal, Status, Ticket
 from seawall._policies.breaker import Breaker, State
@@ -62,7 +62,7 @@ class FaultDomain:
         self._shared, self._timeout, self._bulkhead = shared, timeout, bulkhead
         self.history = History()
         self.breakers = None if breaker is None else BreakerPair(breaker, timeout, self.history)
-        self.limit = AdaptiveBulkheadLimit(int(limit), timeout, self.history) if adaptive else Limit(limit)
+        self.limit = AdaptiveBulkheadLimit(int(limit), timeout, self.history) if adaptive else BulkheadLimit(limit)
         self.queue = WaitQueue(timeout)
         # The slots in use, and how many of them are held by the streams and threads of attempts that have ended.
         self.in_flight = self._lingering = 0

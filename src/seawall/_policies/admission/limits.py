@@ -1,8 +1,8 @@
 """How many attempts may hold a slot at once in a fault domain.
 
-An explicit `Bulkhead(limit=)` is a plain `Limit`. The default is an `AdaptiveBulkheadLimit`, which grows with use and
-ignores latency, so that a dependency which is slow but healthy is never held back. Once its breaker has opened, a
-`Throttle` below it searches for the dependency's capacity, until nobody has had to wait for a while.
+An explicit `Bulkhead(limit=)` is a plain `BulkheadLimit`. The default is an `AdaptiveBulkheadLimit`, which grows with
+use and ignores latency, so that a dependency which is slow but healthy is never held back. Once its breaker has opened,
+a `Throttle` below it searches for the dependency's capacity, until nobody has had to wait for a while.
 """
 
 from seawall._policies.admission.history import History
@@ -15,7 +15,7 @@ _BUSY_WEIGHT = 0.05
 _NEVER_REACHED = 1_000_000_000
 
 
-class Limit:
+class BulkheadLimit:
     """A limit that never changes."""
 
     def __init__(self, slots: float) -> None:
@@ -39,7 +39,7 @@ class Limit:
         pass
 
 
-class AdaptiveBulkheadLimit(Limit):
+class AdaptiveBulkheadLimit(BulkheadLimit):
     def __init__(self, usual: int, timeout: float, history: History) -> None:
         super().__init__(usual)
         self._usual, self._timeout, self._history = usual, timeout, history

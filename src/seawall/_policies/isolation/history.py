@@ -29,7 +29,7 @@ def route_of(method: str, path: str) -> str:
     return f"{method} {path_shape(path)}"
 
 
-class Record(NamedTuple):
+class IsolationRecord(NamedTuple):
     """All that is known of one path, route or dependency."""
 
     key: int
@@ -45,7 +45,7 @@ class Record(NamedTuple):
     def is_failing(self) -> bool:
         return self.endings.bit_count() >= _BAD_ENDINGS_TO_FAIL
 
-    def with_ending(self, *, bad: bool) -> "Record":
+    def with_ending(self, *, bad: bool) -> "IsolationRecord":
         return self._replace(endings=(self.endings << 1 | bad) & 0xFF)
 
 
@@ -66,14 +66,14 @@ class IsolationHistory:
     def is_empty(self, now: float) -> bool:
         return bool(_HEADER.unpack_from(self._memory)[0] <= now)
 
-    def get(self, key: int, now: float) -> Record:
+    def get(self, key: int, now: float) -> IsolationRecord:
         """A blank record if the key is unknown or has expired."""
         for _, record in self._set_of(key):
             if record.key == key and record.expires > now:
                 return record
-        return Record(key)
+        return IsolationRecord(key)
 
-    def put(self, record: Record) -> None:
+    def put(self, record: IsolationRecord) -> None:
         offset, _ = min(self._set_of(record.key), key=lambda found: (found[1].key != record.key, found[1].expires))
         _RECORD.pack_into(self._memory, offset, *record)
         last_expiry, troubled_until = _HEADER.unpack_from(self._memory)
@@ -90,7 +90,7 @@ class IsolationHistory:
             blake2s(text.encode(errors="replace"), digest_size=8, salt=self._salt, person=kind).digest()
         )
 
-    def _set_of(self, key: int) -> Iterator[tuple[int, Record]]:
+    def _set_of(self, key: int) -> Iterator[tuple[int, IsolationRecord]]:
         start = _HEADER.size + key % _SETS * _SET_SIZE
         for offset in range(start, start + _SET_SIZE, _RECORD.size):
-            yield offset, Record._make(_RECORD.unpack_from(self._memory, offset))
+            yield offset, IsolationRecord._make(_RECORD.unpack_from(self._memory, offset))

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from seawall._policies.isolation.history import IsolationHistory, Record
+from seawall._policies.isolation.history import IsolationHistory, IsolationRecord
 
 # Shares of T.
 STUCK_AFTER = 1 / 3
@@ -28,7 +28,7 @@ _PAUSES_SAVED_UP = 1 / 10
 _LONGEST_BRIEF_WAIT = 2.5
 
 
-class Work(NamedTuple):
+class RunningRequest(NamedTuple):
     """A request that holds a worker. `route` and `path` are keys in the `IsolationHistory`."""
 
     began: float
@@ -49,7 +49,7 @@ class Load(NamedTuple):
 
     size: int
     busy: int
-    others: Sequence[Work]
+    others: Sequence[RunningRequest]
 
     @property
     def half(self) -> int:
@@ -85,16 +85,16 @@ class RequestOutcome(NamedTuple):
     fell_back: bool = False
 
 
-def begin(history: IsolationHistory, route: int, path: int, timeout: float, now: float) -> Work:
+def begin(history: IsolationHistory, route: int, path: int, timeout: float, now: float) -> RunningRequest:
     if history.is_empty(now):
-        return Work(now, now + STUCK_AFTER * timeout, route, path)
+        return RunningRequest(now, now + STUCK_AFTER * timeout, route, path)
     of_route = history.get(route, now)
     if of_route.is_failing or history.get(path, now).is_failing:
-        return Work(now, now, route, path)
-    return Work(now, now + max(STUCK_AFTER * timeout, 1.5 * of_route.slow_success), route, path)
+        return RunningRequest(now, now, route, path)
+    return RunningRequest(now, now + max(STUCK_AFTER * timeout, 1.5 * of_route.slow_success), route, path)
 
 
-def decide(work: Work, load: Load, now: float) -> WorkerDecision:
+def decide(work: RunningRequest, load: Load, now: float) -> WorkerDecision:
     if work.is_failing and load.is_half_stuck(now):
         return WorkerDecision.REFUSE
     if load.busy < load.size - 1:
@@ -122,7 +122,7 @@ def is_bystander(history: IsolationHistory, route: int, path: int, now: float) -
     return history.is_troubled(now) and not (history.get(route, now).endings or history.get(path, now).endings)
 
 
-def learn(history: IsolationHistory, work: Work, ending: RequestOutcome, timeout: float, now: float) -> None:
+def learn(history: IsolationHistory, work: RunningRequest, ending: RequestOutcome, timeout: float, now: float) -> None:
     """An ending is bad if an attempt timed out, the request took T, or it gave a 5xx slowly.
 
     Quick errors count neither way, since they hold no worker for long.
@@ -144,14 +144,14 @@ def learn(history: IsolationHistory, work: Work, ending: RequestOutcome, timeout
 
 
 def _blame(
-    history: IsolationHistory, work: Work, ending: RequestOutcome, fell_back: bool, now: float, expires: float
+    history: IsolationHistory, work: RunningRequest, ending: RequestOutcome, fell_back: bool, now: float, expires: float
 ) -> None:
     """Blame the narrowest thing: a route only if its paths take turns to fail, and a dependency only if routes do.
 
     A request that fell back counts against the dependency alone, since refusing just the call gives a quick answer.
     """
 
-    def blame(record: Record, culprit: int, *, always: bool) -> None:
+    def blame(record: IsolationRecord, culprit: int, *, always: bool) -> None:
         if always or record.last_blamed != culprit:
             record = record.with_ending(bad=True)
         history.put(record._replace(last_blamed=culprit, slow_success=0.0, expires=expires))

@@ -23,7 +23,7 @@ _BELIEF = 10
 _LEAST_MEMORY = 100
 
 
-class _Window:
+class _DecisionWindow:
     """The completions from which one decision is made."""
 
     def __init__(self, began: float, to_skip: int = 0) -> None:
@@ -68,7 +68,7 @@ class AdaptiveLimit:
         self._base_weight = 0.0
         self._queue_detector = QueueDetector()
         self._late_share = 0.0
-        self._window = _Window(0.0)
+        self._window = _DecisionWindow(0.0)
         self._base_found_at = self._needed_at = self._changed_at = self._forgot_at = -math.inf
         self._steered_at = -math.inf
         self._is_first_guess = self._queue_is_proven = False
@@ -122,7 +122,7 @@ class AdaptiveLimit:
         elif began >= self._changed_at:
             window.add(latency, timeout, late)
             if window.is_complete(now, in_flight):
-                self._window, self._is_first_guess = _Window(now), False
+                self._window, self._is_first_guess = _DecisionWindow(now), False
                 self._learn(window, now)
                 if self.is_on:
                     self._adjust(window, now, in_flight)
@@ -139,7 +139,7 @@ class AdaptiveLimit:
         self._needed_at = now
         self._window.refused |= refused
 
-    def _learn(self, window: _Window, now: float) -> None:
+    def _learn(self, window: _DecisionWindow, now: float) -> None:
         hoped_for, self._hoped_for, latency = self._hoped_for, None, window.latency
         if hoped_for is not None and latency <= hoped_for:
             self._queue_is_proven = True
@@ -151,7 +151,7 @@ class AdaptiveLimit:
         if latency < self.base:
             self.base = (self.base + latency) / 2
 
-    def _adjust(self, window: _Window, now: float, in_flight: int) -> None:
+    def _adjust(self, window: _DecisionWindow, now: float, in_flight: int) -> None:
         latency, timeout, rate = window.latency, window.timeout, window.count / (now - window.began)
         aim, many_late = self.aim(timeout), window.late * 20 > window.count
         base_in_doubt = many_late and now - self._base_found_at > _BELIEF * timeout
@@ -176,7 +176,7 @@ class AdaptiveLimit:
 
     def _turn_on(self, now: float, *, first_guess: bool) -> None:
         self.is_on, self._is_first_guess, self._queue_is_proven = True, first_guess, False
-        self._needed_at, self._hoped_for, self._window = now, None, _Window(now)
+        self._needed_at, self._hoped_for, self._window = now, None, _DecisionWindow(now)
 
     def _turn_off(self) -> None:
         self.is_on, self.limit = False, CEILING
@@ -185,4 +185,4 @@ class AdaptiveLimit:
     def _set(self, limit: float, now: float, in_flight: int) -> None:
         before, self.limit = self.limit, min(CEILING, max(_FLOOR, math.ceil(limit)))
         if abs(self.limit - before) * 10 >= before:
-            self._window, self._changed_at = _Window(now, to_skip=in_flight), now
+            self._window, self._changed_at = _DecisionWindow(now, to_skip=in_flight), now

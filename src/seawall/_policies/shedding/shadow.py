@@ -9,15 +9,15 @@ import itertools
 from collections.abc import Callable
 from typing import Literal
 
-from seawall._policies.shedding.shedder import Shedder, Ticket
+from seawall._policies.shedding.shedder import RequestTicket, Shedder
 
 ShadowDecision = Literal["delay", "shed"]
 
 
-class ShadowRequest(Ticket):
+class ShadowRequest(RequestTicket):
     __slots__ = ("measured", "tell", "work")
 
-    def __init__(self, real: Ticket, tell: Callable[[ShadowDecision], None]) -> None:
+    def __init__(self, real: RequestTicket, tell: Callable[[ShadowDecision], None]) -> None:
         """`tell` is for whoever reads `ShadowShedder.decisions`."""
         super().__init__(real.arrived, real.timeout, real.priority)
         self.tell = tell
@@ -67,7 +67,7 @@ class ShadowShedder:
     def _leave(self, shadow: ShadowRequest, now: float) -> None:
         self._admit(self._shedder.finish(shadow, now, shadow.measured) or [])
 
-    def _admit(self, served: list[Ticket]) -> None:
+    def _admit(self, served: list[RequestTicket]) -> None:
         for shadow in served:
             assert isinstance(shadow, ShadowRequest)
             self.decisions.append((shadow, "delay"))

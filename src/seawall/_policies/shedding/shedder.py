@@ -44,7 +44,7 @@ class Shed:
         )
 
 
-class Ticket:
+class RequestTicket:
     """One request's claim on a slot. `timeout` is the seconds that it has in all, from when it `arrived`."""
 
     __slots__ = ("arrived", "began", "finished_before", "priority", "tenant", "timeout", "upload_seconds")
@@ -69,11 +69,11 @@ class Shedder:
     def __init__(self, settings: Shed) -> None:
         self.adaptive = AdaptiveLimit() if settings.limit == "auto" else None
         self.limit = CEILING if settings.limit == "auto" else settings.limit
-        self.running: set[Ticket] = set()
+        self.running: set[RequestTicket] = set()
         # Those that are admitted and take no slot: work that is stuck, and work that waits for its own client.
-        self.stuck: set[Ticket] = set()
-        self.uploading: set[Ticket] = set()
-        self.waiting: WaitingRoom[Ticket] = WaitingRoom()
+        self.stuck: set[RequestTicket] = set()
+        self.uploading: set[RequestTicket] = set()
+        self.waiting: WaitingRoom[RequestTicket] = WaitingRoom()
         # Until this time, only `serve` gives out slots. The pacer sets it while the event loop is the bottleneck.
         self.paced_until = -math.inf
         self._longest_queue = CEILING if settings.queue == "auto" else settings.queue
@@ -81,7 +81,7 @@ class Shedder:
         self._timeout = 0.0
         self._next_sweep = -math.inf
 
-    def start(self, ticket: Ticket, now: float) -> bool:
+    def start(self, ticket: RequestTicket, now: float) -> bool:
         """Take a slot, if one is free and nobody waits for it."""
         if len(self.running) >= self.limit or self.waiting.size or now < self.paced_until:
             return False
@@ -91,7 +91,7 @@ class Shedder:
             self.waiting.admitted(at_once=True)
         return True
 
-    def join(self, ticket: Ticket, now: float) -> Ticket | None:
+    def join(self, ticket: RequestTicket, now: float) -> RequestTicket | None:
         """Queue. If the queue is full, returns who is refused for it: this ticket, or one that it displaces."""
         if self.adaptive is not None:
             self._sweep(now, ticket.timeout)
@@ -107,7 +107,7 @@ class Shedder:
             self.waiting.add(ticket, ticket.priority, ticket.tenant.id)
         return loser
 
-    def longest_wait(self, ticket: Ticket, now: float) -> float:
+    def longest_wait(self, ticket: RequestTicket, now: float) -> float:
         """How long after its arrival a request may still be waiting."""
         seconds = self.waiting.longest_wait(ticket.priority, ticket.timeout, now, is_light=ticket.tenant.is_light)
         if self.adaptive is None or not self.adaptive.is_on:
@@ -115,40 +115,40 @@ class Shedder:
         # Leave the request enough of its timeout to do its work.
         return min(seconds, max(ticket.timeout / 20, (ticket.timeout - self.adaptive.aim(ticket.timeout)) * 2 / 3))
 
-    def longest_backlog(self, ticket: Ticket) -> float:
+    def longest_backlog(self, ticket: RequestTicket) -> float:
         """How long a request may have waited in the server's own queue, which is always first in, first out."""
         spare = ticket.timeout - (self.adaptive.base if self.adaptive else 0.0)
         lightest, heaviest = _BACKLOG_FACTORS[ticket.priority]
         factor = lightest - (lightest - heaviest) * ticket.tenant.share
         return factor * max(ticket.timeout / 10, min(ticket.timeout / 2, 0.7 * spare))
 
-    def has(self, ticket: Ticket) -> bool:
+    def has(self, ticket: RequestTicket) -> bool:
         """Whether the ticket holds a slot or waits for one."""
         return ticket in self.running or self.waiting.has(ticket, ticket.priority, ticket.tenant.id)
 
-    def withdraw(self, ticket: Ticket) -> bool:
+    def withdraw(self, ticket: RequestTicket) -> bool:
         """Leave the queue. False means that the ticket was given a slot first, or was displaced."""
         return self.waiting.remove(ticket, ticket.priority, ticket.tenant.id)
 
-    def refused(self, ticket: Ticket, now: float) -> None:
+    def refused(self, ticket: RequestTicket, now: float) -> None:
         """A request has waited as long as it may."""
         self.waiting.refused(ticket.timeout, now)
         if self.adaptive is not None and len(self.running) >= self.limit:
             self.adaptive.held_back(now, refused=True)
 
-    def suspend(self, ticket: Ticket) -> None:
+    def suspend(self, ticket: RequestTicket) -> None:
         """Free the slot while the request waits for its body. Otherwise slow uploads could fill the limit."""
         if self.adaptive is not None and ticket in self.running and len(self.uploading) < CEILING:
             self.running.remove(ticket)
             self.uploading.add(ticket)
 
-    def resume(self, ticket: Ticket) -> None:
+    def resume(self, ticket: RequestTicket) -> None:
         """Give the slot back after `suspend`. The request is half done, so it does not wait even if none is free."""
         if ticket in self.uploading:
             self.uploading.remove(ticket)
             self.running.add(ticket)
 
-    def finish(self, ticket: Ticket, now: float, measured: bool = True) -> list[Ticket] | None:
+    def finish(self, ticket: RequestTicket, now: float, measured: bool = True) -> list[RequestTicket] | None:
         """Give a slot back, and return the waiters that now have one."""
         if ticket not in self.running:
             self.stuck.discard(ticket)
@@ -166,7 +166,7 @@ class Shedder:
                     self._measure(adaptive, ticket, now, _FAST_REQUESTS_A_SAMPLE)
         return self.serve(now) if self.waiting.size and now >= self.paced_until else None
 
-    def serve(self, now: float, most: int = CEILING) -> list[Ticket]:
+    def serve(self, now: float, most: int = CEILING) -> list[RequestTicket]:
         """Give free slots to at most so many waiters."""
         served = []
         for _ in range(min(most, self.waiting.size, self.limit - len(self.running))):
@@ -176,7 +176,7 @@ class Shedder:
             self.waiting.admitted(at_once=False)
         return served
 
-    def _measure(self, adaptive: AdaptiveLimit, ticket: Ticket, now: float, weight: int) -> None:
+    def _measure(self, adaptive: AdaptiveLimit, ticket: RequestTicket, now: float, weight: int) -> None:
         if (
             ticket.upload_seconds * 10 > now - ticket.began
             and ticket.upload_seconds * _FAST_REQUESTS_A_TIMEOUT > ticket.timeout

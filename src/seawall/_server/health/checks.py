@@ -41,7 +41,7 @@ class CheckChanged(events.Event):
         return f"health check {self.check}: {'passes again' if self.result == 'ok' else self.cause}"
 
 
-class _Run:
+class _CheckRun:
     def __init__(self, ends_at: float, loop: asyncio.AbstractEventLoop | None) -> None:
         self.ends_at, self.loop = ends_at, loop
         self.judged = False
@@ -53,7 +53,7 @@ class _Run:
         return self.loop is not None and self.task is not None and (self.task.done() or self.loop.is_closed())
 
 
-class Check:
+class HealthCheck:
     def __init__(
         self, name: str, function: Callable[[], object], *, critical: bool, timeout: float, cache_for: float
     ) -> None:
@@ -63,7 +63,7 @@ class Check:
 
     def reset(self) -> None:
         self._lock = threading.RLock()
-        self._runs: list[_Run] = []
+        self._runs: list[_CheckRun] = []
         self._result: Result = "pending"
         self._fresh_until = float("-inf")
 
@@ -76,7 +76,7 @@ class Check:
             is_due = now >= self._fresh_until and len(runs) < _MOST_STUCK_RUNS
             is_due = is_due and all(now >= run.ends_at + _GIVE_UP_ON_A_RUN_AFTER for run in runs)
             if is_due:
-                runs.append(_Run(now + self.timeout, loop))
+                runs.append(_CheckRun(now + self.timeout, loop))
             if not runs or (run := runs[-1]).judged:
                 return now
             run.waiters.add(latch)
@@ -88,7 +88,7 @@ class Check:
         self._judge_if_late()
         return self._result
 
-    def _start(self, run: _Run) -> None:
+    def _start(self, run: _CheckRun) -> None:
         # Neither way inherits the probe's context, with its deadline and its trace.
         if run.loop is not None and inspect.iscoroutinefunction(self._function):
             self._start_task(run, self._function)
@@ -101,7 +101,7 @@ class Check:
             self._end(run, error)
             work_ended()
 
-    def _work(self, run: _Run, work_ended: Callable[[], None]) -> None:
+    def _work(self, run: _CheckRun, work_ended: Callable[[], None]) -> None:
         try:
             with within(Scope(run.ends_at)):
                 value = self._function()
@@ -118,14 +118,14 @@ class Check:
         finally:
             work_ended()
 
-    def _start_task(self, run: _Run, function: Callable[[], Awaitable[Any]]) -> None:
+    def _start_task(self, run: _CheckRun, function: Callable[[], Awaitable[Any]]) -> None:
         assert run.loop is not None
         run.task = run.loop.create_task(self._await(run, function), context=contextvars.Context())
 
-    async def _await(self, run: _Run, function: Callable[[], Awaitable[Any]]) -> None:
+    async def _await(self, run: _CheckRun, function: Callable[[], Awaitable[Any]]) -> None:
         self._end(run, await _outcome(function, run.ends_at))
 
-    def _end(self, run: _Run, value: object) -> None:
+    def _end(self, run: _CheckRun, value: object) -> None:
         with self._lock:
             self._runs = [other for other in self._runs if other is not run]
         if clock.now() > run.ends_at or isinstance(value, TimeoutError):
@@ -140,10 +140,10 @@ class Check:
         if runs and clock.now() >= runs[-1].ends_at:
             self._time_out(runs[-1])
 
-    def _time_out(self, run: _Run) -> None:
+    def _time_out(self, run: _CheckRun) -> None:
         self._judge(run, "timed_out", f"no answer in time (its timeout is {duration(self.timeout)})")
 
-    def _judge(self, run: _Run, result: Result, cause: str) -> None:
+    def _judge(self, run: _CheckRun, result: Result, cause: str) -> None:
         with self._lock:
             if run.judged:
                 return

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar, overload
 
 from seawall._calls.dependency import dependencies
-from seawall._server.health.checks import Check
+from seawall._server.health.checks import HealthCheck
 from seawall._util import clock, validation
 from seawall._util.forks import after_fork
 from seawall._util.pauses import Latch, Pause, Until
@@ -24,7 +24,7 @@ _WAIT_FOR_OTHER_CHECKS = 0.5
 _BEST_TO_WORST = ("closed", "half_open", "open")
 
 
-class Report(NamedTuple):
+class ProbeReport(NamedTuple):
     """The answer to one probe: 200 or 503, and the JSON as `data` or encoded as `body`."""
 
     status: int
@@ -76,7 +76,7 @@ class Health:
         self._timeout = validation.seconds("timeout", timeout)
         self._cache_for = validation.seconds("cache_for", cache_for, allow_zero=True)
         # Replaced whole, never changed, so probes read it without a lock.
-        self._checks: tuple[Check, ...] = ()
+        self._checks: tuple[HealthCheck, ...] = ()
         self._heartbeats: dict[str, Heartbeat] = {}
         self._started = self._draining = False
         # The process was told to stop. A warm-up that ends after that must not bring traffic back.
@@ -112,7 +112,9 @@ class Health:
                 raise TypeError(f"the check {name!r} must be a plain or async function, uncalled")
             if any(check.name == name for check in self._checks):
                 raise ValueError(f"there is already a check named {name!r}")
-            self._checks += (Check(name, function, critical=critical, timeout=seconds, cache_for=self._cache_for),)
+            self._checks += (
+                HealthCheck(name, function, critical=critical, timeout=seconds, cache_for=self._cache_for),
+            )
             return function
 
         return add if function is None else add(function)
@@ -148,13 +150,13 @@ class Health:
     def handles(self, path: str) -> bool:
         return path.removesuffix("/") in self._probes
 
-    def probe(self, path: str) -> Report:
+    def probe(self, path: str) -> ProbeReport:
         probe = self._probe_at(path)
         for pause in self._run_checks(probe, None):
             pause.block()
         return self._report(probe)
 
-    async def aprobe(self, path: str) -> Report:
+    async def aprobe(self, path: str) -> ProbeReport:
         probe = self._probe_at(path)
         for pause in self._run_checks(probe, asyncio.get_running_loop()):
             await pause.wait()
@@ -180,7 +182,7 @@ class Health:
             while not latch.is_open and (seconds := until - clock.now()) > 0:
                 yield Until(latch, seconds)
 
-    def _report(self, probe: str) -> Report:
+    def _report(self, probe: str) -> ProbeReport:
         data: dict[str, Any] = {}
         passes: dict[str, bool] = {}
         degraded = False
@@ -200,8 +202,8 @@ class Health:
         if probe == "all":
             data = {"probes": {name: "ok" if passed else "failed" for name, passed in passes.items()}, **data}
         if not all(passes.values()):
-            return Report(503, {"status": "failed", **data})
-        return Report(200, {"status": "degraded" if degraded else "ok", **data})
+            return ProbeReport(503, {"status": "failed", **data})
+        return ProbeReport(200, {"status": "degraded" if degraded else "ok", **data})
 
     def _after_fork(self) -> None:
         for check in self._checks:

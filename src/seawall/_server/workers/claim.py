@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from seawall._calls.trail import Trail
 from seawall._policies.isolation import workers
-from seawall._policies.isolation.workers import Load, RequestOutcome, Work, WorkerDecision
+from seawall._policies.isolation.workers import Load, RequestOutcome, RunningRequest, WorkerDecision
 from seawall._server.workers.pools import WorkerPool
 from seawall._util import clock
 from seawall._util.pauses import Pause, Sleep
@@ -25,7 +25,7 @@ class WorkerClaim:
     def __init__(self, pool: WorkerPool, method: str, path: str, timeout: float) -> None:
         self._pool, self._timeout = pool, timeout
         self._keys = pool.request_keys(method[:_LONGEST_PATH], path[:_LONGEST_PATH])
-        self._work: Work | None = None
+        self._work: RunningRequest | None = None
         # The dependencies that matter to the history, each with whether an attempt at it has timed out.
         self._called: dict[int, bool] = {}
         self.is_refused = False
@@ -113,7 +113,7 @@ class WorkerClaim:
             return None
         return self._pool.load(self, clock.now())
 
-    def _hold(self, work: Work) -> None:
+    def _hold(self, work: RunningRequest) -> None:
         self._work = work
         self._pool.hold(self, work)
 

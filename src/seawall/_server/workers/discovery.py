@@ -21,7 +21,7 @@ from seawall._util.forks import after_fork
 from seawall._util.text import describe_error
 
 
-class _Found:
+class _FoundPools:
     """The pools of this process."""
 
     def __init__(self) -> None:
@@ -32,7 +32,7 @@ class _Found:
         self.of_thread = threading.local()
 
 
-_found = _Found()
+_found = _FoundPools()
 
 
 def wsgi_pool(environ: Mapping[str, Any]) -> WorkerPool | None:
@@ -142,7 +142,7 @@ def _warn(server: str, reason: str) -> None:
 
 def _forget() -> None:
     global _found
-    _found = _Found()
+    _found = _FoundPools()
 
 
 # A child process has neither its parent's threads nor its lock on the shared file.

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from typing import Protocol
 
 from seawall._policies.isolation.history import IsolationHistory
-from seawall._policies.isolation.workers import Load, PauseBudget, Work
+from seawall._policies.isolation.workers import Load, PauseBudget, RunningRequest
 from seawall._server.workers.shared_file import SharedFile
 
 _LARGEST_POOL = 10_000
@@ -25,13 +25,13 @@ class WorkerPool:
         self.history = history or IsolationHistory(os.urandom(8))
         self.request_keys = functools.lru_cache(maxsize=256)(self.history.request_keys)
         self.pause_budget = PauseBudget()
-        self._running: dict[Hashable, Work] = {}
+        self._running: dict[Hashable, RunningRequest] = {}
 
     @property
     def size(self) -> int:
         return self._size
 
-    def hold(self, holder: Hashable, work: Work) -> None:
+    def hold(self, holder: Hashable, work: RunningRequest) -> None:
         """Record a request, or replace its record."""
         self._running[holder] = work
 
@@ -55,7 +55,7 @@ class WorkerPool:
         """Whether a call that is made here keeps one of the pool's workers busy."""
         return True
 
-    def _others(self, holder: Hashable, only_earlier: bool) -> list[Work]:
+    def _others(self, holder: Hashable, only_earlier: bool) -> list[RunningRequest]:
         running = self._running.copy().items()
         if only_earlier:
             return [work for _, work in itertools.takewhile(lambda entry: entry[0] is not holder, running)]
@@ -69,7 +69,7 @@ class ProcessPool(WorkerPool):
         super().__init__(size, file.history)
         self._file = file
 
-    def hold(self, holder: Hashable, work: Work) -> None:
+    def hold(self, holder: Hashable, work: RunningRequest) -> None:
         super().hold(holder, work)
         self._file.write(work)
 

@@ -17,12 +17,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from seawall._policies.isolation.history import HISTORY_SIZE, IsolationHistory
-from seawall._policies.isolation.workers import Work
+from seawall._policies.isolation.workers import RunningRequest
 
 _MOST_PROCESSES = 1024
 # The salt, and how many rows have ever been owned.
 _HEADER = struct.Struct("=8sQ")
-# A `Work`, and the process that is doing it. An idle row is all zeros.
+# A `RunningRequest`, and the process that is doing it. An idle row is all zeros.
 _ROW = struct.Struct("=ddQQQ")
 _HISTORY_AT = _HEADER.size + _MOST_PROCESSES * _ROW.size
 _SIZE = _HISTORY_AT + HISTORY_SIZE
@@ -56,14 +56,14 @@ class SharedFile:
         self.history = IsolationHistory(_HEADER.unpack_from(self._memory)[0], self._memory[_HISTORY_AT:])
         self.write(None)
 
-    def write(self, work: Work | None) -> None:
+    def write(self, work: RunningRequest | None) -> None:
         fields = (0, 0, 0, 0, 0) if work is None else (*work, self._pid)
         _ROW.pack_into(self._memory, _HEADER.size + self._row * _ROW.size, *fields)
 
-    def read_others(self, now: float) -> list[Work]:
+    def read_others(self, now: float) -> list[RunningRequest]:
         rows = self._memory[_HEADER.size : _HEADER.size + _HEADER.unpack_from(self._memory)[1] * _ROW.size]
         return [
-            Work(began, stuck_at, route, path)
+            RunningRequest(began, stuck_at, route, path)
             for row, (began, stuck_at, route, path, pid) in enumerate(_ROW.iter_unpack(rows))
             # A worker that was killed leaves its request behind, which soon looks stuck.
             if pid and row != self._row and (stuck_at > now or _is_alive(pid))

@@ -33,7 +33,7 @@ _ERRORS_KEPT = 20
 
 
 @dataclasses.dataclass
-class _Attempt:
+class _TaskAttempt:
     """What the handler's function is given as the message's data. `row` is the result as it now stands."""
 
     row: results.Row
@@ -53,7 +53,7 @@ class TaskHandler(Handler):
         [message], [(job, index)] = messages, fence.attempt.items
         close_old_connections()
         try:
-            attempt = _Attempt(self._begin(message))
+            attempt = _TaskAttempt(self._begin(message))
             try:
                 attempt.task_result = results.task_result(attempt.row)
                 self._announce(framework.signals.task_started, attempt)
@@ -89,7 +89,7 @@ class TaskHandler(Handler):
         return row | values
 
     def _call(self, tx: object, message: Message) -> None:
-        attempt: _Attempt = message.data
+        attempt: _TaskAttempt = message.data
         result, task = attempt.task_result, attempt.task_result.task
         context = [framework.base.TaskContext(task_result=result)] if task.takes_context else []
         call = partial(run_here, task.func) if is_async(task.func) else task.func
@@ -103,7 +103,7 @@ class TaskHandler(Handler):
             results.run(results.update(message.id, **values))
         attempt.row |= values
 
-    def _fail(self, attempt: _Attempt, error: Exception, *, is_last: bool) -> None:
+    def _fail(self, attempt: _TaskAttempt, error: Exception, *, is_last: bool) -> None:
         is_postponed = isinstance(error, Postpone)
         is_final = isinstance(error, GiveUp) or (is_last and not is_postponed and self.retry.uses_attempt(error))
         cause = error.__cause__ if is_postponed and error.__cause__ else error
@@ -117,7 +117,7 @@ class TaskHandler(Handler):
         if is_final:
             self._announce(framework.signals.task_finished, attempt)
 
-    def _announce(self, signal: Any, attempt: _Attempt) -> None:
+    def _announce(self, signal: Any, attempt: _TaskAttempt) -> None:
         """A receiver's error is logged by Django, and does not change how the task ended."""
         if attempt.task_result is not None:
             signal.send_robust(self._sender, task_result=results.task_result(attempt.row, attempt.task_result.task))

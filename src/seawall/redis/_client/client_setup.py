@@ -11,7 +11,7 @@ from typing import Any
 from seawall._calls.dependency import Dependency
 from seawall._http_client.options import checked_dependency
 from seawall.redis._client.adapter import ObservedRedisAdapter, RedisAdapter
-from seawall.redis._client.commands import Command, Wait
+from seawall.redis._client.commands import Command, ServerWait
 from seawall.redis._client.pipelines import AsyncPipeline, ObservedAsyncPipeline, ObservedPipeline, Pipeline
 from seawall.redis._client.pools import take_over
 from seawall.redis._client.sentinels import bound_sentinels
@@ -55,14 +55,14 @@ class ClientSetup:
         """redis-py has such a lock too, but we could not tell that a command had timed out waiting for it."""
         return asyncio.Lock()
 
-    def run_blocking(self, send: Callable[..., Any], command: Command, wait: Wait) -> Any:
+    def run_blocking(self, send: Callable[..., Any], command: Command, wait: ServerWait) -> Any:
         """Run a command that waits in the server, such as BLPOP."""
         blocking = BlockingCommand(self._dependency, command, wait)
         with blocking.bounded():
             reply = send(*blocking.command)
         return blocking.checked(reply)
 
-    async def arun_blocking(self, send: Callable[..., Awaitable[Any]], command: Command, wait: Wait) -> Any:
+    async def arun_blocking(self, send: Callable[..., Awaitable[Any]], command: Command, wait: ServerWait) -> Any:
         blocking = BlockingCommand(self._dependency, command, wait)
         async with blocking.abounded():
             reply = await send(*blocking.command)
@@ -86,10 +86,10 @@ class ObservedClientSetup(ClientSetup):
     def async_connection_lock(self) -> None:
         return None
 
-    def run_blocking(self, send: Callable[..., Any], command: Command, wait: Wait) -> Any:
+    def run_blocking(self, send: Callable[..., Any], command: Command, wait: ServerWait) -> Any:
         return send(*command)
 
-    async def arun_blocking(self, send: Callable[..., Awaitable[Any]], command: Command, wait: Wait) -> Any:
+    async def arun_blocking(self, send: Callable[..., Awaitable[Any]], command: Command, wait: ServerWait) -> Any:
         return await send(*command)
 
 

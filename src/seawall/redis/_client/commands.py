@@ -68,7 +68,7 @@ def _is_read(command: Command) -> bool:
     return name_of(command) in _READS or _word(command[0]) == "SCRIPT EXISTS"
 
 
-class Wait(NamedTuple):
+class ServerWait(NamedTuple):
     """The wait that a blocking command asks of the server."""
 
     seconds: float
@@ -82,7 +82,7 @@ class Wait(NamedTuple):
         return arguments
 
 
-def wait_of(name: str, command: Command) -> Wait | None:
+def wait_of(name: str, command: Command) -> ServerWait | None:
     if name in _WAITS:
         place, units = _WAITS[name]
     elif name in _FIRST_STREAM_OPTION and (place := _block_option(command, _FIRST_STREAM_OPTION[name])):
@@ -93,7 +93,7 @@ def wait_of(name: str, command: Command) -> Wait | None:
         seconds = float(command[place]) / units
     except (ValueError, TypeError, IndexError):
         return None  # the server will say what is wrong with it
-    return Wait(seconds or math.inf, place, units) if seconds >= 0 else None
+    return ServerWait(seconds or math.inf, place, units) if seconds >= 0 else None
 
 
 def _block_option(command: Command, first: int) -> int:

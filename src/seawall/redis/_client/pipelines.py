@@ -113,7 +113,7 @@ class AsyncPipeline(_UnderDependency, redis.asyncio.client.Pipeline):  # type: i
         await reset()
 
 
-class _Observed(_UnderDependency):
+class _ObservedUnderDependency(_UnderDependency):
     """For observe-only mode. A lost WATCH is left to redis-py, and UNWATCH has no time limit."""
 
     def _adapter(self, target: str, commands: list[Command]) -> RedisAdapter:
@@ -122,11 +122,11 @@ class _Observed(_UnderDependency):
         )
 
 
-class ObservedPipeline(_Observed, Pipeline):
+class ObservedPipeline(_ObservedUnderDependency, Pipeline):
     def reset(self) -> None:  # type: ignore[override]
         redis.client.Pipeline.reset(self)
 
 
-class ObservedAsyncPipeline(_Observed, AsyncPipeline):  # type: ignore[misc]
+class ObservedAsyncPipeline(_ObservedUnderDependency, AsyncPipeline):  # type: ignore[misc]
     async def reset(self) -> None:  # type: ignore[override]
         await redis.asyncio.client.Pipeline.reset(self)  # type: ignore[no-untyped-call]

@@ -16,7 +16,7 @@ from seawall._util import clock
 from seawall._util.text import duration
 from seawall.redis._client import errors
 from seawall.redis._client.command_state import CommandState
-from seawall.redis._client.commands import Command, Wait, name_of
+from seawall.redis._client.commands import Command, ServerWait, name_of
 
 R = TypeVar("R")
 
@@ -57,7 +57,7 @@ class TimeLimitedCommand:
 class BlockingCommand(TimeLimitedCommand):
     """A command such as BLPOP. Its long wait is no sign of trouble, so it holds no slot and bypasses the breaker."""
 
-    def __init__(self, dependency: Dependency, command: Command, wait: Wait) -> None:
+    def __init__(self, dependency: Dependency, command: Command, wait: ServerWait) -> None:
         super().__init__(dependency, name_of(command), wait.seconds + _MARGIN_FOR_A_WAIT)
         if self._left <= 0:
             raise self._nothing_happened()

@@ -21,7 +21,7 @@ from seawall._util import events, validation
 from seawall._util.text import describe_error
 from seawall.redis._client.pools import checked_url
 from seawall.redis._rate_limits.node import Node
-from seawall.redis._rate_limits.scripts import ClusterRouter, Script
+from seawall.redis._rate_limits.scripts import ClusterRouter, LuaScript
 
 SOURCE = files(__package__).joinpath("limits.lua").read_text(encoding="utf-8")
 
@@ -66,7 +66,7 @@ class RedisLimits(PerProcess):
             raise ValueError(f"prefix must be text without braces, which choose a key's cluster slot, not {prefix!r}")
         self._prefix = prefix
         new_node = partial(Node, "rate-limit-store", validation.seconds("timeout", timeout), checked_url(url), settings)
-        self._script = Script(SOURCE, ClusterRouter(new_node))
+        self._script = LuaScript(SOURCE, ClusterRouter(new_node))
         self._remember_arguments(url=url, timeout=timeout, prefix=prefix, **settings)
 
     def storage(self, local: LocalStorage) -> RateLimitStorage:
@@ -101,7 +101,7 @@ class _OutsideRequest:
 
 
 class _SharedStorage:
-    def __init__(self, script: Script, prefix: str, local: LocalStorage) -> None:
+    def __init__(self, script: LuaScript, prefix: str, local: LocalStorage) -> None:
         self._script, self._local = script, local
         self._prefix = prefix.encode()
         # A changed limit starts afresh under a new key, since the old state would mean something else to it.

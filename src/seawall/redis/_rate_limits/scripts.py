@@ -47,7 +47,7 @@ class ClusterRouter:
             self._guide = nodes[(nodes.index(node) + 1) % len(nodes)] if node in nodes else self._seed
 
 
-class Script:
+class LuaScript:
     def __init__(self, source: str, routes: ClusterRouter) -> None:
         self.source, self.routes = source.encode(), routes
         self.digest = hashlib.sha1(self.source, usedforsecurity=False).hexdigest().encode()
@@ -68,7 +68,7 @@ class Script:
 class _Trip:
     """One run of a script, from node to node until one of them answers."""
 
-    def __init__(self, script: Script, keys: list[bytes], argument: bytes) -> None:
+    def __init__(self, script: LuaScript, keys: list[bytes], argument: bytes) -> None:
         self._script, self._key, self._hops = script, keys[0], 0
         self._arguments = b"%d" % len(keys), *keys, argument
         self.node = script.routes.node_for(self._key)
