@@ -104,7 +104,7 @@ class ClientSession(private_names.HookedSession):
         finally:
             if kept is not None:
                 await kept.close_files()
-        exchange.deliver(response)
+        exchange.note_final_response(response)
         return response
 
     async def _attempt(

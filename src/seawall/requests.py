@@ -82,12 +82,12 @@ class Session(requests.Session):
 
     def prepare_request(self, request: requests.Request) -> requests.PreparedRequest:
         auth = self.auth if request.auth is None else request.auth
-        if not callable(auth):  # A name and password come out the same each time.
+        if not callable(auth):  # Basic auth gives the same header for each attempt.
             return super().prepare_request(request)
         return signing.prepare(super().prepare_request, request, auth, self._auth_waits_for_key)
 
     def _auth_waits_for_key(self, request: requests.PreparedRequest) -> bool:
-        """The idempotency key is made in `send`, and the auth must see it."""
+        """Whether to put off signing until `send` has made the idempotency key, which the auth may need to sign."""
         lacks_key = request.method not in SAFE_METHODS and not request.headers.get(names.IDEMPOTENCY_KEY)
         return self._setup.options.idempotency_keys and lacks_key and _about_to_send.get() is self
 
@@ -105,7 +105,7 @@ class Session(requests.Session):
         _about_to_send.set(None)  # What a hook prepares from here on is signed at once.
         exchange = self._setup.exchange_type(self._setup.options, request, self._connections, options.get("timeout"))
         response = execute_sync(exchange, self._attempt)(exchange, options)
-        exchange.deliver(response)
+        exchange.note_final_response(response)
         return response
 
     def rebuild_auth(self, prepared_request: requests.PreparedRequest, response: requests.Response) -> None:
@@ -122,7 +122,7 @@ class Session(requests.Session):
             try:
                 response = self._hop(exchange, exchange.first_request(), options)
                 if options.get("stream", self.stream):
-                    _hand_over(exchange, response)
+                    _prepare_stream(exchange, response)
                 return exchange.end_with(response)
             except requests.HTTPError as error:
                 if error.response is not None:  # raised by a hook, before the body was read
@@ -144,7 +144,7 @@ class Session(requests.Session):
         self, exchange: RequestsExchange, request: requests.PreparedRequest, options: dict[str, Any]
     ) -> requests.Response:
         if request.body is exchange.request.body and not exchange.take_body():
-            raise requests.exceptions.UnrewindableBodyError(exchange.spent_body_message(), request=request)
+            raise requests.exceptions.UnrewindableBodyError(exchange.consumed_body_message(), request=request)
         exchange.note_destination(str(request.method).upper(), origin := origin_of(request.url))
         if exchange.tells_timeout_to(origin):
             request.headers[names.TIMEOUT] = exchange.timeout_header()
@@ -155,7 +155,7 @@ class Session(requests.Session):
             request.headers.pop(names.TIMEOUT, None)
 
 
-def _hand_over(exchange: RequestsExchange, response: requests.Response) -> None:
+def _prepare_stream(exchange: RequestsExchange, response: requests.Response) -> None:
     exchange.progress.confirm_sent()
     if exchange.may_be_retried(response):
         streams.drain(response, exchange)

@@ -1,7 +1,7 @@
 """The bookkeeping of a connection pool, for any client's connections. It opens and closes nothing itself.
 
-The clients' own pools cannot retire a connection by age, hand a parent's sockets to its forked child, and take longer
-for each request the more connections they hold. Here each step is quick and cannot be interrupted by a cancellation.
+It replaces the libraries' own pools, which have three faults. They cannot retire a connection by age, they let a forked
+child use its parent's sockets, and they get slower as they grow. No step here awaits, so none can be cancelled halfway.
 """
 
 import sys
@@ -38,6 +38,8 @@ def pool_full(dependency: DependencyLike, waited: float) -> BulkheadFull:
 
 
 class Pooled:
+    """One connection of the pool. `users` counts the requests on it, which can be several with HTTP/2."""
+
     __slots__ = ("connection", "idle_since", "key", "retires_at", "users")
 
     def __init__(self, key: Hashable, connection: Any, retires_at: float) -> None:
@@ -84,24 +86,24 @@ class Connections:
 
     @contextmanager
     def queue(self, longest: float | None = None) -> Iterator[Until]:
-        """The block waits for the pause that it is given. Then a connection is reserved, or BulkheadFull is raised."""
-        exchange, began, turn = active.get(), clock.now(), Latch()
+        """Queue to reserve a connection. The block waits on the yielded pause. Raises BulkheadFull on a timeout."""
+        exchange, began, waiter = active.get(), clock.now(), Latch()
         seconds = self._dependency.timeout / 2 if exchange is None else longest_pool_wait(exchange)
         with self._lock:
             if self._slots.take():
-                turn.open()
+                waiter.open()
             else:
-                self._slots.join(turn)
+                self._slots.join(waiter)
         try:
-            yield Until(turn, seconds if longest is None else min(seconds, longest))
+            yield Until(waiter, seconds if longest is None else min(seconds, longest))
         except BaseException:
-            if not self._withdraw(turn):
+            if not self._withdraw(waiter):
                 self._free()
             raise
         finally:
             if exchange is not None:
                 exchange.progress.waited_for_pool(clock.now() - began)
-        if self._withdraw(turn):
+        if self._withdraw(waiter):
             error = pool_full(self._dependency, clock.now() - began)
             raise error if exchange is None else exchange.own_error(error)
 
@@ -171,15 +173,15 @@ class Connections:
         with self._lock:
             return [pooled.connection for pooled in (*self._busy, *self._idle)]
 
-    def _withdraw(self, turn: Latch) -> bool:
+    def _withdraw(self, waiter: Latch) -> bool:
         with self._lock:
-            return self._slots.withdraw(turn)
+            return self._slots.withdraw(waiter)
 
     def _free(self) -> None:
         with self._lock:
             served = self._slots.free()
-        for turn in served or ():
-            turn.open()
+        for waiter in served or ():
+            waiter.open()
 
     def _retire_idle(self, now: float, keep: int) -> None:
         while self._idle:

@@ -35,24 +35,27 @@ T = TypeVar("T")
 _IDEMPOTENT_METHODS = SAFE_METHODS | {"PUT", "DELETE"}
 
 # A timeout is not the server's fault if the wait for a connection took this much of the attempt.
-_POOL_SHARE_THAT_EXCUSES = 0.1
+_SIGNIFICANT_POOL_WAIT_SHARE = 0.1
 _CONFLICT = 409
 _LONGEST_WAIT_FOR_A_KEY = 5.0
 
 # How much of a failed stream's body is kept for the caller, when its connection is freed for the retry.
 MOST_FAILED_BODY = 1024 * 1024
-# What follows this status is a WebSocket. It has its own timeouts, and lives too long to hold a slot.
+# After this status the connection is a WebSocket. That has its own timeouts, and lives too long to hold a slot.
 SWITCHING_PROTOCOLS = 101
 
 active: ContextVar["Exchange | None"] = ContextVar("seawall.exchange", default=None)
 
 
 class Exchange(CallAdapter):
-    """`origin` is the scheme, host and port, with no credentials. `with exchange:` goes around each attempt."""
+    """The `CallAdapter` for one HTTP request. `with exchange:` goes around each of its attempts.
+
+    `origin` is the scheme, host and port, with no credentials.
+    """
 
     attempt: Attempt
     progress: Progress
-    # The request is made inside `protect` on the same dependency, which does the retrying.
+    # Whether the request is made inside `protect` on the same dependency, which does the retrying.
     is_nested = False
     _write: keys.KeyedWrite | None = None
     # Whether an earlier attempt may have reached the server.
@@ -74,7 +77,7 @@ class Exchange(CallAdapter):
         idempotent = method in _IDEMPOTENT_METHODS or options.idempotent or has_key or self.needs_key
         super().__init__(options.dependency, target=f"{method} {origin}", idempotent=idempotent)
         self.host, self.endpoint = origin, f"{self.target}{path_shape(path)}"
-        # A PUT, or a POST with a key, may be sent twice, but it is still one step of a write.
+        # A PUT, or a POST with a key, is safe to repeat. It still has an effect, which lifts a request's deadline.
         self.has_effect = is_write and not options.idempotent
         self.plain_types = set()
         self.options = options
@@ -115,12 +118,12 @@ class Exchange(CallAdapter):
         self._forget_progress()
 
     def _forget_progress(self) -> None:
-        """The next attempt may be a scripted fault, which never enters the block and so reports nothing."""
+        """Reset to UNKNOWN. A scripted fault skips `with exchange:`, and must not see the last attempt's progress."""
         self.progress = Progress(NEVER, UNKNOWN)
 
     @property
     def is_write(self) -> bool:
-        """A generated key does not help here, since each run of a function would generate its own."""
+        """A generated key does not make it safe to run an enclosing function twice, since each run gets its own."""
         return self.needs_key or not self.idempotent
 
     def allow_hedging(self, *, is_streamed: bool) -> None:
@@ -166,7 +169,7 @@ class Exchange(CallAdapter):
         return ready
 
     def longest_wait(self) -> float | None:
-        """A timeout to hand to a transport whose sockets are out of our reach."""
+        """The attempt's time left, as a timeout for a transport whose sockets we cannot bound ourselves."""
         return max(self.progress.seconds_left(), 0.001)
 
     def restart_idle_timeout(self) -> None:
@@ -179,11 +182,11 @@ class Exchange(CallAdapter):
         return str(max(1, int(1000 * less_margin(self.progress.seconds_left()))))
 
     def may_be_retried(self, response: object) -> bool:
-        """If so, a stream's body must be read and its connection freed within the attempt."""
+        """Whether a retry may follow. If so, a stream must be read and its connection freed within the attempt."""
         return self.judge_result(response).outcome in RETRYABLE
 
     def end_with(self, response: T) -> T:
-        """Record the attempt's result. A success is declared a plain type, so that it takes the fast path."""
+        """Judge the attempt's response. A success's type goes into `plain_types`, so that it takes the fast path."""
         verdict = self.judge_result(response)
         if verdict.status == _CONFLICT and self._may_still_be_running(verdict, response):
             verdict = self._wait_for_key(verdict)
@@ -204,8 +207,8 @@ class Exchange(CallAdapter):
         half_of_the_rest = self.attempt.call.seconds_left(clock.now()) / 2
         return verdict._replace(retry_after=min(self.dependency.timeout, half_of_the_rest, _LONGEST_WAIT_FOR_A_KEY))
 
-    def deliver(self, response: Any) -> None:
-        """Take note of the response that the caller gets."""
+    def note_final_response(self, response: Any) -> None:
+        """Call with the response that the caller gets. If the server marked it as degraded, that is passed on."""
         if names.DEGRADED in response.headers:
             trail.mark_degraded(self.dependency.name)
 
@@ -225,10 +228,10 @@ class Exchange(CallAdapter):
         message = f"{name}: the stream from {self.target} was silent for the idle timeout of {duration(limit)}"
         return self.own_error(AttemptTimeout(message, dependency=name))
 
-    def spent_body_message(self) -> str:
+    def consumed_body_message(self) -> str:
         return f"{self.dependency.name}: the request's body has been read, and cannot be sent again"
 
-    def cut_message(self) -> str:
+    def truncated_body_message(self) -> str:
         return f"{self.dependency.name}: the body of this failed response was cut off at {MOST_FAILED_BODY} bytes"
 
     def judge_result(self, result: Any) -> Verdict:
@@ -244,9 +247,9 @@ class Exchange(CallAdapter):
 
     def judge_error(self, error: Exception) -> Verdict:
         verdict, progress = self.dependency._classifier.judge_error(error), self.progress
-        if verdict.timed_out and progress.pool_wait > _POOL_SHARE_THAT_EXCUSES * self.dependency.timeout:
+        if verdict.timed_out and progress.pool_wait > _SIGNIFICANT_POOL_WAIT_SHARE * self.dependency.timeout:
             verdict = verdict._replace(outcome=Outcome.REJECTED)
-        return verdict if progress.delivery is UNKNOWN else verdict._replace(unsent=progress.is_proved_unsent)
+        return verdict if progress.send_state is UNKNOWN else verdict._replace(unsent=progress.is_proved_unsent)
 
     def why_unsafe(self, end: object, verdict: Verdict) -> str | None:
         if not (self.idempotent or verdict.unsent):
@@ -282,7 +285,7 @@ class ObservedExchange(Exchange):
     def may_be_retried(self, response: object) -> bool:
         return False
 
-    def deliver(self, response: Any) -> None:
+    def note_final_response(self, response: Any) -> None:
         pass
 
 

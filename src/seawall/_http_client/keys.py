@@ -1,8 +1,10 @@
 """One idempotency key for each logical write, however often it is sent.
 
-Inside `protect` it is the function that is retried, and it builds its requests anew. So each write is matched with
-those of the function's earlier attempts. One that matches none may be a new write, or an old one with a new timestamp.
-A new key could then charge a card twice, and an old key could bring back another write's answer, so it is not sent.
+Inside `protect`, the whole function is retried, and it builds its requests anew. So each write is compared with those
+of the function's earlier attempts, and reuses the key of the one that it matches.
+
+A write that matches none, while an earlier write has still to be repeated, is not sent. It may be a new write, or the
+earlier one with a new timestamp. A new key could charge a card twice, and the old key could bring back a wrong answer.
 """
 
 import hashlib
@@ -20,7 +22,7 @@ from seawall._http_client.bodies import peek
 
 _BOUNDARY = re.compile(r'boundary="?([^";\s]+)', re.IGNORECASE)
 
-_moments = itertools.count()
+_sequence = itertools.count()
 
 
 class ChangedWrite(Rejected):
@@ -35,12 +37,13 @@ class KeyedWrite:
     key: str = field(default_factory=lambda: str(uuid.uuid4()))
     # Sends that may have reached the server.
     sends: int = 0
+    # When it was last begun, and when the server gave its final answer, as numbers from `_sequence`.
     began: int = -1
     settled: float = math.inf
 
     def settle(self) -> None:
         """Record that the server has given its final answer to this write."""
-        self.settled = next(_moments)
+        self.settled = next(_sequence)
 
 
 def identity(method: str, url: object, body: Iterable[object], content_type: str | None) -> Hashable:
@@ -58,7 +61,7 @@ def identity(method: str, url: object, body: Iterable[object], content_type: str
 
 
 def write_for(attempt: Attempt, identify: Callable[[], Hashable]) -> KeyedWrite | None:
-    """The write that this request is, or None if that cannot be told."""
+    """The earlier write that this request repeats, or else a new one. None if it may be either."""
     around = list(attempts_around(attempt))
     if not around:
         return KeyedWrite()
@@ -72,7 +75,7 @@ def write_for(attempt: Attempt, identify: Callable[[], Hashable]) -> KeyedWrite 
             write = KeyedWrite(identity)
         for write_log in write_logs:
             write_log.enter(write)
-        write.began = next(_moments)
+        write.began = next(_sequence)
         return write
 
 
@@ -99,6 +102,7 @@ class _WriteLog:
         self._resumed_at = -1
 
     def of(self, attempt: Attempt) -> "_WriteLog":
+        """This log, made ready for `attempt`. At the start of an attempt, no earlier write has been repeated."""
         if attempt.call.attempts != self._number:
             self._number, self._resumed_at = attempt.call.attempts, -1
             self._by_identity, self._missing, self._awaited = {}, set(self._all), list(self._all)
@@ -120,7 +124,10 @@ class _WriteLog:
             self._resumed_at = max(self._resumed_at, write.began)
 
     def awaits_a_repeat(self) -> bool:
-        """Whether an earlier write must still be repeated. One that was settled before the resumed write need not."""
+        """Whether this attempt has yet to repeat a write that an earlier attempt sent.
+
+        A function may resume part-way. So it may skip a write that had its answer before a repeated write was begun.
+        """
         while self._awaited:
             write = self._awaited[-1]
             if write in self._missing and write.sends and write.settled > self._resumed_at:

@@ -31,40 +31,40 @@ UNSENT, UNKNOWN, SENT = SendState
 
 
 class Progress:
-    __slots__ = ("_before_hop", "delivery", "ends_at", "judged", "pool_wait")
+    __slots__ = ("_before_hop", "ends_at", "judged", "pool_wait", "send_state")
 
-    def __init__(self, ends_at: float, delivery: SendState = UNSENT) -> None:
+    def __init__(self, ends_at: float, send_state: SendState = UNSENT) -> None:
         # When the wait that is under way must end: with the attempt, or later with a stream's idle timeout.
         self.ends_at = ends_at
-        self.delivery = self._before_hop = delivery
+        self.send_state = self._before_hop = send_state
         self.pool_wait = 0.0
         # The id() of the response that the attempt ended with, and the verdict on it.
         self.judged: tuple[int, Verdict] | None = None
 
     @property
     def is_sent(self) -> bool:
-        return self.delivery is SENT
+        return self.send_state is SENT
 
     @property
     def is_proved_unsent(self) -> bool:
-        return self.delivery is UNSENT
+        return self.send_state is UNSENT
 
     def begin_hop(self) -> None:
-        self.delivery = self._before_hop = SENT if self.is_sent else UNKNOWN
+        self.send_state = self._before_hop = SENT if self.is_sent else UNKNOWN
 
     def watch_hop(self) -> None:
         """The caller promises to call `presume_sent` before the hop's first byte goes out."""
-        self.delivery = self._before_hop = SENT if self.is_sent else UNSENT
+        self.send_state = self._before_hop = SENT if self.is_sent else UNSENT
 
     def presume_sent(self) -> None:
-        self.delivery = SENT
+        self.send_state = SENT
 
     def take_back(self) -> None:
         """This hop sent nothing after all. An earlier hop of the attempt still counts."""
-        self.delivery = self._before_hop
+        self.send_state = self._before_hop
 
     def confirm_sent(self) -> None:
-        self.delivery = self._before_hop = SENT
+        self.send_state = self._before_hop = SENT
 
     def waited_for_pool(self, seconds: float) -> None:
         self.pool_wait += seconds

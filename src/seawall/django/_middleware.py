@@ -1,4 +1,4 @@
-"""The inbound side, for WSGI and ASGI alike. It only translates: `_server` decides."""
+"""Django's middleware, for both WSGI and ASGI. It hands each request to `seawall._server`, which decides."""
 
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any
@@ -105,7 +105,7 @@ class Middleware:
                 return answer
 
     def process_exception(self, request: HttpRequest, exception: Exception) -> HttpResponse | None:
-        """Under ASGI this runs in a thread, so the request context hears of it afterwards."""
+        """Answer for a dependency's failure. Under ASGI this runs in a thread, so `_finished` records it later."""
         return self._hooks.answer_for(request, exception)
 
     def _arrive(self, request: HttpRequest) -> RequestContext:
@@ -146,7 +146,10 @@ class _ObservedHooks(_Hooks):
 
 
 class _KeepsPageOutOfCache(set[str]):
-    """The dependencies that fell back. Django's cache is further in, and would store the page before it is marked."""
+    """The names of the dependencies that fell back. Adding one also tells Django not to cache the page.
+
+    Django's cache middleware sees the response before we do, and so before it has been marked as degraded.
+    """
 
     def __init__(self, request: HttpRequest) -> None:
         self._request = request
@@ -158,7 +161,7 @@ class _KeepsPageOutOfCache(set[str]):
 
 def _response(answer: problems.Answer) -> HttpResponse:
     response = response_of(answer)
-    # Seawall has logged it, within a quota. Django would mail the administrators for each request that is shed.
+    # Seawall has logged it, within a quota. If Django did too, it would mail the admins for each shed request.
     _private_names.mark_as_logged(response)
     return response
 

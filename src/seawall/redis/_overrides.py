@@ -24,7 +24,7 @@ _FORMAT = 1
 _MOST_OVERRIDES = 1000
 _REDIS_SECONDS = 2.0
 _POLL_BEFORE_FORK_SECONDS = 0.1
-# How long a process's word that it has a dependency stands.
+# How long a dependency's name stays listed after a process has announced it.
 _NAME_SECONDS = 120
 
 
@@ -39,7 +39,7 @@ class FleetOverrides:
     def __init__(self, url: str, *, prefix: str = "seawall", every: validation.Duration = 1.0) -> None:
         timeouts = {"socket_timeout": _REDIS_SECONDS, "socket_connect_timeout": _REDIS_SECONDS}
         self._client = redis.Redis.from_url(checked_url(url), **timeouts)
-        # The URL may be the application's own, and what it says would win over an argument.
+        # Replies must be bytes. This is set afterwards, since `decode_responses` in the URL would beat an argument.
         self._client.get_connection_kwargs()["decode_responses"] = False
         self._key, self._names_key = f"{prefix}:overrides", f"{prefix}:dependencies"
         self._every = validation.seconds("every", every)
@@ -130,7 +130,7 @@ class FleetOverrides:
                 overrides.put(each.override)
 
     def _announce_names(self) -> None:
-        """Lets the command say that a name is misspelt. A Redis user who may only read goes without."""
+        """List our dependencies, so that `seawall override` can spot a misspelt name. It needs write access."""
         if names := {dependency.name for dependency in dependencies()[:_MOST_OVERRIDES]}:
             now, pipeline = self._now(), self._client.pipeline(transaction=False)
             pipeline.zadd(self._names_key, dict.fromkeys(names, now))
@@ -175,7 +175,10 @@ _following: set[FleetOverrides] = set()
 
 
 def _let_polls_end() -> None:
-    """A poll in mid-step may hold a lock that the child could never take. One that takes longer is only waiting."""
+    """Before a fork, wait briefly for polls to end, since the child could never take a lock that one of them holds.
+
+    A poll that takes longer than that is waiting for Redis, and holds no such lock.
+    """
     for fleet in list(_following):
         if fleet._polling.acquire(timeout=_POLL_BEFORE_FORK_SECONDS):
             fleet._polling.release()

@@ -23,7 +23,7 @@ class KeptPayload(SelfClosingPayload):
             self.inner = FormData(made)()
         super().__init__(None, headers=self.inner.headers)
         self.data = data
-        self._whole_size = self.inner.size  # aiohttp 3.12 measures a file from where it stands.
+        self._whole_size = self.inner.size  # aiohttp 3.12 measures a file from its current position.
         self._files: list[Any] = []
         if _WRITING_CLOSES_FILES:
             for part in _parts(self.inner):

@@ -80,7 +80,7 @@ class ObservedAiohttpExchange(AiohttpExchange, ObservedExchange):
 
 
 async def before_their_middlewares(request: ClientRequest, send: ClientHandlerType) -> ClientResponse:
-    """The outermost middleware. That it runs shows that `send_hop` will run before anything is sent."""
+    """The outermost middleware. If it runs, our middlewares are in use, so nothing is sent before `send_hop` runs."""
     if (exchange := active.get()) is not None:
         exchange.progress.watch_hop()
     return await send(request)
@@ -107,14 +107,14 @@ async def send_hop(request: ClientRequest, send: ClientHandlerType) -> ClientRes
 
 
 def _ended_a_connect(error: BaseException) -> bool:
-    """The attempt's timeout arrives as a cancellation, and only its traceback says what it interrupted."""
+    """Whether the error came while connecting. Our timeout is a cancellation, so only its traceback can tell."""
     frames = traceback.walk_tb(error.__traceback__)
     in_connector = any(frame.f_code.co_qualname == "BaseConnector.connect" for frame, _ in frames)
     return in_connector or isinstance(error, ConnectionTimeoutError)
 
 
 async def _wait_for_the_pool(connector: BaseConnector, request: ClientRequest, exchange: Exchange) -> None:
-    """Left to the connector, this wait would look like a server that does not answer."""
+    """Wait for a free connection here. Inside the connector, the wait would be mistaken for a slow server."""
     began = clock.now()
     try:
         async with asyncio.timeout(longest_pool_wait(exchange)):
@@ -155,7 +155,7 @@ class WatchedRequest:
 def _prepare(request: ClientRequest, exchange: Exchange) -> None:
     carries_body = not exchange.progress.is_sent or isinstance(request.body, KeptPayload)
     if carries_body and not exchange.take_body():
-        raise ClientPayloadError(exchange.spent_body_message())
+        raise ClientPayloadError(exchange.consumed_body_message())
     exchange.note_destination(request.method, destination := origin(request.url))
     if destination != exchange.origin:
         request.headers.popall(names.TIMEOUT, None)

@@ -120,10 +120,10 @@ def let_be_collected(response: ClientResponse) -> None:
 
 
 class HookedReader(StreamReader):
-    """Passes each wait for more of a body through `_state`."""
+    """Passes each wait for more of a body through `_bounded_wait`."""
 
     async def _wait(self, func_name: str) -> None:
-        await self._state(super()._wait(func_name))
+        await self._bounded_wait(super()._wait(func_name))
 
-    async def _state(self, wait: Awaitable[None]) -> None:
+    async def _bounded_wait(self, wait: Awaitable[None]) -> None:
         raise NotImplementedError

@@ -27,7 +27,7 @@ async def read_ahead(response: ClientResponse, exchange: Exchange, most: float) 
         kept.feed_eof()
     else:
         response.close()
-        kept.set_exception(ClientPayloadError(exchange.cut_message()))
+        kept.set_exception(ClientPayloadError(exchange.truncated_body_message()))
     response.content = kept
 
 
@@ -37,7 +37,7 @@ def keep_open(response: ClientResponse, exchange: Exchange) -> None:
         return
     response.connection.add_callback(exchange.attempt.keep_slot())
     let_be_collected(response)  # A stream that the caller drops must give up its slot.
-    response.content = _GuardedReader(response.content, response, exchange)
+    response.content = _IdleTimeoutReader(response.content, response, exchange)
 
 
 class _NoConnection(BaseProtocol):
@@ -48,8 +48,11 @@ class _NoConnection(BaseProtocol):
         pass
 
 
-class _GuardedReader(HookedReader):
-    """Shares its state with the socket's reader, and keeps the response alive for a caller who holds only this."""
+class _IdleTimeoutReader(HookedReader):
+    """Applies the idle timeout to a response's reader, whose attributes it shares.
+
+    It also keeps the response alive, for a caller who holds only the reader.
+    """
 
     def __init__(self, reader: StreamReader, response: ClientResponse, exchange: Exchange) -> None:
         vars(self).update(_reader=reader, _response=response, _exchange=exchange)
@@ -60,7 +63,7 @@ class _GuardedReader(HookedReader):
     def __setattr__(self, name: str, value: object) -> None:
         setattr(self._reader, name, value)
 
-    async def _state(self, wait: Awaitable[None]) -> None:
+    async def _bounded_wait(self, wait: Awaitable[None]) -> None:
         try:
             await self._exchange.within_idle_timeout(wait)
         except Exception as error:

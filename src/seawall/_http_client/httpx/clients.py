@@ -87,7 +87,7 @@ class SyncClient(_Client):
                 call.forbid_retry(response)
         else:
             response = attempts(exchange, stream, options)
-        exchange.deliver(response)
+        exchange.note_final_response(response)
         return response
 
     def _attempt(self, exchange: HttpxExchange, stream: bool, options: dict[str, Any]) -> Any:
@@ -95,14 +95,14 @@ class SyncClient(_Client):
             try:
                 response = super().send(exchange.first_request(), stream=stream, **options)  # type: ignore[misc]
                 if stream and _has_body_to_come(response):
-                    self._hand_over(exchange, response)
+                    self._prepare_stream(exchange, response)
                 return exchange.end_with(response)
             except self._library.httpx.TimeoutException as error:
                 if exchange.progress.is_late and not isinstance(error, SeawallError):
                     raise exchange.attempt.timeout_error() from error
                 raise
 
-    def _hand_over(self, exchange: HttpxExchange, response: Any) -> None:
+    def _prepare_stream(self, exchange: HttpxExchange, response: Any) -> None:
         try:
             if exchange.is_read_whole(response):
                 response.read()
@@ -134,17 +134,17 @@ class AsyncClient(_Client):
                 call.forbid_retry(response)
         else:
             response = await attempts(exchange, stream, options)
-        exchange.deliver(response)
+        exchange.note_final_response(response)
         return response
 
     async def _attempt(self, exchange: HttpxExchange, stream: bool, options: dict[str, Any]) -> Any:
         with exchange:
             response = await super().send(exchange.first_request(), stream=stream, **options)  # type: ignore[misc]
             if stream and _has_body_to_come(response):
-                await self._hand_over(exchange, response)
+                await self._prepare_stream(exchange, response)
             return exchange.end_with(response)
 
-    async def _hand_over(self, exchange: HttpxExchange, response: Any) -> None:
+    async def _prepare_stream(self, exchange: HttpxExchange, response: Any) -> None:
         try:
             if exchange.is_read_whole(response):
                 await response.aread()

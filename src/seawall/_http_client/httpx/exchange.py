@@ -40,7 +40,7 @@ class HttpxExchange(Exchange):
         self._is_retry = True
         if self.needs_key:
             self.request.headers[names.IDEMPOTENCY_KEY] = self.key(self._identify)
-        # A mock can answer in place of our transport, so its silence does not prove that nothing was sent.
+        # A mock can answer in place of our transport. So the request may be sent without the transport seeing it.
         self.progress.begin_hop()
         return self.request
 
@@ -80,8 +80,8 @@ class HttpxExchange(Exchange):
         """Follow a hop through a transport that keeps its own connections, since it may wrap an `HTTPTransport`."""
         Trace(self, wire, is_async=is_async)
 
-    def deliver(self, response: Any) -> None:
-        super().deliver(response)
+    def note_final_response(self, response: Any) -> None:
+        super().note_final_response(response)
         if (redirect := response.next_request) is not None:
             self._withhold_key(redirect, origin_of(redirect.url))
 
@@ -91,7 +91,7 @@ class HttpxExchange(Exchange):
             request.headers.pop(key, None)
 
     def built_in_verdict(self, response: Any) -> Verdict:
-        """We do an SDK's retrying for it, so its own rules apply."""
+        """Seawall retries in the place of an LLM SDK, so for the SDK's requests it uses the SDK's rules."""
         verdict = super().built_in_verdict(response)
         if not self.for_sdk or verdict.outcome is Outcome.SUCCESS:
             return verdict
@@ -104,7 +104,7 @@ class HttpxExchange(Exchange):
         return self.for_sdk and sdks.is_read_whole(self.request.headers, response.headers)
 
     def bytes_within_attempt(self, response: Any) -> int:
-        """A model's stream has answered only when its first event has come."""
+        """How much of a stream must arrive within the attempt. An LLM has answered only once its first event comes."""
         return int(self.for_sdk and sdks.is_event_stream(response.headers))
 
     def _identify(self) -> Hashable:
@@ -113,7 +113,7 @@ class HttpxExchange(Exchange):
         for field in form_fields(stream, self._httpx):
             content.append((field.render_headers(), getattr(field, "value", None)))
             with suppress(AttributeError, OSError):
-                field.file.seek(0)  # httpx sends all of it, wherever it stands
+                field.file.seek(0)  # httpx sends the whole file, whatever its position.
         return keys.identity(request.method, request.url, content, request.headers.get("content-type"))
 
 

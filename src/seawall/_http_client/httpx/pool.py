@@ -93,7 +93,7 @@ class _Hop:
             self._exchange.progress.take_back()
 
     def not_taken(self, connection: Any) -> None:
-        """The connection turned the request away unprocessed, and another will be tried."""
+        """Call when the connection refused the request without processing it, before another connection is tried."""
         exchange = self._exchange
         # An HTTP/2 server can do so after some of the body was read. Only a new attempt rewinds that.
         if exchange.progress.is_sent and not exchange.body.is_in_memory and "HTTP/2" in connection.info():

@@ -16,10 +16,11 @@ class _BaseStream:
         self._exchange = exchange
         self._library = library
         self._chunks: Any = None
-        # What was read within the attempt, and whether that is all of it, or all that there will be.
+        # The chunks that were read within the attempt, and that the caller has yet to get.
         self._ahead: deque[bytes] = deque()
         self._ahead_bytes = 0
-        self._ended = self._cut = False
+        # Whether the body has been read to its end, and whether it was too long to keep whole.
+        self._ended = self._is_truncated = False
 
     @property
     def elapsed(self) -> object:
@@ -39,8 +40,8 @@ class _BaseStream:
     def _read_before(self) -> Iterator[bytes]:
         while self._ahead:
             yield self._ahead.popleft()
-        if self._cut:
-            raise self._library.ReadError(self._exchange.cut_message())
+        if self._is_truncated:
+            raise self._library.ReadError(self._exchange.truncated_body_message())
 
     def __del__(self) -> None:
         self._let_go()
@@ -53,7 +54,7 @@ class SyncStream(_BaseStream):
 
     def drain(self) -> None:
         self.read_ahead(MOST_FAILED_BODY + 1)
-        self._cut = not self._ended
+        self._is_truncated = not self._ended
         self.close()
 
     def __iter__(self) -> Iterator[bytes]:
@@ -95,7 +96,7 @@ class AsyncStream(_BaseStream):
 
     async def drain(self) -> None:
         await self.read_ahead(MOST_FAILED_BODY + 1)
-        self._cut = not self._ended
+        self._is_truncated = not self._ended
         await self.aclose()
 
     async def __aiter__(self) -> AsyncIterator[bytes]:

@@ -40,7 +40,7 @@ class Trace:
         elif rest == "start_tls.complete":
             self._is_opening_tunnel = False
         elif rest == "retry.started" and self.connect_failure is not None:
-            raise self.connect_failure  # this turns off `retries=` on a transport that we cannot reach
+            raise self.connect_failure  # This stops the transport's own `retries=`.
         elif stage == "failed" and (step in _CONNECTING_STEPS or self._is_opening_tunnel):
             self.connect_failure = info["exception"]
         return self._callers_trace(event, info) if self._callers_trace else None

@@ -31,7 +31,7 @@ class SyncTransport(_Transport):
         if not isinstance(exchange, HttpxExchange):
             return self._wrapped.handle_request(request)
         wire = self._wire_request(exchange, request, is_async=False)
-        # For a transport whose sockets are out of our reach, this is the only bound.
+        # These timeouts are the only bound on a transport whose sockets we cannot wrap.
         left = exchange.longest_wait()
         for phase in ("connect", "read", "write", "pool"):
             exchange.timeouts[phase] = shortest(exchange.timeouts.get(phase), left)

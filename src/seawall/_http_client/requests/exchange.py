@@ -38,7 +38,7 @@ class RequestsExchange(pool.Urllib3Exchange):
         return request
 
     def hop_timeout(self) -> Any:
-        """The `timeout=` for a hop. For an adapter whose sockets are out of our reach, it is the only bound."""
+        """The `timeout=` for a hop. It is the only bound on an adapter whose sockets we cannot wrap."""
         timeout = self._timeout
         limits = timeout if isinstance(timeout, tuple) else (timeout, timeout)
         if len(limits) != 2 or not all(limit is None or isinstance(limit, int | float) for limit in limits):

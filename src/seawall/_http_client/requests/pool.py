@@ -46,7 +46,7 @@ class Urllib3Exchange(Exchange):
     connections: Connections
     # The caller's own limit for each read.
     read_timeout: float | None = None
-    # The attempt is over and the caller reads the body.
+    # Whether the attempt is over, and the caller is reading the body.
     streaming = False
 
 
@@ -67,7 +67,7 @@ def adopt(adapter: Any) -> None:
 
 
 def _adopt_attributes(adapter: Any) -> None:
-    """An adapter with a `send` of its own shows us no pool. So look for pools and retry rules among its attributes."""
+    """Hook the pools and retry rules among an adapter's attributes, since a custom `send` may use them directly."""
     for name, value in list(getattr(adapter, "__dict__", {}).items()):
         if isinstance(value, urllib3.Retry) and value.total != 0 and "increment" not in vars(value):
             setattr(adapter, name, _off_in_our_sessions(value))
@@ -84,7 +84,7 @@ def _adopt_pool(pool: object) -> None:
 
 
 def _off_in_our_sessions(retry: urllib3.Retry) -> urllib3.Retry:
-    """A copy, since other adapters may share the original. It can still be pickled."""
+    """A copy of `retry` that never retries in our sessions. Other adapters may share the original."""
     own = copy.copy(retry)
     vars(own).update({name: partial(_ask_retry, retry, name) for name in ("is_retry", "increment")})
     return own

@@ -38,7 +38,9 @@ def drain(response: requests.Response, exchange: Urllib3Exchange) -> None:
     finally:
         response.close()
     response.raw = urllib3.HTTPResponse(
-        _Cut(content, exchange.cut_message()) if len(content) > MOST_FAILED_BODY else io.BytesIO(content),
+        _TruncatedBody(content, exchange.truncated_body_message())
+        if len(content) > MOST_FAILED_BODY
+        else io.BytesIO(content),
         headers=raw.headers,
         status=raw.status,
         version=raw.version,
@@ -49,7 +51,7 @@ def drain(response: requests.Response, exchange: Urllib3Exchange) -> None:
     )
 
 
-class _Cut(io.BufferedIOBase):
+class _TruncatedBody(io.BufferedIOBase):
     """The first part of a body. Reading past it raises an error, so that it is not taken for the whole body."""
 
     def __init__(self, content: bytearray, message: str) -> None:

@@ -1,4 +1,4 @@
-"""How a command or a pipeline runs under a dependency. Both clients decide here."""
+"""Runs a command or a pipeline as one call to a dependency, for both the blocking and the async client."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NoReturn, TypeVar
@@ -37,10 +37,10 @@ class RedisAdapter(CallAdapter):
         watching: bool = False,
     ) -> None:
         super().__init__(dependency, target=target, idempotent=idempotent)
-        # Looking at the commands takes time, and only a request needs the answer.
+        # Only an inbound request's deadline needs `has_effect`, so elsewhere the commands are not inspected.
         self.has_effect = not idempotent and trail.current.get() is not None and writes(commands)
         self._commands, self._watching = commands, watching
-        self._exchange: CommandState | None = None
+        self._command_state: CommandState | None = None
 
     def run(self, send: Callable[[], R]) -> R:
         return execute_sync(self, self._attempt)(send)
@@ -49,14 +49,14 @@ class RedisAdapter(CallAdapter):
         return await execute_async(self, self._async_attempt)(send)
 
     def judge_error(self, error: Exception) -> Verdict:
-        verdict, exchange = super().judge_error(error), self._exchange
-        if exchange is None:  # a scripted fault, or redis-py's own connection
+        verdict, state = super().judge_error(error), self._command_state
+        if state is None:  # a scripted fault, or redis-py's own connection
             return verdict
-        # Of several commands, or a script, some part may have run before the server turned the rest away.
+        # If the server refuses part of a pipeline or a script, an earlier part may already have run.
         is_whole = len(self._commands) == 1 and name_of(self._commands[0]) not in _SCRIPTS
-        was_turned_away = is_whole and _was_turned_away(error)
-        was_not_encoded = isinstance(error, redis.DataError) and not exchange.sent
-        return verdict._replace(unsent=exchange.is_proved_unsent or was_turned_away or was_not_encoded)
+        was_refused = is_whole and _was_refused(error)
+        was_not_encoded = isinstance(error, redis.DataError) and not state.sent
+        return verdict._replace(unsent=state.is_proved_unsent or was_refused or was_not_encoded)
 
     def why_unsafe(self, end: object, verdict: Verdict) -> str | None:
         if self._watching:
@@ -70,7 +70,7 @@ class RedisAdapter(CallAdapter):
         return None
 
     def prepare_retry(self) -> None:
-        self._exchange = None
+        self._command_state = None
 
     def own_error(self, error: SeawallError) -> Exception:
         return errors.as_redis_error(error)
@@ -79,8 +79,8 @@ class RedisAdapter(CallAdapter):
         return errors.ERRORS.wrap(error)
 
     def _begin(self) -> CommandState:
-        self._exchange = CommandState(self.dependency, current_attempt().ends_at)
-        return self._exchange
+        self._command_state = CommandState(self.dependency, current_attempt().ends_at)
+        return self._command_state
 
     def _attempt(self, send: Callable[[], R]) -> R:
         try:
@@ -97,8 +97,8 @@ class RedisAdapter(CallAdapter):
             self._fail(error)
 
     def _fail(self, error: Exception) -> NoReturn:
-        # redis-py calls a lost reply to EXEC a WatchError, on which callers run the transaction a second time.
-        # So only the message that we know to mean a conflict passes as one.
+        # redis-py raises WatchError when the reply to EXEC is lost, and callers then run the transaction again.
+        # So we keep WatchError only for a real conflict, and otherwise raise the connection's error.
         if isinstance(error, redis.WatchError) and not str(error).startswith("Watched variable changed"):
             cause = error.__context__
             error = cause if isinstance(cause, redis.RedisError) else redis.ConnectionError(str(error))
@@ -117,7 +117,7 @@ class ObservedRedisAdapter(RedisAdapter):
         return await execute_async(self, send)()
 
 
-def _was_turned_away(error: Exception) -> bool:
+def _was_refused(error: Exception) -> bool:
     """Whether the server said that it cannot run the command now, as with LOADING, READONLY and OOM."""
     if isinstance(error.__context__, redis.ReadOnlyError) and "previous master" in str(error):
         return True  # a Sentinel connection reports READONLY as a lost connection

@@ -9,9 +9,9 @@ import redis.asyncio
 from seawall._calls.dependency import Dependency
 from seawall._util import validation
 from seawall.redis._client.client_setup import setup_for
-from seawall.redis._client.command_state import current_exchange
+from seawall.redis._client.command_state import current_state
 from seawall.redis._client.commands import name_of, wait_of
-from seawall.redis._client.connections import ain_time
+from seawall.redis._client.connections import alocked_in_time
 from seawall.redis._client.failover import adisconnect_if_demoted
 from seawall.redis._client.pipelines import AsyncPipeline
 from seawall.redis._client.pool_gauge import measure
@@ -19,7 +19,7 @@ from seawall.redis._client.pools import checked_url
 
 
 class AsyncRedis(redis.asyncio.Redis):
-    """As `Redis`. Like redis-py's own, it belongs to the event loop that first uses it."""
+    """The async form of `Redis`. Like redis-py's own client, it belongs to the event loop that first uses it."""
 
     def __init__(self, dependency: Dependency, *, idempotent: bool = False, **settings: Any) -> None:
         self.dependency, self._idempotent = dependency, validation.flag("idempotent", idempotent)
@@ -54,16 +54,16 @@ class AsyncRedis(redis.asyncio.Redis):
     async def execute_command(self, *args: Any, **options: Any) -> Any:
         name, send = name_of(args), partial(super().execute_command, **options)
         if self._connection_lock is not None:
-            send = partial(self._send_in_turn, self._connection_lock, send)
+            send = partial(self._send_with_lock, self._connection_lock, send)
         if (wait := wait_of(name, args)) is None:
             adapter = self._setup.adapter_type(self.dependency, name, [args], idempotent=self._idempotent)
             return await adapter.arun(partial(send, *args))
         return await self._setup.arun_blocking(send, args, wait)
 
-    async def _send_in_turn(self, lock: asyncio.Lock, send: Any, *command: Any) -> Any:
-        if (exchange := current_exchange.get()) is None:
+    async def _send_with_lock(self, lock: asyncio.Lock, send: Any, *command: Any) -> Any:
+        if (state := current_state.get()) is None:
             return await send(*command)
-        async with ain_time(lock, exchange):
+        async with alocked_in_time(lock, state):
             if self.connection is not None:
                 await adisconnect_if_demoted(self.connection_pool, self.connection)
             return await send(*command)

@@ -1,4 +1,4 @@
-"""`redis.Redis` under a dependency. Left alone, redis-py 6 and later repeats any command, INCR and LPUSH too."""
+"""`redis.Redis` under a dependency. redis-py's own retries are off, since they repeat any command, even INCR."""
 
 from functools import partial
 from typing import Any, Self
@@ -8,9 +8,9 @@ import redis
 from seawall._calls.dependency import Dependency
 from seawall._util import validation
 from seawall.redis._client.client_setup import setup_for
-from seawall.redis._client.command_state import current_exchange
+from seawall.redis._client.command_state import current_state
 from seawall.redis._client.commands import name_of, wait_of
-from seawall.redis._client.connections import in_time
+from seawall.redis._client.connections import locked_in_time
 from seawall.redis._client.failover import disconnect_if_demoted
 from seawall.redis._client.pipelines import Pipeline
 from seawall.redis._client.pool_gauge import measure
@@ -63,9 +63,9 @@ class Redis(redis.Redis):
 
     def _send(self, options: dict[str, Any], *command: Any) -> Any:
         send = partial(super().execute_command, *command, **options)
-        if self._connection_lock is None or (exchange := current_exchange.get()) is None:
+        if self._connection_lock is None or (state := current_state.get()) is None:
             return send()
-        with in_time(self._connection_lock, exchange):
+        with locked_in_time(self._connection_lock, state):
             self.connection = self.connection or get_connection(self.connection_pool)
             disconnect_if_demoted(self.connection_pool, self.connection)
             return send()

@@ -19,13 +19,15 @@ class CommandState:
 
     def __init__(self, dependency: DependencyLike, ends_at: float) -> None:
         self.dependency, self.ends_at = dependency, ends_at
-        self.sent = self.preparing = self.failed_early = self.had_connection = False
+        self.sent = self.had_connection = False
+        # Whether a `BeforeSending` step is running, and whether the last such step failed.
+        self.preparing = self.failed_early = False
 
     def __enter__(self) -> None:
-        self._token = current_exchange.set(self)
+        self._token = current_state.set(self)
 
     def __exit__(self, *exception: object) -> None:
-        current_exchange.reset(self._token)
+        current_state.reset(self._token)
 
     @property
     def is_proved_unsent(self) -> bool:
@@ -40,16 +42,16 @@ class CommandState:
 class BeforeSending:
     """Wraps a step that precedes the command, such as connecting. A handshake that it sends is not the command."""
 
-    __slots__ = ("_exchange",)
+    __slots__ = ("_command_state",)
 
-    def __init__(self, exchange: CommandState) -> None:
-        self._exchange = exchange
+    def __init__(self, state: CommandState) -> None:
+        self._command_state = state
 
     def __enter__(self) -> None:
-        self._exchange.preparing = True
+        self._command_state.preparing = True
 
     def __exit__(self, kind: object, *details: object) -> None:
-        self._exchange.preparing, self._exchange.failed_early = False, kind is not None
+        self._command_state.preparing, self._command_state.failed_early = False, kind is not None
 
 
-current_exchange: ContextVar[CommandState | None] = ContextVar("seawall.redis.exchange", default=None)
+current_state: ContextVar[CommandState | None] = ContextVar("seawall.redis.command_state", default=None)

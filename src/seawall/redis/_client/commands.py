@@ -22,12 +22,12 @@ _READS = frozenset(
     EVAL_RO EVALSHA_RO FCALL_RO JSON.GET JSON.MGET JSON.TYPE FT.SEARCH TS.GET TS.RANGE BF.EXISTS
     """.split()  # noqa: SIM905 - a table reads better
 )
-# A repeat must leave the same data and give the same reply. DEL, SADD and HSET fail the second test: a caller that
-# reads SADD's 0 as "seen before" would drop its work.
+# A repeat must leave the same data and give the same reply. DEL, SADD and HSET give a different reply the second
+# time: a caller that reads SADD's 0 as "seen before" would drop its work.
 _PLAIN_WRITES = frozenset({"MSET", "SETEX", "PSETEX", "HMSET"})
 _PLAIN_SET_OPTIONS = frozenset({"EX", "PX", "EXAT", "PXAT", "KEEPTTL"})
 
-# Where the longest wait stands among the arguments, and how many of its units make a second.
+# For each blocking command: the index of its timeout argument, and how many of that argument's units make a second.
 _WAITS = {
     **dict.fromkeys(("BLPOP", "BRPOP", "BRPOPLPUSH", "BLMOVE", "BZPOPMIN", "BZPOPMAX"), (-1, 1)),
     **dict.fromkeys(("BLMPOP", "BZMPOP"), (1, 1)),

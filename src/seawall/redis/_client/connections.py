@@ -16,12 +16,14 @@ import redis
 from seawall._calls.opening import open_in_time
 from seawall._util import clock
 from seawall.redis._client import failover, private_names
-from seawall.redis._client.command_state import BeforeSending, CommandState, current_exchange
+from seawall.redis._client.command_state import BeforeSending, CommandState, current_state
 
 _A_YEAR = 365 * 24 * 3600
 
 
 class _BoundedSocket:
+    """Sets a socket's timeout to the attempt's time left, before each read and write."""
+
     def __init__(self, wrapped: socket.socket) -> None:
         self._socket = wrapped
         self._timeout = self._armed_for = wrapped.gettimeout()
@@ -42,17 +44,18 @@ class _BoundedSocket:
         return self._armed().recv_into(*args)
 
     def sendall(self, data: bytes) -> None:
-        # Not the socket's own `sendall`: over TLS it starts the timeout afresh for each piece.
+        # The socket's own `sendall` is not used, because over TLS it restarts the timeout for each piece.
         rest = memoryview(data).cast("B")
         while rest:
             rest = rest[self._armed().send(rest) :]
 
     def _armed(self) -> socket.socket:
-        exchange = current_exchange.get()
-        # A timeout of 0 is redis-py looking whether anything has come.
-        seconds = self._timeout if exchange is None or self._timeout == 0 else exchange.seconds_left()
+        state = current_state.get()
+        # redis-py sets a timeout of 0 to poll the socket, and that must not become a wait.
+        seconds = self._timeout if state is None or self._timeout == 0 else state.seconds_left()
         if seconds:
-            seconds = math.ceil(seconds * 100) / 100  # so that most calls find it set already, and save a system call
+            # Once rounded, the timeout is usually the same as the last one, which saves a system call.
+            seconds = math.ceil(seconds * 100) / 100
         if seconds != self._armed_for:
             self._socket.settimeout(seconds)
             self._armed_for = seconds
@@ -60,10 +63,10 @@ class _BoundedSocket:
 
 
 @contextmanager
-def in_time(lock: Any, exchange: CommandState) -> Iterator[None]:
-    """Hold a lock that another thread may keep for the whole of a blocking command."""
-    seconds = exchange.ends_at - clock.now()
-    with BeforeSending(exchange):
+def locked_in_time(lock: Any, state: CommandState) -> Iterator[None]:
+    """Hold the lock of a client's single connection. The wait is bounded, since a blocking command may have it."""
+    seconds = state.ends_at - clock.now()
+    with BeforeSending(state):
         if not lock.acquire(timeout=-1 if seconds == math.inf else max(0.0, seconds)):
             raise redis.TimeoutError("Timeout waiting for the client's single connection")
     try:
@@ -73,9 +76,9 @@ def in_time(lock: Any, exchange: CommandState) -> Iterator[None]:
 
 
 @asynccontextmanager
-async def ain_time(lock: asyncio.Lock, exchange: CommandState) -> AsyncIterator[None]:
-    """As `in_time`. The wait ends when the attempt is cancelled."""
-    with BeforeSending(exchange):
+async def alocked_in_time(lock: asyncio.Lock, state: CommandState) -> AsyncIterator[None]:
+    """As `locked_in_time`. The wait ends when the attempt is cancelled."""
+    with BeforeSending(state):
         await lock.acquire()
     try:
         yield
@@ -84,22 +87,22 @@ async def ain_time(lock: asyncio.Lock, exchange: CommandState) -> AsyncIterator[
 
 
 class BoundedConnection(private_names.SocketHook):
-    """Goes before any of redis-py's connection classes."""
+    """A mixin for any of redis-py's blocking connection classes."""
 
     def open_socket(self, connect: Any) -> _BoundedSocket:
-        if (exchange := current_exchange.get()) is None:
+        if (state := current_state.get()) is None:
             return _BoundedSocket(connect())
-        threads = exchange.dependency._state.threads
-        return _BoundedSocket(open_in_time(threads, connect, exchange.seconds_left(), TimeoutError))
+        threads = state.dependency._state.threads
+        return _BoundedSocket(open_in_time(threads, connect, state.seconds_left(), TimeoutError))
 
     def send_packed_command(self: Any, command: Any, check_health: bool = True) -> None:
-        if (exchange := current_exchange.get()) is not None and not exchange.preparing:
+        if (state := current_state.get()) is not None and not state.preparing:
             if not private_names.is_connected(self) or self.health_check_interval:
-                with BeforeSending(exchange):
+                with BeforeSending(state):
                     self.connect()
                     if check_health:
                         self.check_health()
-            exchange.sent, check_health = True, False
+            state.sent, check_health = True, False
         super().send_packed_command(command, check_health)  # type: ignore[misc]
 
     def read_response(self, *args: Any, **options: Any) -> Any:
@@ -119,24 +122,24 @@ class BoundedConnection(private_names.SocketHook):
 
 
 class AsyncBoundedConnection:
-    """An exchange is ended by cancelling it. redis-py's own timer is off meanwhile: it can swallow a cancellation."""
+    """A late attempt is cancelled. redis-py's timer is off during attempts, since it can swallow a cancellation."""
 
     @property
     def socket_timeout(self) -> float | None:
-        return self._socket_timeout if current_exchange.get() is None else None
+        return self._socket_timeout if current_state.get() is None else None
 
     @socket_timeout.setter
     def socket_timeout(self, seconds: float | None) -> None:
         self._socket_timeout = seconds
 
     async def send_packed_command(self: Any, command: Any, check_health: bool = True) -> None:
-        if (exchange := current_exchange.get()) is not None and not exchange.preparing:
+        if (state := current_state.get()) is not None and not state.preparing:
             if not self.is_connected or self.health_check_interval:
-                with BeforeSending(exchange):
+                with BeforeSending(state):
                     await self.connect()
                     if check_health:
                         await self.check_health()
-            exchange.sent, check_health = True, False
+            state.sent, check_health = True, False
         await super().send_packed_command(command, check_health)  # type: ignore[misc]
 
     async def read_response(self, *args: Any, **options: Any) -> Any:

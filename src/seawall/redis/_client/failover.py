@@ -17,7 +17,7 @@ from seawall.redis._client.private_names import unwrapped
 _LEAST_SECONDS_BETWEEN_FAILOVERS = 1.0
 
 _HEARD_READONLY = "_seawall_heard_readonly"
-# On a pool, the time of its last failover. On a connection, that of the last one that it has caught up with.
+# On a pool, the time of its last failover. On a connection, the pool's value when the connection was last used.
 _FAILED_OVER_AT = "_seawall_failed_over_at"
 
 

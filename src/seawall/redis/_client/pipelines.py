@@ -16,8 +16,10 @@ from seawall.redis._client.private_names import is_connected
 from seawall.redis._client.time_limited import TimeLimitedCommand
 
 
-class _UnderDependency:
-    # redis-py's own state
+class _PipelineMixin:
+    """What the blocking and the async pipeline share."""
+
+    # These are redis-py's own attributes.
     command_stack: Any
     scripts: Any
     connection: Any
@@ -38,7 +40,7 @@ class _UnderDependency:
         return RedisAdapter(self._dependency, target, commands, idempotent=self._idempotent, watching=self.watching)
 
     @contextmanager
-    def _minding_the_watch(self) -> Iterator[None]:
+    def _noting_a_lost_watch(self) -> Iterator[None]:
         was_watching = self.watching
         try:
             yield
@@ -46,7 +48,7 @@ class _UnderDependency:
             self._watch_is_lost = was_watching and not self.watching
             raise
 
-    def _plan_all(self) -> RedisAdapter:
+    def _adapter_for_stack(self) -> RedisAdapter:
         self._queued = self.command_stack, self.scripts, self.explicit_transaction
         return self._adapter("pipeline", [command for command, _ in self.command_stack])
 
@@ -60,10 +62,10 @@ class _UnderDependency:
         self._executing, self._queued = False, ([], set(), False)
 
 
-class Pipeline(_UnderDependency, redis.client.Pipeline):
+class Pipeline(_PipelineMixin, redis.client.Pipeline):
     def immediate_execute_command(self, *args: Any, **options: Any) -> Any:
         send = partial(super().immediate_execute_command, *args, **options)
-        with self._minding_the_watch():
+        with self._noting_a_lost_watch():
             return send() if self._executing else self._adapter(name_of(args), [args]).run(send)
 
     def execute(self, raise_on_error: bool = True) -> list[Any]:
@@ -72,7 +74,7 @@ class Pipeline(_UnderDependency, redis.client.Pipeline):
             return redis.client.Pipeline.execute(self, raise_on_error)
 
         try:
-            return self._plan_all().run(send) if self.command_stack or self.watching else []
+            return self._adapter_for_stack().run(send) if self.command_stack or self.watching else []
         finally:
             self._done()
             self.reset()
@@ -86,10 +88,10 @@ class Pipeline(_UnderDependency, redis.client.Pipeline):
         super().reset()
 
 
-class AsyncPipeline(_UnderDependency, redis.asyncio.client.Pipeline):  # type: ignore[misc]
+class AsyncPipeline(_PipelineMixin, redis.asyncio.client.Pipeline):  # type: ignore[misc]
     async def immediate_execute_command(self, *args: Any, **options: Any) -> Any:
         send = partial(super().immediate_execute_command, *args, **options)
-        with self._minding_the_watch():
+        with self._noting_a_lost_watch():
             return await (send() if self._executing else self._adapter(name_of(args), [args]).arun(send))
 
     async def execute(self, raise_on_error: bool = True) -> list[Any]:
@@ -98,7 +100,7 @@ class AsyncPipeline(_UnderDependency, redis.asyncio.client.Pipeline):  # type: i
             return await redis.asyncio.client.Pipeline.execute(self, raise_on_error)
 
         try:
-            return await self._plan_all().arun(send) if self.command_stack or self.watching else []
+            return await self._adapter_for_stack().arun(send) if self.command_stack or self.watching else []
         finally:
             self._done()
             await self.reset()
@@ -113,7 +115,7 @@ class AsyncPipeline(_UnderDependency, redis.asyncio.client.Pipeline):  # type: i
         await reset()
 
 
-class _ObservedUnderDependency(_UnderDependency):
+class _ObservedPipelineMixin(_PipelineMixin):
     """For observe-only mode. A lost WATCH is left to redis-py, and UNWATCH has no time limit."""
 
     def _adapter(self, target: str, commands: list[Command]) -> RedisAdapter:
@@ -122,11 +124,11 @@ class _ObservedUnderDependency(_UnderDependency):
         )
 
 
-class ObservedPipeline(_ObservedUnderDependency, Pipeline):
+class ObservedPipeline(_ObservedPipelineMixin, Pipeline):
     def reset(self) -> None:  # type: ignore[override]
         redis.client.Pipeline.reset(self)
 
 
-class ObservedAsyncPipeline(_ObservedUnderDependency, AsyncPipeline):  # type: ignore[misc]
+class ObservedAsyncPipeline(_ObservedPipelineMixin, AsyncPipeline):  # type: ignore[misc]
     async def reset(self) -> None:  # type: ignore[override]
         await redis.asyncio.client.Pipeline.reset(self)  # type: ignore[no-untyped-call]

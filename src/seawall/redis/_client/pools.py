@@ -1,4 +1,4 @@
-"""Sets up a redis-py pool for a dependency, and refuses what would wait or retry out of its sight."""
+"""Sets up a redis-py pool for a dependency, so that its connections have time limits and never retry by themselves."""
 
 import weakref
 from contextlib import AbstractContextManager, nullcontext
@@ -14,7 +14,7 @@ from redis.connection import parse_url
 
 from seawall._http_client.mixins import with_mixin
 from seawall.redis._client import failover
-from seawall.redis._client.command_state import BeforeSending, current_exchange
+from seawall.redis._client.command_state import BeforeSending, current_state
 from seawall.redis._client.connections import AsyncBoundedConnection, BoundedConnection
 from seawall.redis._client.private_names import disconnect_if_closed, has_connections
 
@@ -65,9 +65,9 @@ async def _aget_connection(reference: Any, *args: Any, **options: Any) -> Any:
 
 
 def _first_checkout() -> AbstractContextManager[None]:
-    """An attempt that fails to get its first connection has had nothing to send on."""
-    exchange = current_exchange.get()
-    if exchange is None or exchange.had_connection:
+    """If an attempt fails while it gets its first connection, that proves that its command was not sent."""
+    state = current_state.get()
+    if state is None or state.had_connection:
         return nullcontext()
-    exchange.had_connection = True
-    return BeforeSending(exchange)
+    state.had_connection = True
+    return BeforeSending(state)

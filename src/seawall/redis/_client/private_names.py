@@ -28,7 +28,7 @@ _CLUSTER_ERRORS = {"ASK": AskError, "MOVED": MovedError, "TRYAGAIN": TryAgainErr
 
 
 class SocketHook:
-    """Goes before a blocking connection class, and has `open_socket` make its socket."""
+    """A mixin for a blocking connection class. The connection gets its socket from `open_socket`."""
 
     def open_socket(self, connect: Any) -> Any:
         raise NotImplementedError
@@ -55,7 +55,7 @@ def socket_of(connection: Any) -> Any:
 
 
 def is_connected(connection: Any) -> bool:
-    """Before 8.0, only async connections say so themselves."""
+    """Before 8.0, only async connections have an `is_connected` attribute."""
     connected: bool | None = getattr(connection, "is_connected", None)
     return socket_of(connection) is not None if connected is None else connected
 

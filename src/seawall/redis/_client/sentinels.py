@@ -13,7 +13,7 @@ import redis.asyncio
 
 from seawall._calls.dependency import Dependency
 from seawall._util import clock
-from seawall.redis._client.command_state import CommandState, current_exchange
+from seawall.redis._client.command_state import CommandState, current_state
 from seawall.redis._client.pools import take_over
 
 
@@ -25,7 +25,7 @@ class _SentinelClient:
         super().__init__(**settings)
 
     def _seconds(self) -> float:
-        state = current_exchange.get()
+        state = current_state.get()
         left = self._dependency.timeout if state is None else state.ends_at - clock.now()
         return min(left, self._dependency.timeout) * self._share
 
@@ -54,7 +54,7 @@ class _Async(_SentinelClient, redis.asyncio.Redis):  # type: ignore[misc]
 
 
 def bound_sentinels(pool: Any, dependency: Dependency) -> None:
-    """Does nothing to a pool that has no Sentinels, or that has been here before."""
+    """Does nothing to a pool that has no Sentinels, or whose Sentinels are bounded already."""
     manager = copy.copy(getattr(pool, "sentinel_manager", None))
     if manager is None or any(isinstance(each, _SentinelClient) for each in manager.sentinels):
         return

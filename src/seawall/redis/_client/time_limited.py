@@ -25,7 +25,7 @@ _MARGIN_FOR_A_WAIT = 0.15
 
 
 class TimeLimitedCommand:
-    """It may take the timeout plus `extra`, within the deadline."""
+    """It may take the dependency's timeout plus `extra` seconds, or until the deadline if that is sooner."""
 
     def __init__(self, dependency: Dependency, target: str, extra: float = 0.0) -> None:
         self._dependency, self._target = dependency, target

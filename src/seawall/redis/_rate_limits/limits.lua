@@ -1,4 +1,5 @@
--- One rate-limit decision, all or none, on the server's clock. The sums are those of seawall/policies, in microseconds.
+-- One rate-limit decision, which takes from all the limits or from none, on the server's clock.
+-- The arithmetic is that of seawall/_policies/rate_limit, in microseconds.
 -- KEYS has a key for each limit. ARGV[1] packs the cost, the units ahead and the slack, and then the limits.
 -- The reply is "wait left reset place", for the tightest limit. Numbers are packed, since printing one is slow.
 local time = redis.call('TIME')
@@ -10,7 +11,8 @@ local function lifetime(microseconds)
   return format('%d', microseconds / 1000 + 1000)
 end
 
--- Each meter returns the wait, the units left and the time until all are back. It takes the cost if `take` and it fits.
+-- Each algorithm returns the wait, the units left and the time until all are back.
+-- It takes the cost only if `take` is true and there is no wait.
 
 -- The state is a time and the debt at that time: as one number it would not fit in a double.
 local function bucket(key, take, burst, scale, unit, leaky)
@@ -85,8 +87,8 @@ local function decide(take)
   for place = 1, #KEYS do
     local kind, size, first, second
     kind, size, first, second, position = struct.unpack('<c1ddd', ARGV[1], position)
-    local meter = kind == 'f' and fixed_window or kind == 's' and sliding_window or bucket
-    local its_wait, its_left, its_reset = meter(KEYS[place], take, size, first, second, kind == 'l')
+    local algorithm = kind == 'f' and fixed_window or kind == 's' and sliding_window or bucket
+    local its_wait, its_left, its_reset = algorithm(KEYS[place], take, size, first, second, kind == 'l')
     if not tightest or its_wait > wait
         or its_wait == wait and (its_left < left or its_left == left and its_reset > reset) then
       tightest, wait, left, reset = place, its_wait, its_left, its_reset

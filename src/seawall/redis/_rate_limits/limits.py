@@ -1,4 +1,4 @@
-"""`RedisLimits`: one limit for all machines. If Redis is away each process limits alone, and no request fails."""
+"""`RedisLimits`: one limit for all machines. While Redis is down, each process applies the limit by itself."""
 
 import logging
 import struct
@@ -25,12 +25,12 @@ from seawall.redis._rate_limits.scripts import ClusterRouter, LuaScript
 
 SOURCE = files(__package__).joinpath("limits.lua").read_text(encoding="utf-8")
 
-_TROUBLE = (redis.RedisError, OSError)
+_STORE_ERRORS = (redis.RedisError, OSError)
 
 
 @dataclass(frozen=True)
 class LimitStoreDown(events.Event):
-    """One decision was made by this process alone."""
+    """Redis gave no answer, so this process made one decision from its own counts."""
 
     limiter: str
     cause: str
@@ -112,20 +112,20 @@ class _SharedStorage:
     def decide(self, key: str, cost: int, ahead: int, slack: int) -> Decision:
         try:
             with _OutsideRequest():
-                reply = self._script.run(*self._question(key, cost, ahead, slack))
-        except _TROUBLE as error:
-            return self._alone(error, key, cost, ahead, slack)
+                reply = self._script.run(*self._script_arguments(key, cost, ahead, slack))
+        except _STORE_ERRORS as error:
+            return self._decide_locally(error, key, cost, ahead, slack)
         return self._decision(reply, key, cost, slack)
 
     async def adecide(self, key: str, cost: int, ahead: int, slack: int) -> Decision:
         try:
             with _OutsideRequest():
-                reply = await self._script.arun(*self._question(key, cost, ahead, slack))
-        except _TROUBLE as error:
-            return self._alone(error, key, cost, ahead, slack)
+                reply = await self._script.arun(*self._script_arguments(key, cost, ahead, slack))
+        except _STORE_ERRORS as error:
+            return self._decide_locally(error, key, cost, ahead, slack)
         return self._decision(reply, key, cost, slack)
 
-    def _question(self, key: str, cost: int, ahead: int, slack: int) -> tuple[list[bytes], bytes]:
+    def _script_arguments(self, key: str, cost: int, ahead: int, slack: int) -> tuple[list[bytes], bytes]:
         # Hashed, since a key may be a secret. The braces keep all limits of one key on one cluster node.
         start = b"%b:{%b}:" % (self._prefix, fingerprint(f"{self._local.name}\n{key}").encode())
         return [start + suffix for suffix in self._suffixes], struct.pack("<ddd", cost, ahead, slack) + self._limits
@@ -133,14 +133,14 @@ class _SharedStorage:
     def _decision(self, reply: bytes | str, key: str, cost: int, slack: int) -> Decision:
         wait, left, reset, place = map(int, reply.split())
         if not wait:
-            # Counted here too, so that an outage does not hand every client a fresh allowance.
+            # Count it locally too. Otherwise an outage of Redis would give every client a fresh allowance.
             self._local.decide(key, cost, 0, slack, quiet=True)
         if self._is_down:
             self._is_down = False
             events.emit(LimitStoreRecovered(self._local.name))
         return Decision((None, wait, left, reset, self._local.limits[place - 1]), self._local.limits)
 
-    def _alone(self, error: Exception, key: str, cost: int, ahead: int, slack: int) -> Decision:
+    def _decide_locally(self, error: Exception, key: str, cost: int, ahead: int, slack: int) -> Decision:
         self._is_down = True
         events.emit(LimitStoreDown(self._local.name, describe_error(error)))
         decision = self._local.decide(key, cost, ahead, slack)

@@ -1,7 +1,7 @@
 """One server of a rate-limit store, for threads and for any number of event loops.
 
-Every request comes through here, so it keeps redis-py's connections itself: taking one from a pool and giving it back
-costs more than the round trip. The bulkhead bounds their number.
+A node keeps its own list of idle connections, because taking one from a redis-py pool and giving it back costs more
+than the round trip. The bulkhead bounds their number.
 """
 
 import asyncio
@@ -38,18 +38,19 @@ _CONNECTIONS = 32
 _FRESH_SECONDS = 0.1
 
 
-class Advice(NamedTuple):
-    """The server did not run the script, and says what to do instead."""
+class NotRun(NamedTuple):
+    """The server did not run the script, because it lacks the script or because another node has the key."""
 
     error: NoScriptError | AskError
 
 
-Reply = bytes | str | Advice
+Reply = bytes | str | NotRun
 
 
 class _StoreAdapter(CallAdapter):
     def judge_error(self, error: Exception) -> Verdict:
-        return FAILURE  # down, out of memory, read-only or a wrong password: the server is no use either way
+        """Every error counts against the breaker, since a full or read-only server is as unusable as a dead one."""
+        return FAILURE
 
     def own_error(self, error: SeawallError) -> Exception:
         return as_redis_error(error)
@@ -64,7 +65,7 @@ def _was_closed(connection: Any) -> bool:
 
 
 class Node:
-    """It has its own breaker, so that a dead shard does not cut off the others.
+    """One server. It has its own breaker, so that a dead shard does not cut off the others.
 
     `send` and `asend` take commands in Redis's wire format, and give the reply to the last.
     """
@@ -85,9 +86,10 @@ class Node:
             take_over(pool)
         self.host: str = self._pools[0].connection_kwargs.get("host", "localhost")
         self._idle: dict[tuple[int, asyncio.AbstractEventLoop | None], Idle] = {}
-        self._idle_here(None).append((self._new_connection(is_async=False), 0.0))  # a bad setting shows now
+        # Making a connection object opens no socket, but it raises now for a bad setting.
+        self._idle_here(None).append((self._new_connection(is_async=False), 0.0))
         adapter = _StoreAdapter(self._dependency, target="EVALSHA", idempotent=False)
-        adapter.has_effect = False  # counting a request is no step of its write
+        adapter.has_effect = False  # Counting a request is not one of the request's writes.
         self.send, self.asend = execute_sync(adapter, self._send), execute_async(adapter, self._asend)
 
     def close(self) -> None:
@@ -110,7 +112,7 @@ class Node:
                     connection.send_packed_command([command], check_health=False)
                     reply = connection.read_response()
             except (NoScriptError, AskError) as error:
-                reply = Advice(error)
+                reply = NotRun(error)
             except BaseException:
                 connection.disconnect()  # after a failover, a new connection finds the new primary
                 raise
@@ -129,7 +131,7 @@ class Node:
                     await connection.send_packed_command(command, check_health=False)
                     reply = await connection.read_response()
             except (NoScriptError, AskError) as error:
-                reply = Advice(error)
+                reply = NotRun(error)
             except BaseException:
                 await connection.disconnect(nowait=True)
                 raise
