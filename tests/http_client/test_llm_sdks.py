@@ -75,6 +75,13 @@ async def test_529_and_retry_after_ms_are_understood(sdk, server):
     assert counts(server) == ["0"] * 3
 
 
+async def test_an_observed_sdk_keeps_its_own_retries(sdk, server):
+    server.script(failure(503, **{"retry-after-ms": "1"}), ANSWER)
+    sdk.connect(api(observe_only=True), server.url)
+    assert await sdk.ask() == "hi"
+    assert counts(server) == ["0", "1"]
+
+
 async def test_what_the_sdk_would_retry_is_retried(sdk, server):
     server.script(failure(500), failure(409), failure(408), ANSWER)
     sdk.connect(api(attempts=4), server.url)

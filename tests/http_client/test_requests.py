@@ -40,6 +40,14 @@ def test_a_mounted_adapter_is_bounded_and_its_retries_do_not_multiply(session, s
         session.get(server.url)
 
 
+def test_an_observed_session_keeps_its_adapters_retries(server):
+    server.script(reply(503), reply(200))
+    with seawall.requests.Session(api(observe_only=True)) as session:
+        session.mount("http://", requests.adapters.HTTPAdapter(max_retries=urllib3.Retry(1, status_forcelist=[503])))
+        assert session.get(server.url).status_code == 200
+    assert (len(server.requests), session.dependency.stats().attempts) == (2, 1)
+
+
 def test_a_foreign_adapter_is_given_the_time_left(session):
     class Canned(requests.adapters.BaseAdapter):
         def send(self, request, timeout=None, **options):
@@ -231,7 +239,14 @@ def test_an_adapter_that_sends_by_itself_makes_no_retries(server, keeps_pool):
 
 
 @pytest.mark.parametrize(
-    "hook", ["_Connection.request", "_Connection.connect", "_SharedPool._get_conn", "_SharedPool.urlopen", "adopt"]
+    "hook",
+    [
+        "_BoundedConnection.request",
+        "_BoundedConnection.connect",
+        "_SharedPool._get_conn",
+        "_SharedPool.urlopen",
+        "adopt",
+    ],
 )
 def test_a_hook_that_is_never_called_cannot_repeat_a_write(server, monkeypatch, hook):
     def lose_the_reply(request):

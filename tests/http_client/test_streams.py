@@ -47,6 +47,12 @@ async def test_a_silent_stream_ends_at_the_idle_timeout_and_is_not_retried(conne
     assert (len(server.requests), dependency.stats().in_flight) == (1, 0)
 
 
+async def test_an_observed_stream_has_no_idle_timeout(connect, server):
+    server.script(chunks(b"one", 0.05, b"two"))
+    client = connect(api(0.01, observe_only=True), idle_timeout=0.01)
+    assert await client.read_rest(await client.open(server.url)) == b"onetwo"
+
+
 async def test_a_stream_that_breaks_is_an_error_and_is_not_retried(connect, server):
     go_on, dependency = threading.Event(), api()
     server.script(chunks(b"one", go_on, abort))

@@ -1,4 +1,4 @@
-"""Runs one Lua script on a Redis or a Redis Cluster, in one round run and in bounded time.
+"""Runs one Lua script on a Redis or a Redis Cluster, in one round trip and in bounded time.
 
 redis-py's cluster client connects when it is made, and sleeps and retries on its own. A request cannot wait for that.
 So this module does its own routing: it follows the server's MOVED and ASK replies, and remembers each slot's node.
