@@ -115,7 +115,7 @@ class FunctionAdapter(CallAdapter):
         """cloudpickle sends this with a protected function. The types that it has seen so far stay behind."""
         names = "target", "endpoint", "idempotent"
         remake = partial(
-            FunctionAdapter, thread=self._thread, cost=self._cost, **{name: getattr(self, name) for name in names}
+            type(self), thread=self._thread, cost=self._cost, **{name: getattr(self, name) for name in names}
         )
         return remake, (self.dependency,)
 
@@ -124,7 +124,7 @@ class FunctionAdapter(CallAdapter):
 
     def judge_result(self, result: object) -> Verdict:
         verdict = super().judge_result(result)
-        if self._thread is not None and inspect.isawaitable(result) and not self.dependency.settings.observe_only:
+        if self._thread is not None and inspect.isawaitable(result):
             raise TypeError(
                 f"{self.dependency.name}: {self.target} returned an awaitable, whose work would run unprotected. "
                 "Protect an `async def` that awaits it, or use acall()"

@@ -10,6 +10,7 @@ from seawall._calls.adapter import CostSetting, FunctionAdapter
 from seawall._calls.classify.classifier import Classifier, Classify, Transient
 from seawall._calls.executor import execute_async, execute_sync
 from seawall._calls.fallback import Fallback, fall_back_async, fall_back_sync
+from seawall._calls.observing import ObservedFunctionAdapter
 from seawall._calls.offload import on_thread, on_thread_async
 from seawall._calls.per_process import PerProcess
 from seawall._calls.rate_limiter.limiter import RateLimiter
@@ -199,7 +200,8 @@ class Dependency(PerProcess):
         elif not is_async:
             raise TypeError(_NEEDS_THREAD.format(target=target))
         validation.flag("idempotent", idempotent)
-        adapter = FunctionAdapter(
+        adapter_type = ObservedFunctionAdapter if self.settings.observe_only else FunctionAdapter
+        adapter = adapter_type(
             self, target=target, endpoint=_endpoint(function), idempotent=idempotent, thread=thread, cost=cost
         )
         executed: Callable[..., Any]

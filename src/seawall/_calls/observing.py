@@ -8,9 +8,11 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from seawall._calls import overrides
+from seawall._calls.adapter import CallAdapter, FunctionAdapter
 from seawall._calls.admission import Cost, force
 from seawall._calls.attempt import Attempt
 from seawall._calls.call import Call
+from seawall._calls.classify.verdicts import Verdict
 from seawall._calls.errors import BulkheadFull, CircuitOpen, RateLimited
 from seawall._calls.rate_limiter.limiter import RateLimiter
 from seawall._calls.state import DependencyState
@@ -54,6 +56,12 @@ class ObservedAttempt(Attempt):
     def _report_lateness(self, seconds: float, *, timed_out: bool, overran: bool) -> None:
         if seconds > self.allowed > 0:
             self.state.would("cut_short", "deadline" if self.is_short else "timeout")
+
+
+class ObservedFunctionAdapter(FunctionAdapter):
+    def judge_result(self, result: object) -> Verdict:
+        """A plain function may return an awaitable, as it could without Seawall."""
+        return CallAdapter.judge_result(self, result)
 
 
 class _RateLimitLook(NamedTuple):

@@ -26,7 +26,7 @@ from seawall._policies.shedding.queue import PRIORITIES, Priority
 from seawall._policies.shedding.shedder import Shed
 from seawall._server.concurrency import ConcurrencyLimiter
 from seawall._server.context import RequestContext
-from seawall._server.observing import ObservedConcurrencyLimiter, ObservedRequestContext
+from seawall._server.observing import ObservedConcurrencyLimiter, ObservedRequestContext, log_identify_error
 from seawall._server.quotas import KeyFunction, Quota, as_limiter, client_key
 from seawall._server.request import Request
 from seawall._server.route_config import RequestCounts, RouteConfig
@@ -110,8 +110,11 @@ class Admission:
         self.timeout = validation.seconds("timeout", timeout)
         self._trust_deadline = validation.flag("trust_deadline", trust_deadline)
         self.observe_only = validation.flag("observe_only", observe_only)
-        self._context_type = ObservedRequestContext if observe_only else RequestContext
-        self._limiter_type = ObservedConcurrencyLimiter if observe_only else ConcurrencyLimiter
+        self._context_type, self._limiter_type, self._on_identify_error = (
+            (ObservedRequestContext, ObservedConcurrencyLimiter, log_identify_error)
+            if observe_only
+            else (RequestContext, ConcurrencyLimiter, _fail_request)
+        )
         self._key, self._priority = key, priority
         self._counts = RequestCounts()
         # The pool of the latest request, for `stats`.
@@ -212,10 +215,7 @@ class Admission:
             request_context = self._context_type(config, self._priority_of(request) or config.priority, method, path)
             key = None if config.quota is None else config.quota.key(request)
         except Exception as error:
-            if not self.observe_only:
-                raise
-            message = f"{self.name}: observing only; key= or priority= would fail a request: {describe_error(error)}"
-            events.log(logging.ERROR, ("identify", self.name), message)
+            self._on_identify_error(error, self.name)
             return self._context_type(replace(config, quota=None), config.priority, method, path)
         if key is not None:
             request_context.key = key
@@ -257,3 +257,7 @@ def reset_all() -> None:
 
 # A child has none of its parent's threads, so their locks and slots would never be given back.
 after_fork(reset_all)
+
+
+def _fail_request(error: Exception, server: str) -> None:
+    raise error

@@ -4,6 +4,7 @@ These classes take the place of the ordinary ones, so adapters need not know. To
 never refused, has no deadline, gets no extra headers, and has no failure to answer for.
 """
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -26,6 +27,7 @@ from seawall._server.route_config import RouteConfig
 from seawall._server.workers.claim import WorkerClaim
 from seawall._util import clock, events
 from seawall._util.pauses import Pause
+from seawall._util.text import describe_error
 
 
 class ObservedConcurrencyLimiter(ConcurrencyLimiter):
@@ -149,6 +151,12 @@ class ObservedRequestContext(RequestContext):
     def _rate_limit(self, decision: Decision) -> None:
         self._would_refuse = True
         _would(self.route_config, "rate_limit", reason=str(decision.limit), client=client_in_logs(self.key))
+
+
+def log_identify_error(error: Exception, server: str) -> None:
+    """An error from `key=` or `priority=` would fail the request. An observed request goes on without them."""
+    message = f"{server}: observing only; key= or priority= would fail a request: {describe_error(error)}"
+    events.log(logging.ERROR, ("identify", server), message)
 
 
 def _would(route_config: RouteConfig, action: str, *, reason: str, client: str | None = None) -> None:
