@@ -15,7 +15,7 @@ from seawall._http_client import keys
 from seawall._http_client.bodies import Body
 from seawall._http_client.exchange import MOST_FAILED_BODY, SWITCHING_PROTOCOLS
 from seawall._http_client.mixins import with_mixin
-from seawall._http_client.options import ClientOptions, Limit, shortest
+from seawall._http_client.options import ClientOptions, TimeoutSetting, shortest
 from seawall._http_client.pool import Pool
 from seawall._util.extras import needs_extra
 
@@ -64,8 +64,8 @@ class ClientSession(private_names.HookedSession):
         *,
         idempotent: bool = False,
         idempotency_keys: bool = False,
-        connect_timeout: Limit = "auto",
-        idle_timeout: Limit = "auto",
+        connect_timeout: TimeoutSetting = "auto",
+        idle_timeout: TimeoutSetting = "auto",
         pool: Pool | None = None,
         **options: Any,
     ) -> None:

@@ -8,7 +8,7 @@ from typing import Any, Unpack
 from seawall._headers.names import SAFE_METHODS
 from seawall._policies.shedding.shedder import Shed
 from seawall._server import problems
-from seawall._server.admission import Admission, Options, ServerStats
+from seawall._server.admission import Admission, AdmissionOptions, ServerStats
 from seawall._server.context import RequestContext
 from seawall._server.deadline_headers import DEADLINE_HEADERS, client_timeout
 from seawall._server.failures import failure_of
@@ -44,7 +44,7 @@ class Middleware:
         health: Health | None = None,
         drain_for: DrainFor = "auto",
         mark_started: bool = True,
-        **options: Unpack[Options],
+        **options: Unpack[AdmissionOptions],
     ) -> None:
         self.app = app
         # None until the first request, by when the application has all its middlewares.

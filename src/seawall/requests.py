@@ -13,7 +13,7 @@ from seawall._headers import names
 from seawall._headers.names import SAFE_METHODS
 from seawall._http_client.connections import Connections
 from seawall._http_client.exchange import active
-from seawall._http_client.options import ClientOptions, Limit
+from seawall._http_client.options import ClientOptions, TimeoutSetting
 from seawall._http_client.pool import Pool
 from seawall._util.extras import needs_extra
 
@@ -45,8 +45,8 @@ class Session(requests.Session):
         *,
         idempotent: bool = False,
         idempotency_keys: bool = False,
-        connect_timeout: Limit = "auto",
-        idle_timeout: Limit = "auto",
+        connect_timeout: TimeoutSetting = "auto",
+        idle_timeout: TimeoutSetting = "auto",
         pool: Pool | None = None,
     ) -> None:
         self.dependency = dependency

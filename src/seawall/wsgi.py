@@ -12,7 +12,7 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 from seawall._headers.names import SAFE_METHODS
 from seawall._policies.shedding.shedder import Shed
 from seawall._server import environs, problems
-from seawall._server.admission import Admission, Options, ServerStats
+from seawall._server.admission import Admission, AdmissionOptions, ServerStats
 from seawall._server.clients import TrustedProxies
 from seawall._server.context import RequestContext
 from seawall._server.deadline_headers import DEADLINE_HEADERS, REQUEST_START, client_timeout, time_waited
@@ -47,7 +47,7 @@ class Middleware:
         drain_for: DrainFor = "auto",
         mark_started: bool = True,
         trusted_proxies: Iterable[str] | str = (),
-        **options: Unpack[Options],
+        **options: Unpack[AdmissionOptions],
     ) -> None:
         self.app = app
         self._admission = Admission(**options)

@@ -209,7 +209,7 @@ def test_memory_is_flat_however_many_endpoints_and_hosts_there_are(monkeypatch, 
             route = admission.route(f"host{n} /path{n}", f"host{n}", "GET")
             for _ in range(3):
                 admission.force(route, ticket := domain.Ticket(1), n)
-                admission.record(route, ticket, domain.Result(signal, n, n, 1))
+                admission.record(route, ticket, domain.AttemptResult(signal, n, n, 1))
                 admission.release(route, ticket, n)
             admission.shared.changes.clear()
         return tracemalloc.get_traced_memory()[0]

@@ -8,7 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from seawall import Breaker, Bulkhead, Consecutive, FailureCount, FailureRate
 from seawall._policies.admission.controller import AdmissionController
 from seawall._policies.admission.domain import BreakerChange
-from seawall._policies.admission.ticket import Result, Signal, Status, Ticket
+from seawall._policies.admission.ticket import AttemptResult, Signal, Ticket, TicketStatus
 from seawall._policies.slots import Slots
 
 BREAKERS = [None, Breaker(), Breaker(wait=0), Breaker(Consecutive(1), probes=2)]
@@ -27,12 +27,12 @@ class AdmissionMachine(RuleBasedStateMachine):
     def look_at(self, ticket):
         route = self.routes[ticket]
         self.admission.proceed(route, ticket, self.now, len(route))
-        if ticket.status is Status.QUEUED:
+        if ticket.status is TicketStatus.QUEUED:
             assert self.now < ticket.wakes_at <= ticket.waits_until <= min(ticket.deadline, self.now + 300)
             ticket.waker = ticket
             return
         self.waiting.remove(ticket)
-        if ticket.status is Status.REFUSED:
+        if ticket.status is TicketStatus.REFUSED:
             self.admission.release(route, ticket, self.now)
         else:
             self.started += 1
@@ -72,7 +72,7 @@ class AdmissionMachine(RuleBasedStateMachine):
         for ticket in list(self.running)[:calls]:
             (started, number), route = self.running.pop(ticket), self.routes[ticket]
             cut_short = signal is Signal.TIMEOUT and ticket.allowed < 1
-            result = Result(signal, started, self.now, ticket.allowed, number, cut_short, retry_after, 0.5)
+            result = AttemptResult(signal, started, self.now, ticket.allowed, number, cut_short, retry_after, 0.5)
             self.admission.record(route, ticket, result)
             self.admission.release(route, ticket, self.now)
             self.wake()
@@ -99,7 +99,7 @@ class AdmissionMachine(RuleBasedStateMachine):
     def nobody_sleeps_through_a_turn(self):
         for domain in {domain for route in self.routes.values() for domain in route}:
             domain.advance(self.now)
-        assert not [ticket for ticket in self.waiting if ticket.status is Status.MOVING]
+        assert not [ticket for ticket in self.waiting if ticket.status is TicketStatus.MOVING]
         self.wake()
 
     @invariant()

@@ -13,7 +13,7 @@ from seawall._calls.attempt import Attempt
 from seawall._calls.call_events import Waited
 from seawall._calls.errors import BulkheadFull, CircuitOpen, DeadlineExceeded, RateLimited, Rejected
 from seawall._calls.rate_limiter.limiter import RateLimiter
-from seawall._policies.admission.ticket import Refusal, Status, Ticket
+from seawall._policies.admission.ticket import Ticket, TicketRefusal, TicketStatus
 from seawall._util import clock, events
 from seawall._util.pauses import Latch, Pause, Until
 from seawall._util.text import duration
@@ -139,10 +139,10 @@ def _pass(attempt: Attempt, ticket: Ticket, domains: int, *, is_automatic: bool)
     """Take the ticket through the first `domains` of its route, waiting in their queues as needed."""
     state, began, has_waited = attempt.state, attempt.started, False
     now = began
-    while ticket.held < domains or ticket.status is Status.REFUSED:
+    while ticket.held < domains or ticket.status is TicketStatus.REFUSED:
         with state.lock:
             state.admission.proceed(attempt.route, ticket, now := clock.now(), domains)
-            latch = ticket.waker = Latch() if ticket.status is Status.QUEUED else None
+            latch = ticket.waker = Latch() if ticket.status is TicketStatus.QUEUED else None
         state.announce()
         if latch is None:
             break
@@ -158,10 +158,10 @@ def _pass(attempt: Attempt, ticket: Ticket, domains: int, *, is_automatic: bool)
     if ticket.refusal is not None:
         raise _error_for(attempt, ticket.refusal)
     if attempt.allowed <= 0:
-        raise _error_for(attempt, Refusal("waited", now - began, attempt.route[domains - 1].in_flight))
+        raise _error_for(attempt, TicketRefusal("waited", now - began, attempt.route[domains - 1].in_flight))
 
 
-def _error_for(attempt: Attempt, refusal: Refusal) -> Rejected:
+def _error_for(attempt: Attempt, refusal: TicketRefusal) -> Rejected:
     settings = attempt.state.settings
     if refusal.cause == "breaker":
         return _circuit_open(settings.name, "open", refusal.seconds)

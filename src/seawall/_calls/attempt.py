@@ -24,7 +24,7 @@ from seawall._calls.deadlines import NEVER, Scope, current, innermost
 from seawall._calls.errors import AttemptTimeout, DeadlineExceeded
 from seawall._calls.signals import signal_of
 from seawall._policies.admission.controller import Route
-from seawall._policies.admission.ticket import Result, Ticket
+from seawall._policies.admission.ticket import AttemptResult, Ticket
 from seawall._util import clock, events
 from seawall._util.text import duration
 
@@ -40,14 +40,14 @@ _current_scope, _enter_scope, _leave_scope = current.get, current.set, current.r
 _current_request = serving.current.get
 
 
-class Stage(Enum):
+class AttemptStage(Enum):
     NEW = auto()
     RUNNING = auto()
     ENDED = auto()
     RELEASED = auto()
 
 
-NEW, RUNNING, ENDED, RELEASED = Stage
+NEW, RUNNING, ENDED, RELEASED = AttemptStage
 
 
 class Attempt(CancelScope):
@@ -288,7 +288,7 @@ class Attempt(CancelScope):
         timed_out = failed and verdict.timed_out
         is_short = self.is_short or self.call.was_cut_needlessly
         near_the_end = _is_near_the_end(seconds, self.allowed) or self.call.was_cut_needlessly
-        result = Result(
+        result = AttemptResult(
             signal_of(verdict),
             self.started,
             now,

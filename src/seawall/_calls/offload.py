@@ -19,7 +19,7 @@ R = TypeVar("R")
 
 def on_thread(function: Callable[P, R]) -> Callable[P, R]:
     def attempt(*args: P.args, **kwargs: P.kwargs) -> R:
-        job = _Job(partial(function, *args, **kwargs))
+        job = _ThreadJob(partial(function, *args, **kwargs))
         for pause in job.pauses():
             pause.block()
         return job.result()
@@ -29,7 +29,7 @@ def on_thread(function: Callable[P, R]) -> Callable[P, R]:
 
 def on_thread_async(function: Callable[P, R]) -> Callable[P, Coroutine[Any, Any, R]]:
     async def attempt(*args: P.args, **kwargs: P.kwargs) -> R:
-        job = _Job(partial(function, *args, **kwargs))
+        job = _ThreadJob(partial(function, *args, **kwargs))
         for pause in job.pauses():
             await pause.wait()
         return job.result()
@@ -37,7 +37,7 @@ def on_thread_async(function: Callable[P, R]) -> Callable[P, Coroutine[Any, Any,
     return attempt
 
 
-class _Job(Generic[R]):
+class _ThreadJob(Generic[R]):
     _value: R
     _error: BaseException | None = None
 

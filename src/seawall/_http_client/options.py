@@ -9,7 +9,7 @@ from seawall._calls.dependency import Dependency
 from seawall._http_client.pool import Pool
 from seawall._util import validation
 
-Limit = validation.Duration | Literal["auto"] | None
+TimeoutSetting = validation.Duration | Literal["auto"] | None
 
 # Time for two lost SYNs. A dependency that may take minutes to answer should still fail fast when it is unreachable.
 _AUTOMATIC_CONNECT_SECONDS = 5.0
@@ -24,8 +24,8 @@ class ClientOptions:
         errors: ClientErrors,
         idempotent: bool,
         idempotency_keys: bool,
-        connect_timeout: Limit,
-        idle_timeout: Limit,
+        connect_timeout: TimeoutSetting,
+        idle_timeout: TimeoutSetting,
         pool: Pool | None,
     ) -> None:
         self.dependency = checked_dependency(dependency)
@@ -50,7 +50,7 @@ def checked_dependency(dependency: object) -> Dependency:
     return dependency
 
 
-def limit_seconds(name: str, limit: Limit, automatic: float) -> float:
+def limit_seconds(name: str, limit: TimeoutSetting, automatic: float) -> float:
     if limit is None:
         return NEVER
     return automatic if limit == "auto" else validation.seconds(name, limit)

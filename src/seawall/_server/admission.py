@@ -42,7 +42,7 @@ PriorityFunction = Callable[[Request], Priority | None]
 _ADAPTIVE = Shed()
 
 
-class Options(TypedDict, total=False):
+class AdmissionOptions(TypedDict, total=False):
     """`Admission`'s arguments, for adapters that pass them on."""
 
     timeout: Required[validation.Duration]

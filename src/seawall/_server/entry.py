@@ -45,7 +45,7 @@ class RequestStage(Enum):
 ARRIVED, QUEUED, REFUSED, ADMITTED, RUNNING, RESPONDING, ENDED = RequestStage
 
 
-class Refusal(NamedTuple):
+class RequestRefusal(NamedTuple):
     """The handler must not run. `reason` is "overloaded", "isolated", "expired" or "client_rate_limited"."""
 
     status: int
@@ -65,7 +65,7 @@ class Entry(RequestTicket):
         self.stage = ARRIVED
         # The rate limiter's answer, if it was asked.
         self.decision: Decision | None = None
-        self._refusal: Refusal | None = None
+        self._refusal: RequestRefusal | None = None
         # How long the caller says that it will wait, if that is less than the timeout, and whether the handler obeys.
         self._client_timeout: float | None = None
         self._obeys_client = False
@@ -91,7 +91,7 @@ class Entry(RequestTicket):
         if self.route_config.limiter is not None and ((outer := enclosing_request()) is None or outer.claim is None):
             self._claim = WorkerClaim(pool, self._method, self._path, self.route_config.timeout)
 
-    def admit(self) -> Refusal | None:
+    def admit(self) -> RequestRefusal | None:
         """Blocks this thread while the request waits."""
         if (quota := self.route_config.quota) is not None:
             self.decision = quota.limiter.hit(self.key, cost=quota.cost)
@@ -103,7 +103,7 @@ class Entry(RequestTicket):
             raise
         return self._refusal
 
-    async def aadmit(self) -> Refusal | None:
+    async def aadmit(self) -> RequestRefusal | None:
         if (quota := self.route_config.quota) is not None:
             self.decision = await quota.limiter.ahit(self.key, cost=quota.cost)
         try:
@@ -199,13 +199,13 @@ class Entry(RequestTicket):
 
     def _shed(self, reason: str) -> None:
         self._withdraw()
-        config, self._refusal = self.route_config, Refusal(503, reason)
+        config, self._refusal = self.route_config, RequestRefusal(503, reason)
         config.counts.shed += 1
         config.counts.isolated += reason == "isolated"
         events.emit(RequestShed(config.server, config.route, self.priority, reason, clock.now() - self.arrived))
 
     def _rate_limit(self, decision: Decision) -> None:
         config, client = self.route_config, client_in_logs(self.key)
-        self.stage, self._refusal = REFUSED, Refusal(429, "client_rate_limited", decision.retry_after)
+        self.stage, self._refusal = REFUSED, RequestRefusal(429, "client_rate_limited", decision.retry_after)
         config.counts.rate_limited += 1
         events.emit(RequestRateLimited(config.server, config.route, client, str(decision.limit), decision.retry_after))

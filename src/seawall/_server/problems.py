@@ -16,7 +16,7 @@ from seawall._calls.trail import Trail
 from seawall._headers.names import DEGRADED, SHOULD_RETRY
 from seawall._server.clients import is_insider
 from seawall._server.context import RequestContext
-from seawall._server.entry import Refusal
+from seawall._server.entry import RequestRefusal
 from seawall._server.failures import Failure
 from seawall._server.health.probes import ProbeReport
 from seawall._server.rate_headers import rate_headers
@@ -71,7 +71,7 @@ def retry_after(seconds: float) -> Header:
     return "retry-after", str(max(1, math.ceil(min(seconds, LONGEST_RETRY_AFTER))))
 
 
-def refusal_answer(refusal: Refusal, request_context: RequestContext) -> Answer:
+def refusal_answer(refusal: RequestRefusal, request_context: RequestContext) -> Answer:
     """The answer never says "do not retry": the handler has not run, and another replica may have room."""
     if refusal.status == 429 and request_context.decision is not None:
         return problem(429, refusal.reason, rate_headers(request_context.decision))

@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from seawall._calls.deadline_only import DeadlineOnlyDependency
-from seawall._server.admission import Admission, Options
+from seawall._server.admission import Admission, AdmissionOptions
 from seawall._server.routes import Route
 from seawall._util.validation import Duration
 
@@ -20,7 +20,7 @@ class Settings:
     redis: str | None
 
     @property
-    def middleware_options(self) -> Options:
+    def middleware_options(self) -> AdmissionOptions:
         return {"timeout": self.timeout, "routes": self.routes, "observe_only": self.observe_only}
 
 

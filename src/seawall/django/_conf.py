@@ -11,10 +11,10 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import DEFAULT_DB_ALIAS, connections
 from django.utils.module_loading import import_string
 
-from seawall._server.admission import Options
+from seawall._server.admission import AdmissionOptions
 from seawall._util import validation
 
-ADMISSION = tuple(name.upper() for name in Options.__annotations__)
+ADMISSION = tuple(name.upper() for name in AdmissionOptions.__annotations__)
 STORE = ("LEASE", "SOURCE", "MAX_BYTES", "KEEP_MARKS", "KEEP_SAGAS")
 _KEYS = (
     *(*ADMISSION, "TRUSTED_PROXIES", "HEALTH", "DRAIN_FOR", "MARK_STARTED", "DATABASES"),

@@ -10,14 +10,14 @@ import grpc
 
 from seawall._calls.dependency import Dependency
 from seawall._calls.executor import execute_async
-from seawall._http_client.options import Limit
+from seawall._http_client.options import TimeoutSetting
 from seawall.grpc._errors import Cancelled, as_status
 from seawall.grpc._private_names import WritingFlag
 from seawall.grpc._rpc import END, ClientSettings, Reply, Rpc, Wait
 
 
 def aio_client_interceptors(
-    dependency: Dependency, *, idempotent: bool | Iterable[str] = False, idle_timeout: Limit = "auto"
+    dependency: Dependency, *, idempotent: bool | Iterable[str] = False, idle_timeout: TimeoutSetting = "auto"
 ) -> list[grpc.aio.ClientInterceptor]:
     """For a channel's `interceptors=`. There are four, since a channel uses each for one kind of call only.
 
@@ -44,19 +44,21 @@ class _UnaryUnary(_Interceptor, grpc.aio.UnaryUnaryClientInterceptor):
 
 class _UnaryStream(_Interceptor, grpc.aio.UnaryStreamClientInterceptor):
     async def intercept_unary_stream(self, continuation: Any, client_call_details: Any, request: Any) -> Any:
-        return _Call(self._attempts(continuation, client_call_details, request, sends_stream=False, gets_stream=True))
+        return _AioCall(
+            self._attempts(continuation, client_call_details, request, sends_stream=False, gets_stream=True)
+        )
 
 
 class _StreamUnary(_Interceptor, grpc.aio.StreamUnaryClientInterceptor):
     async def intercept_stream_unary(self, continuation: Any, client_call_details: Any, request_iterator: Any) -> Any:
         shape = {"sends_stream": True, "gets_stream": False}
-        return _Call(self._attempts(continuation, client_call_details, request_iterator, **shape))
+        return _AioCall(self._attempts(continuation, client_call_details, request_iterator, **shape))
 
 
 class _StreamStream(_Interceptor, grpc.aio.StreamStreamClientInterceptor):
     async def intercept_stream_stream(self, continuation: Any, client_call_details: Any, request_iterator: Any) -> Any:
         shape = {"sends_stream": True, "gets_stream": True}
-        return _Call(self._attempts(continuation, client_call_details, request_iterator, **shape))
+        return _AioCall(self._attempts(continuation, client_call_details, request_iterator, **shape))
 
 
 class _Attempts:
@@ -134,7 +136,7 @@ async def _timeout(wait: Wait) -> AsyncIterator[None]:
                 timer.cancel()
 
 
-class _Call(WritingFlag, grpc.aio.UnaryStreamCall, grpc.aio.StreamUnaryCall, grpc.aio.StreamStreamCall):  # type: ignore[type-arg]
+class _AioCall(WritingFlag, grpc.aio.UnaryStreamCall, grpc.aio.StreamUnaryCall, grpc.aio.StreamStreamCall):  # type: ignore[type-arg]
     """Stands for whichever attempt is the last. They run in a task, since nobody can write until this is returned."""
 
     def __init__(self, attempts: _Attempts) -> None:
@@ -172,7 +174,7 @@ class _Call(WritingFlag, grpc.aio.UnaryStreamCall, grpc.aio.StreamUnaryCall, grp
     def __await__(self) -> Generator[Any, None, Any]:
         return (yield from self._reply.__await__()).message
 
-    def __aiter__(self) -> "_Call":
+    def __aiter__(self) -> "_AioCall":
         return self
 
     async def __anext__(self) -> Any:

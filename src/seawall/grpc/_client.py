@@ -15,7 +15,7 @@ from seawall._calls.attempt import current_attempt
 from seawall._calls.deadlines import most_time_left
 from seawall._calls.dependency import Dependency
 from seawall._calls.executor import execute_sync
-from seawall._http_client.options import Limit
+from seawall._http_client.options import TimeoutSetting
 from seawall._util.watchdog import later
 from seawall.grpc._errors import Cancelled, as_status
 from seawall.grpc._private_names import future_in_place_of
@@ -31,7 +31,7 @@ class ClientInterceptor(
     """For `grpc.intercept_channel`. `idempotent` is True, or the names of the methods that are safe to repeat."""
 
     def __init__(
-        self, dependency: Dependency, *, idempotent: bool | Iterable[str] = False, idle_timeout: Limit = "auto"
+        self, dependency: Dependency, *, idempotent: bool | Iterable[str] = False, idle_timeout: TimeoutSetting = "auto"
     ) -> None:
         self._settings = ClientSettings(dependency, idempotent, idle_timeout)
 

@@ -15,7 +15,7 @@ from grpc import StatusCode
 
 from seawall._headers.margin import less_margin
 from seawall._server.admission import Admission
-from seawall._server.entry import Refusal
+from seawall._server.entry import RequestRefusal
 from seawall._server.problems import LONGEST_RETRY_AFTER, degraded_names
 from seawall._server.request import Request
 from seawall._server.workers.discovery import grpc_pool
@@ -39,7 +39,7 @@ _HTTP_STATUSES = {
 }
 
 
-class Status(NamedTuple):
+class RpcStatus(NamedTuple):
     """`details` names a reason, and never an exception's text, which may hold hosts, queries or secrets."""
 
     code: StatusCode
@@ -57,7 +57,7 @@ class Arrival(NamedTuple):
     is_trusted: bool
 
 
-class _Worker(threading.local):
+class _ThreadState(threading.local):
     """When this thread finished its last RPC. An RPC that arrived before then has waited in gRPC's queue until then.
 
     gRPC does not report that wait, and the time since the arrival also includes the upload of the message.
@@ -66,12 +66,12 @@ class _Worker(threading.local):
     free_since = -math.inf
 
 
-_worker = _Worker()
+_worker = _ThreadState()
 
 
 class IncomingRpc:
     # Set when the handler must not run, or its error is ours to answer for.
-    status: Status
+    status: RpcStatus
 
     def __init__(self, arrival: Arrival, context: Any, *, on_thread: bool) -> None:
         self._arrival, self._on_thread = arrival, on_thread
@@ -93,11 +93,11 @@ class IncomingRpc:
                 left + waited if left > 0 else 0.0, obeyed=True, trusted=arrival.is_trusted
             )
 
-    def admits(self, refusal: Refusal | None) -> bool:
+    def admits(self, refusal: RequestRefusal | None) -> bool:
         if refusal is None:
             return True
         code = _REFUSAL_CODES.get(refusal.reason, StatusCode.UNAVAILABLE)
-        self.status = Status(code, f"not processed: {refusal.reason}")
+        self.status = RpcStatus(code, f"not processed: {refusal.reason}")
         milliseconds = math.ceil(1000 * min(refusal.retry_after, LONGEST_RETRY_AFTER))
         self.add_trailers((PUSHBACK, str(milliseconds)), (NOT_PROCESSED, self._arrival.method))
         _worker.free_since = clock.now()
@@ -129,11 +129,11 @@ class IncomingRpc:
             finally:
                 _worker.free_since = clock.now()
 
-    def arguments(self, request: Any) -> tuple[Any, "Context"]:
+    def arguments(self, request: Any) -> tuple[Any, "HandlerContext"]:
         """What the handler is called with."""
         if self._arrival.handler.request_streaming:
             request = self._messages(request) if self._on_thread else self._async_messages(request)
-        return request, Context(self)
+        return request, HandlerContext(self)
 
     @contextmanager
     def waiting_for_the_client(self) -> Iterator[None]:
@@ -195,12 +195,12 @@ class IncomingRpc:
             self.add_trailers()
             return False
         code = StatusCode.DEADLINE_EXCEEDED if failure.status == 504 else StatusCode.UNAVAILABLE
-        self.status = Status(code, failure.reason)
+        self.status = RpcStatus(code, failure.reason)
         self.add_trailers(*([(PUSHBACK, "-1")] if failure.retries_exhausted else []))
         return True
 
 
-class Context:
+class HandlerContext:
     """The handler's context. All that is not about the RPC's progress goes straight to gRPC's own."""
 
     def __init__(self, rpc: IncomingRpc) -> None:

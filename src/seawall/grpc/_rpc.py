@@ -14,7 +14,7 @@ from seawall._calls.classify.verdicts import SUCCESS, Verdict
 from seawall._calls.deadlines import deadline, most_time_left, time_left, time_left_in
 from seawall._calls.dependency import Dependency
 from seawall._calls.errors import AttemptTimeout, DeadlineExceeded, SeawallError
-from seawall._http_client.options import Limit, checked_dependency, limit_seconds, shortest
+from seawall._http_client.options import TimeoutSetting, checked_dependency, limit_seconds, shortest
 from seawall._util import clock, events
 from seawall._util.pauses import Pause
 from seawall._util.text import duration
@@ -31,7 +31,7 @@ END = object()
 
 
 class ClientSettings:
-    def __init__(self, dependency: Dependency, idempotent: bool | Iterable[str], idle_timeout: Limit) -> None:
+    def __init__(self, dependency: Dependency, idempotent: bool | Iterable[str], idle_timeout: TimeoutSetting) -> None:
         self.dependency = checked_dependency(dependency)
         self.idempotent = Methods("idempotent", idempotent)
         self.idle_timeout = limit_seconds("idle_timeout", idle_timeout, dependency.timeout)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Unpack
 
 import grpc
 
-from seawall._server.admission import Admission, Options, ServerStats
+from seawall._server.admission import Admission, AdmissionOptions, ServerStats
 from seawall._server.health.probes import Health
 from seawall._server.shielding import shielded, shielded_stream
 from seawall._util import clock
@@ -36,7 +36,7 @@ class _Interceptor:
         services: Iterable[str] = (),
         mark_started: bool = True,
         safe: bool | Iterable[str] = False,
-        **options: Unpack[Options],
+        **options: Unpack[AdmissionOptions],
     ) -> None:
         """`services` are names that the health service knows besides its own. `safe` names the async methods that
         may be cancelled when their time is up. The other options are those of `seawall.asgi.Middleware`.

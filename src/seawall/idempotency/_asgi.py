@@ -12,7 +12,7 @@ from seawall._server.problems import Answer, Header
 from seawall._server.request import Request, route_path
 from seawall._server.wrapped_app import note_root_path, own_root_path
 from seawall.durable._idempotency.database_task import DatabaseTask
-from seawall.durable._idempotency.keys import Keys, Options
+from seawall.durable._idempotency.keys import KeyOptions, Keys
 from seawall.durable._idempotency.lease import STORE_WAIT, Lease, Recorder
 
 Message = MutableMapping[str, Any]
@@ -26,7 +26,7 @@ _BYPASSES = frozenset({"http.response.pathsend", "http.response.zerocopysend", "
 class ASGIMiddleware:
     """`app.add_middleware(ASGIMiddleware, store=store, scope=...)`. The options are those of `Keys`."""
 
-    def __init__(self, app: Callable[[Message, Receive, Send], Awaitable[None]], **options: Unpack[Options]) -> None:
+    def __init__(self, app: Callable[[Message, Receive, Send], Awaitable[None]], **options: Unpack[KeyOptions]) -> None:
         self.app = app
         self._keys = Keys(**options)
         self._root_path = own_root_path(app)

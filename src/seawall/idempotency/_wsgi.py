@@ -10,7 +10,7 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 from seawall._server.environs import mount_of, path_of, request_of, send_answer
 from seawall._server.problems import Answer, Header
 from seawall.durable._idempotency.database_task import DatabaseTask
-from seawall.durable._idempotency.keys import Keys, Options
+from seawall.durable._idempotency.keys import KeyOptions, Keys
 from seawall.durable._idempotency.lease import STORE_WAIT, Lease, Recorder, declared_length
 
 _BLOCK = 64 * 1024
@@ -19,7 +19,7 @@ _BLOCK = 64 * 1024
 class WSGIMiddleware:
     """`app.wsgi_app = WSGIMiddleware(app.wsgi_app, store=store, scope=...)`. The options are those of `Keys`."""
 
-    def __init__(self, app: WSGIApplication, **options: Unpack[Options]) -> None:
+    def __init__(self, app: WSGIApplication, **options: Unpack[KeyOptions]) -> None:
         self.app = app
         self._keys = Keys(**options)
 

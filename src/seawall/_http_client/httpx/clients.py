@@ -18,7 +18,7 @@ from seawall._http_client.httpx.exchange import HttpxExchange
 from seawall._http_client.httpx.pool import AsyncPool, SyncPool
 from seawall._http_client.httpx.streams import AsyncStream, SyncStream
 from seawall._http_client.httpx.transports import AsyncTransport, SyncTransport
-from seawall._http_client.options import ClientOptions, Limit, shortest
+from seawall._http_client.options import ClientOptions, TimeoutSetting, shortest
 from seawall._http_client.pool import Pool
 
 
@@ -54,8 +54,8 @@ class _Client:
         *,
         idempotent: bool = False,
         idempotency_keys: bool = False,
-        connect_timeout: Limit = "auto",
-        idle_timeout: Limit = "auto",
+        connect_timeout: TimeoutSetting = "auto",
+        idle_timeout: TimeoutSetting = "auto",
         pool: Pool | None = None,
         **options: Any,
     ) -> None:

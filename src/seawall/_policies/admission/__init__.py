@@ -2,7 +2,7 @@
 
 A fault domain is a part of a dependency that fails together: one endpoint, one host, or the whole dependency. Each has
 a circuit breaker, a concurrency limit and a queue. An attempt carries a `Ticket` through the domains of its route,
-narrowest first, and takes a slot in each. When it ends, its `Result` goes back to the same domains.
+narrowest first, and takes a slot in each. When it ends, its `AttemptResult` goes back to the same domains.
 
 While a breaker has only just opened, tickets wait in the queue and one at a time goes ahead as a probe. When the
 breaker closes, the limit lets the queue out gradually, and then follows the dependency's latency or its 429s.

@@ -7,7 +7,7 @@ breaker, which holds back only callers that are about as impatient.
 
 from seawall._policies.admission.circuit import AutomaticCircuit, Circuit, ClassicCircuit
 from seawall._policies.admission.history import History
-from seawall._policies.admission.ticket import Result, Signal, Ticket
+from seawall._policies.admission.ticket import AttemptResult, Signal, Ticket
 from seawall._policies.breaker import Breaker
 
 ABOUT_AS_IMPATIENT = 1.25
@@ -40,7 +40,7 @@ class BreakerPair:
         is_impatient = allowed < self._timeout and allowed <= ABOUT_AS_IMPATIENT * self.longest_cut_short
         return self.short if self.short.state != "closed" and is_impatient else None
 
-    def record(self, ticket: Ticket, result: Result) -> None:
+    def record(self, ticket: Ticket, result: AttemptResult) -> None:
         if not result.cut_short:
             self.main.record(ticket, result)
         elif not self._was_overtaken(result):
@@ -51,7 +51,7 @@ class BreakerPair:
             self.short.close(result.ended)
         self.forget(ticket)
 
-    def _was_overtaken(self, result: Result) -> bool:
+    def _was_overtaken(self, result: AttemptResult) -> bool:
         """Whether a quick call succeeded late in this one's wait. It then waited for its own reason, such as a lock."""
         history, half = self._history, result.seconds / 2
         is_overtaken = history.succeeded_at - history.latency > result.started + half

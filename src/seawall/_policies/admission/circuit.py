@@ -13,7 +13,7 @@ from typing import ClassVar
 
 from seawall._policies.admission.history import History
 from seawall._policies.admission.streak import Streak
-from seawall._policies.admission.ticket import Result, Signal, Ticket
+from seawall._policies.admission.ticket import AttemptResult, Signal, Ticket
 from seawall._policies.breaker import Breaker, State
 from seawall._policies.trips import TripWindow
 
@@ -51,7 +51,7 @@ class Circuit(ABC):
         """Whether a success would change nothing."""
 
     @abstractmethod
-    def record(self, ticket: Ticket, result: Result) -> None: ...
+    def record(self, ticket: Ticket, result: AttemptResult) -> None: ...
 
     @abstractmethod
     def stops_retries(self, now: float, backoff: float) -> bool:
@@ -95,14 +95,14 @@ class Circuit(ABC):
         if self.state != "closed":
             self.state, self._closed_at, self._probes = "closed", now, {}
 
-    def _open(self, result: Result) -> None:
+    def _open(self, result: AttemptResult) -> None:
         pause = self._settings.open_for
         if pause == "auto":
             pause = self._PAUSE_SHARE_OF_OUTAGE * (result.ended - self.outage_began)
             pause = min(_LONGEST_PAUSE, max(_SHORTEST_PAUSE, pause)) * (0.5 + 0.5 * result.draw)
         self.state, self._probe_at, self._probes = "open", result.ended + pause, {}
 
-    def _is_current(self, result: Result) -> bool:
+    def _is_current(self, result: AttemptResult) -> bool:
         """An attempt that began before the breaker last closed belongs to the outage that is over."""
         return self.state == "closed" and result.started >= self._closed_at
 
@@ -121,7 +121,7 @@ class ClassicCircuit(Circuit):
     def stops_retries(self, now: float, backoff: float) -> bool:
         return self.state != "closed" or self._tally.streak >= _STREAK_THAT_STOPS_RETRIES
 
-    def record(self, ticket: Ticket, result: Result) -> None:
+    def record(self, ticket: Ticket, result: AttemptResult) -> None:
         if result.signal in (Signal.NONE, Signal.REJECTED, Signal.THROTTLED):
             self.forget(ticket)
         elif result.signal is Signal.SUCCESS:
@@ -196,7 +196,7 @@ class AutomaticCircuit(Circuit):
             self._probe_spacing = age
         return True
 
-    def record(self, ticket: Ticket, result: Result) -> None:
+    def record(self, ticket: Ticket, result: AttemptResult) -> None:
         if result.signal is Signal.NONE:
             self.forget(ticket)
         elif result.is_answer:
@@ -219,11 +219,11 @@ class AutomaticCircuit(Circuit):
         super().close(now)
         self._streak.length = self._arrivals = 0
 
-    def _open(self, result: Result) -> None:
+    def _open(self, result: AttemptResult) -> None:
         super()._open(result)
         self._early_probe_at, self._waits_for_probe_until = self._probe_at, -math.inf
         self._probe_at += _retry_after(result)
 
 
-def _retry_after(result: Result) -> float:
+def _retry_after(result: AttemptResult) -> float:
     return min(result.retry_after, _LONGEST_RETRY_AFTER)

@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 
 from seawall._policies.admission.circuit import Circuit
 from seawall._policies.admission.domain import FaultDomain, Obstacle, Shared
-from seawall._policies.admission.ticket import Result, Signal, Status, Ticket
+from seawall._policies.admission.ticket import AttemptResult, Signal, Ticket, TicketStatus
 from seawall._policies.breaker import Breaker, State
 from seawall._policies.bulkhead import AUTOMATIC_FLOOR, Bulkhead
 
@@ -122,13 +122,13 @@ class AdmissionController:
 
     def proceed(self, route: Route, ticket: Ticket, now: float, domains: int) -> None:
         """Take the ticket through the first `domains` of its route, or until it must wait or is refused."""
-        while ticket.held < domains and ticket.status is not Status.REFUSED:
+        while ticket.held < domains and ticket.status is not TicketStatus.REFUSED:
             domain = route[ticket.held]
-            if ticket.status is Status.MOVING:
+            if ticket.status is TicketStatus.MOVING:
                 domain.enter(ticket, now)
-            if ticket.status is Status.QUEUED:
+            if ticket.status is TicketStatus.QUEUED:
                 domain.poll(ticket, now)
-            if ticket.status is Status.QUEUED:
+            if ticket.status is TicketStatus.QUEUED:
                 return
 
     def take_spare_slots(self, route: Route, ticket: Ticket, now: float) -> bool:
@@ -147,7 +147,7 @@ class AdmissionController:
         obstacles = [domain.force(ticket, now) for domain in route]
         return next((obstacle for obstacle in get_args(Obstacle) if obstacle in obstacles), None)
 
-    def record(self, route: Route, ticket: Ticket, result: Result) -> None:
+    def record(self, route: Route, ticket: Ticket, result: AttemptResult) -> None:
         endpoint, host, _ = route
         # An endpoint counts once in its host's streak. So one or two broken endpoints cannot open the host's breaker,
         # while three different ones reveal an outage even if each is rarely called.
@@ -165,7 +165,7 @@ class AdmissionController:
 
     def release(self, route: Route, ticket: Ticket, now: float) -> None:
         """Give back whatever the ticket holds: its slots, its place in a queue, its part as a probe."""
-        if ticket.status is Status.QUEUED:
+        if ticket.status is TicketStatus.QUEUED:
             route[ticket.held].leave_queue(ticket, now)
             route[ticket.held].advance(now)
         held, ticket.held = ticket.held, 0

@@ -11,7 +11,7 @@ from seawall._policies.admission.circuit import Circuit
 from seawall._policies.admission.history import History
 from seawall._policies.admission.limits import AdaptiveBulkheadLimit, BulkheadLimit
 from seawall._policies.admission.queue import WaitQueue
-from seawall._policies.admission.ticket import Refusal, Result, Signal, Status, Ticket
+from seawall._policies.admission.ticket import AttemptResult, Signal, Ticket, TicketRefusal, TicketStatus
 from seawall._policies.breaker import Breaker, State
 from seawall._policies.bulkhead import AUTOMATIC_QUEUE, Bulkhead
 
@@ -112,7 +112,7 @@ class FaultDomain:
         """For a ticket in the queue: refuse it if its time is up, and otherwise set when it should look again."""
         ticket.waker = None
         self.advance(now)
-        if ticket.status is not Status.QUEUED:
+        if ticket.status is not TicketStatus.QUEUED:
             return
         if now < ticket.waits_until:
             is_first = ticket is self.queue.first
@@ -129,12 +129,12 @@ class FaultDomain:
         self.advance(now)
 
     def leave_queue(self, ticket: Ticket, now: float) -> None:
-        if ticket.status is Status.QUEUED:
-            ticket.status = Status.MOVING
+        if ticket.status is TicketStatus.QUEUED:
+            ticket.status = TicketStatus.MOVING
             self.queue.remove(ticket, now)
             self._shared.queued -= 1
 
-    def record(self, ticket: Ticket, result: Result, *, counts: bool) -> None:
+    def record(self, ticket: Ticket, result: AttemptResult, *, counts: bool) -> None:
         """Take an attempt's result. It keeps its slot until `release`. The breakers hear of it only if it `counts`."""
         history, limit, running = self.history, self.limit, self.in_flight - self._lingering
         was_healthy, main_was_closed, were_closed = history.health == 1, self._main_is_closed, self._are_closed
@@ -188,7 +188,10 @@ class FaultDomain:
 
     def refuse_for(self, circuit: Circuit, ticket: Ticket, now: float) -> None:
         self.leave_queue(ticket, now)
-        ticket.status, ticket.refusal = Status.REFUSED, Refusal("breaker", max(0.0, circuit.next_probe(now) - now))
+        ticket.status, ticket.refusal = (
+            TicketStatus.REFUSED,
+            TicketRefusal("breaker", max(0.0, circuit.next_probe(now) - now)),
+        )
 
     @property
     def _main_is_closed(self) -> bool:
@@ -277,7 +280,7 @@ class FaultDomain:
         elif ticket.waits_until <= now:
             self._refuse_as_full(ticket, now, "waited")
         else:
-            ticket.status, ticket.wakes_at = Status.QUEUED, math.inf
+            ticket.status, ticket.wakes_at = TicketStatus.QUEUED, math.inf
             if ticket.queued_at is None:
                 ticket.queued_at = now
             self.queue.add(ticket, now)
@@ -286,7 +289,7 @@ class FaultDomain:
     def _refuse_as_full(self, ticket: Ticket, now: float, cause: Literal["queue_full", "waited"]) -> None:
         waited = 0.0 if ticket.queued_at is None else now - ticket.queued_at
         limit = int(min(self.limit.value, sys.maxsize))
-        ticket.status, ticket.refusal = Status.REFUSED, Refusal(cause, waited, limit)
+        ticket.status, ticket.refusal = TicketStatus.REFUSED, TicketRefusal(cause, waited, limit)
 
     def _next_change(self, first: Ticket, now: float) -> float:
         """When the first ticket's lot may change although no attempt has ended."""

@@ -7,7 +7,7 @@ a `Throttle` below it searches for the dependency's capacity, until nobody has h
 
 from seawall._policies.admission.history import History
 from seawall._policies.admission.throttle import Throttle
-from seawall._policies.admission.ticket import Result, Signal
+from seawall._policies.admission.ticket import AttemptResult, Signal
 from seawall._policies.bulkhead import AUTOMATIC_CEILING
 
 # The weight of one success in the moving average of the attempts that are running.
@@ -32,10 +32,10 @@ class BulkheadLimit:
         """With fewer attempts than this in flight, another may start, and its success will change nothing."""
         return int(min(self.slots, _NEVER_REACHED))
 
-    def breaker_opened(self, running: int, result: Result, timeout: float) -> None:
+    def breaker_opened(self, running: int, result: AttemptResult, timeout: float) -> None:
         pass
 
-    def record(self, result: Result, in_flight: int, running: int, *, is_open: bool, was_healthy: bool) -> None:
+    def record(self, result: AttemptResult, in_flight: int, running: int, *, is_open: bool, was_healthy: bool) -> None:
         pass
 
 
@@ -52,7 +52,7 @@ class AdaptiveBulkheadLimit(BulkheadLimit):
             return 0
         return int(self.slots if self.slots >= AUTOMATIC_CEILING else self.slots / 2 - 1)
 
-    def breaker_opened(self, running: int, result: Result, timeout: float) -> None:
+    def breaker_opened(self, running: int, result: AttemptResult, timeout: float) -> None:
         """Start from the usual number of attempts, so that the queue does not rush at the dependency when it is back.
 
         `timeout` is the time that the callers had whose attempts opened the breaker.
@@ -61,7 +61,7 @@ class AdaptiveBulkheadLimit(BulkheadLimit):
             self.throttle = Throttle(max(1, running, self._busy), self._timeout, self._history)
         self.throttle.breaker_opened(result, timeout)
 
-    def record(self, result: Result, in_flight: int, running: int, *, is_open: bool, was_healthy: bool) -> None:
+    def record(self, result: AttemptResult, in_flight: int, running: int, *, is_open: bool, was_healthy: bool) -> None:
         """Both counts still include the attempt that has ended."""
         if result.signal is Signal.NONE:
             return

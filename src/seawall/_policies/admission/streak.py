@@ -3,7 +3,7 @@
 import math
 
 from seawall._policies.admission.history import History
-from seawall._policies.admission.ticket import Result, Signal
+from seawall._policies.admission.ticket import AttemptResult, Signal
 
 # Failures in a row that open the breaker. An answer may concern one user only, so it takes more of them than silence.
 _WITHOUT_ANSWER, _UNAVAILABLE, _THROTTLED = 3, 10, 30
@@ -28,14 +28,14 @@ class Streak:
         # Whether the failed attempts started one straight after another, and whether an older one has since succeeded.
         self._is_unbroken = self._saw_older_success = False
 
-    def succeeded(self, result: Result) -> None:
+    def succeeded(self, result: AttemptResult) -> None:
         """When calls are slow, some that began before an outage still succeed during it. They do not end its streak."""
         if self._is_unbroken and result.started < self.began:
             self._saw_older_success = True
         else:
             self.length = 0
 
-    def failed(self, result: Result) -> bool:
+    def failed(self, result: AttemptResult) -> bool:
         """Record a failure, and say whether it opens the breaker."""
         now, follows = result.ended, result.number == self._last_number + 1
         is_stale = result.started - self._failed_at > _FORGOTTEN_AFTER
@@ -52,7 +52,7 @@ class Streak:
             return True
         return result.signal is not Signal.ERROR and self.length >= int(self._scale * self._needed(result))
 
-    def _needed(self, result: Result) -> int:
+    def _needed(self, result: AttemptResult) -> int:
         is_silence = result.signal is Signal.UNREACHABLE or result.signal is Signal.TIMEOUT
         if is_silence or result.ended - self._history.succeeded_at >= _QUIET_SECONDS:
             return _WITHOUT_ANSWER

@@ -9,7 +9,7 @@ import math
 
 from seawall._policies.admission.breaker_pair import ABOUT_AS_IMPATIENT
 from seawall._policies.admission.history import History
-from seawall._policies.admission.ticket import Result, Signal
+from seawall._policies.admission.ticket import AttemptResult, Signal
 from seawall._policies.bulkhead import AUTOMATIC_CEILING
 
 # Throttling ends when no call has been held back for this long.
@@ -35,13 +35,13 @@ class Throttle:
         # The time that the callers who suffered had, and the latency with no queue at the dependency.
         self._timeout, self._fastest = 0.0, math.inf
         # Of the answered attempts, the one that started last. And how much longer some take than others, with no queue.
-        self._newest: Result | None = None
+        self._newest: AttemptResult | None = None
         self._spread = 0.0
         self._opened_at = self._needed_at = self._started_at = self._timed_out_at = -math.inf
         self._last_failed = True
         self._cooldowns: list[float] = []
 
-    def breaker_opened(self, result: Result, timeout: float) -> None:
+    def breaker_opened(self, result: AttemptResult, timeout: float) -> None:
         self.is_under_quota = result.asks_to_slow_down
         self.was_overloaded |= self.is_under_quota or result.signal is Signal.TIMEOUT
         if result.signal is Signal.TIMEOUT:
@@ -70,7 +70,7 @@ class Throttle:
     def is_needed(self, now: float) -> bool:
         return now <= self._needed_at + _UNNEEDED_SECONDS
 
-    def record(self, result: Result, running: int, *, is_open: bool) -> bool:
+    def record(self, result: AttemptResult, running: int, *, is_open: bool) -> bool:
         """Move the limit. False if throttling has proved useless. `running` includes the attempt that has ended."""
         in_use, step = self._in_use(running, result.ended), 0.0
         follows_failure, self._last_failed = self._last_failed, not result.is_answer
@@ -100,7 +100,7 @@ class Throttle:
             heapq.heappop(self._cooldowns)
         return running + len(self._cooldowns)
 
-    def _learn_spread(self, result: Result) -> None:
+    def _learn_spread(self, result: AttemptResult) -> None:
         """Once a request that started later has been answered, this one is past any queue. The rest is its own time.
 
         Without this, a mix of quick and slow requests would look like a queue, and keep the limit at its lowest.
@@ -120,7 +120,7 @@ class Throttle:
         step = max(-1, 1 - max(0.0, seconds - self._spread) / ((self._fastest + self._timeout) / 2))
         return step * _GROWTH_UNDER_QUOTA if self.is_under_quota and step > 0 else step
 
-    def _step_by_quota(self, result: Result, running: int, is_open: bool) -> float:
+    def _step_by_quota(self, result: AttemptResult, running: int, is_open: bool) -> float:
         """Drop to the attempts that the dependency has accepted."""
         heapq.heappush(self._cooldowns, result.ended + min(result.retry_after or math.inf, _LONGEST_COOLDOWN))
         if not is_open:

@@ -1,4 +1,4 @@
-"""What an attempt brings to admission (`Ticket`), and what it reports when it has ended (`Result`)."""
+"""What an attempt brings to admission (`Ticket`), and what it reports when it has ended (`AttemptResult`)."""
 
 import math
 from dataclasses import dataclass
@@ -6,13 +6,13 @@ from enum import Enum, auto
 from typing import Literal, NamedTuple
 
 
-class Status(Enum):
+class TicketStatus(Enum):
     MOVING = auto()  # in no queue: it has passed every domain that it has tried so far
     QUEUED = auto()
     REFUSED = auto()
 
 
-class Refusal(NamedTuple):
+class TicketRefusal(NamedTuple):
     cause: Literal["breaker", "queue_full", "waited"]
     # For "breaker", the time until the next probe. Otherwise, how long the ticket has waited.
     seconds: float
@@ -39,8 +39,8 @@ class Ticket:
     # Even without `may_wait`, it may wait for a dependency that has gone away suddenly, until the outage is this old.
     brief_wait: float = 0.0
 
-    status: Status = Status.MOVING
-    refusal: Refusal | None = None
+    status: TicketStatus = TicketStatus.MOVING
+    refusal: TicketRefusal | None = None
     # How many domains of its route it holds a slot in.
     held: int = 0
     # Whether its result has been recorded. A stream or a thread can hold the slots for longer.
@@ -69,7 +69,7 @@ class Signal(Enum):
     TIMEOUT = auto()
 
 
-class Result(NamedTuple):
+class AttemptResult(NamedTuple):
     signal: Signal
     started: float
     ended: float

@@ -33,7 +33,7 @@ Routes = bool | str | Sequence[str]
 _TRIES = 3
 
 
-class Options(TypedDict):
+class KeyOptions(TypedDict):
     store: Store
     scope: Callable[[Request], Any]
     required: NotRequired[Routes]
@@ -130,7 +130,7 @@ class Keys:
 
     def _take(
         self, lease: Lease, request: Request, mount: str, query: str, body: bytes, connection: sa.Connection
-    ) -> table.Record | str | None:
+    ) -> table.KeyRecord | str | None:
         """The record to replay, the reason to refuse, or None if the key is now the lease's."""
         content_type = request.headers.get("content-type", "")
         fingerprint = identity.fingerprint(request.method, mount + request.path, query, content_type, body)
@@ -162,14 +162,14 @@ class Keys:
                 return None
         return "key_in_use"
 
-    def _begun(self, lease: Lease, database_task: DatabaseTask[table.Record | str | None]) -> Answer | None:
+    def _begun(self, lease: Lease, database_task: DatabaseTask[table.KeyRecord | str | None]) -> Answer | None:
         try:
             found = database_task.result()
         except DATABASE_ERRORS as error:
             self._give_up(lease, database_task)
             events.emit(KeyTrouble("claiming a key", failure_history.summarize(error)))
             return self.refuse("keys_unavailable")
-        if isinstance(found, table.Record):
+        if isinstance(found, table.KeyRecord):
             answer = responses.replay(found, lease.secret, self.settings.docs_url)
             events.emit(KeyAnswered("replayed", answer.status))
             return answer
@@ -186,7 +186,7 @@ class Keys:
         database_task.future.add_done_callback(free)
 
 
-def _obstacle(record: table.Record, fingerprint: str) -> table.Record | str | None:
+def _obstacle(record: table.KeyRecord, fingerprint: str) -> table.KeyRecord | str | None:
     """The record to replay, the reason to refuse, or None if the handler may run."""
     if record.fingerprint not in (None, fingerprint):
         return "key_reused"

@@ -15,7 +15,7 @@ from seawall._util import events
 from seawall.durable._idempotency.encryption import decrypt, encrypt, is_encrypted
 from seawall.durable._idempotency.events import KeyAnswered
 from seawall.durable._idempotency.identity import MAX_KEY_LENGTH
-from seawall.durable._idempotency.table import APPLIED, NONE, UNKNOWN, Record
+from seawall.durable._idempotency.table import APPLIED, NONE, UNKNOWN, KeyRecord
 
 REPLAYED: Header = ("idempotent-replayed", "true")
 
@@ -126,14 +126,14 @@ def columns(ending: Ending, secret: bytes, *, cookies: bool) -> dict[str, Any]:
     return {"status": ending.status, "headers": encrypt(json.dumps(kept).encode(), secret), "body": body}
 
 
-def stored(record: Record, secret: bytes) -> Answer | None:
+def stored(record: KeyRecord, secret: bytes) -> Answer | None:
     if record.status is None or record.body is None:
         return None
     body = decrypt(record.body, secret) if is_encrypted(record.body) else b64decode(record.body)
     return Answer(record.status, _headers(record, secret), body)
 
 
-def replay(record: Record, secret: bytes, docs_url: str | None) -> Answer:
+def replay(record: KeyRecord, secret: bytes, docs_url: str | None) -> Answer:
     if record.status is None:  # the process died before the handler answered
         answer = problem("outcome_unknown", docs_url)
     elif (whole := stored(record, secret)) is not None:
@@ -148,7 +148,7 @@ def replay(record: Record, secret: bytes, docs_url: str | None) -> Answer:
     return answer._replace(headers=[*headers, REPLAYED])
 
 
-def _headers(record: Record, secret: bytes) -> list[Header]:
+def _headers(record: KeyRecord, secret: bytes) -> list[Header]:
     text = record.headers or "[]"
     pairs = json.loads(decrypt(text, secret) if is_encrypted(text) else text)
     return [(name, value) for name, value in pairs]

@@ -58,7 +58,7 @@ keys = schema.table(
 )
 
 
-class Record(NamedTuple):
+class KeyRecord(NamedTuple):
     fingerprint: str | None
     state: str
     effect: str
@@ -86,7 +86,7 @@ _HELD = _THIS & (keys.c.holder == sa.bindparam("held_by"))
 _AS_SEEN = _HELD & (keys.c.state == sa.bindparam("seen_state"))
 _EXPIRED = (keys.c.expires_at <= Now()) & (keys.c.leased_until <= Now())
 
-READ = sa.select(*keys.c[Record._fields[:-1]], Now()).where(_THIS)
+READ = sa.select(*keys.c[KeyRecord._fields[:-1]], Now()).where(_THIS)
 READ_LATEST = READ.with_for_update()
 CHANGE = sa.update(keys).where(_AS_SEEN).values(_TIMES)
 TAKE_OVER = CHANGE.where(keys.c.leased_until <= Now())
@@ -100,9 +100,9 @@ def check_keep(keep: validation.Duration) -> float:
     return seconds
 
 
-def read(connection: sa.Connection, digest: str) -> Record | None:
+def read(connection: sa.Connection, digest: str) -> KeyRecord | None:
     row = connection.execute(READ, {"this": digest}).first()
-    return None if row is None else Record._make(row)
+    return None if row is None else KeyRecord._make(row)
 
 
 @cache
@@ -154,10 +154,10 @@ def write_in(tx: CallerTx, statement: sa.Insert | sa.Update, parameters: Mapping
     return int(_run_in(tx, statement, parameters).rowcount)
 
 
-def read_in(tx: CallerTx, digest: str) -> Record | None:
+def read_in(tx: CallerTx, digest: str) -> KeyRecord | None:
     """The row as it is now, and not as the transaction's snapshot has it."""
     rows = _run_in(tx, READ_LATEST, {"this": digest}).fetchall()
-    return Record(*rows[0]) if rows else None
+    return KeyRecord(*rows[0]) if rows else None
 
 
 def _run_in(tx: CallerTx, statement: Any, parameters: Mapping[str, Any]) -> Any:
