@@ -14,6 +14,7 @@ from seawall.durable.sagas import _batcher, _maintenance
 from seawall.durable.sagas.events import SignalIgnored
 from tests.durable.sagas.support import DOWN, NO, SHUT, Calls, finish, start
 from tests.durable.support import eventually, of_type, on_servers, on_sqlite
+from tests.support.processes import wait_until
 
 
 def checkout(calls, *, timeout=3600, pivot=False, **options):
@@ -33,8 +34,13 @@ def rows(store, table):
 
 
 def drain_until_it_wakes(store, id):
-    time.sleep(max(0, store.saga(id).wakes_at.timestamp() - time.time()) + 0.01 if store.saga(id).wakes_at else 0)
-    store.drain()
+    waiting_for = store.saga(id).waiting_for
+
+    def has_woken():
+        store.drain()
+        return waiting_for is None or store.saga(id).waiting_for != waiting_for
+
+    wait_until(has_woken)
     return store.saga(id)
 
 
