@@ -3,17 +3,25 @@
 import contextlib
 import email
 import email.policy
+import json
+import uuid
+from datetime import UTC, date, datetime
+from decimal import Decimal
 
 import django.test
 import pytest
 from aiosmtpd.controller import Controller
 from django.core import mail
 from django.core.exceptions import ImproperlyConfigured
+from django.core.mail.backends import locmem
 from django.db import transaction
+from django.utils import timezone
+from django.utils.translation import gettext_lazy
 
 import seawall.django
 from seawall.durable import InvalidMessage
 from tests.django import site
+from tests.support.http_server import HttpServer, reply
 from tests.support.processes import free_port
 
 OURS, LOCMEM = "seawall.django.mail.EmailBackend", "django.core.mail.backends.locmem.EmailBackend"
@@ -107,6 +115,67 @@ def test_another_backend_gets_the_mails_fields_also_inside_a_test_case(database)
     for name in ("subject", "body", "from_email", "to", "cc", "bcc", "alternatives", "attachments"):
         assert getattr(got, name) == getattr(sent, name)
     assert got.extra_headers["X-Order"] == "7"
+
+
+def send_and_drain(message, backend, **anymail):
+    with sending_through(backend), django.test.override_settings(ANYMAIL=anymail):
+        site.new_store()
+        message.send()
+        seawall.django.store.drain()
+
+
+@site.on_sqlite
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::PendingDeprecationWarning")
+def test_a_provider_gets_the_same_request_as_without_the_outbox(database, monkeypatch):
+    from anymail.backends.mandrill import EmailBackend as Mandrill
+    from anymail.message import AnymailMessage
+
+    def welcome():
+        message = AnymailMessage(to=["ada@example.com"], tags=[gettext_lazy("welcome")], template_id="welcome")
+        message.from_email = message.subject = None
+        message.metadata, message.merge_data = {"order": 7}, {"ada@example.com": {"name": "Åda"}}
+        message.send_at, message.track_clicks = datetime(2030, 1, 1, 9), False
+        message.request = object()  # as libraries of templated mail have, and Anymail never reads
+        return message
+
+    monkeypatch.setenv("NO_PROXY", "*")
+    monkeypatch.setattr(mail.DNS_NAME, "_fqdn", "shop.test", raising=False)
+    with HttpServer() as provider, timezone.override("Asia/Tokyo"):
+        provider.script(reply(body=json.dumps([{"email": "ada@example.com", "status": "sent"}]).encode()))
+        options = {"MANDRILL_API_KEY": "dummy", "MANDRILL_API_URL": provider.url}
+        with django.test.override_settings(ANYMAIL=options):
+            Mandrill().send_messages([welcome()])
+        send_and_drain(welcome(), "anymail.backends.mandrill.EmailBackend", **options)
+    direct, stored = (json.loads(request.body) for request in provider.requests)
+    assert stored == direct and (stored["template_name"], stored["send_at"]) == ("welcome", "2030-01-01 00:00:00")
+
+
+class OwnBackend(locmem.EmailBackend):
+    def send_messages(self, messages):
+        for message in messages:
+            (mime := message.message())["X-Campaign"] = message.campaign
+            mail.outbox.append((message, mime.as_bytes()))
+        return len(messages)
+
+
+@site.on_sqlite
+def test_any_other_backend_gets_every_attribute_with_its_type_or_the_mail_is_refused(inbox):
+    class Offer(mail.EmailMessage):
+        campaign = "spring"
+
+    offer, mail.outbox = Offer("Rea 🦀", "Tack så mycket", to=["ada@example.com"]), []
+    offer.data = {7: [Decimal("19.90"), date(2030, 1, 1), datetime.now(UTC)], "date": (uuid.uuid4(), b"\xff", {None})}
+    offer._user = offer.user = object()
+    offer.send()  # SMTP reads no attributes
+    seawall.django.store.drain()
+    with pytest.raises(InvalidMessage, match="'user' holds a value of type object"):
+        send_and_drain(offer, f"{__name__}.OwnBackend")
+    del offer.user
+    send_and_drain(offer, f"{__name__}.OwnBackend")
+    [(got, rendered)] = mail.outbox
+    arrived = email.message_from_bytes(rendered, policy=email.policy.default)
+    assert (got.data, arrived["X-Campaign"], len(inbox.accepted)) == (offer.data, "spring", 1)
+    assert (arrived["Subject"], arrived.get_content().strip()) == ("Rea 🦀", "Tack så mycket")
 
 
 @site.on_sqlite

@@ -16,10 +16,11 @@ from django.conf import settings
 from django.core import mail
 from django.core.exceptions import ImproperlyConfigured
 from django.core.mail.backends.base import BaseEmailBackend
+from django.utils import timezone
 from django.utils.module_loading import import_string
 
 import seawall.django._requires_durable  # noqa: F401
-from seawall.django import _conf, _enclosing
+from seawall.django import _conf, _enclosing, _mail_attributes
 from seawall.django._stores import DjangoStore, get_store
 from seawall.django._transactions import AtomicTransaction
 from seawall.durable import GiveUp, Message
@@ -34,6 +35,7 @@ _SMTP = "django.core.mail.backends.smtp.EmailBackend"
 # Escaped, a mail of this size still fits MariaDB's default packet of 16 MiB.
 _MAX_BYTES = 12_000_000
 _ATTEMPT_TIMEOUT, _SOCKET_TIMEOUT = 120, 30
+_AS_STORED = email.policy.SMTP.clone(refold_source="none")
 
 
 class EmailBackend(BaseEmailBackend):
@@ -55,7 +57,8 @@ class EmailBackend(BaseEmailBackend):
     def send_messages(self, email_messages: Sequence[mail.EmailMessage]) -> int:
         """Returns how many were stored."""
         self._add_consumers(store := get_store())
-        stored = [_stored(each) | {"using": self._using} for each in email_messages if each.recipients()]
+        sender = _sending_class(self._using)
+        stored = [_stored(each, sender) | {"using": self._using} for each in email_messages if each.recipients()]
         writes = [store._addressed(_SUBSCRIPTION, "mail", each, max_bytes=_MAX_BYTES) for each in stored]
         try:
             # Callers often carry on after a mail has failed. Without a savepoint, Django would roll their work back.
@@ -76,7 +79,7 @@ class EmailBackend(BaseEmailBackend):
                 )
 
 
-def _stored(message: mail.EmailMessage) -> dict[str, Any]:
+def _stored(message: mail.EmailMessage, sender: type) -> dict[str, Any]:
     """Latin-1 maps each byte to one character, so JSON carries the bytes unchanged."""
     if django.VERSION >= (6, 0):
         rendered = message.message(policy=email.policy.SMTP).as_bytes()
@@ -89,6 +92,10 @@ def _stored(message: mail.EmailMessage) -> dict[str, Any]:
         "from": str(message.from_email),
         "recipients": [str(each) for each in message.recipients()],
         "mime": rendered.decode("latin-1"),
+        "headers": {name: str(value) for name, value in message.extra_headers.items()},
+        "attributes": _mail_attributes.store(message, sender),
+        # A backend reads a time without a zone, such as `send_at`, in the current one.
+        "zone": getattr(timezone.get_current_timezone(), "key", None),
     }
 
 
@@ -98,7 +105,9 @@ def _send(tx: object, message: Message) -> None:
         backend.timeout = _SOCKET_TIMEOUT
     try:
         backend.open()
-        if backend.send_messages([_StoredMail(message.data)]) == 0:
+        with timezone.override(message.data["zone"]):
+            sent = backend.send_messages([_StoredMail(message.data)])
+        if sent == 0:
             raise RuntimeError("the email backend sent nothing")
     except (smtplib.SMTPRecipientsRefused, smtplib.SMTPDataError) as error:
         if is_transient(error):
@@ -109,11 +118,22 @@ def _send(tx: object, message: Message) -> None:
             backend.close()
 
 
+def _sending_class(using: str | None) -> type:
+    """It is not instantiated, since only the worker may have the provider's credentials."""
+    mailer = getattr(settings, "MAILERS", {}).get(using, {})
+    sender: type = import_string(mailer.get("BACKEND", _SMTP) if using else _conf.get("EMAIL_BACKEND", _SMTP))
+    return sender
+
+
 def _sending_backend(using: str | None) -> Any:
-    backend = mail.mailers[using] if using else import_string(_conf.get("EMAIL_BACKEND", _SMTP))()
+    backend = mail.mailers[using] if using else _sending_class(None)()
     if isinstance(backend, EmailBackend):
         raise ImproperlyConfigured("the backend that sends the stored mail cannot be Seawall's own")
     return backend
+
+
+def _headers_of(mime: email.message.Message) -> list[list[tuple[str, Any]]]:
+    return [list(part.raw_items()) for part in mime.walk()]
 
 
 class _StoredMail(mail.EmailMultiAlternatives):
@@ -123,12 +143,17 @@ class _StoredMail(mail.EmailMultiAlternatives):
         self._recipients: list[str] = stored["recipients"]
         rendered = stored["mime"].encode("latin-1")
         self._mime = mime = email.message_from_bytes(rendered, policy=email.policy.default)
-        mime.as_bytes = lambda *args, **kwargs: rendered  # type: ignore[method-assign]
-        own = ("subject", "from", "to", "cc", "reply-to", "mime-version", "content-type", "content-transfer-encoding")
-        headers = {name: str(value) for name, value in mime.items() if name.lower() not in own}
+        render, unchanged = mime.as_bytes, _headers_of(mime)
+
+        def as_bytes(*args: Any, **kwargs: Any) -> bytes:
+            # A backend may add to the message first, as Anymail's for Amazon SES does with its tags.
+            return rendered if _headers_of(mime) == unchanged else render(policy=_AS_STORED)
+
+        mime.as_bytes = as_bytes  # type: ignore[method-assign]
         addresses = {name: stored[name] for name in ("to", "cc", "bcc", "reply_to")}
-        super().__init__(str(mime["Subject"] or ""), "", stored["from"], headers=headers, **addresses)
+        super().__init__(str(mime["Subject"] or ""), "", stored["from"], headers=stored["headers"], **addresses)
         self._add_part(mime)
+        _mail_attributes.restore(self, stored["attributes"])
 
     def message(self, **options: Any) -> Any:
         return self._mime
