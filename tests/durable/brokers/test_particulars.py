@@ -5,6 +5,7 @@ import json
 from datetime import UTC, datetime
 
 import aio_pika
+import confluent_kafka
 import nats
 import pamqp.commands
 import pytest
@@ -224,6 +225,31 @@ async def test_foreign_records_keep_their_keys_and_binary_mode_is_read(rig):
     assert messages[0].key == "order-7"
     assert len({message.key for message in messages} - {None}) == 4
     assert (messages[3].source, messages[3].id) == ("/crm", "e1")
+
+
+@on("kafka")
+@pytest.mark.parametrize("later", [[], [2]])
+async def test_kafka_resumes_after_a_record_that_compaction_has_removed(rig, later):
+    """The mock cluster cannot compact. A transaction's marker leaves the same gap in the offsets, here at 2."""
+    await rig.send([0])
+
+    def commit_one():
+        settings = {"bootstrap.servers": f"127.0.0.1:{rig.server.port}", "partitioner": "murmur2_random"}
+        producer = confluent_kafka.Producer({**settings, "transactional.id": rig.name})
+        producer.init_transactions(30)
+        producer.begin_transaction()
+        producer.produce(rig.name, b"1", b"order-7")
+        producer.commit_transaction(30)
+
+    await asyncio.to_thread(commit_one)
+    await rig.send(later)
+    log, place = (await take(await rig.subscribe(group="other"), 2))[1].position
+    same_topic = await rig.broker.resume(["*"], rig.name + "a", {log: f"2/12345/{place.split('/', 2)[2]}"})
+    made_again = await rig.broker.resume(["*"], rig.name + "b", {log: "2/12345/earlier"})
+    rig.opened += [same_topic, made_again]
+    await rig.send([3])
+    assert data_of(await take(same_topic, len(later) + 1)) == [*later, 3]
+    assert data_of(await take(made_again, len(later) + 3)) == [0, 1, *later, 3]
 
 
 @pytest.mark.parametrize("name", ["acks", "request.required.acks", "enable.idempotence", "enable.auto.commit"])

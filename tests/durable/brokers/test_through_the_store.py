@@ -210,7 +210,7 @@ async def test_history_is_not_handled_again_when_the_broker_forgets_the_group(ri
 async def test_a_position_in_an_earlier_log_of_the_same_name_skips_nothing(rig):
     await rig.send(range(3))
     log, place = (await take(await rig.subscribe(group="other"), 3))[1].position
-    earlier = {"kafka": "1/12345", "nats": f"{rig.name}/20200101T000000.000000/2", "redis": "99999999999999-0"}
+    earlier = {"kafka": "1/12345/earlier", "nats": f"{rig.name}/20200101T000000.000000/2", "redis": "99999999999999-0"}
     for group, position, expected in [("a", place, [2]), ("b", earlier[rig.kind], [0, 1, 2])]:
         rig.opened.append(receiver := await rig.broker.resume(["*"], rig.name + group, {log: position}))
         assert data_of(await take(receiver, len(expected))) == expected

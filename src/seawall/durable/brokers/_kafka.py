@@ -6,7 +6,7 @@ import hashlib
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from seawall._util import clock, validation
 from seawall._util.extras import needs_extra
@@ -18,7 +18,7 @@ from seawall.durable.brokers._receiving import WAIT_SECONDS, BaseReceiver, as_te
 from seawall.durable.brokers._sending import Adapter, BaseProducer, logger
 
 with needs_extra("kafka"):
-    from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicPartition
+    from confluent_kafka import Consumer, KafkaError, KafkaException, Producer, TopicCollection, TopicPartition
     from confluent_kafka.admin import AdminClient
     from confluent_kafka.cimpl import NewTopic
 
@@ -116,6 +116,13 @@ class Kafka(Adapter):
                 elif code != KafkaError.TOPIC_ALREADY_EXISTS:
                     raise
 
+    def _topic_id(self) -> str:
+        """A topic that is made again gets another. It is empty before Kafka 2.8, which has no such ids."""
+        with self._admin(may_create_topics=False) as admin:
+            asked = admin.describe_topics(TopicCollection([self._topic]), request_timeout=_REQUEST_SECONDS)
+            id = asked[self._topic].result().topic_id
+        return str(id) if id is not None and (id.get_most_significant_bits() or id.get_least_significant_bits()) else ""
+
     def _leave_topic_to_cluster(self, why: str) -> None:
         with self._admin(may_create_topics=True) as admin:
             error = admin.list_topics(self._topic, timeout=_REQUEST_SECONDS).topics[self._topic].error
@@ -182,6 +189,22 @@ class _Producer(BaseProducer):
             self._loop.call_soon_threadsafe(tell)
 
 
+class _Place(NamedTuple):
+    """Where a record is. The offset alone is not enough, since a topic that is made again counts from 0."""
+
+    offset: int
+    time: int
+    topic_id: str
+
+    def __str__(self) -> str:
+        return f"{self.offset}/{self.time}/{self.topic_id}"
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        offset, time, topic_id = text.split("/", 2)
+        return cls(int(offset), int(time), topic_id)
+
+
 class _Receiver(BaseReceiver):
     """It assigns itself every partition. Workers take turns already, and a rebalance would wait out a dead member."""
 
@@ -191,6 +214,7 @@ class _Receiver(BaseReceiver):
         self._broker, self._topic, self._threads = broker, broker._topic, Threads("kafka")
         self._lock = threading.Lock()
         self._consumer: Any = None
+        self._topic_id = ""
         self._closed = False
         self._assigned: set[int] = set()
         self._behind: set[int] = set()
@@ -225,6 +249,7 @@ class _Receiver(BaseReceiver):
 
     def _connect(self) -> None:
         self._broker._make_topic()
+        self._topic_id = self._broker._topic_id()
         if not self._closed:
             self._consumer = self._new_consumer()
             self._check_partitions()
@@ -256,20 +281,20 @@ class _Receiver(BaseReceiver):
             if each.offset > 0:
                 last_offsets[each.partition] = each.offset - 1
             stored = self._positions.get(f"{self._topic}/{each.partition}")
-            if stored and _offset_of(stored) >= each.offset:
-                behind[each.partition] = stored
+            if stored and (place := _Place.parse(stored)).offset >= each.offset:
+                behind[each.partition] = place
         if last_offsets := last_offsets | self._still_in_topic(behind):
             self._commit(last_offsets)
         self._recommit_at = clock.real_now() + _RECOMMIT_SECONDS
 
-    def _still_in_topic(self, places: Mapping[int, str]) -> dict[int, int]:
-        """The offset of each place that still holds the record that we took in. A topic made again holds others."""
+    def _still_in_topic(self, places: Mapping[int, _Place]) -> dict[int, int]:
+        """The offset of each place that is in this topic, and not in an earlier one of the same name."""
         found: dict[int, int] = {}
         if not places:
             return found
         unchecked, give_up = set(places), clock.real_now() + _REQUEST_SECONDS
         with contextlib.closing(self._new_consumer()) as reader:
-            asked = {number: TopicPartition(self._topic, number, _offset_of(place)) for number, place in places.items()}
+            asked = {number: TopicPartition(self._topic, number, place.offset) for number, place in places.items()}
             reader.assign(list(asked.values()))
             while unchecked:
                 if (record := reader.poll(max(0.0, give_up - clock.real_now()))) is None:
@@ -279,9 +304,15 @@ class _Receiver(BaseReceiver):
                 if (number := record.partition()) in unchecked:
                     unchecked.remove(number)
                     reader.pause([asked[number]])
-                    if error is None and _place_of(record) == places[number]:
-                        found[number] = record.offset()
+                    if self._confirms(record, places[number]):
+                        found[number] = places[number].offset
         return found
+
+    def _confirms(self, record: Any, place: _Place) -> bool:
+        """`record` is the first that a read from the place gives, or the mark of the partition's end."""
+        if record.offset() > place.offset:  # compaction or retention has removed ours
+            return place.topic_id == self._topic_id != ""
+        return record.error() is None and (record.offset(), record.timestamp()[1]) == (place.offset, place.time)
 
     def _poll(self, limit: int) -> list[Incoming]:
         if clock.real_now() - self._checked_at > _REQUEST_SECONDS:
@@ -315,19 +346,13 @@ class _Receiver(BaseReceiver):
         except (UnicodeDecodeError, SystemError):  # the client cannot show a header whose name is not UTF-8
             headers = {}
         receipt = record.partition(), record.offset()
-        position = f"{self._topic}/{record.partition()}", _place_of(record)
+        log, place = (
+            f"{self._topic}/{record.partition()}",
+            _Place(record.offset(), record.timestamp()[1], self._topic_id),
+        )
         key = as_text(record.key())
         if len(key) > MAX_NAME_LENGTH or not key.isprintable():  # unfit to store, but it still orders messages
             key = hashlib.sha256(record.key()).hexdigest()
         topic = headers.pop(_TOPIC_HEADER, None) or self._topic
-        body, id = record.value() or b"", "/".join(position)
+        body, id, position = record.value() or b"", f"{log}/{place.offset}/{place.time}", (log, str(place))
         return Incoming(topic, body, id, key or None, headers.get("content-type"), headers, receipt, position)
-
-
-def _place_of(record: Any) -> str:
-    """The offset and the time. The offset alone is not enough, since a topic that is made again counts from 0."""
-    return f"{record.offset()}/{record.timestamp()[1]}"
-
-
-def _offset_of(place: str) -> int:
-    return int(place.partition("/")[0])
