@@ -126,7 +126,8 @@ def send_and_drain(message, backend, **anymail):
 
 @site.on_sqlite
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::PendingDeprecationWarning")
-def test_a_provider_gets_the_same_request_as_without_the_outbox(database, monkeypatch):
+@pytest.mark.parametrize("html", [None, "<p>Hej</p>\n"])
+def test_a_provider_gets_the_same_request_as_without_the_outbox(database, monkeypatch, html):
     from anymail.backends.mandrill import EmailBackend as Mandrill
     from anymail.message import AnymailMessage
 
@@ -136,6 +137,8 @@ def test_a_provider_gets_the_same_request_as_without_the_outbox(database, monkey
         message.metadata, message.merge_data = {"order": 7}, {"ada@example.com": {"name": "Åda"}}
         message.send_at, message.track_clicks = datetime(2030, 1, 1, 9), False
         message.request = object()  # as libraries of templated mail have, and Anymail never reads
+        if html:
+            message.attach_alternative(html, "text/html")
         return message
 
     monkeypatch.setenv("NO_PROXY", "*")

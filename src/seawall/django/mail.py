@@ -92,6 +92,7 @@ def _stored(message: mail.EmailMessage, sender: type) -> dict[str, Any]:
         "from": str(message.from_email),
         "recipients": [str(each) for each in message.recipients()],
         "mime": rendered.decode("latin-1"),
+        "has_body": bool(message.body),
         "headers": {name: str(value) for name, value in message.extra_headers.items()},
         "attributes": _mail_attributes.store(message, sender),
         # A backend reads a time without a zone, such as `send_at`, in the current one.
@@ -152,6 +153,7 @@ class _StoredMail(mail.EmailMultiAlternatives):
         mime.as_bytes = as_bytes  # type: ignore[method-assign]
         addresses = {name: stored[name] for name in ("to", "cc", "bcc", "reply_to")}
         super().__init__(str(mime["Subject"] or ""), "", stored["from"], headers=stored["headers"], **addresses)
+        self._has_body: bool = stored["has_body"]
         self._add_part(mime)
         _mail_attributes.restore(self, stored["attributes"])
 
@@ -171,7 +173,7 @@ class _StoredMail(mail.EmailMultiAlternatives):
             self.attachments.append(part)
         elif part.get_content_disposition() or part.get_content_maintype() != "text":
             self.attach(part.get_filename() or "", part.get_payload(decode=True), kind)
-        elif self.body:
-            self.attach_alternative(part.get_content().replace("\r\n", "\n"), kind)
-        else:
+        elif self._has_body and not self.body:
             self.body, self.content_subtype = part.get_content().replace("\r\n", "\n"), part.get_content_subtype()
+        elif self._has_body or part.get_content().strip():  # Django renders an empty body as a line break
+            self.attach_alternative(part.get_content().replace("\r\n", "\n"), kind)
