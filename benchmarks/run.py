@@ -162,7 +162,7 @@ def in_a_protected_request():
     seawall.auto.protect(timeout=TIMEOUT)
     request = Admission(timeout=TIMEOUT, shed=None).arrive("GET", "/", None)
     request.admit()
-    with request, _work.Work("GET"):
+    with request, _work.Work():
         yield
     _hook.stop_watching()
     _patching.undo()

@@ -168,6 +168,25 @@ def test_a_curl_handle_keeps_its_own_options(server):
     assert stats_of(server).successes == 2
 
 
+def test_a_transfer_in_a_curl_multi_is_bounded_and_its_handle_keeps_its_own_options(server):
+    def transfer():
+        multi = pycurl.CurlMulti()
+        multi.add_handle(handle)
+        while multi.perform()[1]:
+            multi.select(0.01)
+        failures = multi.info_read()[2]
+        multi.remove_handle(handle)
+        return [code for _, code, _ in failures]
+
+    handle = pycurl.Curl()
+    handle.setopt(handle.URL, server.url)
+    server.script(hang)
+    served = serve(transfer)
+    assert (served.result, served.seconds < SOON) == ([pycurl.E_OPERATION_TIMEDOUT], True)
+    server.script(reply(after=1.5 * TIMEOUT))
+    assert transfer() == []
+
+
 async def test_an_aiohttp_sessions_middlewares_still_run(server):
     async def sign(request, send):
         request.headers["X-Signed"] = "yes"

@@ -15,7 +15,6 @@ import pycurl
 import pytest
 import requests
 import sentry_sdk
-import sqlalchemy as sa
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor, SpanExporter
 
@@ -47,36 +46,6 @@ def test_a_search_is_not_a_write(protected, server):
         return seawall.time_left()
 
     assert serve(search, "POST").result == 0
-
-
-def test_a_write_that_cannot_be_seen_is_assumed_once_its_library_is_loaded(protected, server):
-    seawall.auto._hook.note_not_covered("pymongo")
-    assert serve(lambda: (time.sleep(LATE), with_requests("POST", server.url)), "POST").status == 200
-
-
-@pytest.mark.parametrize("step", ["read", "statement"])
-def test_no_later_step_is_refused_after_a_write_that_cannot_be_seen(protected, server, step):
-    connection = sa.create_engine("sqlite://").connect
-
-    def handler():
-        # The library is loaded by the handler itself, just before it writes.
-        seawall.auto._hook.note_not_covered("pymongo")
-        time.sleep(LATE)
-        return with_requests("GET", server.url) if step == "read" else connection().scalar(sa.text("SELECT 1"))
-
-    assert (serve(handler, "POST").status, serve(handler, "GET").status) == (200, 504)
-
-
-def test_a_hung_host_still_ends_a_request_that_may_have_written_unseen(protected, server, other_server):
-    seawall.auto._hook.note_not_covered("pymongo")
-    server.script(hang)
-
-    def handler():
-        with pytest.raises(requests.Timeout):
-            with_requests("GET", server.url)
-        with_requests("GET", other_server.url)
-
-    assert (serve(handler, "POST").status, other_server.requests) == (504, [])
 
 
 def test_a_write_that_begins_late_is_not_cut_and_so_is_not_sent_again(protect, server):

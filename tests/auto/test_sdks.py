@@ -24,7 +24,6 @@ import seawall.sqlalchemy
 from seawall.auto._calls import hosts
 from tests.auto.support import SOON, TIMEOUT, serve, serve_async, stats_of
 from tests.support.http_server import hang, reply
-from tests.support.processes import free_port
 from tests.support.redis_server import redis_server
 
 pytestmark = pytest.mark.usefixtures("protected")
@@ -136,12 +135,6 @@ def test_redis_works_as_before_and_blocking_commands_are_left_alone(tmp_path):
 
         # The job has left the queue, so the deadline must not stop the work on it.
         assert serve(take_a_job).result == b"1"
-
-
-def test_a_redis_cluster_is_reported_as_not_covered():
-    assert "Redis Cluster" not in seawall.auto._hook.coverage._not_covered
-    redis.asyncio.RedisCluster("127.0.0.1", free_port())
-    assert "Redis Cluster" in seawall.auto._hook.coverage._not_covered
 
 
 def test_a_refused_pipeline_is_emptied(silent_port):

@@ -4,9 +4,11 @@ import asyncio
 import inspect
 import time
 
+import aiohttp
 import celery
 import fastapi
 import flask
+import httpx
 import pytest
 import requests
 
@@ -14,7 +16,19 @@ import seawall
 import seawall.asgi
 import seawall.wsgi
 from seawall._policies.event_loop_breaker import EventLoopBreaker
-from tests.auto.support import TIMEOUT, ask, name_of, serve, serve_async, with_async_httpx, with_requests
+from seawall.auto._calls import long_polls
+from tests.auto.support import (
+    CLIENTS,
+    TIMEOUT,
+    ask,
+    fetch,
+    name_of,
+    serve,
+    serve_async,
+    stats_of,
+    with_async_httpx,
+    with_requests,
+)
 from tests.support.http_server import chunks, hang, reply
 
 
@@ -94,6 +108,49 @@ def test_a_celery_task_has_no_deadline_but_none_of_its_calls_hangs(protected, se
 
     server.script(chunks(*[b"a", TIMEOUT / 4] * 6), hang)
     assert long_job.apply(throw=True).get() == b"a" * 6
+
+
+def in_a_task(function):
+    @celery.Celery(set_as_current=False).task(shared=False)
+    def job():
+        return function()
+
+    return job.apply(throw=True).get()
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+def test_a_celery_task_may_make_a_long_poll(protected, server, client):
+    server.script(reply(after=1.2 * TIMEOUT))
+    assert in_a_task(lambda: fetch(client, "GET", server.url + "/updates?offset=7&timeout=30")) == b"ok"
+
+
+@pytest.mark.parametrize(
+    ("target", "is_long_poll"),
+    [
+        *((target, True) for target in ("/v1/kv/a?index=3&wait=5m", "/pods?watch=1", "/db/_changes?feed=longpoll")),
+        *((target, True) for target in ("/containers/7/wait", "/long-poll", "/poll/7", "/jobs?WaitTimeSeconds=20")),
+        *((target, False) for target in ("/polls/7", "/waiters", "/search?q=wait", "/changes?feed=normal", "/")),
+    ],
+)
+def test_a_long_poll_is_told_by_its_url(target, is_long_poll):
+    assert long_polls.is_announced_by(target) is is_long_poll
+
+
+def test_in_a_celery_task_a_clients_own_longer_timeout_holds(protected, server):
+    async def with_async_clients():
+        async with httpx.AsyncClient(timeout=30, verify=False) as client, aiohttp.ClientSession() as session:
+            await asyncio.gather(client.get(server.url), session.get(server.url, timeout=aiohttp.ClientTimeout(30)))
+
+    server.script(reply(after=1.5 * TIMEOUT))
+    in_a_task(lambda: (requests.post(server.url, timeout=30), asyncio.run(with_async_clients())))
+    assert stats_of(server).successes == 3
+
+
+def test_a_poll_that_ends_with_its_own_timeout_is_not_its_hosts_failure(protected, server):
+    server.script(hang)
+    with pytest.raises(requests.ReadTimeout):
+        in_a_task(lambda: requests.get(server.url, timeout=1.5 * TIMEOUT))
+    assert stats_of(server).failures == 0
 
 
 def test_a_hosts_own_timeout_lets_a_celery_task_wait_longer(protected, server, monkeypatch):

@@ -12,8 +12,8 @@ _undo_steps: list[Callable[[], object]] = []
 
 def replace(owner: Any, name: str, value: object) -> None:
     before = vars(owner).get(name, _INHERITED)
-    on_undo(lambda: delattr(owner, name) if before is _INHERITED else setattr(owner, name, before))
     setattr(owner, name, value)
+    on_undo(lambda: delattr(owner, name) if before is _INHERITED else setattr(owner, name, before))
 
 
 def wrap(owner: Any, name: str, make_wrapper: Callable[[Function], Function]) -> None:

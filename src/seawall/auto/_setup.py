@@ -5,11 +5,13 @@ from typing import Any
 
 from seawall._calls.call_events import Observed
 from seawall._server.events import RequestObserved
+from seawall._startup.import_hooks import when_imported
 from seawall._util import clock, events
 from seawall._util.log_quota import LogQuota
 from seawall._util.text import printable
-from seawall.auto import _patching, _settings
-from seawall.auto._calls import executors, exemptions, sockets
+from seawall.auto import _patching, _settings, _work
+from seawall.auto._calls import endpoints, executors, exemptions, sockets
+from seawall.auto._clients import writes
 from seawall.auto._hook.report import say
 
 
@@ -19,10 +21,13 @@ def start(command_options: Mapping[str, Any] | None) -> None:
         _settings.current = _settings.from_command(command_options)
     exemptions.patch()
     executors.patch()
+    _patching.on_undo(endpoints.forget)
     if _settings.current.observe_only:
+        _patching.replace(_work, "request_type", _work.ObservedRequest)
         _patching.on_undo(events.subscribe(_ObservationPrinter()))
     else:
         sockets.patch()
+        when_imported("http.client", writes.patch_http_client)
 
 
 class _ObservationPrinter:

@@ -5,7 +5,6 @@ from contextvars import ContextVar
 from typing import Protocol, Self
 
 from seawall._calls import serving, trail
-from seawall._headers.names import SAFE_METHODS
 from seawall._server.request_calls import enclosing_request
 from seawall._util import clock
 from seawall._util.forks import after_fork
@@ -21,7 +20,7 @@ class Releasable(Protocol):
 
 
 class Work:
-    """`with Work(method):` goes around a request's handler, inside the middleware."""
+    """`with work:` goes around a task, or around a request's handler inside the middleware."""
 
     # A task has no deadline. Instead, each of its calls may be silent for this long.
     idle_timeout: float | None = None
@@ -33,19 +32,24 @@ class Work:
     # Only for observing, since the middleware then has no deadline to lift.
     has_written = False
 
-    def __init__(self, method: str) -> None:
+    def __init__(self) -> None:
         self.began = clock.now()
-        self._is_meant_to_write = method not in SAFE_METHODS
         self.running: set[Releasable] = set()
         self.timed_out: set[str] = set()
         self._trail = trail.current.get()
 
     def __enter__(self) -> Self:
         self._token = current.set(self)
-        self._hook_token = serving.before_attempt.set(self._before_attempt if self._is_meant_to_write else None)
+        self._hook_token = serving.before_attempt.set(self._before_attempt)
+        # An unseen write may be under way at any time, and a handler is never cancelled during a write.
+        self._writing_request = enclosing_request() if _hook.has_unseen_writes() else None
+        if self._writing_request is not None:
+            self._writing_request.call_began(None, is_write=True)
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._writing_request is not None:
+            self._writing_request.call_ended(None, is_write=True, had_effect=False)
         if self.has_used_executor and isinstance(error, CancelledError) and (request := enclosing_request()):
             # The handler's threads cannot be cancelled with it, and must not run on without a deadline.
             request.deadline.is_kept = request.deadline.ends_at <= clock.now() + _TIMER_SLACK
@@ -60,22 +64,13 @@ class Work:
 
     def before_write(self) -> None:
         """A write that was cut for a late start may have happened, and a retry loop would then send it again."""
-        if self._may_have_written_unseen() or 0.5 < self._share_of_time_used() < 1:
+        if 0.5 < self._share_of_time_used() < 1:
             serving.note_effect()
 
     def _before_attempt(self) -> None:
-        """Past half of the time, the deadline could refuse the second half of a write whose first half was not seen.
-
-        After a failure the deadline stands, so that a hung host still ends the request in time.
-        """
-        if self.is_over or not self._may_have_written_unseen() or self._share_of_time_used() <= 0.5:
-            return
-        if (calls := trail.current.get()) is None or not calls.retries_exhausted:
+        """If a loaded library's writes cannot be seen, one is assumed, as soon as the deadline could split it."""
+        if _hook.has_unseen_writes() and not self.is_over and self._share_of_time_used() > 0.5:
             serving.note_effect()
-
-    def _may_have_written_unseen(self) -> bool:
-        """A write through a library that is not covered does not lift the deadline, so one must be assumed."""
-        return self._is_meant_to_write and _hook.has_gaps()
 
     def _share_of_time_used(self) -> float:
         """From 0 to 1. It is 0 if the request has no deadline, or no longer has one."""
@@ -103,21 +98,30 @@ class Work:
             # Nobody waited for these calls, so they are background work, which the deadline must not cut.
             for call in self.running.copy():
                 call.release()
-        if status != 500 or _settings.current.observe_only:
-            return status
+        return self._status_for_error() if status == 500 else status
+
+    def _status_for_error(self) -> int:
         if self.failure is not None:
             return self.failure[1]
         # The calls to a database do not pass through here, and only leave their mark on the trail.
         if self._trail is not None and self._trail.retries_exhausted and not self._has_seen_failure:
             return 504 if clock.now() - self.began >= 0.9 * _settings.current.timeout else 503
-        return status
+        return 500
+
+
+class ObservedRequest(Work):
+    def _status_for_error(self) -> int:
+        return 500
 
 
 class Task(Work):
     def __init__(self) -> None:
-        super().__init__("GET")
+        super().__init__()
         self.idle_timeout = _settings.current.timeout
 
+
+# What the frameworks' patches put around each request.
+request_type: type[Work] = Work
 
 current: ContextVar[Work | None] = ContextVar("seawall.auto.work", default=None)
 

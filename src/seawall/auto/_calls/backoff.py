@@ -76,7 +76,7 @@ def _async_sleep_method(original: Function) -> Function:
 
 def _seconds_to_sleep(seconds: float) -> float:
     call = latest.get()
-    if call is None or call.is_observed or call.retries_end_at == NEVER:
+    if call is None or call.retries_end_at == NEVER:
         return seconds
     if call.verdict is not None and call.verdict.outcome not in UNAVAILABLE:
         return seconds

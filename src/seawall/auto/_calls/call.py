@@ -3,7 +3,7 @@
 How long it may take depends on where it is made:
 
 - Under a deadline, or with a `timeout` from the settings file, it has its attempt's time.
-- In a Celery task, it may be silent for the timeout.
+- In a Celery task, it may be silent for the timeout, unless its client has a timeout of its own or it is a long poll.
 - Anywhere else it is background work, such as a long poll or a download. It is counted and never refused, and only
   its connecting is bounded.
 """
@@ -13,19 +13,18 @@ import weakref
 from asyncio import _get_running_loop
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
-from seawall._calls import deadlines
 from seawall._calls.adapter import CallAdapter
 from seawall._calls.attempt import Attempt, current_attempt
 from seawall._calls.classify.responses import judge_response
 from seawall._calls.classify.verdicts import IGNORED, RETRYABLE, SUCCESS, TIMED_OUT, UNAVAILABLE, Outcome, Verdict
 from seawall._calls.deadlines import NEVER, Scope, time_left, within
+from seawall._calls.dependency import Dependency
 from seawall._calls.errors import CircuitOpen, DeadlineExceeded, SeawallError
 from seawall._calls.executor import execute_async, execute_sync
-from seawall._headers.names import SAFE_METHODS
+from seawall._policies.event_loop_breaker import EventLoopBreaker
 from seawall._util import clock
-from seawall._util.paths import path_shape
 from seawall._util.text import duration
 from seawall.auto import _settings, _work
 from seawall.auto._calls import blocking, hosts
@@ -36,11 +35,20 @@ ClientError = Callable[[SeawallError], Exception]
 _NO_TYPES: set[type] = set()
 # Sockets round their timeouts.
 _TIMER_SLACK = 0.002
-# OpenAI's embeddings and Elasticsearch's searches. They change nothing, so they do not lift a request's deadline.
-_POSTS_THAT_ONLY_READ = ("/v1/embeddings", "/_search", "/_msearch")
 
 # The latest call of this thread or task. The socket and sleep patches ask it what to do.
 latest: ContextVar["HostCall | None"] = ContextVar("seawall.auto.call", default=None)
+
+
+class Endpoint(NamedTuple):
+    """What all the calls to one endpoint share. `endpoints.py` makes these, and the calls."""
+
+    dependency: Dependency
+    host: str
+    target: str
+    key: str
+    is_read: bool
+    has_own_timeout: bool
 
 
 class HostCall(CallAdapter):
@@ -63,21 +71,19 @@ class HostCall(CallAdapter):
     skipped_sleeps = 0
     # The client retries by itself within this one call.
     retries_inside = False
+    plain_types = _NO_TYPES
 
-    def __init__(self, host: str, operation: str, path: str, client_error: ClientError, *, is_read: bool) -> None:
-        known = hosts.host_named(host)
-        self.dependency, self.is_observed = known.dependency, known.is_observed
-        self.host, self.idempotent, self.plain_types = host, is_read, _NO_TYPES
-        self.has_effect = not is_read
-        self.target = f"{operation} {host}"
-        self.endpoint = self.target + path
+    def __init__(self, endpoint: Endpoint, client_error: ClientError) -> None:
+        self.dependency, self.host, self.target, self.endpoint, self.idempotent, has_own_timeout = endpoint
+        self.has_effect = not self.idempotent
         self.client_error = client_error
         self.work = work = _work.under_way()
-        if work is not None and not is_read:
+        if work is not None and self.has_effect:
             work.before_write()
-        self._idle_timeout = None if work is None else work.idle_timeout
-        self.has_deadline = known.has_own_timeout or time_left() is not None
-        self.is_never_refused = not self.has_deadline and self._idle_timeout is None
+        # In a task: for how long the host may be silent.
+        self.idle_timeout = None if work is None else work.idle_timeout
+        self.has_deadline = has_own_timeout or time_left() is not None
+        self.is_never_refused = not self.has_deadline and self.idle_timeout is None
 
     # Running
 
@@ -87,8 +93,8 @@ class HostCall(CallAdapter):
         breaker = None
         if self.work is not None and _get_running_loop() is not None:
             blocking.report(self.host)
-            if self.has_deadline and not self.is_observed:
-                breaker, began = hosts.event_loop_breaker(self.host), clock.now()
+            if (breaker := self._event_loop_breaker()) is not None:
+                began = clock.now()
                 self._refuse_if_open(breaker.open_for(began))
                 ends_at = min(ends_at, began + breaker.call_limit)
         try:
@@ -105,8 +111,8 @@ class HostCall(CallAdapter):
 
     async def arun(self, send: Callable[..., Awaitable[R]], *arguments: Any, **keywords: Any) -> R:
         ends_at = self._begin()
-        if self._idle_timeout is not None and not self.has_deadline:
-            ends_at = min(ends_at, clock.now() + self._idle_timeout)
+        if self.idle_timeout is not None and not self.has_deadline:
+            ends_at = min(ends_at, clock.now() + self.idle_timeout)
         try:
             if ends_at == NEVER:
                 return await execute_async(self, self._async_attempt)(send, arguments, keywords)
@@ -136,12 +142,6 @@ class HostCall(CallAdapter):
         """Refuse a repeat that there is no time for. Returns a limit for this call beyond its deadline, or `NEVER`."""
         before, work = latest.get(), self.work
         latest.set(self)
-        if work is not None and self.is_observed:
-            # The middleware sets no deadline in this mode, and the dependency needs one to tell what it would cut.
-            self.is_never_refused = False
-            has_own_time = work.has_written or work.idle_timeout is not None
-            work.has_written |= self.has_effect
-            return (clock.now() if has_own_time else work.began) + _settings.current.timeout
         if before is not None and before.will_be_retried and before.endpoint == self.endpoint:
             self.retries_end_at, self.skipped_sleeps = before.retries_end_at, before.skipped_sleeps
             if self.retries_end_at <= clock.now():
@@ -151,10 +151,14 @@ class HostCall(CallAdapter):
             self._refuse(DeadlineExceeded(f"{self.host}: not called again, it has timed out in this request"))
         return self.retries_end_at
 
+    def _event_loop_breaker(self) -> EventLoopBreaker | None:
+        return hosts.event_loop_breaker(self.host) if self.has_deadline else None
+
     def _start_attempt(self) -> None:
         attempt = self.attempt = current_attempt()
         if self.has_deadline:
-            self.retries_end_at = min(self.retries_end_at, attempt.ends_at)
+            # Any earlier end is a scope around the attempt, which therefore ends no later.
+            self.retries_end_at = attempt.ends_at
             if self.work is not None:
                 self.work.running.add(self)
 
@@ -191,14 +195,20 @@ class HostCall(CallAdapter):
 
     def seconds_left(self) -> float | None:
         """The limit for the client's next wait, or None if it has none."""
-        if self.is_observed:
-            return None
         if self.attempt is None:
             left, work = time_left(), self.work
-            return left if left is not None or work is None or work.is_over else work.idle_timeout
+            return left if left is not None or work is None or work.is_over else self.idle_timeout
         if self.has_deadline:
             return -math.inf if self.is_late else self.attempt.ends_at - clock.now()
-        return self._idle_timeout
+        return self.idle_timeout
+
+    def seconds_to_connect(self) -> float | None:
+        """The limit for connecting, where neither `seconds_left` nor the client has one."""
+        return _settings.current.timeout
+
+    def leave_waiting_to_client(self) -> None:
+        """In a task, silence is expected of a long poll, and a client with a timeout has said how much it accepts."""
+        self.idle_timeout = None
 
     def has_more_time(self) -> bool:
         """After a wait has used up `seconds_left`: whether the call's limit was lifted in the meantime."""
@@ -253,11 +263,18 @@ class HostCall(CallAdapter):
             verdict = verdict._replace(unsent=False)
         if self.is_late:
             verdict = TIMED_OUT._replace(unsent=verdict.unsent)
-        elif verdict.timed_out and self.is_never_refused and not verdict.unsent:
+        elif verdict.timed_out and not verdict.unsent and self._may_be_long_poll():
             # A long poll often ends with its client's own timeout.
             verdict = IGNORED
         self.verdict = verdict
         return verdict
+
+    def _may_be_long_poll(self) -> bool:
+        if self.is_never_refused:
+            return True
+        if self.has_deadline or self.idle_timeout is not None or self.attempt is None:
+            return False
+        return self.idempotent and clock.now() - self.attempt.started > _settings.current.timeout
 
     def why_unsafe(self, result_or_error: object, verdict: Verdict) -> str:
         return "its client does its own retrying"
@@ -272,22 +289,5 @@ class HostCall(CallAdapter):
 class HttpCall(HostCall):
     has_tail = True
 
-    def __init__(self, method: str, host: str, port: int | None, path: str, client_error: ClientError) -> None:
-        method = method.upper()
-        name = hosts.name_of(host, port)
-        path = path.partition("?")[0]
-        is_read = method in SAFE_METHODS or path.endswith(_POSTS_THAT_ONLY_READ)
-        super().__init__(name, method, path_shape(path), client_error, is_read=is_read)
-
     def verdict_on_result(self, result: Any) -> Verdict:
         return judge_response(getattr(result, "status_code", None) or result.status, result.headers)
-
-
-def is_inside_attempt() -> bool:
-    """Whether a call is under a dependency already: the user's own, or that of a patch further out."""
-    scope = deadlines.current.get()
-    while scope is not None:
-        if isinstance(scope, Attempt) and scope.ends_at != NEVER:
-            return True
-        scope = scope.outer
-    return False

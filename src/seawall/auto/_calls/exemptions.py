@@ -10,6 +10,8 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
+from seawall._calls import deadlines
+from seawall._calls.attempt import Attempt
 from seawall._startup.import_hooks import when_imported
 from seawall.auto import _patching, _private_names, _work
 from seawall.auto._calls import call
@@ -17,20 +19,29 @@ from seawall.auto._patching import Function
 
 # How the names of the exporters' threads begin, and those of Seawall's own.
 _THREAD_NAMES = ("sentry", "raven-sentry", "Otel", "ddtrace", "NR-", "seawall-overrides", "seawall-metrics")
+# The SDK's traces, metrics and logs all import this.
+_OPENTELEMETRY_SDK = "opentelemetry.sdk.resources"
 
 _is_exporting: ContextVar[bool] = ContextVar("seawall.auto.exporting", default=False)
 _is_opentelemetry_exporting: Callable[[], object] = bool
 
 
 def is_exempt() -> bool:
-    if _is_exporting.get() or call.is_inside_attempt() or _is_opentelemetry_exporting():
+    # Inside an attempt, a call has a dependency already: the user's own, or that of a patch further out.
+    scope = deadlines.current.get()
+    while scope is not None:
+        if isinstance(scope, Attempt) and scope.ends_at != deadlines.NEVER:
+            return True
+        scope = scope.outer
+    if _is_exporting.get() or _is_opentelemetry_exporting():
         return True
     return _work.current.get() is None and threading.current_thread().name.startswith(_THREAD_NAMES)
 
 
 def patch() -> None:
     _patching.wrap(logging.Handler, "handle", _exempted)
-    when_imported("opentelemetry.context", _follow_opentelemetry)
+    # Many libraries load OpenTelemetry's API, but nothing is exported without its SDK.
+    when_imported(_OPENTELEMETRY_SDK, lambda sdk: when_imported("opentelemetry.context", _follow_opentelemetry))
 
 
 def _exempted(original: Function) -> Function:

@@ -22,7 +22,6 @@ _AUTHORITY = re.compile(r"[^/?#]*")
 class Host:
     def __init__(self, name: str) -> None:
         self.dependency = DeadlineOnlyDependency(name, observe_only=_settings.current.observe_only)
-        self.is_observed = self.dependency.settings.observe_only
         self.has_own_timeout = has_own_timeout(self.dependency)
 
 

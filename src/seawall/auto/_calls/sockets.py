@@ -13,7 +13,7 @@ from typing import Any
 
 from seawall._http_client import connecting
 from seawall._startup.import_hooks import when_imported
-from seawall.auto import _hook, _patching, _settings
+from seawall.auto import _hook, _patching
 from seawall.auto._calls.call import HostCall, latest
 from seawall.auto._patching import Function
 
@@ -78,7 +78,7 @@ def _connect(original: Function) -> Function:
             return original(sock, *arguments, **keywords)
         left = call.seconds_left()
         if left is None and sock.gettimeout() is None:
-            left = _settings.current.timeout
+            left = call.seconds_to_connect()
         return _within(left, call, original, sock, arguments, keywords)
 
     return connect
@@ -102,6 +102,8 @@ def _read(original: Function) -> Function:
         call = latest.get()
         if call is None or not call.uses(sock):
             return original(sock, *arguments, **keywords)
+        if call.idle_timeout is not None and sock.gettimeout() is not None:
+            call.leave_waiting_to_client()
         return _within(call.seconds_left(), call, original, sock, arguments, keywords, can_resume=True)
 
     return read

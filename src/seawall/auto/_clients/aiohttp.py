@@ -9,6 +9,7 @@ from seawall._calls.classify.client_errors import ClientErrors
 from seawall.auto import _patching, _private_names
 from seawall.auto._calls.async_bodies import read_in_time
 from seawall.auto._calls.call import HostCall, HttpCall
+from seawall.auto._calls.endpoints import new_http_call
 from seawall.auto._calls.exemptions import is_exempt
 from seawall.auto._patching import Function
 
@@ -21,11 +22,15 @@ def patch(aiohttp: ModuleType) -> None:
     wait_method = _private_names.aiohttp_wait_method(aiohttp)
     errors = ClientErrors(timeout=aiohttp.ServerTimeoutError, connection=aiohttp.ClientConnectionError)
 
-    async def middleware(request: Any, send: Function) -> Any:
+    async def middleware(session: Any, timeout: Any, request: Any, send: Function) -> Any:
         if is_exempt():
             return await send(request)
         url = request.url
-        call = HttpCall(request.method, url.raw_host or "", url.explicit_port, url.raw_path, errors.blend)
+        call = new_http_call(
+            HttpCall, request.method, url.raw_host or "", url.explicit_port, url.raw_path_qs, errors.blend
+        )
+        if call.idle_timeout is not None and _has_own_timeout(aiohttp, session, timeout):
+            call.leave_waiting_to_client()
         response = await call.arun(send, request)
         if not call.is_never_refused and not response.content.is_eof():
             _calls[id(response.content)] = call
@@ -40,9 +45,18 @@ def _with_middleware(middleware: Function, original: Function) -> Function:
     def request(session: Any, *arguments: Any, middlewares: Any = None, **keywords: Any) -> Any:
         # A request's own middlewares replace the session's.
         theirs = _private_names.aiohttp_middlewares(session) if middlewares is None else middlewares
-        return original(session, *arguments, middlewares=(*(theirs or ()), middleware), **keywords)
+        ours = partial(middleware, session, keywords.get("timeout"))
+        return original(session, *arguments, middlewares=(*(theirs or ()), ours), **keywords)
 
     return request
+
+
+def _has_own_timeout(aiohttp: ModuleType, session: Any, timeout: Any) -> bool:
+    """`timeout` is the request's, and may be a number. A session that was given none still has aiohttp's default."""
+    if isinstance(timeout, int | float):
+        return timeout > 0
+    limits = timeout if isinstance(timeout, aiohttp.ClientTimeout) else session.timeout
+    return bool(limits.total or limits.sock_read)
 
 
 def _bounded_wait(original: Function) -> Function:

@@ -10,6 +10,7 @@ from seawall._calls.classify.client_errors import ClientErrors
 from seawall.auto import _patching
 from seawall.auto._calls.async_bodies import read_in_time
 from seawall.auto._calls.call import HostCall, HttpCall
+from seawall.auto._calls.endpoints import new_http_call
 from seawall.auto._calls.exemptions import is_exempt
 from seawall.auto._patching import Function
 
@@ -24,7 +25,10 @@ def patch(httpx: ModuleType) -> None:
 def _call_for(request: Any, errors: ClientErrors) -> HttpCall:
     url = request.url
     # The client adds the request to each error that leaves a transport.
-    return HttpCall(request.method, url.host, url.port, url.path, errors.blend)
+    call = new_http_call(HttpCall, request.method, url.host, url.port, url.raw_path.decode("ascii"), errors.blend)
+    if call.idle_timeout is not None and request.extensions.get("timeout", {}).get("read") is not None:
+        call.leave_waiting_to_client()
+    return call
 
 
 def _protected(errors: ClientErrors, original: Function) -> Function:

@@ -1,4 +1,8 @@
-"""pycurl. Its sockets are inside libcurl, so a subclass of `Curl` sets libcurl's own timeouts for each transfer."""
+"""pycurl. Its sockets are inside libcurl, so a subclass of `Curl` sets libcurl's own timeouts for each transfer.
+
+A transfer in a `CurlMulti` gets the same timeouts. It runs whenever the service drives it, so it is not an attempt, and
+its host's breaker does not see it.
+"""
 
 import math
 from types import ModuleType
@@ -6,12 +10,14 @@ from typing import Any
 
 import pycurl
 
+from seawall._calls import serving
 from seawall._calls.classify.responses import judge_response
 from seawall._calls.classify.verdicts import BROKEN, CONNECT_TIMED_OUT, IGNORED, TIMED_OUT, UNREACHABLE, Verdict
 from seawall._calls.errors import SeawallError
-from seawall.auto import _patching, _settings
+from seawall.auto import _patching
 from seawall.auto._calls import hosts
 from seawall.auto._calls.call import HttpCall
+from seawall.auto._calls.endpoints import new_http_call
 from seawall.auto._calls.exemptions import is_exempt
 from seawall.auto._patching import Function
 
@@ -32,7 +38,8 @@ _VERDICTS = {
     **dict.fromkeys((pycurl.E_GOT_NOTHING, pycurl.E_SEND_ERROR, pycurl.E_RECV_ERROR, pycurl.E_PARTIAL_FILE), BROKEN),
 }
 
-# What the user has set on a handle, by option. The method is under the key "method".
+# What the user has set on a handle, by option. The method is under the key "method", and the options that were
+# changed for the last transfer are under "limited".
 Options = dict[int | str, Any]
 
 
@@ -73,7 +80,18 @@ def patch(module: ModuleType) -> None:
         def perform_rs(self) -> Any:
             return _perform(self, base.perform_rs, base.setopt)
 
+    class CurlMulti(module.CurlMulti):  # type: ignore[misc,name-defined]
+        def add_handle(self, handle: Any) -> None:
+            super().add_handle(handle)
+            # A transfer begins only when the service next drives the stack, so it is not too late for its options.
+            options = _options_of(handle)
+            if (call := _call_for(handle, options, base.setopt)) is not None:
+                if call.has_effect:
+                    serving.note_effect()
+                call.limit(handle, options, base.setopt)
+
     _patching.replace(module, "Curl", Curl)
+    _patching.replace(module, "CurlMulti", CurlMulti)
 
 
 def _options_of(handle: Any) -> Options:
@@ -99,12 +117,22 @@ def _remember(options: Options, option: int, value: Any) -> None:
 
 def _perform(handle: Any, perform: Function, setopt: Function) -> Any:
     options = _options_of(handle)
+    call = _call_for(handle, options, setopt)
+    return perform(handle) if call is None else call.run(call.transfer, handle, options, perform, setopt)
+
+
+def _call_for(handle: Any, options: Options, setopt: Function) -> "_Call | None":
+    """Begin a transfer by giving the handle its own options back. None if the transfer is left alone."""
+    for option in options.pop("limited", ()):
+        setopt(handle, option, options.get(option) or 0)
     text = options.get(pycurl.URL) or ""
     url = hosts.split_url(text if "://" in text else f"http://{text}")
     if url is None or is_exempt():
-        return perform(handle)
-    call = _Call(options.get(pycurl.CUSTOMREQUEST) or options.get("method", "GET"), *url, _error)
-    return call.run(call.transfer, handle, options, perform, setopt)
+        return None
+    call = new_http_call(_Call, options.get(pycurl.CUSTOMREQUEST) or options.get("method", "GET"), *url, _error)
+    if call.idle_timeout is not None and (options.get(pycurl.TIMEOUT_MS) or options.get(pycurl.LOW_SPEED_TIME)):
+        call.leave_waiting_to_client()
+    return call
 
 
 class _Call(HttpCall):
@@ -112,11 +140,9 @@ class _Call(HttpCall):
     _has_connected = True
 
     def transfer(self, handle: Any, options: Options, perform: Function, setopt: Function) -> Any:
-        limits = self._limits(options)
-        for option, value in limits.items():
-            setopt(handle, option, value)
+        limits = self.limit(handle, options, setopt)
         try:
-            result = perform(handle)
+            return perform(handle)
         except pycurl.error as error:
             self._has_connected = handle.getinfo(pycurl.PRETRANSFER_TIME) > 0 or handle.getinfo(pycurl.REDIRECT_COUNT)
             if error.args[0] == pycurl.E_OPERATION_TIMEDOUT and pycurl.TIMEOUT_MS in limits:
@@ -125,23 +151,22 @@ class _Call(HttpCall):
             raise
         finally:
             self._status = handle.getinfo(pycurl.RESPONSE_CODE)
-            for option in limits:
-                setopt(handle, option, options.get(option) or 0)
-        return result
 
-    def _limits(self, options: Options) -> dict[int, int]:
-        """The options to set for this transfer, where the user's own are looser."""
-        if self.is_observed:
-            return {}
-        if self.has_deadline and (left := self.seconds_left()) is not None:
+    def limit(self, handle: Any, options: Options, setopt: Function) -> dict[int, int]:
+        """Set this transfer's limits where the user's own are looser, and return those that were set."""
+        limits, left = {}, self.seconds_left()
+        if self.has_deadline and left is not None:
             milliseconds = max(1, math.ceil(1000 * left))
-            own = options.get(pycurl.TIMEOUT_MS)
-            return {} if own and own <= milliseconds else {pycurl.TIMEOUT_MS: milliseconds}
-        limits = {}
-        if not options.get(pycurl.CONNECTTIMEOUT_MS):
-            limits[pycurl.CONNECTTIMEOUT_MS] = math.ceil(1000 * _settings.current.timeout)
-        if (idle := self.seconds_left()) is not None and not options.get(pycurl.LOW_SPEED_TIME):
-            limits |= {pycurl.LOW_SPEED_LIMIT: 1, pycurl.LOW_SPEED_TIME: math.ceil(idle)}
+            if not 0 < (options.get(pycurl.TIMEOUT_MS) or 0) <= milliseconds:
+                limits[pycurl.TIMEOUT_MS] = milliseconds
+        else:
+            if not options.get(pycurl.CONNECTTIMEOUT_MS) and (seconds := self.seconds_to_connect()) is not None:
+                limits[pycurl.CONNECTTIMEOUT_MS] = math.ceil(1000 * seconds)
+            if left is not None:
+                limits |= {pycurl.LOW_SPEED_LIMIT: 1, pycurl.LOW_SPEED_TIME: math.ceil(left)}
+        for option, value in limits.items():
+            setopt(handle, option, value)
+        options["limited"] = limits
         return limits
 
     def verdict_on_result(self, result: Any) -> Verdict:

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import lru_cache, partial
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
+import redis.asyncio.cluster
 import redis.asyncio.retry
+import redis.cluster
 import redis.retry
 
 from seawall._calls import serving
@@ -14,7 +16,9 @@ from seawall._calls.errors import SeawallError
 from seawall.auto import _hook, _patching
 from seawall.auto._calls import backoff, hosts
 from seawall.auto._calls.call import HostCall
+from seawall.auto._calls.endpoints import new_call
 from seawall.auto._calls.exemptions import is_exempt
+from seawall.auto._clients.writes import always, watch_methods
 from seawall.auto._patching import Function
 from seawall.redis._client.commands import Command, name_of, wait_of, writes
 from seawall.redis._client.errors import as_redis_error
@@ -30,8 +34,11 @@ def patch(module: ModuleType) -> None:
         _patching.wrap(client.Redis, "execute_command", partial(protected, _command))
         _patching.wrap(client.Pipeline, "immediate_execute_command", partial(protected, _command))
         _patching.wrap(client.Pipeline, "execute", partial(protected, _queued_commands))
-    for cluster in (module.RedisCluster, redis.asyncio.RedisCluster):
-        _patching.wrap(cluster, "__init__", _reported)
+    # A cluster's client takes a timeout for a dead node, and drops that node. So it is not bounded.
+    for cluster in (redis.cluster, redis.asyncio.cluster):
+        _patching.wrap(cluster.RedisCluster, "__init__", _reported)
+        watch_methods(cluster.RedisCluster, "execute_command", lambda client, command: not _kind_of(command[0]).is_read)
+        watch_methods(cluster.ClusterPipeline, "execute", always)
 
 
 def _reported(original: Function) -> Function:
@@ -46,18 +53,26 @@ class _Call(HostCall):
     retries_inside = True
 
 
-def _protected(commands_of: Function, original: Function) -> Function:
+class _Kind(NamedTuple):
+    """What a command or a pipeline does."""
+
+    operation: str
+    is_read: bool
+    waits: bool = False
+
+
+def _protected(kind_of: Function, original: Function) -> Function:
     def execute(client: Any, *arguments: Any, **keywords: Any) -> Any:
-        operation, commands = commands_of(client, arguments)
-        if not commands or _is_left_alone(client):
+        kind = kind_of(client, arguments)
+        if kind is None or _is_left_alone(client):
             return original(client, *arguments, **keywords)
-        if _waits(operation, commands):
-            with _noting_effect(commands):
+        if kind.waits:
+            with _noting_effect(kind):
                 return original(client, *arguments, **keywords)
         try:
-            return _call(client, operation, commands).run(original, client, *arguments, **keywords)
+            return _call(client, kind).run(original, client, *arguments, **keywords)
         except SeawallError:
-            if commands_of is _queued_commands:
+            if kind_of is _queued_commands:
                 # redis-py empties a pipeline that fails. The commands of a refused one must not go out with the next.
                 client.reset()
             raise
@@ -65,30 +80,42 @@ def _protected(commands_of: Function, original: Function) -> Function:
     return execute
 
 
-def _protected_async(commands_of: Function, original: Function) -> Function:
+def _protected_async(kind_of: Function, original: Function) -> Function:
     async def execute(client: Any, *arguments: Any, **keywords: Any) -> Any:
-        operation, commands = commands_of(client, arguments)
-        if not commands or _is_left_alone(client):
+        kind = kind_of(client, arguments)
+        if kind is None or _is_left_alone(client):
             return await original(client, *arguments, **keywords)
-        if _waits(operation, commands):
-            with _noting_effect(commands):
+        if kind.waits:
+            with _noting_effect(kind):
                 return await original(client, *arguments, **keywords)
+        call = _call(client, kind)
+        if call.idle_timeout is not None and _settings_of(client.connection_pool).get("socket_timeout"):
+            call.leave_waiting_to_client()
         try:
-            return await _call(client, operation, commands).arun(original, client, *arguments, **keywords)
+            return await call.arun(original, client, *arguments, **keywords)
         except SeawallError:
-            if commands_of is _queued_commands:
+            if kind_of is _queued_commands:
                 await client.reset()
             raise
 
     return execute
 
 
-def _command(client: Any, command: Command) -> tuple[str, Sequence[Command]]:
-    return name_of(command), [command]
+@lru_cache(maxsize=256)
+def _kind_of(name: str | bytes) -> _Kind:
+    """The name alone tells whether a command writes."""
+    return _Kind(name_of([name]), not writes([[name]]))
 
 
-def _queued_commands(pipeline: Any, arguments: Sequence[Any]) -> tuple[str, Sequence[Command]]:
-    return _PIPELINE, [command for command, _ in pipeline.command_stack]
+def _command(client: Any, command: Command) -> _Kind:
+    kind = _kind_of(command[0])
+    return kind if wait_of(kind.operation, command) is None else kind._replace(waits=True)
+
+
+def _queued_commands(pipeline: Any, arguments: Sequence[Any]) -> _Kind | None:
+    if not (kinds := [_command(pipeline, command) for command, _ in pipeline.command_stack]):
+        return None
+    return _Kind(_PIPELINE, all(kind.is_read for kind in kinds), any(kind.waits for kind in kinds))
 
 
 def _is_left_alone(client: Any) -> bool:
@@ -96,22 +123,20 @@ def _is_left_alone(client: Any) -> bool:
     return is_exempt() or type(client).__module__.startswith("seawall.")
 
 
-def _waits(operation: str, commands: Sequence[Command]) -> bool:
-    if operation != _PIPELINE:
-        return wait_of(operation, commands[0]) is not None
-    return any(wait_of(name_of(command), command) for command in commands)
-
-
-def _noting_effect(commands: Sequence[Command]) -> AbstractContextManager[None]:
+def _noting_effect(kind: _Kind) -> AbstractContextManager[None]:
     """What BLPOP takes is gone from its list, so the request must be free to finish its work on it."""
-    return serving.writing() if writes(commands) else nullcontext()
+    return nullcontext() if kind.is_read else serving.writing()
 
 
-def _call(client: Any, operation: str, commands: Sequence[Command]) -> HostCall:
+def _call(client: Any, kind: _Kind) -> HostCall:
     pool = client.connection_pool
     if (host := getattr(pool, _HOST, None)) is None:
-        settings = getattr(pool, "connection_kwargs", {})
+        settings = _settings_of(pool)
         name = getattr(pool, "service_name", None) or settings.get("path")
         host = name or hosts.name_of(settings.get("host", "localhost"), settings.get("port", 6379))
         setattr(pool, _HOST, host)
-    return _Call(host, operation, "", as_redis_error, is_read=not writes(commands))
+    return new_call(_Call, host, kind.operation, as_redis_error, is_read=kind.is_read)
+
+
+def _settings_of(pool: Any) -> dict[str, Any]:
+    return getattr(pool, "connection_kwargs", {})

@@ -10,6 +10,7 @@ from seawall._calls.classify.verdicts import BROKEN, IGNORED, Verdict
 from seawall.auto import _patching
 from seawall.auto._calls import hosts
 from seawall.auto._calls.call import HostCall
+from seawall.auto._calls.endpoints import new_call
 from seawall.auto._calls.exemptions import is_exempt
 from seawall.auto._patching import Function
 
@@ -49,7 +50,7 @@ def _protected(operation: str, original: Function) -> Function:
         host = getattr(client, _HOST, None)
         if host is None or is_exempt():
             return original(client, *arguments, **keywords)
-        call = _Call(host, operation, "", _ERRORS.blend, is_read=operation != "sendmail")
+        call = new_call(_Call, host, operation, _ERRORS.blend, is_read=operation != "sendmail")
         return call.run(original, client, *arguments, **keywords)
 
     return step

@@ -8,6 +8,7 @@ from seawall._calls.errors import SeawallError
 from seawall.auto import _patching
 from seawall.auto._calls import hosts
 from seawall.auto._calls.call import HttpCall
+from seawall.auto._calls.endpoints import new_http_call
 from seawall.auto._calls.exemptions import is_exempt
 from seawall.auto._patching import Function
 
@@ -22,7 +23,7 @@ def _protected(original: Function) -> Function:
         url = hosts.split_url(req.full_url)
         if url is None or is_exempt():
             return original(handler, http_class, req, **keywords)
-        call = HttpCall(req.get_method(), *url, _error)
+        call = new_http_call(HttpCall, req.get_method(), *url, _error)
         return call.run(original, handler, http_class, req, **keywords)
 
     return do_open

@@ -12,6 +12,7 @@ from seawall._calls.errors import SeawallError
 from seawall.auto import _patching
 from seawall.auto._calls import backoff
 from seawall.auto._calls.call import HttpCall, latest
+from seawall.auto._calls.endpoints import new_http_call
 from seawall.auto._calls.exemptions import is_exempt
 from seawall.auto._patching import Function
 
@@ -52,8 +53,8 @@ def _protected(original: Function) -> Function:
         if not url.startswith("/"):
             # Behind a proxy, the pool is the proxy's.
             parts = parse_url(url)
-            host, port, path = (parts.host, parts.port, parts.path or "/") if parts.host else (host, port, path)
-        call = _Call(method, host, port, path, partial(_error, pool, url, arguments, keywords))
+            host, port, path = (parts.host, parts.port, parts.request_uri) if parts.host else (host, port, path)
+        call = new_http_call(_Call, method, host, port, path, partial(_error, pool, url, arguments, keywords))
         return call.run(wait_for_pool_in_time if pool.block else original, pool, method, url, *arguments, **keywords)
 
     return urlopen

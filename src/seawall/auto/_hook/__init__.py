@@ -16,7 +16,7 @@ from types import ModuleType
 from typing import Any
 
 from seawall._startup.import_hooks import when_imported
-from seawall.auto._hook.libraries import BUILT_ON_OTHERS, NOT_COVERED, PATCHES, START_WORKERS, Patch
+from seawall.auto._hook.libraries import BUILT_ON_OTHERS, NOT_COVERED, OTHER_FRAMEWORKS, PATCHES, START_WORKERS, Patch
 from seawall.auto._hook.report import Report
 
 OPTIONS_VARIABLE = "SEAWALL_RUN"
@@ -65,7 +65,9 @@ def watch(timeout: float, observe_only: bool) -> None:
     global coverage
     report = coverage = Report(timeout, observe_only)
     for name, label in NOT_COVERED.items():
-        when_imported(name, partial(_note_not_covered, report, label))
+        when_imported(name, partial(_note_not_covered, report, name, label))
+    for name in OTHER_FRAMEWORKS:
+        when_imported(name, partial(_note_framework, report, name))
     for name, label in BUILT_ON_OTHERS.items():
         when_imported(name, partial(_note_covered, report, label))
     for name, patch in PATCHES.items():
@@ -87,9 +89,9 @@ def _report_at_exit() -> None:
         print_report()
 
 
-def has_gaps() -> bool:
-    """Whether the service has loaded a library that is not covered."""
-    return coverage is not None and coverage.has_gaps
+def has_unseen_writes() -> bool:
+    """Whether the service has loaded a library whose writes are not noticed."""
+    return coverage is not None and coverage.has_unseen_writes
 
 
 def note_not_covered(label: str) -> None:
@@ -102,9 +104,17 @@ def _note_covered(report: Report, label: str, module: ModuleType) -> None:
         report.covered(label)
 
 
-def _note_not_covered(report: Report, label: str, module: ModuleType) -> None:
+def _note_framework(report: Report, name: str, module: ModuleType) -> None:
+    if report is coverage:
+        report.not_covered(name)
+
+
+def _note_not_covered(report: Report, name: str, label: str, module: ModuleType) -> None:
     if report is coverage:
         report.not_covered(label)
+        _start_once()
+        if not importlib.import_module("seawall.auto._clients.writes").watch(name):
+            report.has_unseen_writes = True
 
 
 def _apply(report: Report, patch: Patch, module: ModuleType) -> None:
@@ -119,6 +129,8 @@ def _apply(report: Report, patch: Patch, module: ModuleType) -> None:
         if patch.serves:
             raise RuntimeError(str(error)) from error
         report.not_covered(f"{patch.label or module.__name__} ({error})")
+        # A patch of an SDK's sleeps is not what sees that SDK's writes.
+        report.has_unseen_writes |= where.startswith("_clients")
     else:
         if patch.label:
             report.covered(patch.label, serves=patch.serves)

@@ -31,6 +31,7 @@ PATCHES = {
     "redis": Patch("_clients.redis:patch", "redis-py"),
     "smtplib": Patch("_clients.smtplib:patch", "smtplib"),
     "sqlalchemy": Patch("_clients.sqlalchemy:patch", "SQLAlchemy"),
+    "sqlite3": Patch("_clients.writes:patch_sqlite"),
     "botocore.endpoint": Patch("_calls.backoff:patch", "boto3"),
     "openai._base_client": Patch("_calls.backoff:patch", "OpenAI"),
     "anthropic._base_client": Patch("_calls.backoff:patch", "Anthropic"),
@@ -44,15 +45,20 @@ BUILT_ON_OTHERS = {"fastapi": "FastAPI", "requests": "requests"}
 # The first process of these servers may only start the workers, which print reports of their own.
 START_WORKERS = ("gunicorn", "uvicorn")
 
+OTHER_FRAMEWORKS = ("bottle", "eventlet", "falcon", "litestar", "pyramid", "quart", "sanic", "tornado")
+
+_SQL_DRIVERS = ("aiomysql", "aiosqlite", "asyncpg", "MySQLdb", "psycopg", "psycopg2", "pymysql")
+
+# Clients whose calls are not bounded. `_clients/writes.py` notices the writes of most.
 NOT_COVERED = {
-    **{name: f"direct use of {name}" for name in ("asyncpg", "psycopg", "psycopg2", "pymysql", "MySQLdb")},
+    **{name: f"direct use of {name}" for name in _SQL_DRIVERS},
     "kombu.transport.pyamqp": "sending tasks over AMQP",
     **{
         name: name
         for name in (
-            *("aio_pika", "aiokafka", "aiosmtplib", "cassandra", "confluent_kafka", "curl_cffi", "eventlet", "grpc"),
-            *("kafka", "ldap", "ldap3", "nats", "oracledb", "paramiko", "pika", "pylibmc", "pymemcache", "pymongo"),
-            *("pyodbc", "tornado", "valkey", "bottle", "falcon", "litestar", "pyramid", "quart", "sanic"),
+            *("aio_pika", "aiokafka", "aiosmtplib", "cassandra", "confluent_kafka", "curl_cffi", "grpc", "kafka"),
+            *("ldap", "ldap3", "nats", "oracledb", "paramiko", "pika", "pylibmc", "pymemcache", "pymongo", "pyodbc"),
+            "valkey",
         )
     },
 }

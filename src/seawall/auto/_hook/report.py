@@ -21,10 +21,7 @@ class Report:
         self._clients: list[str] = []
         self._not_covered: list[str] = []
         self._is_printed = False
-
-    @property
-    def has_gaps(self) -> bool:
-        return bool(self._not_covered)
+        self.has_unseen_writes = False
 
     def covered(self, label: str, *, serves: bool = False) -> None:
         (self._servers if serves else self._clients).append(label)

@@ -46,12 +46,12 @@ def _with_middleware(original: Function) -> Function:
 def track_work(get_response: Function) -> Callable[[Any], Any]:
     def tracked(request: Any) -> Any:
         _process.begin_work()
-        with _work.Work(request.method) as work:
+        with _work.request_type() as work:
             return _with_status(work, get_response(request))
 
     async def tracked_async(request: Any) -> Any:
         _process.begin_work()
-        with _work.Work(request.method) as work:
+        with _work.request_type() as work:
             return _with_status(work, await get_response(request))
 
     return tracked_async if iscoroutinefunction(get_response) else tracked

@@ -62,5 +62,5 @@ def _tracked(app: WSGIApplication, environ: WSGIEnvironment, start_response: Sta
         code = work.respond(given := int(status[:3]))
         return start_response(status if code == given else f"{code} {HTTPStatus(code).phrase}", *rest, **keywords)
 
-    with _work.Work(environ["REQUEST_METHOD"].upper()) as work:
+    with _work.request_type() as work:
         return app(environ, start_with_status)

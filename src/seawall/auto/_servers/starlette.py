@@ -50,5 +50,5 @@ class _Tracked:
                     message = {**message, "status": status}
             return send(message)
 
-        with _work.Work(scope["method"]) as work:
+        with _work.request_type() as work:
             await self._call(self.app, scope, receive, send_with_status)

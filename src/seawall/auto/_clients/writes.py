@@ -1,0 +1,217 @@
+"""Notices the writes of libraries that are not covered, so that the deadline does not split those either.
+
+Their calls are neither bounded nor counted. A method that writes only lifts its request's deadline, and then runs.
+"""
+
+import importlib
+import inspect
+from collections.abc import Callable
+from functools import lru_cache, partial
+from types import ModuleType
+from typing import Any
+
+from seawall._calls import serving
+from seawall._headers.names import SAFE_METHODS
+from seawall._sql.statements import Effect, effect_of
+from seawall.auto import _patching
+from seawall.auto._calls.exemptions import is_exempt
+from seawall.auto._patching import Function
+
+# Says from a method's object and its positional arguments whether the call writes.
+IsWrite = Callable[[Any, tuple[Any, ...]], bool]
+
+# asyncpg's pool sends this after every use of a connection.
+_POOL_RESET = "SELECT pg_advisory_unlock_all();"
+# Where `factory` stands among the arguments of `sqlite3.connect`.
+_FACTORY_POSITION = 5
+
+
+def always(owner: Any, arguments: tuple[Any, ...]) -> bool:
+    return True
+
+
+def _statement_writes(dialect: str, owner: Any, arguments: tuple[Any, ...]) -> bool:
+    """A statement that has no text, or was passed by keyword, counts as a write."""
+    sql: Any = arguments[0] if arguments else None
+    if isinstance(sql, bytes):
+        sql = sql.decode("latin-1")
+    elif hasattr(sql, "as_string"):  # composed with the `sql` module of psycopg or psycopg2
+        sql = sql.as_string(owner)
+    return not isinstance(sql, str) or (Effect.WRITE in effect_of(sql, dialect) and not sql.startswith(_POOL_RESET))
+
+
+_postgresql, _mysql, _sqlite = (partial(_statement_writes, dialect) for dialect in ("postgresql", "mysql", "sqlite"))
+
+_COLLECTION = (
+    "insert_one insert_many replace_one update_one update_many delete_one delete_many bulk_write "
+    "find_one_and_delete find_one_and_replace find_one_and_update"
+)
+_MEMCACHED = "set set_many set_multi add replace append prepend cas delete delete_many delete_multi incr decr"
+_RPC_KINDS = ("UnaryUnary", "UnaryStream", "StreamUnary", "StreamStream")
+
+# By the module whose import is watched for: its classes, their methods that may write, and when those do.
+# A library must have them all, except for those that begin with "?", which came with a later release.
+_METHODS: dict[str, list[tuple[str, str, IsWrite]]] = {
+    "psycopg": [
+        ("psycopg:Cursor", "execute executemany copy stream", _postgresql),
+        ("psycopg:AsyncCursor", "execute executemany copy stream", _postgresql),
+    ],
+    "asyncpg": [
+        ("asyncpg:Connection", "execute executemany fetch fetchrow fetchval ?fetchmany cursor", _postgresql),
+        ("asyncpg:Connection", "copy_to_table copy_records_to_table", always),
+        ("asyncpg.prepared_stmt:PreparedStatement", "executemany fetch fetchrow fetchval ?fetchmany", always),
+    ],
+    "pymysql": [("pymysql.connections:Connection", "query", _mysql)],
+    "aiomysql": [("aiomysql:Connection", "query", _mysql)],
+    "MySQLdb": [("MySQLdb.connections:Connection", "query", _mysql)],
+    "aiosqlite": [
+        ("aiosqlite:Connection", "execute executemany executescript execute_insert execute_fetchall", _sqlite),
+        ("aiosqlite:Cursor", "execute executemany executescript", _sqlite),
+    ],
+    "pymongo": [
+        ("pymongo.collection:Collection", _COLLECTION, always),
+        ("pymongo.database:Database", "command", always),
+        ("pymongo:MongoClient", "?bulk_write", always),
+        ("?pymongo.asynchronous.collection:AsyncCollection", _COLLECTION, always),
+        ("?pymongo.asynchronous.database:AsyncDatabase", "command", always),
+        ("?pymongo.asynchronous.mongo_client:AsyncMongoClient", "bulk_write", always),
+    ],
+    # Like a POST, any call may write. These classes are private, and the public ones are only their interfaces.
+    "grpc": [
+        *((f"grpc._channel:_{kind}MultiCallable", "__call__ ?with_call ?future", always) for kind in _RPC_KINDS),
+        *((f"grpc.aio._channel:{kind}MultiCallable", "__call__", always) for kind in _RPC_KINDS),
+    ],
+    "kombu.transport.pyamqp": [("kombu:Producer", "publish", always)],
+    "pika": [("pika.channel:Channel", "basic_publish", always)],
+    "aio_pika": [("aio_pika:Exchange", "publish", always)],
+    "confluent_kafka": [
+        ("confluent_kafka:Producer", "produce ?produce_batch", always),
+        ("confluent_kafka:SerializingProducer", "produce", always),
+    ],
+    "kafka": [("kafka:KafkaProducer", "send", always)],
+    "aiokafka": [("aiokafka:AIOKafkaProducer", "send send_batch", always)],
+    "nats": [("nats.aio.client:Client", "publish request", always)],
+    "aiosmtplib": [("aiosmtplib:SMTP", "data", always)],
+    "ldap3": [("ldap3:Connection", "add delete modify modify_dn extended", always)],
+    "pymemcache": [("pymemcache.client.base:Client", _MEMCACHED, always)],
+}
+
+
+def watch(library: str) -> bool:
+    """Returns whether the library's writes are seen from now on. They are not if it is unknown, or has changed."""
+    try:
+        if library == "psycopg2":
+            _watch_psycopg2(importlib.import_module(library))
+            return True
+        for path, names, is_write in _METHODS[library]:
+            _watch_class(path, names, is_write)
+    except (KeyError, ImportError, AttributeError):
+        return False
+    return True
+
+
+def watch_methods(kind: type, names: str, is_write: IsWrite) -> None:
+    for name in names.split():
+        if not name.startswith("?") or name[1:] in dir(kind):
+            _patching.wrap(kind, name.lstrip("?"), partial(_noting_writes, is_write))
+
+
+def _noting_writes(is_write: IsWrite, original: Function) -> Function:
+    def method(owner: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        # A driver under a covered ORM runs inside an attempt, and there only the commit counts.
+        if serving.current.get() is not None and not is_exempt() and is_write(owner, arguments):
+            serving.note_effect()
+        return original(owner, *arguments, **keywords)
+
+    async def async_method(owner: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        return await method(owner, *arguments, **keywords)
+
+    return async_method if inspect.iscoroutinefunction(original) else method
+
+
+def _watch_class(path: str, names: str, is_write: IsWrite) -> None:
+    module_name, _, name = path.lstrip("?").partition(":")
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError:
+        if path.startswith("?"):
+            return
+        raise
+    kind = getattr(module, name)
+    try:
+        watch_methods(kind, names, is_write)
+    except TypeError:  # a class that is written in C cannot be changed
+        _patching.replace(module, name, _watched_subclass(kind, names, is_write))
+
+
+# The cache is bounded because tracing libraries make a new class of cursor for each connection.
+@lru_cache(maxsize=64)
+def _watched_subclass(kind: type, names: str, is_write: IsWrite) -> type:
+    present = (name.lstrip("?") for name in names.split() if not name.startswith("?") or name[1:] in dir(kind))
+    methods = {name: _noting_writes(is_write, getattr(kind, name)) for name in present}
+    return type(kind.__name__, (kind,), {"__module__": kind.__module__, **methods})
+
+
+def _watched_factory(factory: Any, names: str, is_write: IsWrite) -> Any:
+    """A driver takes a class or any other callable as a factory, and only a class can be watched."""
+    return _watched_subclass(factory, names, is_write) if isinstance(factory, type) else factory
+
+
+def _watch_psycopg2(psycopg2: ModuleType) -> None:
+    """Its classes are written in C, so each connection gets subclasses through the factories that it accepts."""
+    plain = psycopg2.extensions
+
+    class connection(plain.connection):  # type: ignore[misc,name-defined]
+        def cursor(self, name: Any = None, cursor_factory: Any = None, *arguments: Any, **keywords: Any) -> Any:
+            factory = cursor_factory or self.cursor_factory or plain.cursor
+            factory = _watched_factory(factory, "execute executemany callproc copy_from copy_expert", _postgresql)
+            return super().cursor(name, factory, *arguments, **keywords)
+
+    @lru_cache(maxsize=64)
+    def watched(factory: Any) -> Any:
+        # The service's class goes first, since it may choose the class of its cursors.
+        if factory in (None, plain.connection):
+            return connection
+        is_new_class = isinstance(factory, type) and not issubclass(factory, connection)
+        return type(factory.__name__, (factory, connection), {}) if is_new_class else factory
+
+    def with_factory(original: Function) -> Function:
+        def connect(dsn: Any = None, connection_factory: Any = None, *arguments: Any, **keywords: Any) -> Any:
+            return original(dsn, watched(connection_factory), *arguments, **keywords)
+
+        return connect
+
+    _patching.wrap(psycopg2, "connect", with_factory)
+
+
+def patch_sqlite(sqlite3: ModuleType) -> None:
+    """As for psycopg2. The ORMs connect through `sqlite3.dbapi2`, which stays as it is."""
+    names = "execute executemany executescript"
+
+    class Connection(_watched_subclass(sqlite3.Connection, names, _sqlite)):  # type: ignore[misc]
+        def cursor(self, factory: Any = sqlite3.Cursor) -> Any:
+            return super().cursor(_watched_factory(factory, names, _sqlite))
+
+    def with_factory(original: Function) -> Function:
+        def connect(*arguments: Any, **keywords: Any) -> Any:
+            if len(arguments) <= _FACTORY_POSITION:
+                keywords.setdefault("factory", Connection)
+            return original(*arguments, **keywords)
+
+        return connect
+
+    _patching.wrap(sqlite3, "connect", with_factory)
+
+
+def patch_http_client(client: ModuleType) -> None:
+    """For code that uses `http.client` itself, such as httplib2 and `xmlrpc.client`."""
+
+    def noting_writes(original: Function) -> Function:
+        def putrequest(connection: Any, method: str, *arguments: Any, **keywords: Any) -> Any:
+            if method not in SAFE_METHODS and not is_exempt():
+                serving.note_effect()
+            return original(connection, method, *arguments, **keywords)
+
+        return putrequest
+
+    _patching.wrap(client.HTTPConnection, "putrequest", noting_writes)

@@ -1,0 +1,214 @@
+"""Libraries that are not covered. Their writes lift the deadline, and only their writes do."""
+
+import asyncio
+import http.client
+import sqlite3
+import time
+from contextlib import closing, suppress
+
+import asyncpg
+import confluent_kafka
+import grpc
+import kombu
+import psycopg
+import psycopg2
+import psycopg2.extras
+import pymongo
+import pytest
+import redis.asyncio
+import requests
+import sqlalchemy as sa
+
+import seawall
+from seawall.auto import _hook
+from seawall.auto._clients import writes
+from tests.auto.support import TIMEOUT, serve, serve_async, with_requests
+from tests.support.databases import fresh_database
+from tests.support.http_server import hang
+from tests.support.processes import free_port
+
+LATE = 1.5 * TIMEOUT
+LONG = 60
+READ, WRITE = "SELECT 1", "CREATE TEMPORARY TABLE orders (id int)"
+
+
+def is_lifted():
+    return seawall.time_left() == LONG
+
+
+def lifts(step):
+    served = serve(lambda: (step(), is_lifted())[1])
+    assert served.error is None
+    return served.result
+
+
+def arguments_for(url, database):
+    url = sa.make_url(url)
+    return {"host": url.host, "port": url.port, "user": url.username, database: url.database}
+
+
+@pytest.fixture
+def postgres_url(tmp_path):
+    with fresh_database("postgresql", tmp_path) as url:
+        yield url
+
+
+@pytest.fixture
+def mysql_url(tmp_path):
+    with fresh_database("mariadb", tmp_path) as url:
+        yield url
+
+
+@pytest.fixture
+def watching(protect):
+    protect(timeout=LONG, uncovered=["asyncpg", "psycopg", "psycopg2", "pymongo", "grpc"])
+    assert not _hook.has_unseen_writes()
+
+
+@pytest.mark.usefixtures("watching")
+class TestWritesThatAreSeen:
+    def check(self, connection, **options):
+        with closing(connection), closing(connection.cursor(**options)) as cursor:
+            assert (lifts(lambda: cursor.execute(READ)), lifts(lambda: cursor.execute(WRITE))) == (False, True)
+
+    def test_psycopg(self, postgres_url):
+        self.check(psycopg.connect(**arguments_for(postgres_url, "dbname")))
+
+    @pytest.mark.parametrize("factory", [None, psycopg2.extras.RealDictConnection])
+    def test_psycopg2_keeps_the_services_factories(self, postgres_url, factory):
+        connection = psycopg2.connect(connection_factory=factory, **arguments_for(postgres_url, "dbname"))
+        cursor = connection.cursor()
+        cursor.execute(query="SELECT 1 AS one")
+        assert cursor.fetchone() == ({"one": 1} if factory else (1,))
+        self.check(connection, cursor_factory=psycopg2.extras.NamedTupleCursor)
+
+    @pytest.mark.parametrize("name", ["pymysql", "MySQLdb"])
+    def test_mysql(self, mysql_url, name):
+        driver = pytest.importorskip(name)
+        assert writes.watch(name)
+        self.check(driver.connect(**arguments_for(mysql_url, "database")))
+
+    def test_sqlite(self):
+        self.check(sqlite3.connect(":memory:"))
+        with closing(sqlite3.connect(":memory:")) as connection:
+            assert lifts(lambda: connection.execute(WRITE))
+
+    async def test_asyncpg_and_its_pool(self, postgres_url):
+        async with asyncpg.create_pool(min_size=1, **arguments_for(postgres_url, "database")) as pool:
+
+            async def handler():
+                await pool.fetch(READ)
+                after_read = is_lifted()
+                await pool.execute(WRITE)
+                return after_read, is_lifted()
+
+            assert (await serve_async(handler)).result == (False, True)
+
+    def test_a_driver_under_an_orm_lifts_nothing_before_the_commit(self, postgres_url):
+        engine = sa.create_engine(postgres_url, poolclass=sa.NullPool)
+
+        def write_and_roll_back():
+            with engine.connect() as connection:
+                connection.execute(sa.text(WRITE))
+
+        assert not lifts(write_and_roll_back)
+
+    def test_pymongo(self):
+        def failing(step):
+            with suppress(pymongo.errors.ServerSelectionTimeoutError):
+                step({})
+
+        with pymongo.MongoClient("127.0.0.1", free_port(), serverSelectionTimeoutMS=0) as client:
+            orders = client.shop.orders
+            assert [lifts(lambda s=s: failing(s)) for s in (orders.find_one, orders.insert_one)] == [False, True]
+
+    def test_grpc(self):
+        with grpc.insecure_channel(f"127.0.0.1:{free_port()}") as channel:
+            assert lifts(lambda: channel.unary_unary("/Shop/Order").future(b"").cancel())
+
+    def test_kombu(self):
+        assert writes.watch("kombu.transport.pyamqp")
+        with kombu.Connection("memory://") as connection:
+            assert lifts(lambda: connection.Producer().publish("paid"))
+
+    def test_confluent_kafka(self):
+        assert writes.watch("confluent_kafka")
+        producer = confluent_kafka.Producer({"log_level": 0})
+        assert lifts(lambda: producer.produce("orders", b"paid"))
+        producer.purge()
+
+    def test_http_client(self, server):
+        def send(method):
+            with closing(http.client.HTTPConnection("127.0.0.1", server.port)) as connection:
+                connection.request(method, "/")
+                connection.getresponse().read()
+
+        assert (lifts(lambda: send("GET")), lifts(lambda: send("POST"))) == (False, True)
+
+    async def test_a_redis_cluster(self):
+        cluster = redis.asyncio.RedisCluster("127.0.0.1", free_port())
+
+        async def handler(command):
+            with suppress(redis.exceptions.RedisClusterException):
+                await command("n")
+            return is_lifted()
+
+        served = [await serve_async(lambda c=c: handler(c)) for c in (cluster.get, cluster.incr)]
+        assert [each.result for each in served] == [False, True]
+        assert "Redis Cluster" in _hook.coverage._not_covered
+
+
+def test_a_driver_that_is_only_loaded_leaves_a_post_its_deadline(protect, server):
+    protect(uncovered=["psycopg", "pymongo", "grpc"])
+    served = serve(lambda: (time.sleep(LATE), with_requests("GET", server.url)), "POST")
+    assert (served.status, server.requests) == (504, [])
+
+
+async def test_an_async_get_that_has_written_is_not_cancelled(protected):
+    async def handler():
+        with closing(sqlite3.connect(":memory:")) as connection:
+            connection.execute(WRITE)
+        await asyncio.sleep(LATE)
+
+    assert (await serve_async(handler)).status == 200
+
+
+async def test_no_handler_is_cancelled_once_writes_cannot_be_seen(protected):
+    _hook.coverage.has_unseen_writes = True
+    assert (await serve_async(lambda: asyncio.sleep(LATE))).status == 200
+
+
+def test_a_library_whose_writing_methods_have_gone_is_assumed_to_write(protect, monkeypatch):
+    monkeypatch.delattr(pymongo.collection.Collection, "insert_many")
+    protect(uncovered=["pymongo"])
+    assert _hook.has_unseen_writes()
+
+
+@pytest.mark.parametrize("method", ["GET", "POST"])
+@pytest.mark.parametrize("step", ["read", "write", "statement"])
+def test_no_later_step_is_refused_after_a_write_that_cannot_be_seen(protected, server, method, step):
+    def handler():
+        # The library is loaded by the handler itself, just before it writes.
+        _hook.coverage.has_unseen_writes = True
+        time.sleep(LATE)
+        if step == "statement":
+            with sa.create_engine("sqlite://").connect() as connection:
+                return connection.scalar(sa.text(READ))
+        return with_requests("GET" if step == "read" else "POST", server.url)
+
+    # The step has the whole timeout, which a busy machine may still use up. It must not be refused unsent.
+    assert "not called" not in str(serve(handler, method).error)
+
+
+def test_after_a_write_that_cannot_be_seen_a_failure_does_not_stop_the_clean_up(protected, server, other_server):
+    _hook.coverage.has_unseen_writes = True
+    server.script(hang)
+
+    def handler():
+        with pytest.raises(requests.Timeout):
+            with_requests("GET", server.url)
+        time.sleep(TIMEOUT / 2)
+        with suppress(requests.ReadTimeout):  # on a busy machine; a refusal would be a ConnectTimeout
+            with_requests("GET", other_server.url)
+
+    assert serve(handler, "POST").status == 200
