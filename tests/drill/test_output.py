@@ -8,7 +8,7 @@ import pytest
 from rich.console import Console
 
 from seawall._drill import terminal, with_seawall, with_tenacity
-from seawall._drill.charts import sheet
+from seawall._drill.charts import standalone_svg
 from seawall._drill.comparison import compare
 from seawall._drill.page import page
 from seawall._drill.progress import watching
@@ -115,7 +115,7 @@ def test_the_page_explains_the_wait_that_it_draws(monkeypatch):
 
 
 def test_the_picture_is_small_and_has_no_background():
-    svg = sheet([storm()])
+    svg = standalone_svg([storm()])
     words = set(ElementTree.fromstring(svg).itertext())
     assert {"Seawall", "tenacity", "Requests that succeed", "fault"} <= words
     assert "#ffffff" not in svg

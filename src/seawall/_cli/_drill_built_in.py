@@ -41,10 +41,10 @@ def drill_built_in(names: Sequence[str], scale: Scale, *, as_json: bool, html: P
 def _files_to_write(html: Path | None, svg: Path | None) -> list[tuple[Path, Callable[[Sequence["Comparison"]], str]]]:
     if not (html or svg):
         return []  # matplotlib is slow to import
-    from seawall._drill.charts import sheet
+    from seawall._drill.charts import standalone_svg
     from seawall._drill.page import page
 
-    return [(path, render) for path, render in ((html, page), (svg, sheet)) if path is not None]
+    return [(path, render) for path, render in ((html, page), (svg, standalone_svg)) if path is not None]
 
 
 def _run(names: Sequence[str], scale: Scale, results: Console | None, progress: Console) -> list["Comparison"]:

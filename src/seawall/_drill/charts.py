@@ -50,7 +50,7 @@ def panels(comparison: Comparison) -> list[tuple[str, str]]:
     return drawn
 
 
-def sheet(comparisons: Sequence[Comparison]) -> str:
+def standalone_svg(comparisons: Sequence[Comparison]) -> str:
     """One picture that stands alone, with a row for each comparison."""
     width, height = _PANEL_INCHES
     with matplotlib.style.context(["default", _STYLE]):

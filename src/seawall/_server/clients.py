@@ -68,7 +68,7 @@ def client_ip(*, trusted_proxies: Iterable[str] | str | int = (), ipv6_prefix: i
     def key(request: Request) -> str:
         client = _address(request.peer or "")
         if hops or request.peer in proxies:
-            # Each proxy appends the address that it saw, so the header is true from the right, up to a stranger.
+            # Each proxy appends the address that it saw. So read from the right, up to the first untrusted address.
             forwarded = request.headers.get("x-forwarded-for", "").rsplit(",", _MOST_HOPS)
             for hop, entry in enumerate(reversed(forwarded), 1):
                 if (address := _address(entry)) is None:

@@ -140,7 +140,7 @@ class RequestContext(Entry):
         self.stage, self._calls.is_open = RESPONDING, False
         now = self._responded_at = clock.now()
         is_trusted = self._has_trusted_deadline
-        # A stranger's deadline may have cut this request short, and must not decide who else is refused.
+        # An untrusted client's deadline may have cut this request short, and must not get others refused.
         if not is_trusted and now >= self._deadline.ends_at - TIMER_SLACK:
             measured = False
         self._end_deadline()

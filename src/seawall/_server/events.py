@@ -1,6 +1,6 @@
 """The events of being called. `server`, `route`, `priority` and `reason` have few values, and so make good labels.
 
-`route` is the pattern from `routes=` that matched, or "*": never the path, which a stranger chooses.
+`route` is the pattern from `routes=` that matched, or "*": never the path, which the client chooses.
 """
 
 import logging

@@ -15,7 +15,7 @@ class RequestCalls(ServedRequest):
         self._outer = outer = enclosing_request()
         self.deadline = deadline
         self.claim: WorkerClaim | None = claim if outer is None or claim is not None else outer.claim
-        # False if a stranger's header has shortened the deadline.
+        # False if an untrusted client's header has shortened the deadline.
         self.has_trusted_deadline: bool = has_trusted_deadline and (outer is None or outer.has_trusted_deadline)
         self.is_open = True
 

@@ -17,7 +17,7 @@ CSRF_COOKIE = "seawall_csrf"
 
 
 def check_host(request: Request, allowed: Collection[str]) -> None:
-    """Stop DNS rebinding, in which a stranger points a name of their own at this address.
+    """Stop DNS rebinding, in which an attacker points a name of their own at this address.
 
     That needs a name in the public DNS, so addresses and names without a dot are always allowed.
     """

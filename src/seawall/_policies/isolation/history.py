@@ -50,7 +50,7 @@ class IsolationRecord(NamedTuple):
 
 
 class IsolationHistory:
-    """`salt` keeps a stranger from choosing a path that pushes a given key out of the table."""
+    """`salt` keeps an attacker from choosing a path that pushes a given key out of the table."""
 
     def __init__(self, salt: bytes, memory: memoryview | None = None) -> None:
         self._salt = salt

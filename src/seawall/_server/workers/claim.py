@@ -56,7 +56,7 @@ class WorkerClaim:
         self._pool.release(self)
 
     def learn(self, status: int | None, upload_seconds: float, trail: Trail, *, trust_timing: bool) -> None:
-        """Without `trust_timing`, a stranger set the deadline, so a slow failure may be the stranger's doing."""
+        """Without `trust_timing`, an untrusted client set the deadline, and so may have caused a slow failure."""
         if (work := self._work) is None:
             return
         now, timed_out = clock.now(), [key for key, was_late in self._called.items() if was_late]

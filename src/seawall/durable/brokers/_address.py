@@ -53,7 +53,7 @@ class Address:
         return f"{self}: {text}"
 
     @contextmanager
-    def blamed(self) -> Iterator[None]:
+    def translating_errors(self) -> Iterator[None]:
         """An error inside counts as the broker's fault, and uses no attempt, unless it is a `MessageRefused`."""
         try:
             yield

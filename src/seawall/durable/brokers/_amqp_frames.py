@@ -1,4 +1,4 @@
-"""Mends the frames that aio-pika cannot parse, on their way in.
+"""Repairs the frames that aio-pika cannot parse, on their way in.
 
 Other producers may send a binary correlation id, or a timestamp in nanoseconds. The client would drop the connection,
 the broker would deliver that message again, and the queue would stand still for ever.
@@ -23,14 +23,14 @@ _PROPERTIES = [
 ]
 
 
-class MendingTransport(TransportFactory):
+class RepairingTransport(TransportFactory):
     async def create(self, url: URL, **options: Any) -> tuple[Any, asyncio.StreamWriter]:
         factory = TLSTransportFactory() if url.scheme == "amqps" else TCPTransportFactory()
         reader, writer = await factory.create(url, **options)
-        return _MendingReader(reader), writer
+        return _RepairingReader(reader), writer
 
 
-class _MendingReader:
+class _RepairingReader:
     """As much of a `StreamReader` as the client uses."""
 
     def __init__(self, reader: asyncio.StreamReader) -> None:
@@ -44,15 +44,15 @@ class _MendingReader:
             kind, channel, size = _FRAME_START.unpack(await self._reader.readexactly(_FRAME_START.size))
             rest = await self._reader.readexactly(size + 1)
             if kind == _CONTENT_HEADER:
-                rest = _mend_properties(rest[:-1]) + rest[-1:]
+                rest = _repair_properties(rest[:-1]) + rest[-1:]
             elif kind == _METHOD and rest.startswith(_DELIVER):
-                rest = _mend_routing_key(rest[:-1]) + rest[-1:]
+                rest = _repair_routing_key(rest[:-1]) + rest[-1:]
             self._ready += _FRAME_START.pack(kind, channel, len(rest) - 1) + rest
         wanted, self._ready = self._ready[:count], self._ready[count:]
         return wanted
 
 
-def _mend_properties(payload: bytes) -> bytes:
+def _repair_properties(payload: bytes) -> bytes:
     """A name that is not UTF-8 becomes its digest, so an id stays stable. Any other unreadable property is left out."""
     flags, at, kept = int.from_bytes(payload[_FLAGS_AT : _FLAGS_AT + 2]), _FLAGS_AT + 2, b""
     for flag, kind in _PROPERTIES:
@@ -72,7 +72,7 @@ def _mend_properties(payload: bytes) -> bytes:
     return payload[:_FLAGS_AT] + flags.to_bytes(2) + kept
 
 
-def _mend_routing_key(payload: bytes) -> bytes:
+def _repair_routing_key(payload: bytes) -> bytes:
     exchange_at = 5 + payload[4] + 9  # past the method, the consumer tag, the delivery tag and the redelivered flag
     key_at = exchange_at + 1 + payload[exchange_at]
     key = payload[key_at + 1 :].decode(errors="surrogateescape").encode(errors="replace")

@@ -19,7 +19,7 @@ with needs_extra("rabbitmq"):
     from aio_pika.exceptions import ChannelNotFoundEntity, ChannelPreconditionFailed, PublishError
     from yarl import URL
 
-    from seawall.durable.brokers._amqp_frames import MendingTransport
+    from seawall.durable.brokers._amqp_frames import RepairingTransport
 
 # The broker drops a frozen listener, and hands its messages on, after two or three of these.
 _HEARTBEAT_SECONDS = 10
@@ -107,7 +107,7 @@ class _Receiver(BaseReceiver):
 
     async def _open(self) -> None:
         self._connection = self._broker._connection()
-        self._connection.kwargs["transport_factory"] = MendingTransport()
+        self._connection.kwargs["transport_factory"] = RepairingTransport()
         await self._connection.connect()
         exchange = await _open_exchange(self._connection, self._broker._exchange)
         queue = await self._open_queue()

@@ -26,13 +26,13 @@ class BaseReceiver(ABC):
         self._taken: Sequence[Incoming] = ()
 
     async def started(self) -> Self:
-        with self.address.blamed():
+        with self.address.translating_errors():
             await open_or_close(self._open(), self._close)
         return self
 
     async def receive(self, limit: int) -> Sequence[Incoming]:
         give_up = clock.real_now() + _SIFT_SECONDS
-        with self.address.blamed():
+        with self.address.translating_errors():
             while taken := await self._take(limit):
                 self._taken = taken
                 if wanted := [incoming for incoming in taken if self._wants(incoming)]:
@@ -45,7 +45,7 @@ class BaseReceiver(ABC):
     async def acknowledge(self, batch: Sequence[Incoming]) -> None:
         taken, self._taken = self._taken, ()
         if batch and taken:
-            with self.address.blamed():
+            with self.address.translating_errors():
                 await self._settle(taken)
 
     async def close(self) -> None:

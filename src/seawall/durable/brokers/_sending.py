@@ -47,7 +47,7 @@ class Adapter(ABC):
         return f"<{type(self).__name__} at {self._address}>"
 
     async def send(self, outgoing: Outgoing) -> None:
-        with self._address.blamed():
+        with self._address.translating_errors():
             await (await self._connected()).send(outgoing)
 
     async def close(self) -> None:
