@@ -79,6 +79,7 @@ def new_store():
 @contextlib.contextmanager
 def second_database(folder, **more):
     """The alias `second`, with the table of orders."""
+    from seawall.django import _orm
     from tests.django.shop.models import Order
 
     given = database_settings(f"sqlite:///{folder}/second.db", **more)
@@ -90,6 +91,22 @@ def second_database(folder, **more):
     finally:
         connections["second"].close()
         del connections["second"], connections.settings["second"]
+        _orm.dependencies.cache_clear()
+
+
+@contextlib.contextmanager
+def dying_after_the_commit(monkeypatch):
+    """As if the process were killed as soon as `second` has committed."""
+    from seawall.django import _other_databases
+
+    def commit_and_die():
+        connections["second"].connection.commit()
+        raise SystemExit
+
+    monkeypatch.setattr(_other_databases, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(connections["second"], "_commit", commit_and_die)
+    with pytest.raises(SystemExit):
+        yield
 
 
 @contextlib.contextmanager

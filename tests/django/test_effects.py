@@ -126,6 +126,37 @@ def test_a_write_that_bypasses_the_orm_is_an_effect(database, way):
     assert notes() == ["credit", "debit"]
 
 
+@pytest.mark.parametrize("cursor", ["the driver's", "Django's inner"])
+def test_a_write_on_the_drivers_cursor_is_an_effect(database, cursor):
+    def transfer(request):
+        connection.ensure_connection()
+        raw = connection.connection.cursor() if cursor == "the driver's" else connection.cursor().cursor
+        raw.execute("INSERT INTO shop_order (note) VALUES ('debit')")
+        assert seawall.time_left() == 20
+        return HttpResponse()
+
+    with site.serving(transfer):
+        connection.close()
+        assert Client().post("/").status_code == 200
+
+
+def test_reading_or_inspecting_the_driver_is_no_effect(database):
+    """Error trackers look at the driver's connection and cursor for each query."""
+
+    def view(request):
+        with connection.cursor() as cursor:
+            assert connection.connection and cursor.cursor.connection
+            cursor.execute("SELECT count(*) FROM shop_order")
+            cursor.cursor.execute("SELECT 1")
+        with transaction.atomic():
+            connection.connection.cursor().execute("INSERT INTO shop_order (note) VALUES ('undone')")
+            transaction.set_rollback(True)
+        return HttpResponse(str(seawall.time_left() < 20))
+
+    with site.serving(view):
+        assert Client().post("/").text == "True"
+
+
 @pytest.mark.parametrize("writes", [True, False])
 async def test_an_async_view_whose_client_leaves_is_cancelled_only_before_its_first_write(writes):
     books, begun = [], asyncio.Event()

@@ -121,6 +121,65 @@ def test_a_commit_on_the_drivers_connection_never_repeats_an_effect(store):
     assert notes() == ["fails", "returns"] and "committed some of its writes" in letter.errors[-1].error
 
 
+def insert(note):
+    return f"INSERT INTO shop_order (note) VALUES ('{note}')"
+
+
+def with_the_drivers_commit(note):
+    driver = connection.connection
+    driver.cursor().execute(insert(note))
+    driver.commit()
+
+
+def in_sql_on(cursor, note):
+    cursor.execute(insert(note))
+    cursor.execute("COMMIT")
+
+
+def in_a_second_transaction(note):
+    connection.connection.cursor().execute(insert("rolled back"))
+    connection.connection.rollback()
+    with_the_drivers_commit(note)
+
+
+COMMITS = {
+    "driver": with_the_drivers_commit,
+    "own cursor": lambda note: in_sql_on(connection.connection.cursor(), note),
+    "inner cursor": lambda note: in_sql_on(connection.cursor().cursor, note),
+    "sql": lambda note: in_sql_on(connection.cursor(), note),
+    "after a rollback": in_a_second_transaction,
+}
+
+
+def test_a_commit_before_a_handlers_first_query_never_repeats_an_effect(store):
+    @handler("order.paid", name="books", backoff=0.001, attempts=2, concurrency=1)
+    def book(message):
+        COMMITS[message.data](message.data)
+        raise ValueError("no such account")
+
+    with transaction.atomic():
+        publish_many("order.paid", list(COMMITS))
+    store.drain()
+    assert notes() == sorted(COMMITS)
+    assert ["by itself" in letter.errors[-1].error for letter in store.dead_letters.list()] == [True] * len(COMMITS)
+
+
+@pytest.mark.parametrize("how", ["driver", "sql"])
+def test_a_local_step_that_commits_by_itself_is_never_repeated(store, how):
+    def book(context):
+        COMMITS[how](context.input)
+        assert context.input == "returns"
+
+    saga = store.register(Saga("order").step("book", book, undo=None, local=True, backoff=0.001))
+    with transaction.atomic():
+        ids = [start(saga, input) for input in ("returns", "fails")]
+    store.drain()
+    assert ([store.saga(id).state for id in ids], notes()) == (["completed", "stuck"], ["fails", "returns"])
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT count(*) FROM seawall_handler_transactions")
+        assert cursor.fetchone() == (0,)
+
+
 @pytest.mark.parametrize("then_the_orm", [False, True])
 def test_a_write_on_the_drivers_connection_commits_with_the_rest(store, then_the_orm):
     @handler("order.paid", name="books")

@@ -9,7 +9,7 @@ from datetime import timedelta
 import django.test
 import pytest
 from django.core.exceptions import ImproperlyConfigured
-from django.db import transaction
+from django.db import IntegrityError, connections, transaction
 from django.utils import timezone
 
 import seawall.django
@@ -32,6 +32,12 @@ def store(database, options):
 
 def notes():
     return sorted(Order.objects.values_list("note", flat=True))
+
+
+def queued():
+    with connections["default"].cursor() as cursor:
+        cursor.execute("SELECT count(*) FROM seawall_queue")
+        return cursor.fetchone()[0]
 
 
 def ended(store, result):
@@ -62,15 +68,46 @@ def test_a_worker_that_has_enqueued_nothing_has_the_handlers(store):
     assert set(store._consumers) == {"tasks:default", "tasks:slow"}
 
 
-@site.on_sqlite
 def test_it_waits_for_a_transaction_on_another_database(store, tmp_path):
     with site.second_database(tmp_path):
         for note in ("lost", "kept"):
             with transaction.atomic("second"):
                 jobs.place.enqueue(note)
                 transaction.set_rollback(note == "lost", "second")
+        with pytest.raises(ZeroDivisionError), transaction.atomic("second"):
+            transaction.on_commit(lambda: 1 / 0, "second")
+            jobs.place.enqueue("despite a callback")
+            with transaction.atomic("second"):
+                jobs.place.enqueue("lost with its savepoint")
+                transaction.set_rollback(True, "second")
     store.drain()
-    assert notes() == ["kept"]
+    assert (notes(), queued()) == (["despite a callback", "kept"], 0)
+
+
+def test_a_crash_after_another_databases_commit_leaves_a_dead_letter_that_runs_the_task(store, tmp_path, monkeypatch):
+    with site.second_database(tmp_path), site.dying_after_the_commit(monkeypatch), transaction.atomic("second"):
+        result = jobs.place.enqueue("in doubt")
+        jobs.place.using(run_after=timezone.now() + timedelta(hours=1)).enqueue("later")
+    store.drain()
+    assert notes() == [] and "nobody knows whether it committed" in store.dead_letters.list()[0].errors[-1].error
+    assert store.dead_letters.replay() == 2
+    assert (ended(store, result).status, notes(), queued()) == ("SUCCESSFUL", ["in doubt"], 1)
+
+
+@site.on_sqlite
+@pytest.mark.parametrize("failing", ["default", "second"])
+def test_if_either_database_refuses_its_commit_nothing_is_left(store, tmp_path, monkeypatch, failing):
+    def refuse():
+        raise IntegrityError
+
+    with site.second_database(tmp_path) as orders:
+        with monkeypatch.context() as patch, pytest.raises(IntegrityError), transaction.atomic("second"):
+            orders.create(note="order")
+            jobs.place.enqueue("lost")
+            patch.setattr(connections[failing], "_commit", refuse)
+        assert not orders.exists()
+    store.drain()
+    assert (notes(), queued()) == ([], 0)
 
 
 def test_an_async_task_is_rolled_back_with_what_it_enqueued_and_retried(store):

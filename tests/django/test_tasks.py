@@ -17,7 +17,7 @@ from seawall.django._stores import get_store
 from seawall.django.idempotency import idempotent
 from seawall.django.testing import published
 from tests.django.shop.models import Order
-from tests.django.site import inside, on_sqlite, second_database
+from tests.django.site import dying_after_the_commit, inside, on_sqlite, second_database
 
 
 def make_app():
@@ -102,7 +102,20 @@ def test_a_call_waits_for_a_transaction_in_a_database_without_the_outbox(note, a
                 getattr(note, how)(fate)
                 assert at_the_broker == []
                 transaction.set_rollback(fate == "rolled back", "second")
-    assert at_the_broker == ["committed"]
+    assert ([each.data["args"] for each in published()], at_the_broker) == ([["committed"]], [])
+
+
+@on_sqlite
+def test_a_call_outlives_a_crash_after_another_databases_commit(note, tmp_path, monkeypatch):
+    with second_database(tmp_path), dying_after_the_commit(monkeypatch), transaction.atomic("second"):
+        note.delay("committed")
+    get_store().drain()
+    assert published() == [] and get_store().dead_letters.replay() == 1
+    sent = []
+    before_task_publish.connect(record := lambda body, **signal: sent.append(body[0][0]))
+    get_store().drain()
+    before_task_publish.disconnect(record)
+    assert sent == ["committed"]
 
 
 def test_what_the_outbox_has_sent_twice_runs_once_without_any_option(note):

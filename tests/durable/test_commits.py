@@ -6,8 +6,10 @@ import pytest
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
 
-from seawall.durable import Saga, Store
+from seawall.durable import Saga, StepFailed, Store
 from seawall.durable._db.schema import handler_transactions, inbox
+from seawall.durable._queue.consumer import Postpone
+from seawall.durable.sagas import attempts
 from tests.durable.support import effect, effects_in, on_postgresql, on_sqlite, publish, record
 
 COMMITS = {
@@ -169,22 +171,80 @@ def test_a_dead_letter_says_that_its_last_attempt_had_committed_by_itself(store)
     assert "no such account" in letter.errors[-2].error and "by itself" in letter.errors[-1].error
 
 
+def start(store, saga, input=None):
+    with store.engine.begin() as tx:
+        return store.start(tx, saga, input)
+
+
 @pytest.mark.parametrize("is_async", [False, True])
 @pytest.mark.parametrize("how", COMMITS)
 def test_a_local_step_that_commits_by_itself_has_its_effect_once(store, how, is_async):
-    def book(tx):
-        tx.execute(effect("before"))
+    mended = []
+
+    def book(tx, step):
+        tx.execute(effect(f"{step.input} before"))
         COMMITS[how](tx)
-        tx.execute(effect("after"))
+        tx.execute(effect(f"{step.input} after"))
+        if step.input == "fails" and not mended:
+            raise ConnectionResetError
 
     async def in_async(step):
-        await step.tx.run_sync(book)
+        await step.tx.run_sync(book, step)
 
     saga = Saga("order")
-    saga.step("book", in_async if is_async else lambda step: book(step.tx), undo=None, local=True, backoff=0.001)
+    saga.step("book", in_async if is_async else lambda step: book(step.tx, step), undo=None, local=True, backoff=0.001)
     store.register(saga)
-    with store.engine.begin() as tx:
-        saga_id = store.start(tx, saga)
+    returns = start(store, saga, "returns")
     store.drain()
-    assert (store.saga(saga_id).state, effects_in(store)) == ("completed", ["before", "after"])
+    fails = start(store, saga, "fails")
+    store.drain()
+    assert [store.saga(id).state for id in (returns, fails)] == ["completed", "stuck"]
+    assert effects_in(store) == ["returns before", "returns after", "fails before"]
+    assert "by itself" in store.saga(fails).reason and "ConnectionResetError" in store.saga(fails).reason
+    mended.append(store.sagas.retry(fails))
+    store.drain()
+    assert (store.saga(fails).state, effects_in(store)[3:]) == ("completed", ["fails before", "fails after"])
     assert count(store, handler_transactions) == 0
+
+
+@on_postgresql
+@pytest.mark.parametrize("ending", ["refusal", "cancel", "undo", "lost worker"])
+def test_however_a_local_step_ends_after_its_own_commit_the_saga_waits_for_a_person(store, ending, monkeypatch):
+    def book(step):
+        step.tx.execute(effect("booked"))
+        COMMITS["in SQL"](step.tx)
+        if ending == "cancel":
+            return store.sagas.cancel(step.saga_id).state
+        if ending == "lost worker":
+            monkeypatch.setattr(attempts, "judge", give_the_message_back)
+        raise StepFailed("no")
+
+    def give_the_message_back(action, error):
+        """Nothing is recorded, so the next delivery finds the step in flight."""
+        monkeypatch.undo()
+        raise Postpone("gone", retry_after=0.001)
+
+    def refuse(step):
+        raise StepFailed("no")
+
+    saga = Saga("order")
+    if ending == "undo":
+        saga.step("book", lambda step: None, undo=book, local=True, backoff=0.001).step("pay", refuse, undo=None)
+    else:
+        saga.step("book", book, undo=None, local=True, backoff=0.001)
+    id = start(store, store.register(saga))
+    store.drain()
+    assert (store.saga(id).state, effects_in(store)) == ("stuck", ["booked"])
+    store.sagas.resolve(id, "finished by hand")
+    store.drain()
+    assert store.saga(id).state == ("compensated" if ending in ("cancel", "undo") else "completed")
+
+
+def test_a_local_step_that_only_takes_the_connection_is_retried(store):
+    def book(step):
+        step.tx.connection().execute(effect(step.attempt))
+        assert step.attempt == 2
+
+    id = start(store, store.register(Saga("order").step("book", book, undo=None, local=True, backoff=0.001)))
+    store.drain()
+    assert (store.saga(id).state, effects_in(store), count(store, handler_transactions)) == ("completed", ["2"], 0)

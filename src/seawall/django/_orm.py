@@ -9,7 +9,7 @@ touched.
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from django import db
@@ -22,13 +22,13 @@ from seawall._calls.deadline_only import DeadlineOnlyDependency
 from seawall._calls.deadlines import detached, time_left
 from seawall._calls.dependency import Dependency
 from seawall._calls.errors import SeawallError
-from seawall._http_client.mixins import with_mixin
+from seawall._sql.commits import note_commit
 from seawall._sql.cursors import BoundedCursor
 from seawall._sql.database import ObservedDatabase, ProtectedDatabase
 from seawall._sql.drivers import LONGEST_INTERRUPT_SECONDS, DriverConnection
 from seawall._sql.runners import BlockingRunner
 from seawall._sql.statements import Effect, effect_of
-from seawall.django import _conf, _drivers, _private_names
+from seawall.django import _conf, _direct_use, _drivers, _private_names
 
 R = TypeVar("R")
 
@@ -88,6 +88,7 @@ class _Hooks:
         self._driver_connection: DriverConnection | None = None
         # The open transaction has a write that `ProtectedDatabase` did not run.
         self._has_written = False
+        _direct_use.of(connection).listeners.append(self._before_unbounded_statement)
         self._plain_open = connection.get_new_connection
         hooks: dict[str, Callable[..., Any]] = {
             _private_names.COMMIT: self._commit,
@@ -95,7 +96,6 @@ class _Hooks:
         }
         if not kind.embedded:
             hooks |= {"connect": self._connect, "get_new_connection": self._open, "is_usable": self._ping}
-            hooks |= {"make_cursor": _watched_cursor, "make_debug_cursor": _watched_cursor}
             hooks |= {"init_connection_state": self._maintenance, _private_names.SET_AUTOCOMMIT: self._maintenance}
         for name, hook in hooks.items():
             _private_names.wrap_method(connection, name, hook)
@@ -156,12 +156,10 @@ class _Hooks:
     def _run_statement(self, execute: Callable[..., Any], sql: Any, params: Any, many: bool, context: Any) -> Any:
         wrapper = context["cursor"]
         cursor = wrapper.cursor = wrapper.cursor.plain if isinstance(wrapper.cursor, _Rows) else wrapper.cursor
-        text = sql if isinstance(sql, str) else "SQL"  # psycopg also takes composed statements
+        text = sql if isinstance(sql, str) else _direct_use.UNKNOWN  # psycopg also takes composed statements
         if (driver_connection := self._bounded_connection()) is None:
-            # A write in a `detached()` block has no deadline, but it is still the request's effect.
-            is_write = trail.current.get() is not None and Effect.WRITE in effect_of(text, self._kind.dialect)
-            with self.writing() if is_write else nullcontext():
-                return execute(sql, params, many, context)
+            self._before_unbounded_statement(text)
+            return execute(sql, params, many, context)
 
         def work() -> Any:
             result = self._with_drivers_errors(execute, sql, params, many, context)
@@ -180,16 +178,15 @@ class _Hooks:
         """SQLite's cursor and a named one on PostgreSQL do their work as the rows are read."""
         return bool(cursor.description if self._kind.embedded else getattr(cursor, "name", None))
 
-    @contextmanager
-    def writing(self) -> Iterator[None]:
-        """Around a write that `ProtectedDatabase` does not run."""
-        if self._connection.in_atomic_block:
+    def _before_unbounded_statement(self, sql: str) -> None:
+        """One in a `detached()` block, or on the driver itself, has no deadline. It is still the request's effect."""
+        if trail.current.get() is None:
+            return
+        effect = effect_of(sql, self._kind.dialect)
+        if effect & Effect.ANY_COMMIT or (Effect.WRITE in effect and not self._connection.in_atomic_block):
+            note_commit()
+        elif Effect.WRITE in effect:
             self._has_written = True
-            yield
-        else:
-            trail.record_write()
-            with serving.writing():
-                yield
 
     def _take_has_written(self) -> bool:
         """Call at the end of a transaction."""
@@ -290,24 +287,6 @@ class _ObservedHooks(_Hooks):
 
     def _open(self, open_plainly: Callable[[Any], Any], arguments: dict[str, Any]) -> Any:
         return open_plainly(arguments)
-
-
-def _watched_cursor(make_cursor: Callable[[Any], Any], cursor: Any) -> Any:
-    wrapper = make_cursor(cursor)
-    wrapper.__class__ = with_mixin(_ReportsOtherWrites, wrapper.__class__)
-    return wrapper
-
-
-class _ReportsOtherWrites:
-    """Django's hook around statements leaves out stored procedures and COPY, both of which may write."""
-
-    def callproc(self: Any, *arguments: Any, **options: Any) -> Any:
-        with self.db._seawall_hooks.writing():
-            return super().callproc(*arguments, **options)  # type: ignore[misc]
-
-    def __getattr__(self: Any, name: str) -> Any:
-        found = super().__getattr__(name)  # type: ignore[misc]
-        return self.db._seawall_hooks.writing()(found) if name in ("copy", "copy_from", "copy_expert") else found
 
 
 class _Rows(BoundedCursor):

@@ -8,13 +8,15 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
 from types import CodeType, SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.http import HttpRequest
 from django.http.response import HttpResponseBase
 
 from seawall._util.version_checks import require
+
+T = TypeVar("T")
 
 # The methods of a connection that talk to the driver, below Django's own bookkeeping.
 COMMIT, ROLLBACK, SET_AUTOCOMMIT = "_commit", "_rollback", "_set_autocommit"
@@ -43,6 +45,7 @@ require("django", BaseDatabaseWrapper, COMMIT, ROLLBACK, SET_AUTOCOMMIT)
 _require_used_in("django", "django.core.handlers.base", "_non_atomic_requests")
 _require_used_in("django", "django.core.handlers.wsgi", "_stream", "_pos")
 _require_used_in("django", "django.db.transaction", "_from_testcase")
+_require_used_in("django", "django.db.backends.base.base", "run_on_commit")
 _require_used_in("django", "django.http.request", "_stream", "_body")
 _require_used_in("django", "django.http.response", "_resource_closers")
 _require_used_in("django", "django.middleware.cache", "_cache_update_cache")
@@ -61,6 +64,12 @@ def wrap_method(connection: Any, name: str, hook: Callable[..., Any]) -> None:
     while type(method := getattr(owner, name)).__name__ == "_DatabaseFailure":
         owner, name = method, "wrapped"
     setattr(owner, name, partial(hook, method))
+
+
+def put_commit_callbacks_first(connection: Any, kind: type[T]) -> list[T]:
+    """Have the `on_commit` callbacks of this class run before the others, and return them."""
+    connection.run_on_commit.sort(key=lambda entry: not isinstance(entry[1], kind))
+    return [entry[1] for entry in connection.run_on_commit if isinstance(entry[1], kind)]
 
 
 def is_from_test_case(atomic_block: Any) -> bool:

@@ -6,7 +6,7 @@ import json
 import threading
 import uuid
 from collections.abc import Iterator
-from functools import cache, partial
+from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -16,7 +16,7 @@ from django.db import connections
 from django.db.transaction import atomic
 
 import seawall.django._requires_durable  # noqa: F401
-from seawall.django import _conf, _enclosing, _engines, _test_database
+from seawall.django import _conf, _enclosing, _engines, _other_databases, _test_database
 from seawall.django._transactions import AtomicTransaction, with_fresh_connections
 from seawall.durable import Message, Saga, SagaError, SchemaError, Store, Worker
 from seawall.durable._db.sql import Write
@@ -28,6 +28,9 @@ from seawall.durable._worker.transactions import SessionTransaction
 
 if TYPE_CHECKING:
     from seawall.celery import Outbox
+
+# As `tx`, it stands for the transaction that is open on any of the databases.
+CALLERS_TRANSACTION: Any = object()
 
 
 class DjangoStore(Store):
@@ -78,13 +81,20 @@ class DjangoStore(Store):
         own = _enclosing.connection()
         if not _enclosing.is_in_callers_block(own):
             for other in filter(_enclosing.is_in_callers_block, connections.all(initialized_only=True)):
-                other.on_commit(partial(self._commit_with_caller, *writes))
-                return
+                self._handle_unconfirmed()
+                return _other_databases.store_on_commit(other, writes, self._commit_with_caller)
         with atomic(self._alias, savepoint=savepoint):
             for write in writes:
                 self._write(own, write)
 
+    def _handle_unconfirmed(self) -> None:
+        with self._adding_consumers:
+            if _other_databases.SUBSCRIPTION not in self._consumers:
+                self._add_consumer(_other_databases.Unconfirmed(self._database))
+
     def _write(self, tx: Any, write: Write, *, keyed: bool = False) -> None:
+        if tx is CALLERS_TRANSACTION:
+            return self._commit_with_caller(write)
         if not self._is_djangos(tx):
             return super()._write(tx, write, keyed=keyed)
         _enclosing.execute(write)
@@ -167,6 +177,8 @@ def get_store() -> DjangoStore:
         import_module("seawall.django._tasks.framework").task_backends[alias]._add_consumers(store)
     if _conf.sends_mail():
         import_module("seawall.django.mail").EmailBackend._add_consumers(store)
+    if len(connections.settings) > 1:
+        store._handle_unconfirmed()
     return store
 
 

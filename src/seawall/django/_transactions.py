@@ -13,11 +13,13 @@ from django import db
 from django.db import transaction
 
 from seawall._sql.conflicts import is_conflict
+from seawall._sql.statements import Effect, effect_of
 from seawall._util import clock
-from seawall.django import _enclosing, _orm
+from seawall.django import _direct_use, _enclosing, _orm
 from seawall.durable._db.link import LIFT_MYSQL_LIMITS, Link, mysql_limits, postgresql_limits
-from seawall.durable._db.sql import Write
+from seawall.durable._db.sql import Write, dialect_of
 from seawall.durable._worker.fence import Fence, must_come_first
+from seawall.durable._worker.marker import Marker
 from seawall.durable.sagas._definition import is_async
 
 _IDLE = 0  # libpq's status of a connection that is in no transaction
@@ -43,11 +45,12 @@ class AtomicTransaction:
     def __init__(self, timeout: float, *, owns_thread: bool = True) -> None:
         self.beginning = False
         self.fence: Fence | None = None
+        self.marker: Marker | None = None
         # If this process freezes or loses its network, the server frees the locks after this many seconds.
         self._time_limit, self._owns_thread = math.ceil(timeout + 1), owns_thread
         self._link = Link()
         self._block: transaction.Atomic | None = None
-        self._outermost = self._needs_write_lock = self._has_limits = self._has_committed = False
+        self._outermost = self._needs_write_lock = self._has_limits = self._has_committed = self._is_fenced = False
 
     def open(self) -> Any:
         self.beginning = True
@@ -57,10 +60,14 @@ class AtomicTransaction:
         if self._owns_thread and clock.real_now() >= _burst.ends_at:
             close_old_connections()
             _burst.ends_at = clock.real_now() + _BURST_SECONDS if self.fence else 0.0
+        direct_use = _direct_use.of(connection)
         connection.ensure_connection()
         self._link.hold(connection.connection)
         self._begin()
         connection.execute_wrappers.append(self._before_statement)
+        direct_use.listeners.append(self._before_direct_statement)
+        if not direct_use.sees_driver and (self.fence or self.marker):
+            self._before_direct_statement(_direct_use.UNKNOWN)
         self.beginning = False
         return connection
 
@@ -73,6 +80,8 @@ class AtomicTransaction:
         if (fence := self.fence) and not (fence.can_be_left_to_settling and self._is_unused()):
             fence.check(self.execute(fence.completion()))
             fence.is_recorded = True
+        if self.marker and self.marker.was_written:
+            self.execute(self.marker.deleting())
         self._link.leave_write_lock()
         self._link.check()
         with noting_outages():
@@ -118,7 +127,37 @@ class AtomicTransaction:
             self._has_limits = True
             self._ask(mysql_limits(idle=limit, busy=limit))
 
-    def _before_statement(self, execute: Callable[..., Any], *statement: Any) -> Any:
+    def _before_statement(self, execute: Callable[..., Any], sql: object, *rest: Any) -> Any:
+        self._prepare_for(str(sql))
+        if self.marker:
+            effect = self._effect_of(str(sql))
+            self._is_fenced &= Effect.ROLLBACK not in effect  # A savepoint may take the marker with it.
+            if effect & Effect.ANY_COMMIT:
+                self.execute(self.marker.writing(self._time_limit))
+        try:
+            return execute(sql, *rest)
+        except db.Error as error:
+            # The handler may catch the error and go on, and only its later writes would then commit.
+            if self._was_rolled_back(error):
+                self._connection.needs_rollback = True
+            raise
+
+    def _before_direct_statement(self, sql: str) -> None:
+        """Not every commit on the driver can be seen, so the fence or the marker must be there before any write."""
+        if self._effect_of(sql) is Effect.ROLLBACK:
+            # The next statement begins anew. Without the lock, SQLite would commit each one by itself.
+            self._is_fenced = False
+            self._needs_write_lock = self._outermost and self._connection.vendor == "sqlite"
+            return
+        self._prepare_for(sql)
+        if self.marker and not self._is_fenced and not must_come_first(sql):
+            self._is_fenced = True
+            self.execute(self.marker.writing(self._time_limit))
+
+    def _effect_of(self, sql: str) -> Effect:
+        return effect_of(sql, dialect_of(self._connection.vendor))
+
+    def _prepare_for(self, sql: str) -> None:
         self._link.check()
         if self._needs_write_lock:
             # SQLite's one lock is taken at the first statement, so a handler that is calling out blocks nobody. It
@@ -132,17 +171,10 @@ class AtomicTransaction:
                     driver.execute("BEGIN IMMEDIATE")
             self._link.took_write_lock(driver)
             self.beginning = self._needs_write_lock = False
-        if (fence := self.fence) and not fence.has_begun and not must_come_first(str(statement[0])):
-            self.beginning = fence.has_begun = True
+        if (fence := self.fence) and not self._is_fenced and not must_come_first(sql):
+            self.beginning = self._is_fenced = fence.has_begun = True
             self.execute(fence.beginning(self._time_limit))
             self.beginning = False
-        try:
-            return execute(*statement)
-        except db.Error as error:
-            # The handler may catch the error and go on, and only its later writes would then commit.
-            if self._was_rolled_back(error):
-                self._connection.needs_rollback = True
-            raise
 
     def _was_rolled_back(self, error: db.Error) -> bool:
         """Whether the error has ended the whole transaction. PostgreSQL refuses all further work by itself."""
@@ -165,6 +197,7 @@ class AtomicTransaction:
         assert block is not None
         with suppress(ValueError):
             self._connection.execute_wrappers.remove(self._before_statement)
+            _direct_use.of(self._connection).listeners.remove(self._before_direct_statement)
         block.__exit__(None if error is None else type(error), error, None)
 
     def _ask(self, sql: str) -> None:
@@ -189,6 +222,7 @@ def beginning_as(connection: Any, mode: str | None) -> Iterator[None]:
 def close_old_connections() -> None:
     """What Django does around a request, so that `CONN_MAX_AGE` and `CONN_HEALTH_CHECKS` hold in a worker too."""
     _orm.protect_all()
+    _direct_use.of(_enclosing.connection())
     for connection in db.connections.all(initialized_only=True):
         connection.queries_log.clear()
         if not connection.in_atomic_block:

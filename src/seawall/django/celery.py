@@ -19,7 +19,7 @@ from django.db.transaction import atomic, on_commit
 import seawall.celery
 from seawall.django import _conf, _coroutines, _enclosing, _orm
 from seawall.django._messages import send_task
-from seawall.django._stores import DjangoStore, get_outbox, get_store
+from seawall.django._stores import CALLERS_TRANSACTION, DjangoStore, get_outbox, get_store
 from seawall.django._transactions import AtomicTransaction
 from seawall.durable import Store
 from seawall.durable._worker.transactions import HandlerTransaction
@@ -51,15 +51,18 @@ class Task(seawall.celery.Task):
         options.update(zip(("task_id", "producer", "link", "link_error", "shadow"), positional, strict=False))
         if _sending_at_once.get() or self.app.conf.task_always_eager:
             return super().apply_async(args, kwargs, **options)
-        if _enclosing.is_open():
+        elsewhere = [each for each in connections.all(initialized_only=True) if each.in_atomic_block]
+        if _enclosing.is_open() or (elsewhere and _conf.get("CELERY") and get_outbox().app == self.app):
             if get_outbox().app != self.app:
                 raise ImproperlyConfigured(f"{self.name} is not of SEAWALL['CELERY'], so its broker may differ")
+            signature = celery.signature(self.name, args, kwargs, options, app=self.app)
+            if not _enclosing.is_open():
+                return get_outbox().send(CALLERS_TRANSACTION, signature)
             # Under a `TestCase` every task goes to the outbox, where the test can see it and needs no broker.
             with atomic(_conf.store_alias()) if _enclosing.is_a_test_case_alone() else nullcontext():
-                return send_task(celery.signature(self.name, args, kwargs, options, app=self.app))
-        # A transaction in a database without the outbox can at least be waited for.
-        elsewhere = [each.on_commit for each in connections.all(initialized_only=True) if each.in_atomic_block]
-        if (postpone := elsewhere[0] if elsewhere else _coroutines.postponer()) is None:
+                return send_task(signature)
+        # Without an outbox, a transaction can at least be waited for.
+        if (postpone := elsewhere[0].on_commit if elsewhere else _coroutines.postponer()) is None:
             return super().apply_async(args, kwargs, **options)
         # A group's producer will be back in its pool by then.
         options |= {"task_id": options.get("task_id") or str(uuid.uuid4()), "producer": None}
@@ -71,9 +74,11 @@ class Task(seawall.celery.Task):
 
     def apply_async_on_commit(self, *args: Any, **kwargs: Any) -> None:
         send = partial(self.apply_async, *args, **kwargs)
-        if _conf.store_alias() != DEFAULT_DB_ALIAS and connections[DEFAULT_DB_ALIAS].in_atomic_block:
-            on_commit(send)
-        elif self.app.conf.task_always_eager:
+        is_eager = self.app.conf.task_always_eager
+        waits_elsewhere = _conf.store_alias() != DEFAULT_DB_ALIAS and connections[DEFAULT_DB_ALIAS].in_atomic_block
+        if waits_elsewhere and (is_eager or _enclosing.is_open()):
+            on_commit(send)  # or it would join the store's transaction, which may commit without this one
+        elif is_eager:
             on_commit(send, using=_conf.store_alias())
         else:
             send()

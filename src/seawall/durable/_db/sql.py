@@ -59,7 +59,7 @@ def refuse_autocommit(tx: Session | sa.Connection, statement: sa.ClauseElement, 
 class Write(NamedTuple):
     """One plain statement, for a transaction that is not ours: `connection.execute(*write)`."""
 
-    statement: sa.Insert | sa.Update
+    statement: sa.Insert | sa.Update | sa.Delete
     parameters: Mapping[str, Any]
 
     def for_cursor(self, dialect: str) -> tuple[str, list[Any]]:
@@ -70,7 +70,7 @@ class Write(NamedTuple):
 
 
 @cache
-def _compile(statement: sa.Insert | sa.Update, dialect: str, names: tuple[str, ...]) -> SQLCompiler:
+def _compile(statement: sa.Insert | sa.Update | sa.Delete, dialect: str, names: tuple[str, ...]) -> SQLCompiler:
     return statement.compile(dialect=dialect_named(dialect, paramstyle="format"), column_keys=list(names))
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from operator import itemgetter
 from typing import Any
 
@@ -30,6 +31,11 @@ def addressed_to(subscription: str, message: Message, *, max_bytes: int, delay: 
     """Adds the message to the queue for one subscription alone. The outbox, and so change capture, never sees it."""
     values = {"subscription": subscription, "delay": round(delay * 1000)}
     return Write(_ENQUEUE, {**columns_of(message, max_bytes), **values})
+
+
+def readdressed(parameters: Mapping[str, Any], subscription: str, *, delay: float) -> Write:
+    """As `addressed_to`, given the parameters of a `Write` that would add the message somewhere else."""
+    return Write(_ENQUEUE, {**parameters, "subscription": subscription, "delay": round(delay * 1000)})
 
 
 def columns_of(message: Message, max_bytes: int) -> dict[str, Any]:

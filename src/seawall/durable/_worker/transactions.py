@@ -9,14 +9,16 @@ from typing import Any, Protocol
 import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
+from sqlalchemy.schema import ExecutableDDLElement
 
+from seawall._sql.statements import Effect, effect_of
 from seawall.durable._db.connection_limit import ConnectionLimit, Permit
 from seawall.durable._db.engines import note_healthy
 from seawall.durable._db.link import Link, lift_limits, limit_mysql, postgresql_limits
 from seawall.durable._db.sql import Write, autocommits, dialect_of
-from seawall.durable._queue import inbox
 from seawall.durable._worker import psycopg_fence
 from seawall.durable._worker.fence import Fence, must_come_first
+from seawall.durable._worker.marker import Marker
 from seawall.durable._worker.rollback_detector import RollbackDetector
 from seawall.durable._worker.session import HandlerSession
 from seawall.sqlalchemy._private_names import await_
@@ -29,6 +31,8 @@ class HandlerTransaction(Protocol):
     beginning: bool
     # A handler sets it before `open`. The transaction then runs its first and last statement.
     fence: Fence | None
+    # A saga's local step has this in place of a fence. The transaction writes it before anything that may commit.
+    marker: Marker | None
 
     def open(self) -> Any:
         """What the handler gets as `tx`."""
@@ -54,6 +58,7 @@ class SessionTransaction:
     def __init__(self, engine: sa.Engine, timeout: float, limit: ConnectionLimit | None = None) -> None:
         self.beginning = False
         self.fence: Fence | None = None
+        self.marker: Marker | None = None
         # If this process freezes or loses its network, the server frees the handler's locks after this many seconds.
         self._time_limit = timeout + 1
         self._engine, self._limit = engine, limit
@@ -61,7 +66,6 @@ class SessionTransaction:
         self._link = Link()
         self._connection: sa.Connection | None = None
         self._fenced: sa.RootTransaction | None = None
-        self._marker: str | None = None
         self._detector = RollbackDetector()
         self._async_session: Any = None
         self._is_committing = self._is_closed = False
@@ -151,7 +155,7 @@ class SessionTransaction:
         if self.fence and not (isinstance(statement, sa.TextClause) and must_come_first(statement.text)):
             self.fence.has_begun = True
             self._begin_fence(connection, self.fence)
-        elif not self.fence and statement is None:
+        elif not self.fence and _may_commit(connection, statement):
             self._mark(connection)
         self._detector.place(connection)
         return connection
@@ -192,9 +196,8 @@ class SessionTransaction:
                 self._begin_fence(connection, fence)
             fence.check(connection.execute(*fence.completion()).rowcount)
         self._detector.release(connection)
-        if marker := self._marker:
-            found = inbox.Found(begun={marker: [marker]})
-            inbox.forget_transactions(connection, dialect_of(connection.dialect.name), found, [marker])
+        if self.marker and self.marker.was_written:
+            connection.execute(*self.marker.deleting())
         self._link.leave_write_lock()
         self._link.check()
         sa.Connection.commit(connection)
@@ -248,25 +251,37 @@ class SessionTransaction:
             self.beginning, self._fenced = False, connection.get_transaction()
 
     def _mark(self, connection: sa.Connection) -> None:
-        """A saga's local step has no fence. Once it can reach the driver, it needs such a row for `_fence_stands`."""
-        is_marked = self._fenced is connection.get_transaction()
-        if not (is_marked or connection.dialect.name == "postgresql" or connection.in_nested_transaction()):
+        if self.marker is None and connection.dialect.name != "postgresql":  # `_fence_stands` needs one too
+            self.marker = Marker(dialect_of(connection.dialect.name), uuid.uuid4().hex)
+        if self.marker is None or self._fenced is connection.get_transaction():
+            return
+        # A savepoint may take the marker with it, so there it is written each time.
+        if not connection.in_nested_transaction():
             self._detector.release(connection)  # the marker cannot speak for a rollback that came before it
-            self._marker = uuid.uuid4().hex
-            connection.execute(*self._first_statement(connection))
             self._fenced = connection.get_transaction()
+        connection.execute(*self._first_statement())
 
-    def _first_statement(self, connection: sa.Connection) -> Write:
+    def _first_statement(self) -> Write:
         if self.fence:
             return self.fence.beginning(self._time_limit)
-        assert self._marker
-        return inbox.beginning(dialect_of(connection.dialect.name), [(self._marker, self._marker)], self._time_limit)
+        assert self.marker
+        return self.marker.writing(self._time_limit)
 
     def _fence_stands(self, connection: sa.Connection) -> bool:
         """After the transaction has ended unexpectedly, this tells a commit from a rollback."""
         if self._fenced is not connection.get_transaction():
             return False
-        return not connection.execute(*self._first_statement(connection)).rowcount
+        return not connection.execute(*self._first_statement()).rowcount
+
+
+def _may_commit(connection: sa.Connection, statement: object) -> bool:
+    """With None, the caller gets the connection itself, and can do anything."""
+    dialect = dialect_of(connection.dialect.name)
+    if isinstance(statement, sa.TextualSelect):
+        statement = statement.element
+    if isinstance(statement, sa.TextClause):
+        return bool(effect_of(statement.text, dialect) & Effect.ANY_COMMIT)
+    return statement is None or isinstance(statement, ExecutableDDLElement)
 
 
 def _refuse_commit() -> None:

@@ -9,9 +9,10 @@ from typing import Generic, TypeVar
 import sqlalchemy as sa
 
 from seawall.durable._db.database import Database, Mode
-from seawall.durable._db.sql import Row
+from seawall.durable._db.sql import Row, Write
 from seawall.durable._queue import failure_history
 from seawall.durable._queue.consumer import Outage, RunnerResources
+from seawall.durable._worker.marker import Marker
 from seawall.durable._worker.threads import Threads
 from seawall.durable.sagas import _records
 from seawall.durable.sagas._records import Change, Stored
@@ -37,6 +38,9 @@ class SagaBatcher:
         self._signals = _Batches[tuple[str, str], str | None](
             database, "read", lambda connection, wanted: _records.read_signals(connection, dialect, wanted)
         )
+        self._markers = _Batches[Marker, list[Write]](
+            database, "read", lambda connection, markers: [each.committed(connection) for each in markers]
+        )
         # On PostgreSQL many saves make one statement, which needs neither a transaction nor the store's lock.
         self._saves = _Batches(database, "read", _records.save_all) if dialect == "postgresql" else self._changes
 
@@ -50,6 +54,9 @@ class SagaBatcher:
     async def signal(self, id: str, name: str) -> str | None:
         """The signal's data as JSON, or None if it has not come."""
         return await self._signals.ask((id, name))
+
+    async def committed(self, marker: Marker) -> list[Write]:
+        return await self._markers.ask(marker)
 
 
 class Batchers:

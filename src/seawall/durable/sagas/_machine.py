@@ -56,7 +56,8 @@ class Entry:
     """One thing that happened. `at` is in milliseconds since 1970.
 
     Failures in a row that use no attempt make one entry, with the time of the first: `times` counts them. A `final`
-    refusal says that the earlier attempts had no effect either.
+    refusal says that the earlier attempts had no effect either. A `partial` failure is that of a local step which had
+    committed some of its writes by itself.
     """
 
     kind: Kind
@@ -68,6 +69,7 @@ class Entry:
     by_hand: bool = False
     times: int = 1
     final: bool = False
+    partial: bool = False
 
 
 Plan = Sequence[PlannedStep]
@@ -116,6 +118,7 @@ class _Tally:
     refused: bool = False
     gave_up: bool = False
     in_doubt: bool = False
+    is_partial: bool = False
     failures: int = 0
     retries: int = 0
     waiting_since: int | None = None
@@ -128,7 +131,9 @@ class _Tally:
     def add(self, entry: Entry) -> None:
         if entry.kind == "retried":
             self.refused, self.gave_up, self.failures, self.retries, self.waiting_since = False, False, 0, 0, None
+            self.is_partial = False
             return
+        self.is_partial = entry.partial or (self.is_partial and not entry.final)
         self.done |= entry.kind == "done"
         self.refused |= entry.kind == "refused"
         self.gave_up |= entry.kind in ("gave_up", "timed_out")
@@ -163,6 +168,9 @@ def decide(plan: Plan, history: History) -> Action:
 
     step = plan[len(done)]
     tally = tallies[step.name, False]
+    if tally.is_partial:
+        # A retry would repeat its writes, and its undo is meant for all of them.
+        return Action("stuck", step, committed=past_pivot, reason=f"{step.name} failed: {tally.error}")
     # A local step's writes commit with its "done" entry, so without that entry it had no effect.
     in_doubt = tally.in_doubt and not step.local
     maybe_past_pivot = step.pivot and in_doubt and not step.undo_attempts

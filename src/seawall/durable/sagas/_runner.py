@@ -19,13 +19,14 @@ from seawall._policies.retry import Retry
 from seawall._util.events import emit
 from seawall.durable._db.database import Database
 from seawall.durable._db.schema import workers
-from seawall.durable._db.sql import Now, Row, to_milliseconds
+from seawall.durable._db.sql import Now, Row, Write, to_milliseconds
 from seawall.durable._message import Message
 from seawall.durable._queue import retries
 from seawall.durable._queue.consumer import Consumer, Job, LeftToOthers, LostLease, RunnerResources
 from seawall.durable._queue.poison import WORKER_LOST
 from seawall.durable._queue.rows import digest
 from seawall.durable._worker.handlers import TransactionFactory
+from seawall.durable._worker.marker import Marker
 from seawall.durable._worker.transactions import HandlerTransaction, SessionTransaction
 from seawall.durable.sagas import _machine, _records, attempts
 from seawall.durable.sagas._batcher import Batchers, SagaBatcher
@@ -39,6 +40,11 @@ _RUN_SECONDS = 1.0
 _POSTPONEMENT = Retry(base=0.25, cap=5.0, jitter="additive")
 # How long a saga of a newer version than any that this worker has waits for a deploy to bring a worker that has it.
 LEASES_FOR_A_DEPLOY = 20
+
+_PARTLY_COMMITTED = (
+    "it committed some of its writes by itself, and did not finish. Another attempt would repeat them: "
+    "undo them and retry the saga, or finish its work and resolve it"
+)
 
 
 class _Overtaken(Exception):
@@ -143,7 +149,8 @@ class _Run:
         # message stays the same, so that the queue can tell when a step keeps killing workers.
         lost = _machine.in_flight(self._stored.history)
         outcome = lost and dataclasses.replace(lost, kind="failed", detail=WORKER_LOST)
-        await self._record(outcome)
+        if not (outcome and await self._stop_if_partly_committed(outcome)):
+            await self._record(outcome)
         while self._stored.message_id == self._message_id:
             if self._stored.waiting_for:
                 await self._check_wait(self._stored.waiting_for)
@@ -182,14 +189,25 @@ class _Run:
         committed: list[Change] = []
         local = None
         if step.planned.local:
+            # The commit of an attempt that timed out may have arrived after that attempt was recorded.
+            has_run = any(
+                (each.step, each.undo) == (action.step.name, action.undo) and each.kind != "began"
+                for each in stored.history
+            )
+            if has_run and await self._stop_if_partly_committed(action.entry("failed")):
+                return
             transaction = self._transaction(function, timeout)
+            transaction.marker = self._marker(action.step.name, action.undo)
             local = attempts.Local(transaction, partial(self._commit, transaction, action, stored, committed))
         try:
             result = await attempts.attempt(function, context, timeout, self._resources, local)
         except _Overtaken:
-            await self._record(None)
+            if not await self._stop_if_partly_committed(action.entry("failed", detail="the saga changed meanwhile")):
+                await self._record(None)
         except Exception as error:
             outcome, asked = attempts.judge(action, error)
+            if await self._stop_if_partly_committed(outcome):
+                return
             if local and local.transaction.beginning:
                 outcome = dataclasses.replace(outcome, kind="postponed")
             if step.retries_by_age(action) and (
@@ -203,6 +221,19 @@ class _Run:
                 self._adopt(committed[0], action.entry("done"))
             else:
                 await self._record(action.entry("done", result=result))
+
+    async def _stop_if_partly_committed(self, failure: Entry) -> bool:
+        """If the step is local and has committed by itself, record that in place of its failure. The saga is stuck."""
+        if failure.step is None or not self._saga._steps[failure.step].planned.local:
+            return False
+        if deletes := await self._batcher.committed(self._marker(failure.step, failure.undo)):
+            detail = f"{_PARTLY_COMMITTED} ({failure.detail})" if failure.detail else _PARTLY_COMMITTED
+            outcome = dataclasses.replace(failure, kind="gave_up", detail=detail, final=False, partial=True)
+            await self._record(outcome, also=deletes)
+        return bool(deletes)
+
+    def _marker(self, step: str, undo: bool) -> Marker:
+        return Marker(self._batcher.database.dialect, digest(self._stored.nonce, step, str(undo)))
 
     async def _retry_by_age(self, step: Step, outcome: Entry, asked: float) -> None:
         now, retrying = self._now(), dataclasses.replace(outcome, kind="retrying")
@@ -236,10 +267,10 @@ class _Run:
         transaction.commit()
         committed.append(change)
 
-    async def _record(self, outcome: Entry | None, pause: float = 0) -> None:
+    async def _record(self, outcome: Entry | None, pause: float = 0, also: Sequence[Write] = ()) -> None:
         """Save the outcome, and begin what follows. A retry or a wait is first given back to the queue for `pause`."""
         began = _machine.in_flight(self._stored.history)
-        while not await self._batcher.apply(change := self._next(self._stored, outcome, pause)):
+        while not await self._batcher.apply(change := self._next(self._stored, outcome, pause, also)):
             stored = await self._batcher.load(self._stored.id)
             if stored is None or (stored.holder != self._token and stored.message_id == self._message_id):
                 raise LostLease
@@ -248,7 +279,7 @@ class _Run:
                 return  # An operator or a signal has taken over, or a local step's commit went unanswered.
         self._adopt(change, outcome)
 
-    def _next(self, stored: Stored, outcome: Entry | None, pause: float = 0) -> Change:
+    def _next(self, stored: Stored, outcome: Entry | None, pause: float = 0, also: Sequence[Write] = ()) -> Change:
         now = self._now()
         history = _machine.ended(stored.history, outcome and dataclasses.replace(outcome, at=now))
         action = _machine.decide(stored.plan, history)
@@ -269,7 +300,8 @@ class _Run:
                 timer = Timer()
             else:
                 history = (*history, action.entry("began", now))
-        return _records.change(stored, history, action, now, holder=self._token, timer=timer)
+        change = _records.change(stored, history, action, now, holder=self._token, timer=timer)
+        return change._replace(writes=(*change.writes, *also)) if also else change
 
     def _adopt(self, change: Change, outcome: Entry | None) -> None:
         self._stored = saga = change.after

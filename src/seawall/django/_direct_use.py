@@ -1,0 +1,157 @@
+"""Tells its listeners of SQL that the application is about to run on the driver, where Django's hook does not see it.
+
+The driver's connection, and each cursor that the application takes, gets a subclass whose methods report. Reading
+`connection.connection` is not enough to count, as it is with SQLAlchemy: error trackers do that for every query.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from seawall.django import _drivers, _private_names
+
+# Given the text of the SQL, or a statement that has the same effect.
+Listener = Callable[[str], None]
+
+# This is taken for a write.
+UNKNOWN = "SQL"
+
+# Django calls these too, and so does a MySQL driver for a cursor. None stands for the method's first argument.
+_SHARED_METHODS = {
+    "execute": None,
+    "executemany": None,
+    "query": None,
+    "begin": "BEGIN",
+    "transaction": "BEGIN",
+    "commit": "COMMIT",
+    "rollback": "ROLLBACK",
+}
+# Django calls these only for the application.
+_APPLICATIONS_METHODS = {
+    "copy": None,
+    "copy_expert": None,
+    "stream": None,
+    "callproc": "CALL",
+    "copy_from": "COPY",
+    "executescript": f"COMMIT; {UNKNOWN}",
+}
+_OWN_CODE = ("django.db.", "seawall.", "MySQLdb.", "pymysql.")
+
+
+class DirectUse:
+    """One for each of Django's connections. Get it with `of`."""
+
+    def __init__(self, connection: Any) -> None:
+        self.listeners: list[Listener] = []
+        self._connection = connection
+        _private_names.wrap_method(connection, "get_new_connection", self._open)
+        _private_names.wrap_method(connection, "connect", self._connect)
+        _private_names.wrap_method(connection, "cursor", self._cursor)
+        self._watch_driver()
+
+    @property
+    def sees_driver(self) -> bool:
+        """False if the connection was opened before it was watched, and its class is written in C."""
+        return hasattr(self._connection.connection, "_seawall_tell")
+
+    def _open(self, open_plainly: Callable[[Any], Any], arguments: dict[str, Any]) -> Any:
+        return open_plainly(_with_python_classes(self._connection, arguments))
+
+    def _connect(self, connect: Callable[[], None]) -> None:
+        connect()
+        self._watch_driver()  # only now, since what sets a new connection up is not a request's write
+
+    def _watch_driver(self) -> None:
+        driver = self._connection.connection
+        _watch(driver, functools.partial(self._tell, id(driver)))
+
+    def _cursor(self, make_cursor: Callable[[], Any]) -> Any:
+        wrapper = make_cursor()
+        if _is_called_by_application():
+            tell = functools.partial(self._tell, id(self._connection.connection))
+            _watch(wrapper.cursor, tell)
+            _watch(getattr(wrapper.cursor, "cursor", None), tell)  # On MySQL, the first was another wrapper.
+        return wrapper
+
+    def _tell(self, driver_id: int, sql: str) -> None:
+        if id(self._connection.connection) == driver_id:  # Once it is back in a pool, other threads use it.
+            for listener in self.listeners:
+                listener(sql)
+
+
+def of(connection: Any) -> DirectUse:
+    if "_seawall_direct_use" not in vars(connection):
+        connection._seawall_direct_use = DirectUse(connection)
+    return connection._seawall_direct_use  # type: ignore[no-any-return]
+
+
+def _watch(target: Any, tell: Listener) -> bool:
+    """False for an object that cannot be changed.
+
+    Methods that were set on the object itself would make a cycle, and a dropped cursor would then keep its locks.
+    """
+    if not hasattr(target, "__dict__"):
+        return False
+    is_watched, target._seawall_tell = hasattr(target, "_seawall_tell"), tell
+    if not is_watched:
+        target.__class__ = _watched_class(target.__class__)
+    return True
+
+
+@functools.cache
+def _watched_class(kind: Any) -> type:
+    methods = {
+        name: _telling(getattr(kind, name), sql, is_shared=name in _SHARED_METHODS)
+        for name, sql in (_SHARED_METHODS | _APPLICATIONS_METHODS).items()
+        if callable(getattr(kind, name, None))
+    }
+    if callable(getattr(kind, "cursor", None)):
+        methods["cursor"] = _watching_its_result(kind.cursor)
+    return type(kind.__name__, (kind,), {"__module__": kind.__module__, "__slots__": (), **methods})
+
+
+def _telling(method: Callable[..., Any], sql: str | None, *, is_shared: bool) -> Callable[..., Any]:
+    def tell_and_run(self: Any, /, *arguments: Any, **options: Any) -> Any:
+        if not is_shared or _is_called_by_application():
+            self._seawall_tell(sql or _text_of(arguments[0] if arguments else None))
+        return method(self, *arguments, **options)
+
+    return tell_and_run
+
+
+def _watching_its_result(make_cursor: Callable[..., Any]) -> Callable[..., Any]:
+    def cursor(self: Any, /, *arguments: Any, **options: Any) -> Any:
+        made = make_cursor(self, *arguments, **options)
+        if _is_called_by_application() and not _watch(made, self._seawall_tell):
+            self._seawall_tell(UNKNOWN)
+        return made
+
+    return cursor
+
+
+def _text_of(sql: object) -> str:
+    return sql if isinstance(sql, str) else sql.decode("latin-1") if isinstance(sql, bytes) else UNKNOWN
+
+
+def _is_called_by_application() -> bool:
+    """Looks at the caller of the function that asks."""
+    caller = sys._getframe(1).f_back
+    return caller is None or not caller.f_globals.get("__name__", "").startswith(_OWN_CODE)
+
+
+def _with_python_classes(connection: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """The classes of these two drivers are written in C, and only an object of a subclass can be watched."""
+    package = _drivers.package_of(connection)
+    if package == "sqlite3":
+        return {"factory": _subclass(connection.Database.Connection), **arguments}
+    if package == "psycopg2":
+        classes = connection.Database.extensions
+        cursor = _subclass(arguments.get("cursor_factory") or classes.cursor)
+        return {"connection_factory": _subclass(classes.connection), **arguments, "cursor_factory": cursor}
+    return arguments
+
+
+@functools.cache
+def _subclass(kind: type) -> type:
+    return type(kind.__name__, (kind,), {"__module__": kind.__module__})
