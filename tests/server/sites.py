@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+import signal
+import threading
 import time
 from pathlib import Path
 
@@ -54,4 +56,5 @@ def flask_site():
     app.wsgi_app = seawall.wsgi.Middleware(app.wsgi_app, **options())
     app.post("/hold")(seawall.Dependency("held", timeout=60).protect(idempotent=False, thread=True)(hold))
     app.get("/block")(lambda: time.sleep(0.04) or "")
+    app.post("/sigterm", endpoint="sigterm")(lambda: signal.pthread_kill(threading.get_ident(), signal.SIGTERM) or "")
     return app

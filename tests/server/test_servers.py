@@ -17,6 +17,7 @@ from tests.support.processes import Server, free_port, wait_until
 UVICORN = "uvicorn --port {port} --factory tests.server.sites:fastapi_site"
 GUNICORN = "gunicorn --bind 127.0.0.1:{port} --threads 2 tests.server.sites:flask_site()"
 GRANIAN = "granian --interface asgi --host 127.0.0.1 --port {port} --factory tests.server.sites:fastapi_site"
+GRANIAN_WSGI = GRANIAN.replace("asgi", "wsgi").replace("fastapi", "flask")
 HYPERCORN = "hypercorn --bind 127.0.0.1:{port} tests.server.sites:fastapi_site()"
 PRELOADED = f"{GUNICORN} --preload --config python:seawall.wsgi"
 
@@ -57,12 +58,13 @@ def test_sigterm_fails_readiness_first_and_requests_finish(command, tmp_path):
     "command",
     [
         GRANIAN,
-        GRANIAN.replace("asgi", "wsgi").replace("fastapi", "flask"),
+        GRANIAN_WSGI,
+        f"{GRANIAN_WSGI.replace('.sites', '.gevent_site')} --py-runtime gevent",
         HYPERCORN,
         f"{HYPERCORN} --workers 0",
         f"{PRELOADED} --worker-class gevent",
     ],
-    ids=["granian", "granian-wsgi", "hypercorn", "hypercorn-alone", "gevent"],
+    ids=["granian", "granian-wsgi", "granian-gevent", "hypercorn", "hypercorn-alone", "gevent"],
 )
 def test_other_servers_drain_and_then_stop_by_themselves(command, tmp_path):
     with ThreadPoolExecutor() as threads, running(command, tmp_path, DRAIN_FOR="1") as (server, client):
@@ -75,6 +77,12 @@ def test_other_servers_drain_and_then_stop_by_themselves(command, tmp_path):
         assert "done" in held.result().text
         assert server.process.wait(25) == 0
         assert "Traceback" not in server.output()
+
+
+def test_granian_drains_when_a_thread_other_than_the_main_one_takes_sigterm(tmp_path):
+    with running(GRANIAN_WSGI, tmp_path) as (_, client):
+        assert client.post("/sigterm").status_code == 200
+        wait_until(lambda: client.get("/health/ready").status_code == 503, what="readiness to fail")
 
 
 def test_a_warm_up_that_ends_after_sigterm_does_not_bring_traffic_back(tmp_path):

@@ -17,9 +17,8 @@ from seawall._calls.attempt import current_attempt
 from seawall._calls.deadlines import time_left
 from seawall._calls.executor import execute_async, execute_sync
 from seawall._calls.opening import open_in_time
-from seawall._sql import native_threads
 from seawall._sql.drivers import LONGEST_INTERRUPT_SECONDS, DriverConnection
-from seawall._util import clock, watchdog
+from seawall._util import clock, native_threads, watchdog
 
 R = TypeVar("R")
 

@@ -16,11 +16,12 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from seawall._util import clock, events
+from seawall._util import clock, events, native_threads
 from seawall._util.version_checks import unsupported
 
 # Where these servers give SIGTERM and SIGINT one and the same handler on the event loop.
 _MODULES_WITH_LOOP_HANDLERS = ("granian._signals", "hypercorn.asyncio.run")
+_REPEAT_SECONDS = 0.1
 
 
 def warn_if_unsupported() -> None:
@@ -85,20 +86,37 @@ def after_granian_sets_wsgi_handlers(action: Callable[[], object]) -> None:
 def _wake_main_thread_on_signals() -> None:
     """Python runs handlers only on the main thread, which sleeps on if another thread takes the signal.
 
-    So a helper thread hears of every signal, and interrupts the main thread with a harmless one.
+    So a helper thread hears of every signal, and interrupts the main thread with a harmless one that nobody handles.
     """
+    harmless = next((each for each in (signal.SIGWINCH, signal.SIGURG) if not callable(signal.getsignal(each))), None)
+    if harmless is None:
+        return
     reading, writing = os.pipe()
     os.set_blocking(writing, False)
-    signal.signal(signal.SIGURG, lambda number, frame: None)
-    signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
-    main_thread = threading.get_ident()
+    if (earlier := signal.set_wakeup_fd(writing, warn_on_full_buffer=False)) != -1:
+        # Somebody hears of signals already: an event loop, or this function for another middleware.
+        signal.set_wakeup_fd(earlier)
+        os.close(reading)
+        os.close(writing)
+        return
+    main_thread, is_awake = native_threads.get_ident(), False
+
+    def note_awake(*signal_arguments: object) -> None:
+        nonlocal is_awake
+        is_awake = True
 
     def relay() -> None:
-        while numbers := os.read(reading, 64):
-            if set(numbers) != {signal.SIGURG}:
-                signal.pthread_kill(main_thread, signal.SIGURG)
+        nonlocal is_awake
+        with open(reading, "rb", buffering=0) as pipe:
+            while numbers := pipe.read(64):
+                is_awake = set(numbers) == {harmless}
+                # A signal that comes just before the main thread goes to sleep does not wake it, so it is repeated.
+                while not is_awake:
+                    signal.pthread_kill(main_thread, harmless)
+                    native_threads.Event().wait(_REPEAT_SECONDS)
 
-    threading.Thread(target=relay, name="seawall-signals", daemon=True).start()
+    signal.signal(harmless, note_awake)
+    native_threads.start(relay)
 
 
 def delay_hypercorn_worker(begin_drain: Callable[[], float]) -> bool:

@@ -1,9 +1,10 @@
-"""Real threads, in a process where gevent or eventlet has turned threads into greenlets.
+"""Real threads, also in a process where gevent or eventlet has turned threads into greenlets.
 
 A driver that is written in C keeps every greenlet from running while it waits, the watchdog's too. So only a real
-thread can stop its statement.
+thread can stop its statement, or wait in a system call without stopping the process.
 """
 
+import _thread
 import contextvars
 import sys
 from collections.abc import Callable
@@ -12,6 +13,11 @@ from typing import Any
 
 def are_replaced() -> bool:
     return _patcher() is not None
+
+
+def get_ident() -> int:
+    """The system's id of this thread, and never a greenlet's."""
+    return int(_original("get_ident")())
 
 
 class Event:
@@ -57,7 +63,8 @@ def _patcher() -> Any:
 
 
 def _original(name: str) -> Any:
-    patcher = _patcher()
+    if (patcher := _patcher()) is None:
+        return getattr(_thread, name)
     if patcher.__name__ == "gevent.monkey":
         return patcher.get_original("_thread", name)
     return getattr(patcher.original("_thread"), name)
