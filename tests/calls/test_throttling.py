@@ -244,3 +244,26 @@ async def test_a_dependency_that_is_slow_by_nature_is_not_throttled_for_good_aft
 
     ends = await asyncio.gather(*(user(n / 20) for n in range(1200)), return_exceptions=True)
     assert ends[-200:] == [None] * 200 and not reports.stats().throttled
+
+
+@in_virtual_time
+async def test_the_queue_of_a_dependency_with_one_worker_is_not_taken_for_slowness_by_nature():
+    reports, worker, served = Dependency("reports", timeout=1), asyncio.Lock(), []
+    now = asyncio.get_running_loop().time
+
+    async def work():
+        async with worker:
+            await asyncio.sleep(0.25)
+
+    @reports.protect(idempotent=True)
+    async def report():
+        await asyncio.shield(work())  # a server does not notice that its caller has left
+
+    async def user(arrives):
+        await asyncio.sleep(arrives)
+        with seawall.deadline(3):
+            await report()
+        served.append(now())
+
+    await asyncio.gather(*(user(n / 12) for n in range(1440)), return_exceptions=True)
+    assert sum(30 < at < 120 for at in served) >= 0.95 * 90 / 0.25

@@ -24,6 +24,8 @@ _LOW_LIMIT = 8
 _LOW_LIMIT_AFTER_OVERLOAD = 3
 # When no attempt has timed out for this many timeouts, the queue that an overload left has drained.
 _CALM_TIMEOUTS = 10
+# Each time that a queue was taken for slowness by nature, the calm must last this many times longer, up to a bound.
+_CALM_GROWTH, _MOST_CALM_TIMEOUTS = 4, 160
 
 
 class Throttle:
@@ -37,6 +39,8 @@ class Throttle:
         # Of the answered attempts, the one that started last. And how much longer some take than others, with no queue.
         self._newest: AttemptResult | None = None
         self._spread = 0.0
+        # The same, presumed from slow answers in a calm. A timeout disproves it.
+        self._presumed_spread, self._calm_timeouts = 0.0, _CALM_TIMEOUTS
         self._opened_at = self._needed_at = self._started_at = self._timed_out_at = -math.inf
         self._last_failed = True
         self._cooldowns: list[float] = []
@@ -45,7 +49,8 @@ class Throttle:
         self.is_under_quota = result.asks_to_slow_down
         self.was_overloaded |= self.is_under_quota or result.signal is Signal.TIMEOUT
         if result.signal is Signal.TIMEOUT:
-            self._timed_out_at = result.ended
+            self._note_timeout(result)
+        self._presumed_spread = 0.0
         self._timeout, self._fastest, self._spread = max(self._timeout, timeout), math.inf, 0.0
         self._opened_at = self._needed_at = self._started_at = result.ended
 
@@ -78,7 +83,7 @@ class Throttle:
             self._learn_spread(result)
             step = self._step_by_latency(result.seconds)
         elif result.signal is Signal.TIMEOUT:
-            self._timed_out_at = result.ended
+            self._note_timeout(result)
             # A quick success shows that there is no queue at the dependency, so this request hung by itself.
             has_no_queue = 0 < self._history.latency < self._timeout / 4
             step = 0 if has_no_queue or result.allowed < self._timeout / 2 else -1
@@ -100,6 +105,11 @@ class Throttle:
             heapq.heappop(self._cooldowns)
         return running + len(self._cooldowns)
 
+    def _note_timeout(self, result: AttemptResult) -> None:
+        if self._presumed_spread > self._spread:
+            self._calm_timeouts = min(_MOST_CALM_TIMEOUTS, _CALM_GROWTH * self._calm_timeouts)
+        self._timed_out_at, self._presumed_spread = result.ended, 0.0
+
     def _learn_spread(self, result: AttemptResult) -> None:
         """Once a request that started later has been answered, this one is past any queue. The rest is its own time.
 
@@ -110,14 +120,15 @@ class Throttle:
         elif self.limit < _LOW_LIMIT:
             self._spread = max(self._spread, result.ended - self._newest.ended)
         # With few attempts running and no recent sign of overload, there is no queue to explain a slow answer.
-        has_been_calm = result.ended - self._timed_out_at > _CALM_TIMEOUTS * self._timeout
+        has_been_calm = result.ended - self._timed_out_at > self._calm_timeouts * self._timeout
         if has_been_calm and self.limit < (_LOW_LIMIT_AFTER_OVERLOAD if self.was_overloaded else _LOW_LIMIT):
-            self._spread = max(self._spread, result.seconds - self._fastest)
+            self._presumed_spread = max(self._presumed_spread, result.seconds - self._fastest)
 
     def _step_by_latency(self, seconds: float) -> float:
         """Aim halfway between the best latency and the timeout: the dependency stays busy, and answers come in time."""
         self._fastest = seconds if self.limit < 2 else min(self._fastest, seconds)
-        step = max(-1, 1 - max(0.0, seconds - self._spread) / ((self._fastest + self._timeout) / 2))
+        spread = max(self._spread, self._presumed_spread)
+        step = max(-1, 1 - max(0.0, seconds - spread) / ((self._fastest + self._timeout) / 2))
         return step * _GROWTH_UNDER_QUOTA if self.is_under_quota and step > 0 else step
 
     def _step_by_quota(self, result: AttemptResult, running: int, is_open: bool) -> float:
