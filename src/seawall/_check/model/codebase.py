@@ -53,7 +53,7 @@ class Codebase:
         self.imported = {".".join(name.split(".")[:parts]) for name in names for parts in (1, 2)}
         self.reader = Reader(scopes, Imports(modules, import_names()))
         self.graph = CallGraph(scopes, self.reader)
-        self.outbounds = Outbounds(self.reader, self.graph, versions, self.imported)
+        self.outbounds = Outbounds(scopes, self.reader, self.graph, versions, self.imported)
         self.auto = Auto(modules, deployment.launches, self.reader, settings.root)
         self.guards = Guards(scopes, self.reader)
         self.database = Database(scopes, self.reader, self.graph, self.imported)
@@ -142,7 +142,9 @@ class Codebase:
 
     def _repeated_by(self, retry: Retry) -> list[Reach]:
         uses = (use for client in retry.clients for use in self.uses.get(client, []))
-        return self.outbounds.reached(retry.body) + [Reach(use.call, use) for use in uses]
+        own = {name for name in retry.catches if "." not in name} - {"Exception", "BaseException", "?"}
+        dispatched = self.outbounds.dispatched(retry.body, own) if own and not retry.waits_its_turn else []
+        return self.outbounds.reached(retry.body) + dispatched + [Reach(use.call, use) for use in uses]
 
     def retried_dependency(self, retry: Retry) -> str:
         return next((self.dependency(reach.outbound) for reach in self.retries[retry]), "")

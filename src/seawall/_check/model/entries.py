@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from seawall._check.model.calls import bases_of
+from seawall._check.model.intent import is_periodic
 from seawall._check.model.libraries import VERBS
 from seawall._check.model.outbound import Outbounds
 from seawall._check.model.reader import Reader
@@ -89,6 +90,12 @@ def _handlers(view: ast.expr, reader: Reader) -> Iterator[Scope]:
 
 def is_task(scope: Scope) -> bool:
     return scope.is_function and any(map(makes_task, scope.decorators))
+
+
+def is_one_off_task(scope: Scope) -> bool:
+    """A task that is told what to work on. One with no arguments looks for its work, and finds it again next time."""
+    given = [name for name in scope.positional if name not in ("self", "task", "request")]
+    return is_task(scope) and bool(given) and not scope.decorated("periodic_task") and not is_periodic(scope.name)
 
 
 def is_task_method(scope: Scope, reader: Reader) -> bool:

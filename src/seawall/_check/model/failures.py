@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from seawall._check.model.codebase import Codebase
-from seawall._check.model.flow import Flow, Path
-from seawall._check.model.libraries import Library, is_one_of, raiser_of, unlisted_library
+from seawall._check.model.flow import Flow
+from seawall._check.model.libraries import Library, is_one_of, is_remote_error_of, raiser_of, unlisted_library
 from seawall._check.model.outbound import MOST_READ, Reach
 from seawall._check.model.retry import NOT_YET, STATUS
 from seawall._check.model.scopes import Scope, scope_of
 from seawall._check.model.syntax import LOOPS, Region, enclosing, find, following, holds, is_log
-from seawall._check.model.values import Instance
 
 _REFUSALS = r"(?i:auth|token|permission|forbidden|denied|invalid|missing|404|40[013]|unsupported)"
 _BROAD = r"(.*\.)?(Exception|BaseException|ConnectionError|TimeoutError|[Tt]imeout)"
@@ -59,11 +58,16 @@ def _remote(
         kinds = {raiser.kind for raiser in raisers}
         is_os = not {"OSError", "IOError"}.isdisjoint(names)
         own = {name for name in names if "." not in name and not _is_ordinary(name) and not is_broad}
+        own_remote = any(is_one_of("remote_errors", name) and not is_one_of("builtin_errors", name) for name in own)
+        modules = {module for raiser in raisers for module in raiser.modules}
+        modules |= {name.partition(".")[0] for name in names if is_remote_error_of(name.partition(".")[0], name)}
         caught = [
             reach
             for reach in reaches
             if is_broad
             or reach.outbound.library.kind in kinds
+            or not modules.isdisjoint(reach.outbound.library.modules or [reach.outbound.library.name])
+            or (own_remote and reach.outbound.library.kind in ("http", "api", "rpc", "mail"))
             or (is_os and reach.outbound.library.raises_os_error)
             or (own and _is_raised_as(own, reach, code))
         ]
@@ -96,22 +100,32 @@ def _is_raised_as(errors: set[str], reach: Reach, code: Codebase) -> bool:
         handlers = attempt.handlers if attempt and holds(attempt.body, call) else []
         broad = [each for each in handlers if not all(map(_is_ordinary, code.reader.type_names(each.type)))]
         broad = [each for each in broad if not logs(each)]
-        refusals = [path.steps[-1] for path in _refusals(call, code)] if call is reach.outbound.call else []
-        raised = [each.exc for each in find([*broad, *refusals], ast.Raise) if each.exc]
-        classes = [value.of for each in raised for value in code.reader.values(each) if isinstance(value, Instance)]
-        if any(isinstance(base, Scope) and base.name in errors for cls in classes for base in code.reader.lineage(cls)):
+        refusals = _refusals(call, 503, code) if call is reach.outbound.call else []
+        if _raises_one_of(errors, [*broad, *refusals], code):
             return True
     return False
 
 
-def _refusals(request: ast.Call, code: Codebase) -> list[Path]:
-    """The ways on which a 503 surely ends in an exception."""
-    statement = enclosing(request, ast.stmt)
+def is_raised_for(status: int, errors: set[str], reach: Reach, code: Codebase) -> bool:
+    """Whether an answer with this status surely becomes one of these errors of the project's own."""
+    request = reach.outbound.call
+    return reach.outbound.library.kind == "http" and _raises_one_of(errors, _refusals(request, status, code), code)
+
+
+def _raises_one_of(errors: set[str], region: Region, code: Codebase) -> bool:
+    return any(not errors.isdisjoint(code.reader.class_names(each.exc)) for each in find(region, ast.Raise) if each.exc)
+
+
+def _refusals(request: ast.Call, status: int, code: Codebase) -> list[ast.AST]:
+    """The statements with which an answer of this status surely ends in an exception."""
+    attempt = enclosing(request, ast.Try)
+    statement = attempt if attempt and holds(attempt.body, request) else enclosing(request, ast.stmt)
     if statement is None or not scope_of(request).mentions(STATUS):
         return []
-    return [
-        path for path in Flow(code.reader, 503).paths(following(statement)) if path.end == "raise" and not path.guesses
-    ]
+    paths = Flow(code.reader, status).paths([statement, *following(statement)])
+    if not all(path.end == "raise" for path in paths):
+        paths = [path for path in paths if path.end == "raise" and not path.guesses]
+    return [each for path in paths for each in find(path.steps, ast.Raise)[-1:]]
 
 
 def logs(region: Region) -> bool:

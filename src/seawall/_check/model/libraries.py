@@ -120,6 +120,12 @@ def _library_of(path: str) -> tuple[Library, bool] | None:
 INJECTED_HTTP = Library("an HTTP client", "http", [], set_on="unknown")
 """For an object that was made out of sight and is used as HTTP clients are."""
 
+IMPLIED = {
+    kind: Library(name, kind, [], set_on="unknown", writes=".*", raises_os_error=kind != "api")
+    for kind, name in (("mail", "a mailer"), ("http", "an HTTP client"), ("api", "an SDK"))
+}
+"""For a `send` that cannot be followed, by the kind of library whose error is caught around it."""
+
 
 @cache
 def unlisted_library(module: str) -> Library | None:
@@ -127,6 +133,19 @@ def unlisted_library(module: str) -> Library | None:
         return None
     names = table()["names"]
     return Library(module, "api", [], set_on="unknown", guessed=True, writes=names["writes"], pays=names["payments"])
+
+
+def is_remote_error_of(module: str, error: str) -> bool:
+    """Whether an unlisted SDK's error is named like a remote failure, or is the base of all its errors."""
+    if not error.startswith(f"{module}.") or is_one_of("ordinary_errors", error):
+        return False
+    return is_one_of("remote_errors", error) or is_base_error(error)
+
+
+def is_base_error(error: str) -> bool:
+    """As `zenpy.lib.exception.ZenpyException` is: it is named after its package."""
+    module, name = error.partition(".")[0].replace("_", "").lower(), error.rpartition(".")[2].lower()
+    return "." in error and name in (f"{module}error", f"{module}exception")
 
 
 def is_third_party(path: str) -> bool:

@@ -2,18 +2,22 @@
 
 import ast
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 
 from seawall._check.model.calls import RUNNERS, CallGraph
 from seawall._check.model.libraries import (
+    IMPLIED,
     INJECTED_HTTP,
     VERBS,
     Library,
     import_names,
     is_one_of,
+    is_remote_error_of,
     libraries,
     library_of,
+    raiser_of,
     unlisted_library,
 )
 from seawall._check.model.reader import Reader
@@ -40,6 +44,7 @@ MOST_READ = 20
 """How many of the functions on the way to a call are read for their handlers."""
 _UNSAFE_VERBS = {"post", "patch"}
 _ASYNC = r"\baio|[aA]sync(?!Result)|^motor|^tornado|\.a(invoke|stream|batch|create|completion|embed\w*)$"
+_SENDS = r"(send|deliver)(_\w+)?"
 _LOOPBACK = r"127\.0\.0\.1|localhost|::1|0\.0\.0\.0"
 _PAYMENT_PATH = r"(?i)(?<![a-z])(charge|payment|pay|payout|refund|transfer|capture|payment.?intent|withdrawal)s?/?$"
 _PAYMENT_FUNCTION = (
@@ -124,14 +129,20 @@ class Reach:
 
 
 class Outbounds:
-    def __init__(self, reader: Reader, graph: CallGraph, versions: Versions, imported: set[str]) -> None:
+    def __init__(
+        self, scopes: list[Scope], reader: Reader, graph: CallGraph, versions: Versions, imported: set[str]
+    ) -> None:
         self._reader = reader
         self._graph = graph
         self._versions = versions
-        in_use = (each for each in libraries()[::-1] if not each.modules or imported.intersection(each.modules))
-        self._by_method = {method: library for library in in_use for method in library.methods}
+        self._by_method: dict[str, list[Library]] = {}
+        for library in (each for each in libraries() if not each.modules or imported.intersection(each.modules)):
+            for method in library.methods:
+                self._by_method.setdefault(method, []).append(library)
         candidates = dict.fromkeys((*reader.library_calls, *reader.calls_named(*self._by_method, *VERBS, "request")))
         self.at = {call: found for call in candidates if (found := self._recognise(call))}
+        tried = (call for scope in scopes if scope.tries for call in scope.calls if call not in self.at)
+        self.at.update({call: found for call in tried if (found := self._implied(call))})
         self._handed = {call: found for call in reader.calls_named(*RUNNERS) if (found := self._handed_over(call))}
         self.at.update((outbound.call, outbound) for outbound in self._handed.values())
         self.calls = [outbound for outbound in self.at.values() if not outbound.makes_client]
@@ -150,6 +161,25 @@ class Outbounds:
         if outbound := self.at.get(call) or self._handed.get(call):
             return [] if outbound.makes_client else [Reach(call, outbound)]
         return [reach for function in self._graph.runs.get(call, ()) for reach in self.below(function, call)]
+
+    def dispatched(self, region: Region, errors: Collection[str]) -> list[Reach]:
+        """What an unknown object's method reaches, where a method of that name raises one of these caught errors."""
+        found = []
+        for call in find(region, ast.Call):
+            target = receiver(call)
+            if target is None or call in self._graph.runs or call in self.at or not self._reader.is_unknown(target):
+                continue
+            for method in (
+                each for each in self._reader.methods.get(last_name(call), ())[:MOST_READ] if each.accepts(call)
+            ):
+                found += [reach for reach in self.below(method, call) if self._raises(reach, errors)]
+        return found
+
+    def _raises(self, reach: Reach, errors: Collection[str]) -> bool:
+        """Only an error of the project's own is telling: a library's may come from any method that uses it."""
+        bodies = (statement for call in reach.calls[1:MOST_READ] for statement in scope_of(call).node.body)
+        raised = {name for each in find(bodies, ast.Raise) if each.exc for name in self._reader.class_names(each.exc)}
+        return not raised.isdisjoint(errors)
 
     def below(self, function: Scope, site: ast.Call) -> list[Reach]:
         """What a function reaches, when `site` calls it or hands it to a thread or a task."""
@@ -213,6 +243,25 @@ class Outbounds:
                 return Outbound(call, library, (route,), clients=route.calls, dependency=library.name)
         return None
 
+    def _implied(self, call: ast.Call) -> Outbound | None:
+        """A write that cannot be followed, known by the library's error that is caught around it."""
+        name = last_name(call)
+        if call in self._graph.runs or (not is_one_of("writes", name) and not re.fullmatch(_SENDS, name)):
+            return None
+        attempt = enclosing(call, ast.Try)
+        if attempt is None or not holds(attempt.body, call) or receiver(call) is None:
+            return None
+        errors = [error for each in attempt.handlers for error in self._reader.type_names(each.type)]
+        for route in self._reader.foreign(call.func):
+            module = route.path.partition(".")[0]
+            if (sdk := unlisted_library(module)) and any(is_remote_error_of(module, each) for each in errors):
+                return Outbound(call, sdk, (route,), dependency=sdk.name)
+        if not re.fullmatch(_SENDS, name) or not self._reader.is_unknown(call.func):
+            return None
+        kinds = (raiser.kind for raiser in map(raiser_of, errors) if raiser)
+        library = next((IMPLIED[kind] for kind in kinds if kind in IMPLIED), None)
+        return Outbound(call, library, (), dependency=library.name) if library else None
+
     def _injected(self, call: ast.Call) -> Outbound | None:
         """A request through a client that cannot be traced, known by its arguments or by the use of its answer."""
         target = receiver(call)
@@ -236,9 +285,10 @@ class Outbounds:
     def _recognise(self, call: ast.Call) -> Outbound | None:
         matches = [(route, match) for route in self._reader.foreign(call.func) if (match := library_of(route.path))]
         if not matches:
-            library = self._by_method.get(last_name(call))
-            if library and self._may_be(call, library):
-                return Outbound(call, library, (), dependency=library.name)
+            if named := next(
+                (lib for lib in self._by_method.get(last_name(call), ()) if self._may_be(call, lib)), None
+            ):
+                return Outbound(call, named, (), dependency=named.name)
             return self._unlisted(call) or self._injected(call)
         library, makes_client = matches[0][1]
         routes = tuple(route for route, match in matches if match[0] is library)

@@ -123,6 +123,12 @@ class Reader(Linker):
             names += paths or [last_name(item) if any(isinstance(v, Scope) for v in self.values(item)) else "?"]
         return names
 
+    def class_names(self, node: ast.expr) -> list[str]:
+        """The project's classes that this is, is an object of, or inherits from."""
+        classes = (each.of if isinstance(each, Instance) else each for each in self.values(node))
+        lineages = (self.lineage(each) for each in classes if isinstance(each, Scope))
+        return [base.name for lineage in lineages for base in lineage if isinstance(base, Scope)]
+
     def behind(self, region: Region, depth: int = 3) -> str:
         """The words of a region, and of the assignments and functions that its names stand for."""
         found, seen = [], set()

@@ -269,7 +269,8 @@ class WrittenRetries:
         return {*found, UNAVAILABLE} if is_default else {*found}
 
     def _recursion(self, call: ast.Call, scope: Scope) -> Retry | None:
-        counts = bool(find(call, ast.BinOp))
+        passed = [b.value for name in find(call, ast.Name) for b in scope.bindings.get(name.id, ()) if b.value]
+        counts = bool(find(call, ast.BinOp)) or any(map(_is_a_step, passed))
         for attempt in scope.tries:
             for handler in (each for each in attempt.handlers if call in find(each, ast.Call)):
                 pause = pause_in([handler], self._reader, self._outbounds)
@@ -315,6 +316,11 @@ def paths_to(call: ast.Call, block: list[ast.stmt], status: int, reader: Reader)
 def sorts_out(handlers: Iterator[ast.ExceptHandler], reader: Reader) -> bool:
     """Whether these earlier handlers take some kind of failure away from a retry."""
     return any(not re.search(_STOPS, name) for handler in handlers for name in reader.type_names(handler.type))
+
+
+def _is_a_step(value: ast.expr) -> bool:
+    """As in `tries = given + 1`."""
+    return isinstance(value, ast.BinOp) and isinstance(value.right, ast.Constant) and value.right.value == 1
 
 
 def _pops(call: ast.Call) -> bool:

@@ -15,6 +15,7 @@ from seawall._check.model.syntax import (
     dotted,
     enclosing,
     find,
+    is_discarded,
     is_log,
     last_name,
     receiver,
@@ -27,6 +28,7 @@ _COMMITS = (
     r"charge|payment|(?<![a-z])pay(?![a-z])|reserv|debit|withdraw|transfer|booking|(?<![a-z])book(?![a-z])|provision"
 )
 _UNDOES = r"undo|compensat|rollback|roll_back|revert|refund|release|cancel|void|delete|restore"
+_UNDOES_PAYMENT = r"refund|cancel|void|revers|undo|compensat|customers?[._]delete|delete_customer"
 _SAVES = ("save", "asave", "create", "acreate")
 _FLOW = """
     import requests
@@ -133,28 +135,42 @@ def _paid_before_commit(function: Scope, code: Codebase) -> Iterator[Verdict]:
     before, after = [c for c in writes if start(c) < start(site)], [c for c in writes if start(c) > start(site)]
     is_recorded = before and last_name(before[-1]) not in ("add", "add_all", "merge", "flush", "execute")
     commits_later = not is_recorded and any(last_name(call) == "commit" for call in after)
-    is_saved_later = not before and not payment.hops and any(last_name(call) in _SAVES for call in after)
+    is_recorded_below = payment.hops and code.database.distance(site) is not None
+    is_saved_later = not before and not is_recorded_below and any(_saves(call, payment, code) for call in after)
     if not commits_later and not is_saved_later and not (writes and code.database.in_transaction(site)):
         return
-    recovery = find([each for attempt in function.tries for each in attempt.handlers], ast.Call)
-    undos = [call for call in recovery if re.search("refund|cancel|void|revers|undo|compensat", dotted(call).lower())]
-    if undos or has_key(payment, function.node.body, code) or function.mentions("^manual$"):
+    if _undos(function) or has_key(payment, function.node.body, code) or function.mentions("^manual$"):
         yield Verdict("pass", site)
     else:
         message = "This payment is made before the commit that records it; if that fails, nothing undoes it."
         yield Verdict("defect", site, message, f"saga {function.name}", payment)
 
 
+def _saves(write: ast.Call, payment: Reach, code: Codebase) -> bool:
+    """Where either step is out of sight, a write on a branch of its own may be about something else."""
+    if last_name(write) in _SAVES and not payment.hops:
+        return True
+    is_sure = enclosing(write, ast.If) is enclosing(payment.site, ast.If)
+    return is_sure and (last_name(write) in _SAVES or code.database.distance(write) == 1)
+
+
+def _undos(function: Scope) -> list[ast.Call]:
+    recovery = find([each for attempt in function.tries for each in attempt.handlers], ast.Call)
+    return [call for call in recovery if re.search(_UNDOES_PAYMENT, dotted(call).lower())]
+
+
 def _made_before_record(function: Scope, code: Codebase) -> Iterator[Verdict]:
     """Something else that Stripe keeps, such as a customer, is made with no key and recorded later."""
-    for outbound in filter(None, map(code.outbounds.at.get, function.calls)):
-        made = Reach(outbound.call, outbound)
+    for made in (reach for call in function.calls for reach in code.outbounds.through(call) if reach.hops <= 1):
+        outbound = made.outbound
+        if made.hops and (code.database.writes_in(outbound.scope) or is_discarded(made.site)):
+            continue  # It is judged where it is recorded.
         if outbound.library.name != "Stripe" or not outbound.writes or code.outbounds.is_payment(made):
             continue
         later = (call for call in code.database.writes_in(function) if start(call) > start(made.site))
         if any(can_both_run(call, made.site) for call in later) and not has_key(made, function.node.body, code):
             message = "This is made with no key before its record is saved, so a failure orphans it."
-            yield Verdict("review", made.site, message, code.dependency(outbound), made)
+            yield Verdict("pass" if _undos(function) else "defect", made.site, message, code.dependency(outbound), made)
 
 
 def _service(step: Reach, code: Codebase) -> object:

@@ -1,16 +1,19 @@
 """Check 5: only a failure that may pass by itself is retried."""
 
 import ast
+import re
 from collections.abc import Iterator
 
 from seawall._check.model.codebase import Codebase
-from seawall._check.model.libraries import is_one_of
+from seawall._check.model.failures import is_raised_for
+from seawall._check.model.libraries import is_base_error, is_one_of, unlisted_library
 from seawall._check.model.retry import STATUS, Retry
 from seawall._check.model.syntax import ancestors, find, last_name, mentions
 from seawall._check.rules.contract import Verdict, about_retry, rule
 
 _ARGUABLE = {409, 413, 420, 423, 449, 499}
 _HTTP_ERRORS = ("requests.", "httpx", "aiohttp.")  # These carry a status only after raise_for_status.
+_ONLY_FOR_STATUSES = r"requests\..*HTTPError|.*\.(HTTPStatusError|ClientResponseError)"
 
 
 @rule(
@@ -57,6 +60,10 @@ def _wrong_status(retry: Retry, code: Codebase) -> str:
 def _wrong_error(retry: Retry, code: Codebase) -> str:
     if {"Exception", "BaseException"} & set(retry.catches):
         return "" if _sorts_errors_first(retry) else "repeats every exception, a bug or a 4xx included"
+    own = {name for name in retry.catches if "." not in name}
+    reaches = filter(code.outbounds.failure_escapes, code.retries[retry] if own else ())
+    if any(is_raised_for(400, own, reach, code) for reach in reaches) and not _sorts_errors_first(retry):
+        return f"repeats {' or '.join(sorted(own))}, which a 4xx also raises"
     for name in retry.catches:
         if is_one_of("client_errors", name):
             return f"repeats {name.rpartition('.')[2]}, which will not pass by itself"
@@ -84,9 +91,11 @@ def _sorts_errors_first(retry: Retry) -> bool:
 
 
 def _carries_any_status(error: str, body: list[ast.AST], code: Codebase) -> bool:
+    if is_base_error(error) and unlisted_library(error.partition(".")[0]):
+        return True
     if not is_one_of("status_errors", error) or error.startswith("urllib3."):
         return False
-    if not error.startswith(_HTTP_ERRORS):
+    if not error.startswith(_HTTP_ERRORS) or re.fullmatch(_ONLY_FOR_STATUSES, error):
         return True
     reached = [reach.outbound for reach in code.outbounds.reached(body)]
     makers = [client for outbound in reached for client in outbound.clients]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.idempotency_keys import has_key, is_new_each_time, is_sometimes_none
 from seawall._check.model.intent import is_best_effort
-from seawall._check.model.libraries import is_one_of, raiser_of
+from seawall._check.model.libraries import is_one_of, is_remote_error_of, raiser_of
 from seawall._check.model.outbound import Outbound, Reach
 from seawall._check.model.retry import Retry
 from seawall._check.model.scopes import scope_of
@@ -133,6 +133,9 @@ def _doubt(retry: Retry, write: Reach, code: Codebase) -> str:
     text = f"{words(retry.body)}\n{code.reader.behind([outbound.call, write.site], 2)}"
     if re.search(_MAYBE_KEY, text, re.MULTILINE) or outbound.scope.mentions(_MAYBE_KEY):
         return "A retried write has a request id; does the server dedupe by it?"
+    callee = code.reader.bindings(outbound.call.func) if isinstance(outbound.call.func, ast.Name) else []
+    if any(each.kind == "parameter" for each in callee) and any(each.arg is None for each in outbound.call.keywords):
+        return "Its callers say what is retried; they may write with no key."
     if outbound.publishes:
         return "A retried publish may be delivered twice."
     if "?" in outbound.verbs and not write.hops and "post" not in _verbs_asked_of(outbound, code):
@@ -155,7 +158,8 @@ def _may_be_harmless(retry: Retry, write: Reach, code: Codebase) -> str:
     names = [outbound.url, scope_of(write.site).name, *(last_name(call) for call in write.calls[:-1])]
     is_read = outbound.library.kind == "http" and re.search(_REPEATABLE, " ".join(names).lower())
     is_far = write.hops > (4 if outbound.library.kind == "mail" else 3) or not code.outbounds.failure_escapes(write)
-    if retry.tool == "Seawall" or is_read or is_far or outbound.library.guessed or is_best_effort(*names[1:]):
+    is_guess = outbound.library.guessed and not any(is_remote_error_of(outbound.library.name, e) for e in retry.catches)
+    if retry.tool == "Seawall" or is_read or is_far or is_guess or is_best_effort(*names[1:]):
         return "A write with no idempotency key is retried; it may be safe."
     return ""
 
@@ -177,6 +181,8 @@ def _may_follow(write: Reach, error: str, retry: Retry, code: Codebase) -> bool:
         return error != "?" and (not write.hops or bool(raised))
     raiser = raiser_of(error)
     kind = write.outbound.library.kind
+    if raiser and not set(raiser.modules).isdisjoint(write.outbound.library.modules):
+        kind = raiser.kind  # One package may have several entries, as boto3 has.
     if raiser and raiser.kind != kind and not (raiser.kind == "http" and kind == "api"):
         later = (each for each in code.retries[retry] if start(each.site) >= start(write.site))
         raising = (each for each in later if each.outbound.library.kind == raiser.kind)

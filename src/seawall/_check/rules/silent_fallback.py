@@ -92,6 +92,9 @@ def _judge_handler(catch: Catch, code: Codebase) -> Verdict:
     after = [] if always_exits(handler.body) else [*getattr(catch.attempt, "finalbody", []), *following(catch.attempt)]
     tidies = re.search(_TIDIES, name) or all(re.search(_TIDIES, dotted(c)) for c in find(catch.attempt.body, ast.Call))
     heard = [each for each in handler.body if not _is_debug_log(each)]
+    if _lets_through(catch):
+        message = f"The handler at line {handler.lineno} passes a check that could not be made, with no log or metric."
+        return Verdict("defect", catch.at, message, catch.dependency, handler=handler)
     if tidies or re.search(_TESTS_ONLY, name) or not _has_silent_path(heard, handler.name, code):
         return Verdict("pass", catch.at, "the error is handled", catch.dependency)
     if logs(after) or mentions(after, _SIGNS_OF_FAILURE) or find(after, ast.Raise) or _returns_flag(after):
@@ -116,6 +119,14 @@ def _judge_handler(catch: Catch, code: Codebase) -> Verdict:
         return Verdict("review", catch.at, f"A failure is ignored with no {log} or metric.", catch.dependency)
     message = f"The handler at line {handler.lineno} hides a remote failure: no {log}, metric or flag."
     return Verdict("defect", catch.at, message, catch.dependency, handler=handler)
+
+
+def _lets_through(catch: Catch) -> bool:
+    """A check that says yes when it fails."""
+    match catch.handler.body:
+        case [ast.Return(value=ast.Constant(value=True))]:
+            return re.search(r"(^|_)(verify|valid\w*|allowed|authori[sz]ed?)(_|$)", catch.scope.name) is not None
+    return False
 
 
 def _is_debug_log(statement: ast.stmt) -> bool:
@@ -220,6 +231,15 @@ def _judge_statuses(outbound: Outbound, code: Codebase) -> Iterator[Verdict]:
     branches = [each for each in scope.branches[first : first + 20] if mentions(each.test, f"^{target.id.lower()}$")]
     if any(max(code.reader.numbers(each.test), default=0) >= 500 for each in branches) or enclosing(target, ast.While):
         return
+    choices = (
+        each for each in scope.results if isinstance(each, ast.IfExp) and not branches and not logs(scope.node.body)
+    )
+    for choice in (each for each in choices if mentions(each.test, f"^{target.id.lower()}$")):
+        outcome = Flow(code.reader, 503).decide(choice.test)
+        instead = choice.body if outcome else choice.orelse
+        if outcome is not None and not find(instead, (ast.Name, ast.Call)) and not _speaks([ast.Return(instead)], None):
+            message = f"A 5xx becomes an ordinary answer at line {choice.lineno}: no log, metric or flag."
+            yield Verdict("defect", outbound.call, message, code.dependency(outbound))
     for branch in branches:
         success, failure_too = (Flow(code.reader, status).decide(branch.test) for status in (200, 503))
         if success is None or failure_too in (None, success) or isinstance(parent(branch), ast.If):
@@ -227,7 +247,10 @@ def _judge_statuses(outbound: Outbound, code: Codebase) -> Iterator[Verdict]:
         good, bad = (branch.body, branch.orelse) if success else (branch.orelse, branch.body)
         after = following(branch)
         failure = bad if always_exits(bad) else [*bad, *after]
-        gives_data = any(each.value for each in find(good or after, ast.Return)) and not _returns_flag(good)
+        results = [each.value for each in find(good or after, ast.Return) if each.value]
+        filled = {dotted(each.targets[0]) for each in find(good, ast.Assign) if mentions(each.value, "^json$")}
+        results += [each.value for each in find(after, ast.Return) if each.value and dotted(each.value) in filled]
+        gives_data = results and not _returns_flag(good)
         if gives_data and not _speaks(failure, target.id):
             message = f"A 5xx falls through the test at line {branch.lineno}: no log, metric or flag."
             yield Verdict("defect", outbound.call, message, code.dependency(outbound))

@@ -1,0 +1,179 @@
+"""The part of the `fire-and-forget` rule that judges an `except` which at most logs, so that work is lost."""
+
+import ast
+import re
+from collections.abc import Container, Iterator
+
+from seawall._check.model.codebase import Codebase
+from seawall._check.model.entries import is_one_off_task, is_relay, is_task
+from seawall._check.model.failures import Catch, catches
+from seawall._check.model.intent import is_best_effort, is_periodic, is_tried_later
+from seawall._check.model.outbound import Reach
+from seawall._check.model.scopes import Scope, scope_of
+from seawall._check.model.syntax import (
+    always_exits,
+    dotted,
+    enclosing,
+    find,
+    following,
+    is_constant,
+    is_discarded,
+    is_log,
+    last_name,
+    receiver,
+    start,
+    walk,
+)
+from seawall._check.rules.contract import GRAVEST_FIRST, Verdict
+
+DELIVERS = (
+    r"(^_*|_and_|^a|^async_|^do_)(publish|emit|broadcast|push|post|forward|trigger)(_|$)"
+    r"|(^a?|_)(send|notify|deliver)(_|$)"
+)
+HARMLESS = ("str", "repr", "format", "format_exc", "exc_info", "type", "get", "getattr", "len", "join")
+_TIDIES = r"rollback|close|quit|(release|unlock)(_\w+)?"
+_READS = r"_*a?(get|fetch|list|search|query|count|read|load|find|check)(_|$)"
+_RECORDS = r"create|save|record|store|insert"
+_REMOTE_NAMES = r"(^|[._])(storage|client|api|s3|es|(re|un)?index\w*|upload|download|sync)([._]|$)"
+_MOST_STATEMENTS, _MOST_IN_A_HELPER = 6, 12
+
+
+def dropped_work(code: Codebase) -> Iterator[Verdict]:
+    judged: set[Scope] = set()
+    remote: dict[ast.ExceptHandler, Catch] = {}
+    for catch in catches(code):
+        remote[catch.handler] = catch
+        if verdict := _dropped_delivery(catch, code):
+            judged.add(catch.scope)
+            yield verdict
+    retried = {handler for retry in code.retries for handler in retry.handlers}
+    for task in (scope for scope in code.scopes if scope.tries and scope not in judged and is_task(scope)):
+        ends = (each for each in _handlers_that_end(task, remote) if each[1] not in retried)
+        verdicts = filter(None, (_dropped_task(attempt, each, remote.get(each), code) for attempt, each in ends))
+        yield from sorted(verdicts, key=lambda each: GRAVEST_FIRST.index(each.level))[:1]
+
+
+def _handlers_that_end(
+    task: Scope, remote: Container[ast.ExceptHandler]
+) -> Iterator[tuple[ast.Try, ast.ExceptHandler]]:
+    """Those of its last step, and those that give up on a remote failure with the rest undone."""
+    for attempt in (each for each in task.tries if not enclosing(each, ast.ExceptHandler)):
+        is_last = all(map(_is_only_said, following(attempt)))
+        for handler in attempt.handlers:
+            gives_up = handler in remote and (is_last or always_exits(handler.body))
+            if gives_up or (is_last and attempt in task.node.body):
+                yield attempt, handler
+
+
+def _is_only_said(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.Return):
+        return statement.value is None
+    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call) and is_log(statement.value)
+
+
+def _only_logs(handler: ast.ExceptHandler) -> bool:
+    """It may also tidy up and compose its message. What it returns is left to the caller to judge."""
+    logged = {node for call in find(handler, ast.Call) if is_log(call) for node in walk(call)}
+    for call in find(handler, ast.Call):
+        name = last_name(call)
+        if re.search(_RECORDS, name) or dotted(call).startswith("messages."):
+            return False
+        if call not in logged and name not in HARMLESS and not re.fullmatch(_TIDIES, name):
+            return False
+    said = {node.id for node in logged if isinstance(node, ast.Name)}
+    later = {name.id for name in find(following(handler), ast.Name)}
+    assigned = {dotted(target) for each in find(handler, ast.Assign) for target in each.targets}
+    return assigned <= said - later and not find(handler, (ast.Raise, ast.AugAssign))
+
+
+def _dropped_task(attempt: ast.Try, handler: ast.ExceptHandler, catch: Catch | None, code: Codebase) -> Verdict | None:
+    """A task that fails into a log, so that its queue never sees the failure."""
+    task = scope_of(attempt)
+    is_broad = handler.type is None or dotted(handler.type) == "Exception"
+    results = (each.value for each in find(handler, ast.Return) if each.value)
+    if not (catch or is_broad) or not _only_logs(handler) or not all(is_constant(each, None) for each in results):
+        return None
+    if is_best_effort(task.name) or is_periodic(task.name) or is_tried_later(attempt) or is_relay(task):
+        return None
+    at, message = handler.type or handler, "This task logs a failure and then counts as done, so its work is dropped."
+    if not is_one_off_task(task):
+        return Verdict("review", at, message, "background work")
+    reaches = [each for each in catch.reaches if each.outbound.library.kind != "database"] if catch else []
+    if catch and (reaches or not catch.reaches):
+        return Verdict("defect", at, message, catch.dependency, next(iter(reaches), None), handler=handler)
+    seems_remote = any(re.search(_REMOTE_NAMES, dotted(call).lower()) for call in find(attempt.body, ast.Call))
+    return Verdict("defect" if seems_remote else "review", at, message, "background work", handler=handler)
+
+
+def _dropped_delivery(catch: Catch, code: Codebase) -> Verdict | None:
+    handler, scope = catch.handler, catch.scope
+    writes = [reach for reach in catch.reaches if code.outbounds.is_write(reach) or reach.outbound.changes]
+    writes = [write for write in writes if _is_their_job(write)]
+    writes = [write for write in writes if write.outbound.publishes or write.outbound.library.kind != "cache"]
+    writes = [write for write in writes if not re.match(_READS, last_name(write.site))]
+    if not writes or not _only_logs(handler) or _tells_caller(catch, code) or is_relay(scope):
+        return None
+    publish = next((write for write in writes if write.outbound.publishes), None)
+    if not (publish or _must_arrive(writes[0], code)):
+        return None
+    site = (publish or writes[0]).site
+    is_for_it = re.search(DELIVERS, scope.name.lower()) or is_one_off_task(scope)
+    is_safety_net = len(find(catch.attempt.body, ast.stmt)) > _MOST_STATEMENTS and not is_for_it
+    if _may_come_round_again(catch, site, code):
+        return Verdict(
+            "review", site, "A failed delivery is dropped; a later run may make up for it.", catch.dependency
+        )
+    if is_safety_net or is_best_effort(scope.name, *dotted(site).split(".")[-2:], *_task_package(site, code)):
+        return Verdict("review", site, "A failed delivery is dropped; it may be best effort.", catch.dependency)
+    message = "When this delivery fails it is dropped, with no second try."
+    return Verdict("defect", site, message, catch.dependency, handler=handler)
+
+
+def _may_come_round_again(catch: Catch, site: ast.Call, code: Codebase) -> bool:
+    """A periodic check, or work that is marked as done only once it has gone, finds the same work next time."""
+    steps = [*catch.attempt.body, *getattr(catch.attempt, "orelse", [])]
+    marks = [call for call in find(steps, ast.Call) if start(call) > start(site) and code.database.writes(call)]
+    is_swept = not is_one_off_task(catch.scope) and code.contexts.of(site) in ("script", "task")
+    is_marked = any(last_name(call) in ("update", "delete") or is_swept for call in marks)
+    return is_marked or is_periodic(catch.scope.name) or is_tried_later(catch.attempt)
+
+
+def _is_their_job(write: Reach) -> bool:
+    """Whether the functions on the way are there to deliver, as against doing so in the course of other work."""
+    return all(
+        re.search(f"{DELIVERS}|(^|_)e?mail$", each.name.lower())
+        or len(find(each.node.body, ast.stmt)) <= _MOST_IN_A_HELPER
+        for each in map(scope_of, write.calls[1:])
+    )
+
+
+def _must_arrive(write: Reach, code: Codebase) -> bool:
+    """Whether it is a mail, a change to billing, or work that nobody checks on."""
+    scope = scope_of(write.site)
+    is_receiver = scope.decorated("receiver") or scope in code.database.listeners
+    is_sender = any(re.search(DELIVERS, name.lower()) for name in (scope.name, last_name(write.site)) if name != "post")
+    is_unchecked = is_discarded(write.site) and not write.outbound.library.guessed and write.hops <= 2
+    is_vital = write.outbound.changes or write.outbound.library.kind == "mail"
+    is_consumer = any(each.scope is scope for each in code.consumers)  # The rule on dead letters judges those.
+    return is_task(scope) or is_receiver or is_sender or is_vital or (is_unchecked and not is_consumer)
+
+
+def _tells_caller(catch: Catch, code: Codebase) -> bool:
+    """Whether a failure shows in the result, and somebody takes that."""
+    own = [each.value for each in find(catch.handler, ast.Return)]
+    after = [] if own else following(catch.attempt)
+    if find(after, ast.Raise):
+        return True
+    callers = code.reader.callers.get(catch.scope, [])
+    is_ignored = all(map(is_discarded, callers)) and bool(callers or is_task(catch.scope))
+    results = [each for each in own if each and not is_constant(each, None)]
+    if results or any(is_constant(each.value, False) for each in find(after, ast.Return)):
+        return not (is_ignored and all(is_constant(each, False) for each in results))
+    ends = [*catch.attempt.body[-1:], *getattr(catch.attempt, "orelse", [])[-1:]]
+    returns = any(isinstance(each, ast.Return) and each.value and not is_constant(each.value, None) for each in ends)
+    return returns and bool(callers) and not any(map(is_discarded, callers))
+
+
+def _task_package(publish: ast.Call, code: Codebase) -> list[str]:
+    """The name of the folder that holds the queued task, such as `telemetry`."""
+    return [task.source.path.parent.name for task in code.reader.functions(receiver(publish)) if is_task(task)]
