@@ -10,6 +10,12 @@ from seawall._cli._group import seawall
 from tests.support.cli import CliRunner
 
 
+def without_a_fix(result):
+    """The defects whose suggestion changes no line of code."""
+    changes_code = r"(?m)^[+-]\s*[^#\s]"
+    return [(each.rule, each.code) for each in result.defects if not re.search(changes_code, each.suggestion)]
+
+
 class Project:
     def __init__(self, root):
         self.root = root
@@ -48,6 +54,7 @@ class Project:
             if finding.rule == rule
         }
         assert not result.skipped
+        assert not without_a_fix(result)
         assert found == marked
 
 

@@ -219,13 +219,21 @@ def test_a_file_outside_the_repository_is_not_written(project, tmp_path_factory)
     assert outside.read_text() == GET.format("url")
 
 
-@pytest.mark.parametrize("rule", sorted(set(RULES) - {"probe"}))
+@pytest.mark.parametrize("rule", sorted(RULES))
 def test_every_defect_shows_its_fix_on_the_users_lines(project, rule):
     source = dedent(RULES[rule].bad)
     for finding in project.write({"app.py": source}).check().defects:
         lines = finding.suggestion.split("\n")
         assert any(line.startswith("+") for line in lines)
         assert any(line[1:].strip() in source for line in lines if not line.startswith("+"))
+
+
+def test_a_probe_in_a_manifest_gets_a_path_of_its_own(project):
+    probe = "{httpGet: {path: /health, port: 80}}"
+    manifest = f"containers:\n- name: shop\n  livenessProbe: {probe}\n  readinessProbe: {probe}\n"
+    [finding] = project.write({"pod.yaml": manifest}).check().defects
+    added = [line[1:].strip() for line in finding.suggestion.split("\n") if line[0] == "+"]
+    assert added == ["livenessProbe: {httpGet: {path: PATH_THAT_ONLY_SAYS_ALIVE, port: 80}}"]
 
 
 @pytest.mark.parametrize(
@@ -264,7 +272,7 @@ NESTED = "import requests, tenacity\n" + RETRIED.format("one", "requests.get(u)"
         ("fire-and-forget", DROPS, "raise  #"),
         ("fire-and-forget", "from django.core import mail\nmail.send_mail(s, fail_silently=True)", "=False)"),
         ("fire-and-forget", RULES["fire-and-forget"].bad, "await asyncio.create_task("),
-        ("retry-safety", HEADERS, "KEY_MADE_OUTSIDE_THE_RETRY, **mine}"),
+        ("retry-safety", HEADERS, '{**mine, "Idempotency-Key": KEY_MADE_OUTSIDE_THE_RETRY}'),
         ("nested-retry", NESTED, "stop=stop_after_attempt(1)"),
     ],
     ids=["no wait", "only logged", "silent mail", "detached", "headers", "nested"],

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.check.conftest import without_a_fix
 from tests.support.docs import ROOT
 
 
@@ -43,6 +44,7 @@ def test_program(project, files):
         if level == "defect" or (at, "no review", rule) in marked
     }
     assert not (missed or wrong or result.skipped), f"missed {sorted(missed)}, wrong {sorted(wrong)}"
+    assert not without_a_fix(result)
 
 
 @pytest.mark.parametrize("page", sorted((ROOT / "docs").rglob("*.md")), ids=lambda page: page.name)

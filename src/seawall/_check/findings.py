@@ -128,7 +128,7 @@ class Findings:
             patch.edits += edits
             patch.defects += 1
         shown_edits = [each for each in edits if not each.text.startswith(("import ", "from "))]
-        changes = hunks(file, shown_edits or sketch(finding.rule, verdicts[0], self._project))
+        changes = hunks(file, shown_edits or sketch(finding.rule, verdicts[0], self._project, file))
         lines = outdented([line for _, hunk in changes for line in hunk])
         return replace(finding, suggestion="\n".join(lines), fixable=bool(edits))
 

@@ -1,7 +1,7 @@
 """The changes that mend a defect.
 
 `timeouts`, `jitter` and `logs` work out the changes that are safe to make unasked, and `files` makes them. For every
-other defect, `sketches` works out a change that is only shown. `writing` has the edits that they share.
+other defect, `sketches` works out a change that is only shown. `writing` and `drawing` have their edits.
 """
 
 from collections.abc import Sequence

@@ -1,209 +1,251 @@
 """The shape of a fix that needs a person, drawn on the user's own lines. It is shown and never applied.
 
-A word in capitals stands for what the person must supply.
+A word in capitals stands for what the person must supply. `retry_sketches` has those for the rules on retries.
 """
 
 import ast
-from collections.abc import Callable
+import re
 from contextlib import suppress
 
 from seawall._check.edits import Edit, insert
+from seawall._check.fixes.drawing import (
+    Sketch,
+    after,
+    at_end,
+    at_start,
+    before,
+    handed_to,
+    in_file_of,
+    in_try,
+    instead,
+    statement_of,
+    with_option,
+)
+from seawall._check.fixes.retry_sketches import RETRY_SKETCHES, with_key
 from seawall._check.fixes.timeouts import is_stream
-from seawall._check.fixes.writing import Project, Unsafe, add_keyword, end, indent_of, replace, text_before, wrap
+from seawall._check.fixes.writing import Project, Unsafe, wrap
+from seawall._check.model.libraries import is_one_of
+from seawall._check.model.outbound import Outbound
 from seawall._check.model.scopes import scope_of
-from seawall._check.model.syntax import EXITS, FUNCTIONS, argument, enclosing, is_constant, last_name, parent, start
+from seawall._check.model.syntax import LOOPS, argument, dotted, is_discarded, last_name, parent, receiver, start
+from seawall._check.reading.sources import Text
 from seawall._check.rules.contract import Line, Verdict
 
-Sketch = Callable[[ast.AST, Verdict, Project], list[Edit]]
-
-_OPTIONS = {
-    "jitter": {
-        "tenacity": ("wait", "wait_random_exponential(max=SECONDS)"),
-        "urllib3": ("backoff_jitter", "SECONDS"),
-        "stamina": ("wait_jitter", "SECONDS"),
-        "Celery": ("retry_backoff", "True"),
-    },
-    "unbounded-retry": {
-        "tenacity": ("stop", "stop_after_attempt(ATTEMPTS)"),
-        "backoff": ("max_tries", "ATTEMPTS"),
-        "stamina": ("attempts", "ATTEMPTS"),
-        "urllib3": ("total", "RETRIES"),
-        "Celery": ("max_retries", "RETRIES"),
-    },
-    "retry-classification": {
-        "tenacity": ("retry", "retry_if_exception(IS_TRANSIENT)"),
-        "backoff": ("giveup", "IS_PERMANENT"),
-        "stamina": ("on", "IS_TRANSIENT"),
-        "urllib3": ("status_forcelist", "RETRYABLE_STATUSES"),
-    },
-    "nested-retry": {
-        "tenacity": ("stop", "stop_after_attempt(1)"),
-        "backoff": ("max_tries", "1"),
-        "stamina": ("attempts", "1"),
-    },
+_TIMEOUTS = {
+    "boto3": ("config", "Config(connect_timeout=SECONDS, read_timeout=SECONDS)"),
+    "MinIO": ("http_client", "urllib3.PoolManager(timeout=SECONDS)"),
+    "Twilio": ("http_client", "TwilioHttpClient(timeout=SECONDS)"),
+    "Zeep": ("transport", "Transport(operation_timeout=SECONDS)"),
+    "XML-RPC": ("transport", "TRANSPORT_WITH_A_TIMEOUT"),
 }
-"""For each rule and retry library, the option that mends it."""
-
-_LINES_BEFORE = {
-    "timeout": "# Limit this call to SECONDS, here or where its client is made.",
-    "deadline": "# Pass on the time that is left until the deadline.",
-    "retry-safety": "# Make a key for each operation before its first attempt, and send that key with every attempt.",
-    "jitter": "# Between attempts: time.sleep(random.uniform(0, SECONDS * 2**attempt))",
-    "unbounded-retry": "# Count the attempts, and raise the error after ATTEMPTS.",
-    "retry-classification": "# Before another attempt: if not IS_TRANSIENT(error): raise",
-    "nested-retry": "# Make one attempt here, or switch off the retry beneath.",
-    "breaker": "# Move this to the top of the module, so that it is made once.",
-    "isolation": "# Make one of these for each dependency.",
-    "silent-fallback": '# Where this fails: logger.warning("A remote call failed"), or let the error out.',
-    "idempotent-consumer": "if not RECORD_ONCE(MESSAGE_ID): return  # In the transaction that has the effect.",
-    "dead-letter": "# After ATTEMPTS deliveries: send the message to DEAD_LETTER_QUEUE, and acknowledge it.",
-    "fire-and-forget": "# Keep this call's result and wait for it, or store the work in an outbox first.",
-    "compensation": "# Put this step in a `try`, and on failure UNDO the steps before it.",
-}
+_LIVENESS_PATH = "PATH_THAT_ONLY_SAYS_ALIVE"
+_TO_DEAD_LETTERS = "SEND_TO_DEAD_LETTER_QUEUE(MESSAGE)"
+_MOST_PROBE_LINES = 12
 
 
-def sketch(rule: str, verdict: Verdict, project: Project) -> list[Edit]:
+def sketch(rule: str, verdict: Verdict, project: Project, file: Text) -> list[Edit]:
     at = verdict.at
     if isinstance(at, Line):
-        return []
-    edits: list[Edit] = []
+        return _in_deployment(rule, at, file)
     with suppress(Unsafe):
-        if rule in _OPTIONS:
-            edits = _in_retry(rule, at, project)
-        elif rule in _SKETCHES:
-            edits = _SKETCHES[rule](at, verdict, project)
-    if edits and scope_of(at).source.restated.isdisjoint(edit.line for edit in edits):
-        return edits
-    return [_line_before(at, _LINES_BEFORE[rule])] if rule in _LINES_BEFORE else []
+        edits = _SKETCHES[rule](at, verdict, project)
+        if scope_of(at).source.restated.isdisjoint(edit.line for edit in edits):
+            return edits
+    return []
 
 
-def _line_before(at: ast.AST, text: str) -> Edit:
-    statement = at if isinstance(at, ast.stmt) else enclosing(at, ast.stmt) or at
-    if at in getattr(parent(at), "decorator_list", ()):
-        statement = at
-    elif isinstance(statement, FUNCTIONS) and not text.startswith("#"):
-        statement = statement.body[0]
-    return insert((start(statement)[0], 0), f"{indent_of(statement)}{text}\n")
-
-
-def _at_end(handler: ast.ExceptHandler, text: str) -> list[Edit]:
-    """A last statement for the handler, before the one with which it leaves."""
-    if not handler.body or text_before(last := handler.body[-1]).strip():
-        raise Unsafe
-    if isinstance(last, (ast.Pass, ast.Return)) and text.startswith("raise"):
-        return [replace(last, text)]
-    if isinstance(last, EXITS):
-        return [_line_before(last, text)]
-    line = end(last)[0]
-    return [insert((line, len(scope_of(last).source.lines[line - 1].encode())), f"\n{indent_of(last)}{text}")]
-
-
-def _set(call: ast.AST, name: str, value: str) -> list[Edit]:
-    if not isinstance(call, ast.Call):
-        raise Unsafe
-    if given := argument(call, name):
-        return [replace(given, value)]
-    if spread := next((each for each in call.keywords if each.arg is None), None):
-        return wrap(spread.value, f'{{"{name}": {value}, **', "}")
-    return add_keyword(call, name, value)
-
-
-def _in_retry(rule: str, at: ast.AST, project: Project) -> list[Edit]:
-    if (retry := project.retries.get(at)) is None:
-        raise Unsafe
-    if rule == "unbounded-retry" and isinstance(at, ast.While) and is_constant(at.test, True):
-        return [Edit(at.lineno, at.col_offset, end(at.test)[1], "for attempt in range(ATTEMPTS)")]
-    if rule == "retry-classification" and (caught := [each.type for each in retry.handlers if each.type]):
-        return [replace(caught[0], "TRANSIENT_ERRORS")]
-    if rule == "jitter" and retry.tool == "a loop" and retry.pause == "none" and retry.handlers:
-        sleep = "await asyncio.sleep" if isinstance(scope_of(at).node, ast.AsyncFunctionDef) else "time.sleep"
-        return _at_end(retry.handlers[0], f"{sleep}(random.uniform(0, SECONDS * 2**ATTEMPT))")
-    if rule == "jitter" and retry.tool == "Celery" and isinstance(at, ast.Call) and not retry.declared_in:
-        if enclosing(at, ast.stmt):  # A call of `retry`, and not the task's decorator.
-            return _set(at, "countdown", "random.uniform(0, SECONDS * 2**self.request.retries)")
-        if argument(at, "retry_jitter"):
-            return _set(at, "retry_jitter", "True")
-    return _set(at, *_OPTIONS[rule][retry.tool]) if retry.tool in _OPTIONS[rule] else []
+def _in_deployment(rule: str, at: Line, file: Text) -> list[Edit]:
+    """A liveness probe gets a path of its own, and nginx loses `non_idempotent`."""
+    is_probe = rule == "probe"
+    pattern = rb"""\bpath["']?: *["']?([^\s"',}]+)""" if is_probe else rb"( ?\bnon_idempotent)"
+    for number, line in enumerate(file.lines[at.number - 1 : at.number + _MOST_PROBE_LINES], at.number):
+        if number > at.number and re.match(r"\W*(readiness|startup)Probe", line):
+            break
+        if found := re.search(pattern, line.encode()):
+            return [Edit(number, *found.span(1), _LIVENESS_PATH if is_probe else "")]
+    first = file.lines[at.number - 1]
+    if is_probe and first.lstrip().startswith("<<"):  # It takes its path from another probe.
+        return [insert((at.number, 0), f"{first.partition('<<')[0]}httpGet: {{path: {_LIVENESS_PATH}, port: PORT}}\n")]
+    return []
 
 
 def _timeout(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
-    for outbound, _ in project.waits.get(at, [])[:1]:
-        library = outbound.library
-        if at is not outbound.call:  # It calls the project's own wrapper.
-            return _set(at, "timeout", "SECONDS")
-        if library.name == "aiohttp":
-            part = "sock_read" if is_stream(outbound, project.code) else "total"
-            return _set(at, "timeout", f"aiohttp.ClientTimeout({part}=SECONDS)")
-        if library.name == "boto3":
-            return _set(at, "config", "Config(connect_timeout=SECONDS, read_timeout=SECONDS)")
-        if library.name == "SQLAlchemy" and isinstance(at, ast.Call) and not argument(at, "connect_args"):
-            return _set(at, "connect_args", '{"connect_timeout": SECONDS}')
-        if library.name == "gRPC" and is_stream(outbound, project.code):
-            return [_line_before(at, "# A deadline would end this stream. Set keepalive options on its channel.")]
-        option = library.timeout_options[0]
-        if library.set_on in ("settings", "setter"):
-            return [_line_before(at, f"# First set {option}, in the settings or on the client.")]
-        if library.set_on == "client" and library.holders and library.name not in ("redis", "psycopg", "asyncpg"):
-            return [_line_before(at, f"# Give `{library.holders[0]}` a `{option}` of SECONDS.")]
-        return _set(at, option, "MILLISECONDS" if option.endswith("MS") else "SECONDS")
-    raise Unsafe
+    outbound = next((outbound for outbound, _ in project.waits.get(at, [])), None)
+    if outbound is None or at is not outbound.call:  # It calls the project's own wrapper.
+        return with_option(at, "timeout", "SECONDS")
+    library, call = outbound.library, outbound.call
+    option = library.timeout_options[0]
+    if library.name == "aiohttp":
+        part = "sock_read" if is_stream(outbound, project.code) else "total"
+        return with_option(at, "timeout", f"aiohttp.ClientTimeout({part}=SECONDS)")
+    if library.name in _TIMEOUTS:
+        return with_option(at, *_TIMEOUTS[library.name])
+    if library.name == "SQLAlchemy" and (given := argument(call, "connect_args")):
+        return wrap(given, "{**", ', "connect_timeout": SECONDS}')
+    if library.name == "SQLAlchemy" or "client_kwargs" in library.holders:
+        return with_option(at, library.holders[0], f'{{"{option}": SECONDS}}')
+    if library.name == "gRPC" and is_stream(outbound, project.code):
+        return before(at, 'CHANNEL_OPTIONS = [("grpc.keepalive_time_ms", MILLISECONDS)]  # A deadline ends a stream.')
+    if library.set_on == "settings":
+        return before(at, f"{option} = SECONDS  # In the settings.")
+    if library.set_on == "setter":
+        return _by_setter(outbound)
+    if option == "asyncio.timeout":
+        return wrap(call, "asyncio.wait_for(", ", SECONDS)")
+    if last_name(call) in ("system", "getoutput", "getstatusoutput"):
+        return [*instead(call.func, "subprocess.run"), *with_option(at, "shell", "True, timeout=SECONDS")]
+    if last_name(call) == "urlretrieve":
+        return before(at, "socket.setdefaulttimeout(SECONDS)")
+    return with_option(at, option, "MILLISECONDS" if option.upper().endswith("MS") else "SECONDS")
 
 
-def _retry_safety(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
-    outbound = verdict.about and verdict.about.outbound
-    if outbound and scope_of(outbound.call).source is scope_of(at).source:
-        if outbound.library.name == "Stripe":
-            return _set(outbound.call, "idempotency_key", "KEY_MADE_OUTSIDE_THE_RETRY")
-        if outbound.library.kind == "http" and (headers := argument(outbound.call, "headers")):
-            return wrap(headers, '{"Idempotency-Key": KEY_MADE_OUTSIDE_THE_RETRY, **', "}")
-        if outbound.library.kind == "http":
-            return _set(outbound.call, "headers", '{"Idempotency-Key": KEY_MADE_OUTSIDE_THE_RETRY}')
-    raise Unsafe
+def _by_setter(outbound: Outbound) -> list[Edit]:
+    setter = "settimeout(SECONDS)" if outbound.library.kind == "socket" else "setopt(pycurl.TIMEOUT, SECONDS)"
+    if not outbound.makes_client:
+        return before(outbound.call, f"{dotted(receiver(outbound.call))}.{setter}")
+    return _on_result(outbound.call, setter)
 
 
-def _fire_and_forget(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
-    if verdict.handler:
-        return _at_end(verdict.handler, "raise  # Or store the message, and send it again later.")
-    if isinstance(at, ast.Call) and argument(at, "fail_silently"):
-        return _set(at, "fail_silently", "False")
-    is_async = isinstance(scope_of(at).node, ast.AsyncFunctionDef)
-    if isinstance(at, ast.Call) and is_async and last_name(at) in ("create_task", "ensure_future"):
-        return wrap(at, "await ", "")
-    raise Unsafe
-
-
-def _hand_to(function: str) -> Sketch:
-    """Turns `work(a, b)` into `function(work, a, b)`."""
-
-    def handed(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
-        if not isinstance(at, ast.Call):
-            raise Unsafe
-        line, column = end(at.func)
-        if scope_of(at).source.lines[line - 1].encode()[column : column + 1] != b"(":
-            raise Unsafe
-        is_chained = function.startswith("await") and isinstance(parent(at), (ast.Attribute, ast.Subscript))
-        around = wrap(at, f"{'(' * is_chained}{function}(", ")" * is_chained)
-        return [*around, Edit(line, column, column + 1, ", " * bool(at.args or at.keywords))]
-
-    return handed
+def _on_result(call: ast.AST, method: str) -> list[Edit]:
+    """Calls a method of what this call gives."""
+    if not isinstance(call, ast.Call):
+        raise Unsafe
+    result = above if isinstance(above := parent(call), ast.Await) else call
+    match parent(result):
+        case ast.Assign(targets=[target]) | ast.AnnAssign(target=target) if dotted(target):
+            return after(call, f"{dotted(target)}.{method}")
+        case ast.withitem(optional_vars=ast.Name(id=name)) as item if body := getattr(parent(item), "body", None):
+            return before(body[0], f"{name}.{method}")
+        case ast.Expr():
+            return wrap(call, "", f".{method}") if result is call else wrap(result, "(", f").{method}")
+    return wrap(result, "WITH_TIMEOUT(" if "SECONDS" in method else "RAISE_IF_FAILED(", ")")
 
 
 def _deadline(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
-    return _set(at, "timeout", "TIME_LEFT") if isinstance(at, ast.Call) and argument(at, "timeout") else []
+    if isinstance(at, ast.Call) and at in project.code.graph.threaded and last_name(at) != "to_thread":
+        function = at.args[last_name(at) == "run_in_executor"]
+        if last_name(at) == "map":
+            return wrap(function, "lambda item, context=copy_context(): context.copy().run(", ", item)")
+        return [insert(start(function), "copy_context().run, ")]
+    return with_option(at, "timeout", "TIME_LEFT")
 
 
-def _bounded(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
-    if isinstance(at, ast.Call) and project.code.reader.path(at.func).endswith(".Queue"):
-        return _set(at, "maxsize", "SIZE")
-    return [_line_before(at, "# Refuse new work once SIZE items are waiting here.")]
+def _breaker(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
+    function = scope_of(at)
+    while function.outer and function.outer.outer:
+        function = function.outer
+    top = min(start(each) for each in (function.node, *function.decorators))[0]
+    return [insert((top, 0), f"DEPENDENCY = {dotted(at)}(ARGUMENTS)\n"), *instead(at, "DEPENDENCY")]
+
+
+def _isolation(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
+    if not isinstance(at, ast.expr):
+        raise Unsafe
+    return wrap(at, "{name: ", " for name in DEPENDENCIES}")
+
+
+def _unbounded_queue(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
+    if not isinstance(at, ast.Call):
+        raise Unsafe
+    path = project.code.reader.path(at.func)
+    if path.startswith("grpc."):
+        return with_option(at, "maximum_concurrent_rpcs", "SIZE")
+    if path.endswith("SimpleQueue"):
+        return instead(at, "queue.Queue(maxsize=SIZE)")
+    if not is_one_of("executors", path):
+        return instead(at.args[0], "SIZE") if at.args else with_option(at, "maxsize", "SIZE")
+    return after(at, "SLOTS = threading.BoundedSemaphore(SIZE)  # Acquire before `submit`; release when it is done.")
+
+
+def _silent_fallback(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
+    if verdict.handler is None:
+        return _on_result(at, "raise_for_status()")
+    if verdict.handler.body:
+        return at_end(verdict.handler.body, 'LOGGER.warning("A remote call failed")')
+    return in_try(at, 'LOGGER.warning("A remote call failed")', "raise")  # It is in `with suppress(...)`.
+
+
+def _idempotent_consumer(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
+    body = next(each.body for each in project.code.consumers if each.at is at)
+    if in_file_of(at, body[0]) is at:
+        raise Unsafe
+    leave = "continue" if isinstance(parent(body[0]), LOOPS) else "return"
+    return at_start(
+        body, "not RECORD_ONCE(MESSAGE_ID)", f"{leave}  # Record it in the transaction that has the effect."
+    )
+
+
+def _dead_letter(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
+    fault = in_file_of(at, verdict.fix_at)
+    if isinstance(fault, ast.ExceptHandler):
+        return at_end(fault.body, _TO_DEAD_LETTERS)
+    if isinstance(fault, ast.keyword):
+        return instead(fault.value, "False")
+    if isinstance(fault, ast.Call) and re.search("nack|reject|requeue", last_name(fault)):
+        if last_name(fault) == "requeue":
+            return instead(fault.func, f"{dotted(receiver(fault))}.reject")
+        return with_option(fault, "requeue", "False")
+    if verdict.about:  # A task has used up its retries.
+        return before(fault, _TO_DEAD_LETTERS)
+    return in_try(fault, _TO_DEAD_LETTERS, "ACKNOWLEDGE(MESSAGE)", "return")
+
+
+def _fire_and_forget(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
+    if verdict.handler and verdict.handler.body:
+        return at_end(verdict.handler.body, "raise  # Or store the message, and send it again later.")
+    if not isinstance(at, ast.Call):
+        raise Unsafe
+    if verdict.handler:
+        return handed_to("ADD_TO_OUTBOX", at)
+    if last_name(at) == "add_task":
+        return instead(at.func, "ADD_TO_OUTBOX")
+    outbound = project.code.outbounds.at.get(at)
+    if outbound and outbound.library.kind == "mail":
+        calls = (at, *(call for route in outbound.routes for call in route.calls))
+        silenced = in_file_of(at, *(call for call in calls if argument(call, "fail_silently")))
+        return with_option(silenced, "fail_silently", "False")
+    if outbound and outbound.library.kind == "http":
+        return _on_result(at, "raise_for_status()")
+    if last_name(at) == "produce":
+        return with_option(at, "on_delivery", "REPORT_FAILURE")
+    if outbound:
+        return wrap(at, "RAISE_IF_FAILED(", ")")
+    if last_name(at) in ("create_task", "ensure_future"):
+        return wrap(at, "await ", "")
+    return _on_result(at, "result()") if last_name(at) == "submit" else instead(at, "ADD_TO_OUTBOX(MESSAGE)")
+
+
+def _compensation(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
+    if verdict.about:
+        return with_key(at, verdict.about, "KEY_OF_THIS_OPERATION")
+    if verdict.fix_at is None:  # It is a saga's step, or that step's name.
+        return with_option(at if isinstance(at, ast.Call) else parent(at) or at, "undo", "UNDO")
+    return in_try(verdict.fix_at, f"UNDO_THE_STEP_AT_LINE_{start(at)[0]}()", "raise")
+
+
+def _probe(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
+    touch = verdict.fix_at
+    if not isinstance(touch, ast.Call):
+        raise Unsafe
+    above = parent(touch)
+    if is_discarded(touch) or (isinstance(above, ast.Await) and isinstance(parent(above), ast.Expr)):
+        return instead(statement_of(touch), "CHECK_THIS_PROCESS_ALONE()")
+    return instead(above if isinstance(above, ast.Await) else touch, "STATE_OF_THIS_PROCESS")
 
 
 _SKETCHES: dict[str, Sketch] = {
-    "deadline": _deadline,
-    "fire-and-forget": _fire_and_forget,
+    **RETRY_SKETCHES,
     "timeout": _timeout,
-    "retry-safety": _retry_safety,
-    "blocking-call": _hand_to("await asyncio.to_thread"),
-    "dual-write": _hand_to("ADD_TO_OUTBOX_IN_THE_TRANSACTION"),
-    "unbounded-queue": _bounded,
+    "deadline": _deadline,
+    "breaker": _breaker,
+    "isolation": _isolation,
+    "unbounded-queue": _unbounded_queue,
+    "blocking-call": lambda at, verdict, project: handed_to("await asyncio.to_thread", at),
+    "silent-fallback": _silent_fallback,
+    "idempotent-consumer": _idempotent_consumer,
+    "dead-letter": _dead_letter,
+    "dual-write": lambda at, verdict, project: handed_to("ADD_TO_OUTBOX_IN_THE_TRANSACTION", at),
+    "fire-and-forget": _fire_and_forget,
+    "compensation": _compensation,
+    "probe": _probe,
 }

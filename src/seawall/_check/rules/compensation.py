@@ -116,7 +116,7 @@ def _written(function: Scope, code: Codebase) -> Iterator[Verdict]:
         ]
         if code.outbounds.is_payment(first) or re.search(_COMMITS, " ".join(purpose).lower()):
             message = f"If the step at line {later.site.lineno} fails, nothing undoes this one."
-            yield Verdict("defect", first.site, message, f"saga {function.name}")
+            yield Verdict("defect", first.site, message, f"saga {function.name}", fix_at=later.site)
             return
     yield Verdict("review", pairs[0][0].site, "Several services are changed in turn, with no undo.", "workflows")
 

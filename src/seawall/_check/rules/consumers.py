@@ -4,6 +4,7 @@ import ast
 import re
 from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.entries import Consumer
@@ -50,6 +51,11 @@ _HANDLING = """try:
             {}
         else:
             channel.basic_ack(method.delivery_tag)"""
+
+
+class _Fault(NamedTuple):
+    message: str
+    at: ast.AST
 
 
 @rule(
@@ -147,14 +153,14 @@ def dead_letter(code: Codebase) -> Iterator[Verdict]:
         faults = [_fault(handler, consumer) for handler in find(consumer.body, ast.ExceptHandler)]
         for call in (call for call in find(consumer.body, ast.Call) if last_name(call) == "process"):
             if code.reader.is_only(argument(call, "requeue"), True) and not argument(call, "reject_on_redelivered"):
-                faults.append("`process(requeue=True)` requeues a failed message for ever.")
-        if consumer.subscription and any(
-            code.reader.is_only(argument(consumer.subscription, name), True) for name in ("auto_ack", "no_ack")
-        ):
-            faults.append("Messages are acknowledged on delivery, so one that fails is dropped.")
+                option = next(each for each in call.keywords if each.arg == "requeue")
+                faults.append(_Fault("`process(requeue=True)` requeues a failed message for ever.", option))
+        for option in consumer.subscription.keywords if consumer.subscription else ():
+            if option.arg in ("auto_ack", "no_ack") and code.reader.is_only(option.value, True):
+                faults.append(_Fault("Messages are acknowledged on delivery, so one that fails is dropped.", option))
         faults.append(_poison(consumer, code))
-        if fault := next(filter(None, faults), ""):
-            yield Verdict("defect", consumer.at, fault, consumer.broker)
+        if fault := next(filter(None, faults), None):
+            yield Verdict("defect", consumer.at, fault.message, consumer.broker, fix_at=fault.at)
         elif configured:
             yield Verdict("pass", consumer.at)
         else:
@@ -172,7 +178,9 @@ def _given_up(code: Codebase) -> Iterator[Verdict]:
             if not find(block, (ast.Raise, ast.Assign)) and all(is_log(c) or last_name(c) == "str" for c in calls):
                 level: Level = "review" if is_tried_later(at) or sends[0].hops > 2 else "defect"
                 message = "After its last retry this task is dropped, and at most a log says so."
-                yield Verdict(level, at, message, code.dependency(sends[0].outbound), sends[0])
+                yield Verdict(
+                    level, at, message, code.dependency(sends[0].outbound), sends[0], fix_at=next(iter(block), None)
+                )
 
 
 def _after_last_retry(retry: Retry) -> Iterator[tuple[ast.expr, list[ast.stmt]]]:
@@ -189,12 +197,12 @@ def _after_last_retry(retry: Retry) -> Iterator[tuple[ast.expr, list[ast.stmt]]]
                 yield branch.test, branch.body
 
 
-def _poison(consumer: Consumer, code: Codebase) -> str:
+def _poison(consumer: Consumer, code: Codebase) -> _Fault | None:
     """RabbitMQ gives out again whatever was never acknowledged, and a dead-letter exchange does not change that."""
     if consumer.broker not in ("pika", "aio-pika", "aio_pika", "Kombu") or code.anywhere(
         r"(?i)delivery.limit|on_decode_error"
     ):
-        return ""
+        return None
     calls = find(consumer.body, ast.Call)
     acks = [call for call in calls if last_name(call) in _ACKS and last_name(call) != "commit"]
     if (
@@ -202,11 +210,14 @@ def _poison(consumer: Consumer, code: Codebase) -> str:
         or consumer.scope.decorators
         or any(dotted(call).endswith(".process") and not call.args for call in calls)
     ):
-        return ""
+        return None
     for step in (*(call for call in calls if _parses(call, code)), *find(consumer.body, ast.Raise)):
         if start(step) < start(acks[0]) and not enclosing(step, ast.Try):
-            return f"A message that fails at line {start(step)[0]} is never acknowledged, so it comes back for ever."
-    return ""
+            line = start(step)[0]
+            return _Fault(
+                f"A message that fails at line {line} is never acknowledged, so it comes back for ever.", step
+            )
+    return None
 
 
 def _parses(call: ast.Call, code: Codebase) -> bool:
@@ -215,29 +226,30 @@ def _parses(call: ast.Call, code: Codebase) -> bool:
     return parses or last_name(call) in ("int", "float", "Decimal", "UUID")
 
 
-def _fault(handler: ast.ExceptHandler, consumer: Consumer) -> str:
+def _fault(handler: ast.ExceptHandler, consumer: Consumer) -> _Fault | None:
     attempt = enclosing(handler, ast.Try)
     if attempt is None or (handler.type and not mentions(handler.type, "^(base)?exception$")):
-        return ""
+        return None
     calls = find(handler, ast.Call)
     if mentions(handler, _COUNTS) or re.search(_DEAD_LETTERS, words(handler)):
-        return ""
-    if consumer.broker == "Kombu" and any(last_name(call) == "requeue" for call in calls):
-        return f"The `except` at line {handler.lineno} requeues a failed message for ever."
+        return None
+    requeues = f"The `except` at line {handler.lineno} requeues a failed message for ever."
+    if consumer.broker == "Kombu" and (back := next((call for call in calls if last_name(call) == "requeue"), None)):
+        return _Fault(requeues, back)
     for call in (call for call in calls if last_name(call) in ("nack", "basic_nack", "basic_reject", "reject")):
         requeue = argument(call, "requeue")
         again = getattr(requeue, "value", None) is True if requeue else last_name(call) != "reject"
         if again and consumer.broker in ("pika", "aio-pika", "aio_pika", "Kombu"):
-            return f"The `except` at line {handler.lineno} requeues a failed message for ever."
-        return ""
+            return _Fault(requeues, call)
+        return None
     if find(handler, ast.Raise) or not all(
         is_log(call) or last_name(call) in (*_ACKS, "rollback", "str") for call in calls
     ):
-        return ""
+        return None
     later = [*attempt.finalbody, *([] if find(handler, (ast.Continue, ast.Return)) else following(attempt))]
     acknowledged = any(last_name(call) in _ACKS for call in [*calls, *find(later, ast.Call)])
     if consumer.broker == "Seawall":  # A return is the acknowledgement, but a lesser step may be best effort.
         acknowledged = all(each is attempt or not find(each, ast.Call) for each in consumer.body)
     if acknowledged or "kafka" in consumer.broker.lower():  # Kafka's next commit passes over the failed record.
-        return f"The `except` at line {handler.lineno} drops a failed message."
-    return ""
+        return _Fault(f"The `except` at line {handler.lineno} drops a failed message.", handler)
+    return None

@@ -39,6 +39,8 @@ class Verdict:
     """The root cause, where the rule knows better: a function's definition, or the call that makes a client."""
     handler: ast.ExceptHandler | None = None
     """The `except` that hides the failure, which a fix or a sketch changes."""
+    fix_at: ast.AST | None = None
+    """What a sketch changes, where that is neither the finding's place nor its handler."""
     formerly: Sequence[ast.AST] = field(default=(), compare=False)
     """The other places at which a baseline may have accepted this defect."""
 

@@ -96,14 +96,16 @@ def _judge(route: Route, roles: set[str], code: Codebase) -> Verdict:
     called, at = quoted(touched), route.handler.node
     if "liveness" in roles:
         both = " It also serves readiness." if "readiness" in roles else ""
-        return Verdict("defect", at, f"Liveness ({route.path}) touches a dependency in {called}.{both}")
+        message = f"Liveness ({route.path}) touches a dependency in {called}.{both}"
+        return Verdict("defect", at, message, fix_at=touched)
     if "readiness" not in roles:
         return Verdict("review", at, "A health endpoint touches a dependency; no probe should use it.", route.path)
     may_catch = enclosing(touched, ast.Try) or any(function.tries for function in code.reader.targets.get(touched, []))
     body = route.handler.node.body
     if may_catch and not find(body, ast.Raise) and not mentions(body, r"^5\d\d$|_5\d\d_|unavailable$|servererror"):
         return Verdict("pass", route.at)
-    return Verdict("defect", at, f"Readiness ({route.path}) fails with a shared dependency, in {called}.")
+    message = f"Readiness ({route.path}) fails with a shared dependency, in {called}."
+    return Verdict("defect", at, message, fix_at=touched)
 
 
 def _judge_manifest(container: Container, routes: dict[Scope, Route], code: Codebase) -> Iterator[Verdict]:
