@@ -375,11 +375,12 @@ class Attempt(CancelScope):
 
     def _look_at_outer_scopes(self) -> None:
         """Shorten the attempt to the nearest deadline, and find its owner."""
-        if not self.adapter.dependency._has_own_timeout:
-            self.allowed = min(self.allowed, self._own_timeout)
+        if not self.adapter.dependency._has_own_timeout and (own := self._own_timeout) < self.allowed:
+            self.allowed = own
         scope = self.outer = innermost()
         while scope is not None:
-            self.allowed = min(self.allowed, scope.ends_at - self.started)
+            if (left := scope.ends_at - self.started) < self.allowed:
+                self.allowed = left
             if isinstance(scope, Attempt) and scope.state is self.state:
                 self.owner = scope.owner or scope
             scope = scope.outer

@@ -82,8 +82,8 @@ def is_short_of_workers() -> bool:
 
 def note_effect() -> None:
     """Report a write that has just happened, or may have."""
-    with writing():
-        pass
+    if (request := current.get()) is not None:
+        request.call_ended(None, is_write=False, had_effect=True)
 
 
 def seconds_per_call() -> float | None:

@@ -4,7 +4,6 @@ The SQLAlchemy and Django adapters both hand their connects, statements, commits
 """
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import NoReturn, TypeVar
 
@@ -36,6 +35,9 @@ _SILENT_SHARE = 0.9
 
 # SQL that does only these things is never refused, since that would leave the transaction open.
 _ENDS_WORK = Effect.COMMIT | Effect.ROLLBACK | Effect.RELEASE
+_MAY_COMMIT_BY_ITSELF = Effect.WRITE | Effect.RELEASE
+# Most statements are reads, and skip the operations on flags, each of which takes a microsecond.
+_READ = Effect.READ
 
 
 class ProtectedDatabase:
@@ -64,8 +66,8 @@ class ProtectedDatabase:
         self._commit.is_never_refused = True
 
     def seconds_left(self) -> float:
-        left = time_left()
-        return self.dependency.timeout if left is None else min(left, self.dependency.timeout)
+        left, timeout = time_left(), self.dependency.timeout
+        return timeout if left is None or left > timeout else left
 
     def connect(self, open_connection: Callable[[], R]) -> R:
         """Open a connection to a server, with retries."""
@@ -98,7 +100,7 @@ class ProtectedDatabase:
         effect = effect_of(sql, driver_connection.dialect)
         _note_direct_commit(driver_connection)  # first, or a spent deadline would refuse what follows that commit
         work = partial(run_noting_commits, driver_connection, effect, work)
-        if effect is not Effect.READ and effect and effect in _ENDS_WORK:
+        if effect is not _READ and effect and effect in _ENDS_WORK:
             if Effect.ROLLBACK not in effect:
                 self._refuse_if_undone(driver_connection, also=driver_connection.failed)
             elif driver_connection.undone:
@@ -176,15 +178,11 @@ class ProtectedDatabase:
     def _watched(
         self, watch: Watch, seconds: float, sql: str | None, work: Callable[[], R], timeout: Callable[[], Exception]
     ) -> R:
-        def prepared_work() -> R:
-            if sql is None:
-                return work()
-            with watch.driver_connection.prepared(seconds, sql):
-                return work()
-
+        if sql is not None:
+            work = partial(watch.driver_connection.run, seconds, sql, work)
         began = clock.real_now()
         try:
-            return self.runner.run(watch, prepared_work)
+            return self.runner.run(watch, work)
         except Exception as error:
             if watch.fired or watch.driver_connection.ran_out_of_time(error, clock.real_now() - began, seconds):
                 raise timeout() from error
@@ -231,10 +229,13 @@ def run_noting_commits(driver_connection: DriverConnection, effect: Effect, work
     has_written = driver_connection.has_written = driver_connection.has_written or Effect.WRITE in effect
     is_commit = effect is Effect.COMMIT
     # After `...; COMMIT; ...`, a conflict does not show which statement failed.
-    if effect & Effect.ANY_COMMIT and not is_commit:
+    if effect is not _READ and effect & Effect.ANY_COMMIT and not is_commit:
         note_commit(has_written=has_written)
     try:
-        with committing(has_written=has_written) if is_commit else nullcontext():
+        if is_commit:
+            with committing(has_written=has_written):
+                result = work()
+        else:
             result = work()
     except BaseException as error:
         if Effect.WRITE in effect and driver_connection.may_have_committed(error):
@@ -246,7 +247,7 @@ def run_noting_commits(driver_connection: DriverConnection, effect: Effect, work
         driver_connection.remember_transaction_state()
     if is_commit:
         driver_connection.has_written = False
-    elif effect & (Effect.WRITE | Effect.RELEASE) and driver_connection.commits_each_statement():
+    elif effect is not _READ and effect & _MAY_COMMIT_BY_ITSELF and driver_connection.commits_each_statement():
         note_commit(has_written=has_written)
         driver_connection.has_written = False
     return result

@@ -7,13 +7,15 @@ has none for writes, and outside a transaction it would stay behind for a pooler
 import inspect
 import math
 import weakref
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import closing, contextmanager, suppress
-from typing import Any, ClassVar
+from collections.abc import Awaitable, Callable
+from contextlib import closing, suppress
+from typing import Any, ClassVar, TypeVar
 
 from seawall._sql import libpq, private_names
 from seawall._sql.autocommit import in_autocommit
 from seawall._sql.conflicts import is_read_only, is_servers_refusal
+
+R = TypeVar("R")
 
 # A request to stop outlives the caller's wait by this much: it still spares a slow server the rest of the work.
 LONGEST_INTERRUPT_SECONDS = 5.0
@@ -97,13 +99,12 @@ class DriverConnection:
         """Have the driver end a `connect(**arguments)` that nobody waits for. Pass the connection to the result."""
         return lambda connection: None
 
-    @contextmanager
-    def prepared(self, seconds: float, sql: str) -> Iterator[None]:
-        """Around each statement or commit, which has that many seconds."""
-        yield
+    def run(self, seconds: float, sql: str, work: Callable[[], R]) -> R:
+        """Run a statement or a commit, which has that many seconds, after whatever it takes to be able to stop it."""
+        return work()
 
     def ran_out_of_time(self, error: Exception, took: float, seconds: float) -> bool:
-        """Whether a limit that `prepared` set is behind the error."""
+        """Whether a limit that `run` set is behind the error."""
         return False
 
     def interrupt(self) -> None:
@@ -159,11 +160,10 @@ class _Libpq(_PostgreSQL):
         arguments.setdefault("connect_timeout", math.ceil(seconds))
         return super().limit_connecting(arguments, seconds)
 
-    @contextmanager
-    def prepared(self, seconds: float, sql: str) -> Iterator[None]:
+    def run(self, seconds: float, sql: str, work: Callable[[], R]) -> R:
         if not self._is_prepared:
             self._cancel_request, self._is_prepared = type(self)._make_cancel_request(self.driver), True
-        yield
+        return work()
 
 
 class Psycopg(_Libpq):
@@ -225,11 +225,10 @@ class _MySQL(DriverConnection):
     def commits_each_statement(self) -> bool:
         return bool(self.driver.get_autocommit()) and not self.in_transaction()
 
-    @contextmanager
-    def prepared(self, seconds: float, sql: str) -> Iterator[None]:
+    def run(self, seconds: float, sql: str, work: Callable[[], R]) -> R:
         if self._session is None and sql:
             self._session = self._ask(f"SELECT CONNECTION_ID(), {self._SERVER}")
-        yield
+        return work()
 
     def interrupt(self) -> None:
         if self._session is None:
@@ -291,8 +290,7 @@ class Sqlite(DriverConnection):
             return False
         return self._was_in_transaction or self._changes not in (None, self.driver.total_changes)
 
-    @contextmanager
-    def prepared(self, seconds: float, sql: str) -> Iterator[None]:
+    def run(self, seconds: float, sql: str, work: Callable[[], R]) -> R:
         # An interrupt does not end the wait for a lock.
         milliseconds = math.ceil(seconds * 1000)
         if "busy_timeout" in sql[:100].lower():
@@ -304,7 +302,7 @@ class Sqlite(DriverConnection):
         if milliseconds < own:
             self._ask(f"PRAGMA busy_timeout = {milliseconds}")
         try:
-            yield
+            return work()
         except Exception as error:
             if was_in_transaction and not self.driver.in_transaction and _sqlite_name(error) == "SQLITE_INTERRUPT":
                 self.undone = True

@@ -24,11 +24,12 @@ class _Watchdog:
         self._last_used = -math.inf
 
     def later(self, seconds: float, action: Callable[[], None]) -> Callable[[], None]:
-        key, due = object(), real_now() + seconds
+        key, now = object(), real_now()
+        due = now + seconds
         with self._lock:
             if self._wakes_at == math.inf:
                 threading.Thread(target=self._watch, name="seawall-watchdog", daemon=True).start()
-            self._timers[key], self._last_used = (due, action), real_now()
+            self._timers[key], self._last_used = (due, action), now
             if due < self._wakes_at:
                 self._wakes_at = due
                 self._changed.notify()

@@ -22,17 +22,14 @@ class Releasable(Protocol):
 class Work:
     """`with work:` goes around a task, or around a request's handler inside the middleware."""
 
-    # A task has no deadline. Instead, each of its calls may be silent for this long.
-    idle_timeout: float | None = None
-    is_over = False
-    # The host whose failure has not been followed by a success, and the status that stands for that failure.
-    failure: tuple[str, int] | None = None
-    _has_seen_failure = False
-    has_used_executor = False
-    # Only for observing, since the middleware then has no deadline to lift.
-    has_written = False
-
-    def __init__(self) -> None:
+    def __init__(self, idle_timeout: float | None = None) -> None:
+        # A task has no deadline. Instead, each of its calls may be silent for this long.
+        self.idle_timeout = idle_timeout
+        self.is_over = self.has_used_executor = self._has_seen_failure = False
+        # The host whose failure has not been followed by a success, and the status that stands for that failure.
+        self.failure: tuple[str, int] | None = None
+        # Only for observing, since the middleware then has no deadline to lift.
+        self.has_written = False
         self.began = clock.now()
         self.running: set[Releasable] = set()
         self.timed_out: set[str] = set()
@@ -112,12 +109,6 @@ class Work:
 class ObservedRequest(Work):
     def _status_for_error(self) -> int:
         return 500
-
-
-class Task(Work):
-    def __init__(self) -> None:
-        super().__init__()
-        self.idle_timeout = _settings.current.timeout
 
 
 # What the frameworks' patches put around each request.

@@ -9,7 +9,7 @@ touched.
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from django import db
@@ -114,11 +114,11 @@ class _Hooks:
         driver_connection.forget_transaction_state()
         return None
 
-    @contextmanager
-    def _as_django_expects(self, driver_connection: DriverConnection) -> Iterator[None]:
+    def _as_django_expects(self, driver_connection: DriverConnection, step: Callable[..., R], *arguments: Any) -> R:
+        """Run a step. Its errors become Django's, and a connection that was lost is discarded."""
         try:
             with self._connection.wrap_database_errors:
-                yield
+                return step(*arguments)
         finally:
             if driver_connection.lost:
                 self._discard()
@@ -171,8 +171,7 @@ class _Hooks:
                 rows.read() if text.lstrip()[:6].upper() == "SELECT" else rows.read(None)
             return rows
 
-        with self._as_django_expects(driver_connection):
-            return self._database.execute(driver_connection, text, work)
+        return self._as_django_expects(driver_connection, self._database.execute, driver_connection, text, work)
 
     def _needs_bounded_fetches(self, cursor: Any) -> bool:
         """SQLite's cursor and a named one on PostgreSQL do their work as the rows are read."""
@@ -203,15 +202,14 @@ class _Hooks:
             with serving.writing():
                 return commit()
         driver_connection.has_written = has_written
-        with self._as_django_expects(driver_connection):
-            self._database.commit(driver_connection, lambda: self._with_drivers_errors(commit))
+        work = functools.partial(self._with_drivers_errors, commit)
+        self._as_django_expects(driver_connection, self._database.commit, driver_connection, work)
 
     def _rollback(self, rollback: Callable[[], None]) -> None:
         self._take_has_written()
         if (driver_connection := self._bounded_connection()) is None:
             return rollback()
-        with self._as_django_expects(driver_connection):
-            self._database.rollback(driver_connection, rollback)
+        self._as_django_expects(driver_connection, self._database.rollback, driver_connection, rollback)
 
     def _maintenance(self, step: Callable[..., R], *arguments: Any) -> R:
         if (driver_connection := self._bounded_connection()) is None:
@@ -221,8 +219,8 @@ class _Hooks:
             with detached():  # its statements are not calls of their own, since none of them may be refused
                 return step(*arguments)
 
-        with self._as_django_expects(driver_connection):
-            return self._database.finish(driver_connection, work, prepare=False)
+        finish = functools.partial(self._database.finish, driver_connection, work, prepare=False)
+        return self._as_django_expects(driver_connection, finish)
 
     def _ping(self, is_usable: Callable[[], bool]) -> bool:
         try:
@@ -297,19 +295,17 @@ class _Rows(BoundedCursor):
         cursor: Any,
         database: ProtectedDatabase,
         driver_connection: DriverConnection,
-        state: Callable[[DriverConnection], Any],
+        run_step: Callable[..., Any],
     ) -> None:
         super().__init__(cursor, database, driver_connection)
-        self.plain, self._state = cursor, state
+        self.plain, self._run_step = cursor, run_step
 
     def __iter__(self) -> Iterator[Any]:
         while rows := self.fetchmany(100):
             yield from rows
 
     def close(self) -> None:
-        with self._state(self._driver_connection):
-            super().close()
+        self._run_step(self._driver_connection, super().close)
 
     def _fetch(self, count: int | None) -> None:
-        with self._state(self._driver_connection):
-            super()._fetch(count)
+        self._run_step(self._driver_connection, super()._fetch, count)

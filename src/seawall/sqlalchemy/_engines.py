@@ -131,16 +131,19 @@ class _Hooks:
             pool.recreate = lambda: self._bound_pool_wait(recreate())  # type: ignore[method-assign,assignment,return-value]
             queue = _private_names.idle_connections(pool)
             gauge = PoolGauge(self._database.dependency.name, pool)
-            take = functools.partial(self._take_from_pool, queue.get)
-            queue.get = gauge.waiting()(take)
+            queue.get = functools.partial(self._take_from_pool, gauge, queue.get)
         return pool
 
-    def _take_from_pool(self, get: Callable[..., Any], block: bool = True, timeout: float | None = None) -> Any:
+    def _take_from_pool(
+        self, gauge: PoolGauge, get: Callable[..., Any], block: bool = True, timeout: float | None = None
+    ) -> Any:
+        if not block:
+            return get(block, timeout)
         # This wait takes no slot of the bulkhead: those who have the connections need the slots to get done.
         seconds = self._database.seconds_left()
-        if not block or (timeout is not None and timeout <= seconds):
-            return get(block, timeout)
-        return self._wait_for_pool(get, timeout, seconds)
+        if timeout is not None and timeout <= seconds:
+            return gauge.wait(get, block, timeout)
+        return gauge.wait(self._wait_for_pool, get, timeout, seconds)
 
     def _wait_for_pool(self, get: Callable[..., Any], pool_seconds: float | None, seconds: float) -> Any:
         with suppress(Empty):

@@ -1,7 +1,7 @@
 """How full an engine's pool is, for metrics."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import Any
 
 from sqlalchemy import QueuePool
 
@@ -17,11 +17,11 @@ class PoolGauge:
         self._waiting: set[object] = set()
         measure_pool(self)
 
-    @contextmanager
-    def waiting(self) -> Iterator[None]:
+    def wait(self, take: Callable[..., Any], *arguments: Any) -> Any:
+        """Run `take`, and count its caller as waiting meanwhile."""
         self._waiting.add(caller := object())
         try:
-            yield
+            return take(*arguments)
         finally:
             self._waiting.discard(caller)
 

@@ -13,7 +13,8 @@ import weakref
 from asyncio import _get_running_loop
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeVar
 
 from seawall._calls.adapter import CallAdapter
 from seawall._calls.attempt import Attempt, current_attempt
@@ -40,9 +41,11 @@ _TIMER_SLACK = 0.002
 latest: ContextVar["HostCall | None"] = ContextVar("seawall.auto.call", default=None)
 
 
-class Endpoint(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Endpoint:
     """What all the calls to one endpoint share. `endpoints.py` makes these, and the calls."""
 
+    call_type: type[Any]
     dependency: Dependency
     host: str
     target: str
@@ -56,25 +59,12 @@ class HostCall(CallAdapter):
 
     # After the call, its socket still delivers the rest of the answer, as with an HTTP body.
     has_tail = False
-    socket: "weakref.ref[Any] | None" = None
-    is_blocking = False
-    bytes_sent = 0
-    # The attempt, while the client is at work.
-    attempt: Attempt | None = None
-    verdict: Verdict | None = None
-    # The time was up, whatever error the client then made of that.
-    is_late = False
-    # The end of the time that this call shares with its client's retries of it.
-    retries_end_at = NEVER
-    # The client is backing off, and its next call to this endpoint is a retry.
-    will_be_retried = False
-    skipped_sleeps = 0
     # The client retries by itself within this one call.
     retries_inside = False
-    plain_types = _NO_TYPES
 
     def __init__(self, endpoint: Endpoint, client_error: ClientError) -> None:
-        self.dependency, self.host, self.target, self.endpoint, self.idempotent, has_own_timeout = endpoint
+        self.dependency, self.host, self.target = endpoint.dependency, endpoint.host, endpoint.target
+        self.endpoint, self.idempotent = endpoint.key, endpoint.is_read
         self.has_effect = not self.idempotent
         self.client_error = client_error
         self.work = work = _work.under_way()
@@ -82,8 +72,20 @@ class HostCall(CallAdapter):
             work.before_write()
         # In a task: for how long the host may be silent.
         self.idle_timeout = None if work is None else work.idle_timeout
-        self.has_deadline = has_own_timeout or time_left() is not None
+        self.has_deadline = endpoint.has_own_timeout or time_left() is not None
         self.is_never_refused = not self.has_deadline and self.idle_timeout is None
+        self.plain_types = _NO_TYPES
+        self.is_blocking, self.bytes_sent = False, 0
+        self.socket: weakref.ref[Any] | None = None
+        # The attempt, while the client is at work.
+        self.attempt: Attempt | None = None
+        self.verdict: Verdict | None = None
+        # The time was up, whatever error the client then made of that.
+        self.is_late = False
+        # The end of the time that this call shares with its client's retries of it.
+        self.retries_end_at = NEVER
+        # The client is backing off, and its next call to this endpoint is a retry.
+        self.will_be_retried, self.skipped_sleeps = False, 0
 
     # Running
 

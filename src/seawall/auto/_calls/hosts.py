@@ -16,7 +16,7 @@ from seawall.auto import _patching, _process, _settings
 MOST_HOSTS = 200
 OTHER_HOSTS = "other-hosts"
 _LONGEST_NAME = 260
-_AUTHORITY = re.compile(r"[^/?#]*")
+_HTTP_URL = re.compile(r"(?is)https?://(?:[^/?#]*@)?(?P<authority>[^/?#]*)(?P<target>.*)")
 
 
 class Host:
@@ -41,11 +41,9 @@ def name_of(host: str, port: int | None) -> str:
 
 def split_url(url: str) -> tuple[str, int | None, str] | None:
     """The host, port and path of an HTTP URL, or None if it is not one."""
-    scheme, _, rest = url.partition("://")
-    authority = _AUTHORITY.match(rest)
-    assert authority is not None
-    address = _address_of(authority[0].rpartition("@")[2]) if scheme.lower() in ("http", "https") else None
-    return address and (*address, rest[authority.end() :])
+    if (parts := _HTTP_URL.match(url)) is None or (address := _address_of(parts["authority"])) is None:
+        return None
+    return *address, parts["target"]
 
 
 @lru_cache(maxsize=MOST_HOSTS)

@@ -47,28 +47,34 @@ def patch(module: ModuleType) -> None:
     base: Any = module.Curl
 
     class Curl(base):  # type: ignore[misc]
-        # No class attribute may be named `_seawall_options`: pycurl would let it hide the handle's own.
+        # pycurl keeps a handle's attributes in a table of its own, which is slow to read and never fills a slot.
+        __slots__ = ("_seawall_options",)
+
+        def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
+            handle = base.__new__(cls, *arguments, **keywords)
+            set_options(handle, {})
+            return handle
 
         def setopt(self, option: int, value: Any, **keywords: Any) -> None:
             base.setopt(self, option, value, **keywords)
             if option in _WATCHED:
-                _remember(_options_of(self), option, value)
+                _remember(self._seawall_options, option, value)
 
         def setopt_string(self, option: int, value: Any) -> None:
             base.setopt_string(self, option, value)
-            _remember(_options_of(self), option, value)
+            _remember(self._seawall_options, option, value)
 
         def unsetopt(self, option: int) -> None:
             base.unsetopt(self, option)
-            _remember(_options_of(self), option, None)
+            _remember(self._seawall_options, option, None)
 
         def reset(self) -> None:
             base.reset(self)
-            _options_of(self).clear()
+            self._seawall_options.clear()
 
         def duphandle(self) -> Any:
             twin = base.duphandle(self)
-            twin._seawall_options = dict(_options_of(self))
+            set_options(twin, dict(self._seawall_options))
             return twin
 
         def perform(self) -> Any:
@@ -80,11 +86,13 @@ def patch(module: ModuleType) -> None:
         def perform_rs(self) -> Any:
             return _perform(self, base.perform_rs, base.setopt)
 
+    set_options = vars(Curl)["_seawall_options"].__set__
+
     class CurlMulti(module.CurlMulti):  # type: ignore[misc,name-defined]
         def add_handle(self, handle: Any) -> None:
             super().add_handle(handle)
             # A transfer begins only when the service next drives the stack, so it is not too late for its options.
-            options = _options_of(handle)
+            options = handle._seawall_options if isinstance(handle, Curl) else {}
             if (call := _call_for(handle, options, base.setopt)) is not None:
                 if call.has_effect:
                     serving.note_effect()
@@ -92,15 +100,6 @@ def patch(module: ModuleType) -> None:
 
     _patching.replace(module, "Curl", Curl)
     _patching.replace(module, "CurlMulti", CurlMulti)
-
-
-def _options_of(handle: Any) -> Options:
-    try:
-        return handle._seawall_options  # type: ignore[no-any-return]
-    except AttributeError:
-        options: Options = {}
-        handle._seawall_options = options
-        return options
 
 
 def _remember(options: Options, option: int, value: Any) -> None:
@@ -116,7 +115,7 @@ def _remember(options: Options, option: int, value: Any) -> None:
 
 
 def _perform(handle: Any, perform: Function, setopt: Function) -> Any:
-    options = _options_of(handle)
+    options = handle._seawall_options
     call = _call_for(handle, options, setopt)
     return perform(handle) if call is None else call.run(call.transfer, handle, options, perform, setopt)
 
@@ -156,7 +155,7 @@ class _Call(HttpCall):
         """Set this transfer's limits where the user's own are looser, and return those that were set."""
         limits, left = {}, self.seconds_left()
         if self.has_deadline and left is not None:
-            milliseconds = max(1, math.ceil(1000 * left))
+            milliseconds = math.ceil(1000 * left) if left > 0 else 1
             if not 0 < (options.get(pycurl.TIMEOUT_MS) or 0) <= milliseconds:
                 limits[pycurl.TIMEOUT_MS] = milliseconds
         else:

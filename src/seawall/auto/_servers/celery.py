@@ -5,7 +5,7 @@ from typing import Any
 
 from celery import signals
 
-from seawall.auto import _patching, _process, _work
+from seawall.auto import _patching, _process, _settings, _work
 
 
 def patch(module: ModuleType) -> None:
@@ -34,7 +34,7 @@ def _begin_task(task: Any, **signal: Any) -> None:
     # A task that runs eagerly belongs to the request or task that called it.
     if _work.under_way() is None:
         _process.begin_work()
-        task.request.seawall_work = _work.Task().__enter__()
+        task.request.seawall_work = _work.Work(idle_timeout=_settings.current.timeout).__enter__()
 
 
 def _end_task(task: Any, **signal: Any) -> None:
