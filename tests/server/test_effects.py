@@ -1,10 +1,12 @@
 """A request's deadline never splits a write: after its first effect, it refuses and cuts nothing more."""
 
 import asyncio
+import threading
 import time
 
 import flask
 import pytest
+import redis
 import sqlalchemy as sa
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
@@ -20,6 +22,8 @@ from seawall.asgi import Middleware
 from seawall.testing import virtual_time
 from tests.server.calling import call, serving
 from tests.support.http_server import HttpServer, reply
+from tests.support.lifting import beside_the_first_write
+from tests.support.processes import wait_until
 from tests.support.redis_server import redis_server
 
 
@@ -337,3 +341,64 @@ async def test_a_post_that_is_in_flight_beside_the_first_write_is_not_cut():
         async with seawall.httpx2.AsyncClient(seawall.Dependency("bank", timeout=20), trust_env=False) as client:
             both = serving(lambda _: asyncio.gather(*(client.post(f"{server.url}/{s}") for s in ("credit", "debit"))))
             assert (await call(Middleware(both, timeout=0.4), method="POST")).status == 200
+
+
+@pytest.mark.parametrize("write", [True, False])
+@pytest.mark.parametrize("library", ["requests", "httpx2"])
+async def test_a_post_that_waits_on_another_thread_is_cut_only_if_the_request_has_no_effect(library, write):
+    bank = seawall.Dependency("bank", timeout=60)
+    client = seawall.requests.Session(bank) if library == "requests" else seawall.httpx2.Client(bank, trust_env=False)
+    if library == "requests":
+        client.trust_env = False
+
+    def post(gate):
+        server.script(lambda request: gate.wait() or reply()(request))
+        return asyncio.to_thread(lambda: client.post(server.url).text)
+
+    with HttpServer() as server, client:
+        result = await beside_the_first_write(post, write=write)
+    assert result == "ok" if write else isinstance(result, seawall.DeadlineExceeded)
+
+
+async def test_a_redis_write_that_waits_on_another_thread_is_not_cut(tmp_path):
+    def hold_back(gate):
+        wait_until(lambda: gate.opened.is_set() or admin.info("clients")["blocked_clients"])
+        gate.wait()
+        admin.client_unpause()
+
+    async def work(gate):
+        admin.flushall()
+        admin.client_pause(60_000, all=False)
+        (holder := threading.Thread(target=hold_back, args=[gate])).start()
+        try:
+            return await asyncio.to_thread(client.incr, "paid")
+        finally:
+            gate.opened.set()
+            await asyncio.to_thread(holder.join)
+
+    with (
+        redis_server(tmp_path) as server,
+        redis.Redis.from_url(server.url) as admin,
+        seawall.redis.Redis.from_url(seawall.Dependency("redis", timeout=60), server.url) as client,
+    ):
+        assert await beside_the_first_write(work) == 1
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+async def test_a_blpop_that_was_shortened_for_the_old_deadline_waits_on(tmp_path, is_async):
+    def blocked():
+        return [each["id"] for each in admin.client_list() if "b" in each["flags"]]
+
+    async def handler(scope):
+        waiting = asyncio.ensure_future(client.blpop("jobs") if is_async else asyncio.to_thread(client.blpop, "jobs"))
+        await asyncio.to_thread(wait_until, blocked)
+        await Bank().write("debit", 0)
+        admin.client_unblock(*blocked())  # as when the shortened wait ends
+        admin.rpush("jobs", "job")
+        assert list(await waiting) == [b"jobs", b"job"]
+
+    with redis_server(tmp_path) as server, redis.Redis.from_url(server.url) as admin:
+        kind = seawall.redis.AsyncRedis if is_async else seawall.redis.Redis
+        client = kind.from_url(seawall.Dependency("redis", timeout=60), server.url)
+        assert (await call(Middleware(serving(handler), timeout=100), method="POST")).status == 200
+        await client.aclose() if is_async else client.close()

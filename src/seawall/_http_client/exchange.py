@@ -19,6 +19,7 @@ from seawall._calls.classify.responses import judge_response
 from seawall._calls.classify.verdicts import RETRYABLE, UNAVAILABLE, Outcome, Verdict
 from seawall._calls.deadlines import NEVER
 from seawall._calls.errors import AttemptTimeout, SeawallError
+from seawall._calls.extension import Extension
 from seawall._headers import names
 from seawall._headers.margin import less_margin
 from seawall._headers.names import SAFE_METHODS
@@ -90,6 +91,7 @@ class Exchange(CallAdapter):
     def __enter__(self) -> None:
         self.attempt = current_attempt()
         self.progress = Progress(self.attempt.ends_at)
+        self.progress.extension = Extension()
         self.is_nested = self.attempt.owner is not None
         self._token = active.set(self)
 
@@ -99,6 +101,7 @@ class Exchange(CallAdapter):
                 around.call.sent_keyed_write = True
         # The attempt refers to this object. A cycle would keep bodies and dropped streams until the next collection.
         del self.attempt
+        self.progress.leave_attempt()
         with suppress(ValueError):  # an abandoned coroutine, closed by the garbage collector in some other context
             active.reset(self._token)
         if error is not None:
@@ -170,7 +173,7 @@ class Exchange(CallAdapter):
 
     def longest_wait(self) -> float | None:
         """The attempt's time left, as a timeout for a transport whose sockets we cannot bound ourselves."""
-        return max(self.progress.seconds_left(), 0.001)
+        return self.progress.hand_out()
 
     def restart_idle_timeout(self) -> None:
         self.progress.restart_timer(self.options.idle_timeout)

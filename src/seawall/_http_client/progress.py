@@ -11,11 +11,16 @@ Whether it has left decides if a POST may be sent again. The adapters report eac
 UNSENT always takes a positive report. So if a library stops calling a hook, a write loses a retry and is not repeated.
 """
 
+from collections.abc import Callable
 from enum import Enum, auto
+from typing import TypeVar
 
 from seawall._calls.classify.verdicts import Verdict
+from seawall._calls.extension import Extension
 from seawall._http_client.options import shortest
 from seawall._util import clock
+
+T = TypeVar("T")
 
 # Sockets round their timeouts.
 _TIMER_SLACK = 0.002
@@ -31,11 +36,14 @@ UNSENT, UNKNOWN, SENT = SendState
 
 
 class Progress:
-    __slots__ = ("_before_hop", "ends_at", "judged", "pool_wait", "send_state")
+    __slots__ = ("_before_hop", "_handed_out", "ends_at", "extension", "judged", "pool_wait", "send_state")
 
     def __init__(self, ends_at: float, send_state: SendState = UNSENT) -> None:
         # When the wait that is under way must end: with the attempt, or later with a stream's idle timeout.
         self.ends_at = ends_at
+        # Set while `ends_at` is the end of a running attempt.
+        self.extension: Extension | None = None
+        self._handed_out: float | None = None
         self.send_state = self._before_hop = send_state
         self.pool_wait = 0.0
         # The id() of the response that the attempt ended with, and the verdict on it.
@@ -70,10 +78,20 @@ class Progress:
         self.pool_wait += seconds
 
     def restart_timer(self, seconds: float) -> None:
-        self.ends_at = clock.now() + seconds
+        self.ends_at, self.extension = clock.now() + seconds, None
 
     def seconds_left(self) -> float:
+        if (extension := self.extension) is not None:
+            self.ends_at += extension.take()
         return self.ends_at - clock.now()
+
+    def leave_attempt(self) -> None:
+        self.restart_timer(self.seconds_left())
+
+    def hand_out(self) -> float:
+        """The time left, for the library to use as a timeout. `bounded` knows it again, and takes the present one."""
+        self._handed_out = max(self.seconds_left(), 0.001)
+        return self._handed_out
 
     @property
     def is_late(self) -> bool:
@@ -87,4 +105,14 @@ class Progress:
         left = self.seconds_left()
         if left <= 0:
             raise TimeoutError("timed out")
-        return shortest(timeout, left)
+        return left if timeout == self._handed_out else shortest(timeout, left)
+
+    def read(self, read: Callable[[float | None], T], timeout: float | None, timed_out: type[Exception]) -> T:
+        """Call `read` with a `bounded` timeout. One that timed out took nothing, so it goes on if time was added."""
+        while True:
+            seconds, ends_at = self.bounded(timeout), self.ends_at
+            try:
+                return read(seconds)
+            except timed_out:
+                if seconds == timeout or self.is_late or self.ends_at == ends_at:
+                    raise

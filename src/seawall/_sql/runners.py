@@ -9,13 +9,14 @@ import sys
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 from seawall._calls.adapter import CallAdapter
 from seawall._calls.attempt import current_attempt
 from seawall._calls.deadlines import time_left
 from seawall._calls.executor import execute_async, execute_sync
+from seawall._calls.extension import Extension
 from seawall._calls.opening import open_in_time
 from seawall._sql.drivers import LONGEST_INTERRUPT_SECONDS, DriverConnection
 from seawall._util import clock, native_threads, watchdog
@@ -35,6 +36,8 @@ class Watch:
     grace: float = 0.0
     interruptible: bool = False
     fired: bool = False
+    # Runners ask it when the seconds are up, and wait on for any that it gives.
+    extension: Extension = field(default_factory=Extension)
 
     def cut(self) -> None:
         self.fired = self.fired or not self.driver_connection.embedded
@@ -70,33 +73,55 @@ class BlockingRunner:
     def run(self, watch: Watch, work: Callable[[], R]) -> R:
         if native_threads.are_replaced() and watch.driver_connection.blocks_greenlets():
             return _run_under_native_thread(watch, work)
-        cut_at = clock.real_now() + watch.seconds + watch.grace
-        interrupters: list[tuple[threading.Event, threading.Thread]] = []
-
-        def begin_interrupting() -> None:
-            watch.fired, ended = True, threading.Event()
-            interrupters.append((ended, _start_interrupting(watch.driver_connection, ended)))
-
-        timers = [self.later(watch.seconds, begin_interrupting)] if watch.interruptible else []
-        if not watch.driver_connection.embedded:
-            timers.append(self.later(watch.seconds + watch.grace, watch.cut))
+        timers = _Timers(watch)
         try:
             return work()
         finally:
-            for cancel in timers:
-                cancel()
-            for ended, thread in interrupters:
-                ended.set()
-                thread.join(None if watch.driver_connection.embedded else max(0.0, cut_at - clock.real_now()))
-                if thread.is_alive():
-                    watch.cut()
+            timers.stop()
+
+
+class _Timers:
+    """The watchdog's timers for one step. Cancelling a timer waits for it if it is running, so `stop` misses none."""
+
+    def __init__(self, watch: Watch) -> None:
+        self._watch = watch
+        self._cut_at = clock.real_now() + watch.seconds + watch.grace
+        self._interrupter: tuple[threading.Event, threading.Thread] | None = None
+        self._cancels: list[Callable[[], None]] = []
+        if watch.interruptible or not watch.driver_connection.embedded:
+            self._cancels.append(watchdog.later(watch.seconds, self._time_is_up))
+
+    def stop(self) -> None:
+        while self._cancels:
+            self._cancels.pop()()
+        if self._interrupter is not None:
+            (ended, thread), watch = self._interrupter, self._watch
+            ended.set()
+            thread.join(None if watch.driver_connection.embedded else max(0.0, self._cut_at - clock.real_now()))
+            if thread.is_alive():
+                watch.cut()
+
+    def _time_is_up(self) -> None:
+        watch = self._watch
+        if gained := watch.extension.take():
+            self._cut_at += gained
+            self._cancels.append(watchdog.later(gained, self._time_is_up))
+            return
+        if not watch.driver_connection.embedded:
+            self._cancels.append(watchdog.later(watch.grace, watch.cut))
+        if watch.interruptible:
+            watch.fired, ended = True, threading.Event()
+            self._interrupter = ended, _start_interrupting(watch.driver_connection, ended)
 
 
 def _run_under_native_thread(watch: Watch, work: Callable[[], R]) -> R:
     ended = native_threads.Event()
 
     def keep_time() -> None:
-        if ended.wait(watch.seconds):
+        seconds = watch.seconds
+        while not ended.wait(seconds) and (seconds := watch.extension.take()):
+            pass
+        if ended.is_set():
             return
         all_ended = ended
         if watch.interruptible:
@@ -165,6 +190,9 @@ class TaskRunner:
         working, stop_at = self._start(self._spawn(work)), asyncio.get_running_loop().time() + watch.seconds
         try:
             await asyncio.wait([working], timeout=watch.seconds)
+            while not working.done() and (gained := watch.extension.take()):
+                stop_at += gained
+                await asyncio.wait([working], timeout=gained)
         finally:
             if not working.done():
                 # The caller may be cancelled now, or again: by the attempt's own timeout, for one.

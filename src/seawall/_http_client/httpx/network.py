@@ -3,11 +3,12 @@
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 from seawall._http_client.connecting import WRITE_BYTES, connect_in_time
-from seawall._http_client.exchange import bounded
+from seawall._http_client.exchange import active, bounded
 
 
 class BoundedBackend:
@@ -37,8 +38,10 @@ class BoundedStream:
         self.get_extra_info = stream.get_extra_info
 
     def read(self, max_bytes: int, timeout: float | None = None) -> Any:
+        if (exchange := active.get()) is None:
+            return self._stream.read(max_bytes, timeout)
         try:
-            return self._stream.read(max_bytes, bounded(timeout))
+            return exchange.progress.read(partial(self._stream.read, max_bytes), timeout, self._core.ReadTimeout)
         except TimeoutError as error:
             raise self._core.ReadTimeout(error) from error
 

@@ -333,8 +333,13 @@ class BoundedReader(io.RawIOBase):
         exchange = self._exchange
         if exchange.streaming:
             exchange.restart_idle_timeout()
-        self._sock.settimeout(exchange.progress.bounded(exchange.read_timeout))
-        return self._raw.readinto(buffer)
+
+        def read(seconds: float | None) -> Any:
+            self._sock.settimeout(seconds)
+            # A socket's own file refuses to be read again after a timeout.
+            return self._sock.recv_into(buffer) if type(self._raw) is socket.SocketIO else self._raw.readinto(buffer)
+
+        return exchange.progress.read(read, exchange.read_timeout, TimeoutError)
 
     def close(self) -> None:
         super().close()

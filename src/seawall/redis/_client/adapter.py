@@ -14,6 +14,7 @@ from seawall._calls.classify.verdicts import UNAVAILABLE, Verdict
 from seawall._calls.dependency import Dependency
 from seawall._calls.errors import SeawallError
 from seawall._calls.executor import execute_async, execute_sync
+from seawall._calls.extension import Extension
 from seawall._util import clock
 from seawall.redis._client import errors
 from seawall.redis._client.command_state import CommandState
@@ -79,7 +80,7 @@ class RedisAdapter(CallAdapter):
         return errors.ERRORS.wrap(error)
 
     def _begin(self) -> CommandState:
-        self._command_state = CommandState(self.dependency, current_attempt().ends_at)
+        self._command_state = CommandState(self.dependency, current_attempt().ends_at, Extension())
         return self._command_state
 
     def _attempt(self, send: Callable[[], R]) -> R:

@@ -60,12 +60,16 @@ class ClientSetup:
         blocking = BlockingCommand(self._dependency, command, wait)
         with blocking.bounded():
             reply = send(*blocking.command)
+        if (rest := blocking.rest(reply)) is not None:
+            return self.run_blocking(send, *rest)
         return blocking.checked(reply)
 
     async def arun_blocking(self, send: Callable[..., Awaitable[Any]], command: Command, wait: ServerWait) -> Any:
         blocking = BlockingCommand(self._dependency, command, wait)
         async with blocking.abounded():
             reply = await send(*blocking.command)
+        if (rest := blocking.rest(reply)) is not None:
+            return await self.arun_blocking(send, *rest)
         return blocking.checked(reply)
 
 

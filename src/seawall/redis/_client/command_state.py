@@ -8,6 +8,7 @@ never repeat a write.
 import math
 from contextvars import ContextVar
 
+from seawall._calls.extension import Extension
 from seawall._calls.state import DependencyLike
 from seawall._util import clock
 
@@ -15,10 +16,10 @@ from seawall._util import clock
 class CommandState:
     """`with CommandState(...)` bounds all that the block does on our connections."""
 
-    __slots__ = ("_token", "dependency", "ends_at", "failed_early", "had_connection", "preparing", "sent")
+    __slots__ = ("_extension", "_token", "dependency", "ends_at", "failed_early", "had_connection", "preparing", "sent")
 
-    def __init__(self, dependency: DependencyLike, ends_at: float) -> None:
-        self.dependency, self.ends_at = dependency, ends_at
+    def __init__(self, dependency: DependencyLike, ends_at: float, extension: Extension | None = None) -> None:
+        self.dependency, self.ends_at, self._extension = dependency, ends_at, extension
         self.sent = self.had_connection = False
         # Whether a `BeforeSending` step is running, and whether the last such step failed.
         self.preparing = self.failed_early = False
@@ -28,14 +29,22 @@ class CommandState:
 
     def __exit__(self, *exception: object) -> None:
         current_state.reset(self._token)
+        self._extension = None  # it refers to the attempt, which refers to this object
 
     @property
     def is_proved_unsent(self) -> bool:
         return self.failed_early and not self.sent
 
+    def extend(self) -> bool:
+        """Take any time that the attempt has gained, and say whether there was some."""
+        gained = 0.0 if self._extension is None else self._extension.take()
+        self.ends_at += gained
+        return gained > 0
+
     def seconds_left(self) -> float | None:
-        if (seconds := self.ends_at - clock.now()) <= 0:
-            raise TimeoutError("timed out")
+        while (seconds := self.ends_at - clock.now()) <= 0:
+            if not self.extend():
+                raise TimeoutError("timed out")
         return None if seconds == math.inf else seconds
 
 

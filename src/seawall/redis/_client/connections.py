@@ -7,9 +7,9 @@ the protocol to redis-py, which closes a connection on any timeout: a late reply
 import asyncio
 import math
 import socket
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import redis
 
@@ -17,6 +17,8 @@ from seawall._calls.opening import open_in_time
 from seawall._util import clock
 from seawall.redis._client import failover, private_names
 from seawall.redis._client.command_state import BeforeSending, CommandState, current_state
+
+T = TypeVar("T")
 
 _A_YEAR = 365 * 24 * 3600
 
@@ -38,19 +40,29 @@ class _BoundedSocket:
         self._timeout = seconds
 
     def recv(self, *args: Any) -> bytes:
-        return self._armed().recv(*args)
+        return self._in_time(self._socket.recv, *args)
 
     def recv_into(self, *args: Any) -> int:
-        return self._armed().recv_into(*args)
+        return self._in_time(self._socket.recv_into, *args)
 
     def sendall(self, data: bytes) -> None:
         # The socket's own `sendall` is not used, because over TLS it restarts the timeout for each piece.
         rest = memoryview(data).cast("B")
         while rest:
-            rest = rest[self._armed().send(rest) :]
+            rest = rest[self._in_time(self._socket.send, rest) :]
 
-    def _armed(self) -> socket.socket:
+    def _in_time(self, operation: Callable[..., T], *args: Any) -> T:
+        """An operation that timed out has moved no bytes, so it is repeated if the attempt has gained time."""
         state = current_state.get()
+        while True:
+            self._arm(state)
+            try:
+                return operation(*args)
+            except TimeoutError:
+                if state is None or not state.extend():
+                    raise
+
+    def _arm(self, state: CommandState | None) -> None:
         # redis-py sets a timeout of 0 to poll the socket, and that must not become a wait.
         seconds = self._timeout if state is None or self._timeout == 0 else state.seconds_left()
         if seconds:
@@ -59,7 +71,6 @@ class _BoundedSocket:
         if seconds != self._armed_for:
             self._socket.settimeout(seconds)
             self._armed_for = seconds
-        return self._socket
 
 
 @contextmanager

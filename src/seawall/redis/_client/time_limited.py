@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import redis
 
+from seawall._calls import serving
 from seawall._calls.classify.retry_info import record_unsent
 from seawall._calls.deadlines import time_left
 from seawall._calls.dependency import Dependency
@@ -59,11 +60,21 @@ class BlockingCommand(TimeLimitedCommand):
 
     def __init__(self, dependency: Dependency, command: Command, wait: ServerWait) -> None:
         super().__init__(dependency, name_of(command), wait.seconds + _MARGIN_FOR_A_WAIT)
+        self._whole, self._wait, self._began = command, wait, clock.now()
+        self._was_lifted = serving.seconds_per_call() is not None
         if self._left <= 0:
             raise self._nothing_happened()
         room = self._left - min(_MARGIN_FOR_A_WAIT, self._left / 2)
         self._is_shortened = room < wait.seconds
         self.command = wait.shortened(command, room) if self._is_shortened else command
+
+    def rest(self, reply: object) -> tuple[Command, ServerWait] | None:
+        """The rest of a wait that got nothing, if it was shortened for a deadline that has been lifted since."""
+        if reply or not self._is_shortened or self._was_lifted or serving.seconds_per_call() is None:
+            return None
+        seconds = self._wait.seconds - (clock.now() - self._began)
+        command = self._whole if seconds == math.inf else self._wait.shortened(self._whole, seconds)
+        return command, self._wait._replace(seconds=max(0.0, seconds))
 
     def checked(self, reply: R) -> R:
         """Raise if the deadline cut the wait short and nothing came, since an empty reply implies the full wait."""
