@@ -47,6 +47,11 @@ def counted(self, cents):
     return cents
 
 
+@app.task(bind=True, once=True, store=store, deadline=300, time_limit=5000)
+def idle_limit(self):
+    return self.tx.scalar(text("SHOW idle_in_transaction_session_timeout"))
+
+
 @app.task(deadline=300)
 def time_left():
     return seawall.time_left()

@@ -15,6 +15,7 @@ from celery.exceptions import Reject
 import seawall
 from seawall.celery import Outbox, Task
 from seawall.durable import InvalidMessage, Store
+from seawall.testing import virtual_time
 from tests.support.processes import wait_until
 from tests.support.redis_server import redis_server
 
@@ -122,6 +123,26 @@ def test_a_task_that_is_called_as_a_function_always_runs_and_may_call_itself():
 
     with seawall.deadline(5):
         assert dig(2) <= 5 < dig.apply([2]).get() <= 100
+
+
+@pytest.mark.parametrize("limit", [{"deadline": 5}, {"time_limit": 5}])
+@pytest.mark.parametrize("first_is_read", [False, True])
+def test_a_tasks_deadline_never_splits_its_writes(limit, first_is_read):
+    app, books, bank = make_app()[0], [], seawall.Dependency("bank", timeout=100)
+
+    @app.task(shared=False, **limit)
+    def transfer():
+        bank.call(books.append, "debit", idempotent=first_is_read, thread=False)
+        clock.sleep(10)
+        bank.call(books.append, "credit", idempotent=False, thread=False)
+        return seawall.time_left()
+
+    with virtual_time() as clock:
+        result = transfer.apply().result
+    if first_is_read:
+        assert isinstance(result, seawall.DeadlineExceeded) and books == ["debit"]
+    else:
+        assert (result, books) == (5, ["debit", "credit"])
 
 
 def test_a_task_that_rolls_back_and_goes_on_is_still_marked(store):

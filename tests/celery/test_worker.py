@@ -110,6 +110,10 @@ def test_a_task_has_its_own_deadline_within_its_time_limits(project):
     assert 50 < outcome(sent(project, project.time_left.s().set(soft_time_limit=50, time_limit=100))) <= 100
 
 
+def test_the_database_does_not_end_a_tasks_transaction_at_its_deadline(project):
+    assert outcome(sent(project, project.idle_limit.s())) == "5001s"
+
+
 def test_arguments_and_links_arrive_as_with_delay(project):
     value = [Decimal("19.90"), datetime(2030, 1, 1, tzinfo=UTC), uuid.UUID(int=7)]
     assert outcome(sent(project, project.echo.s(value))) == outcome(project.echo.delay(value))

@@ -8,7 +8,7 @@ from celery import Celery
 from celery.exceptions import Ignore
 from celery.signals import before_task_publish
 from django.core.exceptions import ImproperlyConfigured
-from django.db import transaction
+from django.db import connection, transaction
 from django.http import HttpResponse
 from django.test import RequestFactory, TestCase, override_settings
 
@@ -65,6 +65,19 @@ def test_only_a_call_inside_a_transaction_goes_through_the_outbox(note):
 def test_a_retried_and_redelivered_task_has_its_effect_once(note):
     assert [note.apply(["a", 2], task_id="t-1").state for _ in range(2)] == ["SUCCESS", "IGNORED"]
     assert Order.objects.count() == 1
+
+
+def test_the_database_does_not_end_a_delivered_tasks_transaction_at_its_deadline(note):
+    asks = {"postgresql": "SHOW idle_in_transaction_session_timeout", "mysql": "SELECT @@wait_timeout"}
+
+    @note.app.task(once=True, deadline=300, time_limit=5000, shared=False)
+    def idle_limit():
+        with connection.cursor() as cursor:
+            cursor.execute(asks.get(connection.vendor, "SELECT 5001"))
+            return str(cursor.fetchone()[0]).removesuffix("s")
+
+    idle_limit.push_request(id="t-1", called_directly=False, ignore_result=True)
+    assert idle_limit() == "5001"
 
 
 def test_eager_tasks_run_as_before(note):

@@ -4,20 +4,26 @@ Brokers deliver at least once. A deduplication record that commits with the task
 """
 
 import contextlib
+import functools
+import math
 import uuid
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import celery
+import sqlalchemy as sa
 from celery.exceptions import Ignore
 
-from seawall._calls import deadlines
+from seawall._calls import deadlines, serving
 from seawall._calls.trail import Trail
-from seawall._util import validation
+from seawall._server.request_calls import RequestCalls
+from seawall._server.request_deadline import RequestDeadline
+from seawall._util import clock, validation
 from seawall.celery import _follow_ups, _private_names
 from seawall.celery._deduplication import SECONDS_TO_COMMIT, dedup_record_of, logger, put_back_on_error
 from seawall.durable import Store
+from seawall.durable._db.sql import Write
 from seawall.durable._worker.transactions import HandlerTransaction, SessionTransaction
 
 if TYPE_CHECKING:
@@ -27,6 +33,8 @@ else:
 
 # How long the database keeps the transaction of a task that has no limit of its own.
 _LONGEST_SECONDS = 86_400.0
+# PostgreSQL keeps this setting in 32 bits of milliseconds.
+_LONGEST_IDLE_SETTING = 2_000_000
 
 # The header that names one call of `Outbox.send`. Two calls may share a task id, and both must then run.
 SENDING = "seawall_sending"
@@ -36,8 +44,9 @@ outbox_stores: weakref.WeakKeyDictionary[celery.Celery, Store] = weakref.WeakKey
 class Task(_Base):
     """A base class that drops what the outbox has sent twice, and adds options to `@app.task`.
 
-    `deadline` is the seconds that each run gives its protected calls, at most the task's hard limit. With `once`,
-    a run happens in a transaction on `store`, which is `self.tx`, and only one run for each task id commits.
+    `deadline` is the seconds that each run gives its protected calls, at most the task's hard limit. The run's
+    first write lifts it. With `once`, a run happens in a transaction on `store`, which is `self.tx`, and only one run
+    for each task id commits.
     """
 
     deadline: validation.Duration | None = None
@@ -109,18 +118,18 @@ class Task(_Base):
                 self.push_request(args=args, kwargs=kwargs)
                 stack.callback(self.pop_request)
             if (seconds := self._seconds(delivered)) is not None:
-                stack.enter_context(deadlines.deadline(seconds))
+                stack.enter_context(_LiftableDeadline(seconds))
             if not self.once:
                 return self.run(*args, **kwargs)
             return self._run_once(seconds or _LONGEST_SECONDS, args, kwargs)
 
     def _seconds(self, delivered: bool) -> float | None:
-        limits: list[Any] = [self.deadline]
         # Not the soft limit: a task that catches it must still be able to clean up.
-        if delivered:
-            hard = (self.request.timelimit or [None])[0]
-            limits.append(hard or self.time_limit or self.app.conf.task_time_limit)
+        limits: list[Any] = [self.deadline, self._hard_limit() if delivered else None]
         return min((float(limit) for limit in limits if limit), default=None)
+
+    def _hard_limit(self) -> float | None:
+        return (self.request.timelimit or [None])[0] or self.time_limit or self.app.conf.task_time_limit
 
     def _drop_if_resent(self) -> None:
         """Drop this task if the outbox has sent it before. The first copy to write its deduplication record runs.
@@ -174,6 +183,8 @@ class Task(_Base):
                 vars(request)["seawall_tx"] = transaction.open()
                 # First, so that a copy waits here, and repeats none of the task's calls to other services.
                 is_new = transaction.execute(dedup_record) and transaction.execute(own_dedup_record)
+                if is_new and not (request.called_directly or request.is_eager):
+                    _allow_idling(transaction, store, seconds, self._hard_limit() or _LONGEST_SECONDS)
                 stack.push(opening.pop_all())
             if not is_new:
                 self._drop()
@@ -188,3 +199,37 @@ class Task(_Base):
     def _drop(self) -> NoReturn:
         logger.info("%s[%s]: dropped, it has run before", self.name, self.request.id)
         raise Ignore  # a return would store a result of None, and start the next task of a chain again
+
+
+class _LiftableDeadline:
+    """A run's deadline follows a request's rule: once the run has had an effect, it refuses and cuts nothing more."""
+
+    def __init__(self, seconds: float) -> None:
+        self._deadline = RequestDeadline(clock.now() + seconds, seconds)
+        self._calls = RequestCalls(self._deadline, None, has_trusted_deadline=True)
+
+    def __enter__(self) -> None:
+        self._tokens = deadlines.current.set(self._deadline), serving.current.set(self._calls)
+
+    def __exit__(self, *exception: object) -> None:
+        self._deadline.end()
+        self._calls.is_open = False
+        deadlines.current.reset(self._tokens[0])
+        serving.current.reset(self._tokens[1])
+
+
+def _allow_idling(transaction: HandlerTransaction, store: Store, deadline: float, longest: float) -> None:
+    """The database would end a transaction that is idle for the deadline, even after a call has had its effect."""
+    seconds = math.ceil(min(longest, _LONGEST_IDLE_SETTING)) + 1
+    statements = {
+        "postgresql": f"SET LOCAL idle_in_transaction_session_timeout = {1000 * seconds}",
+        "mysql": f"SET wait_timeout = {seconds}",  # the transaction puts the session's own back when it ends
+    }
+    if deadline < longest and (statement := statements.get(store._database.dialect)):
+        transaction.execute(_write(statement))
+
+
+@functools.cache
+def _write(statement: str) -> Write:
+    """One object for each text, since its compiled form is cached by identity."""
+    return Write(sa.text(statement), {})

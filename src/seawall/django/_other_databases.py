@@ -61,7 +61,7 @@ class _Pending:
         self.delete_copies()
 
     def store_copies(self) -> None:
-        copies = [_copy(write) for write in self._writes if write.statement.table in (queue, outbox)]
+        copies = [_copy(write) for write in self._writes if getattr(write.statement, "table", None) in (queue, outbox)]
         with transaction.atomic(_conf.store_alias()):
             for copy in copies:
                 _enclosing.execute(copy)

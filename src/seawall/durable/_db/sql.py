@@ -56,10 +56,13 @@ def refuse_autocommit(tx: Session | sa.Connection, statement: sa.ClauseElement, 
     return connection
 
 
+_Statement = sa.Insert | sa.Update | sa.Delete | sa.TextClause
+
+
 class Write(NamedTuple):
     """One plain statement, for a transaction that is not ours: `connection.execute(*write)`."""
 
-    statement: sa.Insert | sa.Update | sa.Delete
+    statement: _Statement
     parameters: Mapping[str, Any]
 
     def for_cursor(self, dialect: str) -> tuple[str, list[Any]]:
@@ -70,7 +73,7 @@ class Write(NamedTuple):
 
 
 @cache
-def _compile(statement: sa.Insert | sa.Update | sa.Delete, dialect: str, names: tuple[str, ...]) -> SQLCompiler:
+def _compile(statement: _Statement, dialect: str, names: tuple[str, ...]) -> SQLCompiler:
     return statement.compile(dialect=dialect_named(dialect, paramstyle="format"), column_keys=list(names))
 
 
