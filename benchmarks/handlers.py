@@ -1,8 +1,12 @@
 """Handlers beside pgqueuer, on one PostgreSQL of its own, with fsync on.
 
-A rate is timed in a fresh process, from the worker's start until its last handler has been called. pgqueuer runs on
-asyncpg. Each rate is given as a ratio to pgqueuer at its defaults, as Seawall is at its own, and to pgqueuer tuned to
-batches of 100.
+A rate is timed in a fresh process, from the worker's start until its last handler has been called. Each side has a pool
+of ten connections, opened before that. Each rate is given as a ratio to pgqueuer at its defaults, as Seawall is at its
+own, and to pgqueuer tuned to batches of 100.
+
+The two do not do the same work. pgqueuer's handler sends its INSERT straight to asyncpg, and it commits by itself.
+Seawall's goes through a SQLAlchemy session and psycopg, in a transaction with the lease's check and the deduplication
+record. Seawall's time also includes moving each message from the outbox to the queue.
 
 python -m benchmarks.handlers [rates] [publish] [hot_key] [scaling] [urgent]
 """
@@ -30,6 +34,7 @@ from tests.support.databases import PostgreSQL
 from tests.support.processes import wait_until
 
 RUNS = 3
+POOL = 10  # asyncpg's default size, and a handler's default concurrency
 TUNED = {"batch_size": 100}
 TABLE = "CREATE TABLE effects (n INTEGER)"
 INSERT = sa.text("INSERT INTO effects VALUES (:order)")
@@ -84,13 +89,27 @@ def fill(url, count, keys="no key"):
     return url
 
 
+async def open_pool(store, is_async):
+    async with contextlib.AsyncExitStack() as stack:
+        for _ in range(POOL):
+            if is_async:
+                await stack.enter_async_context(store.async_engine.connect())
+            else:
+                stack.enter_context(store.engine.connect())
+
+
 def seawall_rate(url, style, count):
     """Messages a second, and this process's CPU time for each in microseconds."""
     store, calls = Store(url), []
     declare(store, style, calls)
-    began, cpu = time.perf_counter(), time.process_time()
-    store.drain()
-    cpu = time.process_time() - cpu
+
+    async def run():
+        await open_pool(store, "async" in style)
+        began, cpu = time.perf_counter(), time.process_time()
+        await store.worker().run(drain=True)
+        return began, time.process_time() - cpu
+
+    began, cpu = asyncio.run(run())
     with store.engine.connect() as connection:
         effects = connection.scalar(sa.text("SELECT count(DISTINCT n) FROM effects"))
     assert len(calls) == count and store.status().backlog == 0 and effects == (0 if "idle" in style else count)

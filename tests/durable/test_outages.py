@@ -290,3 +290,17 @@ async def test_after_a_failover_the_worker_leaves_the_demoted_server(emitted):
         server.execute("SELECT pg_reload_conf()")
         for each in (store, *stores):
             each.close()
+
+
+@on_postgresql
+def test_a_connection_that_is_lost_just_before_the_commit_uses_no_attempt(store, emitted):
+    @store.handler("order.paid", name="books", backoff=0.01)
+    def books(tx, message):
+        tx.execute(effect(message.attempt))
+        if message.attempt == 1:
+            pid = tx.scalar(sa.text("SELECT pg_backend_pid()"))
+            shared_server("postgresql").execute(f"SELECT pg_terminate_backend({pid}, 30000)")
+
+    publish(store, 1)
+    store.drain()
+    assert effects_in(store) == ["2"] and len(of_type(emitted, DeliveryPostponed)) == 1

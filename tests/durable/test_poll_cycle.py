@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from seawall.durable._db import schema
 from seawall.durable._db.link import Abandoned, Link
 from seawall.durable._db.schema import queue
+from seawall.durable._db.sql import BATCH
 from seawall.durable._queue import inbox, leases, poll_cycle
 from seawall.durable._queue.claims import Demand
 from seawall.durable._queue.consumer import DeliveryFailure, LeftToOthers, LostLease
@@ -396,3 +397,18 @@ def test_a_worker_passes_over_what_it_has_left_to_others_who_may_have_it_at_once
     time.sleep(0.01)
     assert claim("it lacks 1") == ["new", "lost"]
     assert claim() == ["old"]
+
+
+@on_sqlite
+@pytest.mark.parametrize(("topic", "left"), [("order.paid", 2 * BATCH), ("password.reset", BATCH)])
+def test_a_backlog_waits_in_the_outbox_for_a_quick_consumer_to_catch_up_unless_others_want_some(store, topic, left):
+    store.handler("order.paid", name="books")(record)
+    store.handler("password.reset", name="mail")(record)
+    store.migrate()
+    publish(store, "older")
+    run(store, keys=0)
+    publish(store, "next", topic=topic)
+    with store.engine.begin() as tx:
+        store.publish_many(tx, "order.paid", range(2 * BATCH - 1))
+    assert "older" in data(run(store, keys=BATCH)) and store.status().outbox == left
+    assert len(run(store, keys=BATCH)) == BATCH

@@ -101,10 +101,26 @@ async def test_an_outage_uses_no_attempt_and_is_only_probed(store, outage):
     store.route("order.*", broker := MemoryBroker(fail), attempts=1, concurrency=50)
     publish_many(store, [(number, None) for number in range(1000)])
     async with store.worker():
-        await eventually(lambda: len(tries) >= 70)
+        await eventually(lambda: len(tries) >= 30)
         down = False
         await eventually(lambda: len(broker.sent) == 1000)
     assert len(tries) < 200 and store.status().dead_letters == 0
+
+
+@on_sqlite
+async def test_as_many_sends_are_under_way_at_once_as_the_route_allows(store):
+    under_way, go_on = [], asyncio.Event()
+
+    async def wait(outgoing):
+        under_way.append(outgoing)
+        await go_on.wait()
+
+    store.route("order.*", broker := MemoryBroker(wait), concurrency=150, timeout=600)
+    publish_many(store, [(number, None) for number in range(200)])
+    async with store.worker():
+        await eventually(lambda: len(under_way) == 150)
+        go_on.set()
+        await eventually(lambda: len(broker.sent) == 200)
 
 
 def test_a_refused_message_stays_and_a_replay_changes_only_its_transport_id(store):

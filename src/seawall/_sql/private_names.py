@@ -76,8 +76,11 @@ def _while_same_socket(number: int) -> Callable[[], int]:
 
 def send_to_psycopg(driver: Any, sql: str) -> Any:
     """Run several statements in one round trip, with no BEGIN of the driver's. An async driver returns an awaitable."""
-    driver.pgconn.send_query(sql.encode() if sql.isascii() else sql.encode(driver.info.encoding))
-    return driver.wait(_psycopg().generators.execute(driver.pgconn))
+    psycopg, command = _psycopg(), sql.encode() if sql.isascii() else sql.encode(driver.info.encoding)
+    if isinstance(driver, psycopg.Connection) and psycopg_waits_in_c():
+        return [driver.pgconn.exec_(command)]  # one call gives up the GIL once, where the driver's loop does so often
+    driver.pgconn.send_query(command)
+    return driver.wait(psycopg.generators.execute(driver.pgconn))
 
 
 def raise_psycopg_error(driver: Any, results: Any) -> None:
@@ -85,7 +88,8 @@ def raise_psycopg_error(driver: Any, results: Any) -> None:
     psycopg = _psycopg()
     for result in results:
         if result.status == psycopg.pq.ExecStatus.FATAL_ERROR:
-            raise psycopg.errors.error_from_result(result, encoding=driver.info.encoding)
+            error = psycopg.errors.error_from_result(result, encoding=driver.info.encoding)
+            raise error if error.sqlstate else psycopg.OperationalError(str(error))  # libpq has lost the connection
 
 
 def psycopg_waits_in_c() -> bool:

@@ -264,8 +264,8 @@ class Store:
     ) -> str:
         """Start a saga if and when `tx` commits, and return its id. A second start with the same id does nothing."""
         start = self.sagas.starting(saga, input, id=id, deadline=deadline, headers=headers)
-        if self.sagas.insert(_unwrapped(tx), start):
-            self._write(tx, start.writes[1])
+        if self.sagas.insert(tx := _unwrapped(tx), start):
+            self._wakers.wake_on_commit(tx)
         return start.id
 
     async def astart(

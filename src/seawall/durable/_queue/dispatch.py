@@ -11,7 +11,7 @@ claim.
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import sqlalchemy as sa
@@ -127,11 +127,7 @@ def dispatch(
     lease: RowLease,
 ) -> Dispatched:
     """`caught_up` has the demands of the subscriptions in which nothing was due after the batch was locked."""
-
-    @cache
-    def takers(topic: str) -> frozenset[str]:
-        return frozenset([name for name, each in stored.items() if each.takes(topic)] or [UNCLAIMED])
-
+    takers = cache(partial(takers_of, stored=stored))
     rows = _without_overtakers(batch, takers)
     done, copies = Dispatched(moved=len(rows)), defaultdict(list)
     for row in rows:
@@ -155,6 +151,10 @@ def dispatch(
                 done.crowded.add(name)
     for_keys(connection, delete_by_keys(outbox, dialect), _seqs(rows))
     return done
+
+
+def takers_of(topic: str, stored: Mapping[str, Subscription]) -> frozenset[str]:
+    return frozenset([name for name, each in stored.items() if each.takes(topic)] or [UNCLAIMED])
 
 
 def _lock_other_topics(connection: sa.Connection, rotation: TopicRotation, oldest: Sequence[Row]) -> Sequence[Row]:

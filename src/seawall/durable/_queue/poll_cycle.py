@@ -123,9 +123,11 @@ def run(connection: sa.Connection, dialect: Dialect, request: CycleRequest) -> C
     lease = RowLease(seen.now, until=seen.now + round(request.lease * 1000))
     wanted = [(stored, demand) for demand in request.demands if (stored := seen.open_to(demand.consumer))]
     cycle = _Cycle(connection, dialect, request.admit, lease, result)
-    dispatched = cycle.dispatch(batch, wanted) if batch.rows else Dispatched()
-    if request.rotation and batch.is_full and not dispatched.moved:
-        request.rotation.stand_back()
+    dispatched = Dispatched()
+    if batch.rows and not cycle.is_catching_up(batch, wanted):
+        dispatched = cycle.dispatch(batch, wanted)
+        if request.rotation and batch.is_full and not dispatched.moved:
+            request.rotation.stand_back()
     for stored, demand in wanted:
         if seen.has_due(stored) or stored.name in dispatched.fed:
             is_crowded = demand.crowded or stored.name in dispatched.crowded
@@ -144,6 +146,17 @@ class _Cycle:
     admit: Admit
     lease: RowLease
     result: CycleResult
+
+    def is_catching_up(self, batch: Batch, wanted: Sequence[tuple[Subscription, Demand]]) -> bool:
+        """Whether to leave the batch in the outbox, since it is all for quick consumers that have older rows to claim.
+
+        Once they have none, each batch is leased as it is dispatched, which saves its claim.
+        """
+        seen = self.result.snapshot
+        quick = {each.name for each, demand in wanted if demand.keys >= BATCH and not demand.crowded}
+        if not (batch.is_full and self.admit is Admit.ALL and (behind := quick & seen.ready)):
+            return False
+        return all(dispatch.takers_of(topic, seen.stored) <= behind for topic in {row[1] for row in batch.rows})
 
     def dispatch(self, batch: Batch, wanted: Sequence[tuple[Subscription, Demand]]) -> Dispatched:
         seen, result = self.result.snapshot, self.result

@@ -15,7 +15,7 @@ _LARGEST_RESERVE = 1000  # messages
 
 # This many outages in a row, with no success between them. From then on only a few messages try, now and again.
 _OUTAGE_STREAK = 5
-_PROBES = 10
+PROBES = 10
 _BETWEEN_PROBES = Retry(base=0.25, cap=2.0, jitter="additive")
 _LONG_REST = 5.0  # seconds, well above the pause between probes
 # After this many seconds, the worker looks again at what it has left to others. They may have stopped since.
@@ -51,7 +51,7 @@ class Capacity:
         if now < self._held_until:
             return 0
         if self._outages >= _OUTAGE_STREAK:
-            return min(self._concurrency - held, _PROBES) if now >= self._next_probe else 0
+            return min(self._concurrency - held, PROBES) if now >= self._next_probe else 0
         return self._concurrency + self.reserve - held
 
     def may_go_on(self, now: float) -> bool:

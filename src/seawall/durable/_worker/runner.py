@@ -17,7 +17,7 @@ from seawall.durable._queue.consumer import Consumer, Job, LeftToOthers, LostLea
 from seawall.durable._queue.rows import message_of
 from seawall.durable._queue.subscriptions import matches
 from seawall.durable._worker import verdicts
-from seawall.durable._worker.capacity import Capacity
+from seawall.durable._worker.capacity import PROBES, Capacity
 from seawall.durable._worker.delivery import Delivery, DeliveryAttempt, deliveries_of
 from seawall.durable._worker.threads import Threads
 from seawall.durable.events import Delivered
@@ -120,28 +120,39 @@ class ConsumerRunner:
         self._resources.threads.close()
 
     def _fill_slots(self) -> None:
-        while len(self._tasks) < self.consumer.concurrency and (delivery := self._take()):
+        """A task takes one delivery after another, so more are added only for as long as they leave some waiting."""
+        most = min(self.consumer.concurrency, 2 * len(self._tasks) + PROBES)  # all of an outage's probes are sent
+        while len(self._tasks) < most and (delivery := self._take()):
             # An empty context, since the caller may be the task of the message before.
             self._tasks[delivery] = asyncio.create_task(self._work(delivery), context=contextvars.Context())
+        if self._waiting and len(self._tasks) < self.consumer.concurrency:
+            asyncio.get_running_loop().call_soon(self._fill_slots)
 
     async def _work(self, delivery: Delivery) -> None:
         try:
-            while not delivery.is_over and (attempt := self._next_attempt(delivery)):
-                [(job, index)] = attempt.items
-                try:
-                    if self._takes(job, message := message_of(job.rows[index])):
-                        with self._observed([message]):
-                            await self.consumer.deliver(message, job.rows[index], job, self._resources)
-                except Exception as error:
-                    self._end(attempt, error)
-                else:
-                    self._end(attempt, None)
+            await self._deliver(delivery)
+            while following := self._take():
+                self._tasks[following] = self._tasks.pop(delivery)
+                self._finish(delivery)
+                await self._deliver(delivery := following)
         except Exception as error:
             self._break_down(error)
         finally:
             del self._tasks[delivery]
             self._finish(delivery)
             self._fill_slots()
+
+    async def _deliver(self, delivery: Delivery) -> None:
+        while not delivery.is_over and (attempt := self._next_attempt(delivery)):
+            [(job, index)] = attempt.items
+            try:
+                if self._takes(job, message := message_of(job.rows[index])):
+                    with self._observed([message]):
+                        await self.consumer.deliver(message, job.rows[index], job, self._resources)
+            except Exception as error:
+                self._end(attempt, error)
+            else:
+                self._end(attempt, None)
 
     def _break_down(self, error: Exception) -> None:
         """For an error that is no attempt's. It ends the worker, which would otherwise hold the job for ever."""

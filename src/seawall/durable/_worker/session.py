@@ -25,7 +25,9 @@ class HandlerSession(Session):
 
     @property
     def has_commit_hooks(self) -> bool:
-        return len(self.dispatch.before_commit) > 1 or bool(self.dispatch.after_commit)
+        # SQLAlchemy makes a session's `dispatch` on first use, which takes longer than a quick handler does.
+        dispatch = vars(self).get("dispatch", _HOOKS_OF_ALL_SESSIONS)
+        return len(dispatch.before_commit) > 1 or bool(dispatch.after_commit)
 
     def _before_commit(self) -> None:
         """SQLAlchemy has no setting that holds `after_commit` back, so its list of listeners is wrapped."""
@@ -55,3 +57,4 @@ class _AfterCommit:
 
 
 sa.event.listen(HandlerSession, "before_commit", HandlerSession._before_commit)
+_HOOKS_OF_ALL_SESSIONS = HandlerSession(owner=None).dispatch  # type: ignore[arg-type]

@@ -112,8 +112,9 @@ class Worker:
 
     def _wake(self) -> None:
         """Have it look for work now. Any thread may call this."""
-        self._urgent = True
-        self._nudge()
+        if not self._urgent:  # it does not wait while this is set
+            self._urgent = True
+            self._nudge()
 
     def _nudge(self) -> None:
         """End its wait, so that it sees what has changed. Any thread may call this."""

@@ -15,6 +15,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
+from sqlalchemy.orm import Session
 
 from seawall.durable._db import schema
 from seawall.durable._db.causes import error_columns
@@ -211,6 +212,19 @@ def start(
     return Start(id, (Write(_insert(dialect), values), _message(saga.name, id, nonce, headers, Timer())))
 
 
+def insert(tx: Session | sa.Connection, dialect: Dialect, start: Start) -> bool:
+    """Run the writes, and tell whether the id was free. PostgreSQL takes both in one statement."""
+    saga, message = start.writes
+    if dialect == "postgresql":
+        values = {f"saga_{name}": value for name, value in saga.parameters.items()}
+        both = _insert_with(message.statement, tuple(saga.parameters))
+        return bool(tx.scalar(both, {**values, **message.parameters}))
+    inserted: Any = tx.execute(*saga)
+    if inserted.rowcount:
+        tx.execute(*message)
+    return bool(inserted.rowcount)
+
+
 def load(connection: sa.Connection, id: str) -> Stored | None:
     row = connection.execute(_LOAD, {"saga": id}).first()
     return None if row is None else decode(row)
@@ -380,6 +394,14 @@ def _save_all() -> sa.Update:
 @cache
 def _insert(dialect: Dialect) -> sa.Insert:
     return insert_if_new(sagas, dialect).values(started_at=Now())
+
+
+@cache
+def _insert_with(message: sa.Insert, names: tuple[str, ...]) -> sa.Insert:
+    """If the id is taken, the message is stale, and a worker drops it."""
+    values = {name: sa.bindparam(f"saga_{name}", type_=sagas.c[name].type) for name in names}
+    saga = _insert("postgresql").values(values).returning(constant(1).label("added")).cte()
+    return message.returning(sa.exists(saga.select()))
 
 
 def _dump(items: Iterable[PlannedStep | Entry]) -> str:

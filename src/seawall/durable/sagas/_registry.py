@@ -7,7 +7,7 @@ import json
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 import sqlalchemy as sa
 from sqlalchemy.orm import Session
@@ -94,11 +94,10 @@ class Sagas:
         return _signals.writes(self._database.dialect, id, name, data)
 
     def insert(self, tx: Session | sa.Connection, start: Start) -> bool:
-        """Add the saga's row. False if this saga has been started before."""
+        """Add the saga's row and its message. False if this saga has been started before."""
         values = start.writes[0].parameters
         refuse_autocommit(tx, start.writes[0].statement, "the saga")
-        inserted: Any = tx.execute(*start.writes[0])
-        if inserted.rowcount:
+        if _records.insert(tx, self._database.dialect, start):
             return True
         first = tx.execute(sa.select(sagas.c.name, sagas.c.input).where(sagas.c.id == start.id)).first()
         if first and (first.name, json.loads(first.input)) != (values["name"], json.loads(values["input"])):
