@@ -17,6 +17,7 @@ from django.views import View
 
 import seawall.django
 from seawall.django.idempotency import complete, idempotent, undo
+from seawall.idempotency import KeyLost
 from tests.django.shop.models import Order
 from tests.django.site import on_sqlite, second_database, serving
 
@@ -111,6 +112,22 @@ def test_an_undo_stops_a_call_that_comes_after_it(database):
         assert post("u-1", path="/?of=late").json() == {"undone": False}
         assert (post("late").status_code, post("early").status_code) == (410, 201)
         assert post("u-2", path="/?of=early").json() == {"undone": True}
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_view_that_catches_the_loss_of_its_key_commits_nothing(database, is_nested):
+    @idempotent(scope=user)
+    def view(request):
+        with connection.cursor() as cursor:
+            cursor.execute("UPDATE seawall_idempotency_keys SET holder = 'another'")
+        with transaction.atomic():
+            Order.objects.create(note="charged")
+            with contextlib.suppress(KeyLost), transaction.atomic() if is_nested else contextlib.nullcontext():
+                complete({})
+        return HttpResponse()
+
+    with serving(view):
+        assert (post().status_code, Order.objects.count()) == (409, 0)
 
 
 def test_atomic_requests_still_rolls_back_and_a_404_is_replayed(database):

@@ -153,6 +153,17 @@ def test_a_task_that_always_times_out_fails_and_its_result_is_purged(store):
         result.refresh()
 
 
+def test_a_task_whose_message_was_deleted_has_failed(store, monkeypatch):
+    later = jobs.place.using(run_after=timezone.now() + timedelta(hours=1))
+    deleted, waiting = later.enqueue("deleted"), later.enqueue("waiting")
+    with connections["default"].cursor() as cursor:
+        cursor.execute("DELETE FROM seawall_queue WHERE id = %s", [deleted.id])
+    monkeypatch.setattr("seawall.django._tasks.results._LOOK_FOR_MESSAGE_AFTER_MS", -60_000)
+    store._maintenance_tasks[-1]()
+    assert (ended(store, deleted).status, ended(store, waiting).status) == ("FAILED", "READY")
+    assert "deleted" in deleted.errors[-1].traceback and deleted.finished_at
+
+
 @site.on_sqlite
 def test_what_it_cannot_do_is_refused(store, monkeypatch):
     with pytest.raises(jobs.exceptions.TaskException, match="priority"):

@@ -1,9 +1,11 @@
 """Each safety rule by itself, with no HTTP in between, so that a race can be laid out step by step."""
 
+import contextlib
 import gc
 
 import pytest
 import sqlalchemy as sa
+from sqlalchemy.orm import sessionmaker
 
 from seawall import idempotency
 from seawall._server.request import Request
@@ -72,10 +74,39 @@ def test_a_request_that_was_taken_over_cannot_commit_while_the_next_still_runs(k
     frozen = begin(keys)
     set_every_key(store, leased_until=0)
     second = begin(keys)
+    with pytest.raises(idempotency.KeyLost), store.engine.begin() as tx:
+        idempotency.Claim(frozen).complete(tx)
     with store.engine.begin() as tx:
-        with pytest.raises(idempotency.KeyLost):
-            idempotency.Claim(frozen).complete(tx)
         idempotency.Claim(second).complete(tx)
+
+
+@pytest.mark.parametrize("given_as", ["connection", "session", "cursor"])
+def test_a_transaction_whose_key_was_lost_does_not_commit_even_if_that_is_caught(keys, store, given_as):
+    frozen = begin(keys)
+    set_every_key(store, holder="another")
+    source = sessionmaker(store.engine) if given_as == "session" else store.engine
+    with contextlib.suppress(idempotency.KeyLost), source.begin() as tx:
+        store.publish(tx, "charged", 1)
+        with contextlib.suppress(idempotency.KeyLost):
+            given = idempotency.Cursor(Percent(tx), store._database.dialect) if given_as == "cursor" else tx
+            idempotency.Claim(frozen).complete(given)
+    with store.engine.begin() as tx:  # The connection is fit for its next user.
+        store.publish(tx, "next", 1)
+    with store.engine.connect() as tx:
+        assert tx.exec_driver_sql("SELECT topic FROM seawall_outbox").scalars().all() == ["next"]
+
+
+class Percent:
+    """The driver's cursor, which on SQLite too takes `%s`."""
+
+    def __init__(self, tx):
+        self.cursor, self.mark = tx.connection.cursor(), "?" if tx.dialect.name == "sqlite" else "%s"
+
+    def __getattr__(self, name):
+        return getattr(self.cursor, name)
+
+    def execute(self, sql, values=()):
+        self.cursor.execute(sql.replace("%s", self.mark), values)
 
 
 def test_a_request_that_was_taken_over_does_not_renew_the_lease_of_the_next(keys, store):

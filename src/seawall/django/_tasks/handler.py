@@ -29,8 +29,6 @@ from seawall.durable._worker.handlers import Handler
 from seawall.durable._worker.transactions import HandlerTransaction
 from seawall.durable.sagas._definition import is_async
 
-_ERRORS_KEPT = 20
-
 
 @dataclasses.dataclass
 class _TaskAttempt:
@@ -74,7 +72,7 @@ class TaskHandler(Handler):
             sa.select(*task_results.c["status", "errors"]).where(task_results.c.id == message.id)
         )
         if (row := found.first()) and row.status in (results.READY, results.RUNNING):
-            errors = row.errors if row.status == results.READY else _with_error(row.errors, RuntimeError, error)
+            errors = row.errors if row.status == results.READY else results.with_error(row.errors, RuntimeError, error)
             failed = results.update(message.id, status=results.FAILED, errors=errors, finished_at=results.now())
             connection.execute(*failed)
         return True
@@ -109,7 +107,7 @@ class TaskHandler(Handler):
         cause = error.__cause__ if is_postponed and error.__cause__ else error
         values = {
             "status": results.FAILED if is_final else results.READY,
-            "errors": _with_error(attempt.row["errors"], type(cause), failure_history.trace(cause)),
+            "errors": results.with_error(attempt.row["errors"], type(cause), failure_history.trace(cause)),
             "finished_at": results.now() if is_final else None,
         }
         results.run(results.end_attempt(attempt.row, **values))
@@ -121,8 +119,3 @@ class TaskHandler(Handler):
         """A receiver's error is logged by Django, and does not change how the task ended."""
         if attempt.task_result is not None:
             signal.send_robust(self._sender, task_result=results.task_result(attempt.row, attempt.task_result.task))
-
-
-def _with_error(errors: str | None, kind: type, traceback: str) -> str:
-    new = {"exception_class_path": f"{kind.__module__}.{kind.__qualname__}", "traceback": traceback}
-    return json.dumps([*json.loads(errors or "[]"), new][-_ERRORS_KEPT:])

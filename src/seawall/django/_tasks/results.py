@@ -13,13 +13,17 @@ from django.utils.module_loading import import_string
 from seawall.django import _enclosing
 from seawall.django._tasks import framework
 from seawall.durable._db.database import Database
-from seawall.durable._db.schema import task_results
+from seawall.durable._db.schema import queue, task_results
 from seawall.durable._db.sql import BATCH, Now, Write, delete_by_keys, for_keys, number, to_datetime
 from seawall.durable._message import to_json
 
 READY, RUNNING, FAILED, SUCCESSFUL = "READY", "RUNNING", "FAILED", "SUCCESSFUL"
 
 Row = dict[str, Any]
+
+_ERRORS_KEPT = 20
+# Looking for messages reads the whole queue, which is spared as long as no task is this old and unfinished.
+_LOOK_FOR_MESSAGE_AFTER_MS = 600_000
 
 _INSERT = sa.insert(task_results).inline()
 _UNLESS_SUCCESSFUL = sa.update(task_results).where(
@@ -87,12 +91,35 @@ def task_result(row: Row, task: Any = None) -> Any:
     return result
 
 
+def with_error(errors: str | None, kind: type, traceback: str) -> str:
+    new = {"exception_class_path": f"{kind.__module__}.{kind.__qualname__}", "traceback": traceback}
+    return json.dumps([*json.loads(errors or "[]"), new][-_ERRORS_KEPT:])
+
+
 def purge(database: Database, backend: str, keep: float) -> None:
+    _fail_those_without_a_message(database, backend)
     old = task_results.c.finished_at < Now() - round(keep * 1000)
     batch = sa.select(task_results.c.id).where(old, task_results.c.backend == backend).limit(BATCH)
     with database.open("read") as connection:
         while ids := connection.scalars(batch).all():
             for_keys(connection, delete_by_keys(task_results, database.dialect).where(old), ids)
+
+
+def _fail_those_without_a_message(database: Database, backend: str) -> None:
+    """An operator has deleted their messages, so they would be ready for ever."""
+    is_unfinished = task_results.c.finished_at.is_(None)
+    is_old = task_results.c.enqueued_at < Now() - _LOOK_FOR_MESSAGE_AFTER_MS
+    waiting = sa.select(task_results.c.id).where(is_unfinished, is_old, task_results.c.backend == backend)
+    with database.open("read") as connection:
+        if connection.scalar(waiting.limit(1)) is None:
+            return
+        for id in connection.scalars(waiting.except_(sa.select(queue.c.id))).all():
+            this = task_results.c.id == id, is_unfinished
+            errors = connection.scalar(sa.select(task_results.c.errors).where(*this))
+            errors = with_error(errors, RuntimeError, "the task's message was deleted before the task had finished")
+            connection.execute(
+                sa.update(task_results).where(*this).values(status=FAILED, errors=errors, finished_at=now())
+            )
 
 
 def _task(call: dict[str, Any], backend: str) -> Any:

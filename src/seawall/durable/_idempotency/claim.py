@@ -67,7 +67,7 @@ class Claim:
     ) -> None:
         """Record in `tx` that the request has had its effect, and what to answer should the handler get no further.
 
-        Raises `KeyLost`, which must be left to roll `tx` back.
+        Raises `KeyLost`, after which `tx` cannot commit.
         """
         ending = _given(json, status, body, headers)
         if len(ending.body or b"") > (most := self._lease.settings.max_response_bytes):

@@ -171,7 +171,9 @@ class Lease:
             return False
         undone = record is not None and record.state == table.UNDONE
         self.refusal = responses.refuse("key_undone" if undone else "key_in_use", self.settings.docs_url)
-        raise KeyLost("the key was undone" if undone else "this request no longer holds its key")
+        error = KeyLost("the key was undone" if undone else "this request no longer holds its key")
+        table.keep_from_committing(tx, error)
+        raise error
 
     def _write_over(self, connection: sa.Connection, state: str, ending: Ending) -> bool:
         committed = state == table.COMMITTED

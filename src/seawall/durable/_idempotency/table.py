@@ -160,6 +160,26 @@ def read_in(tx: CallerTx, digest: str) -> KeyRecord | None:
     return KeyRecord(*rows[0]) if rows else None
 
 
+def keep_from_committing(tx: CallerTx, error: Exception) -> None:
+    """For an error that the application may catch, although its transaction must not commit. Its commit raises it."""
+    if isinstance(tx, Cursor):
+        if hasattr(tx.cursor, "db"):  # Django's. Without their savepoints, all the enclosing blocks roll back.
+            tx.cursor.db.savepoint_ids[:] = [None] * len(tx.cursor.db.savepoint_ids)
+            tx.cursor.db.needs_rollback = True
+        else:  # A bare cursor's commit cannot be stopped, but the writes so far can be undone.
+            tx.cursor.execute("ROLLBACK")
+        return
+    connection = refuse_autocommit(tx() if isinstance(tx, scoped_session) else tx, CHANGE, "the key")
+    doomed = connection.get_transaction()
+
+    def refuse(_: sa.Connection) -> None:
+        if connection.get_transaction() is doomed:
+            connection.dialect.do_rollback(connection.connection)  # SQLAlchemy takes a failed commit for a rollback.
+            raise error
+
+    sa.event.listen(connection, "commit", refuse)
+
+
 def _run_in(tx: CallerTx, statement: Any, parameters: Mapping[str, Any]) -> Any:
     if isinstance(tx, Cursor):
         tx.cursor.execute(*Write(statement, parameters).for_cursor(tx.dialect))
