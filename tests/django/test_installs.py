@@ -73,8 +73,20 @@ WITH_PSYCOPG2_TESTS = """
 from seawall.django import store
 
 class Driver(SimpleTestCase):
+    databases = {"default"}
+
     def test_django_and_the_store_use_psycopg2(self):
         assert connection.Database.__name__ == store.engine.driver == "psycopg2"
+
+    def test_sql_on_the_driver_is_seen(self):
+        from seawall.django import _direct_use
+
+        _direct_use.of(connection).listeners.append((seen := []).append)
+        with connection.cursor() as cursor:
+            cursor.callproc("version")
+        connection.connection.cursor().execute("SELECT 1")
+        connection.connection.commit()
+        assert seen == ["CALL", "SELECT 1", "COMMIT"]
 """
 
 
@@ -101,4 +113,4 @@ def test_with_psycopg2_requests_are_bounded_and_the_store_and_handlers_work(tmp_
         project = Project(tmp_path, url, hiding("psycopg"), OPTIONS={"assume_role": "postgres"})
         (tmp_path / "shop/test_driver.py").write_text(DEADLINE_TESTS + WITH_PSYCOPG2_TESTS)
         printed = project.manage("test", "--noinput")
-    assert "Ran 7 tests" in printed and "no issues" in printed
+    assert "Ran 8 tests" in printed and "no issues" in printed

@@ -56,7 +56,7 @@ class DirectUse:
         return hasattr(self._connection.connection, "_seawall_tell")
 
     def _open(self, open_plainly: Callable[[Any], Any], arguments: dict[str, Any]) -> Any:
-        return open_plainly(_with_python_classes(self._connection, arguments))
+        return open_plainly(_with_python_class(self._connection, arguments))
 
     def _connect(self, connect: Callable[[], None]) -> None:
         connect()
@@ -64,6 +64,8 @@ class DirectUse:
 
     def _watch_driver(self) -> None:
         driver = self._connection.connection
+        if driver is not None and _drivers.package_of(self._connection) == "psycopg2":
+            driver.cursor_factory = _in_python(driver.cursor_factory or self._connection.Database.extensions.cursor)
         _watch(driver, functools.partial(self._tell, id(driver)))
 
     def _cursor(self, make_cursor: Callable[[], Any]) -> Any:
@@ -140,18 +142,16 @@ def _is_called_by_application() -> bool:
     return caller is None or not caller.f_globals.get("__name__", "").startswith(_OWN_CODE)
 
 
-def _with_python_classes(connection: Any, arguments: dict[str, Any]) -> dict[str, Any]:
-    """The classes of these two drivers are written in C, and only an object of a subclass can be watched."""
+def _with_python_class(connection: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     package = _drivers.package_of(connection)
     if package == "sqlite3":
-        return {"factory": _subclass(connection.Database.Connection), **arguments}
+        return {"factory": _in_python(connection.Database.Connection), **arguments}
     if package == "psycopg2":
-        classes = connection.Database.extensions
-        cursor = _subclass(arguments.get("cursor_factory") or classes.cursor)
-        return {"connection_factory": _subclass(classes.connection), **arguments, "cursor_factory": cursor}
+        return {"connection_factory": _in_python(connection.Database.extensions.connection), **arguments}
     return arguments
 
 
 @functools.cache
-def _subclass(kind: type) -> type:
+def _in_python(kind: type) -> type:
+    """The classes of sqlite3 and psycopg2 are written in C, and only an object of a subclass can be watched."""
     return type(kind.__name__, (kind,), {"__module__": kind.__module__})

@@ -25,6 +25,8 @@ class SeawallConfig(AppConfig):
         # Servers do not run the system checks, so a wrong setting is raised here.
         _orm.dependencies()
         _conf.store_alias()
+        for connection in connections.all(initialized_only=True):  # It may be opened before the first request.
+            _orm.protect(connection)
         request_started.connect(_orm.protect_all)
         connection_created.connect(_orm.protect)
         setting_changed.connect(_read_again)
