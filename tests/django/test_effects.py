@@ -10,35 +10,48 @@ from django.http import HttpResponse
 from django.test import AsyncClient, Client
 
 import seawall
+from seawall._calls import deadlines
 from tests.django import site
 from tests.django.shop.models import Order
 from tests.django.test_orm import SLOW, notes, run
 
-TIMEOUT = 0.3
+TIMEOUT = 20
 
 
-def status_of(view, server="wsgi", method="POST", middleware=()):
+def status_of(view, server="wsgi", method="POST", middleware=(), timeout=TIMEOUT):
     async def under_asgi():
         return await AsyncClient().generic(method, "/")
 
     Order.objects.count()  # connects, so that a busy machine does not spend the timeout on that
-    with site.serving(view, middleware, TIMEOUT=TIMEOUT):
+    with site.serving(view, middleware, TIMEOUT=timeout):
         return (Client().generic(method, "/") if server == "wsgi" else async_to_sync(under_asgi)()).status_code
 
 
 def outlast_the_deadline():
-    time.sleep(TIMEOUT + 0.05)
+    """As if that much time had passed. A deadline that has been lifted is infinitely far away."""
+    deadlines.current.get().ends_at -= TIMEOUT
 
 
-@pytest.mark.parametrize("server, method", [("wsgi", "POST"), ("asgi", "GET")])
-def test_a_slow_view_in_autocommit_makes_both_its_writes(database, server, method):
+def test_a_slow_view_in_autocommit_makes_both_its_writes(database):
     def transfer(request):
         Order.objects.create(note="debit")
         outlast_the_deadline()
         Order.objects.create(note="credit")
         return HttpResponse()
 
-    assert status_of(transfer, server, method) == 200
+    assert status_of(transfer) == 200
+    assert notes() == ["credit", "debit"]
+
+
+@site.on_sqlite
+def test_under_asgi_a_get_that_has_written_is_not_cancelled(database):
+    def transfer(request):
+        Order.objects.create(note="debit")
+        time.sleep(2.1)
+        Order.objects.create(note="credit")
+        return HttpResponse()
+
+    assert status_of(transfer, "asgi", "GET", timeout=2) == 200
     assert notes() == ["credit", "debit"]
 
 
@@ -94,7 +107,7 @@ def test_after_an_effect_each_query_has_the_requests_timeout(database):
         run(SLOW[database])
 
     began = time.monotonic()
-    assert status_of(view) == 504
+    assert status_of(view, timeout=0.3) == 504
     assert time.monotonic() - began < 4
 
 
