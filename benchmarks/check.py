@@ -17,14 +17,14 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from seawall._check.reading.files import find_files
-from seawall._check.reading.settings import Settings
+from seawall._check.reading.settings import CheckSettings
 
 LINES = 100_000
 
 
 def copy_sample(project: Path, to: Path) -> int:
     lines = 0
-    for file in sorted(find_files([project], Settings(project, project, project)).python):
+    for file in sorted(find_files([project], CheckSettings(project, project, project)).python):
         if lines >= LINES:
             break
         target = to / project.name / file.relative_to(project)

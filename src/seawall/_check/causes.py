@@ -11,7 +11,7 @@ from seawall._check.model.outbound import Reach
 from seawall._check.model.retry import Retry
 from seawall._check.model.scopes import Scope, defined_by, owner_of, scope_of
 from seawall._check.model.syntax import DEFINITIONS, dotted, enclosing, find, receiver
-from seawall._check.result import Cause, Context, Effect, shown
+from seawall._check.result import Context, Effect, SharedCause, shown
 from seawall._check.rules.contract import Line, Verdict
 
 
@@ -36,10 +36,10 @@ class Causes:
             return "payment"
         return "write" if any(map(outbounds.is_write, reaches)) else "none"
 
-    def cause(self, verdict: Verdict) -> Cause:
+    def cause(self, verdict: Verdict) -> SharedCause:
         at = verdict.at
         if isinstance(at, Line):
-            return Cause(self._key(at.path, at.container), at.container, shown(at.path), at.number)
+            return SharedCause(self._key(at.path, at.container), at.container, shown(at.path), at.number)
         inherited = self._retries[at].declared_in if at in self._retries else None
         shared = verdict.cause or inherited or self._task_of(verdict) or owner_of(at).node
         if isinstance(shared, (*DEFINITIONS, ast.Module)):
@@ -53,7 +53,9 @@ class Causes:
             name = f"{scope.qualified_name}:{variable}:{dotted(shared)}"
             label = f"`{variable}`, made by `{dotted(shared)}`" if variable else f"`{dotted(shared)}`"
         path = scope.source.path
-        return Cause(self._key(path, name), label, shown(path), getattr(shared, "lineno", getattr(at, "lineno", 1)))
+        return SharedCause(
+            self._key(path, name), label, shown(path), getattr(shared, "lineno", getattr(at, "lineno", 1))
+        )
 
     def _key(self, path: Path, name: str) -> str:
         return f"{Path(os.path.relpath(path, self._home)).as_posix()}:{name}"

@@ -5,7 +5,7 @@ from textwrap import dedent
 
 from seawall._check.edits import Edit, edited
 from seawall._check.masking import masked, masked_text, masks
-from seawall._check.reading.sources import Source, Text
+from seawall._check.reading.sources import SourceFile, Text
 
 _MOST_COLUMNS = 200
 _AROUND = 1
@@ -45,7 +45,7 @@ def _compared(old: str, new: list[str]) -> list[str]:
 
 
 def _lines(file: Text, first: int, last: int, edits: Sequence[Edit] = ()) -> list[str]:
-    is_python = isinstance(file, Source)
+    is_python = isinstance(file, SourceFile)
     changed = edited(file.lines, [*masks(file.text, first, last), *edits] if is_python else edits)
     hide = masked if is_python else masked_text
     return [

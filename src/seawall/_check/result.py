@@ -21,7 +21,7 @@ def shown(path: Path) -> str:
 
 
 @dataclass(frozen=True)
-class Cause:
+class SharedCause:
     """The wrapper, client or task that several findings share, and at which one change may mend them all."""
 
     key: str
@@ -45,7 +45,7 @@ class Finding:
     fix: str
     fingerprint: str
     """The same wherever in its function the line moves."""
-    cause: Cause
+    cause: SharedCause
     """A finding that shares nothing with others has its own function as its cause."""
     context: Context
     effect: Effect
@@ -80,7 +80,7 @@ class Check:
 
 
 @dataclass(frozen=True)
-class Dependency:
+class DependencyRow:
     name: str
     kind: str
     calls: int
@@ -116,7 +116,7 @@ class Patch:
 class Result:
     findings: list[Finding] = field(default_factory=list)
     checklist: list[Check] = field(default_factory=list)
-    dependencies: list[Dependency] = field(default_factory=list)
+    dependencies: list[DependencyRow] = field(default_factory=list)
     questions: list[Question] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

@@ -18,7 +18,7 @@ from seawall._check.model.codebase import Codebase
 from seawall._check.model.scopes import Scope, scopes_of
 from seawall._check.reading.deployment import Deployment
 from seawall._check.reading.files import find_files
-from seawall._check.reading.settings import Settings
+from seawall._check.reading.settings import CheckSettings
 from seawall._check.reading.sources import Text, Unreadable, read_source
 from seawall._check.reading.versions import Versions
 from seawall._check.result import Result, Skipped, shown
@@ -32,7 +32,7 @@ from seawall._check.team_numbers import Numbers
 
 def check(
     paths: list[Path],
-    settings: Settings,
+    settings: CheckSettings,
     baseline: Collection[str] = (),
     *,
     since: str | None = None,
@@ -69,7 +69,7 @@ def check(
 
 
 def _judge(
-    paths: list[Path], settings: Settings, numbers: Numbers, result: Result
+    paths: list[Path], settings: CheckSettings, numbers: Numbers, result: Result
 ) -> tuple[Codebase, dict[Path, Text], dict[str, list[Verdict]]]:
     scopes, deployment, texts = _read(paths, settings, result)
     code = Codebase(scopes, deployment, texts.values(), Versions(settings.root, result.warnings), numbers, settings)
@@ -77,7 +77,7 @@ def _judge(
 
 
 def _sites_in(
-    commit: str, paths: list[Path], settings: Settings, numbers: Numbers, warnings: list[str]
+    commit: str, paths: list[Path], settings: CheckSettings, numbers: Numbers, warnings: list[str]
 ) -> dict[str, list[Site]]:
     """Each rule's findings in an earlier commit, judged by today's settings and standards."""
     if outside := [path for path in paths if not path.is_relative_to(settings.root)]:
@@ -99,7 +99,9 @@ def _sites_in(
     return {name: list(filter(may_have_moved_here, found)) for name, found in sites.items()}
 
 
-def _read(paths: list[Path], settings: Settings, result: Result) -> tuple[list[Scope], Deployment, dict[Path, Text]]:
+def _read(
+    paths: list[Path], settings: CheckSettings, result: Result
+) -> tuple[list[Scope], Deployment, dict[Path, Text]]:
     files = find_files(paths, settings)
     scopes, deployment = [], Deployment()
     texts: dict[Path, Text] = {}

@@ -9,7 +9,7 @@ from seawall._check.model.failures import catches
 from seawall._check.model.guards import Guard
 from seawall._check.model.outbound import Outbound
 from seawall._check.model.timeouts import Wait
-from seawall._check.result import Check, Dependency, Finding, Question, Skipped, Status
+from seawall._check.result import Check, DependencyRow, Finding, Question, Skipped, Status
 from seawall._check.rules import RULES
 from seawall._check.rules.breaker import breaker_of
 from seawall._check.rules.contract import Verdict
@@ -41,7 +41,7 @@ def checklist(
         yield Check(number, name, status, rules, levels["defect"], levels["review"], total)
 
 
-def dependencies(code: Codebase, fallbacks: list[Verdict]) -> Iterator[Dependency]:
+def dependencies(code: Codebase, fallbacks: list[Verdict]) -> Iterator[DependencyRow]:
     uses: dict[str, list[Outbound]] = defaultdict(list)
     for outbound in code.outbounds.at.values():
         if not outbound.makes_client or code.waits[outbound]:
@@ -59,7 +59,7 @@ def dependencies(code: Codebase, fallbacks: list[Verdict]) -> Iterator[Dependenc
     for name, outbounds in sorted(uses.items()):
         calls = [each for each in outbounds if not each.makes_client]
         on_failure[name] += [_NONE for each in calls if each.call not in handled]
-        yield Dependency(
+        yield DependencyRow(
             name,
             outbounds[0].library.kind,
             len(calls),
@@ -75,7 +75,7 @@ def dependencies(code: Codebase, fallbacks: list[Verdict]) -> Iterator[Dependenc
     retry_at = {retry.at: retry.describe() for retry in code.retries}
     for name, guards in functions.items():
         limits = (code.reader.number(guard.setting("timeout")) for guard in guards)
-        yield Dependency(
+        yield DependencyRow(
             name,
             "function",
             len(guards),
@@ -107,7 +107,7 @@ def _built_in(outbound: Outbound, code: Codebase) -> str:
     return f"{library.retries} built in" if library.retries else _NONE
 
 
-def questions(found: list[Dependency], verdicts: dict[str, list[Verdict]]) -> list[Question]:
+def questions(found: list[DependencyRow], verdicts: dict[str, list[Verdict]]) -> list[Question]:
     remote = [each for each in found if each.kind != "process"]
     workflows = {verdict.dependency for verdict in verdicts.get("compensation", [])} - {""}
     asked = [

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 from seawall._check.reading.newer_syntax import parse_leniently
-from seawall._check.reading.sources import Source, Text
+from seawall._check.reading.sources import SourceFile, Text
 
 _MOST_LINES_ABOVE = 20
 _COMMENT = re.compile(r"#\s*seawall:\s*ignore\b(?:\s*\[([^\]]*)\])?([^#]*)", re.IGNORECASE)
@@ -17,7 +17,7 @@ class Suppressions:
         self._files = {file.path: file for file in files if _COMMENT.search(file.text)}
         self._ignored: dict[tuple[Path, int], set[str]] = {}
         for path, file in self._files.items():
-            for row, line in _python_comments(file.text) if isinstance(file, Source) else enumerate(file.lines):
+            for row, line in _python_comments(file.text) if isinstance(file, SourceFile) else enumerate(file.lines):
                 if comment := _COMMENT.search(line):
                     self._note(path, row + 1, comment, rules)
 

@@ -12,7 +12,7 @@ from seawall._util.validation import Duration
 
 
 @dataclass(frozen=True)
-class Settings:
+class RunSettings:
     timeout: float
     routes: Mapping[str, Route] | None
     observe_only: bool
@@ -25,21 +25,21 @@ class Settings:
 
 
 # Set before any library is patched.
-current: Settings
+current: RunSettings
 
 
 def checked(
     timeout: Duration, routes: Mapping[str, Route] | None, observe_only: bool, metrics: str | None, redis: str | None
-) -> Settings:
+) -> RunSettings:
     """Raise now whatever would otherwise fail the first request: a wrong option or settings file."""
     seconds = Admission(timeout=timeout, routes=routes, observe_only=observe_only).timeout
     DeadlineOnlyDependency("seawall run", observe_only=observe_only)
     if redis is not None and urlsplit(redis).scheme not in ("redis", "rediss", "unix"):
         raise ValueError("the URL for overrides must begin with redis://, rediss:// or unix://")
-    return Settings(seconds, routes, observe_only, None if metrics is None else _address(metrics), redis)
+    return RunSettings(seconds, routes, observe_only, None if metrics is None else _address(metrics), redis)
 
 
-def from_command(options: Mapping[str, Any]) -> Settings:
+def from_command(options: Mapping[str, Any]) -> RunSettings:
     """The settings for the options of `seawall run`, which reach the service as JSON."""
     routes = {pattern: Route(timeout=seconds) for pattern, seconds in options["routes"].items()}
     return checked(options["timeout"], routes or None, options["observe_only"], options["metrics"], options["redis"])

@@ -10,7 +10,7 @@ from seawall._check.model import entries
 from seawall._check.model.auto import Auto
 from seawall._check.model.calls import CallGraph
 from seawall._check.model.contexts import Contexts
-from seawall._check.model.database import Database
+from seawall._check.model.database import DatabaseUse
 from seawall._check.model.declared_retries import helper_retries, seawall_retries, seawall_retry
 from seawall._check.model.guards import Guard, Guards
 from seawall._check.model.imports import Imports
@@ -25,7 +25,7 @@ from seawall._check.model.timeouts import Timeouts, Wait
 from seawall._check.model.written_retries import WrittenRetries
 from seawall._check.reading.deployment import Deployment
 from seawall._check.reading.files import find_files
-from seawall._check.reading.settings import Settings
+from seawall._check.reading.settings import CheckSettings
 from seawall._check.reading.sources import Text, Unreadable, read_text
 from seawall._check.reading.versions import Versions
 from seawall._check.team_numbers import Numbers
@@ -39,7 +39,7 @@ class Codebase:
         files: Iterable[Text],
         versions: Versions,
         numbers: Numbers,
-        settings: Settings,
+        settings: CheckSettings,
     ) -> None:
         self.scopes = scopes
         self.deployment = deployment
@@ -56,7 +56,7 @@ class Codebase:
         self.outbounds = Outbounds(scopes, self.reader, self.graph, versions, self.imported)
         self.auto = Auto(modules, deployment.launches, self.reader, settings.root)
         self.guards = Guards(scopes, self.reader)
-        self.database = Database(scopes, self.reader, self.graph, self.imported)
+        self.database = DatabaseUse(scopes, self.reader, self.graph, self.imported)
 
     def calls_named(self, *names: str) -> Iterator[ast.Call]:
         return self.reader.calls_named(*names)

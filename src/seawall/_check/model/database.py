@@ -32,7 +32,7 @@ _SESSION = r"(session|\bdb|\btx)$"
 _SQL_WRITE = r"(?i)\s*(insert|update|delete)\s"
 
 
-class Database:
+class DatabaseUse:
     def __init__(self, scopes: list[Scope], reader: Reader, graph: CallGraph, imported: set[str]) -> None:
         self._scopes = scopes
         self._graph = graph

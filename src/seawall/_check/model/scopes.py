@@ -12,7 +12,7 @@ from typing import Any, Literal, cast
 
 from seawall._check.model.syntax import DEFINITIONS, FUNCTIONS, LOOPS, find, last_name, parent, words
 from seawall._check.model.trees import link
-from seawall._check.reading.sources import Source
+from seawall._check.reading.sources import SourceFile
 
 
 @cache
@@ -36,7 +36,7 @@ class Scope:
     """A module, class or function. A lambda counts as part of the function around it."""
 
     node: ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
-    source: Source
+    source: SourceFile
     outer: Scope | None = None
     bindings: dict[str, list[Binding]] = field(default_factory=dict)
     attributes: Mapping[str, list[Binding]] = field(default_factory=_nothing)
@@ -143,7 +143,7 @@ def inner_call(outer: ast.Call, position: int) -> ast.Call:
     return call
 
 
-def scopes_of(source: Source) -> list[Scope]:
+def scopes_of(source: SourceFile) -> list[Scope]:
     """The module's scope, then the others."""
     scopes = [Scope(source.tree, source)]
     source.tree.__dict__["defines"] = scopes[0]

@@ -10,7 +10,7 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec
 
 from seawall._check import CannotCheck
-from seawall._check.reading.settings import Settings
+from seawall._check.reading.settings import CheckSettings
 from seawall._check.reading.sources import Unreadable, read_bytes
 
 _NOT_THEIRS = GitIgnoreSpec.from_lines(
@@ -38,7 +38,7 @@ class Files:
     """Read only to see whether a test reaches an undo."""
 
 
-def find_files(paths: Iterable[Path], settings: Settings) -> Files:
+def find_files(paths: Iterable[Path], settings: CheckSettings) -> Files:
     """A path that is asked for by name is always read; the exclusions apply to what is under it."""
     files = Files()
     is_alembic = cache(lambda folder: os.path.exists(folder / "script.py.mako"))
@@ -61,7 +61,7 @@ def is_wanted(name: str) -> bool:
     return name.lower().endswith((".py", ".yaml", ".yml")) or _DEPLOYS.fullmatch(name) is not None
 
 
-def _under(given: Path, settings: Settings) -> Iterator[tuple[Path, str]]:
+def _under(given: Path, settings: CheckSettings) -> Iterator[tuple[Path, str]]:
     if given.is_file():
         yield given, ""
         return

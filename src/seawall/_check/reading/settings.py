@@ -13,7 +13,7 @@ _KINDS = {list: "a list of strings", bool: "true or false", str: "a string"}
 
 
 @dataclass(frozen=True)
-class Settings:
+class CheckSettings:
     root: Path
     """The repository's root, which holds `.msskills` and the outermost `.gitignore`."""
     home: Path
@@ -33,7 +33,7 @@ def repository_root(start: Path) -> Path:
     return Path.cwd() if Path.cwd() in folders else folders[0]
 
 
-def read_settings(start: Path, rules: Collection[str]) -> Settings:
+def read_settings(start: Path, rules: Collection[str]) -> CheckSettings:
     root = repository_root(start)
     for folder in _folders_above(start):
         file = folder / "pyproject.toml"
@@ -47,8 +47,8 @@ def read_settings(start: Path, rules: Collection[str]) -> Settings:
             _validate(table, rules, f"{file}: [tool.seawall.check]")
             baseline = folder / table.get("baseline", "seawall-baseline.json")
             exclude, ignore = tuple(table.get("exclude", ())), tuple(table.get("ignore", ()))
-            return Settings(root, folder, baseline, exclude, ignore, table.get("include-tests", False))
-    return Settings(root, root, root / "seawall-baseline.json")
+            return CheckSettings(root, folder, baseline, exclude, ignore, table.get("include-tests", False))
+    return CheckSettings(root, root, root / "seawall-baseline.json")
 
 
 def _folders_above(start: Path) -> list[Path]:

@@ -33,7 +33,7 @@ class Text:
 
 
 @dataclass(frozen=True, eq=False)
-class Source(Text):
+class SourceFile(Text):
     tree: ast.Module
     restated: frozenset[int] = frozenset()
     """The lines whose newer syntax was restated for the parser, so that the tree's columns do not fit them."""
@@ -68,10 +68,10 @@ def cause_of(error: Exception) -> str:
     return TOO_DEEP if isinstance(error, RecursionError) else " ".join(str(error).split())
 
 
-def read_source(path: Path) -> Source:
+def read_source(path: Path) -> SourceFile:
     try:
         text = decode_source(read_bytes(path))
-        return Source(path, text, *parse(text))
+        return SourceFile(path, text, *parse(text))
     except SyntaxError as error:
         raise Unreadable(f"line {error.lineno}: {error.msg}" if error.lineno else error.msg) from error
     except (ValueError, LookupError) as error:

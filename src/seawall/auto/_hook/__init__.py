@@ -16,15 +16,22 @@ from types import ModuleType
 from typing import Any
 
 from seawall._startup.import_hooks import when_imported
-from seawall.auto._hook.libraries import BUILT_ON_OTHERS, NOT_COVERED, OTHER_FRAMEWORKS, PATCHES, START_WORKERS, Patch
-from seawall.auto._hook.report import Report
+from seawall.auto._hook.libraries import (
+    BUILT_ON_OTHERS,
+    NOT_COVERED,
+    OTHER_FRAMEWORKS,
+    PATCHES,
+    START_WORKERS,
+    LibraryPatch,
+)
+from seawall.auto._hook.report import CoverageReport
 
 OPTIONS_VARIABLE = "SEAWALL_RUN"
 
 _PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
 # The report of the watch that is on, if one is.
-coverage: Report | None = None
+coverage: CoverageReport | None = None
 # The options of `seawall run`, until the rest of Seawall is imported and can take them.
 _command_options: dict[str, Any] | None = None
 _has_started = False
@@ -63,7 +70,7 @@ def is_watching() -> bool:
 
 def watch(timeout: float, observe_only: bool) -> None:
     global coverage
-    report = coverage = Report(timeout, observe_only)
+    report = coverage = CoverageReport(timeout, observe_only)
     for name, label in NOT_COVERED.items():
         when_imported(name, partial(_note_not_covered, report, name, label))
     for name in OTHER_FRAMEWORKS:
@@ -99,17 +106,17 @@ def note_not_covered(label: str) -> None:
         coverage.not_covered(label)
 
 
-def _note_covered(report: Report, label: str, module: ModuleType) -> None:
+def _note_covered(report: CoverageReport, label: str, module: ModuleType) -> None:
     if report is coverage:
         report.covered(label)
 
 
-def _note_framework(report: Report, name: str, module: ModuleType) -> None:
+def _note_framework(report: CoverageReport, name: str, module: ModuleType) -> None:
     if report is coverage:
         report.not_covered(name)
 
 
-def _note_not_covered(report: Report, name: str, label: str, module: ModuleType) -> None:
+def _note_not_covered(report: CoverageReport, name: str, label: str, module: ModuleType) -> None:
     if report is coverage:
         report.not_covered(label)
         _start_once()
@@ -117,7 +124,7 @@ def _note_not_covered(report: Report, name: str, label: str, module: ModuleType)
             report.has_unseen_writes = True
 
 
-def _apply(report: Report, patch: Patch, module: ModuleType) -> None:
+def _apply(report: CoverageReport, patch: LibraryPatch, module: ModuleType) -> None:
     if report is not coverage:
         return
     _start_once()

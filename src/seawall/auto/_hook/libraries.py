@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Patch(NamedTuple):
+class LibraryPatch(NamedTuple):
     """`function` is "module:name" inside `seawall.auto`, and is given the library's module.
 
     `label` is what the report calls the library. One with no label only helps the others, and is not reported.
@@ -16,27 +16,27 @@ class Patch(NamedTuple):
 
 # By the module whose import sets the patch off.
 PATCHES = {
-    "starlette.applications": Patch("_servers.starlette:patch", "Starlette", serves=True),
-    "flask.app": Patch("_servers.flask:patch", "Flask", serves=True),
-    "django.core.handlers.base": Patch("_servers.django:patch", "Django and its ORM", serves=True),
-    "celery.app.trace": Patch("_servers.celery:patch", "Celery", serves=True),
-    "gunicorn.workers.base": Patch("_servers.workers:patch_gunicorn"),
-    "uvicorn.config": Patch("_servers.workers:patch_uvicorn"),
-    "urllib3.connectionpool": Patch("_clients.urllib3:patch", "urllib3"),
-    "urllib.request": Patch("_clients.urllib:patch", "urllib"),
-    "httpx": Patch("_clients.httpx:patch", "httpx"),
-    "httpx2": Patch("_clients.httpx:patch", "httpx2"),
-    "aiohttp": Patch("_clients.aiohttp:patch", "aiohttp"),
-    "pycurl": Patch("_clients.pycurl:patch", "pycurl"),
-    "redis": Patch("_clients.redis:patch", "redis-py"),
-    "smtplib": Patch("_clients.smtplib:patch", "smtplib"),
-    "sqlalchemy": Patch("_clients.sqlalchemy:patch", "SQLAlchemy"),
-    "sqlite3": Patch("_clients.writes:patch_sqlite"),
-    "botocore.endpoint": Patch("_calls.backoff:patch", "boto3"),
-    "openai._base_client": Patch("_calls.backoff:patch", "OpenAI"),
-    "anthropic._base_client": Patch("_calls.backoff:patch", "Anthropic"),
-    "stripe._http_client": Patch("_calls.backoff:patch_stripe", "Stripe"),
-    "tenacity.nap": Patch("_calls.backoff:patch_tenacity"),
+    "starlette.applications": LibraryPatch("_servers.starlette:patch", "Starlette", serves=True),
+    "flask.app": LibraryPatch("_servers.flask:patch", "Flask", serves=True),
+    "django.core.handlers.base": LibraryPatch("_servers.django:patch", "Django and its ORM", serves=True),
+    "celery.app.trace": LibraryPatch("_servers.celery:patch", "Celery", serves=True),
+    "gunicorn.workers.base": LibraryPatch("_servers.workers:patch_gunicorn"),
+    "uvicorn.config": LibraryPatch("_servers.workers:patch_uvicorn"),
+    "urllib3.connectionpool": LibraryPatch("_clients.urllib3:patch", "urllib3"),
+    "urllib.request": LibraryPatch("_clients.urllib:patch", "urllib"),
+    "httpx": LibraryPatch("_clients.httpx:patch", "httpx"),
+    "httpx2": LibraryPatch("_clients.httpx:patch", "httpx2"),
+    "aiohttp": LibraryPatch("_clients.aiohttp:patch", "aiohttp"),
+    "pycurl": LibraryPatch("_clients.pycurl:patch", "pycurl"),
+    "redis": LibraryPatch("_clients.redis:patch", "redis-py"),
+    "smtplib": LibraryPatch("_clients.smtplib:patch", "smtplib"),
+    "sqlalchemy": LibraryPatch("_clients.sqlalchemy:patch", "SQLAlchemy"),
+    "sqlite3": LibraryPatch("_clients.writes:patch_sqlite"),
+    "botocore.endpoint": LibraryPatch("_calls.backoff:patch", "boto3"),
+    "openai._base_client": LibraryPatch("_calls.backoff:patch", "OpenAI"),
+    "anthropic._base_client": LibraryPatch("_calls.backoff:patch", "Anthropic"),
+    "stripe._http_client": LibraryPatch("_calls.backoff:patch_stripe", "Stripe"),
+    "tenacity.nap": LibraryPatch("_calls.backoff:patch_tenacity"),
 }
 
 # These are covered through the libraries above.

@@ -14,7 +14,7 @@ def say(message: str) -> None:
         sys.stderr.flush()
 
 
-class Report:
+class CoverageReport:
     def __init__(self, timeout: float, observe_only: bool) -> None:
         self._mode = f"{'observing only, ' if observe_only else ''}timeout {timeout:g} s"
         self._servers: list[str] = []
