@@ -101,7 +101,7 @@ def _probes(health: Health, address: _ListenAddress | None) -> Iterator[None]:
         yield
         return
 
-    class Probe(BaseHTTPRequestHandler):
+    class ProbeHandler(BaseHTTPRequestHandler):
         timeout = 5
 
         def do_GET(self) -> None:
@@ -125,7 +125,7 @@ def _probes(health: Health, address: _ListenAddress | None) -> Iterator[None]:
         address_family = dialect
 
     try:
-        server = Server(address, Probe)
+        server = Server(address, ProbeHandler)
     except OSError as error:
         raise CannotRun(f"cannot answer probes at {address.host}:{address.port}: {error}") from error
     health.started()

@@ -13,7 +13,7 @@ from seawall._calls.executor import execute_async
 from seawall._http_client.options import TimeoutSetting
 from seawall.grpc._errors import Cancelled, as_status
 from seawall.grpc._private_names import WritingFlag
-from seawall.grpc._rpc import END, ClientSettings, Reply, Rpc, Wait
+from seawall.grpc._rpc import END, ClientSettings, Reply, Rpc, RpcWait
 
 
 def aio_client_interceptors(
@@ -116,7 +116,7 @@ class _Attempts:
 
 
 @asynccontextmanager
-async def _timeout(wait: Wait) -> AsyncIterator[None]:
+async def _timeout(wait: RpcWait) -> AsyncIterator[None]:
     """`asyncio.timeout` for a wait whose end can move."""
     loop, timer = asyncio.get_running_loop(), None
 

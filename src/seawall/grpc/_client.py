@@ -19,7 +19,7 @@ from seawall._http_client.options import TimeoutSetting
 from seawall._util.watchdog import later
 from seawall.grpc._errors import Cancelled, as_status
 from seawall.grpc._private_names import future_in_place_of
-from seawall.grpc._rpc import END, ClientSettings, Reply, Rpc, Wait, copy_of
+from seawall.grpc._rpc import END, ClientSettings, Reply, Rpc, RpcWait, copy_of
 
 
 class ClientInterceptor(
@@ -89,11 +89,11 @@ class _Attempts:
         self.let_go()
         return stopped
 
-    def read(self, wait: Wait | None, late: Callable[[], Exception]) -> Any:
+    def read(self, wait: RpcWait | None, late: Callable[[], Exception]) -> Any:
         """The stream's next message, or END."""
         call = self._call
         try:
-            message = _Timer(call, wait).run(partial(next, call, END), late)
+            message = _CancelTimer(call, wait).run(partial(next, call, END), late)
         except grpc.RpcError:
             self.let_go()
             raise
@@ -120,7 +120,9 @@ class _Attempts:
                 self.let_go = self.rpc.keep_slot_for(call)
                 return Reply(call, self.read(self.rpc.wait_for_the_first_message(), current_attempt().timeout_error))
             result = (
-                _Timer(call, Wait()).run(call.result, current_attempt().timeout_error) if has_timer else call.result()
+                _CancelTimer(call, RpcWait()).run(call.result, current_attempt().timeout_error)
+                if has_timer
+                else call.result()
             )
             reply = Reply(call, result)
         except grpc.RpcError as error:
@@ -138,10 +140,10 @@ class _Attempts:
         return send(self.rpc.details(has_timer=has_timer), self._request), has_timer
 
 
-class _Timer:
+class _CancelTimer:
     """Cancels a call when the wait for it is over."""
 
-    def __init__(self, call: Any, wait: Wait | None) -> None:
+    def __init__(self, call: Any, wait: RpcWait | None) -> None:
         self._call, self._wait = call, wait
         self._stop: Callable[[], None] = lambda: None
         self._has_cancelled = self._is_stopped = False

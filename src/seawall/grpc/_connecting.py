@@ -32,7 +32,7 @@ def pauses_until_connected(channel: RawChannel) -> Iterator[Pause]:
         if not (left := time_left()):
             raise current_attempt().timeout_error()
         if state is ChannelConnectivity.TRANSIENT_FAILURE:
-            yield _Probe(channel, left)
+            yield _EmptyRpc(channel, left)
         elif state is ChannelConnectivity.IDLE and (idle_for := idle_for + seconds) > _LONGEST_IDLE:
             return
         yield _RealSleep(min(seconds, left))
@@ -51,7 +51,7 @@ class _RealSleep(NamedTuple):
         await asyncio.sleep(self.seconds)
 
 
-class _Probe(NamedTuple):
+class _EmptyRpc(NamedTuple):
     """An empty RPC, which a channel that has failed refuses at once. Only that error says why it cannot connect."""
 
     channel: RawChannel

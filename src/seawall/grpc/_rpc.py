@@ -45,7 +45,7 @@ class Reply(NamedTuple):
     message: Any
 
 
-class Wait:
+class RpcWait:
     """One wait for the server. Its deadline can end or be lifted meanwhile, so ask again when it is due."""
 
     def __init__(self, idle_timeout: float | None = None) -> None:
@@ -144,13 +144,13 @@ class Rpc(CallAdapter):
         if trailer(trailers, DEGRADED) is not None:
             trail.mark_degraded(self.dependency.name)
 
-    def wait_for_the_first_message(self) -> Wait | None:
-        return Wait()
+    def wait_for_the_first_message(self) -> RpcWait | None:
+        return RpcWait()
 
-    def wait_for_a_message(self) -> Wait | None:
-        return Wait(self._idle_timeout)
+    def wait_for_a_message(self) -> RpcWait | None:
+        return RpcWait(self._idle_timeout)
 
-    def silence_error(self, wait: Wait) -> Exception:
+    def silence_error(self, wait: RpcWait) -> Exception:
         """Report a stream whose next message did not come in time, and return the error for it."""
         name, by_deadline, seconds = self.dependency.name, not wait.is_idle, clock.now() - wait.began
         events.emit(TimedOut(name, self.target, seconds, seconds, by_deadline, False))
@@ -211,8 +211,8 @@ class ObservedRpc(Rpc):
     def note_trailers(self, trailers: Any) -> None:
         pass
 
-    def wait_for_the_first_message(self) -> Wait | None:
+    def wait_for_the_first_message(self) -> RpcWait | None:
         return None
 
-    def wait_for_a_message(self) -> Wait | None:
+    def wait_for_a_message(self) -> RpcWait | None:
         return None

@@ -189,7 +189,7 @@ class _Producer(BaseProducer):
             self._loop.call_soon_threadsafe(tell)
 
 
-class _Place(NamedTuple):
+class _RecordPosition(NamedTuple):
     """Where a record is. The offset alone is not enough, since a topic that is made again counts from 0."""
 
     offset: int
@@ -281,13 +281,13 @@ class _Receiver(BaseReceiver):
             if each.offset > 0:
                 last_offsets[each.partition] = each.offset - 1
             stored = self._positions.get(f"{self._topic}/{each.partition}")
-            if stored and (place := _Place.parse(stored)).offset >= each.offset:
+            if stored and (place := _RecordPosition.parse(stored)).offset >= each.offset:
                 behind[each.partition] = place
         if last_offsets := last_offsets | self._still_in_topic(behind):
             self._commit(last_offsets)
         self._recommit_at = clock.real_now() + _RECOMMIT_SECONDS
 
-    def _still_in_topic(self, places: Mapping[int, _Place]) -> dict[int, int]:
+    def _still_in_topic(self, places: Mapping[int, _RecordPosition]) -> dict[int, int]:
         """The offset of each place that is in this topic, and not in an earlier one of the same name."""
         found: dict[int, int] = {}
         if not places:
@@ -308,7 +308,7 @@ class _Receiver(BaseReceiver):
                         found[number] = places[number].offset
         return found
 
-    def _confirms(self, record: Any, place: _Place) -> bool:
+    def _confirms(self, record: Any, place: _RecordPosition) -> bool:
         """`record` is the first that a read from the place gives, or the mark of the partition's end."""
         if record.offset() > place.offset:  # compaction or retention has removed ours
             return place.topic_id == self._topic_id != ""
@@ -348,7 +348,7 @@ class _Receiver(BaseReceiver):
         receipt = record.partition(), record.offset()
         log, place = (
             f"{self._topic}/{record.partition()}",
-            _Place(record.offset(), record.timestamp()[1], self._topic_id),
+            _RecordPosition(record.offset(), record.timestamp()[1], self._topic_id),
         )
         key = as_text(record.key())
         if len(key) > MAX_NAME_LENGTH or not key.isprintable():  # unfit to store, but it still orders messages
