@@ -297,6 +297,50 @@ def test_a_handlers_limits_do_not_stay_on_its_connection(database):
     assert connection.connection is driver and limit() == before
 
 
+@pytest.mark.parametrize("url", ["postgresql"], indirect=True)
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        "UPDATE seawall_queue SET lease = 'another'",
+        "CREATE TEMP TABLE t (n INT UNIQUE DEFERRABLE INITIALLY DEFERRED); INSERT INTO t VALUES (1), (1)",
+    ],
+)
+def test_a_commit_that_is_refused_keeps_no_write_and_runs_no_hook(store, spoil):
+    tries, committed = [], []
+
+    @handler("order.paid", name="books", backoff=0.01)
+    def book(message):
+        tries.append(number := len(tries))
+        Order.objects.create(note=str(number))
+        transaction.on_commit(lambda: committed.append(number))
+        if not number:
+            with connection.cursor() as cursor:
+                cursor.execute(spoil)
+
+    with transaction.atomic():
+        publish("order.paid", 1)
+    store.drain()
+    assert (notes(), committed) == (["1"], [1])
+
+
+@pytest.mark.parametrize("url", ["postgresql"], indirect=True)
+def test_a_handler_leaves_a_connection_that_has_become_read_only(store):
+    drivers = []
+
+    @handler("order.paid", name="books", attempts=1, concurrency=1)
+    def book(message):
+        drivers.append(connection.connection)
+        Order.objects.create(note=str(message.data))
+        if message.data == 1:
+            with connection.cursor() as cursor:
+                cursor.execute("SET default_transaction_read_only = on")
+
+    with transaction.atomic():
+        publish_many("order.paid", [1, 2], key="k")
+    store.drain()
+    assert notes() == ["1", "2"] and drivers[0] is not drivers[-1]
+
+
 def test_first_time(store):
     with transaction.atomic():
         assert first_time("refunds", "r-1")

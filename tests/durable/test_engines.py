@@ -57,3 +57,13 @@ async def test_both_engines_use_the_same_schema(empty_url, create):
     await store.async_engine.dispose()
     store.engine.dispose()
     store.close()
+
+
+@on_postgresql
+@pytest.mark.parametrize(("query", "is_kept"), [("", True), ("?prepared_statement_cache_size=0", False)])
+async def test_asyncpg_keeps_its_prepared_statements_on_a_direct_connection(url, query, is_kept):
+    store = Store(url.replace("+psycopg", "+asyncpg") + query)
+    newest = sa.text("SELECT max(prepare_time) FROM pg_prepared_statements")
+    async with store.async_engine.connect() as connection:
+        assert (await connection.scalar(newest) == await connection.scalar(newest)) is is_kept
+    await store.aclose()

@@ -75,6 +75,18 @@ def protect(connection: Any, **signal: Any) -> None:
         connection._seawall_hooks = kind and hooks_type(connection, dependency, kind)
 
 
+def may_bypass(connection: Any) -> bool:
+    """Whether Seawall's own SQL may go straight to the driver. After a timeout, it must be refused like any other."""
+    hooks = vars(connection).get("_seawall_hooks")
+    return not (hooks and hooks._driver_connection and hooks._driver_connection.failed)
+
+
+def leave_if_demoted(connection: Any, error: db.Error) -> None:
+    """For the error of a statement that went straight to the driver."""
+    if (hooks := vars(connection).get("_seawall_hooks")) and hooks._bounded_connection():
+        hooks._leave_if_demoted(error)
+
+
 @functools.lru_cache(maxsize=64)
 def _database_of(dependency: Dependency, database_type: type[ProtectedDatabase]) -> ProtectedDatabase:
     return database_type(dependency, BlockingRunner(), _ERRORS.blend, TransactionManagementError, _ERRORS.wrap)
@@ -141,12 +153,13 @@ class _Hooks:
         try:
             return self._run_statement(*statement)
         except db.Error as error:
-            if self._driver_connection and self._driver_connection.is_demoted(error):
-                self._leave_demoted_primary(self._driver_connection)
+            self._leave_if_demoted(error)
             raise
 
-    def _leave_demoted_primary(self, driver_connection: DriverConnection) -> None:
+    def _leave_if_demoted(self, error: db.Error) -> None:
         """Django would keep the connection, since it still answers. The next one looks the primary's name up again."""
+        if not ((driver_connection := self._driver_connection) and driver_connection.is_demoted(error)):
+            return
         with suppress(self._connection.Database.Error):
             driver_connection.connection.close()  # or a pool would take it back
         self._discard()

@@ -15,9 +15,10 @@ from django.db import transaction
 from seawall._sql.conflicts import is_conflict
 from seawall._sql.statements import Effect, effect_of
 from seawall._util import clock
-from seawall.django import _direct_use, _enclosing, _orm
+from seawall.django import _direct_use, _drivers, _enclosing, _orm
 from seawall.durable._db.link import LIFT_MYSQL_LIMITS, Link, mysql_limits, postgresql_limits
 from seawall.durable._db.sql import Write, dialect_of
+from seawall.durable._worker import psycopg_fence
 from seawall.durable._worker.fence import Fence, must_come_first
 from seawall.durable._worker.marker import Marker
 from seawall.durable.sagas._definition import is_async
@@ -78,7 +79,11 @@ class AtomicTransaction:
     def commit(self) -> None:
         self._connection.validate_no_broken_transaction()  # `atomic` would roll back, and say nothing
         if (fence := self.fence) and not (fence.can_be_left_to_settling and self._is_unused()):
-            fence.check(self.execute(fence.completion()))
+            if self._takes_psycopg_fence():
+                self._link.check()
+                self._send(psycopg_fence.completion_and_commit(fence))
+            else:
+                fence.check(self.execute(fence.completion()))
             fence.is_recorded = True
         if self.marker and self.marker.was_written:
             self.execute(self.marker.deleting())
@@ -173,8 +178,26 @@ class AtomicTransaction:
             self.beginning = self._needs_write_lock = False
         if (fence := self.fence) and not self._is_fenced and not must_come_first(sql):
             self.beginning = self._is_fenced = fence.has_begun = True
-            self.execute(fence.beginning(self._time_limit))
+            if self._takes_psycopg_fence():
+                self._send(psycopg_fence.beginning(fence, self._time_limit))
+            else:
+                self.execute(fence.beginning(self._time_limit))
             self.beginning = False
+
+    def _takes_psycopg_fence(self) -> bool:
+        """Not inside a test's transaction, which it would commit."""
+        connection, driver = self._connection, self._connection.connection
+        is_psycopg = driver is not None and _drivers.package_of(connection) == "psycopg"
+        return self._outermost and is_psycopg and psycopg_fence.driver_fits(driver) and _orm.may_bypass(connection)
+
+    def _send(self, sql: str) -> None:
+        connection = self._connection
+        try:
+            with noting_outages(), connection.wrap_database_errors:
+                psycopg_fence.send(connection.connection, sql)
+        except db.Error as error:
+            _orm.leave_if_demoted(connection, error)
+            raise
 
     def _was_rolled_back(self, error: db.Error) -> bool:
         """Whether the error has ended the whole transaction. PostgreSQL refuses all further work by itself."""

@@ -42,6 +42,12 @@ def most_connections(pool: QueuePool) -> int | None:
     return None if pool._max_overflow < 0 else pool.size() + pool._max_overflow
 
 
+def cache_asyncpg_statements(connection: Any) -> None:
+    """For an adapted connection that was made with `prepared_statement_cache_size=0`. It gets the default size."""
+    require("SQLAlchemy", connection, "_prepared_statement_cache")
+    connection._prepared_statement_cache = util.LRUCache(100)
+
+
 def record_of(proxy: Any) -> Any:
     """The pool's entry for a connection, or None if it is detached. A first connection's proxy has no `info`."""
     return proxy._connection_record

@@ -14,7 +14,7 @@ from seawall._util.extras import needs_extra
 from seawall._util.forks import after_fork
 from seawall._util.registry import Registry
 from seawall.durable._db.sql import dialect_of
-from seawall.sqlalchemy._private_names import connect_argument_names
+from seawall.sqlalchemy._private_names import cache_asyncpg_statements, connect_argument_names
 
 # For a URL that names no driver, or one of the other kind. The first that is installed is used.
 _SYNC_DRIVERS = {"postgresql": ["psycopg", "psycopg2"], "mysql": ["pymysql"], "sqlite": ["pysqlite"]}
@@ -103,11 +103,16 @@ def _disconnect_if_read_only(context: sa.engine.ExceptionContext) -> None:
 
 def _set_up(engine: sa.Engine) -> sa.Engine:
     """For an engine that the store has made."""
+    may_cache = engine.url.query.get("prepared_statement_cache_size") != "0"
 
     def on_connect(connection: Any, record: Any) -> None:
         record.info["seawall_healthy_at"] = clock.real_now()
-        if engine.driver == "psycopg":
-            _prepare_only_if_direct(connection, record.driver_connection)
+        driver = record.driver_connection
+        # Behind PgBouncer, a prepared statement is lost with its transaction.
+        if engine.driver == "psycopg" and not _is_direct(connection, driver.info.backend_pid):
+            driver.prepare_threshold = None
+        elif engine.driver == "asyncpg" and may_cache and _is_direct(connection, driver.get_server_pid()):
+            cache_asyncpg_statements(connection)
 
     def ping(connection: Any, record: Any, proxy: object) -> None:
         """As `pool_pre_ping`, but a busy worker does not pay a round trip for each message."""
@@ -123,14 +128,14 @@ def _set_up(engine: sa.Engine) -> sa.Engine:
     return _forgotten_on_fork(engine)
 
 
-def _prepare_only_if_direct(connection: Any, driver: Any) -> None:
-    """Behind PgBouncer, a prepared statement is lost with its transaction. A pooler gives out made-up process ids."""
+def _is_direct(connection: Any, announced_pid: int) -> bool:
+    """Whether it reaches PostgreSQL with no pooler between. A pooler gives out made-up process ids."""
     cursor = connection.cursor()
     cursor.execute("SELECT pg_backend_pid()")
-    if cursor.fetchone()[0] != driver.info.backend_pid:
-        driver.prepare_threshold = None
+    pid: int = cursor.fetchone()[0]
     cursor.close()
     connection.rollback()
+    return pid == announced_pid
 
 
 def _settings_of(engine: sa.Engine) -> tuple[sa.URL, dict[str, Any]]:
