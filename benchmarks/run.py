@@ -82,6 +82,13 @@ def with_aiohttp(at):
     return request
 
 
+def with_async_redis(at):
+    client = redis.asyncio.Redis.from_url(at.redis)
+    request = bound(client.get, "key")
+    request.close = client.aclose
+    return request
+
+
 def with_boto3(at):
     session = botocore.session.Session()
     session.set_credentials("dummy", "dummy")
@@ -150,7 +157,7 @@ LIBRARIES = {
     "stripe": with_stripe,
     "openai": lambda at: bound(openai.OpenAI(base_url=at.origin, api_key="dummy").models.retrieve, "model"),
     "redis": lambda at: bound(redis.Redis.from_url(at.redis).get, "key"),
-    "redis async": lambda at: bound(redis.asyncio.Redis.from_url(at.redis).get, "key"),
+    "redis async": with_async_redis,
     "smtplib": with_smtplib,
     "sqlalchemy": with_sqlalchemy,
     "django": with_django,

@@ -97,7 +97,8 @@ class TestWritesThatAreSeen:
         async with asyncpg.create_pool(min_size=1, **arguments_for(postgres_url, "database")) as pool:
 
             async def handler():
-                await pool.fetch(READ)
+                async with pool.acquire() as connection:
+                    await (await connection.prepare(READ)).fetch()
                 after_read = is_lifted()
                 await pool.execute(WRITE)
                 return after_read, is_lifted()

@@ -42,6 +42,11 @@ def _statement_writes(dialect: str, owner: Any, arguments: tuple[Any, ...]) -> b
 
 _postgresql, _mysql, _sqlite = (partial(_statement_writes, dialect) for dialect in ("postgresql", "mysql", "sqlite"))
 
+
+def _prepared(statement: Any, arguments: tuple[Any, ...]) -> bool:
+    return _postgresql(statement, (statement.get_query(),))
+
+
 _COLLECTION = (
     "insert_one insert_many replace_one update_one update_many delete_one delete_many bulk_write "
     "find_one_and_delete find_one_and_replace find_one_and_update"
@@ -59,7 +64,7 @@ _METHODS: dict[str, list[tuple[str, str, IsWrite]]] = {
     "asyncpg": [
         ("asyncpg:Connection", "execute executemany fetch fetchrow fetchval ?fetchmany cursor", _postgresql),
         ("asyncpg:Connection", "copy_to_table copy_records_to_table", always),
-        ("asyncpg.prepared_stmt:PreparedStatement", "executemany fetch fetchrow fetchval ?fetchmany", always),
+        ("asyncpg.prepared_stmt:PreparedStatement", "executemany fetch fetchrow fetchval ?fetchmany", _prepared),
     ],
     "pymysql": [("pymysql.connections:Connection", "query", _mysql)],
     "aiomysql": [("aiomysql:Connection", "query", _mysql)],
