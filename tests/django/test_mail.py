@@ -4,6 +4,7 @@ import contextlib
 import email
 import email.policy
 import json
+import random
 import uuid
 from datetime import UTC, date, datetime
 from decimal import Decimal
@@ -33,6 +34,13 @@ class Inbox:
 
     def __init__(self):
         self.port, self.offered, self.accepted, self.replies = free_port(), [], [], []
+        self.refusals = {}
+
+    async def handle_RCPT(self, server, session, envelope, address, options):
+        if self.refusals.get(address):
+            return self.refusals[address].pop(0)
+        envelope.rcpt_tos.append(address)
+        return "250 OK"
 
     async def handle_DATA(self, server, session, envelope):
         self.offered.append(envelope.content)
@@ -100,6 +108,29 @@ def test_an_outage_is_outlasted_with_the_same_bytes_and_a_refusal_is_a_dead_lett
     assert (inbox.accepted, len(inbox.offered), store.dead_letters.replay()) == ([], 12, 1)
     store.drain()
     assert len(inbox.accepted) == len(set(inbox.offered)) == 1
+
+
+def test_a_recipient_whom_the_server_refuses_beside_others_is_retried_or_reported(inbox):
+    inbox.refusals = {"grey@example.com": ["450 greylisted"] * 3, "gone@example.com": ["550 no such user"] * 9}
+    mail.send_mail("Hello", "Hello", "shop@example.com", ["ada@example.com", *inbox.refusals])
+    (store := seawall.django.store).drain()
+    assert [each.rcpt_tos for each in inbox.accepted] == [["ada@example.com"], ["grey@example.com"]]
+    assert [each.message.data["recipients"] for each in store.dead_letters.list()] == [["gone@example.com"]]
+    assert len(set(inbox.offered)) == 1
+
+
+@site.on_sqlite
+def test_a_stored_mail_is_encrypted_and_outlives_a_change_of_the_secret_key(inbox):
+    with django.test.override_settings(SECRET_KEY="the old key"):
+        mail.send_mail("Your code: 314159", "https://shop.test/reset/T0KEN", "shop@example.com", ["ada@example.com"])
+    (store := seawall.django.store).drain()
+    [letter] = store.dead_letters.list()
+    assert "T0KEN" not in str(letter.message.data) and "Your code" not in str(letter.message.data)
+    assert "SECRET_KEY_FALLBACKS" in letter.errors[-1].error
+    with django.test.override_settings(SECRET_KEY_FALLBACKS=["the old key"]):
+        store.dead_letters.replay()
+        store.drain()
+    assert b"reset/T0KEN" in inbox.accepted[0].content
 
 
 @site.on_sqlite
@@ -187,7 +218,7 @@ def test_what_cannot_be_sent_is_refused_at_once(inbox):
 
     with pytest.raises(ValueError, match=r"(?i)header"):
         mail.send_mail("Hi\nBcc: eve@example.com", "", "shop@example.com", ["ada@example.com"])
-    (large := receipt()).attach("large.pdf", PDF * 4, "application/pdf")
+    (large := receipt()).attach("large.pdf", random.Random(0).randbytes(9_500_000), "application/pdf")
     with pytest.raises(InvalidMessage, match="12,000,000"):
         large.send()
     with pytest.raises(ImproperlyConfigured, match="takes no password"):

@@ -20,10 +20,11 @@ from django.utils import timezone
 from django.utils.module_loading import import_string
 
 import seawall.django._requires_durable  # noqa: F401
-from seawall.django import _conf, _enclosing, _mail_attributes
+from seawall.django import _conf, _enclosing, _mail_attributes, _mail_encryption
 from seawall.django._stores import DjangoStore, get_store
 from seawall.django._transactions import AtomicTransaction
 from seawall.durable import GiveUp, Message
+from seawall.durable._db.sql import Write
 from seawall.durable._queue import failure_history
 from seawall.durable._queue.retries import is_transient
 from seawall.durable._worker.handlers import Handler
@@ -32,7 +33,7 @@ __all__ = ["EmailBackend"]
 
 _SUBSCRIPTION = "seawall:mail"
 _SMTP = "django.core.mail.backends.smtp.EmailBackend"
-# Escaped, a mail of this size still fits MariaDB's default packet of 16 MiB.
+# A stored mail of this size still fits MariaDB's default packet of 16 MiB.
 _MAX_BYTES = 12_000_000
 _ATTEMPT_TIMEOUT, _SOCKET_TIMEOUT = 120, 30
 _AS_STORED = email.policy.SMTP.clone(refold_source="none")
@@ -59,7 +60,7 @@ class EmailBackend(BaseEmailBackend):
         self._add_consumers(store := get_store())
         sender = _sending_class(self._using)
         stored = [_stored(each, sender) | {"using": self._using} for each in email_messages if each.recipients()]
-        writes = [store._addressed(_SUBSCRIPTION, "mail", each, max_bytes=_MAX_BYTES) for each in stored]
+        writes = [_write(each) for each in stored]
         try:
             # Callers often carry on after a mail has failed. Without a savepoint, Django would roll their work back.
             store._commit_with_caller(*writes, savepoint=True)
@@ -100,14 +101,22 @@ def _stored(message: mail.EmailMessage, sender: type) -> dict[str, Any]:
     }
 
 
+def _write(stored: dict[str, Any]) -> Write:
+    """The recipients are also stored in clear, so that an operator can tell whose mail a dead letter is."""
+    data = {"recipients": stored["recipients"], "mail": _mail_encryption.encrypt(stored)}
+    return get_store()._addressed(_SUBSCRIPTION, "mail", data, max_bytes=_MAX_BYTES)
+
+
 def _send(tx: object, message: Message) -> None:
-    backend = _sending_backend(message.data["using"])
+    stored = _mail_encryption.decrypt(message.data["mail"])
+    backend = _sending_backend(stored["using"])
     if getattr(backend, "timeout", 0) is None:  # Django's SMTP backend would wait for ever.
         backend.timeout = _SOCKET_TIMEOUT
     try:
         backend.open()
-        with timezone.override(message.data["zone"]):
-            sent = backend.send_messages([_StoredMail(message.data)])
+        refused = _watch_for_refusals(backend)
+        with timezone.override(stored["zone"]):
+            sent = backend.send_messages([_StoredMail(stored)])
         if sent == 0:
             raise RuntimeError("the email backend sent nothing")
     except (smtplib.SMTPRecipientsRefused, smtplib.SMTPDataError) as error:
@@ -117,6 +126,23 @@ def _send(tx: object, message: Message) -> None:
     finally:
         with suppress(Exception):  # A failure to say goodbye must not send the mail again.
             backend.close()
+    # The others have the mail. A copy for each refused recipient is then retried, or becomes a dead letter, by itself.
+    for recipient in refused:
+        _enclosing.execute(_write(stored | {"recipients": [recipient]}))
+
+
+def _watch_for_refusals(backend: Any) -> list[str]:
+    """The list gets the recipients that an SMTP server refuses while it accepts others. Django ignores those."""
+    refused: list[str] = []
+    if isinstance(connection := getattr(backend, "connection", None), smtplib.SMTP):
+        send = connection.sendmail
+
+        def sendmail(*args: Any, **kwargs: Any) -> Any:
+            refused.extend(result := send(*args, **kwargs))
+            return result
+
+        connection.sendmail = sendmail  # type: ignore[method-assign]
+    return refused
 
 
 def _sending_class(using: str | None) -> type:
