@@ -171,7 +171,8 @@ def test_reading_or_inspecting_the_driver_is_no_effect(database):
 
 
 @pytest.mark.parametrize("writes", [True, False])
-async def test_an_async_view_whose_client_leaves_is_cancelled_only_before_its_first_write(writes):
+@pytest.mark.parametrize("method", ["POST", "GET"])
+async def test_an_async_view_whose_client_leaves_is_cancelled_only_before_its_first_write(writes, method):
     books, begun = [], asyncio.Event()
     write = seawall.Dependency("bank", timeout=20).protect(idempotent=not writes, thread=False)(books.append)
 
@@ -183,7 +184,7 @@ async def test_an_async_view_whose_client_leaves_is_cancelled_only_before_its_fi
         return HttpResponse()
 
     with site.serving(transfer, (), TIMEOUT=20):
-        serving = asyncio.create_task(AsyncClient().post("/"))
+        serving = asyncio.create_task(AsyncClient().generic(method, "/"))
         await begun.wait()
         serving.cancel()  # as Django's handler does
         await asyncio.wait([serving])

@@ -186,6 +186,25 @@ def test_a_read_that_handed_the_old_deadline_to_its_client_is_made_again_and_bla
     assert limits == [pytest.approx(1), pytest.approx(10)]
 
 
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_write_that_a_handler_leaves_in_the_background_is_not_cut_unless_the_request_fails(fails):
+    bank, tasks = Bank(), []
+
+    async def handler(scope):
+        tasks.append(asyncio.create_task(bank.write("audit", 3)))
+        await asyncio.sleep(0.1)
+        if fails:
+            raise seawall.DeadlineExceeded
+
+    async def main():
+        await call(Middleware(serving(handler), timeout=1))
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    with virtual_time() as clock:
+        clock.run(main())
+    assert bank.books == ([] if fails else ["audit"])
+
+
 def test_a_write_that_waits_for_a_slot_behind_the_first_is_not_refused():
     bank = Bank()
     narrow = seawall.Dependency("narrow", timeout=10, bulkhead=seawall.Bulkhead(limit=1, queue=5, max_wait=10))

@@ -203,7 +203,7 @@ class RequestContext(Entry):
         self._deadline, self.stage = RequestDeadline(self.arrived + seconds, timeout), RUNNING
 
     def _end_deadline(self) -> None:
-        self._deadline.end()
+        self._deadline.end(has_succeeded=self._status is not None and self._status < 500)
         if self._may_cancel:
             self._deadline.disarm()
             # The callback refers to this object, and the cycle would leave every request to the garbage collector.

@@ -51,10 +51,15 @@ class RequestDeadline(CancelScope):
     def latest_end(self) -> float:
         return NEVER
 
-    def end(self) -> None:
-        """The response has started. What runs on, such as a stream or a background task, has no deadline."""
+    def end(self, *, has_succeeded: bool) -> None:
+        """The response has started. What runs on, such as a stream or a background task, has no deadline.
+
+        A handler that succeeded without waiting for a call has left it as background work, so that is extended too.
+        """
         if not self.is_kept:
             self.ends_at, self.seconds_per_call = NEVER, None
+            if has_succeeded and self._calls:
+                self._extend_calls()
 
     # Effects
 
@@ -91,6 +96,9 @@ class RequestDeadline(CancelScope):
         self.ends_at = NEVER
         if self.stream_scope is not None:
             self.stream_scope.ends_at = NEVER
+        self._extend_calls()
+
+    def _extend_calls(self) -> None:
         # They are in the order in which they began, so a call is extended before those inside it.
         for call in list(self._calls):
             call.extend()

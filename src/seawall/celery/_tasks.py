@@ -211,8 +211,8 @@ class _LiftableDeadline:
     def __enter__(self) -> None:
         self._tokens = deadlines.current.set(self._deadline), serving.current.set(self._calls)
 
-    def __exit__(self, *exception: object) -> None:
-        self._deadline.end()
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self._deadline.end(has_succeeded=error is None)
         self._calls.is_open = False
         deadlines.current.reset(self._tokens[0])
         serving.current.reset(self._tokens[1])

@@ -83,10 +83,7 @@ class Middleware:
         request_context = self._arrive(request)
         if (refusal := await request_context.aadmit()) is not None:
             return _response(problems.refusal_answer(refusal, request_context))
-        if request.method in SAFE_METHODS:
-            response = await self._aserve(request, request_context)
-        else:
-            response = await self._hooks.shielded(self._aserve(request, request_context), request_context)
+        response = await self._hooks.shielded(self._aserve(request, request_context), request_context)
         if lifecycle is not None and lifecycle.health.is_draining and _keeps_its_connection(request):
             response.headers["Connection"] = "close"
         return response
