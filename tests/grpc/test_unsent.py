@@ -1,6 +1,7 @@
 """A write waits out a restart, but only on proof that it was not sent."""
 
 import asyncio
+import select
 import socket
 
 import grpc
@@ -27,6 +28,9 @@ async def test_a_write_that_cannot_connect_is_retried_and_known_not_to_have_happ
 async def test_a_write_whose_connection_never_opens_times_out_unsent(connect):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         client = connect(timeout=0.05, address=f"127.0.0.1:{silent.getsockname()[1]}")
+        while not select.select([silent], [], [], 0)[0]:  # until the channel has begun to connect
+            with fails(StatusCode.DEADLINE_EXCEEDED):
+                await client.call("ok", "Pay", wait_for_ready=True)
         with fails(StatusCode.DEADLINE_EXCEEDED, seawall.AttemptTimeout) as caught:
             await client.call("ok", "Pay")
     assert not seawall.outcome_unknown(caught.value)

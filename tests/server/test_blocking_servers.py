@@ -51,13 +51,13 @@ def test_fastapis_threads_are_found():
 
 STUCK_WORKER = """
 import sys
-from seawall._policies.isolation.history import Record
-from seawall._policies.isolation.workers import Work
+from seawall._policies.isolation.history import IsolationRecord
+from seawall._policies.isolation.workers import RunningRequest
 from seawall._server.workers.shared_file import open_shared_file
 
 file = open_shared_file("test")
-file.write(Work(1, 2, 3, 4))
-file.history.put(Record(file.history.dependency_key("stock"), expires=100, endings=0b111))
+file.write(RunningRequest(1, 2, 3, 4))
+file.history.put(IsolationRecord(file.history.dependency_key("stock"), expires=100, endings=0b111))
 print("stuck", flush=True)
 sys.stdin.read()
 """

@@ -19,21 +19,22 @@ from seawall.grpc._errors import LocalError
 from seawall.grpc._private_names import RawChannel
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.02
-# Some load balancers connect only for an RPC. A channel that stays idle for this long has one of those.
-_LONGEST_IDLE = 0.1
+# Some load balancers connect only for an RPC. A channel that stays idle for this long, or for half of the
+# attempt's time, is taken to have one of those.
+_LONGEST_IDLE = 1.0
 # No server has this method.
 _PROBE = "/seawall.Connection/Probe"
 
 
 def pauses_until_connected(channel: RawChannel) -> Iterator[Pause]:
     """For a running attempt. It raises gRPC's own error if the channel cannot connect, or the attempt's timeout."""
-    seconds, idle_for = _FIRST_PAUSE, 0.0
+    seconds, began = _FIRST_PAUSE, time.monotonic()
     while (state := channel.state()) not in (ChannelConnectivity.READY, ChannelConnectivity.SHUTDOWN):
         if not (left := time_left()):
             raise current_attempt().timeout_error()
         if state is ChannelConnectivity.TRANSIENT_FAILURE:
             yield _EmptyRpc(channel, left)
-        elif state is ChannelConnectivity.IDLE and (idle_for := idle_for + seconds) > _LONGEST_IDLE:
+        elif state is ChannelConnectivity.IDLE and time.monotonic() - began > min(_LONGEST_IDLE, left):
             return
         yield _RealSleep(min(seconds, left))
         seconds = min(2 * seconds, _LONGEST_PAUSE)
