@@ -1,10 +1,12 @@
 """Links each node of a syntax tree to what is around it, and makes the tree small.
 
 A name can lead to any file, so every tree stays in memory. The parser gives each node a dictionary, which takes three
-quarters of that memory. Here each node is replaced by one of a subclass that has slots.
+quarters of that memory. Here each node is replaced by one of a subclass that has slots. Nodes of the same shape also
+share one *extent*: their first column, how many lines further they end, and their last column.
 """
 
 import ast
+from functools import lru_cache
 from typing import Any
 
 from seawall._check.reading.sources import TOO_DEEP, Unreadable
@@ -15,6 +17,11 @@ _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _FURTHER_SLOTS: dict[type, tuple[str, ...]] = dict.fromkeys(_DEFINITIONS, ("defines",))
 _NUMBERS = tuple(range(20_000))  # The parser makes a new integer for each node's line.
 _EMPTY: list[Any] = []
+_FROM_EXTENT = {
+    "col_offset": property(lambda node: node.extent[0]),
+    "end_lineno": property(lambda node: node.lineno + node.extent[1]),
+    "end_col_offset": property(lambda node: node.extent[2]),
+}
 
 
 def _fields(kind: Any) -> tuple[str, ...]:
@@ -23,8 +30,15 @@ def _fields(kind: Any) -> tuple[str, ...]:
 
 
 def _with_slots(kind: Any) -> type:
-    slots = (*_fields(kind), *kind._attributes, "parent", "home", *_FURTHER_SLOTS.get(kind, ()))
-    return type(kind.__name__, (kind,), {"__slots__": slots})
+    slots = (*_fields(kind), "parent", "home", *_FURTHER_SLOTS.get(kind, ()))
+    if not kind._attributes:
+        return type(kind.__name__, (kind,), {"__slots__": slots})
+    return type(kind.__name__, (kind,), {"__slots__": (*slots, "lineno", "extent"), **_FROM_EXTENT})
+
+
+@lru_cache(maxsize=50_000)
+def _extent(column: int, more_lines: int, end_column: int) -> tuple[int, int, int]:
+    return column, more_lines, end_column
 
 
 def _kinds(base: type) -> list[type]:
@@ -52,11 +66,9 @@ def link(module: ast.Module, wanted: frozenset[type]) -> list[tuple[type, ast.AS
         copy: Any = new(slotted[kind])
         copy.parent, copy.home = above, home
         if kind._attributes:
-            first, last = node.lineno, node.end_lineno
-            if last < len(numbers):
-                first, last = numbers[first], numbers[last]
-            copy.lineno, copy.end_lineno = first, last
-            copy.col_offset, copy.end_col_offset = node.col_offset, node.end_col_offset
+            line = node.lineno
+            copy.lineno = numbers[line] if line < len(numbers) else line
+            copy.extent = _extent(node.col_offset, node.end_lineno - line, node.end_col_offset)
         if kind in wanted and type(getattr(node, "ctx", None)) is not ast.Load:
             found.append((kind, copy))
         if kind is ast.Expr and type(node.value) is ast.Constant:
