@@ -25,6 +25,7 @@ _NEAR_MISS = re.compile(
     r"|\b(at most|up to|more than|max(imum)?( of)?) \d+ (retries|attempts|tries)|\bretry (at most|up to) \d"
     r"|^((never|do not|don't|only) )?(retry|no retries):? (only )?(on )?(5\d\d|5xx|429)\b"
     r"|^(http )?(status|code)[\w ]*, retr|^(max(imum)?|statuses|(status )?codes) ?[:=|] ?\d"
+    r"|^((and|or|also|plus) )?(429|5\d\d|5xx)[\dx, .-]*$"
     rf"|^({MOST} (attempts|retries|timeout)|longest timeout)$"
 )
 _FIELDS = {"attempts": "most_attempts", "timeout": "longest_timeout", "statuses": "retryable_statuses"}
@@ -155,7 +156,7 @@ def _attempts(value: str, kind: str) -> tuple[int, str]:
     if not match or (kind != "retries" and re.fullmatch("0+|none", match[1])):
         raise Unclear("write a whole number, such as 3")
     count, remark = 0 if match[1] == "none" else int(match[1]), match[2]
-    first = r"the (first|initial|original)( (call|attempt|try|request|one))?"
+    first = r"(the )?(first|initial|original)( (call|attempt|try|request|one))?"
     without = rf"(excluding|not (counting|including)|after|plus|besides) {first}"
     including = rf"(including|includes|counting|counts) {first}|{first} included"
     if re.search(without, remark):

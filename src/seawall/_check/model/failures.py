@@ -11,7 +11,7 @@ from seawall._check.model.libraries import Library, is_one_of, is_remote_error_o
 from seawall._check.model.outbound import MOST_READ, Reach
 from seawall._check.model.retry import NOT_YET, STATUS
 from seawall._check.model.scopes import Scope, scope_of
-from seawall._check.model.syntax import LOOPS, Region, enclosing, find, following, holds, is_log
+from seawall._check.model.syntax import LOOPS, Region, block_of, enclosing, find, following, holds, is_log
 
 _REFUSALS = r"(?i:auth|token|permission|forbidden|denied|invalid|missing|404|40[013]|unsupported)"
 _BROAD = r"(.*\.)?(Exception|BaseException|ConnectionError|TimeoutError|[Tt]imeout)"
@@ -37,18 +37,48 @@ class Catch:
 def catches(code: Codebase) -> Iterator[Catch]:
     """Leaves out the handlers of a hand-written retry, which go round again."""
     retried = {retry.at for retry in code.retries if not retry.reconnects}
+    stand_ins = _stand_ins(code)
     for scope in code.scopes:
         for attempt in scope.tries:
             if enclosing(attempt, LOOPS) not in retried and retried.isdisjoint(find(attempt.handlers, ast.Call)):
-                yield from _remote(scope, attempt, {h: code.reader.type_names(h.type) for h in attempt.handlers}, code)
+                handlers = {each: code.reader.type_names(each.type) for each in attempt.handlers}
+                yield from _remote(scope, attempt, handlers, stand_ins, code)
         for block in (each for each in scope.suppressions if enclosing(each, LOOPS) not in retried):
             types = getattr(block.items[0].context_expr, "args", [])
             empty = ast.copy_location(ast.ExceptHandler(type=None, name=None, body=[]), block)
-            yield from _remote(scope, block, {empty: [n for each in types for n in code.reader.type_names(each)]}, code)
+            names = [name for each in types for name in code.reader.type_names(each)]
+            yield from _remote(scope, block, {empty: names}, stand_ins, code)
+
+
+def _stand_ins(code: Codebase) -> dict[str, str]:
+    """The project's errors that are mostly raised for a remote failure, each with the name of a dependency."""
+    found: dict[str, str] = {}
+    calls = (each for each in code.outbounds.calls if each.library.kind in ("http", "api", "rpc", "mail"))
+    callers = {each.scope: each for each in calls}
+    for outbound in callers.values():
+        always = (each.body[-1] for each in _remote_handlers(outbound.call, code))
+        for raised in (each for each in (*always, *_refusals(outbound.call, 503, code)) if isinstance(each, ast.Raise)):
+            if logs(block_of(raised)):
+                continue  # The failure has been told already.
+            for name in code.reader.class_names(raised.exc)[:1] if raised.exc else ():
+                made = code.reader.named.get(name, [])
+                if not _is_ordinary(name) and 2 * sum(scope_of(each) in callers for each in made) > len(made):
+                    found[name] = code.dependency(outbound)
+    return found
+
+
+def _remote_handlers(call: ast.Call, code: Codebase) -> list[ast.ExceptHandler]:
+    attempt = enclosing(call, ast.Try)
+    handlers = attempt.handlers if attempt and holds(attempt.body, call) else []
+    return [each for each in handlers if not all(map(_is_ordinary, code.reader.type_names(each.type)))]
 
 
 def _remote(
-    scope: Scope, attempt: ast.Try | ast.With, handlers: dict[ast.ExceptHandler, list[str]], code: Codebase
+    scope: Scope,
+    attempt: ast.Try | ast.With,
+    handlers: dict[ast.ExceptHandler, list[str]],
+    stand_ins: dict[str, str],
+    code: Codebase,
 ) -> Iterator[Catch]:
     reaches = [each for each in code.outbounds.reached(attempt.body) if each.outbound.library.kind != "process"]
     reaches = list(filter(code.outbounds.failure_escapes, reaches))
@@ -77,6 +107,8 @@ def _remote(
             yield Catch(scope, attempt, handler, [], raisers[0].name, is_specific=True)
         elif sdk := next(filter(None, map(_unlisted_raiser, names)), None):
             yield Catch(scope, attempt, handler, [], sdk.name, is_specific=True)
+        elif dependency := next(filter(None, map(stand_ins.get, names)), None):
+            yield Catch(scope, attempt, handler, [], dependency, is_specific=True)
         if any(is_one_of("base_errors", name) for name in names):  # Later handlers get none of that library's errors.
             reaches = [reach for reach in reaches if reach.outbound.library.kind not in kinds]
 
@@ -96,10 +128,7 @@ def _is_ordinary(error: str) -> bool:
 def _is_raised_as(errors: set[str], reach: Reach, code: Codebase) -> bool:
     """Whether a function on the way turns the call's failure into one of these errors of the project's own."""
     for call in reach.calls[1:MOST_READ]:
-        attempt = enclosing(call, ast.Try)
-        handlers = attempt.handlers if attempt and holds(attempt.body, call) else []
-        broad = [each for each in handlers if not all(map(_is_ordinary, code.reader.type_names(each.type)))]
-        broad = [each for each in broad if not logs(each)]
+        broad = [each for each in _remote_handlers(call, code) if not logs(each)]
         refusals = _refusals(call, 503, code) if call is reach.outbound.call else []
         if _raises_one_of(errors, [*broad, *refusals], code):
             return True

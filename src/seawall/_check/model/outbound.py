@@ -244,7 +244,7 @@ class Outbounds:
         return None
 
     def _implied(self, call: ast.Call) -> Outbound | None:
-        """A write that cannot be followed, known by the library's error that is caught around it."""
+        """A write that cannot be followed, known by its name and by the error that is caught around it."""
         name = last_name(call)
         if call in self._graph.runs or (not is_one_of("writes", name) and not re.fullmatch(_SENDS, name)):
             return None
@@ -258,7 +258,8 @@ class Outbounds:
                 return Outbound(call, sdk, (route,), dependency=sdk.name)
         if not re.fullmatch(_SENDS, name) or not self._reader.is_unknown(call.func):
             return None
-        kinds = (raiser.kind for raiser in map(raiser_of, errors) if raiser)
+        kinds = [raiser.kind for raiser in map(raiser_of, errors) if raiser]
+        kinds += ["mail"] if re.search(r"_(e?mail|sms)s?$", name) else []
         library = next((IMPLIED[kind] for kind in kinds if kind in IMPLIED), None)
         return Outbound(call, library, (), dependency=library.name) if library else None
 

@@ -8,7 +8,7 @@ gets a warning.
 import re
 
 ONE_NUMBER = (
-    "one number holds for the whole repository, so describe an exception in a sentence of its own, and mark its calls "
+    "one number holds for the whole repository, so describe an exception in a paragraph of its own, and mark its calls "
     "with `# seawall: ignore[rule] reason`"
 )
 _FEW_WORDS = 3
@@ -23,7 +23,7 @@ _HARMLESS = re.compile(
     r"|(in )?total|(a )?hard (limit|cap|ceiling)|max(imum)?|(by )?default|yours|required|mandatory|must|enforced"
     r"|attempts?|tries|retries|times"
     r"|(with |use |using )?((exponential|full|capped|random|jittered) )*(back-?off|jitter)"
-    r"|(honou?r|respect|obey|follow)\w* (the )?retry-after( header)?|see [\w#./:-]+|and|so|i\.e)(?!\w)"
+    r"|(honou?r|respect|obey|follow)\w* (the )?retry-after( header)?|see (the )?[\w#./:-]+|and|so|i\.e)(?!\w)"
 )
 _REASON = re.compile(r"\b(because|since|so that|to (keep|avoid|protect|prevent|stop|bound))\b((?!, (and )?\d).)*")
 _CONDITION = re.compile(

@@ -29,10 +29,11 @@ SETTING = re.compile(
 )
 _NEXT_SETTING = re.compile(rf"(?<=[.;,]) (?=(?:{_NAME}) ?[:=])")
 _GOES_ON = re.compile(
-    r"((and|or|also|plus|never|not) )?(http )?[1-5](\d\d|\dx|xx)\b(?! ?(ms|s)\b)|(but|except|unless|only)\b"
+    r"((and|or|also|plus|never|not) )?(http )?[1-5](\d\d|\dx|xx)\b(?! ?(ms|s)\b)|(but|except|unless)\b"
+    r"|only( (for|on|if|when|with|in)\b|( \S+){1,2}$)"
 )
 """How a bullet begins that goes on with the statement before it."""
-_INTRODUCES = r"\b(these|this section|the following|below)\b"
+_INTRODUCES = r"\b(these|this section|the following|below)\b|^for (?!(all|any|every|each|example|more|details)\b)"
 _EXPLAINS = r"why|reason(s|ing)?|rationale|justification"
 _RECORDS = r"owners?|source|since|date|reference|link|ticket|adr|confidence"
 _LEAD = re.compile(r"(?:[-*+|>#\N{BULLET} ]|\d+[.)](?= )|\[[ x]\])*")
@@ -76,6 +77,8 @@ def statements(markdown: str) -> Iterator[Statement]:
 
 def _plain(text: str) -> str:
     text = re.sub(r"\[([^][\n]*)\]\([^()\n]*\)", r"\1", text[:_MOST_COLUMNS].lower())  # A link reads as its text.
+    if text.replace("**", "").count("*") == 1:
+        text = re.sub(r"(?<=[\ds])\\?\*(?![*\w])", " (footnote)", text)
     text = re.sub(r"</?[a-z]\w*( [^<>]*)?/?>", " ", re.sub(r"</t[dh]>", "|", text))
     return _LEAD.sub("", " ".join(re.sub(_DASHES, "-", text).translate(_PLAIN).split()), count=1)
 

@@ -107,7 +107,7 @@ def _dropped_task(attempt: ast.Try, handler: ast.ExceptHandler, catch: Catch | N
 
 def _dropped_delivery(catch: Catch, code: Codebase) -> Verdict | None:
     handler, scope = catch.handler, catch.scope
-    writes = [reach for reach in catch.reaches if code.outbounds.is_write(reach) or reach.outbound.changes]
+    writes = [reach for reach in catch.reaches if _delivers(reach, code)]
     writes = [write for write in writes if _is_their_job(write)]
     writes = [write for write in writes if write.outbound.publishes or write.outbound.library.kind != "cache"]
     writes = [write for write in writes if not re.match(_READS, last_name(write.site))]
@@ -118,7 +118,8 @@ def _dropped_delivery(catch: Catch, code: Codebase) -> Verdict | None:
         return None
     site = (publish or writes[0]).site
     is_for_it = re.search(DELIVERS, scope.name.lower()) or is_one_off_task(scope)
-    is_safety_net = len(find(catch.attempt.body, ast.stmt)) > _MOST_STATEMENTS and not is_for_it
+    is_aside = publish and publish.hops > 1 and not re.search(DELIVERS, last_name(site).lower())
+    is_safety_net = (is_aside or len(find(catch.attempt.body, ast.stmt)) > _MOST_STATEMENTS) and not is_for_it
     if _may_come_round_again(catch, site, code):
         return Verdict(
             "review", site, "A failed delivery is dropped; a later run may make up for it.", catch.dependency
@@ -127,6 +128,10 @@ def _dropped_delivery(catch: Catch, code: Codebase) -> Verdict | None:
         return Verdict("review", site, "A failed delivery is dropped; it may be best effort.", catch.dependency)
     message = "When this delivery fails it is dropped, with no second try."
     return Verdict("defect", site, message, catch.dependency, handler=handler)
+
+
+def _delivers(reach: Reach, code: Codebase) -> bool:
+    return code.outbounds.is_write(reach) or reach.outbound.changes or reach.outbound.verbs == {"put"}
 
 
 def _may_come_round_again(catch: Catch, site: ast.Call, code: Codebase) -> bool:
@@ -152,7 +157,9 @@ def _must_arrive(write: Reach, code: Codebase) -> bool:
     scope = scope_of(write.site)
     is_receiver = scope.decorated("receiver") or scope in code.database.listeners
     is_sender = any(re.search(DELIVERS, name.lower()) for name in (scope.name, last_name(write.site)) if name != "post")
-    is_unchecked = is_discarded(write.site) and not write.outbound.library.guessed and write.hops <= 2
+    is_parsed = any(last_name(call) in ("json", "loads") for call in scope.calls)
+    is_unread = is_discarded(write.site) or not (scope.results or is_parsed)
+    is_unchecked = is_unread and not write.outbound.library.guessed and write.hops <= 2
     is_vital = write.outbound.changes or write.outbound.library.kind == "mail"
     is_consumer = any(each.scope is scope for each in code.consumers)  # The rule on dead letters judges those.
     return is_task(scope) or is_receiver or is_sender or is_vital or (is_unchecked and not is_consumer)

@@ -18,6 +18,7 @@ _ROLES = {
     "readiness": r"(.*[/_-])?(readyz|readiness)([_-]?(check|probe))?|(/|/-/|.*(health|probe|status)\w*[/_-])ready",
     "health": r"(.*/)?_*(healthz?|health[_-]?check)",
 }
+_SIDECARS = r"exporter|/metrics/?$"
 _APP = """
     import flask, redis
 
@@ -50,7 +51,8 @@ def probe(code: Codebase) -> Iterator[Verdict]:
         found = {role for role, pattern in _ROLES.items() if re.fullmatch(pattern, route.path.rstrip("/").lower())}
         for container in probed.get(route.path.rstrip("/"), []):
             # Services that share a repository often share a path, and the manifest speaks of only one of them.
-            if paths[route.path] == 1 or container.name.replace("-", "_") in _folders(route):
+            is_only = paths[route.path] == 1 and not re.search(_SIDECARS, f"{container.name} {route.path}")
+            if is_only or container.name.replace("-", "_") in _folders(route):
                 found.update(_roles_in(container, route))
         if found:
             roles[route.handler] |= found

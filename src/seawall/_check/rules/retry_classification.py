@@ -68,7 +68,8 @@ def _wrong_error(retry: Retry, code: Codebase) -> str:
         if is_one_of("client_errors", name):
             return f"repeats {name.rpartition('.')[2]}, which will not pass by itself"
         if _carries_any_status(name, retry.body, code) and not _sorts_errors_first(retry):
-            return f"repeats every {name.rpartition('.')[2]}, a 4xx included"
+            lasting = "a permanent one" if is_base_error(name) or "SMTP" in name else "a 4xx"
+            return f"repeats every {name.rpartition('.')[2]}, {lasting} included"
     retried = {name.rpartition(".")[2] for name in retry.catches} | {"TryAgain"}
     for raised in (each for each in find(retry.body, ast.Raise) if last_name(each.exc) in retried):
         around = [node for node in ancestors(raised) if isinstance(node, (ast.If, ast.ExceptHandler, ast.match_case))]
