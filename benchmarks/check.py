@@ -40,7 +40,7 @@ def measure(module: str, *arguments: str, folder: Path) -> tuple[dict, str]:
         _, _, usage = os.wait4(process.pid, 0)
         seconds = usage.ru_utime + usage.ru_stime
         output.seek(0)
-        return json.load(output), f"{seconds:.2f} s of CPU, {usage.ru_maxrss // 1024} MB"
+        return json.load(output), f"{seconds:.2f} s of CPU, {usage.ru_maxrss * 1024 / 1e6:.0f} MB"
 
 
 def main() -> None:

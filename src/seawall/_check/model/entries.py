@@ -93,7 +93,7 @@ def is_task(scope: Scope) -> bool:
 
 
 def is_one_off_task(scope: Scope) -> bool:
-    """A task that is told what to work on. One that needs no arguments looks for its work, and finds it again next time."""
+    """A task that is told what to work on. One that needs no arguments finds its own work again next time."""
     required = (name for name in scope.positional if scope.bindings[name][0].value is None)
     given = [name for name in required if name not in ("self", "task", "request")]
     return is_task(scope) and bool(given) and not scope.decorated("periodic_task") and not is_periodic(scope.name)

@@ -159,7 +159,8 @@ def _must_arrive(write: Reach, code: Codebase) -> bool:
     is_sender = any(re.search(DELIVERS, name.lower()) for name in (scope.name, last_name(write.site)) if name != "post")
     is_parsed = any(last_name(call) in ("json", "loads") for call in scope.calls)
     is_unread = is_discarded(write.site) or not (scope.results or is_parsed)
-    is_unchecked = is_unread and not write.outbound.library.guessed and write.hops <= 2
+    is_watched = not scope.is_function or code.contexts.of(write.site) == "script"  # A person reads what it says.
+    is_unchecked = is_unread and not is_watched and not write.outbound.library.guessed and write.hops <= 2
     is_vital = write.outbound.changes or write.outbound.library.kind == "mail"
     is_consumer = any(each.scope is scope for each in code.consumers)  # The rule on dead letters judges those.
     return is_task(scope) or is_receiver or is_sender or is_vital or (is_unchecked and not is_consumer)
