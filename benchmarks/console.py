@@ -79,7 +79,14 @@ def fill(store):
         samples = [{"sampled_at": at, "subscription": name, **counts} for at in minutes for name in (OUTBOX, *NAMES)]
         tx.execute(sa.insert(backlog_samples), samples)
 
-    message = {"id": text, "source": "shop", "topic": "order.paid", "payload": f'"{"x" * 200}"', "size": 202, "lane": n}
+    message = {
+        "id": text,
+        "source": "shop",
+        "topic": "order.paid",
+        "payload": f'"{"x" * 200}"',
+        "size": 202,
+        "ordering_key": n,
+    }
     message |= {"subscription": sa.case(dict(enumerate(NAMES)), value=n % len(NAMES)), "queued_at": now - n}
     failed = {"position": HEAD, "last_error": "GiveUp: no address for order 8812", "subscription": "receipts"}
     later = now + 86_400_000

@@ -124,6 +124,8 @@ def test_the_stored_digests_never_change(new_store):
         store.first_time(tx, "loop", "m1")
         stored = set(tx.scalars(sa.select(marks.c.digest)))
     assert stored == {sha256("books\nshop\nm1\norder.paid"), sha256("loop\n\nm1\n")}
-    lanes = [store.publication("order.paid", 1, id="m1", key=key).parameters["lane"] for key in ("k", None)]
-    assert lanes == [int(sha256(text)[:16], 16) - 2**63 for text in ("k", "shop\nm1")]
+    ordering_keys = [
+        store.publication("order.paid", 1, id="m1", key=key).parameters["ordering_key"] for key in ("k", None)
+    ]
+    assert ordering_keys == [int(sha256(text)[:16], 16) - 2**63 for text in ("k", "shop\nm1")]
     assert digest("books", "seawall", "m1") == "9510a83ceb047ccf97322a0567768d0791443664ae65837aa9d2e3de6d6ebf57"

@@ -225,8 +225,8 @@ async def test_a_message_that_comes_back_from_the_broker_waits_for_its_first_cop
 
     def lanes_of_both():
         with store.engine.connect() as tx:
-            lanes = tx.scalars(sa.select(queue.c.lane).where(queue.c.subscription == "books")).all()
-        return len(lanes) == 2 and set(lanes)
+            ordering_keys = tx.scalars(sa.select(queue.c.ordering_key).where(queue.c.subscription == "books")).all()
+        return len(ordering_keys) == 2 and set(ordering_keys)
 
     @store.handler("order.paid", name="books", attempts=1)
     async def books(tx, message):

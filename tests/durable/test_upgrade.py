@@ -36,7 +36,8 @@ def assert_upgraded_whole(engine, kind):
         assert connection.scalars(sa.select(versions)).all() == [VERSION]
         for name, rows in version_1.rows_of(kind).items():
             if rows and name not in ("effects", "seawall_schema"):
-                now = connection.execute(sa.select(*metadata.tables[name].c[*rows[0]])).mappings().all()
+                stored = [column for column in metadata.tables[name].c if column.name in rows[0]]
+                now = connection.execute(sa.select(*stored)).mappings().all()
                 assert len(now) == len(rows) and all(row in now for row in rows)
         failed = sa.select(queue.c.cause, queue.c.failing_since.is_not(None)).where(queue.c.last_error.is_not(None))
         assert sorted(connection.execute(failed)) == [

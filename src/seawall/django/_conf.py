@@ -51,7 +51,7 @@ def arguments(keys: Collection[str]) -> dict[str, Any]:
 
 
 def observes_only() -> bool:
-    with blamed():
+    with translating_errors():
         return validation.flag("OBSERVE_ONLY", get("OBSERVE_ONLY", False))
 
 
@@ -81,8 +81,8 @@ def check_known(name: object, known: Collection[str], complaint: str) -> None:
 
 
 @contextmanager
-def blamed() -> Iterator[None]:
-    """Around the making of something from the setting, so that its complaint says where to look."""
+def translating_errors() -> Iterator[None]:
+    """Report a bad argument inside the block as a mistake in the `SEAWALL` setting."""
     try:
         yield
     except (TypeError, ValueError) as error:

@@ -29,7 +29,7 @@ _Serving = Coroutine[Any, Any, HttpResponseBase]
 def configured_admission() -> Admission:
     if "TIMEOUT" not in _conf.given():
         raise ImproperlyConfigured('the middleware needs SEAWALL = {"TIMEOUT": seconds}: how long your callers wait')
-    with _conf.blamed():
+    with _conf.translating_errors():
         return Admission(**_conf.arguments(_conf.ADMISSION))
 
 
@@ -45,7 +45,7 @@ class Middleware:
         self._admission = configured_admission()
         self._hooks = _ObservedHooks() if self._admission.observe_only else _Hooks()
         self._lifecycle: Lifecycle | None = None
-        with _conf.blamed():
+        with _conf.translating_errors():
             self._wsgi_admission = WSGIAdmission(
                 self._admission, TrustedProxies(_conf.get("TRUSTED_PROXIES", ())), request_of
             )

@@ -166,7 +166,7 @@ class DjangoStore(Store):
 @cache
 def get_store() -> DjangoStore:
     app = _conf.get("CELERY")
-    with _conf.blamed():
+    with _conf.translating_errors():
         store = DjangoStore(_conf.store_alias(), **_conf.arguments(_conf.STORE))
         if app is not None:
             from seawall.celery import Outbox

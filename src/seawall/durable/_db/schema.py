@@ -1,9 +1,9 @@
 """The tables. What they hold must open in every later release, so change them only through a new schema version.
 
 A publisher adds one row to the outbox. A worker moves it to the queue, as one copy for each subscription. Each row has
-an *ordering key*, a hash of its message's key, in the column `lane`. Of a subscription's rows with one ordering key,
-only the first, the *head*, can be leased. The rows behind it are marked as not due, so claims never read them, and a
-busy or blocked key slows no other key.
+an *ordering key*, a hash of its message's key. Of a subscription's rows with one ordering key, only the first, the
+*head*, can be leased. The rows behind it are marked as not due, so claims never read them, and a busy or blocked key
+slows no other key.
 
 Version 2 only added columns, indexes and tables. A process of the release before can therefore still publish.
 
@@ -77,11 +77,11 @@ def _message_columns() -> list[sa.Column[Any]]:
         sa.Column("headers", TEXT),
         sa.Column("created_at", sa.BigInteger),
         sa.Column("size", sa.Integer, nullable=False),
-        sa.Column("lane", sa.BigInteger, nullable=False),
+        sa.Column("lane", sa.BigInteger, key="ordering_key", nullable=False),  # The database knows it as `lane`.
     ]
 
 
-MESSAGE_COLUMNS = [column.name for column in _message_columns()]
+MESSAGE_COLUMNS = [column.key for column in _message_columns()]
 
 versions = table("schema", sa.Column("version", sa.Integer, primary_key=True, autoincrement=False))
 
@@ -93,7 +93,7 @@ outbox = table(
     *_message_columns(),
     sa.Column("due_at", sa.BigInteger, nullable=False),
     sa.Index("seawall_outbox_topic", "topic", "seq"),
-    sa.Index("seawall_outbox_lane", "lane", "seq", **_only("message_key IS NOT NULL")),
+    sa.Index("seawall_outbox_lane", "ordering_key", "seq", **_only("message_key IS NOT NULL")),
 )
 
 queue = table(
@@ -120,7 +120,7 @@ queue = table(
     sa.Index("seawall_queue_failing", "failing_since", "subscription", **_only("failing_since IS NOT NULL")),
     sa.Index("seawall_queue_cause", "cause", "subscription", "dead_at", **_only("cause IS NOT NULL")),
     sa.Index("seawall_queue_due", "subscription", "due_at", "seq"),
-    sa.Index("seawall_queue_lane", "lane", "subscription", "position", **_only(f"position < {UNPLACED}")),
+    sa.Index("seawall_queue_lane", "ordering_key", "subscription", "position", **_only(f"position < {UNPLACED}")),
     sa.Index("seawall_queue_dead", "dead_at", **_only("dead_at IS NOT NULL")),
     sqlite_autoincrement=True,  # `seq` names a dead letter, so it is never used twice
 )

@@ -49,7 +49,7 @@ def publications(
 @cache
 def _insert(dialect: Dialect) -> sa.Insert:
     text, whole = sa.Text(), sa.BigInteger()
-    rows = json_rows(dialect, id=text, message_key=text, payload=text, size=whole, lane=whole)
+    rows = json_rows(dialect, id=text, message_key=text, payload=text, size=whole, ordering_key=whole)
     values: dict[str, sa.ColumnElement[Any]] = {name: each for name, each in rows.c.items() if name != "n"}
     values |= {name: sa.bindparam(f"its_{name}", type_=text) for name in ("source", "topic", "headers")}
     values |= {"created_at": Now(), "due_at": DUE_AT}

@@ -223,7 +223,7 @@ def _lock(rows: Select) -> Select:
     return rows.with_for_update(key_share=True, skip_locked=True)
 
 
-_CANDIDATE_COLUMNS = queue.c["seq", "lane", "position", "due_at", "size", "attempts", "losses", "lease"]
+_CANDIDATE_COLUMNS = queue.c["seq", "ordering_key", "position", "due_at", "size", "attempts", "losses", "lease"]
 _CANDIDATES = _lock(next_rows(_NAME, *_CANDIDATE_COLUMNS).limit(number("most")))
 _READY = _CANDIDATES.where(is_ready())
 _TIMED = _CANDIDATES.where(is_timed(number("now")))
@@ -241,7 +241,7 @@ def _lock_if_new(dialect: Dialect) -> Select:
 def _passed_over(dialect: Dialect) -> sa.Executable:
     """The new rows before the claim's last that are not its own. They are few, since other claims hold them."""
     due = number("last_due")
-    others = sa.select(*queue.c["lane", "due_at", "seq"]).where(
+    others = sa.select(*queue.c["ordering_key", "due_at", "seq"]).where(
         queue.c.subscription == _NAME, queue.c.position == constant(UNPLACED), not_in_list(queue.c.seq, dialect)
     )
     others = force_index("seawall_queue_due", others, queue)

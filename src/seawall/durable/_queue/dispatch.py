@@ -51,7 +51,9 @@ _TOPIC = sa.bindparam("topic", type_=sa.String())
 _SUBSCRIPTION = sa.bindparam("name", type_=sa.String())
 _HAS_KEY = outbox.c.message_key.is_not(None)
 # Laid out so that `seq_of`, `size_of` and `ordering_key_of` read these rows too.
-_LOCK = sa.select(*outbox.c["seq", "topic"], _HAS_KEY, *outbox.c["size", "lane"]).with_for_update(skip_locked=True)
+_LOCK = sa.select(*outbox.c["seq", "topic"], _HAS_KEY, *outbox.c["size", "ordering_key"]).with_for_update(
+    skip_locked=True
+)
 _OLDEST = force_index("PRIMARY", _LOCK.order_by(outbox.c.seq).limit(constant(BATCH)), outbox)
 # With an equality, the planner might walk the primary key in place of the index.
 _OLDEST_OF_TOPIC = force_index(
@@ -197,8 +199,10 @@ def _seqs(rows: Sequence[Row]) -> list[int]:
 
 @cache
 def _left_behind(dialect: Dialect) -> Select:
-    rows = sa.select(outbox.c.lane, outbox.c.topic, sa.func.min(outbox.c.seq)).group_by(outbox.c.lane, outbox.c.topic)
-    rows = rows.where(_HAS_KEY, in_list(outbox.c.lane, dialect), outbox.c.seq < number("last"))
+    rows = sa.select(outbox.c.ordering_key, outbox.c.topic, sa.func.min(outbox.c.seq)).group_by(
+        outbox.c.ordering_key, outbox.c.topic
+    )
+    rows = rows.where(_HAS_KEY, in_list(outbox.c.ordering_key, dialect), outbox.c.seq < number("last"))
     return force_index("seawall_outbox_lane", rows.where(not_in_list(outbox.c.seq, dialect, "own")), outbox)
 
 
@@ -217,10 +221,10 @@ def _copy_dead(dialect: Dialect) -> sa.Insert:
 @cache
 def _copy_leased(dialect: Dialect) -> sa.Executable:
     """It passes over the rows that must wait: for their delay, or behind the head of their key."""
-    may_start = (outbox.c.due_at == constant(AT_ONCE)) & ~ordering.has_head(outbox.c.lane, _SUBSCRIPTION)
+    may_start = (outbox.c.due_at == constant(AT_ONCE)) & ~ordering.has_head(outbox.c.ordering_key, _SUBSCRIPTION)
     leased: dict[str, sa.ColumnElement[Any]] = {"state": sa.literal(LEASED), "due_at": number("until")}
     leased["lease"] = sa.bindparam("token", type_=sa.String())
-    copy = _copy(dialect, may_start, position=constant(HEAD), head_of=outbox.c.lane, **leased)
+    copy = _copy(dialect, may_start, position=constant(HEAD), head_of=outbox.c.ordering_key, **leased)
     return copy.returning(*delivery_columns(queue))
 
 

@@ -31,14 +31,14 @@ _MAX_FOLLOWER_SIZE = 16 * 1024
 _WORTH_A_QUERY = 8
 
 # The values that make a row the head of its key. A unique index on `head_of` refuses a second head.
-AS_HEAD = {"position": constant(HEAD), "head_of": queue.c.lane}
+AS_HEAD = {"position": constant(HEAD), "head_of": queue.c.ordering_key}
 
 _other = queue.alias("other")
 
 
 def has_head(key: sa.ColumnElement[int], name: sa.ColumnElement[str]) -> sa.ColumnElement[bool]:
     # Not EXISTS, which PostgreSQL may answer by reading every key into a hash table.
-    head = _heads(name, _other.c.position).where(_other.c.lane == key)
+    head = _heads(name, _other.c.position).where(_other.c.ordering_key == key)
     return head.limit(constant(1)).scalar_subquery().is_not(None)
 
 
@@ -73,7 +73,9 @@ def followers(
         rows = for_keys(connection, _followers_of_all(), [seq_of(head) for head in heads], most=most)
     elif most >= _WORTH_A_QUERY:
         for head in heads:
-            rows += connection.execute(_followers_of_one(), {"lane": head.lane, "name": name, "most": most})
+            rows += connection.execute(
+                _followers_of_one(), {"ordering_key": head.ordering_key, "name": name, "most": most}
+            )
     runs: dict[int, list[Row]] = {}
     ended = set()
     for row in sorted(rows, key=seq_of):
@@ -92,7 +94,7 @@ def share_loss(connection: sa.Connection, dialect: Dialect, name: str, heads: Se
         seqs += [seq for (seq,) in for_keys(connection, _seqs_behind_all(), heads, most=most)]
     else:
         for _, key in for_keys(connection, _keys_with_successors(dialect), heads):
-            seqs += connection.scalars(_seqs_behind_one(), {"lane": key, "name": name, "most": most})
+            seqs += connection.scalars(_seqs_behind_one(), {"ordering_key": key, "name": name, "most": most})
     for_keys(connection, update_by_keys(queue, dialect).values(losses=1), seqs)
 
 
@@ -105,7 +107,11 @@ def _heads(name: sa.ColumnElement[str], *columns: sa.ColumnElement[Any]) -> Sele
 def _heads_of(dialect: Dialect) -> Select:
     name = sa.bindparam("name", type_=sa.String())
     # Only the index of keys gives this order. Without it, PostgreSQL may read all the subscription's rows.
-    return _heads(name, _other.c.seq, _other.c.lane).where(in_list(_other.c.lane, dialect)).order_by(_other.c.lane)
+    return (
+        _heads(name, _other.c.seq, _other.c.ordering_key)
+        .where(in_list(_other.c.ordering_key, dialect))
+        .order_by(_other.c.ordering_key)
+    )
 
 
 @cache
@@ -124,9 +130,11 @@ def _bring_forward(dialect: Dialect) -> sa.Update:
     return update_by_keys(queue, dialect).values(**AS_HEAD, due_at=AT_ONCE)
 
 
-def _behind(*columns: sa.ColumnElement[Any], key: Any = queue.c.lane, name: Any = queue.c.subscription) -> Select:
+def _behind(
+    *columns: sa.ColumnElement[Any], key: Any = queue.c.ordering_key, name: Any = queue.c.subscription
+) -> Select:
     """The rows that wait behind a head. By default they have the key of the enclosing query's row."""
-    rows = sa.select(*columns).where(_other.c.lane == key, _other.c.subscription == name)
+    rows = sa.select(*columns).where(_other.c.ordering_key == key, _other.c.subscription == name)
     rows = rows.where(_other.c.position > constant(HEAD), _other.c.position < constant(UNPLACED))
     return force_index("seawall_queue_lane", rows.order_by(_other.c.position), _other)
 
@@ -147,14 +155,14 @@ def _delete_returning_successors() -> sa.Executable:
 
 @cache
 def _keys_with_successors(dialect: Dialect) -> Select:
-    rows = sa.select(*queue.c["seq", "lane"]).where(in_list(queue.c.seq, dialect), _successor().is_not(None))
+    rows = sa.select(*queue.c["seq", "ordering_key"]).where(in_list(queue.c.seq, dialect), _successor().is_not(None))
     return force_index("PRIMARY", rows, queue)
 
 
 @cache
 def _seqs_behind_one() -> Select:
     name = sa.bindparam("name", type_=sa.String())
-    return _behind(_other.c.position, key=number("lane"), name=name).limit(number("most"))
+    return _behind(_other.c.position, key=number("ordering_key"), name=name).limit(number("most"))
 
 
 @cache
@@ -177,7 +185,7 @@ def _waiting(**key: Any) -> Select:
 
 @cache
 def _followers_of_one() -> Select:
-    return _waiting(key=number("lane"), name=sa.bindparam("name", type_=sa.String()))
+    return _waiting(key=number("ordering_key"), name=sa.bindparam("name", type_=sa.String()))
 
 
 @cache

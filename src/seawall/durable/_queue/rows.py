@@ -49,7 +49,7 @@ def columns_of(message: Message, max_bytes: int) -> dict[str, Any]:
         "payload": payload,
         "headers": headers,
         "size": len(payload) + len(headers or ""),
-        "lane": ordering_key_for(message.source, message.id, message.key),
+        "ordering_key": ordering_key_for(message.source, message.id, message.key),
     }
 
 

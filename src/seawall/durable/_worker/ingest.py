@@ -203,7 +203,7 @@ class BrokerIngest:
         for columns, fault in read:
             # Our own message joins its first copy, whose ordering key was chosen before it had that source.
             if columns["source"] == ours:
-                columns["lane"] = ordering_key_for(UNNAMED_SOURCE, columns["id"], columns["message_key"])
+                columns["ordering_key"] = ordering_key_for(UNNAMED_SOURCE, columns["id"], columns["message_key"])
             if takers := [each.name for each in handlers if not fault and each.takes(columns["topic"])]:
                 rows += [{**columns, **alive, "subscription": name} for name in takers]
                 continue

@@ -33,10 +33,10 @@ class RollbackDetector:
             self._placed_in = connection.get_transaction()
 
     def handler_committed(self) -> None:
-        self.excuse_own_rollback()
+        self.expect_own_rollback()
         self._handler_committed = True
 
-    def excuse_own_rollback(self) -> None:
+    def expect_own_rollback(self) -> None:
         """A rollback that the handler asked for has lost nothing, unless it had called `commit()` before."""
         if self._placed_in and not self._placed_in.is_active and not self._handler_committed:
             self._placed_in = None
@@ -74,7 +74,7 @@ class RollbackDetector:
         effect = effect_of(statement, dialect_of(connection.dialect.name))
         may_commit = _may_commit(connection, effect)
         if may_commit or effect & (Effect.COMMIT | Effect.IMPLICIT_COMMIT):
-            self.excuse_own_rollback()
+            self.expect_own_rollback()
             self.release(connection)
             self._saw_commit = True  # from now on, `was_committed` would speak of this commit
         if may_commit:

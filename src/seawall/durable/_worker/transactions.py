@@ -138,7 +138,7 @@ class SessionTransaction:
         self._link.check()
         if self._is_closed:
             raise RuntimeError("tx was used after its handler had ended")
-        self._detector.excuse_own_rollback()
+        self._detector.expect_own_rollback()
         if self._connection is None or not self._connection.in_transaction():
             self.beginning = True
             self._link.leave_write_lock()

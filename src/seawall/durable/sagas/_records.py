@@ -339,7 +339,7 @@ def _drop_message(connection: sa.Connection, stored: Stored) -> None:
     """Delete a stale message that is not due yet. One that a worker has locked or leased is dropped by that worker."""
     queue, dialect = schema.queue, dialect_of(connection.dialect.name)
     values = _message(stored.name, stored.id, stored.message_id, {}, Timer()).parameters
-    its_own = [queue.c[name] == values[name] for name in ("lane", "subscription", "id")]
+    its_own = [queue.c[name] == values[name] for name in ("ordering_key", "subscription", "id")]
     found = sa.select(queue.c.seq).where(*its_own, queue.c.position < constant(schema.UNPLACED))
     if seqs := connection.scalars(force_index("seawall_queue_lane", found, queue)).all():
         free = sa.select(queue.c.seq).where(queue.c.seq.in_(seqs), queue.c.lease.is_(None))
