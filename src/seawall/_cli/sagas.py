@@ -12,7 +12,7 @@ from seawall._util.text import printable
 
 if TYPE_CHECKING:
     from seawall.durable import SagaRecord
-    from seawall.durable.sagas._machine import Entry
+    from seawall.durable.sagas._machine import HistoryEntry
 
 _STATES = ("running", "waiting", "completed", "compensating", "compensated", "stuck")
 _SYMBOLS = {"began": "...", "waiting": "...", "done": "ok", "refused": "no", "timed_out": "no"}
@@ -140,7 +140,7 @@ def _report(saga: "SagaRecord") -> None:
     click.echo(printable(f"{saga.id} is {saga.state}."))
 
 
-def _line(saga: "SagaRecord", entry: "Entry") -> list[object]:
+def _line(saga: "SagaRecord", entry: "HistoryEntry") -> list[object]:
     symbol = _SYMBOLS.get(entry.kind, "*")
     cells = [
         (f"<- {symbol}" if entry.undo else f"{symbol} ->") if step.name == entry.step else "|" for step in saga.plan

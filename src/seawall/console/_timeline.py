@@ -8,7 +8,7 @@ import humanize
 from seawall._util.text import duration
 from seawall.durable import SagaRecord
 from seawall.durable._db.sql import to_datetime, to_milliseconds
-from seawall.durable.sagas._machine import Entry, PlannedStep
+from seawall.durable.sagas._machine import HistoryEntry, PlannedStep
 
 # For each kind of entry, what is said of it and its colour.
 _KINDS = {
@@ -42,7 +42,7 @@ class StepView:
 class EntryView:
     """Its bar covers the time since the entry before. `left` and `width` are in percent of the whole history."""
 
-    entry: Entry
+    entry: HistoryEntry
     label: str
     level: str
     time: datetime

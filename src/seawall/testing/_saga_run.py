@@ -21,7 +21,7 @@ from seawall.durable._message import dump_data
 from seawall.durable._worker.transactions import HandlerTransaction, SessionTransaction
 from seawall.durable.sagas import _machine, attempts
 from seawall.durable.sagas._definition import StepFunction, context_for, is_async, plan_of
-from seawall.durable.sagas._machine import Action, Entry, History, PlannedStep
+from seawall.durable.sagas._machine import Action, History, HistoryEntry, PlannedStep
 from seawall.durable.sagas._records import sagas
 
 with needs_extra("durable"):
@@ -107,7 +107,7 @@ class SagaRun:
         self._late_calls: list[tuple[Action, StepContext]] = []
         self._story: list[str] = []
         self._last_error: Exception | None = None
-        self._happened: dict[str, Entry] = {}
+        self._happened: dict[str, HistoryEntry] = {}
 
     @property
     def possible(self) -> set[tuple[str, str]]:
@@ -181,7 +181,7 @@ class SagaRun:
         self._met[wait.name] = [each for each in possible if not (action.committed and each in ("never", "cancel"))]
         fault = self._faults.get(wait.name)
         if fault == "cancel":
-            self._note(Entry("cancelled"), f"cancelled during {wait.name}")
+            self._note(HistoryEntry("cancelled"), f"cancelled during {wait.name}")
         elif wait.waits_for == "time":
             self._note(action.entry("done"), f"{wait.name}: slept")
         elif fault in ("late", "never") and action.is_call:
@@ -194,7 +194,7 @@ class SagaRun:
                 await self._send_signal(wait, self._history, "again")
             self._note(action.entry("done", result=self._signalled[wait.name]), f"{wait.name}: done")
 
-    async def _offer_early_signal(self, done: Entry) -> None:
+    async def _offer_early_signal(self, done: HistoryEntry) -> None:
         """A step has had its effect. If a wait comes next, its signal may come before the saga hears of that effect."""
         plan = plan_of(self._saga)
         for step, wait in itertools.pairwise(plan):
@@ -233,7 +233,7 @@ class SagaRun:
         elif fault in ("late", "straggler") and first:
             self._late_calls.append((action, context))
         if fault == "cancel":
-            self._note(Entry("cancelled"), f"cancelled during {name}")
+            self._note(HistoryEntry("cancelled"), f"cancelled during {name}")
         if rolled_back:
             return
 
@@ -258,7 +258,7 @@ class SagaRun:
             outcome = await self._call(*late, commit=False)
             self._story.append(f"{late[1].step} lands late: {outcome.kind.replace('_', ' ')}")
 
-    async def _call(self, action: Action, context: StepContext, *, commit: bool) -> Entry:
+    async def _call(self, action: Action, context: StepContext, *, commit: bool) -> HistoryEntry:
         step = self._saga._steps[context.step]
         function, local = step.function(action.undo), None
         if step.planned.local and self._store is not None:
@@ -279,7 +279,7 @@ class SagaRun:
             await self._offer_early_signal(done)
         return done
 
-    def _note(self, entry: Entry, line: str) -> None:
+    def _note(self, entry: HistoryEntry, line: str) -> None:
         self._history += (entry,)
         if self._story[-1:] != [line]:
             self._story.append(line)

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from seawall.durable.sagas._machine import Entry, PlannedStep, decide, ended
+from seawall.durable.sagas._machine import HistoryEntry, PlannedStep, decide, ended
 
 
 @st.composite
@@ -30,7 +30,7 @@ def test_every_saga_ends_all_done_or_all_undone(plan, script):
             assert action.undo or action.committed
             history += (action.entry("retried"),)
         elif end == "cancel":
-            history += (Entry("cancelled"),)
+            history += (HistoryEntry("cancelled"),)
             if action.committed:
                 assert decide(plan, history) == action
         else:
@@ -52,6 +52,6 @@ def test_every_saga_ends_all_done_or_all_undone(plan, script):
 def test_five_minutes_of_postponements_are_one_entry_and_use_one_attempt():
     history = ()
     for second in range(400):
-        history = ended((*history, Entry("began", step="a")), Entry("postponed", second * 1000, "a"))
+        history = ended((*history, HistoryEntry("began", step="a")), HistoryEntry("postponed", second * 1000, "a"))
     assert [(entry.kind, entry.times) for entry in history] == [("postponed", 300), ("failed", 1), ("postponed", 99)]
     assert decide([PlannedStep("a", 5, 0)], history).attempt == 2

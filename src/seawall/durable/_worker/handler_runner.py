@@ -30,7 +30,7 @@ _FEW_KEYS = 4
 
 
 @dataclass(eq=False, slots=True)
-class _Call:
+class _RunningAttempt:
     """An attempt in progress. Whoever removes it from the runner's `_calls` decides how the attempt ends."""
 
     attempt: DeliveryAttempt
@@ -43,7 +43,7 @@ class HandlerRunner(ConsumerRunner):
     def __init__(self, handler: Handler, wake: Callable[[], None]) -> None:
         super().__init__(handler, wake)
         self._handler = handler
-        self._calls: dict[_Call, bool] = {}  # the oldest first
+        self._calls: dict[_RunningAttempt, bool] = {}  # the oldest first
         self._timer: asyncio.TimerHandle | None = None
         self._lock = threading.Lock()
         self._threads_at_work = 0
@@ -130,20 +130,22 @@ class HandlerRunner(ConsumerRunner):
         del self._tasks[delivery]
         self._resume(delivery)
 
-    def _run(self, call: _Call) -> None:
+    def _run(self, call: _RunningAttempt) -> None:
         if messages := self._messages(call):
             with self._observed(messages):
                 self._handler.run(call.transaction, call.fence, messages)
 
-    def _next_call(self, delivery: Delivery) -> _Call | None:
+    def _next_call(self, delivery: Delivery) -> _RunningAttempt | None:
         if (attempt := self._next_attempt(delivery)) is None:
             return None
         handler = self._handler
-        call = _Call(attempt, clock.real_now() + handler.timeout, handler.new_transaction(), handler.new_fence(attempt))
+        call = _RunningAttempt(
+            attempt, clock.real_now() + handler.timeout, handler.new_transaction(), handler.new_fence(attempt)
+        )
         self._calls[call] = True
         return call
 
-    def _messages(self, call: _Call) -> list[Message]:
+    def _messages(self, call: _RunningAttempt) -> list[Message]:
         """Those of the attempt that are still to be handled. They are added to its fence."""
         messages = []
         for job, index in call.attempt.items:
@@ -158,7 +160,7 @@ class HandlerRunner(ConsumerRunner):
                 call.fence.jobs[digest] = job
         return messages
 
-    def _returned(self, call: _Call, error: Exception | None) -> bool:
+    def _returned(self, call: _RunningAttempt, error: Exception | None) -> bool:
         """End the attempt. False if it had been abandoned, and then its delivery is no longer the caller's."""
         if not self._calls.pop(call, False):
             self._resources.stuck.discard(call)
@@ -189,7 +191,7 @@ class HandlerRunner(ConsumerRunner):
                 self._end(call.attempt, no_database if could_not_begin else TimeoutError(late))
                 self._resume(call.attempt.delivery)
 
-    def _abandon(self, call: _Call) -> bool:
+    def _abandon(self, call: _RunningAttempt) -> bool:
         """False if the attempt has returned meanwhile."""
         self._resources.stuck.add(call)
         if not self._calls.pop(call, False):

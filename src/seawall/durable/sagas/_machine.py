@@ -52,7 +52,7 @@ class PlannedStep:
 
 
 @dataclass(frozen=True, slots=True)
-class Entry:
+class HistoryEntry:
     """One thing that happened. `at` is in milliseconds since 1970.
 
     Failures in a row that use no attempt make one entry, with the time of the first: `times` counts them. A `final`
@@ -73,7 +73,7 @@ class Entry:
 
 
 Plan = Sequence[PlannedStep]
-History = tuple[Entry, ...]
+History = tuple[HistoryEntry, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,12 +106,12 @@ class Action:
     def is_call(self) -> bool:
         return self.state in ("running", "compensating")
 
-    def entry(self, kind: Kind, at: int = 0, detail: str | None = None, result: object = None) -> Entry:
-        return Entry(kind, at, self.step.name if self.step else None, self.undo, detail, result)
+    def entry(self, kind: Kind, at: int = 0, detail: str | None = None, result: object = None) -> HistoryEntry:
+        return HistoryEntry(kind, at, self.step.name if self.step else None, self.undo, detail, result)
 
 
 @dataclass(slots=True)
-class _Tally:
+class _StepTally:
     """What the history says of one step, or of its undo."""
 
     done: bool = False
@@ -128,7 +128,7 @@ class _Tally:
     def attempt(self) -> int:
         return self.failures + self.retries + 1
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: HistoryEntry) -> None:
         if entry.kind == "retried":
             self.refused, self.gave_up, self.failures, self.retries, self.waiting_since = False, False, 0, 0, None
             self.is_partial = False
@@ -151,7 +151,7 @@ class _Tally:
 
 
 def decide(plan: Plan, history: History) -> Action:
-    tallies: defaultdict[tuple[str, bool], _Tally] = defaultdict(_Tally)
+    tallies: defaultdict[tuple[str, bool], _StepTally] = defaultdict(_StepTally)
     stopped: str | None = None
     for entry in history:
         if entry.kind == "completed" or entry.kind == "compensated":
@@ -185,7 +185,7 @@ def decide(plan: Plan, history: History) -> Action:
     return _back([*done, step] if in_doubt else done, tallies, reason)
 
 
-def _back(steps: Plan, tallies: defaultdict[tuple[str, bool], _Tally], reason: str) -> Action:
+def _back(steps: Plan, tallies: defaultdict[tuple[str, bool], _StepTally], reason: str) -> Action:
     for step in reversed(steps):
         tally = tallies[step.name, True]
         if step.undo_attempts and not tally.done:
@@ -195,11 +195,11 @@ def _back(steps: Plan, tallies: defaultdict[tuple[str, bool], _Tally], reason: s
     return Action("compensated", reason=reason)
 
 
-def in_flight(history: History) -> Entry | None:
+def in_flight(history: History) -> HistoryEntry | None:
     return next((entry for entry in reversed(history) if entry.kind == "began"), None)
 
 
-def ended(history: History, outcome: Entry | None) -> History:
+def ended(history: History, outcome: HistoryEntry | None) -> History:
     """The history with the attempt in flight replaced by its outcome. Like failures in a row may share an entry."""
     rest = tuple(entry for entry in history if entry.kind != "began")
     if outcome is None:

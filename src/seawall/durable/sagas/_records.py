@@ -40,7 +40,7 @@ from seawall.durable._queue import failure_history, rows
 from seawall.durable._queue.consumer import Job
 from seawall.durable.sagas import _machine
 from seawall.durable.sagas._definition import Saga, SagaError, plan_of
-from seawall.durable.sagas._machine import Action, Entry, History, PlannedStep, State
+from seawall.durable.sagas._machine import Action, History, HistoryEntry, PlannedStep, State
 
 UNDER_WAY = ("running", "compensating")
 ENDINGS = ("completed", "compensated")
@@ -70,7 +70,9 @@ sagas = schema.table(
     sa.Index("seawall_sagas_started", "started_at"),
 )
 
-_DEFAULTS = {kind: [(each.name, each.default) for each in dataclasses.fields(kind)] for kind in (PlannedStep, Entry)}
+_DEFAULTS = {
+    kind: [(each.name, each.default) for each in dataclasses.fields(kind)] for kind in (PlannedStep, HistoryEntry)
+}
 
 SELECT = sa.select(sagas, Now().label("now"))
 _LOAD = SELECT.where(sagas.c.id == sa.bindparam("saga", type_=sa.String()))
@@ -177,7 +179,7 @@ class Timer(NamedTuple):
     """A saga's next message, due in `seconds`. `failure` is the history's entry for what is to be retried then."""
 
     seconds: float = 0
-    failure: Entry | None = None
+    failure: HistoryEntry | None = None
 
 
 class Start(NamedTuple):
@@ -248,7 +250,7 @@ def decode(row: Row) -> Stored:
             "input": json.loads(row.input),
             "headers": json.loads(row.headers or "{}"),
             "plan": tuple(PlannedStep(**step) for step in json.loads(row.plan)),
-            "history": tuple(Entry(**entry) for entry in json.loads(row.history)),
+            "history": tuple(HistoryEntry(**entry) for entry in json.loads(row.history)),
         }
     except (ValueError, TypeError) as error:
         raise SagaError(
@@ -404,9 +406,9 @@ def _insert_with(message: sa.Insert, names: tuple[str, ...]) -> sa.Insert:
     return message.returning(sa.exists(saga.select()))
 
 
-def _dump(items: Iterable[PlannedStep | Entry]) -> str:
+def _dump(items: Iterable[PlannedStep | HistoryEntry]) -> str:
     return to_json([_without_defaults(item) for item in items])
 
 
-def _without_defaults(item: PlannedStep | Entry) -> dict[str, object]:
+def _without_defaults(item: PlannedStep | HistoryEntry) -> dict[str, object]:
     return {name: value for name, default in _DEFAULTS[type(item)] if (value := getattr(item, name)) is not default}

@@ -25,7 +25,7 @@ from seawall.durable._worker.handlers import TransactionFactory
 from seawall.durable.sagas import _machine, _records, _signals
 from seawall.durable.sagas._batcher import Batchers
 from seawall.durable.sagas._definition import Saga, SagaError, check_deadline, is_async, plan_of, seal
-from seawall.durable.sagas._machine import Action, Entry, State
+from seawall.durable.sagas._machine import Action, HistoryEntry, State
 from seawall.durable.sagas._records import SagaRecord, Start, Stored, Timer, sagas
 from seawall.durable.sagas._runner import SagaRunner
 from seawall.durable.sagas.attempts import MAX_RESULT_BYTES
@@ -148,23 +148,23 @@ class Sagas:
         """Have it turn back. A step in flight ends first. Raises `SagaError` if it is too late for that."""
         detail = "cancelled" if reason is None else f"cancelled: {check_name('reason', reason, _MAX_NOTE)}"
 
-        def cancelled(stored: Stored, action: Action) -> Entry | None:
+        def cancelled(stored: Stored, action: Action) -> HistoryEntry | None:
             if action.state == "completed":
                 raise SagaError(f"the saga {id} has completed, so it cannot be cancelled")
             if action.committed:
                 raise SagaError(f"the saga {id} has reached its pivot, so it only goes forward")
             if action.state == "running" and action.step and action.step.decides and _machine.in_flight(stored.history):
                 raise SagaError(f"the saga {id} has its pivot in flight: if that succeeds, it only goes forward")
-            return Entry("cancelled", detail=detail) if action.state == "running" else None
+            return HistoryEntry("cancelled", detail=detail) if action.state == "running" else None
 
         return self._amend(id, cancelled)
 
     def retry(self, id: str) -> SagaRecord:
         """Restart a stuck saga. The step that it is stuck on gets all its attempts, or its whole wait, again."""
 
-        def retried(stored: Stored, action: Action) -> Entry:
+        def retried(stored: Stored, action: Action) -> HistoryEntry:
             _must_be_stuck(stored)
-            return action.entry("retried") if action.state == "stuck" else Entry("retried")
+            return action.entry("retried") if action.state == "stuck" else HistoryEntry("retried")
 
         return self._amend(id, retried)
 
@@ -178,10 +178,10 @@ class Sagas:
             raise ValueError(f"outcome must be one of {', '.join(get_args(Resolution))}, not {outcome!r}")
         note, result = check_name("note", note, _MAX_NOTE), json.loads(dump_data(result, MAX_RESULT_BYTES))
 
-        def resolved(stored: Stored, action: Action) -> Entry:
+        def resolved(stored: Stored, action: Action) -> HistoryEntry:
             _must_be_stuck(stored)
             if outcome in _records.ENDINGS:
-                return Entry(outcome, detail=note)
+                return HistoryEntry(outcome, detail=note)
             if action.state != "stuck" or action.step is None:
                 raise SagaError(f"the saga {id} is stuck on no step: retry it, or close it as completed or compensated")
             if outcome == "refused" and (action.undo or not action.step.pivot):
@@ -197,7 +197,7 @@ class Sagas:
     async def _aread(self, id: str) -> SagaRecord:
         return await asyncio.to_thread(self._read, id)
 
-    def _amend(self, id: str, make: Callable[[Stored, Action], Entry | None]) -> SagaRecord:
+    def _amend(self, id: str, make: Callable[[Stored, Action], HistoryEntry | None]) -> SagaRecord:
         applied = False
         while not applied:  # The write loses to a worker that has just recorded a step.
             with self._database.open("write") as connection:

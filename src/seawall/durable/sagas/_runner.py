@@ -31,7 +31,7 @@ from seawall.durable._worker.transactions import HandlerTransaction, SessionTran
 from seawall.durable.sagas import _machine, _records, attempts
 from seawall.durable.sagas._batcher import Batchers, SagaBatcher
 from seawall.durable.sagas._definition import Saga, Step, StepFunction, context_for, is_async, plan_of, shape_of
-from seawall.durable.sagas._machine import Action, Entry
+from seawall.durable.sagas._machine import Action, HistoryEntry
 from seawall.durable.sagas._records import Change, Receipt, Stored, Timer
 from seawall.durable.sagas.events import SagaStepEnded, announce
 
@@ -222,7 +222,7 @@ class _Run:
             else:
                 await self._record(action.entry("done", result=result))
 
-    async def _stop_if_partly_committed(self, failure: Entry) -> bool:
+    async def _stop_if_partly_committed(self, failure: HistoryEntry) -> bool:
         """If the step is local and has committed by itself, record that in place of its failure. The saga is stuck."""
         if failure.step is None or not self._saga._steps[failure.step].planned.local:
             return False
@@ -235,7 +235,7 @@ class _Run:
     def _marker(self, step: str, undo: bool) -> Marker:
         return Marker(self._batcher.database.dialect, digest(self._stored.nonce, step, str(undo)))
 
-    async def _retry_by_age(self, step: Step, outcome: Entry, asked: float) -> None:
+    async def _retry_by_age(self, step: Step, outcome: HistoryEntry, asked: float) -> None:
         now, retrying = self._now(), dataclasses.replace(outcome, kind="retrying")
         outage = _machine.ended(self._stored.history, dataclasses.replace(retrying, at=now))[-1]
         if (age := (now - outage.at) / 1000) >= step.retry_for:
@@ -267,7 +267,7 @@ class _Run:
         transaction.commit()
         committed.append(change)
 
-    async def _record(self, outcome: Entry | None, pause: float = 0, also: Sequence[Write] = ()) -> None:
+    async def _record(self, outcome: HistoryEntry | None, pause: float = 0, also: Sequence[Write] = ()) -> None:
         """Save the outcome, and begin what follows. A retry or a wait is first given back to the queue for `pause`."""
         began = _machine.in_flight(self._stored.history)
         while not await self._batcher.apply(change := self._next(self._stored, outcome, pause, also)):
@@ -279,12 +279,14 @@ class _Run:
                 return  # An operator or a signal has taken over, or a local step's commit went unanswered.
         self._adopt(change, outcome)
 
-    def _next(self, stored: Stored, outcome: Entry | None, pause: float = 0, also: Sequence[Write] = ()) -> Change:
+    def _next(
+        self, stored: Stored, outcome: HistoryEntry | None, pause: float = 0, also: Sequence[Write] = ()
+    ) -> Change:
         now = self._now()
         history = _machine.ended(stored.history, outcome and dataclasses.replace(outcome, at=now))
         action = _machine.decide(stored.plan, history)
         if (left := self._time_left(action)) == 0:
-            history = (*history, Entry("expired", now, detail="its deadline passed"))
+            history = (*history, HistoryEntry("expired", now, detail="its deadline passed"))
             action, left = _machine.decide(stored.plan, history), None
         timer = None
         if action.is_call and action.step:
@@ -303,7 +305,7 @@ class _Run:
         change = _records.change(stored, history, action, now, holder=self._token, timer=timer)
         return change._replace(writes=(*change.writes, *also)) if also else change
 
-    def _adopt(self, change: Change, outcome: Entry | None) -> None:
+    def _adopt(self, change: Change, outcome: HistoryEntry | None) -> None:
         self._stored = saga = change.after
         if outcome and outcome.step and (began := _machine.in_flight(change.before.history)):
             seconds = max(0, self._now() - began.at) / 1000
@@ -311,7 +313,7 @@ class _Run:
             emit(SagaStepEnded(saga.name, saga.id, outcome.step, outcome.undo, kind, seconds, outcome.detail))
         announce(change)
 
-    def _backoff(self, action: Action, outcome: Entry, asked: float) -> float:
+    def _backoff(self, action: Action, outcome: HistoryEntry, asked: float) -> float:
         if outcome.kind == "postponed":
             times = _machine.ended(self._stored.history, outcome)[-1].times
             return _POSTPONEMENT.backoff(times, random.random(), asked)

@@ -22,7 +22,7 @@ from seawall.durable._worker.threads import as_exception
 from seawall.durable._worker.transactions import HandlerTransaction, SessionTransaction
 from seawall.durable.hooks import around_step
 from seawall.durable.sagas._definition import StepContext, StepFailed, StepFunction, is_async
-from seawall.durable.sagas._machine import Action, Entry
+from seawall.durable.sagas._machine import Action, HistoryEntry
 
 __all__ = ["around_step"]
 
@@ -88,7 +88,7 @@ async def call_async(function: Callable[[StepContext], Any], context: StepContex
         raise as_exception(error) from error
 
 
-def judge(action: Action, error: Exception) -> tuple[Entry, float]:
+def judge(action: Action, error: Exception) -> tuple[HistoryEntry, float]:
     """The entry for an attempt that raised, and the least wait before the next."""
     summary = failure_history.summarize(error)
     if isinstance(error, StepFailed) and (error.final or not _hides_a_lost_answer(error)):
