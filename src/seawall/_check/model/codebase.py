@@ -150,11 +150,11 @@ class Codebase:
         return next((self.dependency(reach.outbound) for reach in self.retries[retry]), "")
 
     @cached_property
-    def routes(self) -> list[entries.Route]:
+    def routes(self) -> list[entries.RouteEntry]:
         return list(entries.routes(self.scopes, self.reader))
 
     @cached_property
-    def consumers(self) -> list[entries.Consumer]:
+    def consumers(self) -> list[entries.ConsumerEntry]:
         late_acks = self.anywhere(r"""(acks_late|ACKS_LATE)["']?\]?\s*[=:] True""")
         return list(entries.consumers(self.scopes, self.reader, self.outbounds, late_acks))
 

@@ -24,14 +24,14 @@ _CONSUMER_OBJECT = r"(aio)?kafka\.\w*Consumer\(\)|aio_pika\..*iterator\(\)|.*\.p
 
 
 @dataclass(frozen=True)
-class Route:
+class RouteEntry:
     path: str
     handler: Scope
     at: ast.AST
 
 
 @dataclass(frozen=True)
-class Consumer:
+class ConsumerEntry:
     at: ast.AST
     body: list[ast.stmt]
     broker: str
@@ -45,19 +45,19 @@ class Consumer:
         return scope_of(self.body[0])
 
 
-def routes(scopes: list[Scope], reader: Reader) -> Iterator[Route]:
+def routes(scopes: list[Scope], reader: Reader) -> Iterator[RouteEntry]:
     for scope in scopes:
         for decorator in scope.decorators:
             if isinstance(decorator, ast.Call) and last_name(decorator) in (*VERBS, "route", "api_route"):
                 paths = reader.strings(argument(decorator, "path", 0))
                 prefix = _prefix(decorator, reader)
-                yield from (Route(prefix + path, scope, decorator) for path in paths if path.startswith("/"))
+                yield from (RouteEntry(prefix + path, scope, decorator) for path in paths if path.startswith("/"))
     tables = (call for call in reader.calls_named("get", "post") if reader.path(call.func).startswith("aiohttp.web."))
     for call in (*reader.calls_named(*_ROUTING), *tables):
         given = [*call.args[:3], *(k.value for k in call.keywords if k.arg in ("view_func", "endpoint", "view"))]
         paths = [text for each in given for text in reader.strings(each) if text.lower() not in VERBS]
         for handler in (handler for each in given for handler in _handlers(each, reader) if paths):
-            yield Route("/" + paths[0].strip("^$/?"), handler, handler.node)
+            yield RouteEntry("/" + paths[0].strip("^$/?"), handler, handler.node)
 
 
 def handles_requests(function: Scope, reader: Reader) -> bool:
@@ -121,36 +121,36 @@ def is_grpc_method(scope: Scope) -> bool:
     return len(scope.positional) == 2 and scope.name[:1].isupper() and mentions(bases, "servicer$")
 
 
-def consumers(scopes: list[Scope], reader: Reader, outbounds: Outbounds, late_acks: bool) -> Iterator[Consumer]:
+def consumers(scopes: list[Scope], reader: Reader, outbounds: Outbounds, late_acks: bool) -> Iterator[ConsumerEntry]:
     for scope in scopes:
         for decorator in scope.decorators if scope.is_function else []:
             path, name = reader.path(decorator), last_name(decorator)
             call = decorator if isinstance(decorator, ast.Call) else None
             if name == "handler" and path.startswith("seawall."):
-                yield Consumer(decorator, scope.node.body, "Seawall", has_inbox=True)
+                yield ConsumerEntry(decorator, scope.node.body, "Seawall", has_inbox=True)
             elif name in _SUBSCRIBERS and path.startswith(("faststream", "faust")):
-                yield Consumer(decorator, scope.node.body, path.partition(".")[0], call)
+                yield ConsumerEntry(decorator, scope.node.body, path.partition(".")[0], call)
             elif makes_task(decorator):
                 late = task_option(decorator, "acks_late", reader)
                 once = reader.is_only(task_option(decorator, "once", reader), True)
                 again = name == "actor" or (reader.is_only(late, True) if late else late_acks)
-                yield Consumer(decorator, scope.node.body, "task queue", call, again or once, has_inbox=once)
+                yield ConsumerEntry(decorator, scope.node.body, "task queue", call, again or once, has_inbox=once)
         for loop in scope.loops:
             if not isinstance(loop, ast.While) and re.fullmatch(_CONSUMER_OBJECT, path := reader.path(loop.iter)):
-                yield Consumer(loop, loop.body, path.partition(".")[0], redelivers="pubsub" not in path)
+                yield ConsumerEntry(loop, loop.body, path.partition(".")[0], redelivers="pubsub" not in path)
     for call in reader.calls_named("Consumer"):
         given = argument(call, "callbacks") or argument(call, "on_message")
         for callback in (f for each in (reader.elements(given) if given else ()) for f in reader.callbacks(each)):
-            yield Consumer(callback.node, callback.node.body, "Kombu", call)
+            yield ConsumerEntry(callback.node, callback.node.body, "Kombu", call)
     seen: set[ast.AST] = set()
     for outbound in (each for each in outbounds.calls if each.receives):
         call, broker = outbound.call, outbound.library.name
         callbacks = [f for each in (*call.args, *(k.value for k in call.keywords)) for f in reader.callbacks(each)]
         for callback in callbacks:
-            yield Consumer(callback.node, callback.node.body, broker, call)
+            yield ConsumerEntry(callback.node, callback.node.body, broker, call)
         if not callbacks and last_name(call) not in ("iterator", "subscribe", "basic_consume"):
             direct = parent(call) if isinstance(parent(call), ast.For) else None
             around = direct or enclosing(call, LOOPS) or next(iter(outbound.scope.loops), None)
             if isinstance(around, LOOPS) and around not in seen:
                 seen.add(around)
-                yield Consumer(call, around.body, broker, call)
+                yield ConsumerEntry(call, around.body, broker, call)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from seawall._check.model.codebase import Codebase
-from seawall._check.model.entries import Consumer
+from seawall._check.model.entries import ConsumerEntry
 from seawall._check.model.intent import is_tried_later
 from seawall._check.model.outbound import Reach
 from seawall._check.model.retry import Retry
@@ -100,7 +100,7 @@ def idempotent_consumer(code: Codebase) -> Iterator[Verdict]:
             yield Verdict("pass", consumer.at)
 
 
-def _mails_when_redelivered(consumer: Consumer, code: Codebase) -> bool:
+def _mails_when_redelivered(consumer: ConsumerEntry, code: Codebase) -> bool:
     asks_for_it = consumer.subscription and argument(consumer.subscription, "acks_late")
     mails = any(
         each.outbound.library.kind == "mail" and each.hops <= 2 for each in code.outbounds.reached(consumer.body)
@@ -123,13 +123,13 @@ def _is_opaque(call: ast.Call, code: Codebase) -> bool:
     return not (is_log(call) or code.reader.foreign(call.func) or last_name(call) in (*_ACKS, "decode"))
 
 
-def _returns_early(consumer: Consumer) -> bool:
+def _returns_early(consumer: ConsumerEntry) -> bool:
     """A look-up that decides whether to go on may be a deduplication."""
     tests = [each.test for each in find(consumer.body, ast.If)]
     return mentions(tests, r"status|state|exist|^first$|^filter$|^sismember$|version")
 
 
-def _with_helpers(consumer: Consumer, code: Codebase) -> list[ast.AST]:
+def _with_helpers(consumer: ConsumerEntry, code: Codebase) -> list[ast.AST]:
     helpers = code.graph.below(find(consumer.body, ast.Call), _MOST_HELPERS)
     return list(dict.fromkeys([*consumer.body, *(each for function in helpers for each in function.node.body)]))
 
@@ -197,7 +197,7 @@ def _after_last_retry(retry: Retry) -> Iterator[tuple[ast.expr, list[ast.stmt]]]
                 yield branch.test, branch.body
 
 
-def _poison(consumer: Consumer, code: Codebase) -> _Fault | None:
+def _poison(consumer: ConsumerEntry, code: Codebase) -> _Fault | None:
     """RabbitMQ gives out again whatever was never acknowledged, and a dead-letter exchange does not change that."""
     if consumer.broker not in ("pika", "aio-pika", "aio_pika", "Kombu") or code.anywhere(
         r"(?i)delivery.limit|on_decode_error"
@@ -226,7 +226,7 @@ def _parses(call: ast.Call, code: Codebase) -> bool:
     return parses or last_name(call) in ("int", "float", "Decimal", "UUID")
 
 
-def _fault(handler: ast.ExceptHandler, consumer: Consumer) -> _Fault | None:
+def _fault(handler: ast.ExceptHandler, consumer: ConsumerEntry) -> _Fault | None:
     attempt = enclosing(handler, ast.Try)
     if attempt is None or (handler.type and not mentions(handler.type, "^(base)?exception$")):
         return None

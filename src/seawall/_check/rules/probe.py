@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from seawall._check.model.codebase import Codebase
-from seawall._check.model.entries import Route
+from seawall._check.model.entries import RouteEntry
 from seawall._check.model.scopes import Scope
 from seawall._check.model.syntax import argument, enclosing, find, last_name, mentions, quoted
 from seawall._check.reading.manifests import Container
@@ -41,7 +41,7 @@ _APP = """
 )
 def probe(code: Codebase) -> Iterator[Verdict]:
     roles: dict[Scope, set[str]] = defaultdict(set)
-    first: dict[Scope, Route] = {}
+    first: dict[Scope, RouteEntry] = {}
     paths = Counter(route.path for route in code.routes)
     probed: dict[str, list[Container]] = defaultdict(list)
     for container in code.containers:
@@ -67,11 +67,11 @@ def probe(code: Codebase) -> Iterator[Verdict]:
             yield Verdict("review" if critical else "pass", call, "Readiness is gated on a dependency; is it shared?")
 
 
-def _folders(route: Route) -> list[str]:
+def _folders(route: RouteEntry) -> list[str]:
     return [part.replace("-", "_") for part in route.handler.source.path.with_suffix("").parts]
 
 
-def _roles_in(container: Container, route: Route) -> list[str]:
+def _roles_in(container: Container, route: RouteEntry) -> list[str]:
     probes = {"liveness": container.liveness, "readiness": container.readiness}
     path = route.path.rstrip("/")
     return [role for role, each in probes.items() if each and path and each.path.partition("?")[0].rstrip("/") == path]
@@ -91,7 +91,7 @@ def _touched(handler: Scope, code: Codebase) -> ast.Call | None:
     return None
 
 
-def _judge(route: Route, roles: set[str], code: Codebase) -> Verdict:
+def _judge(route: RouteEntry, roles: set[str], code: Codebase) -> Verdict:
     touched = _touched(route.handler, code)
     if touched is None:
         return Verdict("pass", route.at)
@@ -110,7 +110,7 @@ def _judge(route: Route, roles: set[str], code: Codebase) -> Verdict:
     return Verdict("defect", at, message, fix_at=touched)
 
 
-def _judge_manifest(container: Container, routes: dict[Scope, Route], code: Codebase) -> Iterator[Verdict]:
+def _judge_manifest(container: Container, routes: dict[Scope, RouteEntry], code: Codebase) -> Iterator[Verdict]:
     live, ready = container.liveness, container.readiness
     if live is None:
         return
