@@ -60,6 +60,17 @@ def test_a_commit_is_found_in_sql_and_only_there(dialect, sql, commits):
         ("WITH n(i) AS (VALUES (%(a)s)) SELECT i::money_type(2) FROM n, unnest(%s) AS t(j) WHERE NOT (i = j)", False),
         ("SELECT id FROM orders WHERE id IN (1, 2)", False),
         ("SELECT * FROM (SELECT 1) AS one", False),
+        ("BEGIN; SELECT settle(1); COMMIT", True),
+        ('SELECT "settle-all"(1)', True),
+        ("SELECT settle$(1)", True),
+        ("SELECT settle /* a /* nested */ comment */ (1)", True),
+        ("SELECT -- known as\n settle(1)", True),
+        ("SELECT 'a' LIKE 'b' ESCAPE'\\', settle(1)", True),
+        ("SELECT billing.json_import(1)", True),
+        ("SELECT id FROM users -- the active ones (see below)", False),
+        ("""SELECT cents AS "total (net)" FROM orders WHERE kind IN ('Other (misc)', $$a(b)$$, E'\\' c(d)')""", False),
+        ("SELECT l2_distance(a, b), public.ST_Distance(c, d), sha512(e) FROM items TABLESAMPLE SYSTEM (1)", False),
+        ("SELECT * FROM unnest(%s) WITH ORDINALITY t(id, place)", False),
     ],
 )
 def test_a_query_that_calls_a_stored_function_is_taken_for_a_write(sql, writes):

@@ -87,3 +87,22 @@ def test_a_write_in_autocommit_whose_answer_is_lost_is_an_effect(rig):
     dies = "PERFORM pg_terminate_backend(pg_backend_pid()), pg_sleep(20)"
     assert credits_after(engine, failing(f"DO $$ BEGIN {DEBIT}; COMMIT; {dies}; END $$"))
     assert rig.balances() == [99, 101]
+
+
+@on(["pymysql", "aiomysql"])
+def test_a_two_phase_commit_is_an_effect(rig):
+    """PostgreSQL has prepared transactions turned off by default."""
+
+    def ending_in(end):
+        def first(connection):
+            transaction = connection.begin_twophase()
+            connection.exec_driver_sql(DEBIT)
+            transaction.prepare()
+            getattr(transaction, end)()
+
+        return first
+
+    engine = rig.engine()
+    assert not credits_after(engine, ending_in("rollback"))
+    assert credits_after(engine, ending_in("commit"))
+    assert rig.balances() == [99, 100]  # The credit was made, and never committed.

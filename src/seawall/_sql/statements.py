@@ -38,14 +38,16 @@ _LONGEST_HEAD = 12
 
 _PLAIN_QUOTES = r"""'[^']*+'?|"[^"]*+"?"""
 _ESCAPED_QUOTE = r"'(?:[^'\\]++|\\.)*+'?"
+_DOLLAR_QUOTE = r"(?P<tag>\$(?:[^\W\d]\w*+)?\$).*?(?:(?P=tag)|\Z)"
 _BLOCK_COMMENT = r"/\*.*?(?:\*/|\Z)"
 _SKIPPED = {
-    "postgresql": rf"--[^\n]*+|[eE]{_ESCAPED_QUOTE}|{_PLAIN_QUOTES}|(?P<tag>\$(?:[^\W\d]\w*+)?\$).*?(?:(?P=tag)|\Z)",
+    "postgresql": rf"--[^\n]*+|{_PLAIN_QUOTES}|(?<![\w$])(?:[eE]{_ESCAPED_QUOTE}|{_DOLLAR_QUOTE})",
     # MySQL runs what is inside `/*! ... */`, so only the opening of such a comment is skipped.
     "mysql": rf"""(?:--(?=\s)|#)[^\n]*+|/\*M?!\d*|{_BLOCK_COMMENT}|{_ESCAPED_QUOTE}|"(?:[^"\\]++|\\.)*+"?|`[^`]*+`?""",
     "sqlite": rf"--[^\n]*+|{_BLOCK_COMMENT}|{_PLAIN_QUOTES}|`[^`]*+`?|\[[^\]]*+\]?",
 }
 _TOKENS = {name: re.compile(rf"(?s){skip}|(?P<token>\w[\w$]*+|;|/\*)") for name, skip in _SKIPPED.items()}
+_NOT_CODE = {name: re.compile(rf"(?s){skip}|/\*") for name, skip in _SKIPPED.items()}
 _COMMENT_EDGE = re.compile(r"/\*|\*/")
 
 _MYSQL_IMPLICIT = re.compile(
@@ -85,8 +87,8 @@ def _effect(sql: str, dialect: str) -> Effect:
         head, rules = " ".join(words[:_LONGEST_HEAD]), _MYSQL_RULES if dialect == "mysql" else _COMMON_RULES
         found = next((found for pattern, found in rules if pattern.match(head)), Effect.WRITE)
         effect |= Effect.WRITE if found is Effect.READ and _holds_a_write(words) else found
-    if effect in Effect.READ and dialect != "sqlite" and may_call_a_writing_function(sql):
-        return Effect.WRITE
+    if Effect.WRITE not in effect and dialect != "sqlite" and _calls_a_writing_function(sql, dialect):
+        return effect & ~Effect.READ | Effect.WRITE
     return effect
 
 
@@ -96,6 +98,25 @@ _cached_effect = lru_cache(maxsize=1024)(_effect)
 def _holds_a_write(words: list[str]) -> bool:
     """As in `WITH gone AS (DELETE ...)` and `SELECT ... INTO`, but not `SELECT ... FOR UPDATE`."""
     return any(word in _WRITING_WORDS and words[at - 1] not in ("for", "key") for at, word in enumerate(words))
+
+
+def _calls_a_writing_function(sql: str, dialect: str) -> bool:
+    """Most queries are cleared by a quick look at their whole text. Only a comment can hide a call from that."""
+    if not ("--" in sql or "/*" in sql or "#" in sql or may_call_a_writing_function(sql)):
+        return False
+    return may_call_a_writing_function("".join(_code(sql, dialect)))
+
+
+def _code(sql: str, dialect: str) -> Iterator[str]:
+    """The parts of the text, without comments and without what is between quotes, unless that may be a name."""
+    position, search = 0, _NOT_CODE[dialect].search
+    while found := search(sql, position):
+        yield sql[position : found.start()]
+        skipped, position = found[0], found.end()
+        if skipped == "/*":
+            position = _end_of_nested_comment(sql, position)
+        yield skipped.replace("(", " ") if skipped[0] in '"`' else " " if skipped[0] in "-/#" else "''"
+    yield sql[position:]
 
 
 def _statements(sql: str, dialect: str) -> Iterator[list[str]]:
