@@ -10,7 +10,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.core.files.uploadedfile import SimpleUploadedFile
 from django.db import connection, transaction
 from django.http import Http404, HttpResponse, JsonResponse, StreamingHttpResponse
-from django.test import Client, RequestFactory
+from django.test import Client, RequestFactory, TestCase
 from django.test.client import BOUNDARY, encode_multipart
 from django.utils.decorators import method_decorator
 from django.views import View
@@ -19,7 +19,7 @@ import seawall.django
 from seawall.django.idempotency import complete, idempotent, undo
 from seawall.idempotency import KeyLost
 from tests.django.shop.models import Order
-from tests.django.site import on_sqlite, second_database, serving
+from tests.django.site import inside, on_sqlite, second_database, serving
 
 
 def user(request):
@@ -128,6 +128,23 @@ def test_a_view_that_catches_the_loss_of_its_key_commits_nothing(database, is_ne
 
     with serving(view):
         assert (post().status_code, Order.objects.count()) == (409, 0)
+
+
+@on_sqlite
+def test_a_lost_key_spares_the_transaction_of_a_test_case(database):
+    @idempotent(scope=user)
+    def view(request):
+        with connection.cursor() as cursor:
+            cursor.execute("UPDATE seawall_idempotency_keys SET holder = 'another'")
+        with transaction.atomic():
+            Order.objects.create(note="charged")
+            with contextlib.suppress(KeyLost), transaction.atomic():
+                complete({})
+        return HttpResponse()
+
+    with inside(TestCase), serving(view):
+        Order.objects.create(note="fixture")
+        assert (post().status_code, Order.objects.get().note) == (409, "fixture")
 
 
 def test_atomic_requests_still_rolls_back_and_a_404_is_replayed(database):

@@ -96,6 +96,19 @@ def test_a_transaction_whose_key_was_lost_does_not_commit_even_if_that_is_caught
         assert tx.exec_driver_sql("SELECT topic FROM seawall_outbox").scalars().all() == ["next"]
 
 
+def test_a_cursor_whose_key_was_lost_writes_nothing_more(keys, store):
+    if store._database.dialect == "sqlite":
+        pytest.skip("SQLite has no read-only transaction")
+    frozen = begin(keys)
+    set_every_key(store, holder="another")
+    with store.engine.begin() as tx:
+        with contextlib.suppress(idempotency.KeyLost):
+            idempotency.Claim(frozen).complete(idempotency.Cursor(Percent(tx), store._database.dialect))
+        with pytest.raises(store.engine.dialect.loaded_dbapi.Error, match=r"(?i)read.only"):
+            Percent(tx).execute("DELETE FROM seawall_idempotency_keys")
+    set_every_key(store, holder="a third")  # The connection writes again.
+
+
 class Percent:
     """The driver's cursor, which on SQLite too takes `%s`."""
 

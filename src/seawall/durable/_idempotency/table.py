@@ -4,6 +4,7 @@ No statement takes the queue's lock. Each change names the holder and state that
 """
 
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import timedelta
 from functools import cache
 from typing import Any, NamedTuple
@@ -163,12 +164,7 @@ def read_in(tx: CallerTx, digest: str) -> KeyRecord | None:
 def keep_from_committing(tx: CallerTx, error: Exception) -> None:
     """For an error that the application may catch, although its transaction must not commit. Its commit raises it."""
     if isinstance(tx, Cursor):
-        if hasattr(tx.cursor, "db"):  # Django's. Without their savepoints, all the enclosing blocks roll back.
-            tx.cursor.db.savepoint_ids[:] = [None] * len(tx.cursor.db.savepoint_ids)
-            tx.cursor.db.needs_rollback = True
-        else:  # A bare cursor's commit cannot be stopped, but the writes so far can be undone.
-            tx.cursor.execute("ROLLBACK")
-        return
+        return _roll_back_django_blocks(tx.cursor.db) if hasattr(tx.cursor, "db") else _refuse_writes(tx)
     connection = refuse_autocommit(tx() if isinstance(tx, scoped_session) else tx, CHANGE, "the key")
     doomed = connection.get_transaction()
 
@@ -178,6 +174,23 @@ def keep_from_committing(tx: CallerTx, error: Exception) -> None:
             raise error
 
     sa.event.listen(connection, "commit", refuse)
+
+
+def _roll_back_django_blocks(connection: Any) -> None:
+    """A block that has lost its savepoint leaves the rollback to the one around it. A `TestCase`'s own are spared."""
+    blocks = sum(not getattr(block, "_from_testcase", False) for block in connection.atomic_blocks)
+    for inner in range(1, blocks):
+        connection.savepoint_ids[-inner] = None
+    connection.needs_rollback = True
+
+
+def _refuse_writes(tx: Cursor) -> None:
+    """A bare cursor's commit cannot be stopped. So its transaction is replaced by one that cannot write."""
+    # In autocommit the savepoint fails, which is right: nobody would end the new transaction.
+    with suppress(Exception):
+        for sql in ("SAVEPOINT seawall_key", "RELEASE SAVEPOINT seawall_key", "ROLLBACK"):
+            tx.cursor.execute(sql)
+        tx.cursor.execute("START TRANSACTION READ ONLY")  # SQLite has no such thing.
 
 
 def _run_in(tx: CallerTx, statement: Any, parameters: Mapping[str, Any]) -> Any:
