@@ -1,8 +1,11 @@
 """The request's deadline never splits what a view writes, under Django's defaults."""
 
 import asyncio
+import gc
 import time
+import weakref
 
+import psycopg.sql
 import pytest
 from asgiref.sync import async_to_sync
 from django.db import connection, transaction
@@ -168,6 +171,34 @@ def test_reading_or_inspecting_the_driver_is_no_effect(database):
 
     with site.serving(view):
         assert Client().post("/").text == "True"
+
+
+@pytest.mark.parametrize("url", ["postgresql"], indirect=True)
+@pytest.mark.parametrize("form", [psycopg.sql.SQL, str.encode])
+def test_sql_that_is_composed_or_encoded_is_read_like_any_other(database, form):
+    def view(request):
+        with connection.cursor() as cursor:
+            cursor.execute(form("SELECT 1"))
+            connection.connection.execute(form("SELECT 1"))
+            assert seawall.time_left() < TIMEOUT
+            cursor.execute(form("DELETE FROM shop_order"))
+            assert seawall.time_left() == TIMEOUT
+        return HttpResponse()
+
+    assert status_of(view) == 200
+
+
+@pytest.mark.parametrize("url", ["postgresql"], indirect=True)
+def test_the_cursor_classes_that_a_tracer_makes_for_each_connection_are_not_kept(database):
+    connection.ensure_connection()
+    driver, alive = connection.connection, weakref.WeakSet()
+    plain = driver.cursor_factory
+    for _ in range(200):
+        driver.cursor_factory = type("Traced", (plain,), {})
+        alive.add(driver.cursor_factory)
+        connection.cursor().close()
+    gc.collect()
+    assert len(alive) < 100
 
 
 @pytest.mark.parametrize("writes", [True, False])

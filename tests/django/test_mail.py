@@ -82,6 +82,18 @@ def receipt():
     return message
 
 
+@site.on_sqlite
+def test_a_mail_outlives_a_crash_after_another_databases_commit(inbox, tmp_path, monkeypatch):
+    with site.second_database(tmp_path), site.dying_after_the_commit(monkeypatch), transaction.atomic("second"):
+        receipt().send()
+    store = seawall.django.store
+    store.drain()
+    assert inbox.offered == [] and store.dead_letters.replay() == 1
+    store.drain()
+    [envelope] = inbox.accepted
+    assert "hidden@example.com" in envelope.rcpt_tos and store.dead_letters.list() == []
+
+
 def test_a_mail_arrives_whole_if_and_only_if_its_transaction_commits(inbox):
     with contextlib.suppress(ZeroDivisionError), transaction.atomic():
         mail.send_mail("Lost", "", "shop@example.com", ["ada@example.com"])

@@ -1,6 +1,7 @@
 import contextlib
 import threading
 
+import psycopg.sql
 import pytest
 import sqlalchemy as sa
 from django.core.exceptions import ImproperlyConfigured
@@ -178,6 +179,20 @@ def test_a_local_step_that_commits_by_itself_is_never_repeated(store, how):
     with connection.cursor() as cursor:
         cursor.execute("SELECT count(*) FROM seawall_handler_transactions")
         assert cursor.fetchone() == (0,)
+
+
+@pytest.mark.parametrize("url", ["postgresql"], indirect=True)
+def test_a_local_steps_commit_is_seen_in_composed_sql(store):
+    def book(context):
+        with connection.cursor() as cursor:
+            cursor.execute(psycopg.sql.SQL(f"{insert('once')}; COMMIT"))
+        raise ValueError("no such account")
+
+    saga = store.register(Saga("order").step("book", book, undo=None, local=True, backoff=0.001))
+    with transaction.atomic():
+        id = start(saga, None)
+    store.drain()
+    assert (store.saga(id).state, notes()) == ("stuck", ["once"])
 
 
 @pytest.mark.parametrize("then_the_orm", [False, True])

@@ -7,6 +7,7 @@ The driver's connection, and each cursor that the application takes, gets a subc
 import functools
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from seawall.django import _drivers, _private_names
@@ -65,7 +66,9 @@ class DirectUse:
     def _watch_driver(self) -> None:
         driver = self._connection.connection
         if driver is not None and _drivers.package_of(self._connection) == "psycopg2":
-            driver.cursor_factory = _in_python(driver.cursor_factory or self._connection.Database.extensions.cursor)
+            plain = self._connection.Database.extensions.cursor
+            if driver.cursor_factory in (None, plain):
+                driver.cursor_factory = _in_python(plain)
         _watch(driver, functools.partial(self._tell, id(driver)))
 
     def _cursor(self, make_cursor: Callable[[], Any]) -> Any:
@@ -101,7 +104,8 @@ def _watch(target: Any, tell: Listener) -> bool:
     return True
 
 
-@functools.cache
+# Bounded, because OpenTelemetry makes a new cursor class for each connection.
+@functools.lru_cache(maxsize=64)
 def _watched_class(kind: Any) -> type:
     methods = {
         name: _telling(getattr(kind, name), sql, is_shared=name in _SHARED_METHODS)
@@ -116,7 +120,7 @@ def _watched_class(kind: Any) -> type:
 def _telling(method: Callable[..., Any], sql: str | None, *, is_shared: bool) -> Callable[..., Any]:
     def tell_and_run(self: Any, /, *arguments: Any, **options: Any) -> Any:
         if not is_shared or _is_called_by_application():
-            self._seawall_tell(sql or _text_of(arguments[0] if arguments else None))
+            self._seawall_tell(sql or text_of(arguments[0] if arguments else None, self))
         return method(self, *arguments, **options)
 
     return tell_and_run
@@ -132,8 +136,13 @@ def _watching_its_result(make_cursor: Callable[..., Any]) -> Callable[..., Any]:
     return cursor
 
 
-def _text_of(sql: object) -> str:
-    return sql if isinstance(sql, str) else sql.decode("latin-1") if isinstance(sql, bytes) else UNKNOWN
+def text_of(sql: Any, cursor_or_driver: Any) -> str:
+    """A driver also takes bytes, and psycopg a statement that is composed of parts."""
+    if isinstance(sql, str):
+        return sql
+    with suppress(Exception):  # If it is no statement, the driver will say so.
+        return sql.decode("latin-1") if isinstance(sql, bytes) else str(sql.as_string(cursor_or_driver))
+    return UNKNOWN
 
 
 def _is_called_by_application() -> bool:

@@ -169,7 +169,7 @@ class _Hooks:
     def _run_statement(self, execute: Callable[..., Any], sql: Any, params: Any, many: bool, context: Any) -> Any:
         wrapper = context["cursor"]
         cursor = wrapper.cursor = wrapper.cursor.plain if isinstance(wrapper.cursor, _Rows) else wrapper.cursor
-        text = sql if isinstance(sql, str) else _direct_use.UNKNOWN  # psycopg also takes composed statements
+        text = _direct_use.text_of(sql, cursor)
         if (driver_connection := self._bounded_connection()) is None:
             self._before_unbounded_statement(text)
             return execute(sql, params, many, context)

@@ -133,9 +133,10 @@ class AtomicTransaction:
             self._ask(mysql_limits(idle=limit, busy=limit))
 
     def _before_statement(self, execute: Callable[..., Any], sql: object, *rest: Any) -> Any:
-        self._prepare_for(str(sql))
+        text = _direct_use.text_of(sql, self._connection.connection)
+        self._prepare_for(text)
         if self.marker:
-            effect = self._effect_of(str(sql))
+            effect = self._effect_of(text)
             self._is_fenced &= Effect.ROLLBACK not in effect  # A savepoint may take the marker with it.
             if effect & Effect.ANY_COMMIT:
                 self.execute(self.marker.writing(self._time_limit))
