@@ -102,7 +102,8 @@ def _holds_a_write(words: list[str]) -> bool:
 
 def _calls_a_writing_function(sql: str, dialect: str) -> bool:
     """Most queries are cleared by a quick look at their whole text. Only a comment can hide a call from that."""
-    if not ("--" in sql or "/*" in sql or "#" in sql or may_call_a_writing_function(sql)):
+    head = sql.rpartition("(")[0]  # A tracer's comment at the end hides nothing.
+    if not ("--" in head or "/*" in head or "#" in head or may_call_a_writing_function(sql)):
         return False
     return may_call_a_writing_function("".join(_code(sql, dialect)))
 
