@@ -2,13 +2,16 @@
 
 import asyncio
 import itertools
+import runpy
 
 import grpc
 import pytest
 
 import seawall
 import seawall.grpc
+from seawall._util.version_checks import UnsupportedVersion
 from seawall.asgi import Middleware
+from seawall.grpc import _private_names
 from tests.grpc.clients import Client
 from tests.grpc.servers import DIRECT, blocking_server, path
 from tests.server.calling import call, serving
@@ -130,3 +133,72 @@ async def test_a_blocking_write_that_the_deadline_ends_is_cancelled_through_othe
             return passed
 
         assert await beside_the_first_write(lambda g: asyncio.to_thread(work, g), write=False) == [path("Call")] * 2
+
+
+class Retrying(grpc.UnaryUnaryClientInterceptor):
+    """A common recipe. It relies on a blocking call: a future is an `RpcError` even if it succeeds."""
+
+    def intercept_unary_unary(self, continuation, details, request):
+        outcome = continuation(details, request)
+        if isinstance(outcome, grpc.RpcError) and outcome.code() is not grpc.StatusCode.INVALID_ARGUMENT:
+            return continuation(details, request)
+        return outcome
+
+
+class Logging(grpc.UnaryUnaryClientInterceptor):
+    """It waits for the call's end."""
+
+    def intercept_unary_unary(self, continuation, details, request):
+        outcome = continuation(details, request)
+        self.code = outcome.code()
+        return outcome
+
+
+async def beneath_ours(held, interceptor, *, write):
+    ours = seawall.grpc.ClientInterceptor(seawall.Dependency("stock", timeout=60))
+    with grpc.intercept_channel(grpc.insecure_channel(held.address, DIRECT), ours, interceptor) as channel:
+
+        def work(gate):
+            held.gate, held.contexts = gate, []
+            return asyncio.to_thread(blocking, channel, "Call")
+
+        return await beside_the_first_write(work, write=write)
+
+
+async def test_a_later_interceptor_still_sees_a_blocking_call(held):
+    assert await beneath_ours(held, Retrying(), write=True) == b"done"
+    assert len(held.contexts) == 1
+
+
+async def test_a_later_interceptor_that_waits_for_the_reply_does_not_outlast_the_deadline(held):
+    assert isinstance(await beneath_ours(held, logging := Logging(), write=False), seawall.DeadlineExceeded)
+    assert logging.code is grpc.StatusCode.DEADLINE_EXCEEDED
+
+
+@pytest.mark.parametrize("trust_deadline", [False, True])
+async def test_a_server_that_trusts_its_callers_learns_the_requests_deadline_for_a_write(connect, trust_deadline):
+    seen = []
+
+    def pay(request, context):
+        seen.append((seawall.time_left(), dict(context.invocation_metadata())["tenant"]))
+        return b"done"
+
+    async def handler(scope):
+        await client.call("", "Pay", metadata=[("tenant", "a"), ("x-request-timeout-ms", "9000")])
+
+    interceptor = seawall.grpc.ServerInterceptor(timeout=1000, trust_deadline=trust_deadline)
+    with blocking_server({"Pay": pay}, interceptor) as address:
+        client = connect(timeout=100, address=address)
+        await call(Middleware(serving(handler), timeout=30))
+    [(left, tenant)] = seen
+    assert tenant == "a" and (9 < left <= 30 if trust_deadline else 30 < left <= 100)
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [("_interceptor", "_StreamUnaryMultiCallable"), ("_cython.cygrpc", "AioChannel"), ("aio._call", "UnaryUnaryCall")],
+)
+def test_a_release_without_a_private_name_is_refused(monkeypatch, module, name):
+    monkeypatch.setattr(f"grpc.{module}.{name}", type(name, (), {"__init__": lambda self, *args: None}))
+    with pytest.raises(UnsupportedVersion, match=f"grpcio {grpc.__version__}.*{name}"):
+        runpy.run_path(_private_names.__file__)

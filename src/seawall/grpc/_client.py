@@ -18,7 +18,7 @@ from seawall._calls.executor import execute_sync
 from seawall._http_client.options import TimeoutSetting
 from seawall._util.watchdog import later
 from seawall.grpc._errors import Cancelled, as_status
-from seawall.grpc._private_names import future_in_place_of
+from seawall.grpc._private_names import returns_a_future, waiting_with
 from seawall.grpc._rpc import END, ClientSettings, Reply, Rpc, RpcWait, copy_of
 
 
@@ -50,8 +50,7 @@ class ClientInterceptor(
         return self._intercept(continuation, client_call_details, request_iterator, sends_stream=True, gets_stream=True)
 
     def _intercept(self, continuation: Any, details: Any, request: Any, **shape: bool) -> Any:
-        # An interceptor is not told whether the stub was called or asked for a future. Only this name gives it away.
-        returns_at_once = shape["gets_stream"] or ".future." in getattr(continuation, "__qualname__", "")
+        returns_at_once = shape["gets_stream"] or returns_a_future(continuation)
         if returns_at_once:
             # Both are copied, since a caller may change them as soon as the stub has returned.
             details, request = copy_of(details), request if shape["sends_stream"] else copy.deepcopy(request)
@@ -109,35 +108,35 @@ class _Attempts:
             pause.block()
         if self.cancelled:
             raise Cancelled()
-        call, has_timer = self._send()
+        try:
+            return self._send_and_wait()
+        except grpc.RpcError as error:
+            self.rpc.raise_if_late(error)
+            raise
+
+    def _send_and_wait(self) -> Reply:
+        send, has_timer = self._continuation, self.rpc.needs_timer()
+        if has_timer and self._blocks:
+            # Only a future can be cancelled by a timer.
+            cancellable = waiting_with(_result_in_time, send)
+            send, has_timer = cancellable or send, cancellable is not None
+        call = send(self.rpc.details(has_timer=has_timer), self._request)
         if hasattr(call, "cancel"):
             self._call = call
             if self.cancelled:
                 call.cancel()
         self._sent.set()
-        try:
-            if self.rpc.gets_stream:
-                self.let_go = self.rpc.keep_slot_for(call)
-                return Reply(call, self.read(self.rpc.wait_for_the_first_message(), current_attempt().timeout_error))
-            result = (
-                _CancelTimer(call, RpcWait()).run(call.result, current_attempt().timeout_error)
-                if has_timer
-                else call.result()
-            )
-            reply = Reply(call, result)
-        except grpc.RpcError as error:
-            self.rpc.raise_if_late(error)
-            raise
+        if self.rpc.gets_stream:
+            self.let_go = self.rpc.keep_slot_for(call)
+            return Reply(call, self.read(self.rpc.wait_for_the_first_message(), current_attempt().timeout_error))
+        reply = Reply(call, _result_in_time(call) if has_timer and not self._blocks else call.result())
         self.rpc.note_trailers(call.trailing_metadata())
         return reply
 
-    def _send(self) -> tuple[Any, bool]:
-        """gRPC's call, and whether it needs a timer. Only a future can be cancelled by one."""
-        send, has_timer = self._continuation, self.rpc.needs_timer()
-        if has_timer and self._blocks:
-            as_future = future_in_place_of(send)
-            send, has_timer = as_future or send, as_future is not None
-        return send(self.rpc.details(has_timer=has_timer), self._request), has_timer
+
+def _result_in_time(future: Any) -> Any:
+    """For a running attempt. The RPC is cancelled when that attempt's time is up."""
+    return _CancelTimer(future, RpcWait()).run(future.result, current_attempt().timeout_error)
 
 
 class _CancelTimer:

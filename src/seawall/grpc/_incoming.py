@@ -15,12 +15,13 @@ from grpc import StatusCode
 
 from seawall._headers.margin import less_margin
 from seawall._server.admission import Admission
+from seawall._server.deadline_headers import client_timeout
 from seawall._server.entry import RequestRefusal
 from seawall._server.problems import LONGEST_RETRY_AFTER, degraded_names
 from seawall._server.request import Request
 from seawall._server.workers.discovery import grpc_pool
 from seawall._util import clock
-from seawall.grpc._wire import DEGRADED, NOT_PROCESSED, PUSHBACK
+from seawall.grpc._wire import DEGRADED, NOT_PROCESSED, PUSHBACK, TIMEOUT, trailer
 
 # A deadline travels rounded up, by up to this much.
 _ROUNDING_SHARE = 0.01
@@ -81,13 +82,12 @@ class IncomingRpc:
         pool = grpc_pool() if on_thread else None
         request_context = arrival.admission.arrive("POST", arrival.method, self._view, context, pool=pool)
         self.request_context = request_context
-        now, left = clock.now(), context.time_remaining()
+        now = clock.now()
         is_shed = request_context.route_config.limiter is not None
         waited = max(0.0, _worker.free_since - arrival.at) if on_thread and is_shed else 0.0
         request_context.waited_before(waited)
         self._ends_at: float | None = None
-        if left is not None and left < _NO_DEADLINE_SECONDS:
-            left = less_margin(left, rounding=_ROUNDING_SHARE)
+        if (left := self._callers_time_left(now)) is not None:
             self._ends_at = now + left
             request_context.apply_client_deadline(
                 left + waited if left > 0 else 0.0, obeyed=True, trusted=arrival.is_trusted
@@ -161,6 +161,15 @@ class IncomingRpc:
     def _set_trailers(self, trailers: Iterable[tuple[str, Any]]) -> None:
         self.trailers = tuple(trailers)
         self.context.set_trailing_metadata(self.trailers)
+
+    def _callers_time_left(self, now: float) -> float | None:
+        """A deadline in the metadata may yet be lifted. As over HTTP, it bounds a write only if callers are trusted."""
+        own = self.context.time_remaining()
+        limits = [less_margin(own, rounding=_ROUNDING_SHARE)] if own is not None and own < _NO_DEADLINE_SECONDS else []
+        text = trailer(self.context.invocation_metadata(), TIMEOUT) if self._arrival.is_trusted else None
+        if text is not None and (seconds := client_timeout(TIMEOUT, text)) is not None:
+            limits.append(self._arrival.at + seconds - now)
+        return min(limits, default=None)
 
     def _view(self, context: Any) -> Request:
         metadata = [(name, value) for name, value in context.invocation_metadata() or () if isinstance(value, str)]

@@ -4,8 +4,12 @@ An interceptor is given no channel, but its continuation refers to one. A contin
 not, and the functions here then return None.
 """
 
+import inspect
 import time
 from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
 
 import grpc.aio
@@ -14,10 +18,6 @@ from seawall._util.version_checks import require, unsupported
 
 require("grpcio", grpc.aio, "_call")
 _grpcs_calls = vars(grpc.aio)["_call"]
-require("grpcio", _grpcs_calls, "_StreamRequestMixin")
-# An instance needs an open channel, so we look at the class's annotations.
-if "_done_writing_flag" not in _grpcs_calls._StreamRequestMixin.__annotations__:
-    raise unsupported("grpcio", "_StreamRequestMixin._done_writing_flag")
 
 _STATES = {state.value[0]: state for state in grpc.ChannelConnectivity}
 
@@ -53,16 +53,43 @@ def channel_behind(continuation: Any) -> RawChannel | None:
     return RawChannel(owner, inner) if hasattr(inner, "check_connectivity_state") else None
 
 
-def future_in_place_of(continuation: Any) -> Callable[[Any, Any], Any] | None:
-    """For a continuation that blocks until the reply: one that returns a future, which can be cancelled."""
+def returns_a_future(continuation: Any) -> bool:
+    """An interceptor is not told whether the stub was called or asked for a future. Only this name gives it away."""
+    return ".future." in getattr(continuation, "__qualname__", "")
+
+
+def waiting_with(wait: Callable[[Any], Any], continuation: Any) -> Callable[[Any, Any], Any] | None:
+    """For a continuation that blocks until the reply: one that blocks in `wait(future)`, which may cancel the RPC.
+
+    The future is made beneath the other interceptors. They expect a call that has ended, and would misread a future.
+    """
     if (stub_for := getattr(_self_of(continuation), "_thunk", None)) is None:
         return None
 
-    def start(details: Any, request: Any) -> Any:
+    def send(details: Any, request: Any) -> Any:
         options = details._asdict()
-        return stub_for(options.pop("method")).future(request, **options)
+        _, call = _stub_that_waits(wait, stub_for, options.pop("method")).with_call(request, **options)
+        return call
 
-    return start
+    return send
+
+
+def _stub_that_waits(wait: Callable[[Any], Any], stub_for: Callable[[str], Any], method: str) -> Any:
+    """Each interceptor's stub is made for this one call, so it can be changed."""
+    stub = stub_for(method)
+    if not hasattr(stub, "_thunk"):
+        return _WaitingStub(stub, wait)
+    stub._thunk = partial(_stub_that_waits, wait, stub._thunk)
+    return stub
+
+
+class _WaitingStub:
+    def __init__(self, stub: Any, wait: Callable[[Any], Any]) -> None:
+        self._stub, self._wait = stub, wait
+
+    def with_call(self, request: Any, **options: Any) -> tuple[Any, Any]:
+        future = self._stub.future(request, **options)
+        return self._wait(future), future
 
 
 def _self_of(function: Any) -> Any:
@@ -85,3 +112,46 @@ class WritingFlag:
     @property
     def _done_writing_flag(self) -> bool:
         return bool(getattr(self.current_call(), "_done_writing_flag", False))
+
+
+def _class_named(module: str, name: str) -> Any:
+    try:
+        return getattr(import_module(module), name)
+    except (ImportError, AttributeError):
+        raise unsupported("grpcio", f"{module}.{name}") from None
+
+
+def _require_fields(module: str, name: str, *fields: str) -> None:
+    """An instance needs an open channel, so we look at the class's annotations."""
+    if missing := set(fields) - inspect.get_annotations(_class_named(module, name)).keys():
+        raise unsupported("grpcio", f"{name}.{min(missing)}")
+
+
+def _check_continuations(name: str, intercept: str) -> None:
+    """Call a stub that has no channel, through an interceptor that only hands back its continuation."""
+    interceptor = SimpleNamespace(**{intercept: lambda continuation, details, request: continuation})
+    stub = _class_named("grpc._interceptor", name)(None, "", interceptor)
+    require("grpcio", stub, "_thunk")
+    if not returns_a_future(continuation := stub.future(None)) or _self_of(continuation) is not stub:
+        raise unsupported("grpcio", f"continuation in {name}.future")
+
+
+def _check() -> None:
+    _check_continuations("_UnaryUnaryMultiCallable", "intercept_unary_unary")
+    _check_continuations("_StreamUnaryMultiCallable", "intercept_stream_unary")
+    _require_fields("grpc._interceptor", "_Channel", "_channel")
+    _require_fields("grpc._channel", "Channel", "_channel")
+    _require_fields("grpc.aio._call", "_StreamRequestMixin", "_done_writing_flag")
+    for shape in "UnaryUnary", "UnaryStream", "StreamUnary", "StreamStream":
+        _require_fields("grpc.aio._interceptor", f"Intercepted{shape}Call", "_channel", "_loop")
+    for name in "Channel", "AioChannel":
+        require("grpcio", _class_named("grpc._cython.cygrpc", name), "check_connectivity_state")
+    order = (
+        "request, deadline, metadata, credentials, wait_for_ready, channel, method, "
+        "request_serializer, response_deserializer, loop"
+    )
+    if not ", ".join(inspect.signature(_class_named("grpc.aio._call", "UnaryUnaryCall")).parameters).startswith(order):
+        raise unsupported("grpcio", f"UnaryUnaryCall({order})")
+
+
+_check()

@@ -14,6 +14,7 @@ from seawall._calls.classify.verdicts import SUCCESS, Verdict
 from seawall._calls.deadlines import deadline, most_time_left, time_left, time_left_in
 from seawall._calls.dependency import Dependency
 from seawall._calls.errors import AttemptTimeout, DeadlineExceeded, SeawallError
+from seawall._headers.margin import less_margin
 from seawall._http_client.options import TimeoutSetting, checked_dependency, limit_seconds, shortest
 from seawall._util import clock, events
 from seawall._util.pauses import Pause
@@ -21,7 +22,7 @@ from seawall._util.text import duration
 from seawall.grpc._connecting import pauses_until_connected
 from seawall.grpc._errors import connection_error, own_error
 from seawall.grpc._private_names import channel_behind
-from seawall.grpc._wire import DEGRADED, NOT_PROCESSED, PUSHBACK, Methods, trailer
+from seawall.grpc._wire import DEGRADED, NOT_PROCESSED, PUSHBACK, TIMEOUT, Methods, trailer
 
 # gRPC keeps time by its own clock, in whole milliseconds.
 _TIMER_SLACK = 0.003
@@ -125,9 +126,13 @@ class Rpc(CallAdapter):
     def details(self, *, has_timer: bool) -> Any:
         """For the attempt that is running. gRPC's deadline would cover a whole stream, which gets only the stub's."""
         seconds = self.time_remaining() if self.gets_stream else most_time_left() if has_timer else time_left()
-        if isinstance(self._details, grpc.aio.ClientCallDetails):
-            return self._details._replace(timeout=seconds)  # type: ignore[attr-defined]
-        return copy_of(self._details)._replace(timeout=seconds)
+        is_async = isinstance(self._details, grpc.aio.ClientCallDetails)
+        details = (self._details if is_async else copy_of(self._details))._replace(timeout=seconds)
+        if not has_timer or self.gets_stream:
+            return details
+        pairs = [(name, value) for name, value in details.metadata or () if name != TIMEOUT]
+        pairs.append((TIMEOUT, str(max(1, int(1000 * less_margin(time_left() or 0.0))))))
+        return details._replace(metadata=grpc.aio.Metadata(*pairs) if is_async else pairs)
 
     def keep_slot_for(self, call: Any) -> Callable[[], None]:
         let_go = current_attempt().keep_slot()

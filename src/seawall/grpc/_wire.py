@@ -1,4 +1,4 @@
-"""What clients and servers agree on: the trailers, and how methods are named."""
+"""What clients and servers agree on: the metadata, and how methods are named."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -11,6 +11,8 @@ PUSHBACK = "grpc-retry-pushback-ms"
 # a handler passes on the trailers of some other call.
 NOT_PROCESSED = "x-not-processed"
 DEGRADED = names.DEGRADED.lower()
+# A request's deadline that may yet be lifted, and so cannot be gRPC's own.
+TIMEOUT = names.TIMEOUT.lower()
 
 
 def trailer(metadata: Any, name: str) -> Any:
