@@ -7,7 +7,7 @@ import email
 import email.message
 import email.policy
 import smtplib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -37,6 +37,8 @@ _SMTP = "django.core.mail.backends.smtp.EmailBackend"
 _MAX_BYTES = 12_000_000
 _ATTEMPT_TIMEOUT, _SOCKET_TIMEOUT = 120, 30
 _AS_STORED = email.policy.SMTP.clone(refold_source="none")
+
+_SmtpReply = tuple[int, bytes]
 
 
 class EmailBackend(BaseEmailBackend):
@@ -91,7 +93,8 @@ def _stored(message: mail.EmailMessage, sender: type) -> dict[str, Any]:
     }
     return addresses | {
         "from": str(message.from_email),
-        "recipients": [str(each) for each in message.recipients()],
+        # smtplib sees that all were refused only if none is listed twice.
+        "recipients": list(dict.fromkeys(str(each) for each in message.recipients())),
         "mime": rendered.decode("latin-1"),
         "has_body": bool(message.body),
         "headers": {name: str(value) for name, value in message.extra_headers.items()},
@@ -122,23 +125,30 @@ def _send(tx: object, message: Message) -> None:
     except (smtplib.SMTPRecipientsRefused, smtplib.SMTPDataError) as error:
         if is_transient(error):
             raise
-        raise GiveUp(f"the mail server refuses this mail: {failure_history.summarize(error)}") from error
+        if len(_by_kind_of_refusal(refused := getattr(error, "recipients", {}))) < 2:
+            raise GiveUp(f"the mail server refuses this mail: {failure_history.summarize(error)}") from error
     finally:
         with suppress(Exception):  # A failure to say goodbye must not send the mail again.
             backend.close()
-    # The others have the mail. A copy for each refused recipient is then retried, or becomes a dead letter, by itself.
-    for recipient in refused:
-        _enclosing.execute(_write(stored | {"recipients": [recipient]}))
+    # Any other recipients have the mail. Each copy is retried, or becomes a dead letter, by itself.
+    for recipients in _by_kind_of_refusal(refused):
+        _enclosing.execute(_write(stored | {"recipients": recipients}))
 
 
-def _watch_for_refusals(backend: Any) -> list[str]:
-    """The list gets the recipients that an SMTP server refuses while it accepts others. Django ignores those."""
-    refused: list[str] = []
+def _by_kind_of_refusal(refused: Mapping[str, _SmtpReply]) -> list[list[str]]:
+    """Those whom the server may accept later (4xx), and the rest. A group that is empty is left out."""
+    later = [recipient for recipient, (code, _) in refused.items() if 400 <= code <= 499]
+    return [group for group in (later, [each for each in refused if each not in later]) if group]
+
+
+def _watch_for_refusals(backend: Any) -> dict[str, _SmtpReply]:
+    """The result gets the recipients that an SMTP server refuses while it accepts others. Django ignores those."""
+    refused: dict[str, _SmtpReply] = {}
     if isinstance(connection := getattr(backend, "connection", None), smtplib.SMTP):
         send = connection.sendmail
 
         def sendmail(*args: Any, **kwargs: Any) -> Any:
-            refused.extend(result := send(*args, **kwargs))
+            refused.update(result := send(*args, **kwargs))
             return result
 
         connection.sendmail = sendmail  # type: ignore[method-assign]
