@@ -132,6 +132,25 @@ def test_a_recipient_whom_the_server_refuses_beside_others_is_retried_or_reporte
 
 
 @site.on_sqlite
+@pytest.mark.parametrize("others", [["gone@example.com"], ["Åda <grey@example.com>"]], ids=["unknown", "listed twice"])
+def test_a_greylisted_recipient_gets_a_mail_that_nobody_else_accepts(inbox, others):
+    inbox.refusals = {"grey@example.com": ["450 greylisted"] * 4, "gone@example.com": ["550 no such user"] * 9}
+    mail.EmailMessage("Hello", "Hello", "shop@example.com", ["Åda <grey@example.com>"], bcc=others).send()
+    (store := seawall.django.store).drain()
+    assert [each.rcpt_tos for each in inbox.accepted] == [["grey@example.com"]]
+    dead = [recipient for each in store.dead_letters.list() for recipient in each.message.data["recipients"]]
+    assert dead == [each for each in others if "gone" in each]
+
+
+@site.on_sqlite
+def test_recipients_beyond_a_servers_limit_share_one_further_copy(inbox):
+    inbox.refusals = {f"{number}@example.com": ["452 too many recipients"] for number in range(5)}
+    mail.send_mail("Hello", "Hello", "shop@example.com", ["ada@example.com", *inbox.refusals])
+    seawall.django.store.drain()
+    assert [each.rcpt_tos for each in inbox.accepted] == [["ada@example.com"], list(inbox.refusals)]
+
+
+@site.on_sqlite
 def test_a_stored_mail_is_encrypted_and_outlives_a_change_of_the_secret_key(inbox):
     with django.test.override_settings(SECRET_KEY="the old key"):
         mail.send_mail("Your code: 314159", "https://shop.test/reset/T0KEN", "shop@example.com", ["ada@example.com"])
