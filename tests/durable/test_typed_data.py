@@ -12,7 +12,7 @@ import pytest
 
 from seawall.durable import InvalidMessage, Saga
 from seawall.durable._message import dump_data
-from tests.durable.support import on_sqlite, publish
+from tests.durable.support import MemoryBroker, on_sqlite, publish
 
 ID = uuid.UUID(int=7)
 
@@ -65,6 +65,30 @@ def test_a_handler_gets_its_type_back_and_another_gets_plain_json(store):
     store.drain()
     assert (typed, str(typed[0].total), plain, invoices) == ([PAID], str(PAID.total), [PLAIN], [INVOICE] * 2)
     assert store.status().dead_letters == 1
+
+
+class Transfer(pydantic.BaseModel, strict=True):
+    total: Decimal = pydantic.Field(decimal_places=3)
+    fees: list[Decimal | None]
+    rate: float
+    note: object
+    limit: Decimal | str
+
+
+@pytest.mark.parametrize("envelope", ["%s", '{"specversion":"1.0","id":"1","source":"bank","type":"sent","data":%s}'])
+def test_a_decimal_gets_every_digit_of_another_producers_number(store, envelope):
+    long, typed, plain, broker = "12345678901234567.891", [], [], MemoryBroker()
+    data = f'{{"total":{long},"fees":[null,0.1,-1.000000000000000001e-2],"rate":{long},"note":{long},"limit":{long}}}'
+    store.listen(broker, "sent", group="ledger")
+    store.handler("sent", name="typed", data=Transfer)(lambda tx, message: typed.append(message.data))
+    store.handler("sent", name="plain")(lambda tx, message: plain.append(message.data["total"]))
+    broker.put((envelope % data).encode(), topic="sent")
+    store.drain()
+    [transfer] = typed
+    assert transfer.total == Decimal(long)
+    assert transfer.fees == [None, Decimal("0.1"), Decimal("-0.01000000000000000001")]
+    assert [transfer.rate, transfer.note, *plain] == [float(long)] * 3 and type(plain[0]) is float
+    assert isinstance(transfer.limit, Decimal)
 
 
 @on_sqlite

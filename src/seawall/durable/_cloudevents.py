@@ -14,6 +14,7 @@ from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import unquote
 
+from seawall.durable import _long_numbers
 from seawall.durable._message import MAX_NAME_LENGTH, InvalidMessage, Message, check_name, to_json
 
 CONTENT_TYPE = "application/cloudevents+json"
@@ -90,7 +91,7 @@ def _read_data(body: bytes, media_type: str) -> Any:
     try:
         if media_type.startswith("text/") and not media_type.endswith("json"):
             return body.decode("utf-8-sig")
-        return json.loads(body)
+        return _long_numbers.loads(body)
     except (ValueError, RecursionError) as error:
         raise InvalidMessage(f"the body is neither JSON nor declared as text: {error}") from error
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
+from seawall.durable import _long_numbers
 from seawall.durable._typed_data import to_plain
 
 MAX_NAME_LENGTH = 255
@@ -55,7 +56,10 @@ def dump_data(data: object, max_bytes: int) -> str:
     """`data` as JSON text. Dataclasses, models, UUIDs, decimals, times and enums become plain values."""
     is_plain = _check_shape(data, max_bytes)
     try:
-        text = _CONVERTING_ENCODER.encode(data)
+        if is_plain or not _long_numbers.find(data):
+            text = _CONVERTING_ENCODER.encode(data)
+        else:
+            text = _long_numbers.dumps(data, _CONVERTING_ENCODER.encode, lambda number: number.text)
         size = len(text.encode())
     except (TypeError, ValueError) as error:
         raise InvalidMessage(f"the data cannot be stored as JSON: {error}") from error

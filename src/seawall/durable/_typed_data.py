@@ -1,7 +1,9 @@
 """Between the application's types and plain JSON values. pydantic converts, and is imported only when it is needed."""
 
 import dataclasses
+import json
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
@@ -11,10 +13,12 @@ from typing import Any
 from uuid import UUID
 
 from seawall._util.extras import needs_extra
+from seawall.durable import _long_numbers
 
 _SCALARS = (UUID, Decimal, date, time, timedelta, Enum)
 _MASKED_SECRET = "*" * 10
 _MISFITS_NAMED = 5
+_PROBE = "seawall-long-number"
 
 
 class DoesNotFit(ValueError):
@@ -46,21 +50,43 @@ class DataType:
             raise TypeError(
                 f"data must be a type that pydantic can read, such as a dataclass, not {kind!r:.80}"
             ) from error
+        self._declared = {each for each in _leaves(self._adapter.core_schema) if isinstance(each, str)}
 
     def read(self, json_text: str) -> Any:
         """It reads text, not values, because a strict model takes a date or a UUID as a string only from JSON."""
         try:
-            return self._adapter.validate_json(json_text, by_alias=True, by_name=True)
+            return self._validate(self._quote_long_decimals(json_text) if "decimal" in self._declared else json_text)
         except _pydantic().ValidationError as error:
             misfits = error.errors(include_input=False, include_context=False, include_url=False)
         # A place may hold a key of the data, so only the names that the type declares are shown.
-        declared = {each for each in _leaves(self._adapter.core_schema) if isinstance(each, str)}
         named = []
         for misfit in misfits[:_MISFITS_NAMED]:
-            place = ".".join(part if part in declared else "*" for part in misfit["loc"])
+            place = ".".join(part if part in self._declared else "*" for part in misfit["loc"])
             named.append(f"{place or 'the whole'} ({misfit['type'].replace('_', ' ')})")
         more = f" and {len(misfits) - len(named):,} more" * (len(misfits) > len(named))
         raise DoesNotFit(f"the data does not fit {self._name}: {', '.join(named)}{more}")
+
+    def _validate(self, json_text: str) -> Any:
+        return self._adapter.validate_json(json_text, by_alias=True, by_name=True)
+
+    def _quote_long_decimals(self, json_text: str) -> str:
+        """pydantic reads a JSON number through a float even for a `Decimal`, whereas it reads text exactly."""
+        if not _long_numbers.may_be_in(json_text) or not _long_numbers.find(data := _long_numbers.loads(json_text)):
+            return json_text
+        # With an object in place of each long number, pydantic's errors say which type it expects there.
+        probe = _long_numbers.dumps(data, json.dumps, lambda number: json.dumps({_PROBE: id(number)}))
+        expected: dict[str, set[int]] = {"decimal_type": set(), "string_type": set()}
+        with suppress(Exception):  # The application's own validator may fail on the object in any way.
+            try:
+                self._validate(probe)
+            except _pydantic().ValidationError as error:
+                for misfit in error.errors():
+                    if misfit["type"] in expected and isinstance(given := misfit["input"], dict) and _PROBE in given:
+                        expected[misfit["type"]].add(given[_PROBE])
+        decimals = expected["decimal_type"] - expected["string_type"]  # Quoted, a `Decimal | str` would be text.
+        return _long_numbers.dumps(
+            data, json.dumps, lambda each: f'"{each.text}"' if id(each) in decimals else each.text
+        )
 
 
 def _leaves(value: object) -> Iterator[object]:

@@ -19,6 +19,7 @@ _ENQUEUE = sa.insert(queue).values(created_at=Now(), queued_at=Now() + _DELAY, d
 
 # For rows of `delivery_columns`, where many pass: by name, a column takes over ten times as long to read.
 seq_of, size_of, ordering_key_of = itemgetter(0), itemgetter(-2), itemgetter(-1)
+payload_of = itemgetter(9)
 identity_of = itemgetter(5, 6, 7)  # the id, source and topic
 
 

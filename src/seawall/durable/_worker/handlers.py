@@ -13,9 +13,10 @@ from seawall._calls.errors import Rejected
 from seawall._util import validation
 from seawall.durable._db.database import Database
 from seawall.durable._db.schema import HANDLER
-from seawall.durable._message import Message, to_json
+from seawall.durable._message import Message
 from seawall.durable._queue import failure_history, inbox
 from seawall.durable._queue.consumer import CallRefused, Consumer, GiveUp, LostLease, Outage, RunnerResources
+from seawall.durable._queue.rows import identity_of, payload_of
 from seawall.durable._typed_data import DataType, DoesNotFit
 from seawall.durable._worker.delivery import DeliveryAttempt
 from seawall.durable._worker.fence import Fence
@@ -80,7 +81,7 @@ class Handler(Consumer):
 
     def run(self, transaction: HandlerTransaction, fence: Fence, messages: list[Message]) -> None:
         """One attempt of a plain `def`."""
-        transaction.fence, argument = fence, self._argument(messages)
+        transaction.fence, argument = fence, self._argument(messages, fence.attempt)
         if fence.attempt.is_part_of_a_failed_batch:
             self._refuse_if_partly_committed(fence)
         try:
@@ -102,7 +103,7 @@ class Handler(Consumer):
     ) -> None:
         """One attempt of an `async def`."""
         assert isinstance(transaction, SessionTransaction)
-        transaction.fence, argument = fence, self._argument(messages)
+        transaction.fence, argument = fence, self._argument(messages, fence.attempt)
         if fence.attempt.is_part_of_a_failed_batch:
             await resources.threads.run(partial(self._refuse_if_partly_committed, fence))
         try:
@@ -117,10 +118,16 @@ class Handler(Consumer):
             self._raise_if_blameless(error, is_down)
             raise
 
-    def _argument(self, messages: list[Message]) -> Message | list[Message]:
+    def _argument(self, messages: list[Message], attempt: DeliveryAttempt) -> Message | list[Message]:
         if data_type := self._data_type:
+            # The stored text has all the digits of a number. Of two copies of a message, the first is handled.
+            rows = [job.rows[index] for job, index in reversed(attempt.items)]
+            payloads = {identity_of(row): payload_of(row) for row in rows}
             try:
-                messages = [dataclasses.replace(each, data=data_type.read(to_json(each.data))) for each in messages]
+                messages = [
+                    dataclasses.replace(each, data=data_type.read(payloads[each.id, each.source, each.topic]))
+                    for each in messages
+                ]
             except DoesNotFit as error:
                 raise GiveUp(str(error)) from None
         return messages if self._takes_list else messages[0]
