@@ -421,3 +421,23 @@ async def test_a_blpop_that_was_shortened_for_the_old_deadline_waits_on(tmp_path
         client = kind.from_url(seawall.Dependency("redis", timeout=60), server.url)
         assert (await call(Middleware(serving(handler), timeout=100), method="POST")).status == 200
         await client.aclose() if is_async else client.close()
+
+
+async def test_a_shortened_read_of_new_entries_fails_rather_than_skip_some(tmp_path):
+    def blocked():
+        return [each["id"] for each in admin.client_list() if "b" in each["flags"]]
+
+    async def handler(scope):
+        waiting = asyncio.ensure_future(asyncio.to_thread(client.xread, {"jobs": "$"}, block=200_000))
+        await asyncio.to_thread(wait_until, blocked)
+        await Bank().write("debit", 0)
+        admin.client_unblock(*blocked())  # as when the shortened wait ends
+        with pytest.raises(seawall.DeadlineExceeded):
+            await asyncio.wait_for(waiting, 20)
+
+    with (
+        redis_server(tmp_path) as server,
+        redis.Redis.from_url(server.url) as admin,
+        seawall.redis.Redis.from_url(seawall.Dependency("redis", timeout=60), server.url) as client,
+    ):
+        assert (await call(Middleware(serving(handler), timeout=100), method="POST")).status == 200

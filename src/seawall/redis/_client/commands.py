@@ -64,6 +64,11 @@ def reads_before_writing(commands: Sequence[Command]) -> bool:
     return not all(map(_is_read, after_a_read))
 
 
+def starts_from_now(command: Command) -> bool:
+    """Whether it reads a stream from `$`. Sent again, it would skip the entries that came in between."""
+    return name_of(command) == "XREAD" and "$" in map(_word, command)
+
+
 def _is_read(command: Command) -> bool:
     return name_of(command) in _READS or _word(command[0]) == "SCRIPT EXISTS"
 

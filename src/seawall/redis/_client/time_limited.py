@@ -17,7 +17,7 @@ from seawall._util import clock
 from seawall._util.text import duration
 from seawall.redis._client import errors
 from seawall.redis._client.command_state import CommandState
-from seawall.redis._client.commands import Command, ServerWait, name_of
+from seawall.redis._client.commands import Command, ServerWait, name_of, starts_from_now
 
 R = TypeVar("R")
 
@@ -71,6 +71,8 @@ class BlockingCommand(TimeLimitedCommand):
     def rest(self, reply: object) -> tuple[Command, ServerWait] | None:
         """The rest of a wait that got nothing, if it was shortened for a deadline that has been lifted since."""
         if reply or not self._is_shortened or self._was_lifted or serving.seconds_per_call() is None:
+            return None
+        if starts_from_now(self._whole):
             return None
         seconds = self._wait.seconds - (clock.now() - self._began)
         command = self._whole if seconds == math.inf else self._wait.shortened(self._whole, seconds)
