@@ -68,6 +68,20 @@ def test_a_worker_that_has_enqueued_nothing_has_the_handlers(store):
     assert set(store._consumers) == {"tasks:default", "tasks:slow"}
 
 
+@site.on_sqlite
+def test_it_joins_a_transaction_on_a_second_alias_for_the_same_file(store, tmp_path):
+    with site.second_database(tmp_path) as orders:
+        connections["second"].close()
+        connections["second"].settings_dict["NAME"] = connections["default"].settings_dict["NAME"]
+        for note in ("lost", "kept"):
+            with transaction.atomic("second"):
+                orders.create(note="order")
+                jobs.place.enqueue(note)
+                transaction.set_rollback(note == "lost", "second")
+    store.drain()
+    assert (notes(), queued()) == (["kept", "order"], 0)
+
+
 def test_it_waits_for_a_transaction_on_another_database(store, tmp_path):
     with site.second_database(tmp_path):
         for note in ("lost", "kept"):

@@ -7,6 +7,7 @@ message should be sent: the copy then becomes a dead letter, and replaying that 
 
 import dataclasses
 import json
+import os
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -39,6 +40,23 @@ _UNKNOWN = (
     "the transaction that sent this was on another database, and nobody knows whether it committed. "
     "If its writes are there, replay this message. If they are not, discard it"
 )
+
+
+def writes_the_stores_file(other: Any) -> bool:
+    """Whether it is a second alias for the store's SQLite file. A copy would then wait for its lock in vain."""
+    pair = (other, _enclosing.connection())
+    if any(each.vendor != "sqlite" or each.is_in_memory_db() for each in pair):
+        return False
+    if len({os.path.realpath(each.settings_dict["NAME"]) for each in pair}) > 1:
+        return False
+    with other.cursor() as cursor:
+        return not cursor.execute("PRAGMA query_only").fetchone()[0]
+
+
+def store_in(other: Any, writes: Sequence[Write]) -> None:
+    with transaction.atomic(other.alias), other.cursor() as cursor:
+        for write in writes:
+            cursor.execute(*write.for_cursor(other.vendor))
 
 
 def store_on_commit(other: Any, writes: Sequence[Write], store_them: Callable[..., None]) -> None:

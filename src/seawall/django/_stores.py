@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from asgiref.sync import sync_to_async
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections
-from django.db.transaction import atomic
+from django.db.transaction import atomic, on_commit
 
 import seawall.django._requires_durable  # noqa: F401
 from seawall.django import _conf, _enclosing, _engines, _other_databases, _test_database
@@ -81,6 +81,9 @@ class DjangoStore(Store):
         own = _enclosing.connection()
         if not _enclosing.is_in_callers_block(own):
             for other in filter(_enclosing.is_in_callers_block, connections.all(initialized_only=True)):
+                if _other_databases.writes_the_stores_file(other):
+                    _other_databases.store_in(other, writes)
+                    return on_commit(self._wakers.wake, other.alias)
                 self._handle_unconfirmed()
                 return _other_databases.store_on_commit(other, writes, self._commit_with_caller)
         with atomic(self._alias, savepoint=savepoint):
