@@ -282,6 +282,50 @@ def test_what_is_unclear_stops_the_run_at_its_line(project, text):
     assert f"team.md, line {len(document.splitlines())}:" in result.stderr
 
 
+@pytest.mark.parametrize(
+    ("document", "is_doubtful"),
+    [
+        ("# Acme defaults\n{}", False),
+        ("## Acme defaults\n{}", False),
+        ("**Acme**\n\n{}", True),
+        ("Acme defaults:\n\n{}", True),
+        ("# Payments team resilience standards\n{}", False),
+        ("## Payments team resilience standards\n{}\n## Contacts\nAsk us.", False),
+        ("## Payments\n### Retry\n{}", False),
+        ("# Handbook\n## Acme defaults\n{}\n## Contacts\nAsk us.", True),
+        ("# Batch jobs\n{}", True),
+    ],
+)
+def test_a_heading_over_all_of_the_settings_is_general(project, document, is_doubtful):
+    result = project.write({**CONFIG, "team.md": document.format("- Max retries: 2")}).run("standards")
+    assert "Most attempts: 3 (yours)" in result.stdout
+    assert ("holds for the whole repository" in result.stderr) == is_doubtful
+
+
+@pytest.mark.parametrize(
+    "above",
+    [
+        "## Retry logic",
+        "## Retries and circuit breakers",
+        "## Retrying failed API calls",
+        "## Best practices",
+        "## Retries :repeat:",
+        "Owner: Platform team\nLast reviewed: 2026-03-01",
+        "We will use these limits:\n",
+    ],
+)
+def test_everyday_headings_are_read_with_no_warning(project, above):
+    document = f"## Timeouts\nMax timeout: 5 s\n## Retry\n{above}\nMax retries: 2"
+    result = project.write({**CONFIG, "team.md": document}).run("standards")
+    assert ("Most attempts: 3 (yours)" in result.stdout, result.stderr) == (True, "")
+
+
+def test_a_team_heading_over_only_some_settings_stops_the_run(project):
+    document = "## Timeouts\nMax timeout: 5 s\n## Payments team standards\nMax retries: 0"
+    result = project.write({**CONFIG, "team.md": document}).run("standards")
+    assert (result.exit_code, "team.md, line 4:" in result.stderr) == (2, True)
+
+
 def test_a_number_in_a_sentence_gets_a_warning(project):
     result = project.write({**CONFIG, "team.md": "## Timeouts\nThe longest timeout is 5 s."}).run("standards")
     assert "line 2: this sets nothing" in result.stderr

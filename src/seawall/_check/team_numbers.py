@@ -100,7 +100,7 @@ def _setting(statement: Statement, notes: list[str]) -> tuple[str, Any]:
     if not _is_whole(match):
         raise Unclear(f"this seems to hold for a part of the code only; {ONE_NUMBER}")
     is_list, text = kind in ("statuses", "refused"), _value(match)
-    for heading in doubtful_among(statement.headings, is_about_http=is_list):
+    for heading in doubtful_among(statement, is_about_http=is_list):
         notes.append(f"this holds for the whole repository, whatever {heading[:_MOST_QUOTED]!r} says")
     value: Statuses | float
     if is_list:

@@ -7,6 +7,8 @@ gets a warning.
 
 import re
 
+from seawall._check.reading.statements import Statement
+
 ONE_NUMBER = (
     "one number holds for the whole repository, so describe an exception in a paragraph of its own, and mark its calls "
     "with `# seawall: ignore[rule] reason`"
@@ -37,6 +39,9 @@ _PART = re.compile(
     r"|(^|\b(are|is|use[sd]?|holds?|limits|numbers|values|following) )(for|in|on) (?!(all|any|every|each)\b)"
 )
 """Words that often name a part of the code, or a number that is not in force."""
+_NAMES_DOCUMENT = re.compile(r"\b(team|standards?|resilien(ce|cy)|reliability|guide(lines)?|handbook|conventions)\b")
+_NAMES_SETTINGS = re.compile(r"\b(defaults|polic(y|ies)|rules|settings|limits|numbers|values|baseline)\b")
+_NOT_IN_FORCE = re.compile(r"\b(examples?|bad|wrong|avoid|old|previous\w*|deprecated|propos\w+|planned|future)\b")
 _GENERAL = re.compile(
     r"time-?outs?|deadlines?|retr(y|ies|ying|yable)|attempts?|tries|status(es)?|codes?|numbers?|limits?|defaults?"
     r"|settings?|values?|standards?|resilien(ce|cy)|reliability|polic(y|ies)|rules?|guidelines?|conventions?|budgets?"
@@ -48,6 +53,9 @@ _GENERAL = re.compile(
     r"|all|any|every(where|thing|one)?|each|these|this|following|below|here|ours?|we|you|your|the|an?|and|of|for|in|on|to"
     r"|at|by|with(in)?|as|so|it|s|is|are|be|must|should|say|use|follows?|appl(y|ies)|holds?|set|keep|stay|what|how|when"
     r"|many|long|often|that|reads|out|short|never|not|do|don|t|non|classification"
+    r"|logic|guidance|best|practices?|recommend(ed|ations?)|approach|expectations|constraints|targets|common|shared"
+    r"|circuit|breakers?|breaking|bulkheads?|fallbacks?|idempotency|transient|fail(ed|ing)|tolerance|apis?|other|systems?"
+    r"|will|which|shall"
 )
 
 
@@ -72,15 +80,20 @@ def unread_in(remark: str) -> list[str]:
     return unread
 
 
-def doubtful_among(headings: tuple[str, ...], *, is_about_http: bool) -> list[str]:
+def doubtful_among(statement: Statement, *, is_about_http: bool) -> list[str]:
     """The headings that may be narrower than the repository. Raises `Unclear` for one that seems to be."""
     doubtful = []
-    for heading in headings:
+    for heading in statement.headings:
         words = re.findall(r"[^\W\d]+(?:-(?:out|off)s?)?", heading)
         unknown = {word for word in words if not _GENERAL.fullmatch(word)} - ({"http"} if is_about_http else set())
         is_sentence = heading.endswith((":", ".")) and len(words) > _FEW_WORDS + 1
         is_marked = _PART.search(heading) or _CONDITION.search(heading)
         is_refusal = re.match(r"(don't|do not|never) do\b|what not to do|don'ts?:?$", heading)
+        if not is_refusal and _is_about_all(heading, statement):
+            is_named = len(statement.headings) > 1 or (_NAMES_SETTINGS.search(heading) and not is_marked)
+            is_plain = not unknown or _NAMES_DOCUMENT.search(heading) or (heading == statement.title and is_named)
+            doubtful += [] if is_plain and not _NOT_IN_FORCE.search(heading) else [heading]
+            continue
         if is_refusal or (unknown - {"http"} and (is_marked or not is_sentence)):
             raise Unclear(
                 f"under {heading[:100]!r}, this seems to hold for a part of the code only. If it holds for all, "
@@ -88,3 +101,12 @@ def doubtful_among(headings: tuple[str, ...], *, is_about_http: bool) -> list[st
             )
         doubtful += [heading] if unknown else []
     return doubtful
+
+
+def _is_about_all(heading: str, statement: Statement) -> bool:
+    """A title is. So is `Acme defaults` over every setting, where a bare name such as `Ledger` may be one section."""
+    if heading == statement.title:
+        return True
+    if heading not in statement.covering or _NOT_IN_FORCE.search(heading) or _CONDITION.search(heading):
+        return False
+    return bool(_NAMES_DOCUMENT.search(heading) or (_NAMES_SETTINGS.search(heading) and not _PART.search(heading)))

@@ -35,7 +35,7 @@ _GOES_ON = re.compile(
 """How a bullet begins that goes on with the statement before it."""
 _INTRODUCES = r"\b(these|this section|the following|below)\b|^for (?!(all|any|every|each|example|more|details)\b)"
 _EXPLAINS = r"why|reason(s|ing)?|rationale|justification"
-_RECORDS = r"owners?|source|since|date|reference|link|ticket|adr|confidence"
+_RECORDS = r"owners?|source|since|date|reference|link|ticket|adr|confidence|authors?|(last )?(updated|reviewed)"
 _LEAD = re.compile(r"(?:[-*+|>#\N{BULLET} ]|\d+[.)](?= )|\[[ x]\])*")
 _HIDDEN = re.compile(r"(`[^`\n]*`)|<!--.*?(?:-->|\Z)|~~[^~\n]+~~|<(del|s)>[^<]*</\2>", re.DOTALL)
 _PLAIN = str.maketrans({"*": "", "`": "", '"': "", "_": " ", "\\": "", "\N{RIGHT SINGLE QUOTATION MARK}": "'"})
@@ -53,6 +53,10 @@ class Statement:
     """In plain lower case."""
     headings: tuple[str, ...] = ()
     """Headings, a label such as `For batch jobs:`, the items that it is inside, and its table's other labels."""
+    title: str = ""
+    """The heading that all of the document stands under."""
+    covering: frozenset[str] = frozenset()
+    """The headings that stand over every setting in the document."""
 
 
 def statements(markdown: str) -> Iterator[Statement]:
@@ -76,6 +80,7 @@ def statements(markdown: str) -> Iterator[Statement]:
 
 
 def _plain(text: str) -> str:
+    text = re.sub(r"(?<!\S):[a-z_]{3,30}:(?!\S)", "", text)  # An emoji, as in `:warning:`.
     text = re.sub(r"\[([^][\n]*)\]\([^()\n]*\)", r"\1", text[:_MOST_COLUMNS].lower())  # A link reads as its text.
     if text.replace("**", "").count("*") == 1:
         text = re.sub(r"(?<=[\ds])\\?\*(?![*\w])", " (footnote)", text)
@@ -100,20 +105,21 @@ def _depth(block: SyntaxTreeNode) -> int:
 
 
 def _in_sections(blocks: Sequence[SyntaxTreeNode]) -> Iterator[Statement]:
-    """A document's one title names the whole of it, unless that is all the heading that it has."""
     starts = [position for position, block in enumerate(blocks) if _depth(block)]
-    depths = [_depth(blocks[position]) for position in starts]
-    yield from _in_blocks(blocks[: starts[0]] if starts else blocks, ())
+    found = _in_blocks(blocks[: starts[0]] if starts else blocks, ())
     above: list[tuple[int, str]] = []
     for first, after in zip(starts, [*starts[1:], len(blocks)], strict=False):
         depth, text = _depth(blocks[first]), _plain(_written(blocks[first]))
         above = [each for each in above if each[0] < depth]
         heading = Statement(_line(blocks[first]), text, tuple(name for _, name in above))
-        is_title = first == starts[0] and depth == 1 and depths.count(1) == 1
-        names_whole = is_title and (len(starts) > 1 or re.search("standard|resilien|reliab|polic|guide|rules", text))
-        if not names_whole and not _has_value(text):
+        if not _has_value(text):
             above.append((depth, text))
-        yield from _joined([heading, *_in_blocks(blocks[first + 1 : after], tuple(name for _, name in above))])
+        found += _joined([heading, *_in_blocks(blocks[first + 1 : after], tuple(name for _, name in above))])
+    has_title = starts and all(_depth(blocks[each]) > _depth(blocks[starts[0]]) for each in starts[1:])
+    title = _plain(_written(blocks[starts[0]])) if has_title else ""
+    over_each = [frozenset(each.headings) for each in found if _has_value(each.text)]
+    covering = frozenset.intersection(*over_each) if over_each else frozenset[str]()
+    return (replace(each, title=title, covering=covering) for each in found)
 
 
 def _has_value(text: str) -> bool:
@@ -174,6 +180,8 @@ def _in_paragraph(
         if _has_value(text):
             found.append(Statement(number, text, (*headings, *label)))
             prose = ""
+        elif re.match(rf"({_RECORDS}): \S", text):
+            continue  # It says who wrote the document or when, and heads nothing.
         elif found and SETTING.match(found[-1].text) and not text.endswith(":") and not SETTING.match(text):
             found[-1] = _continued(found[-1], text, "." if re.match(r"\W*[A-Z][a-z]", written) else "")
         else:
