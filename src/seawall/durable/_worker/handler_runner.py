@@ -119,7 +119,7 @@ class HandlerRunner(ConsumerRunner):
             error = None
             try:
                 if messages := self._messages(call):
-                    with self._observed(messages):
+                    with self._reported(messages):
                         await self._handler.run_async(call.transaction, call.fence, messages, self._resources)
             except (KeyboardInterrupt, GeneratorExit):
                 raise
@@ -132,7 +132,7 @@ class HandlerRunner(ConsumerRunner):
 
     def _run(self, call: _RunningAttempt) -> None:
         if messages := self._messages(call):
-            with self._observed(messages):
+            with self._reported(messages):
                 self._handler.run(call.transaction, call.fence, messages)
 
     def _next_call(self, delivery: Delivery) -> _RunningAttempt | None:

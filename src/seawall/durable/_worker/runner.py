@@ -30,7 +30,7 @@ _RUN_SECONDS = 1.0
 # The next cycle stores a receiver's Retry-After, where an operator can lift it. The runner only bridges that gap.
 _LONGEST_OWN_HOLD = 1.0
 
-_NOT_OBSERVED = contextlib.nullcontext()
+_NOT_REPORTED = contextlib.nullcontext()
 
 
 class ConsumerRunner:
@@ -147,7 +147,7 @@ class ConsumerRunner:
             [(job, index)] = attempt.items
             try:
                 if self._takes(job, message := message_of(job.rows[index])):
-                    with self._observed([message]):
+                    with self._reported([message]):
                         await self.consumer.deliver(message, job.rows[index], job, self._resources)
             except Exception as error:
                 self._end(attempt, error)
@@ -191,11 +191,11 @@ class ConsumerRunner:
             )
         return False
 
-    def _observed(self, messages: Sequence[Message]) -> contextlib.AbstractContextManager[None]:
-        return self._observing(messages) if hooks.around_delivery or events.listeners else _NOT_OBSERVED
+    def _reported(self, messages: Sequence[Message]) -> contextlib.AbstractContextManager[None]:
+        return self._with_hooks_and_events(messages) if hooks.around_delivery or events.listeners else _NOT_REPORTED
 
     @contextlib.contextmanager
-    def _observing(self, messages: Sequence[Message]) -> Iterator[None]:
+    def _with_hooks_and_events(self, messages: Sequence[Message]) -> Iterator[None]:
         name, began = self.consumer.name, clock.real_now()
         with contextlib.ExitStack() as stack:
             for message in messages:
