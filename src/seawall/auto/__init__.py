@@ -1,7 +1,7 @@
 """Protects a service as it is, by patching the libraries that it uses. `seawall run` calls this from outside.
 
 - `_hook` notices each library as it is imported, and reports what is covered.
-- `_servers` puts the middleware around the web frameworks, and gives each Celery task a deadline.
+- `_servers` puts the middleware around the web frameworks, and keeps a Celery task's calls from hanging.
 - `_clients` hands each library's requests to `_calls`, which runs them under their host's `Dependency`.
 
 The patches only translate. The dependencies and the middleware are the ordinary ones, and make the decisions.

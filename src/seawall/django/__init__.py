@@ -1,4 +1,8 @@
-"""Seawall for Django: an app, a middleware and the `SEAWALL` setting. It only translates; other modules decide.
+"""Seawall for Django: an app, a middleware and the `SEAWALL` setting.
+
+The middleware (`_middleware.py`) passes each request through the same admission as the ASGI and WSGI middleware, and
+`_orm.py` bounds the ORM's queries. `_stores.py` makes a `Store` on Django's database, so that messages, tasks and mail
+commit with the application's `atomic` blocks. This package only translates, and the layers below it decide.
 
 `store` and `health` are made from the settings when they are first asked for, so `settings.py` may import from here.
 The names that use the store are imported on first use too, since only they need SQLAlchemy.

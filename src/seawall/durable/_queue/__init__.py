@@ -1,6 +1,6 @@
 """The queue's protocol: the SQL by which workers share messages, keep each key's order and drop copies.
 
-A message moves through four steps, and `poll_cycle.py` does a batch of each in one transaction:
+A message moves through four steps, and `poll_cycle.py` does a batch of steps 1, 2 and 4 in one transaction:
 
 1. `dispatch.py` moves it from the outbox to the queue, as one row for each subscription.
 2. `claims.py` gives the row its place among the subscription's rows with the same *ordering key*. The first of them is
