@@ -264,7 +264,7 @@ class Store:
     ) -> str:
         """Start a saga if and when `tx` commits, and return its id. A second start with the same id does nothing."""
         start = self.sagas.starting(saga, input, id=id, deadline=deadline, headers=headers)
-        if self.sagas.insert(tx := _unwrapped(tx), start):
+        if self.sagas._insert(tx := _unwrapped(tx), start):
             self._wakers.wake_on_commit(tx)
         return start.id
 
@@ -300,7 +300,7 @@ class Store:
         return self.sagas.get(id, wait)
 
     async def asaga(self, id: str, *, wait: Duration = 0) -> SagaRecord:
-        return await self.sagas.aget(id, wait)
+        return await self.sagas._aget(id, wait)
 
     def _purge_sagas(self) -> int:
         """Delete the sagas that ended more than `keep_sagas` ago, and return how many. Workers call it."""
@@ -308,7 +308,7 @@ class Store:
 
     def _watch_sagas(self) -> None:
         """Log the stuck sagas again, those that no worker knows any more among them. Workers call it."""
-        _maintenance.watch(self._database, self.sagas.runners)
+        _maintenance.watch(self._database, self.sagas._runners)
 
     def unsubscribe(self, name: str, topic: str | None = None, *, discard: bool = False) -> None:
         """Remove a stored subscription, or one of its topics. It refuses to lose messages unless told to `discard`."""

@@ -296,7 +296,7 @@ async def _call_async(timeout: float, function: Any, context: StepContext, local
 
 def _transaction_for(store: Store, saga: Saga, function: StepFunction, timeout: float) -> HandlerTransaction:
     """The kind of transaction in which a worker would run this local step."""
-    runner = store.sagas.runners.get(saga.name)
+    runner = store.sagas._runners.get(saga.name)
     _, factory = runner.versions.get(saga.version, (None, None)) if runner else (None, None)
     if factory := factory or getattr(store, "local_step_transaction", None):
         return factory(timeout)

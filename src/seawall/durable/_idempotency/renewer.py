@@ -36,7 +36,7 @@ class LeaseRenewer:
         # Not the shared `ThreadPool`: this work must queue, and a response must be stored even as the process exits.
         self._for_requests = ThreadPoolExecutor(_THREADS, "seawall-keys")
         # A separate pool, so that a flood of requests cannot delay the renewal of running ones.
-        self._for_maintenance = ThreadPoolExecutor(2, "seawall-keys-upkeep")
+        self._for_maintenance = ThreadPoolExecutor(2, "seawall-keys-maintenance")
         self._lock = threading.Lock()
         # When each lease was last renewed. The references are weak, so a lease that its adapter has dropped runs out.
         self._held: weakref.WeakKeyDictionary[Lease, float] = weakref.WeakKeyDictionary()

@@ -46,7 +46,7 @@ class Sagas:
         self, database: Database, add_consumer: Callable[[Consumer], None], wake: Callable[[], None], max_bytes: int
     ) -> None:
         self._database, self._add_consumer, self._wake, self._max_bytes = database, add_consumer, wake, max_bytes
-        self.runners: dict[str, SagaRunner] = {}
+        self._runners: dict[str, SagaRunner] = {}
         self._takes_signals = False
 
     def register(self, saga: Saga, concurrency: int, transaction: TransactionFactory | None) -> None:
@@ -56,10 +56,10 @@ class Sagas:
         for name, step in saga._steps.items():
             if transaction and step.planned.local and (is_async(step.forward) or is_async(step.function(undo=True))):
                 raise TypeError(f"the step {name!r} has a transaction of its own kind, so it must be a plain def")
-        if saga.name not in self.runners:
+        if saga.name not in self._runners:
             self._add_consumer(runner := SagaRunner(self._database, saga.name, concurrency))
-            self.runners[saga.name] = runner
-        runner = self.runners[saga.name]
+            self._runners[saga.name] = runner
+        runner = self._runners[saga.name]
         if saga.version in runner.versions:
             raise ValueError(f"version {saga.version} of the saga {saga.name!r} is registered already")
         runner.concurrency = max(runner.concurrency, validation.count("concurrency", concurrency))
@@ -80,7 +80,7 @@ class Sagas:
         """The two statements that `store.start` runs, for a connection that is not SQLAlchemy's."""
         if not isinstance(saga, Saga):
             raise TypeError(f"only a Saga can be started, not a {type(saga).__name__}")
-        versions = self.runners[saga.name].versions if saga.name in self.runners else {}
+        versions = self._runners[saga.name].versions if saga.name in self._runners else {}
         if saga.version not in versions or versions[saga.version][0] is not saga:
             raise ValueError(f"{saga!r} is not registered: call store.register() with it first")
         headers = dict(headers or {})
@@ -93,7 +93,7 @@ class Sagas:
         """The two statements that `store.signal` runs, for a connection that is not SQLAlchemy's."""
         return _signals.writes(self._database.dialect, id, name, data)
 
-    def insert(self, tx: Session | sa.Connection, start: Start) -> bool:
+    def _insert(self, tx: Session | sa.Connection, start: Start) -> bool:
         """Add the saga's row and its message. False if this saga has been started before."""
         values = start.writes[0].parameters
         refuse_autocommit(tx, start.writes[0].statement, "the saga")
@@ -111,7 +111,7 @@ class Sagas:
             record = self._read(id)
         return record
 
-    async def aget(self, id: str, wait: Duration = 0) -> SagaRecord:
+    async def _aget(self, id: str, wait: Duration = 0) -> SagaRecord:
         give_up = _give_up_at(wait)
         pauses, record = _pauses(give_up), await asyncio.wait_for(self._aread(id), self._database.timeout)
         with contextlib.suppress(TimeoutError):  # a slow look must not cost the caller its answer
