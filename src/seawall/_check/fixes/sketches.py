@@ -166,7 +166,7 @@ def _silent_fallback(at: ast.AST, verdict: Verdict, project: Project) -> list[Ed
 
 
 def _idempotent_consumer(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
-    body = next(each.body for each in project.code.consumers if each.at is at)
+    body = next(each.body for each in (*project.code.consumers, *project.code.webhooks) if each.at is at)
     if in_file_of(at, body[0]) is at:
         raise Unsafe
     leave = "continue" if isinstance(parent(body[0]), LOOPS) else "return"
@@ -180,7 +180,7 @@ def _dead_letter(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
     if isinstance(fault, ast.ExceptHandler):
         return at_end(fault.body, _TO_DEAD_LETTERS)
     if isinstance(fault, ast.keyword):
-        return instead(fault.value, "False")
+        return instead(fault.value, "None" if fault.arg == "exc" else "False")
     if isinstance(fault, ast.Call) and re.search("nack|reject|requeue", last_name(fault)):
         if last_name(fault) == "requeue":
             return instead(fault.func, f"{dotted(receiver(fault))}.reject")

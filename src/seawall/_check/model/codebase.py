@@ -22,6 +22,7 @@ from seawall._check.model.retry_doubts import doubt_about
 from seawall._check.model.scopes import Scope, scope_of
 from seawall._check.model.task_retries import task_retries
 from seawall._check.model.timeouts import Timeouts, Wait
+from seawall._check.model.webhooks import webhook_receivers
 from seawall._check.model.written_retries import WrittenRetries
 from seawall._check.reading.deployment import Deployment
 from seawall._check.reading.files import find_files
@@ -157,6 +158,10 @@ class Codebase:
     def consumers(self) -> list[entries.ConsumerEntry]:
         late_acks = self.anywhere(r"""(acks_late|ACKS_LATE)["']?\]?\s*[=:] True""")
         return list(entries.consumers(self.scopes, self.reader, self.outbounds, late_acks))
+
+    @cached_property
+    def webhooks(self) -> list[entries.ConsumerEntry]:
+        return list(webhook_receivers(self.scopes, self.routes, self.reader))
 
     @cached_property
     def handlers(self) -> set[Scope]:

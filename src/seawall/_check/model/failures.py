@@ -13,7 +13,10 @@ from seawall._check.model.retry import NOT_YET, STATUS
 from seawall._check.model.scopes import Scope, scope_of
 from seawall._check.model.syntax import LOOPS, Region, block_of, enclosing, find, following, holds, is_log
 
-_REFUSALS = r"(?i:auth|token|permission|forbidden|denied|invalid|missing|404|40[013]|unsupported)"
+_REFUSALS = (
+    r"(?i:auth|token|permission|forbidden|denied|invalid|missing|404|40[013]"
+    r"|unsupported|unprocessable|malformed|toolarge)"
+)
 _BROAD = r"(.*\.)?(Exception|BaseException|ConnectionError|TimeoutError|[Tt]imeout)"
 
 

@@ -21,7 +21,15 @@ def is_best_effort(*names: str) -> bool:
 
 def is_periodic(name: str) -> bool:
     """Whether this names work that looks for what is due, and so finds it again next time."""
-    return re.match(r"_*(check_for|poll|scan_for|sweep|monitor|watch|reconcile)(_|$)", name.lower()) is not None
+    return re.match(r"_*(check_for|poll|probe|scan_for|sweep|monitor|watch|reconcile)(_|$)", name.lower()) is not None
+
+
+def makes_up_for_losses(name: str) -> bool:
+    """Whether this names a job that looks for work which was left undone."""
+    return (
+        re.search(r"(^|_)(re(play|send|queue|enqueue|cover|sume)|stuck|stalled|missed|unsent)(_|$)", name.lower())
+        is not None
+    )
 
 
 def is_tried_later(node: ast.AST) -> bool:

@@ -2,10 +2,11 @@
 
 import ast
 import re
+from collections.abc import Iterator
 
 from seawall._check.model.reader import Reader
 from seawall._check.model.scopes import scope_of
-from seawall._check.model.syntax import EXITS, dotted, enclosing, find, is_log, last_name, mentions, start
+from seawall._check.model.syntax import EXITS, dotted, enclosing, find, following, is_log, last_name, mentions, start
 from seawall._check.model.values import UNKNOWN
 
 Loop = ast.For | ast.AsyncFor | ast.While
@@ -60,8 +61,45 @@ def awaited_names(test: ast.expr) -> set[str]:
     return {test.id} if isinstance(test, ast.Name) else set()
 
 
-def bound_of(loop: Loop, own: list[ast.AST], reader: Reader) -> tuple[bool | None, float | None]:
-    """Whether failures alone can end it, or None if that cannot be seen, and the number of attempts."""
+def result_tests(loop: Loop, own: list[ast.AST]) -> Iterator[tuple[ast.expr, list[ast.stmt] | None, list[ast.stmt]]]:
+    """Each value that the loop tests, what runs if it is true, and what runs if not. None stands for leaving."""
+    if isinstance(loop, ast.While):
+        parts = loop.test.values if isinstance(loop.test, ast.BoolOp) and isinstance(loop.test.op, ast.And) else []
+        for value, is_wanted in map(_tested, parts or [loop.test]):
+            yield from [] if is_wanted else [(value, None, loop.body)]
+    for branch in (each for each in own if isinstance(each, ast.If)):
+        value, is_wanted = _tested(branch.test)
+        taken, other = ([*block, *following(branch)] for block in (branch.body, branch.orelse))
+        yield (value, taken, other) if is_wanted else (value, other, taken)
+
+
+def _tested(test: ast.expr) -> tuple[ast.expr, bool]:
+    """The value, and whether the test holds when that is true."""
+    match test:
+        case ast.UnaryOp(op=ast.Not(), operand=inner):
+            return inner, False
+        case ast.Compare(left=inner, ops=[op], comparators=[ast.Constant(value=None | False)]):
+            return inner, isinstance(op, (ast.IsNot, ast.NotEq))
+    return test, True
+
+
+def call_behind(value: ast.expr, own: list[ast.AST]) -> ast.Call | None:
+    """The call that this is, or whose result the loop assigns to it."""
+    if isinstance(value, ast.Name):
+        given = (
+            each.value for each in own if isinstance(each, ast.Assign) and dotted(each.targets[0]) == dotted(value)
+        )
+        value = next(given, value)
+    while isinstance(value, (ast.Await, ast.NamedExpr)):
+        value = value.value
+    return value if isinstance(value, ast.Call) else None
+
+
+def bound_of(loop: Loop, own: list[ast.AST], body: list[ast.AST], reader: Reader) -> tuple[bool | None, float | None]:
+    """Whether failures alone can end it, or None if that cannot be seen, and the number of attempts.
+
+    `body` is what it retries, which may stand in its test.
+    """
     if not isinstance(loop, ast.While) and last_name(loop.iter) not in ("count", "cycle"):
         ends = [reader.number(each) for each in getattr(loop.iter, "args", [])[:2]]
         known = last_name(loop.iter) == "range" and ends and None not in ends
@@ -70,12 +108,13 @@ def bound_of(loop: Loop, own: list[ast.AST], reader: Reader) -> tuple[bool | Non
     assignments = [node for node in own if isinstance(node, ast.Assign)]
     changed |= {dotted(each.targets[0]) for each in assignments if _is_count(each)}
     tests = [n.test for n in own if isinstance(n, ast.Assert) or (isinstance(n, ast.If) and _gives_up(n))]
-    if isinstance(loop, ast.While):
+    tests_result = isinstance(loop, ast.While) and call_behind(_tested(loop.test)[0], []) in body
+    if isinstance(loop, ast.While) and not tests_result:
         set_anyway = {dotted(each.targets[0]) for each in loop.body if isinstance(each, ast.Assign)}
         if awaited_names(loop.test) & set_anyway:
             return True, None
         tests.append(loop.test)
-    else:
+    elif not isinstance(loop, ast.While):
         changed.add(dotted(loop.target))
     read = {dotted(node) for node in find(tests, (ast.Name, ast.Attribute))}
     derived = (each for each in assignments if dotted(each.targets[0]) in read)
@@ -87,7 +126,7 @@ def bound_of(loop: Loop, own: list[ast.AST], reader: Reader) -> tuple[bool | Non
     asks = [call for call in asks if last_name(call) not in ("get", "json", "lower", "startswith")]
     handling = find([node for node in own if isinstance(node, ast.ExceptHandler)], ast.Call)
     told = [call for call in handling if not is_log(call) and not is_sleep(call) and _may_give_up(call, reader)]
-    is_stoppable = isinstance(loop, ast.While) and _is_set_elsewhere(loop)
+    is_stoppable = isinstance(loop, ast.While) and not tests_result and _is_set_elsewhere(loop)
     return (None if asks or told or is_stoppable else False), None
 
 

@@ -140,7 +140,7 @@ class Outbounds:
             for method in library.methods:
                 self._by_method.setdefault(method, []).append(library)
         candidates = dict.fromkeys((*reader.library_calls, *reader.calls_named(*self._by_method, *VERBS, "request")))
-        self.at = {call: found for call in candidates if (found := self._recognise(call))}
+        self.at = {call: found for call in candidates if (found := self.recognise(call))}
         tried = (call for scope in scopes if scope.tries for call in scope.calls if call not in self.at)
         self.at.update({call: found for call in tried if (found := self._implied(call))})
         self._handed = {call: found for call in reader.calls_named(*RUNNERS) if (found := self._handed_over(call))}
@@ -227,7 +227,7 @@ class Outbounds:
         position = RUNNERS.get(last_name(call))
         if position is None or len(call.args) <= position or not self._reader.foreign(call.args[position]):
             return None
-        return None if isinstance(call.args[position], ast.Call) else self._recognise(inner_call(call, position))
+        return None if isinstance(call.args[position], ast.Call) else self.recognise(inner_call(call, position))
 
     def _unlisted(self, call: ast.Call) -> Outbound | None:
         """A method of what looks like an SDK's client. To pass over it would be to vouch for it."""
@@ -283,7 +283,7 @@ class Outbounds:
         path = scope_of(call).source.path
         return next(filter(None, map(host_of, urls)), f"HTTP from {path.parent.name}/{path.name}")
 
-    def _recognise(self, call: ast.Call) -> Outbound | None:
+    def recognise(self, call: ast.Call) -> Outbound | None:
         matches = [(route, match) for route in self._reader.foreign(call.func) if (match := library_of(route.path))]
         if not matches:
             if named := next(

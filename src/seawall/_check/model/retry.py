@@ -44,6 +44,8 @@ class Retry:
     """The base class from which a task has it."""
     reconnects: bool = False
     """It keeps a worker connected, so it is right to go on for ever and after any error."""
+    reads_result: bool = False
+    """It goes round on a false result, so a failure that is caught further down still counts."""
     is_default: bool = False
     """Nobody asked for it: the task queue retries every task."""
     doubt: str = ""

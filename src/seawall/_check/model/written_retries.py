@@ -14,7 +14,7 @@ from itertools import islice
 from seawall._check.model.calls import CallGraph, bases_of
 from seawall._check.model.flow import Flow, Path, status_tests
 from seawall._check.model.libraries import is_one_of, is_third_party, raiser_of, unlisted_library
-from seawall._check.model.loops import Loop, awaited_names, bound_of, is_sleep, repeats
+from seawall._check.model.loops import Loop, awaited_names, bound_of, call_behind, is_sleep, repeats, result_tests
 from seawall._check.model.outbound import Outbounds
 from seawall._check.model.pauses import pause_in
 from seawall._check.model.reader import Reader
@@ -86,10 +86,13 @@ class WrittenRetries:
         own = list(walk(loop.body, (*DEFINITIONS, *LOOPS)))
         after_errors = (self._after_errors(loop, node, attempt) for node in own if (attempt := as_try(node)))
         retry = next(filter(None, islice(after_errors, _MOST_TRIES)), None) or self._after_statuses(loop, own)
+        retry = retry or self._after_false(loop, own)
         if retry is None:
             return None
         retry.statuses = self._statuses(loop, own, retry)
-        retry.bounded, retry.attempts = (True, None) if retry.reconnects else bound_of(loop, own, self._reader)
+        retry.bounded, retry.attempts = (
+            (True, None) if retry.reconnects else bound_of(loop, own, retry.body, self._reader)
+        )
         retry.has_budget = mentions(loop, "budget")
         return None if retry.attempts == 1 else retry
 
@@ -227,6 +230,20 @@ class WrittenRetries:
         steps = [step for path in failing for step in path.steps]
         return Retry(loop, "a loop", list(loop.body), pause=pause_in(steps, self._reader, self._outbounds))
 
+    def _after_false(self, loop: Loop, own: list[ast.AST]) -> Retry | None:
+        """A loop that repeats a write until its function says that it worked. With a read, that is a poll."""
+        for test, when_true, when_false in result_tests(loop, own):
+            call = call_behind(test, own)
+            if call is None or not any(map(_answers_false_for_failure, self._reader.targets.get(call, ()))):
+                continue
+            if not any(map(self._outbounds.is_write, self._outbounds.through(call))):
+                continue
+            failing = self._again(when_false, loop, None)
+            if failing and (when_true is None or not self._again(when_true, loop, None)):
+                pause = pause_in([step for path in failing for step in path.steps], self._reader, self._outbounds)
+                return Retry(loop, "a loop", [call], pause=pause, selective=True, reads_result=True)
+        return None
+
     def _answers(self, own: list[ast.AST]) -> set[str]:
         """The variables that hold what the loop's request, or a function of the project, gave back."""
         assignments = (node for node in own if isinstance(node, ast.Assign))
@@ -316,6 +333,15 @@ def paths_to(call: ast.Call, block: list[ast.stmt], status: int, reader: Reader)
 def sorts_out(handlers: Iterator[ast.ExceptHandler], reader: Reader) -> bool:
     """Whether these earlier handlers take some kind of failure away from a retry."""
     return any(not re.search(_STOPS, name) for handler in handlers for name in reader.type_names(handler.type))
+
+
+def _answers_false_for_failure(function: Scope) -> bool:
+    handlers = [handler for attempt in function.tries for handler in attempt.handlers]
+    given = (each.value for each in find(handlers, ast.Return))
+    return any(each is None or is_constant(each, False) or is_constant(each, None) for each in given) or any(
+        last_name(each) in ("ok", "is_success") or (isinstance(each, ast.Compare) and mentions(each, "^status_code$"))
+        for each in function.results
+    )
 
 
 def _is_a_step(value: ast.expr) -> bool:

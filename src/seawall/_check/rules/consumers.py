@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.entries import ConsumerEntry
-from seawall._check.model.intent import is_tried_later
+from seawall._check.model.intent import is_best_effort, is_tried_later
 from seawall._check.model.outbound import Reach
 from seawall._check.model.retry import Retry
 from seawall._check.model.syntax import (
@@ -18,6 +18,8 @@ from seawall._check.model.syntax import (
     enclosing,
     find,
     following,
+    holds,
+    is_constant,
     is_log,
     last_name,
     mentions,
@@ -27,7 +29,7 @@ from seawall._check.model.syntax import (
 )
 from seawall._check.rules.contract import Level, Verdict, rule
 
-_MOST_HELPERS = 30
+_MOST_HELPERS, _MOST_WEBHOOK_HELPERS = 30, 10
 _DEDUPLICATES = (
     r"idempoten|dedup|duplicate|already|processed|^seen|_seen|inbox|^setnx$|^nx$|on.conflict|or.ignore|insert.ignore"
     r"|integrityerror|uniqueviolation|get_or_create|update_or_create|upsert|^exists$|^a?first_time$"
@@ -71,6 +73,7 @@ class _Fault(NamedTuple):
 )
 def idempotent_consumer(code: Codebase) -> Iterator[Verdict]:
     retried = {retry.at for retry in code.retries}  # The rule on retried writes judges these tasks' payments.
+    yield from (_webhook(each, code) for each in code.webhooks)
     for consumer in code.consumers:
         if not consumer.redelivers:
             continue
@@ -98,6 +101,26 @@ def idempotent_consumer(code: Codebase) -> Iterator[Verdict]:
             )
         else:
             yield Verdict("pass", consumer.at)
+
+
+def _webhook(receiver: ConsumerEntry, code: Codebase) -> Verdict:
+    """Most only set a state or queue a task, which a second delivery does not harm."""
+    helpers = code.graph.below(find(receiver.body, ast.Call), _MOST_WEBHOOK_HELPERS)
+    near = [*receiver.body, *(each for function in helpers for each in function.node.body)]
+    reaches = [each for each in code.outbounds.reached(receiver.body) if each.hops <= 2]
+    lasting = [each for each in reaches if code.outbounds.is_payment(each) or each.outbound.library.kind == "mail"]
+    effects: list[ast.AST] = [each.site for each in lasting if each.outbound.writes]
+    effects += [
+        call for call in find(near, ast.Call) if code.database.inserts(call) and not is_best_effort(dotted(call))
+    ]
+    effects += code.database.increments(near)
+    if not effects or _deduplicates([*_with_helpers(receiver, code), *receiver.scope.decorators]):
+        return Verdict("pass", receiver.at)
+    if _returns_early(receiver) or code.anywhere(r"IdempotencyMiddleware"):
+        return Verdict("review", receiver.at, "A webhook has effects, and may be delivered twice.", receiver.broker)
+    effect = dotted(effects[0]).lstrip(".") or "an increment"
+    message = f"This webhook may be delivered twice. It does not deduplicate, and `{effect}` has an effect."
+    return Verdict("defect", receiver.at, message, receiver.broker, next(iter(lasting), None))
 
 
 def _mails_when_redelivered(consumer: ConsumerEntry, code: Codebase) -> bool:
@@ -146,6 +169,7 @@ def _with_helpers(consumer: ConsumerEntry, code: Codebase) -> list[ast.AST]:
 )
 def dead_letter(code: Codebase) -> Iterator[Verdict]:
     yield from _given_up(code)
+    yield from _never_given_up(code)
     for consumer in code.consumers:
         if consumer.broker == "task queue":
             continue
@@ -181,6 +205,19 @@ def _given_up(code: Codebase) -> Iterator[Verdict]:
                 yield Verdict(
                     level, at, message, code.dependency(sends[0].outbound), sends[0], fix_at=next(iter(block), None)
                 )
+
+
+def _never_given_up(code: Codebase) -> Iterator[Verdict]:
+    """After the last attempt, Celery's `retry(exc=error)` raises that error and not `MaxRetriesExceededError`."""
+    for retry in (each for each in code.retries if each.tool == "Celery" and isinstance(each.at, ast.Call)):
+        given = next((each for each in getattr(retry.at, "keywords", ()) if each.arg == "exc"), None)
+        attempt = enclosing(retry.at, ast.Try)
+        if given is None or is_constant(given.value, None) or attempt is None or not holds(attempt.body, retry.at):
+            continue
+        if all(each.type and last_name(each.type) == "MaxRetriesExceededError" for each in attempt.handlers):
+            for handler in attempt.handlers[:1]:
+                message = f"The last retry raises `exc` itself, so the `except` at line {handler.lineno} never runs."
+                yield Verdict("defect", retry.at, message, code.retried_dependency(retry), fix_at=given)
 
 
 def _after_last_retry(retry: Retry) -> Iterator[tuple[ast.expr, list[ast.stmt]]]:

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from seawall._check.model.codebase import Codebase
-from seawall._check.model.entries import is_relay, is_task
-from seawall._check.model.intent import is_best_effort, is_periodic, is_tried_later
+from seawall._check.model.entries import is_one_off_task, is_relay, is_task
+from seawall._check.model.intent import is_best_effort, is_periodic, is_tried_later, makes_up_for_losses
 from seawall._check.model.outbound import Reach
 from seawall._check.model.scopes import Scope, scope_of
 from seawall._check.model.summaries import Chain
@@ -63,7 +63,16 @@ _INTO_OUTBOX = ("publish", "apublish", "send", "asend", "send_task")
     """,
 )
 def dual_write(code: Codebase) -> Iterator[Verdict]:
+    swept = _queued_again(code)
     for verdict in _verdicts(code):
+        if (
+            verdict.level == "defect"
+            and verdict.about
+            and not swept.isdisjoint(_tasks(verdict.about.outbound.call, code))
+        ):
+            message = "A publish is apart from the commit, but a periodic job may queue a lost task again."
+            yield replace(verdict, level="review", message=message)
+            continue
         if (
             verdict.level == "defect"
             and isinstance(verdict.at, ast.Call)
@@ -72,6 +81,19 @@ def dual_write(code: Codebase) -> Iterator[Verdict]:
             yield replace(verdict, level="review", message=f"A publish is apart from the commit, but {doubt}.")
         else:
             yield verdict
+
+
+def _queued_again(code: Codebase) -> set[Scope]:
+    """The tasks that a periodic one queues for rows that were left behind."""
+    jobs = (
+        each for each in code.scopes if is_task(each) and not is_one_off_task(each) and makes_up_for_losses(each.name)
+    )
+    reaches = (reach for job in jobs for reach in code.outbounds.reached(job.node.body) if reach.hops <= 2)
+    return {task for reach in reaches if reach.outbound.publishes for task in _tasks(reach.outbound.call, code)}
+
+
+def _tasks(publish: ast.Call, code: Codebase) -> list[Scope]:
+    return [each for each in code.reader.functions(receiver(publish)) if is_task(each)]
 
 
 def _doubt(publish: ast.Call) -> str:

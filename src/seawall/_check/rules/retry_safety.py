@@ -3,8 +3,10 @@
 import ast
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from seawall._check.model.codebase import Codebase
+from seawall._check.model.forwarding import forwarded
 from seawall._check.model.idempotency_keys import has_key, is_new_each_time, is_sometimes_none
 from seawall._check.model.intent import is_best_effort
 from seawall._check.model.libraries import is_one_of, is_remote_error_of, raiser_of
@@ -14,6 +16,7 @@ from seawall._check.model.scopes import scope_of
 from seawall._check.model.syntax import (
     argument,
     can_both_run,
+    dotted,
     enclosing,
     find,
     is_constant,
@@ -29,6 +32,7 @@ _MOST_WRITES = 6
 _MAYBE_KEY = r"request.?id$"  # More often it is there for tracing.
 _SAFE_POSTS = r"(?i)(?<!non-)(?<!non)(?<!not )idempoten|graphql|search|query"
 _SEES_REPEATS = r"^409$|conflict|already|duplicate"
+_LOOKS_FOR = r"(^|_)(search|find|look_?up|exists|list|query)(_|$)|^get_\w*by_"
 _REPEATABLE = (  # Many APIs use POST for these.
     r"(?<![a-z])(search|query|graphql|token|login|auth\w*|lookup|embed\w*|completions?|rerank|verify|validate|fetch|get"
     r"|list|read|check|predict|translate|generate|(un)?(register|link|subscribe)|delete|remove|upsert|set"
@@ -78,6 +82,8 @@ def retry_safety(code: Codebase) -> Iterator[Verdict]:
             verdicts = [Verdict("review", retry.at, "What is retried cannot be seen; it may be a write.")]
         worst = min(verdicts, key=lambda each: GRAVEST_FIRST.index(each.level), default=Verdict("pass", retry.at))
         yield about_retry(retry, worst)
+        if _may_repeat_effect(retry) and worst.level != "defect":
+            yield from _forwarded_payments(retry, code)
     for mesh in code.deployment.mesh_retries:
         if mesh.resends_posts:
             at, message = (
@@ -85,6 +91,14 @@ def retry_safety(code: Codebase) -> Iterator[Verdict]:
                 "`non_idempotent` lets nginx send a POST a second time.",
             )
             yield Verdict("defect", at, message, next(iter(mesh.hosts), ""))
+
+
+def _forwarded_payments(retry: Retry, code: Codebase) -> Iterator[Verdict]:
+    """Each is judged where it is handed to the helper, since that is where its key belongs."""
+    for payment in filter(code.outbounds.is_payment, forwarded(retry.body, code)):
+        verdict = _verdict(retry, payment, code)
+        if verdict.level == "defect" and not has_key(payment, payment.outbound.scope.node.body, code):
+            yield about_retry(retry, replace(verdict, at=payment.site, cause=scope_of(retry.at).node))
 
 
 def _comes_before(write: Reach, retry: Retry) -> bool:
@@ -153,15 +167,33 @@ def _may_be_harmless(retry: Retry, write: Reach, code: Codebase) -> str:
     ]
     if outbound.verbs & {"post", "patch"} == {"patch"} or mentions(tests, _SEES_REPEATS):
         return "A retried write may be harmless the second time."
+    if _looks_before_writing(retry, write, code):
+        return "A retried write follows a look-up, which may find what an earlier attempt made."
     if outbound.library.kind == "cache" and (write.hops or retry.use or retry.is_queued):
         return "A counter or list in a cache may be changed twice."
     names = [outbound.url, scope_of(write.site).name, *(last_name(call) for call in write.calls[:-1])]
     is_read = outbound.library.kind == "http" and re.search(_REPEATABLE, " ".join(names).lower())
-    is_far = write.hops > (4 if outbound.library.kind == "mail" else 3) or not code.outbounds.failure_escapes(write)
+    is_far = write.hops > (4 if outbound.library.kind == "mail" else 3)
+    is_far = is_far or not (retry.reads_result or code.outbounds.failure_escapes(write))
     is_guess = outbound.library.guessed and not any(is_remote_error_of(outbound.library.name, e) for e in retry.catches)
     if retry.tool == "Seawall" or is_read or is_far or is_guess or is_best_effort(*names[1:]):
         return "A write with no idempotency key is retried; it may be safe."
     return ""
+
+
+def _looks_before_writing(retry: Retry, write: Reach, code: Codebase) -> bool:
+    """Whether each attempt asks the same dependency, and writes only on some answers."""
+    tests = [each.test for each in find(scope_of(write.site).node.body, ast.If) if start(each) < start(write.site)]
+    tested = {name.id for name in find(tests, ast.Name)}
+    for reach in code.retries[retry]:
+        if scope_of(reach.site) is not scope_of(write.site) or start(reach.site) >= start(write.site):
+            continue
+        is_same = code.dependency(reach.outbound) == code.dependency(write.outbound)
+        if is_same and re.search(_LOOKS_FOR, last_name(reach.site).lower()):
+            kept = enclosing(reach.site, ast.Assign)
+            if reach.site in find(tests, ast.Call) or (kept and dotted(kept.targets[0]) in tested):
+                return True
+    return False
 
 
 def _verbs_asked_of(outbound: Outbound, code: Codebase) -> set[str]:

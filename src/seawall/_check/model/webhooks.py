@@ -1,0 +1,39 @@
+"""The routes that receive webhooks. A sender repeats a delivery that was not answered in time, as a broker does."""
+
+import ast
+import re
+from collections.abc import Iterator
+
+from seawall._check.model.entries import ConsumerEntry, RouteEntry, handles_requests
+from seawall._check.model.reader import Reader
+from seawall._check.model.scopes import Scope
+from seawall._check.model.syntax import last_name, mentions
+
+_HOOK = r"web_?hook|(?<![a-z])(ipn|hooks?)(?![a-z])"
+_RECEIVES = r"^receive_|/(receive|incoming|inbound)/?$"
+_MANAGES = r"(?<![a-z])(add|create|new|edit|update|delete|remove|list|test|register|resend|retry|replay|send)(?![a-z])"
+_VERIFIES = r"^construct_event$|^compare_digest$|[-_]signature|^signature$"
+
+
+def webhook_receivers(scopes: list[Scope], routes: list[RouteEntry], reader: Reader) -> Iterator[ConsumerEntry]:
+    paths = {route.handler: route.path for route in routes}
+    for scope in (each for each in scopes if each.is_function):
+        names = f"{scope.qualified_name} {paths.get(scope, '')}".lower()
+        if not re.search(f"{_HOOK}|{_RECEIVES}", names) or not (scope in paths or handles_requests(scope, reader)):
+            continue
+        if _receives(scope, names):
+            yield ConsumerEntry(scope.node, scope.node.body, "webhook")
+
+
+def _receives(view: Scope, names: str) -> bool:
+    """As against a page on which users manage their webhooks."""
+    if mentions(view.decorators, "login_required|permission") or view.mentions("^(current_user|get_current_user)$"):
+        return False
+    is_post = view.name == "post" or mentions(view.decorators, "^(post|require_post|csrf_exempt)$")
+    if not is_post or re.search(_MANAGES, names):
+        return False
+    if re.search(_HOOK, names) and (view.mentions(_VERIFIES) or view.decorated("csrf_exempt")):
+        return True
+    is_for_one_sender = re.search(r"/(web)?hooks?/[a-z]\w+/?$|/[a-z]\w+[-_]webhook/?$", names)
+    names_user = any(last_name(each) == "user" for each in ast.walk(view.node))
+    return bool(is_for_one_sender or re.search(_RECEIVES, names)) and not names_user
