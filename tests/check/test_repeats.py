@@ -121,6 +121,11 @@ CASES = {
             event = stripe.Webhook.construct_event(request.body, request.headers["Stripe-Signature"], SECRET)
             Credit.objects.create(amount=event.amount)
 
+        @api_view(["POST"])
+        @permission_classes([AllowAny])
+        def forge_webhook(request):  # defect
+            Comment.objects.create(text=request.data["text"])
+
         @app.post("/sms/inbound")
         def sms():  # defect
             Text.objects.create(body=flask.request.json["body"])

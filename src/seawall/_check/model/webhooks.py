@@ -27,13 +27,14 @@ def webhook_receivers(scopes: list[Scope], routes: list[RouteEntry], reader: Rea
 
 def _receives(view: Scope, names: str) -> bool:
     """As against a page on which users manage their webhooks."""
-    if mentions(view.decorators, "login_required|permission") or view.mentions("^(current_user|get_current_user)$"):
+    needs_login = mentions(view.decorators, "login_required|permission") and not mentions(view.decorators, "^allowany$")
+    if needs_login or view.mentions("^(current_user|get_current_user)$"):
         return False
     is_post = view.name == "post" or mentions(view.decorators, "^(post|require_post|csrf_exempt)$")
     if not is_post or re.search(_MANAGES, names):
         return False
     if re.search(_HOOK, names) and (view.mentions(_VERIFIES) or view.decorated("csrf_exempt")):
         return True
-    is_for_one_sender = re.search(r"/(web)?hooks?/[a-z]\w+/?$|/[a-z]\w+[-_]webhook/?$", names)
+    is_for_one_sender = re.search(r"/(web)?hooks?/[a-z]\w+/?$|[a-z][-_]webhook(/?$| )", names)
     names_user = any(last_name(each) == "user" for each in ast.walk(view.node))
     return bool(is_for_one_sender or re.search(_RECEIVES, names)) and not names_user
