@@ -8,11 +8,11 @@ from pathlib import Path
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.entries import is_task
 from seawall._check.model.outbound import Reach
-from seawall._check.model.retry import Retry
-from seawall._check.model.scopes import Scope, defined_by, owner_of, scope_of
+from seawall._check.model.retry import FoundRetry
+from seawall._check.model.scopes import LexicalScope, defined_by, owner_of, scope_of
 from seawall._check.model.syntax import DEFINITIONS, dotted, enclosing, find, receiver
 from seawall._check.result import Context, Effect, SharedCause, shown
-from seawall._check.rules.contract import Line, Verdict
+from seawall._check.rules.contract import Line, RuleVerdict
 
 
 class Causes:
@@ -20,7 +20,7 @@ class Causes:
         self._code = code
         self._home = home
 
-    def context(self, verdict: Verdict) -> Context:
+    def context(self, verdict: RuleVerdict) -> Context:
         """A client that is made at start-up is on the path of whatever uses it."""
         if isinstance(verdict.at, Line):
             return "request"
@@ -30,13 +30,13 @@ class Causes:
         order: tuple[Context, ...] = ("request", "task", "script", "unknown")
         return next(context for context in order if context in found)
 
-    def effect(self, verdict: Verdict) -> Effect:
+    def effect(self, verdict: RuleVerdict) -> Effect:
         reaches, outbounds = self._reaches(verdict), self._code.outbounds
         if any(map(outbounds.is_payment, reaches)):
             return "payment"
         return "write" if any(map(outbounds.is_write, reaches)) else "none"
 
-    def cause(self, verdict: Verdict) -> SharedCause:
+    def cause(self, verdict: RuleVerdict) -> SharedCause:
         at = verdict.at
         if isinstance(at, Line):
             return SharedCause(self._key(at.path, at.container), at.container, shown(at.path), at.number)
@@ -60,7 +60,7 @@ class Causes:
     def _key(self, path: Path, name: str) -> str:
         return f"{Path(os.path.relpath(path, self._home)).as_posix()}:{name}"
 
-    def _task_of(self, verdict: Verdict) -> ast.AST | None:
+    def _task_of(self, verdict: RuleVerdict) -> ast.AST | None:
         """The task that a finding's call sends, if it sends one."""
         for reach in self._reaches(verdict)[:1] if verdict.at not in self._retries else ():
             if reach.outbound.publishes:
@@ -73,10 +73,10 @@ class Causes:
         return None
 
     @cached_property
-    def _retries(self) -> dict[ast.AST, Retry]:
+    def _retries(self) -> dict[ast.AST, FoundRetry]:
         return {retry.at: retry for retry in self._code.retries}
 
-    def _reaches(self, verdict: Verdict) -> list[Reach]:
+    def _reaches(self, verdict: RuleVerdict) -> list[Reach]:
         """The outbound calls that a finding is about."""
         code, at = self._code, verdict.at
         if verdict.about or isinstance(at, Line):
@@ -90,7 +90,7 @@ class Causes:
         return [reach for call in calls for reach in code.outbounds.through(call)]
 
 
-def _label_of(scope: Scope) -> str:
+def _label_of(scope: LexicalScope) -> str:
     if scope.outer is None:
         return scope.source.path.name
     return f"the task `{scope.qualified_name}`" if is_task(scope) else f"`{scope.qualified_name}`"

@@ -19,7 +19,7 @@ from seawall._check.model.syntax import ancestors, parent
 from seawall._check.quoting import hunks, outdented, quote
 from seawall._check.reading.sources import Text
 from seawall._check.result import Finding, Patch, shown
-from seawall._check.rules.contract import GRAVEST_FIRST, Line, Rule, Verdict
+from seawall._check.rules.contract import GRAVEST_FIRST, Line, Rule, RuleVerdict
 from seawall._check.stack import Stack
 from seawall._check.suppressions import Suppressions
 
@@ -61,16 +61,16 @@ class Findings:
         self.in_baseline: Counter[str] = Counter()
         self.patches: dict[Path, Patch] = {}
 
-    def sites(self, rule: Rule, verdicts: Iterable[Verdict]) -> list[Site]:
+    def sites(self, rule: Rule, verdicts: Iterable[RuleVerdict]) -> list[Site]:
         return [self._fingerprints.site(verdict) for _, verdict in self._not_ignored(rule, verdicts)]
 
-    def of(self, rule: Rule, verdicts: list[Verdict], accepted: Accepted) -> list[Finding]:
+    def of(self, rule: Rule, verdicts: list[RuleVerdict], accepted: Accepted) -> list[Finding]:
         placed = self._not_ignored(rule, verdicts)
         old: set[int] = set()
         if accepted.earlier is not None:
             sites = [self._fingerprints.site(verdict) for _, verdict in placed]
             old = already_there(sites, accepted.earlier.get(rule.name, ()), self._home)
-        defects: dict[object, list[Verdict]] = {}
+        defects: dict[object, list[RuleVerdict]] = {}
         for verdict in (each for each in verdicts if each.level == "defect"):
             defects.setdefault(verdict.at, []).append(verdict)
         fingerprints = [self._fingerprints.next(rule.name, verdict) for _, verdict in placed]
@@ -86,13 +86,13 @@ class Findings:
             found.append(finding)
         return found
 
-    def _takes_entry(self, rule: Rule, verdict: Verdict, unused: set[str]) -> bool:
+    def _takes_entry(self, rule: Rule, verdict: RuleVerdict, unused: set[str]) -> bool:
         """Whether the baseline has it under a former fingerprint. An entry accepts one defect, and is then removed."""
         entry = next(filter(unused.__contains__, self._fingerprints.former(rule.name, verdict)), "") if unused else ""
         unused.discard(entry)
         return bool(entry)
 
-    def _not_ignored(self, rule: Rule, verdicts: Iterable[Verdict]) -> list[tuple[_Place, Verdict]]:
+    def _not_ignored(self, rule: Rule, verdicts: Iterable[RuleVerdict]) -> list[tuple[_Place, RuleVerdict]]:
         placed = _gravest_at_each_place(verdicts)
         ignored = {at for at, _ in placed if self._comments.cover(rule.name, at.path, at.first, at.last)}
         # A reason for having no breaker is about the dependency, so it is given once.
@@ -101,7 +101,7 @@ class Findings:
         self.ignored[rule.name] = len(placed) - len(kept)
         return kept
 
-    def _finding(self, rule: Rule, verdict: Verdict, place: _Place, fingerprint: str) -> Finding:
+    def _finding(self, rule: Rule, verdict: RuleVerdict, place: _Place, fingerprint: str) -> Finding:
         end = getattr(verdict.at, "end_lineno", place.last)
         level: Literal["defect", "review"] = "defect" if verdict.level == "defect" else "review"
         return Finding(
@@ -121,7 +121,7 @@ class Findings:
             effect=self._causes.effect(verdict),
         )
 
-    def _with_fix(self, finding: Finding, verdicts: list[Verdict], file: Text) -> Finding:
+    def _with_fix(self, finding: Finding, verdicts: list[RuleVerdict], file: Text) -> Finding:
         """`verdicts` are all those of its place: one call may have several handlers that hide its failure."""
         if edits := safe_edits(finding.rule, verdicts, self._project):
             patch = self.patches.setdefault(file.path, Patch(file))
@@ -133,9 +133,9 @@ class Findings:
         return replace(finding, suggestion="\n".join(lines), fixable=bool(edits))
 
 
-def _gravest_at_each_place(verdicts: Iterable[Verdict]) -> list[tuple[_Place, Verdict]]:
+def _gravest_at_each_place(verdicts: Iterable[RuleVerdict]) -> list[tuple[_Place, RuleVerdict]]:
     """In the order of the files, without the passes."""
-    gravest: dict[tuple[Path, int, int], tuple[_Place, Verdict]] = {}
+    gravest: dict[tuple[Path, int, int], tuple[_Place, RuleVerdict]] = {}
     for verdict in sorted(verdicts, key=lambda each: GRAVEST_FIRST.index(each.level)):
         if verdict.level != "pass":
             place = _place(verdict.at)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from seawall._check.model.scopes import scope_of
 from seawall._check.model.syntax import FUNCTIONS, dotted, find, last_name, parent
-from seawall._check.rules.contract import Line, Verdict
+from seawall._check.rules.contract import Line, RuleVerdict
 
 DIGITS = 20
 _ADDED_BY_FIXES = ("uniform", "wait_random", "wait_random_exponential", "random_jitter", "ClientTimeout")
@@ -40,7 +40,7 @@ class Fingerprints:
         self._home = home
         self._seen: Counter[str] = Counter()
 
-    def site(self, verdict: Verdict) -> Site:
+    def site(self, verdict: RuleVerdict) -> Site:
         at = verdict.at
         parts = [] if isinstance(at, Line) else at.body if isinstance(at, FUNCTIONS) else [at]
         code = hash(tuple(map(ast.dump, parts)) or verdict.message)
@@ -55,14 +55,14 @@ class Fingerprints:
             path, owner, shape = scope_of(at).source.path, _owner(at), _shape(at)
         return Path(os.path.relpath(path, self._home)).as_posix(), owner, shape
 
-    def next(self, rule: str, verdict: Verdict) -> str:
+    def next(self, rule: str, verdict: RuleVerdict) -> str:
         """Findings that look alike are numbered, so ask once for each, in the order of their file."""
         kind = rule if verdict.level == "defect" else f"{rule} review"  # Or a review could take a defect's number.
         identity = "\n".join([kind, *self._identity(verdict.at)])
         self._seen[identity] += 1
         return _digest(identity, self._seen[identity])
 
-    def former(self, rule: str, verdict: Verdict) -> Iterator[str]:
+    def former(self, rule: str, verdict: RuleVerdict) -> Iterator[str]:
         """Those that this defect may have had: before `--fix` changed its line, or where it was reported earlier."""
         if isinstance(verdict.at, Line) or verdict.level != "defect":
             return

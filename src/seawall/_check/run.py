@@ -15,7 +15,7 @@ from seawall._check.fingerprints import Site
 from seawall._check.fixes.writing import Project
 from seawall._check.masking import masked
 from seawall._check.model.codebase import Codebase
-from seawall._check.model.scopes import Scope, scopes_of
+from seawall._check.model.scopes import LexicalScope, scopes_of
 from seawall._check.reading.deployment import Deployment
 from seawall._check.reading.files import find_files
 from seawall._check.reading.settings import CheckSettings
@@ -23,7 +23,7 @@ from seawall._check.reading.sources import Text, Unreadable, read_source
 from seawall._check.reading.versions import Versions
 from seawall._check.result import Result, Skipped, shown
 from seawall._check.rules import RULES
-from seawall._check.rules.contract import GRAVEST_FIRST, Verdict
+from seawall._check.rules.contract import GRAVEST_FIRST, RuleVerdict
 from seawall._check.stack import Stack, read_stack
 from seawall._check.standards import resolve_standards
 from seawall._check.suppressions import Suppressions
@@ -70,7 +70,7 @@ def check(
 
 def _judge(
     paths: list[Path], settings: CheckSettings, numbers: Numbers, result: Result
-) -> tuple[Codebase, dict[Path, Text], dict[str, list[Verdict]]]:
+) -> tuple[Codebase, dict[Path, Text], dict[str, list[RuleVerdict]]]:
     scopes, deployment, texts = _read(paths, settings, result)
     code = Codebase(scopes, deployment, texts.values(), Versions(settings.root, result.warnings), numbers, settings)
     return code, texts, {name: list(rule.judge(code)) for name, rule in RULES.items() if name not in settings.ignore}
@@ -101,7 +101,7 @@ def _sites_in(
 
 def _read(
     paths: list[Path], settings: CheckSettings, result: Result
-) -> tuple[list[Scope], Deployment, dict[Path, Text]]:
+) -> tuple[list[LexicalScope], Deployment, dict[Path, Text]]:
     files = find_files(paths, settings)
     scopes, deployment = [], Deployment()
     texts: dict[Path, Text] = {}

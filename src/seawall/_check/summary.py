@@ -12,14 +12,14 @@ from seawall._check.model.timeouts import Wait
 from seawall._check.result import Check, DependencyRow, Finding, Question, Skipped, Status
 from seawall._check.rules import RULES
 from seawall._check.rules.breaker import breaker_of
-from seawall._check.rules.contract import Verdict
+from seawall._check.rules.contract import RuleVerdict
 
 _NONE = "none seen"
 _MOST_LISTED = 4
 
 
 def checklist(
-    verdicts: dict[str, list[Verdict]],
+    verdicts: dict[str, list[RuleVerdict]],
     findings: list[Finding],
     ignored: Counter[str],
     in_baseline: Counter[str],
@@ -41,7 +41,7 @@ def checklist(
         yield Check(number, name, status, rules, levels["defect"], levels["review"], total)
 
 
-def dependencies(code: Codebase, fallbacks: list[Verdict]) -> Iterator[DependencyRow]:
+def dependencies(code: Codebase, fallbacks: list[RuleVerdict]) -> Iterator[DependencyRow]:
     uses: dict[str, list[Outbound]] = defaultdict(list)
     for outbound in code.outbounds.at.values():
         if not outbound.makes_client or code.waits[outbound]:
@@ -107,7 +107,7 @@ def _built_in(outbound: Outbound, code: Codebase) -> str:
     return f"{library.retries} built in" if library.retries else _NONE
 
 
-def questions(found: list[DependencyRow], verdicts: dict[str, list[Verdict]]) -> list[Question]:
+def questions(found: list[DependencyRow], verdicts: dict[str, list[RuleVerdict]]) -> list[Question]:
     remote = [each for each in found if each.kind != "process"]
     workflows = {verdict.dependency for verdict in verdicts.get("compensation", [])} - {""}
     asked = [

@@ -12,12 +12,12 @@ from seawall._check.fixes.logs import add_log
 from seawall._check.fixes.timeouts import add_timeout
 from seawall._check.fixes.writing import Project, Unsafe
 from seawall._check.model.scopes import scope_of
-from seawall._check.rules.contract import Line, Verdict
+from seawall._check.rules.contract import Line, RuleVerdict
 
 _FIXES = {"timeout": add_timeout, "jitter": add_jitter, "silent-fallback": add_log}
 
 
-def safe_edits(rule: str, verdicts: Sequence[Verdict], project: Project) -> list[Edit]:
+def safe_edits(rule: str, verdicts: Sequence[RuleVerdict], project: Project) -> list[Edit]:
     """The edits that mend all these defects of one place, or none if that needs a person."""
     at = verdicts[0].at
     if rule not in _FIXES or isinstance(at, Line):

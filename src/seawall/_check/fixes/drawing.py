@@ -8,9 +8,9 @@ from seawall._check.edits import Edit, insert
 from seawall._check.fixes.writing import Project, Unsafe, add_keyword, end, indent_of, text_before, wrap
 from seawall._check.model.scopes import scope_of
 from seawall._check.model.syntax import EXITS, FUNCTIONS, argument, enclosing, parent, start
-from seawall._check.rules.contract import Verdict
+from seawall._check.rules.contract import RuleVerdict
 
-Sketch = Callable[[ast.AST, Verdict, Project], list[Edit]]
+Sketch = Callable[[ast.AST, RuleVerdict, Project], list[Edit]]
 
 _STEP = "    "
 

@@ -5,16 +5,16 @@ import ast
 from seawall._check.edits import Edit
 from seawall._check.fixes.writing import Project, Unsafe, add_keyword, imported, replace, wrap
 from seawall._check.model.loops import is_sleep
-from seawall._check.model.retry import JITTER, Retry
+from seawall._check.model.retry import JITTER, FoundRetry
 from seawall._check.model.scopes import scope_of
 from seawall._check.model.syntax import LOOPS, argument, enclosing, find, is_constant, last_name, mentions
-from seawall._check.rules.contract import Verdict
+from seawall._check.rules.contract import RuleVerdict
 
 _SLEEPS = {f"{module}.sleep" for module in ("time", "asyncio", "trio", "anyio", "gevent", "eventlet")}
 _BIND_TIGHTLY = (ast.Constant, ast.Name, ast.Attribute, ast.Call, ast.Subscript)
 
 
-def add_jitter(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
+def add_jitter(at: ast.AST, verdict: RuleVerdict, project: Project) -> list[Edit]:
     retry = project.retries[at]
     if retry.tool in ("a loop", "recursion") and retry.pause != "none":
         return [edit for duration in _durations(retry, project) for edit in _spread(duration)]
@@ -31,7 +31,7 @@ def add_jitter(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
     raise Unsafe
 
 
-def _durations(retry: Retry, project: Project) -> list[ast.expr]:
+def _durations(retry: FoundRetry, project: Project) -> list[ast.expr]:
     """Those of the sleeps after a failure. Another sleep in the same loop may only set its pace."""
     loop = retry.at if isinstance(retry.at, LOOPS) else None
     calls = find(loop, ast.Call) if loop else scope_of(retry.at).calls

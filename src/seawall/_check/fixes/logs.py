@@ -10,10 +10,10 @@ from seawall._check.fixes.writing import Project, Unsafe, bindings_at, end, impo
 from seawall._check.model.calls import bases_of
 from seawall._check.model.scopes import scope_of
 from seawall._check.model.syntax import enclosing, find, start
-from seawall._check.rules.contract import Verdict
+from seawall._check.rules.contract import RuleVerdict
 
 
-def add_log(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
+def add_log(at: ast.AST, verdict: RuleVerdict, project: Project) -> list[Edit]:
     handler, scope = verdict.handler, scope_of(at)
     if handler is None or not handler.body:
         raise Unsafe

@@ -17,10 +17,10 @@ from seawall._check.fixes.drawing import (
 from seawall._check.fixes.writing import Project, Unsafe, end, wrap
 from seawall._check.model.loops import is_sleep
 from seawall._check.model.outbound import Reach
-from seawall._check.model.retry import Retry
+from seawall._check.model.retry import FoundRetry
 from seawall._check.model.scopes import scope_of
 from seawall._check.model.syntax import LOOPS, argument, enclosing, find, is_constant, last_name
-from seawall._check.rules.contract import Verdict
+from seawall._check.rules.contract import RuleVerdict
 
 _WAIT = "random.uniform(0, SECONDS * 2**ATTEMPT)"
 _KEY = "KEY_MADE_OUTSIDE_THE_RETRY"
@@ -52,13 +52,13 @@ _ERRORS = {
 }
 
 
-def _retry(at: ast.AST, project: Project) -> Retry:
+def _retry(at: ast.AST, project: Project) -> FoundRetry:
     if at not in project.retries:
         raise Unsafe
     return project.retries[at]
 
 
-def _is_asked_for(retry: Retry) -> bool:
+def _is_asked_for(retry: FoundRetry) -> bool:
     """Whether it is a call such as `self.retry()` or a function's call of itself, as against a declaration."""
     return retry.tool == "recursion" or (retry.tool == "Celery" and enclosing(retry.at, ast.stmt) is not None)
 
@@ -72,7 +72,7 @@ def _in_dependency(at: ast.AST, project: Project, name: str, value: str) -> list
     return before(at, f"DEPENDENCY = seawall.Dependency(NAME, {name}={value})  # Where it is made.")
 
 
-def _jitter(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
+def _jitter(at: ast.AST, verdict: RuleVerdict, project: Project) -> list[Edit]:
     retry = _retry(at, project)
     if retry.tool == "Seawall":
         return _in_dependency(at, project, "retry", "seawall.Retry()")
@@ -101,7 +101,7 @@ def _declared(at: ast.AST, name: str, value: str) -> list[Edit]:
     return with_option(at, name, value)
 
 
-def _limited(retry: Retry, attempts: str, retries: str) -> list[Edit]:
+def _limited(retry: FoundRetry, attempts: str, retries: str) -> list[Edit]:
     at = retry.at
     if isinstance(at, (ast.For, ast.AsyncFor)):
         return instead(at.iter, f"range({attempts})")
@@ -119,14 +119,14 @@ def _limited(retry: Retry, attempts: str, retries: str) -> list[Edit]:
     )
 
 
-def _bounded(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
+def _bounded(at: ast.AST, verdict: RuleVerdict, project: Project) -> list[Edit]:
     retry = _retry(at, project)
     if retry.tool == "Seawall":
         return _in_dependency(at, project, "retry", "seawall.Retry(attempts=ATTEMPTS)")
     return _limited(retry, "ATTEMPTS", "RETRIES")
 
 
-def _not_nested(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
+def _not_nested(at: ast.AST, verdict: RuleVerdict, project: Project) -> list[Edit]:
     """The retry that is next to the failure stays."""
     retry = _retry(at, project)
     if retry.tool != "Seawall":
@@ -137,7 +137,7 @@ def _not_nested(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
     return _in_dependency(at, project, "retry", "None")
 
 
-def _classified(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
+def _classified(at: ast.AST, verdict: RuleVerdict, project: Project) -> list[Edit]:
     retry = _retry(at, project)
     if retry.tool == "Seawall":
         return _in_dependency(at, project, "transient", "TRANSIENT_ERRORS")
@@ -167,7 +167,7 @@ def with_key(at: ast.AST, write: Reach, key: str) -> list[Edit]:
     return with_option(call, "headers", f'{{"Idempotency-Key": {key}}}')
 
 
-def _keyed(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
+def _keyed(at: ast.AST, verdict: RuleVerdict, project: Project) -> list[Edit]:
     if verdict.about and in_file_of(at, verdict.about.site) is verdict.about.site:
         return with_key(at, verdict.about, _KEY)
     retry = _retry(at, project)

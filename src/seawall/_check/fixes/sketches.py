@@ -29,7 +29,7 @@ from seawall._check.model.outbound import Outbound
 from seawall._check.model.scopes import scope_of
 from seawall._check.model.syntax import LOOPS, argument, dotted, is_discarded, last_name, parent, receiver, start
 from seawall._check.reading.sources import Text
-from seawall._check.rules.contract import Line, Verdict
+from seawall._check.rules.contract import Line, RuleVerdict
 
 _TIMEOUTS = {
     "boto3": ("config", "Config(connect_timeout=SECONDS, read_timeout=SECONDS)"),
@@ -43,7 +43,7 @@ _TO_DEAD_LETTERS = "SEND_TO_DEAD_LETTER_QUEUE(MESSAGE)"
 _MOST_PROBE_LINES = 12
 
 
-def sketch(rule: str, verdict: Verdict, project: Project, file: Text) -> list[Edit]:
+def sketch(rule: str, verdict: RuleVerdict, project: Project, file: Text) -> list[Edit]:
     at = verdict.at
     if isinstance(at, Line):
         return _in_deployment(rule, at, file)
@@ -69,7 +69,7 @@ def _in_deployment(rule: str, at: Line, file: Text) -> list[Edit]:
     return []
 
 
-def _timeout(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
+def _timeout(at: ast.AST, verdict: RuleVerdict, project: Project) -> list[Edit]:
     outbound = next((outbound for outbound, _ in project.waits.get(at, [])), None)
     if outbound is None or at is not outbound.call:  # It calls the project's own wrapper.
         return with_option(at, "timeout", "SECONDS")
@@ -121,7 +121,7 @@ def _on_result(call: ast.AST, method: str) -> list[Edit]:
     return wrap(result, "WITH_TIMEOUT(" if "SECONDS" in method else "RAISE_IF_FAILED(", ")")
 
 
-def _deadline(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
+def _deadline(at: ast.AST, verdict: RuleVerdict, project: Project) -> list[Edit]:
     if isinstance(at, ast.Call) and at in project.code.graph.threaded and last_name(at) != "to_thread":
         function = at.args[last_name(at) == "run_in_executor"]
         if last_name(at) == "map":
@@ -130,7 +130,7 @@ def _deadline(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
     return with_option(at, "timeout", "TIME_LEFT")
 
 
-def _breaker(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
+def _breaker(at: ast.AST, verdict: RuleVerdict, project: Project) -> list[Edit]:
     function = scope_of(at)
     while function.outer and function.outer.outer:
         function = function.outer
@@ -138,13 +138,13 @@ def _breaker(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
     return [insert((top, 0), f"DEPENDENCY = {dotted(at)}(ARGUMENTS)\n"), *instead(at, "DEPENDENCY")]
 
 
-def _isolation(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
+def _isolation(at: ast.AST, verdict: RuleVerdict, project: Project) -> list[Edit]:
     if not isinstance(at, ast.expr):
         raise Unsafe
     return wrap(at, "{name: ", " for name in DEPENDENCIES}")
 
 
-def _unbounded_queue(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
+def _unbounded_queue(at: ast.AST, verdict: RuleVerdict, project: Project) -> list[Edit]:
     if not isinstance(at, ast.Call):
         raise Unsafe
     path = project.code.reader.path(at.func)
@@ -157,7 +157,7 @@ def _unbounded_queue(at: ast.AST, verdict: Verdict, project: Project) -> list[Ed
     return after(at, "SLOTS = threading.BoundedSemaphore(SIZE)  # Acquire before `submit`; release when it is done.")
 
 
-def _silent_fallback(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
+def _silent_fallback(at: ast.AST, verdict: RuleVerdict, project: Project) -> list[Edit]:
     if verdict.handler is None:
         return _on_result(at, "raise_for_status()")
     if verdict.handler.body:
@@ -165,7 +165,7 @@ def _silent_fallback(at: ast.AST, verdict: Verdict, project: Project) -> list[Ed
     return in_try(at, 'LOGGER.warning("A remote call failed")', "raise")  # It is in `with suppress(...)`.
 
 
-def _idempotent_consumer(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
+def _idempotent_consumer(at: ast.AST, verdict: RuleVerdict, project: Project) -> list[Edit]:
     body = next(each.body for each in (*project.code.consumers, *project.code.webhooks) if each.at is at)
     if in_file_of(at, body[0]) is at:
         raise Unsafe
@@ -175,7 +175,7 @@ def _idempotent_consumer(at: ast.AST, verdict: Verdict, project: Project) -> lis
     )
 
 
-def _dead_letter(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
+def _dead_letter(at: ast.AST, verdict: RuleVerdict, project: Project) -> list[Edit]:
     fault = in_file_of(at, verdict.fix_at)
     if isinstance(fault, ast.ExceptHandler):
         return at_end(fault.body, _TO_DEAD_LETTERS)
@@ -190,7 +190,7 @@ def _dead_letter(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
     return in_try(fault, _TO_DEAD_LETTERS, "ACKNOWLEDGE(MESSAGE)", "return")
 
 
-def _fire_and_forget(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
+def _fire_and_forget(at: ast.AST, verdict: RuleVerdict, project: Project) -> list[Edit]:
     if verdict.handler and verdict.handler.body:
         return at_end(verdict.handler.body, "raise  # Or store the message, and send it again later.")
     if not isinstance(at, ast.Call):
@@ -215,7 +215,7 @@ def _fire_and_forget(at: ast.AST, verdict: Verdict, project: Project) -> list[Ed
     return _on_result(at, "result()") if last_name(at) == "submit" else instead(at, "ADD_TO_OUTBOX(MESSAGE)")
 
 
-def _compensation(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
+def _compensation(at: ast.AST, verdict: RuleVerdict, project: Project) -> list[Edit]:
     if verdict.about:
         return with_key(at, verdict.about, "KEY_OF_THIS_OPERATION")
     if verdict.fix_at is None:  # It is a saga's step, or that step's name.
@@ -223,7 +223,7 @@ def _compensation(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]
     return in_try(verdict.fix_at, f"UNDO_THE_STEP_AT_LINE_{start(at)[0]}()", "raise")
 
 
-def _probe(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
+def _probe(at: ast.AST, verdict: RuleVerdict, project: Project) -> list[Edit]:
     touch = verdict.fix_at
     if not isinstance(touch, ast.Call):
         raise Unsafe

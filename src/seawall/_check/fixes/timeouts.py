@@ -14,7 +14,7 @@ from seawall._check.model.outbound import Outbound
 from seawall._check.model.scopes import scope_of
 from seawall._check.model.syntax import argument, find, is_constant, last_name, parent
 from seawall._check.model.timeouts import Wait
-from seawall._check.rules.contract import Verdict
+from seawall._check.rules.contract import RuleVerdict
 
 _TAKE_TIMEOUT = ("requests", "httpx", "urllib3", "urllib", "http.client", "smtplib", "OpenAI", "Anthropic")
 """Their `timeout` is in seconds, and limits each wait for the network."""
@@ -25,7 +25,7 @@ _STREAMS = (
 _BLOCKS_ON_REDIS = r"\.(b[lr]pop\w*|blmove|b[lz]mpop|bzpop\w+|xread\w*|pubsub|monitor)\(|(import|from) (rq|huey|arq)\b"
 
 
-def add_timeout(at: ast.AST, verdict: Verdict, project: Project) -> list[Edit]:
+def add_timeout(at: ast.AST, verdict: RuleVerdict, project: Project) -> list[Edit]:
     code, seconds, waits = project.code, project.seconds, project.waits.get(at, [])
     if seconds is None or not waits or not isinstance(at, ast.Call) or scope_of(at).mentions(_STREAMS):
         raise Unsafe

@@ -11,8 +11,8 @@ from itertools import takewhile
 from seawall._check.edits import Edit, Position, insert
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.outbound import Outbound
-from seawall._check.model.retry import Retry
-from seawall._check.model.scopes import Binding, Scope, scope_of
+from seawall._check.model.retry import FoundRetry
+from seawall._check.model.scopes import Binding, LexicalScope, scope_of
 from seawall._check.model.syntax import ancestors, parent, start
 from seawall._check.model.timeouts import Wait
 
@@ -32,7 +32,7 @@ class Project:
     """The timeout that the team chose, if it has."""
 
     @cached_property
-    def retries(self) -> dict[ast.AST, Retry]:
+    def retries(self) -> dict[ast.AST, FoundRetry]:
         return {retry.at: retry for retry in self.code.retries}
 
     @cached_property
@@ -116,7 +116,7 @@ def _end_of_arguments(lines: list[str], last: Position, closing: Position) -> tu
 
 def bindings_at(node: ast.AST, name: str) -> Iterator[Binding]:
     """Whatever has this name in the scopes around the node."""
-    scope: Scope | None = scope_of(node)
+    scope: LexicalScope | None = scope_of(node)
     while scope:
         yield from scope.bindings.get(name, ())
         scope = scope.outer
@@ -141,7 +141,7 @@ def imported(node: ast.AST, module: str, member: str) -> tuple[str, list[Edit]]:
     raise Unsafe
 
 
-def _line_for_import(top: Scope, node: ast.AST, module: str) -> int:
+def _line_for_import(top: LexicalScope, node: ast.AST, module: str) -> int:
     """Among the file's first imports, in alphabetical order where they have it."""
     earlier = [each for each in top.node.body if end(each)[0] < start(node)[0]]
     first = next((n for n, each in enumerate(earlier) if isinstance(each, _IMPORTS)), len(earlier))

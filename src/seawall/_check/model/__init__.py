@@ -7,5 +7,5 @@ Start with `codebase.py`, whose `Codebase` is all that a rule may ask. It is bui
 2. Calls. `outbound.py` finds the calls that leave the process, from the table in `libraries.py`. `calls.py` and
    `summaries.py` find the functions that lead to them, and `entries.py` the routes and tasks where work comes in.
 3. Protection. `timeouts.py`, `guards.py` and `failures.py` find each outbound call's timeout, breaker and error
-   handling. Every kind of retry, declared or written by hand, is described by one `Retry` (`retry.py`).
+   handling. Every kind of retry, declared or written by hand, is described by one `FoundRetry` (`retry.py`).
 """

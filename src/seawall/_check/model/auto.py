@@ -6,7 +6,7 @@ from pathlib import Path
 
 from seawall._check.model.outbound import Outbound
 from seawall._check.model.reader import Reader
-from seawall._check.model.scopes import Scope, scope_of
+from seawall._check.model.scopes import LexicalScope, scope_of
 from seawall._check.model.syntax import argument
 from seawall._check.reading.launches import Launch
 from seawall._check.result import Context
@@ -24,7 +24,7 @@ class Protection:
 
 
 class Auto:
-    def __init__(self, modules: list[Scope], launches: list[Launch], reader: Reader, root: Path) -> None:
+    def __init__(self, modules: list[LexicalScope], launches: list[Launch], reader: Reader, root: Path) -> None:
         self._root = root
         paths = [module.source.path for module in modules]
         self._protections = [

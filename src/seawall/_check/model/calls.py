@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from seawall._check.model.libraries import is_one_of
 from seawall._check.model.reader import Reader
-from seawall._check.model.scopes import Scope
+from seawall._check.model.scopes import LexicalScope
 from seawall._check.model.syntax import argument, dotted, enclosing, is_discarded, last_name, parent, receiver
 from seawall._check.model.values import Foreign, Instance
 
@@ -24,21 +24,21 @@ _MOST_IMPLEMENTATIONS = 8
 
 
 class CallGraph:
-    def __init__(self, scopes: list[Scope], reader: Reader) -> None:
+    def __init__(self, scopes: list[LexicalScope], reader: Reader) -> None:
         self._reader = reader
-        self.runs: dict[ast.Call, list[Scope]] = dict(reader.targets)
+        self.runs: dict[ast.Call, list[LexicalScope]] = dict(reader.targets)
         """What has run by the time that the call's result is there."""
         self.threaded: set[ast.Call] = set()
         """The calls that run their function on another thread."""
-        self.detached: dict[ast.Call, list[Scope]] = {}
+        self.detached: dict[ast.Call, list[LexicalScope]] = {}
         """What is started on another thread and not waited for."""
-        self.wrapped_by: dict[Scope, list[tuple[ast.expr, Scope]]] = defaultdict(list)
+        self.wrapped_by: dict[LexicalScope, list[tuple[ast.expr, LexicalScope]]] = defaultdict(list)
         """For each inner function of a decorator, each use of the decorator and the function under it."""
         self._add_implementations()
         self._add_threads()
         self._add_signals(scopes)
         self._add_decorators(scopes)
-        self.callers: dict[Scope, list[ast.Call]] = {}
+        self.callers: dict[LexicalScope, list[ast.Call]] = {}
         for call, functions in self.runs.items():
             for function in functions:
                 self.callers.setdefault(function, []).append(call)
@@ -52,7 +52,7 @@ class CallGraph:
                 if call not in self.runs and (fitting := self._implementations(call, methods)):
                     self.runs[call] = fitting
 
-    def _implementations(self, call: ast.Call, methods: list[Scope]) -> list[Scope]:
+    def _implementations(self, call: ast.Call, methods: list[LexicalScope]) -> list[LexicalScope]:
         target = receiver(call)
         if target is None or not self._reader.is_unknown(target):
             return []
@@ -85,8 +85,8 @@ class CallGraph:
             if is_one_of("threads", reader.path(call.func)):
                 self.detached[call] = reader.callbacks(argument(call, "target", 1) or argument(call, "function"))
 
-    def _add_signals(self, scopes: list[Scope]) -> None:
-        receivers: dict[ast.Call, list[Scope]] = defaultdict(list)
+    def _add_signals(self, scopes: list[LexicalScope]) -> None:
+        receivers: dict[ast.Call, list[LexicalScope]] = defaultdict(list)
         for signal, function in subscriptions(scopes, self._reader):
             for made in self._signals(signal):
                 receivers[made].append(function)
@@ -98,8 +98,8 @@ class CallGraph:
         made = (value for value in self._reader.foreign(expression) if value.calls)
         return [value.calls[-1] for value in made if value.path.lower().endswith("signal()")]
 
-    def _add_decorators(self, scopes: list[Scope]) -> None:
-        inner: dict[Scope | None, list[Scope]] = defaultdict(list)
+    def _add_decorators(self, scopes: list[LexicalScope]) -> None:
+        inner: dict[LexicalScope | None, list[LexicalScope]] = defaultdict(list)
         for scope in scopes:
             if scope.is_function and scope.outer and scope.outer.is_function:
                 inner[scope.outer].append(scope)
@@ -112,20 +112,22 @@ class CallGraph:
                         if self._replaces(wrapper, function):
                             self._add_wrapper(wrapper, function)
 
-    def _replaces(self, wrapper: Scope, function: Scope) -> bool:
+    def _replaces(self, wrapper: LexicalScope, function: LexicalScope) -> bool:
         """Whether a decorator returns this in the function's place. It may hold a sync and an async wrapper."""
         if wrapper.outer is None or type(wrapper.node) is not type(function.node):
             return False
-        is_factory = any(isinstance(each, Scope) and each.outer is wrapper for each in self._reader.returned(wrapper))
+        is_factory = any(
+            isinstance(each, LexicalScope) and each.outer is wrapper for each in self._reader.returned(wrapper)
+        )
         return not is_factory and wrapper in self._reader.returned(wrapper.outer)
 
-    def _add_wrapper(self, wrapper: Scope, function: Scope) -> None:
+    def _add_wrapper(self, wrapper: LexicalScope, function: LexicalScope) -> None:
         """A call of a decorated function also runs what its decorator does around it."""
         for call in self._reader.callers.get(function, ()):
             if wrapper not in self.runs[call]:
                 self.runs[call] = [*self.runs[call], wrapper]
 
-    def below(self, calls: list[ast.Call], most: int) -> list[Scope]:
+    def below(self, calls: list[ast.Call], most: int) -> list[LexicalScope]:
         """The functions to which these calls lead, nearest first."""
         found = {function: None for call in calls for function in self.runs.get(call, ())}
         order = list(found)
@@ -142,7 +144,7 @@ class CallGraph:
         return call not in self.threaded and not enclosing(call, ast.Lambda)
 
 
-def subscriptions(scopes: list[Scope], reader: Reader) -> Iterator[tuple[ast.expr, Scope]]:
+def subscriptions(scopes: list[LexicalScope], reader: Reader) -> Iterator[tuple[ast.expr, LexicalScope]]:
     """Each signal that has a function connected to it, and that function."""
     for scope in scopes:
         for decorator in scope.decorators:
@@ -156,16 +158,16 @@ def subscriptions(scopes: list[Scope], reader: Reader) -> Iterator[tuple[ast.exp
             yield from ((signal, function) for function in reader.callbacks(argument(call, "receiver", 0)))
 
 
-def bases_of(cls: Scope, reader: Reader) -> list[str]:
+def bases_of(cls: LexicalScope, reader: Reader) -> list[str]:
     """The full names of the libraries' classes from which this one inherits."""
     return [base.path for base in reader.lineage(cls) if isinstance(base, Foreign)]
 
 
-def thread_targets(thread: ast.expr | None, graph: CallGraph, reader: Reader) -> list[Scope]:
-    found: list[Scope] = []
+def thread_targets(thread: ast.expr | None, graph: CallGraph, reader: Reader) -> list[LexicalScope]:
+    found: list[LexicalScope] = []
     for value in reader.values(thread) if thread else ():
         if isinstance(value, Foreign) and value.calls:
             found += graph.detached.get(value.calls[0], [])
         elif isinstance(value, Instance) and any(is_one_of("threads", base) for base in bases_of(value.of, reader)):
-            found += [run for run in reader.member(value, "run") if isinstance(run, Scope)]
+            found += [run for run in reader.member(value, "run") if isinstance(run, LexicalScope)]
     return found

@@ -17,9 +17,9 @@ from seawall._check.model.imports import Imports
 from seawall._check.model.libraries import import_names
 from seawall._check.model.outbound import Outbound, Outbounds, Reach
 from seawall._check.model.reader import Reader
-from seawall._check.model.retry import Retry
+from seawall._check.model.retry import FoundRetry
 from seawall._check.model.retry_doubts import doubt_about
-from seawall._check.model.scopes import Scope, scope_of
+from seawall._check.model.scopes import LexicalScope, scope_of
 from seawall._check.model.task_retries import task_retries
 from seawall._check.model.timeouts import Timeouts, Wait
 from seawall._check.model.webhooks import webhook_receivers
@@ -35,7 +35,7 @@ from seawall._check.team_numbers import Numbers
 class Codebase:
     def __init__(
         self,
-        scopes: list[Scope],
+        scopes: list[LexicalScope],
         deployment: Deployment,
         files: Iterable[Text],
         versions: Versions,
@@ -123,7 +123,7 @@ class Codebase:
         return found
 
     @cached_property
-    def retries(self) -> dict[Retry, list[Reach]]:
+    def retries(self) -> dict[FoundRetry, list[Reach]]:
         """Each retry, and the outbound calls that it repeats."""
         found = [
             *helper_retries(self.scopes, self.reader),
@@ -131,7 +131,7 @@ class Codebase:
             *seawall_retries(self.guards, self.reader),
             *WrittenRetries(self.scopes, self.reader, self.graph, self.outbounds),
         ]
-        inside: dict[ast.Call, Retry] = {}
+        inside: dict[ast.Call, FoundRetry] = {}
         for outbound, guard in self.guard.items():
             is_stub = outbound.library.kind == "rpc" and not guard.wraps_function
             if outbound.makes_client and (outbound.library.protected or is_stub) and guard.has("retry"):
@@ -141,13 +141,13 @@ class Codebase:
             retry.doubt = doubt_about(retry, reached, self.reader)
         return {retry: reached for retry, reached in reaches.items() if reached or not retry.is_local}
 
-    def _repeated_by(self, retry: Retry) -> list[Reach]:
+    def _repeated_by(self, retry: FoundRetry) -> list[Reach]:
         uses = (use for client in retry.clients for use in self.uses.get(client, []))
         own = {name for name in retry.catches if "." not in name} - {"Exception", "BaseException", "?"}
         dispatched = self.outbounds.dispatched(retry.body, own) if own and not retry.waits_its_turn else []
         return self.outbounds.reached(retry.body) + dispatched + [Reach(use.call, use) for use in uses]
 
-    def retried_dependency(self, retry: Retry) -> str:
+    def retried_dependency(self, retry: FoundRetry) -> str:
         return next((self.dependency(reach.outbound) for reach in self.retries[retry]), "")
 
     @cached_property
@@ -164,7 +164,7 @@ class Codebase:
         return list(webhook_receivers(self.scopes, self.routes, self.reader))
 
     @cached_property
-    def handlers(self) -> set[Scope]:
+    def handlers(self) -> set[LexicalScope]:
         """The functions that run for each request or message."""
         return {route.handler for route in self.routes} | {consumer.scope for consumer in self.consumers}
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from seawall._check.model.calls import CallGraph
 from seawall._check.model.reader import Reader
-from seawall._check.model.scopes import Scope, owner_of, scope_of
+from seawall._check.model.scopes import LexicalScope, owner_of, scope_of
 from seawall._check.result import Context
 
 _TOOL_FOLDERS = (
@@ -23,15 +23,15 @@ _SERVES = ("serve_forever", "run_forever", "wait_for_termination", "start_consum
 class Contexts:
     def __init__(
         self,
-        scopes: list[Scope],
+        scopes: list[LexicalScope],
         reader: Reader,
         graph: CallGraph,
         root: Path,
-        request_handlers: Collection[Scope],
-        task_handlers: Collection[Scope],
+        request_handlers: Collection[LexicalScope],
+        task_handlers: Collection[LexicalScope],
     ) -> None:
         self._graph = graph
-        self._inner: dict[Scope, list[Scope]] = defaultdict(list)
+        self._inner: dict[LexicalScope, list[LexicalScope]] = defaultdict(list)
         for scope in scopes:
             if scope.outer and scope.outer.is_function:
                 self._inner[scope.outer].append(scope)
@@ -47,7 +47,7 @@ class Contexts:
         self._tools = {module for module in modules if module not in servers and _is_run_by_hand(module, root)}
         self._add_helpers_of_tools(modules, reader, servers)
 
-    def reached_from(self, entries: Iterable[Scope]) -> set[Scope]:
+    def reached_from(self, entries: Iterable[LexicalScope]) -> set[LexicalScope]:
         found, pending = set(), list(entries)
         while pending:
             if (function := pending.pop()) not in found:
@@ -57,10 +57,10 @@ class Contexts:
                     pending += self._graph.runs.get(call) or self._graph.detached.get(call, ())
         return found
 
-    def _add_helpers_of_tools(self, modules: list[Scope], reader: Reader, servers: set[Scope]) -> None:
+    def _add_helpers_of_tools(self, modules: list[LexicalScope], reader: Reader, servers: set[LexicalScope]) -> None:
         """A module that only tools import is part of them, unless it stands beside a service's code."""
         imports = {module: reader.modules_imported_by(module) for module in modules}
-        importers: dict[Scope, set[Scope]] = defaultdict(set)
+        importers: dict[LexicalScope, set[LexicalScope]] = defaultdict(set)
         for module, imported in imports.items():
             for each in imported - {module}:
                 importers[each].add(module)
@@ -83,7 +83,7 @@ class Contexts:
         return "script" if scope.module in self._tools else "unknown"
 
 
-def _is_run_by_hand(module: Scope, root: Path) -> bool:
+def _is_run_by_hand(module: LexicalScope, root: Path) -> bool:
     """A script, command or build step: somebody watches it, and no request waits behind it."""
     path = module.source.path
     folders = path.parent.relative_to(root).parts if path.is_relative_to(root) else (path.parent.name,)

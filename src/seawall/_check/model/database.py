@@ -6,7 +6,7 @@ from functools import cached_property
 
 from seawall._check.model.calls import CallGraph, bases_of, subscriptions
 from seawall._check.model.reader import Reader
-from seawall._check.model.scopes import Scope, scope_of
+from seawall._check.model.scopes import LexicalScope, scope_of
 from seawall._check.model.summaries import Summary
 from seawall._check.model.syntax import (
     Region,
@@ -33,16 +33,16 @@ _SQL_WRITE = r"(?i)\s*(insert|update|delete)\s"
 
 
 class DatabaseUse:
-    def __init__(self, scopes: list[Scope], reader: Reader, graph: CallGraph, imported: set[str]) -> None:
+    def __init__(self, scopes: list[LexicalScope], reader: Reader, graph: CallGraph, imported: set[str]) -> None:
         self._scopes = scopes
         self._graph = graph
         self._reader = reader
         self._has_models = bool(imported & _ACTIVE_RECORD)
         self._has_sessions = bool(imported & {"sqlalchemy", "sqlmodel", "flask_sqlalchemy"})
         self._relations = {name for scope in scopes if scope.is_class for name in self._relations_of(scope)}
-        self._writes: dict[Scope, list[ast.Call]] = {}
+        self._writes: dict[LexicalScope, list[ast.Call]] = {}
 
-    def _relations_of(self, model: Scope) -> list[str]:
+    def _relations_of(self, model: LexicalScope) -> list[str]:
         names = []
         for call in model.calls:
             names += self._reader.strings(argument(call, "related_name"))
@@ -120,7 +120,7 @@ class DatabaseUse:
         return Summary(self._graph, ((call, None) for call in self._reader.calls_named(*names) if self.writes(call)), 1)
 
     @cached_property
-    def listeners(self) -> set[Scope]:
+    def listeners(self) -> set[LexicalScope]:
         """The functions that run when a row is saved or deleted."""
         connected = {f for signal, f in subscriptions(self._scopes, self._reader) if mentions(signal, _SIGNALS)}
         return connected | {
@@ -131,7 +131,7 @@ class DatabaseUse:
         """How many of the project's functions lie between this call and a write, or None if it leads to none."""
         return 0 if self.writes(call) else min((chain.hops for _, chain in self._summary.through(call)), default=None)
 
-    def writes_in(self, function: Scope) -> list[ast.Call]:
+    def writes_in(self, function: LexicalScope) -> list[ast.Call]:
         """Its calls that write, themselves or through other functions, in source order."""
         if function not in self._writes:
             calls = (call for call in function.calls if self.distance(call) is not None)

@@ -10,8 +10,8 @@ from functools import cache, lru_cache
 from seawall._check.model.guards import Guard, Guards
 from seawall._check.model.libraries import table
 from seawall._check.model.reader import Reader
-from seawall._check.model.retry import Pause, Retry
-from seawall._check.model.scopes import Scope, defined_by
+from seawall._check.model.retry import FoundRetry, Pause
+from seawall._check.model.scopes import LexicalScope, defined_by
 from seawall._check.model.syntax import FUNCTIONS, argument, find, last_name, parent, receiver, walk, words
 from seawall._check.model.values import UNKNOWN
 
@@ -57,7 +57,7 @@ def _retrier_of(path: str) -> Retrier | None:
     return next((retrier for retrier in _retriers() if re.fullmatch(retrier.made_by, path)), None)
 
 
-def helper_retries(scopes: list[Scope], reader: Reader) -> Iterator[Retry]:
+def helper_retries(scopes: list[LexicalScope], reader: Reader) -> Iterator[FoundRetry]:
     bodies: dict[ast.AST, list[ast.AST]] = defaultdict(list)
     for scope in scopes:
         for decorator in scope.decorators:
@@ -111,7 +111,7 @@ def _sessions_by_policy(mounts: list[ast.Call], reader: Reader) -> dict[ast.Call
     return sessions
 
 
-def _helper(call: ast.Call, retrier: Retrier, reader: Reader) -> Retry | None:
+def _helper(call: ast.Call, retrier: Retrier, reader: Reader) -> FoundRetry | None:
     given = dict(zip(retrier.positional, call.args, strict=False))
     names = [*retrier.stop, *retrier.wait, *retrier.methods, retrier.catches, retrier.filter, retrier.statuses]
     options = reader.options(call, [*names, retrier.jitter_switch, retrier.result_test])
@@ -134,8 +134,10 @@ def _polls(retrier: Retrier, given: dict[str, ast.expr], reader: Reader) -> bool
     return bool(by_result) and not re.search(r"status_code|^ok$|^[45]\d\d$", text, re.MULTILINE)
 
 
-def _described(at: ast.AST, retrier: Retrier, given: dict[str, ast.expr], reader: Reader, body: list[ast.AST]) -> Retry:
-    retry = Retry(at, retrier.name, body, pause=_pause(retrier, given, reader))
+def _described(
+    at: ast.AST, retrier: Retrier, given: dict[str, ast.expr], reader: Reader, body: list[ast.AST]
+) -> FoundRetry:
+    retry = FoundRetry(at, retrier.name, body, pause=_pause(retrier, given, reader))
     stops = {name: given[name] for name in retrier.stop if name in given}
     live = [each for each in stops.values() if not reader.is_only(each, None) and reader.number(each) != -1]
     live = [each for each in live if not re.search(retrier.never, words(each))]
@@ -187,7 +189,7 @@ def _caught(condition: ast.expr | None, reader: Reader) -> tuple[list[str], bool
     calls = parts or [value.calls[0] for value in reader.foreign(condition) if value.calls]
     predicates = [call for call in calls if last_name(call).startswith("retry_")]
     if not predicates:
-        is_test = any(isinstance(v, ast.Lambda) or (isinstance(v, Scope) and v.is_function) for v in values)
+        is_test = any(isinstance(v, ast.Lambda) or (isinstance(v, LexicalScope) and v.is_function) for v in values)
         return ([], True) if is_test else (reader.type_names(condition), False)
     if [last_name(call) for call in predicates] == ["retry_if_not_exception_type"]:
         return ["?"], True
@@ -197,14 +199,14 @@ def _caught(condition: ast.expr | None, reader: Reader) -> tuple[list[str], bool
     return [name for each in types for name in reader.type_names(each)], joined or not by_type
 
 
-def seawall_retries(guards: Guards, reader: Reader) -> Iterator[Retry]:
+def seawall_retries(guards: Guards, reader: Reader) -> Iterator[FoundRetry]:
     for guard, covered in guards.protected.items():
         if guard.has("retry") and not reader.is_only(argument(guard.use, "idempotent"), False):
             yield seawall_retry(guard, reader, _statements(covered, reader))
 
 
-def seawall_retry(guard: Guard, reader: Reader, body: list[ast.AST]) -> Retry:
-    retry = Retry(guard.use, "Seawall", body, attempts=3, pause="jittered", selective=True, has_budget=True)
+def seawall_retry(guard: Guard, reader: Reader, body: list[ast.AST]) -> FoundRetry:
+    retry = FoundRetry(guard.use, "Seawall", body, attempts=3, pause="jittered", selective=True, has_budget=True)
     if transient := guard.setting("transient"):
         retry.statuses = reader.numbers(transient)
         if "Exception" in reader.type_names(transient):

@@ -10,7 +10,7 @@ from seawall._check.model.intent import is_periodic
 from seawall._check.model.libraries import VERBS
 from seawall._check.model.outbound import Outbounds
 from seawall._check.model.reader import Reader
-from seawall._check.model.scopes import Scope, scope_of
+from seawall._check.model.scopes import LexicalScope, scope_of
 from seawall._check.model.syntax import LOOPS, argument, enclosing, last_name, mentions, parent, receiver
 from seawall._check.model.task_retries import task_option
 from seawall._check.model.values import Instance
@@ -26,7 +26,7 @@ _CONSUMER_OBJECT = r"(aio)?kafka\.\w*Consumer\(\)|aio_pika\..*iterator\(\)|.*\.p
 @dataclass(frozen=True)
 class RouteEntry:
     path: str
-    handler: Scope
+    handler: LexicalScope
     at: ast.AST
 
 
@@ -41,11 +41,11 @@ class ConsumerEntry:
     """Seawall makes what it does in its transaction happen once."""
 
     @property
-    def scope(self) -> Scope:
+    def scope(self) -> LexicalScope:
         return scope_of(self.body[0])
 
 
-def routes(scopes: list[Scope], reader: Reader) -> Iterator[RouteEntry]:
+def routes(scopes: list[LexicalScope], reader: Reader) -> Iterator[RouteEntry]:
     for scope in scopes:
         for decorator in scope.decorators:
             if isinstance(decorator, ast.Call) and last_name(decorator) in (*VERBS, "route", "api_route"):
@@ -60,7 +60,7 @@ def routes(scopes: list[Scope], reader: Reader) -> Iterator[RouteEntry]:
             yield RouteEntry("/" + paths[0].strip("^$/?"), handler, handler.node)
 
 
-def handles_requests(function: Scope, reader: Reader) -> bool:
+def handles_requests(function: LexicalScope, reader: Reader) -> bool:
     """Whether it has the form of a view, a resolver or a middleware, wherever it is registered."""
     if not function.is_function:
         return False
@@ -69,7 +69,7 @@ def handles_requests(function: Scope, reader: Reader) -> bool:
         return True
     if not function.owner or not re.fullmatch(_VIEW_METHODS, function.name):
         return is_grpc_method(function)
-    names = (each.name if isinstance(each, Scope) else each.path for each in reader.lineage(function.owner))
+    names = (each.name if isinstance(each, LexicalScope) else each.path for each in reader.lineage(function.owner))
     return any(
         re.search(r"(View|ViewSet|Resource\w*|RequestHandler|Endpoint|Form|Serializer)$", each) for each in names
     )
@@ -80,26 +80,28 @@ def _prefix(decorator: ast.Call, reader: Reader) -> str:
     return next((reader.text(argument(each, "prefix") or argument(each, "url_prefix")) for each in routers), "")
 
 
-def _handlers(view: ast.expr, reader: Reader) -> Iterator[Scope]:
+def _handlers(view: ast.expr, reader: Reader) -> Iterator[LexicalScope]:
     if isinstance(view, ast.Call) and isinstance(view.func, ast.Attribute) and view.func.attr == "as_view":
         view = view.func.value
     for value in reader.values(view):
-        members = reader.member(Instance(value), "get") if isinstance(value, Scope) and value.is_class else [value]
-        yield from (member for member in members if isinstance(member, Scope) and member.is_function)
+        members = (
+            reader.member(Instance(value), "get") if isinstance(value, LexicalScope) and value.is_class else [value]
+        )
+        yield from (member for member in members if isinstance(member, LexicalScope) and member.is_function)
 
 
-def is_task(scope: Scope) -> bool:
+def is_task(scope: LexicalScope) -> bool:
     return scope.is_function and any(map(makes_task, scope.decorators))
 
 
-def is_one_off_task(scope: Scope) -> bool:
+def is_one_off_task(scope: LexicalScope) -> bool:
     """A task that is told what to work on. One that needs no arguments finds its own work again next time."""
     required = (name for name in scope.positional if scope.bindings[name][0].value is None)
     given = [name for name in required if name not in ("self", "task", "request")]
     return is_task(scope) and bool(given) and not scope.decorated("periodic_task") and not is_periodic(scope.name)
 
 
-def is_task_method(scope: Scope, reader: Reader) -> bool:
+def is_task_method(scope: LexicalScope, reader: Reader) -> bool:
     """Whether it is the body of a Celery task that is written as a class."""
     if scope.owner is None or not re.match(r"run($|_)|execute$", scope.name):
         return False
@@ -110,18 +112,20 @@ def makes_task(decorator: ast.expr) -> bool:
     return last_name(decorator) in ("task", "actor", "job") or last_name(decorator).endswith("_task")
 
 
-def is_relay(scope: Scope) -> bool:
+def is_relay(scope: LexicalScope) -> bool:
     """Whether it sends stored messages, and so will come back to one that fails."""
     return bool(re.search(_RELAY, f"{scope.source.path.stem} {scope.qualified_name}".lower())) or scope.mentions(_RELAY)
 
 
-def is_grpc_method(scope: Scope) -> bool:
+def is_grpc_method(scope: LexicalScope) -> bool:
     owner = scope.owner.node if scope.owner else None
     bases = owner.bases if isinstance(owner, ast.ClassDef) else []
     return len(scope.positional) == 2 and scope.name[:1].isupper() and mentions(bases, "servicer$")
 
 
-def consumers(scopes: list[Scope], reader: Reader, outbounds: Outbounds, late_acks: bool) -> Iterator[ConsumerEntry]:
+def consumers(
+    scopes: list[LexicalScope], reader: Reader, outbounds: Outbounds, late_acks: bool
+) -> Iterator[ConsumerEntry]:
     for scope in scopes:
         for decorator in scope.decorators if scope.is_function else []:
             path, name = reader.path(decorator), last_name(decorator)

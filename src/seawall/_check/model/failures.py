@@ -10,7 +10,7 @@ from seawall._check.model.flow import Flow
 from seawall._check.model.libraries import Library, is_one_of, is_remote_error_of, raiser_of, unlisted_library
 from seawall._check.model.outbound import MOST_READ, Reach
 from seawall._check.model.retry import NOT_YET, STATUS
-from seawall._check.model.scopes import Scope, scope_of
+from seawall._check.model.scopes import LexicalScope, scope_of
 from seawall._check.model.syntax import LOOPS, Region, block_of, enclosing, find, following, holds, is_log
 
 _REFUSALS = (
@@ -24,7 +24,7 @@ _BROAD = r"(.*\.)?(Exception|BaseException|ConnectionError|TimeoutError|[Tt]imeo
 class Catch:
     """An `except`, or a `with suppress(...)`, that receives a remote failure."""
 
-    scope: Scope
+    scope: LexicalScope
     attempt: ast.Try | ast.With
     handler: ast.ExceptHandler
     reaches: list[Reach]
@@ -77,7 +77,7 @@ def _remote_handlers(call: ast.Call, code: Codebase) -> list[ast.ExceptHandler]:
 
 
 def _remote(
-    scope: Scope,
+    scope: LexicalScope,
     attempt: ast.Try | ast.With,
     handlers: dict[ast.ExceptHandler, list[str]],
     stand_ins: dict[str, str],

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from seawall._check.model.libraries import is_one_of
 from seawall._check.model.outbound import Outbound
 from seawall._check.model.reader import Reader
-from seawall._check.model.scopes import Scope, scope_of
+from seawall._check.model.scopes import LexicalScope, scope_of
 from seawall._check.model.syntax import ancestors, argument, find, is_constant, last_name, parent, receiver
 
 _MOST_HOPS = 3
@@ -50,7 +50,7 @@ class Limit:
 
 
 class Guards:
-    def __init__(self, scopes: list[Scope], reader: Reader) -> None:
+    def __init__(self, scopes: list[LexicalScope], reader: Reader) -> None:
         self._reader = reader
         self.protected: dict[Guard, list[ast.AST]] = {}
         self.engines: dict[ast.Call, Guard] = {}
@@ -63,7 +63,7 @@ class Guards:
         for call in reader.library_calls:
             self._note_call(call)
 
-    def _note_decorator(self, decorator: ast.expr, function: Scope) -> None:
+    def _note_decorator(self, decorator: ast.expr, function: LexicalScope) -> None:
         if is_one_of("breakers", self._reader.path(decorator)):
             self._broken.add(function.node)
         for value in self._reader.foreign(decorator):

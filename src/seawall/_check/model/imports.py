@@ -5,14 +5,14 @@ import sys
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from seawall._check.model.scopes import Scope
+from seawall._check.model.scopes import LexicalScope
 
 
 class Imports:
     """A module or package is known by its location: its path with no `.py` or `/__init__.py`."""
 
-    def __init__(self, modules: Iterable[Scope], libraries: Collection[str]) -> None:
-        self.modules: dict[str, Scope] = {}
+    def __init__(self, modules: Iterable[LexicalScope], libraries: Collection[str]) -> None:
+        self.modules: dict[str, LexicalScope] = {}
         self._packages: set[str] = set()
         self._outside = {*libraries, *sys.stdlib_module_names}
         self._top_level: dict[str, list[str]] = {}

@@ -9,19 +9,19 @@ from typing import cast
 
 from seawall._check.model.imports import Imports
 from seawall._check.model.resolver import Resolver
-from seawall._check.model.scopes import Scope
+from seawall._check.model.scopes import LexicalScope
 from seawall._check.model.syntax import last_name, receiver
 
 
 class Linker(Resolver):
-    def __init__(self, scopes: list[Scope], imports: Imports) -> None:
+    def __init__(self, scopes: list[LexicalScope], imports: Imports) -> None:
         super().__init__(scopes, imports)
         calls = [call for scope in scopes for call in scope.calls]
         self.named: dict[str, list[ast.Call]] = defaultdict(list)
         """Every call, by the last name of what it calls."""
         for call in calls:
             self.named[last_name(call)].append(call)
-        self.targets: dict[ast.Call, list[Scope]] = {}
+        self.targets: dict[ast.Call, list[LexicalScope]] = {}
         for _ in range(2):  # The second round knows the callers, and so what the parameters hold.
             self._values.clear()
             self._lineages.clear()
@@ -41,7 +41,7 @@ class Linker(Resolver):
             for function in functions:
                 self.callers.setdefault(function, []).append(call)
 
-    def callbacks(self, expression: ast.expr | None) -> list[Scope]:
+    def callbacks(self, expression: ast.expr | None) -> list[LexicalScope]:
         """As `functions`, and also the function that a lambda only calls."""
         bodies = (v.body for v in self.values(expression) if isinstance(v, ast.Lambda)) if expression else ()
         return [
@@ -49,7 +49,7 @@ class Linker(Resolver):
             *(f for body in bodies for f in self.targets.get(cast(ast.Call, body), ())),
         ]
 
-    def modules_imported_by(self, module: Scope) -> set[Scope]:
+    def modules_imported_by(self, module: LexicalScope) -> set[LexicalScope]:
         found = set()
         for binding in (each for bound in module.bindings.values() for each in bound if each.kind == "import"):
             if located := self._imports.locate(binding.name, module.source.path):
@@ -57,7 +57,7 @@ class Linker(Resolver):
                 found.update([self._imports.modules[each] for each in places if each in self._imports.modules][-1:])
         return found
 
-    def _by_name(self, call: ast.Call) -> list[Scope]:
+    def _by_name(self, call: ast.Call) -> list[LexicalScope]:
         """An unknown object's method, where the name is distinctive and one class alone has it."""
         name, target = last_name(call), receiver(call)
         methods = self.methods.get(name, [])

@@ -21,7 +21,7 @@ from seawall._check.model.libraries import (
     unlisted_library,
 )
 from seawall._check.model.reader import Reader
-from seawall._check.model.scopes import Scope, inner_call, scope_of
+from seawall._check.model.scopes import LexicalScope, inner_call, scope_of
 from seawall._check.model.summaries import Chain, Summary
 from seawall._check.model.syntax import (
     Region,
@@ -68,7 +68,7 @@ class Outbound:
     """The Seawall client that an SDK was given to make its requests with."""
 
     @property
-    def scope(self) -> Scope:
+    def scope(self) -> LexicalScope:
         return scope_of(self.call)
 
     @cached_property
@@ -130,7 +130,7 @@ class Reach:
 
 class Outbounds:
     def __init__(
-        self, scopes: list[Scope], reader: Reader, graph: CallGraph, versions: Versions, imported: set[str]
+        self, scopes: list[LexicalScope], reader: Reader, graph: CallGraph, versions: Versions, imported: set[str]
     ) -> None:
         self._reader = reader
         self._graph = graph
@@ -181,7 +181,7 @@ class Outbounds:
         raised = {name for each in find(bodies, ast.Raise) if each.exc for name in self._reader.class_names(each.exc)}
         return not raised.isdisjoint(errors)
 
-    def below(self, function: Scope, site: ast.Call) -> list[Reach]:
+    def below(self, function: LexicalScope, site: ast.Call) -> list[Reach]:
         """What a function reaches, when `site` calls it or hands it to a thread or a task."""
         found = [Reach(site, *pair) for summary in self._summaries for pair in summary.of(function).items()]
         return sorted(found, key=lambda reach: reach.hops)
@@ -333,7 +333,7 @@ class Outbounds:
             return False
         values = self._reader.values(target)
         if library.receivers:
-            is_actor = any(isinstance(value, Scope) and value.decorated("actor") for value in values)
+            is_actor = any(isinstance(value, LexicalScope) and value.decorated("actor") for value in values)
             return is_actor or (UNKNOWN in values and bool(re.search(library.receivers, dotted(target).lower())))
         local = ("seawall", "multiprocessing", "billiard", "gevent", "pyautogui", "pygame")
         if any(isinstance(value, Foreign) and value.path.startswith(local) for value in values):

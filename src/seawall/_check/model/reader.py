@@ -11,7 +11,7 @@ from functools import cached_property
 from http import HTTPStatus
 
 from seawall._check.model.linker import Linker
-from seawall._check.model.scopes import Scope, binding_of, scope_of
+from seawall._check.model.scopes import LexicalScope, binding_of, scope_of
 from seawall._check.model.syntax import FUNCTIONS, Region, dotted, last_name, parent, receiver, walk, words
 from seawall._check.model.values import UNKNOWN, Foreign, Instance
 
@@ -43,7 +43,7 @@ class Options:
 
 class Reader(Linker):
     @cached_property
-    def _additions(self) -> dict[Scope, dict[str, Pairs]]:
+    def _additions(self) -> dict[LexicalScope, dict[str, Pairs]]:
         return {}
 
     def number(self, node: ast.expr | None, depth: int = 0) -> float | None:
@@ -120,14 +120,14 @@ class Reader(Linker):
         names = []
         for item in self.elements(node):
             paths = [value.path.removesuffix("()") for value in self.foreign(item)]
-            names += paths or [last_name(item) if any(isinstance(v, Scope) for v in self.values(item)) else "?"]
+            names += paths or [last_name(item) if any(isinstance(v, LexicalScope) for v in self.values(item)) else "?"]
         return names
 
     def class_names(self, node: ast.expr) -> list[str]:
         """The project's classes that this is, is an object of, or inherits from."""
         classes = (each.of if isinstance(each, Instance) else each for each in self.values(node))
-        lineages = (self.lineage(each) for each in classes if isinstance(each, Scope))
-        return [base.name for lineage in lineages for base in lineage if isinstance(base, Scope)]
+        lineages = (self.lineage(each) for each in classes if isinstance(each, LexicalScope))
+        return [base.name for lineage in lineages for base in lineage if isinstance(base, LexicalScope)]
 
     def behind(self, region: Region, depth: int = 3) -> str:
         """The words of a region, and of the assignments and functions that its names stand for."""
@@ -148,7 +148,7 @@ class Reader(Linker):
                     yield above.value
         if isinstance(node, (ast.Name, ast.Attribute)):
             for value in self.values(node):
-                if isinstance(value, Scope) and value.is_function:
+                if isinstance(value, LexicalScope) and value.is_function:
                     yield from value.node.body
                 elif isinstance(value, Foreign):
                     yield from value.calls
@@ -228,7 +228,7 @@ class Reader(Linker):
             self._additions[scope] = self._additions_in(scope)
         return self._additions[scope].get(dotted(mapping), [])[:_MOST_ADDITIONS]
 
-    def _additions_in(self, scope: Scope) -> dict[str, Pairs]:
+    def _additions_in(self, scope: LexicalScope) -> dict[str, Pairs]:
         found: dict[str, Pairs] = defaultdict(list)
         for store in scope.stores:
             if isinstance(store, ast.Subscript):

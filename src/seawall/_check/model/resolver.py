@@ -7,7 +7,7 @@ import re
 from collections import defaultdict
 
 from seawall._check.model.imports import Imports
-from seawall._check.model.scopes import Binding, Scope, binding_of, defined_by, scope_of
+from seawall._check.model.scopes import Binding, LexicalScope, binding_of, defined_by, scope_of
 from seawall._check.model.syntax import (
     FUNCTIONS,
     argument,
@@ -48,15 +48,15 @@ _WRAPPING_TYPES = ("Optional", "Annotated", "Union", "Final", "ClassVar", "Itera
 
 
 class Resolver:
-    def __init__(self, scopes: list[Scope], imports: Imports) -> None:
+    def __init__(self, scopes: list[LexicalScope], imports: Imports) -> None:
         self._imports = imports
         self._values: dict[object, Values] = {}
         self._steps = 0
-        self._lineages: dict[Scope, list[Scope | Foreign]] = {}
-        self.methods: dict[str, list[Scope]] = defaultdict(list)
+        self._lineages: dict[LexicalScope, list[LexicalScope | Foreign]] = {}
+        self.methods: dict[str, list[LexicalScope]] = defaultdict(list)
         self._app_state: dict[str, list[Binding]] = defaultdict(list)
         self._settings = [s for s in scopes if not s.outer and "settings" in "/".join(s.source.path.parts[-2:])][:20]
-        self.callers: dict[Scope, list[ast.Call]] = {}
+        self.callers: dict[LexicalScope, list[ast.Call]] = {}
         """The calls of each function, which tell what its parameters hold. `Linker` fills it in."""
         for scope in scopes:
             if scope.owner and scope.is_function:
@@ -65,13 +65,13 @@ class Resolver:
                 if slot := slot_of(store):
                     self._app_state[slot].append(binding_of(store))
 
-    def functions(self, expression: ast.expr | None) -> list[Scope]:
+    def functions(self, expression: ast.expr | None) -> list[LexicalScope]:
         """The project's functions that run when this is called."""
         found: list[Value] = []
         for value in self.values(expression) if expression else ():
-            if isinstance(value, Scope):
+            if isinstance(value, LexicalScope):
                 found += self.member(Instance(value), "__init__") if value.is_class else [value]
-        return [value for value in found if isinstance(value, Scope) and value.is_function] if found else []
+        return [value for value in found if isinstance(value, LexicalScope) and value.is_function] if found else []
 
     def is_unknown(self, expression: ast.expr) -> bool:
         """Whether nothing is known of it, except that it may be None."""
@@ -131,7 +131,7 @@ class Resolver:
 
     bindings = staticmethod(bindings_of)
 
-    def _unbound(self, name: str, module: Scope) -> Values:
+    def _unbound(self, name: str, module: LexicalScope) -> Values:
         for star in module.bindings.get("*", []):
             if (key := (module, name, star)) not in self._values and self._steps <= _MOST_STEPS:
                 self._values[key] = (UNKNOWN,)
@@ -156,7 +156,7 @@ class Resolver:
             return union(self._item(value, None) for value in found)
         return self._or_declared(found, binding.annotation)
 
-    def _imported(self, name: str, importer: Scope) -> Values:
+    def _imported(self, name: str, importer: LexicalScope) -> Values:
         located = self._imports.locate(name, importer.source.path)
         if located is None:
             return (Foreign(name),)
@@ -167,7 +167,7 @@ class Resolver:
             found = (Package(inner),) if is_module else union(self.member(value, step) for value in found)
         return found
 
-    def function_of(self, parameter: Binding) -> Scope:
+    def function_of(self, parameter: Binding) -> LexicalScope:
         return defined_by(parent(parent(parameter.at) or parameter.at) or parameter.at)
 
     def given(self, parameter: Binding, call: ast.Call) -> ast.expr | None:
@@ -214,11 +214,11 @@ class Resolver:
                 return self._values[key]
             case _:
                 types = self.values(annotation)
-        classes = [Instance(v) for v in types if isinstance(v, Scope) and v.is_class]
+        classes = [Instance(v) for v in types if isinstance(v, LexicalScope) and v.is_class]
         libraries = [v for v in types if isinstance(v, Foreign) and "." in v.path and not v.path.startswith("typing")]
         return (*classes, *(value.then("()") for value in libraries))
 
-    def _global(self, module: Scope, name: str) -> Values:
+    def _global(self, module: LexicalScope, name: str) -> Values:
         if name in module.bindings:
             return union(map(self.values, module.bindings[name][-MOST_VALUES:]))
         return self._unbound(name, module) if "*" in module.bindings else (UNKNOWN,)
@@ -234,18 +234,18 @@ class Resolver:
             if found == (UNKNOWN,) and self._imports.exists(location):
                 return (Package(location),)
             return (Foreign(name),) if name.endswith("_pb2_grpc") else found
-        if isinstance(owner, Scope) and owner.is_class:
+        if isinstance(owner, LexicalScope) and owner.is_class:
             return self._of_instance(Instance(owner), name)
         return self._of_instance(owner, name) if isinstance(owner, Instance) else (UNKNOWN,)
 
-    def lineage(self, cls: Scope) -> list[Scope | Foreign]:
+    def lineage(self, cls: LexicalScope) -> list[LexicalScope | Foreign]:
         """The class, then those from which it inherits."""
         if cls not in self._lineages:
             line = self._lineages[cls] = [cls]
             for each in line:
-                if isinstance(each, Scope) and isinstance(each.node, ast.ClassDef) and len(line) < 30:
+                if isinstance(each, LexicalScope) and isinstance(each.node, ast.ClassDef) and len(line) < 30:
                     bases = (value for base in each.node.bases for value in self.values(base))
-                    line += [base for base in bases if isinstance(base, (Scope, Foreign)) and base not in line]
+                    line += [base for base in bases if isinstance(base, (LexicalScope, Foreign)) and base not in line]
         return self._lineages[cls]
 
     def _of_instance(self, instance: Instance, name: str) -> Values:
@@ -265,7 +265,7 @@ class Resolver:
         return union([inherited])
 
     def _read(self, value: Value) -> Values:
-        if not isinstance(value, Scope) or not value.owner:
+        if not isinstance(value, LexicalScope) or not value.owner:
             return (value,)
         if value.decorated("property", "cached_property"):
             return self.returned(value)
@@ -279,14 +279,14 @@ class Resolver:
             )
         return (value,)
 
-    def _implements(self, cls: Scope, interface: Scope) -> bool:
-        classes = [each for each in self.lineage(cls) if isinstance(each, Scope)]
+    def _implements(self, cls: LexicalScope, interface: LexicalScope) -> bool:
+        classes = [each for each in self.lineage(cls) if isinstance(each, LexicalScope)]
         claims = (
             d for each in classes for d in each.decorators if isinstance(d, ast.Call) and last_name(d) == "implementer"
         )
         return interface in classes or any(interface in self.values(given) for claim in claims for given in claim.args)
 
-    def returned(self, function: Scope) -> Values:
+    def returned(self, function: LexicalScope) -> Values:
         annotation = function.node.returns if isinstance(function.node, FUNCTIONS) else None
         return self._or_declared(union(map(self.values, function.results[:MOST_VALUES])), annotation)
 
@@ -297,7 +297,7 @@ class Resolver:
             if callee.subclass and _ONE_ROW.search(callee.path):
                 return (Instance(callee.subclass),)
             return (callee.then("()", call),)
-        if isinstance(callee, Scope):
+        if isinstance(callee, LexicalScope):
             return (Instance(callee, call),) if callee.is_class else self.returned(callee)
         return (UNKNOWN,)
 
@@ -327,7 +327,7 @@ class Resolver:
             case name, [ast.Name() | ast.Attribute() as wanted, *_] if name in _LOOK_UPS and not self.functions(
                 call.func
             ):
-                classes = (value for value in self.values(wanted) if isinstance(value, Scope) and value.is_class)
+                classes = (value for value in self.values(wanted) if isinstance(value, LexicalScope) and value.is_class)
                 return tuple(map(Instance, classes))
             case name, [provider, *_] if name == "Depends" or (name in _PROXIES and self.foreign(call.func)):
                 return union(self._called(value, None) for value in self.values(provider))
@@ -342,10 +342,10 @@ class Resolver:
         if isinstance(owner, Foreign):
             is_generic_class = re.search(r"\.[A-Z][a-z]\w*$", owner.path)
             return (owner if is_generic_class else owner.then("[]"),)
-        return (owner,) if isinstance(owner, Scope) and owner.is_class else (UNKNOWN,)
+        return (owner,) if isinstance(owner, LexicalScope) and owner.is_class else (UNKNOWN,)
 
 
-def _is_abstract(method: Scope) -> bool:
+def _is_abstract(method: LexicalScope) -> bool:
     """Whether it only holds a place for its subclasses' methods."""
     match method.node.body[-2:]:
         case [*remark, ast.Raise(exc=error)] if last_name(error) == "NotImplementedError":

@@ -18,7 +18,7 @@ STATUS = r"status|^code$|^ok$|is_success|is_error"
 
 
 @dataclass(eq=False)
-class Retry:
+class FoundRetry:
     at: ast.AST
     tool: str
     body: list[ast.AST] = field(default_factory=list)

@@ -6,7 +6,7 @@ import re
 from seawall._check.model.libraries import is_third_party, raiser_of
 from seawall._check.model.outbound import Reach
 from seawall._check.model.reader import Reader
-from seawall._check.model.retry import Retry
+from seawall._check.model.retry import FoundRetry
 from seawall._check.model.scopes import scope_of
 from seawall._check.model.syntax import dotted, enclosing, find, last_name, mentions, parent
 
@@ -22,7 +22,7 @@ _LOST_RACE = "it may be repeating a transaction that lost a race"
 IS_WAITING = "it may be waiting for something to be ready"
 
 
-def doubt_about(retry: Retry, reaches: list[Reach], reader: Reader) -> str:
+def doubt_about(retry: FoundRetry, reaches: list[Reach], reader: Reader) -> str:
     if retry.tool in ("Seawall", "urllib3") or retry.reconnects:
         return ""
     if retry.catches and all(re.search(_RACES, name.lower()) for name in retry.catches):
@@ -49,7 +49,7 @@ def doubt_about(retry: Retry, reaches: list[Reach], reader: Reader) -> str:
     return ""
 
 
-def _doubt_about_task(retry: Retry) -> str:
+def _doubt_about_task(retry: FoundRetry) -> str:
     attempt = parent(retry.handlers[0]) if retry.handlers else None
     if (
         isinstance(attempt, ast.Try)
@@ -82,7 +82,7 @@ def _is_thrown_away(call: ast.Call) -> bool:
     return bool(reads) and all(last_name(parent(each)) in ("status_code", "status", "ok", "close") for each in reads)
 
 
-def _raises_until_finished(retry: Retry) -> bool:
+def _raises_until_finished(retry: FoundRetry) -> bool:
     branches = (enclosing(each, (ast.If, ast.ExceptHandler)) for each in find(retry.body, ast.Raise))
     return any(isinstance(branch, ast.If) and mentions(branch.test, _UNFINISHED) for branch in branches)
 

@@ -32,16 +32,16 @@ class Binding:
 
 
 @dataclass(eq=False, repr=False, slots=True)
-class Scope:
+class LexicalScope:
     """A module, class or function. A lambda counts as part of the function around it."""
 
     node: ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
     source: SourceFile
-    outer: Scope | None = None
+    outer: LexicalScope | None = None
     bindings: dict[str, list[Binding]] = field(default_factory=dict)
     attributes: Mapping[str, list[Binding]] = field(default_factory=_nothing)
     """For a class, what its methods assign to `self`."""
-    shared_names: Mapping[str, Scope] = field(default_factory=_nothing)
+    shared_names: Mapping[str, LexicalScope] = field(default_factory=_nothing)
     """Where each `global` or `nonlocal` name lives."""
     calls: Sequence[ast.Call] = ()
     results: Sequence[ast.expr] = ()
@@ -72,11 +72,11 @@ class Scope:
         return isinstance(self.node, ast.ClassDef)
 
     @property
-    def module(self) -> Scope:
+    def module(self) -> LexicalScope:
         return self.outer.module if self.outer else self
 
     @property
-    def owner(self) -> Scope | None:
+    def owner(self) -> LexicalScope | None:
         """The class of which this is a method."""
         return self.outer if self.outer and self.outer.is_class else None
 
@@ -117,17 +117,17 @@ class Scope:
         return self._mentioned[pattern]
 
 
-def scope_of(node: Any) -> Scope:
-    scope: Scope = node.home.defines
+def scope_of(node: Any) -> LexicalScope:
+    scope: LexicalScope = node.home.defines
     return scope
 
 
-def defined_by(node: Any) -> Scope:
-    scope: Scope = node.defines
+def defined_by(node: Any) -> LexicalScope:
+    scope: LexicalScope = node.defines
     return scope
 
 
-def owner_of(node: ast.AST) -> Scope:
+def owner_of(node: ast.AST) -> LexicalScope:
     """The function that this node is, decorates or lies in."""
     above = parent(node)
     if node in getattr(above, "decorator_list", ()):
@@ -143,21 +143,21 @@ def inner_call(outer: ast.Call, position: int) -> ast.Call:
     return call
 
 
-def scopes_of(source: SourceFile) -> list[Scope]:
+def scopes_of(source: SourceFile) -> list[LexicalScope]:
     """The module's scope, then the others."""
-    scopes = [Scope(source.tree, source)]
+    scopes = [LexicalScope(source.tree, source)]
     source.tree.__dict__["defines"] = scopes[0]
     node: Any
     for kind, node in link(source.tree, _RECORDED):
         scope = node.home.defines
         if kind in DEFINITIONS:
-            node.defines = Scope(node, source, scope)
+            node.defines = LexicalScope(node, source, scope)
             scopes.append(node.defines)
         _RECORDERS[kind](node, scope)
     return scopes
 
 
-def _add(scope: Scope, part: str, node: ast.AST) -> None:
+def _add(scope: LexicalScope, part: str, node: ast.AST) -> None:
     """Most scopes have none of most kinds of node, so a list is made only for the first."""
     if found := getattr(scope, part):
         found.append(node)
@@ -165,7 +165,7 @@ def _add(scope: Scope, part: str, node: ast.AST) -> None:
         setattr(scope, part, [node])
 
 
-def _bind(scope: Scope, name: str, binding: Binding) -> None:
+def _bind(scope: LexicalScope, name: str, binding: Binding) -> None:
     bindings = scope.shared_names.get(name, scope).bindings
     if name in bindings:
         bindings[name].append(binding)
@@ -173,53 +173,53 @@ def _bind(scope: Scope, name: str, binding: Binding) -> None:
         bindings[name] = [binding]
 
 
-def _record_result(node: ast.Return | ast.Yield, scope: Scope) -> None:
+def _record_result(node: ast.Return | ast.Yield, scope: LexicalScope) -> None:
     if node.value:
         _add(scope, "results", node.value)
 
 
-def _record_with(node: ast.With, scope: Scope) -> None:
+def _record_with(node: ast.With, scope: LexicalScope) -> None:
     if last_name(node.items[0].context_expr) == "suppress":
         _add(scope, "suppressions", node)
 
 
-def _record_definition(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef, scope: Scope) -> None:
+def _record_definition(node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef, scope: LexicalScope) -> None:
     _bind(scope, node.name, Binding("definition", node))
     if isinstance(node, FUNCTIONS):
         _record_parameters(node.args, defined_by(node))
 
 
-def _record_import(node: ast.Import, scope: Scope) -> None:
+def _record_import(node: ast.Import, scope: LexicalScope) -> None:
     for alias in node.names:
         top = alias.name.partition(".")[0]
         _bind(scope, alias.asname or top, Binding("import", node, name=alias.name if alias.asname else top))
 
 
-def _record_import_from(node: ast.ImportFrom, scope: Scope) -> None:
+def _record_import_from(node: ast.ImportFrom, scope: LexicalScope) -> None:
     origin = "." * node.level + (f"{node.module}." if node.module else "")
     for alias in node.names:
         _bind(scope, alias.asname or alias.name, Binding("import", node, name=origin + alias.name))
 
 
-def _record_shared(node: ast.Global | ast.Nonlocal, scope: Scope) -> None:
+def _record_shared(node: ast.Global | ast.Nonlocal, scope: LexicalScope) -> None:
     home = scope.module if isinstance(node, ast.Global) else scope.outer
     if home:
         scope.shared_names = {**scope.shared_names, **dict.fromkeys(node.names, home)}
 
 
-def _record_lambda(node: ast.Lambda, scope: Scope) -> None:
+def _record_lambda(node: ast.Lambda, scope: LexicalScope) -> None:
     required = {each.arg for each in node.args.args[: len(node.args.args) - len(node.args.defaults)]}
     for name in find(node.body, ast.Name) if required else ():
         if name.id in required:
             _add(scope, "lambda_parameters", name)
 
 
-def _record_handler(node: ast.ExceptHandler, scope: Scope) -> None:
+def _record_handler(node: ast.ExceptHandler, scope: LexicalScope) -> None:
     if node.name:
         _bind(scope, node.name, Binding("unknown", node))
 
 
-def _record_store(target: ast.Name | ast.Attribute | ast.Subscript, scope: Scope) -> None:
+def _record_store(target: ast.Name | ast.Attribute | ast.Subscript, scope: LexicalScope) -> None:
     if not isinstance(target.ctx, ast.Store):
         return
     if isinstance(target, ast.Name):
@@ -231,7 +231,7 @@ def _record_store(target: ast.Name | ast.Attribute | ast.Subscript, scope: Scope
         attributes.setdefault(target.attr, []).append(binding_of(target))
 
 
-_RECORDERS: dict[type, Callable[[Any, Scope], None]] = {
+_RECORDERS: dict[type, Callable[[Any, LexicalScope], None]] = {
     ast.Call: lambda node, scope: _add(scope, "calls", node),
     ast.If: lambda node, scope: _add(scope, "branches", node),
     **dict.fromkeys(LOOPS, lambda node, scope: _add(scope, "loops", node)),
@@ -266,7 +266,7 @@ def binding_of(target: ast.expr) -> Binding:
     return Binding("unknown", target)
 
 
-def _record_parameters(parameters: ast.arguments, function: Scope) -> None:
+def _record_parameters(parameters: ast.arguments, function: LexicalScope) -> None:
     positional = [*parameters.posonlyargs, *parameters.args]
     defaults: dict[ast.arg, ast.expr | None] = defaultdict(lambda: None)
     defaults.update(zip(reversed(positional), reversed(parameters.defaults), strict=False))

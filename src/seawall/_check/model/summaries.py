@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Generic, NamedTuple, TypeVar
 
 from seawall._check.model.calls import CallGraph
-from seawall._check.model.scopes import Scope, scope_of
+from seawall._check.model.scopes import LexicalScope, scope_of
 
 Fact = TypeVar("Fact", bound=Hashable)
 
@@ -41,7 +41,7 @@ class Summary(Generic[Fact]):
         passes: Callable[[ast.Call], bool] = lambda call: True,
     ) -> None:
         self._graph = graph
-        self._known: dict[Scope, dict[Fact, Chain]] = {}
+        self._known: dict[LexicalScope, dict[Fact, Chain]] = {}
         layer = [(scope_of(site), fact, Chain(site)) for site, fact in facts]
         while layer:
             above = []
@@ -55,7 +55,7 @@ class Summary(Generic[Fact]):
                     above.append((caller, fact, Chain(site, chain, chain.hops + 1)))
             layer = above
 
-    def of(self, function: Scope) -> dict[Fact, Chain]:
+    def of(self, function: LexicalScope) -> dict[Fact, Chain]:
         return self._known.get(function, {})
 
     def through(self, call: ast.Call) -> list[tuple[Fact, Chain]]:

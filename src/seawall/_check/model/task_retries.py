@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from seawall._check.model.calls import bases_of
 from seawall._check.model.pauses import pause_of
 from seawall._check.model.reader import Reader
-from seawall._check.model.retry import Retry
-from seawall._check.model.scopes import Scope, owner_of, scope_of
+from seawall._check.model.retry import FoundRetry
+from seawall._check.model.scopes import LexicalScope, owner_of, scope_of
 from seawall._check.model.syntax import (
     ancestors,
     argument,
@@ -27,7 +27,7 @@ _MOST_HELPERS = 4
 _UNSEEN = ast.Constant(None)
 
 
-def task_retries(scopes: list[Scope], reader: Reader, imported: set[str]) -> Iterator[Retry]:
+def task_retries(scopes: list[LexicalScope], reader: Reader, imported: set[str]) -> Iterator[FoundRetry]:
     decorated = ((decorator, scope) for scope in scopes if scope.is_function for decorator in scope.decorators)
     found = [_declared(decorator, task, reader, imported) for decorator, task in decorated]
     if "celery" in imported:
@@ -36,10 +36,10 @@ def task_retries(scopes: list[Scope], reader: Reader, imported: set[str]) -> Ite
     return (retry for retry in found if retry and retry.attempts != 1)
 
 
-def _declared(decorator: ast.expr, task: Scope, reader: Reader, imported: set[str]) -> Retry | None:
+def _declared(decorator: ast.expr, task: LexicalScope, reader: Reader, imported: set[str]) -> FoundRetry | None:
     name, body = last_name(decorator), list[ast.AST](task.node.body)
     if name == "actor" and imported & {"dramatiq", "django_dramatiq"}:
-        retry = Retry(decorator, "Dramatiq", body, pause="jittered", catches=["Exception"], attempts=21)
+        retry = FoundRetry(decorator, "Dramatiq", body, pause="jittered", catches=["Exception"], attempts=21)
         if limit := task_option(decorator, "max_retries", reader):
             retry.attempts = None if (number := reader.number(limit)) is None else number + 1
             retry.bounded = not reader.is_only(limit, None)
@@ -47,18 +47,18 @@ def _declared(decorator: ast.expr, task: Scope, reader: Reader, imported: set[st
         retry.is_default = limit is None or retry.bounded is True
         return retry
     if name == "defn" and reader.path(decorator).startswith("temporalio.activity"):
-        return Retry(decorator, "Temporal", body, catches=["Exception"], is_default=True)
+        return FoundRetry(decorator, "Temporal", body, catches=["Exception"], is_default=True)
     if not isinstance(decorator, ast.Call) or not (name.endswith("task") or name == "job"):
         return None
     if errors := task_option(decorator, "autoretry_for", reader):
         return _automatic(decorator, errors, task, reader)
     asked = argument(decorator, "retries") or argument(decorator, "retry") or argument(decorator, "retry_on_error")
     if asked and reader.number(asked) != 0 and imported & {"huey", "rq", "django_rq", "taskiq", "procrastinate"}:
-        return Retry(decorator, "the task queue", body, catches=["Exception"], is_default=True)
+        return FoundRetry(decorator, "the task queue", body, catches=["Exception"], is_default=True)
     return None
 
 
-def _asked_for(call: ast.Call, reader: Reader) -> Retry | None:
+def _asked_for(call: ast.Call, reader: Reader) -> FoundRetry | None:
     """`self.retry()`, in a task or in a helper to which the task hands itself."""
     function = scope_of(call)
     decorator = _task_decorator(receiver(call), function, reader, _MOST_HELPERS)
@@ -83,7 +83,7 @@ def _asked_for(call: ast.Call, reader: Reader) -> Retry | None:
     return retry
 
 
-def _sent_again(call: ast.Call, reader: Reader) -> Retry | None:
+def _sent_again(call: ast.Call, reader: Reader) -> FoundRetry | None:
     """A task that queues itself when it fails."""
     task = scope_of(call)
     if not enclosing(call, ast.ExceptHandler) or task not in reader.functions(receiver(call)):
@@ -92,12 +92,12 @@ def _sent_again(call: ast.Call, reader: Reader) -> Retry | None:
     counts = bool(find([*call.args, *call.keywords], ast.BinOp))
     if not countdown and not counts:
         return None  # It may be going on from where it stopped.
-    retry = Retry(call, "Celery", pause=pause_of([countdown], reader) if countdown else "none")
+    retry = FoundRetry(call, "Celery", pause=pause_of([countdown], reader) if countdown else "none")
     retry.bounded = True if counts else None if task.branches else False
     return retry if _after_error(retry, call, task, reader) else None
 
 
-def _task_decorator(target: ast.expr | None, function: Scope, reader: Reader, helpers: int) -> ast.expr | None:
+def _task_decorator(target: ast.expr | None, function: LexicalScope, reader: Reader, helpers: int) -> ast.expr | None:
     if not isinstance(target, ast.Name):
         return None
     if own := next((each for each in function.decorators if last_name(each).endswith("task")), None):
@@ -119,13 +119,13 @@ def task_option(decorator: ast.expr, name: str, reader: Reader) -> ast.expr | No
     return given[0] if given else next(inherited, None)
 
 
-def _bases(decorator: ast.Call, reader: Reader) -> list[Scope]:
+def _bases(decorator: ast.Call, reader: Reader) -> list[LexicalScope]:
     base = argument(decorator, "base")
-    classes = [value for value in reader.values(base) if isinstance(value, Scope)] if base else []
-    return [each for cls in classes for each in reader.lineage(cls) if isinstance(each, Scope)]
+    classes = [value for value in reader.values(base) if isinstance(value, LexicalScope)] if base else []
+    return [each for cls in classes for each in reader.lineage(cls) if isinstance(each, LexicalScope)]
 
 
-def _automatic(decorator: ast.Call, errors: ast.expr, task: Scope, reader: Reader) -> Retry:
+def _automatic(decorator: ast.Call, errors: ast.expr, task: LexicalScope, reader: Reader) -> FoundRetry:
     retry = _described(decorator, decorator, task, reader)
     retry.catches = reader.type_names(errors)
     retry.selective = task_option(decorator, "dont_autoretry_for", reader) is not None
@@ -140,7 +140,7 @@ def _automatic(decorator: ast.Call, errors: ast.expr, task: Scope, reader: Reade
     return retry
 
 
-def _after_error(retry: Retry, call: ast.Call, task: Scope, reader: Reader) -> bool:
+def _after_error(retry: FoundRetry, call: ast.Call, task: LexicalScope, reader: Reader) -> bool:
     around = (each for each in ancestors(call) if isinstance(each, ast.ExceptHandler))
     handler, attempt = next(((each, parent(each)) for each in around), (None, None))
     if handler is None or not isinstance(attempt, ast.Try):
@@ -152,7 +152,7 @@ def _after_error(retry: Retry, call: ast.Call, task: Scope, reader: Reader) -> b
     return True
 
 
-def _after_status(retry: Retry, call: ast.Call, task: Scope, reader: Reader) -> bool:
+def _after_status(retry: FoundRetry, call: ast.Call, task: LexicalScope, reader: Reader) -> bool:
     """Outside an `except`, a `self.retry()` that a good answer can lead to is a poll."""
     branch = enclosing(call, ast.If)
     if paths_to(call, task.node.body, 200, reader):
@@ -163,12 +163,12 @@ def _after_status(retry: Retry, call: ast.Call, task: Scope, reader: Reader) -> 
     return bool(retry.statuses)
 
 
-def _before(node: ast.stmt | ast.ExceptHandler | ast.Call, task: Scope) -> list[ast.AST]:
+def _before(node: ast.stmt | ast.ExceptHandler | ast.Call, task: LexicalScope) -> list[ast.AST]:
     return [each for each in task.node.body if (each.end_lineno or 0) < node.lineno]
 
 
-def _described(at: ast.Call, decorator: ast.expr, task: Scope, reader: Reader) -> Retry:
-    retry = Retry(at, "Celery", list(task.node.body), pause="fixed", attempts=4)
+def _described(at: ast.Call, decorator: ast.expr, task: LexicalScope, reader: Reader) -> FoundRetry:
+    retry = FoundRetry(at, "Celery", list(task.node.body), pause="fixed", attempts=4)
     own = reader.option(at, "max_retries") if at is not decorator else None
     if limit := own if own and not is_constant(own, None) else task_option(decorator, "max_retries", reader):
         number, values = reader.number(limit), reader.values(limit)

@@ -11,7 +11,7 @@ from typing import Literal
 from seawall._check.model.guards import Guards
 from seawall._check.model.outbound import Outbound
 from seawall._check.model.reader import Options, Reader
-from seawall._check.model.scopes import Binding, Scope, binding_of, scope_of
+from seawall._check.model.scopes import Binding, LexicalScope, binding_of, scope_of
 from seawall._check.model.syntax import argument, dotted, is_constant, last_name, parent, receiver
 from seawall._check.model.values import Foreign, Instance
 
@@ -32,7 +32,7 @@ class Wait:
 class Timeouts:
     def __init__(
         self,
-        scopes: list[Scope],
+        scopes: list[LexicalScope],
         reader: Reader,
         guards: Guards,
         uses: dict[ast.Call, list[Outbound]],
@@ -70,8 +70,8 @@ class Timeouts:
             if any(map(self._mentions_timeout, classes)) or (others and "timeout" in self._behind(adapter)):
                 self._fitted.update(self._made(receiver(call)))
 
-    def _mentions_timeout(self, cls: Scope) -> bool:
-        classes = [each for each in self._reader.lineage(cls) if isinstance(each, Scope)]
+    def _mentions_timeout(self, cls: LexicalScope) -> bool:
+        classes = [each for each in self._reader.lineage(cls) if isinstance(each, LexicalScope)]
         nodes = (node for each in classes for node in ast.walk(each.node))
         return any("timeout" in (getattr(n, "arg", None), getattr(n, "value", None), last_name(n)) for n in nodes)
 

@@ -6,7 +6,7 @@ from enum import Enum
 from sys import intern
 from typing import NamedTuple
 
-from seawall._check.model.scopes import Scope
+from seawall._check.model.scopes import LexicalScope
 
 MOST_VALUES = 12
 
@@ -17,7 +17,7 @@ class Foreign(NamedTuple):
     path: str
     calls: tuple[ast.Call, ...] = ()
     """The calls along the path that can be seen. There are none for a client known only from an annotation."""
-    subclass: Scope | None = None
+    subclass: LexicalScope | None = None
 
     def then(self, step: str, call: ast.Call | None = None) -> "Foreign | Unknown":
         if len(self.path) > 200:
@@ -28,7 +28,7 @@ class Foreign(NamedTuple):
 class Instance(NamedTuple):
     """An object of one of the project's classes."""
 
-    of: Scope
+    of: LexicalScope
     call: ast.Call | None = None
     inherited_only: bool = False
     """As `super()` sees it."""
@@ -46,8 +46,8 @@ class Unknown(Enum):
 UNKNOWN = Unknown.UNKNOWN
 NOTHING_KNOWN = (UNKNOWN,)
 
-Value = Foreign | Instance | Package | Scope | Unknown | ast.expr
-"""A `Scope` is a function or class of the project, and an `ast.expr` is a literal or arithmetic."""
+Value = Foreign | Instance | Package | LexicalScope | Unknown | ast.expr
+"""A `LexicalScope` is a function or class of the project, and an `ast.expr` is a literal or arithmetic."""
 Values = tuple[Value, ...]
 
 

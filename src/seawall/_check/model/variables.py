@@ -3,7 +3,7 @@
 import ast
 from bisect import bisect_left
 
-from seawall._check.model.scopes import Binding, Scope, scope_of
+from seawall._check.model.scopes import Binding, LexicalScope, scope_of
 from seawall._check.model.syntax import LOOPS, ancestors, block_of, enclosing, holds, last_name, parent, start
 from seawall._check.model.values import MOST_VALUES
 
@@ -11,7 +11,7 @@ from seawall._check.model.values import MOST_VALUES
 def bindings_of(name: ast.Name) -> list[Binding]:
     """The assignments that may have given this name its value."""
     home = scope_of(name)
-    scope: Scope | None = home
+    scope: LexicalScope | None = home
     while scope and (name.id not in scope.bindings or (scope.is_class and scope is not home)):
         scope = scope.outer
     bindings = scope.bindings[name.id] if scope else []

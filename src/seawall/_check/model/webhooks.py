@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from seawall._check.model.entries import ConsumerEntry, RouteEntry, handles_requests
 from seawall._check.model.reader import Reader
-from seawall._check.model.scopes import Scope
+from seawall._check.model.scopes import LexicalScope
 from seawall._check.model.syntax import last_name, mentions
 
 _HOOK = r"web_?hook|(?<![a-z])(ipn|hooks?)(?![a-z])"
@@ -15,7 +15,7 @@ _MANAGES = r"(?<![a-z])(add|create|new|edit|update|delete|remove|list|test|regis
 _VERIFIES = r"^construct_event$|^compare_digest$|[-_]signature|^signature$"
 
 
-def webhook_receivers(scopes: list[Scope], routes: list[RouteEntry], reader: Reader) -> Iterator[ConsumerEntry]:
+def webhook_receivers(scopes: list[LexicalScope], routes: list[RouteEntry], reader: Reader) -> Iterator[ConsumerEntry]:
     paths = {route.handler: route.path for route in routes}
     for scope in (each for each in scopes if each.is_function):
         names = f"{scope.qualified_name} {paths.get(scope, '')}".lower()
@@ -25,7 +25,7 @@ def webhook_receivers(scopes: list[Scope], routes: list[RouteEntry], reader: Rea
             yield ConsumerEntry(scope.node, scope.node.body, "webhook")
 
 
-def _receives(view: Scope, names: str) -> bool:
+def _receives(view: LexicalScope, names: str) -> bool:
     """As against a page on which users manage their webhooks."""
     needs_login = mentions(view.decorators, "login_required|permission") and not mentions(view.decorators, "^allowany$")
     if needs_login or view.mentions("^(current_user|get_current_user)$"):

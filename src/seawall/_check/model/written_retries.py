@@ -18,8 +18,8 @@ from seawall._check.model.loops import Loop, awaited_names, bound_of, call_behin
 from seawall._check.model.outbound import Outbounds
 from seawall._check.model.pauses import pause_in
 from seawall._check.model.reader import Reader
-from seawall._check.model.retry import NOT_YET, Retry
-from seawall._check.model.scopes import Scope, scope_of
+from seawall._check.model.retry import NOT_YET, FoundRetry
+from seawall._check.model.scopes import LexicalScope, scope_of
 from seawall._check.model.syntax import (
     DEFINITIONS,
     LOOPS,
@@ -50,13 +50,13 @@ UNAVAILABLE = 503
 
 
 class WrittenRetries:
-    def __init__(self, scopes: list[Scope], reader: Reader, graph: CallGraph, outbounds: Outbounds) -> None:
+    def __init__(self, scopes: list[LexicalScope], reader: Reader, graph: CallGraph, outbounds: Outbounds) -> None:
         self._scopes = scopes
         self._reader = reader
         self._graph = graph
         self._outbounds = outbounds
 
-    def __iter__(self) -> Iterator[Retry]:
+    def __iter__(self) -> Iterator[FoundRetry]:
         for scope in self._scopes:
             found = [self._loop(loop) for loop in scope.loops]
             if scope in self._reader.callers:
@@ -65,7 +65,7 @@ class WrittenRetries:
             for retry in filter(None, found):
                 yield from self._for_each_use(retry, scope)
 
-    def _for_each_use(self, retry: Retry, scope: Scope) -> list[Retry]:
+    def _for_each_use(self, retry: FoundRetry, scope: LexicalScope) -> list[FoundRetry]:
         """A decorator's retry is a different one for each function under it, and may be told which errors to catch."""
         found = []
         for use, function in self._graph.wrapped_by.get(scope, [])[:_MOST_USES]:
@@ -80,7 +80,7 @@ class WrittenRetries:
             return self._reader.given(bindings[0], use) or bindings[0].value or errors
         return errors
 
-    def _loop(self, loop: Loop) -> Retry | None:
+    def _loop(self, loop: Loop) -> FoundRetry | None:
         if not isinstance(loop, ast.While) and not self._may_repeat(loop):
             return None
         own = list(walk(loop.body, (*DEFINITIONS, *LOOPS)))
@@ -122,7 +122,7 @@ class WrittenRetries:
     def _again(self, block: list[ast.stmt], loop: Loop, status: int | None) -> list[Path]:
         return [path for path in Flow(self._reader, status).paths(block) if self._goes_round(path, loop, status)]
 
-    def _after_errors(self, loop: Loop, node: ast.AST, attempt: ast.Try) -> Retry | None:
+    def _after_errors(self, loop: Loop, node: ast.AST, attempt: ast.Try) -> FoundRetry | None:
         assert isinstance(node, ast.stmt)
         rest = [*attempt.finalbody, *following(node)]
         failing = {each: self._again([*each.body, *rest], loop, UNAVAILABLE) for each in attempt.handlers}
@@ -133,7 +133,7 @@ class WrittenRetries:
         success = Flow(self._reader, 200).paths([node, *following(node)])
         steps = [step for each in handlers for path in failing[each] for step in path.steps] or list(handlers)
         steps += [each for each in loop.body if (each.end_lineno or 0) < node.lineno]
-        retry = Retry(loop, "a loop", list(attempt.body), pause=pause_in(steps, self._reader, self._outbounds))
+        retry = FoundRetry(loop, "a loop", list(attempt.body), pause=pause_in(steps, self._reader, self._outbounds))
         if self._reconnects(loop, attempt, success, retry):
             return replace(retry, selective=True, reconnects=True)
         if not self._ends_on_success(loop, success, attempt.body) or not self._is_remote(attempt, handlers, retry):
@@ -156,7 +156,7 @@ class WrittenRetries:
         answers = {dotted(each.targets[0]) for each in find(body, ast.Assign)}
         return all(any(_is_empty(test, taken, answers) for test, taken in path.guesses) for path in again)
 
-    def _reconnects(self, loop: Loop, attempt: ast.Try, success: list[Path], retry: Retry) -> bool:
+    def _reconnects(self, loop: Loop, attempt: ast.Try, success: list[Path], retry: FoundRetry) -> bool:
         """Whether it is a worker that opens a connection and serves it, and waits only when that fails."""
         if not isinstance(loop, ast.While) or retry.pause == "none":
             return False
@@ -174,7 +174,7 @@ class WrittenRetries:
         serves = any(last_name(c) in _CONSUMES or (is_consumer and dotted(c) == "self.run") for c in calls)
         return connects or serves or any(is_one_of("long_connections", self._reader.path(c.func)) for c in calls)
 
-    def _is_remote(self, attempt: ast.Try, handlers: list[ast.ExceptHandler], retry: Retry) -> bool:
+    def _is_remote(self, attempt: ast.Try, handlers: list[ast.ExceptHandler], retry: FoundRetry) -> bool:
         caught = [name for handler in handlers for name in self._reader.type_names(handler.type)]
         calls = [call for call in find(attempt.body, ast.Call) if not is_log(call)]
         tests = [branch.test for branch in find(handlers, ast.If)]
@@ -208,7 +208,7 @@ class WrittenRetries:
         path = self._reader.path(call.func)
         return is_third_party(path) or path.startswith("importlib.import_module()")
 
-    def _catch(self, retry: Retry, handler: ast.ExceptHandler, again: list[Path], attempt: ast.Try) -> None:
+    def _catch(self, retry: FoundRetry, handler: ast.ExceptHandler, again: list[Path], attempt: ast.Try) -> None:
         """`again` holds the handler's ways to another attempt after a bad request."""
         retry.handlers.append(handler)
         if any(not path.rests_on([handler.name], self._reader) for path in again):
@@ -216,7 +216,7 @@ class WrittenRetries:
         earlier = (each for each in attempt.handlers[: attempt.handlers.index(handler)] if each not in retry.handlers)
         retry.selective = not retry.catches or sorts_out(earlier, self._reader)
 
-    def _after_statuses(self, loop: Loop, own: list[ast.AST]) -> Retry | None:
+    def _after_statuses(self, loop: Loop, own: list[ast.AST]) -> FoundRetry | None:
         """A loop that goes round again on a bad status, with no exception."""
         if not any(isinstance(node, ast.Call) and self._is_request(node) for node in own):
             return None
@@ -228,9 +228,9 @@ class WrittenRetries:
         if not any(map(self._asks, failing)) or not self._ends_on_success(loop, asked, loop.body):
             return None
         steps = [step for path in failing for step in path.steps]
-        return Retry(loop, "a loop", list(loop.body), pause=pause_in(steps, self._reader, self._outbounds))
+        return FoundRetry(loop, "a loop", list(loop.body), pause=pause_in(steps, self._reader, self._outbounds))
 
-    def _after_false(self, loop: Loop, own: list[ast.AST]) -> Retry | None:
+    def _after_false(self, loop: Loop, own: list[ast.AST]) -> FoundRetry | None:
         """A loop that repeats a write until its function says that it worked. With a read, that is a poll."""
         for test, when_true, when_false in result_tests(loop, own):
             call = call_behind(test, own)
@@ -241,7 +241,7 @@ class WrittenRetries:
             failing = self._again(when_false, loop, None)
             if failing and (when_true is None or not self._again(when_true, loop, None)):
                 pause = pause_in([step for path in failing for step in path.steps], self._reader, self._outbounds)
-                return Retry(loop, "a loop", [call], pause=pause, selective=True, reads_result=True)
+                return FoundRetry(loop, "a loop", [call], pause=pause, selective=True, reads_result=True)
         return None
 
     def _answers(self, own: list[ast.AST]) -> set[str]:
@@ -257,7 +257,7 @@ class WrittenRetries:
     def _asks(self, path: Path) -> bool:
         return any(map(self._is_request, find(path.steps, ast.Call)))
 
-    def _statuses(self, loop: Loop, own: list[ast.AST], retry: Retry) -> set[float]:
+    def _statuses(self, loop: Loop, own: list[ast.AST], retry: FoundRetry) -> set[float]:
         """The statuses for which it surely goes round again: those that it names, and a bad request."""
         tests = status_tests([loop, *own], self._reader)
         if not tests or retry.reconnects:
@@ -285,13 +285,13 @@ class WrittenRetries:
             found.discard(422)  # It stands for every other 4xx, and one example is enough.
         return {*found, UNAVAILABLE} if is_default else {*found}
 
-    def _recursion(self, call: ast.Call, scope: Scope) -> Retry | None:
+    def _recursion(self, call: ast.Call, scope: LexicalScope) -> FoundRetry | None:
         passed = [b.value for name in find(call, ast.Name) for b in scope.bindings.get(name.id, ()) if b.value]
         counts = bool(find(call, ast.BinOp)) or any(map(_is_a_step, passed))
         for attempt in scope.tries:
             for handler in (each for each in attempt.handlers if call in find(each, ast.Call)):
                 pause = pause_in([handler], self._reader, self._outbounds)
-                retry = Retry(call, "recursion", list(attempt.body), pause=pause)
+                retry = FoundRetry(call, "recursion", list(attempt.body), pause=pause)
                 if (pause in ("none", "unknown") and not counts) or not self._is_remote(attempt, [handler], retry):
                     return None
                 if not paths_to(call, handler.body, UNAVAILABLE, self._reader) + paths_to(
@@ -307,13 +307,13 @@ class WrittenRetries:
         if not failing or (pause == "none" and not counts):
             return None
         body: list[ast.AST] = [each for each in scope.calls if start(each) < start(call)]
-        retry = Retry(call, "recursion", body, pause=pause)
+        retry = FoundRetry(call, "recursion", body, pause=pause)
         retry.statuses = {
             each for each in (400, 429, UNAVAILABLE) if paths_to(call, scope.node.body, each, self._reader)
         }
         return self._bounded(retry, counts, scope)
 
-    def _bounded(self, retry: Retry, counts: bool, scope: Scope) -> Retry:
+    def _bounded(self, retry: FoundRetry, counts: bool, scope: LexicalScope) -> FoundRetry:
         """A test of a parameter or a counter may end a recursion that does not pass on a count."""
         tested = {dotted(node) for branch in scope.branches for node in find(branch.test, (ast.Name, ast.Attribute))}
         changed = {dotted(each.target) for each in find(scope.node.body, ast.AugAssign)}
@@ -335,7 +335,7 @@ def sorts_out(handlers: Iterator[ast.ExceptHandler], reader: Reader) -> bool:
     return any(not re.search(_STOPS, name) for handler in handlers for name in reader.type_names(handler.type))
 
 
-def _answers_false_for_failure(function: Scope) -> bool:
+def _answers_false_for_failure(function: LexicalScope) -> bool:
     handlers = [handler for attempt in function.tries for handler in attempt.handlers]
     given = (each.value for each in find(handlers, ast.Return))
     return any(each is None or is_constant(each, False) or is_constant(each, None) for each in given) or any(

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.outbound import Outbound, Reach
-from seawall._check.model.scopes import Scope, scope_of
+from seawall._check.model.scopes import LexicalScope, scope_of
 from seawall._check.model.summaries import Chain, Summary
 from seawall._check.model.syntax import last_name, parent, quoted
-from seawall._check.rules.contract import Verdict, rule
+from seawall._check.rules.contract import RuleVerdict, rule
 
 _SHORTEST_SLEEP = 0.01
 _MOST_CALLS = 5
@@ -39,7 +39,7 @@ _HANDLER = """
             return (await client.get("https://rates.example/today")).json()""",
     ),
 )
-def blocking_call(code: Codebase) -> Iterator[Verdict]:
+def blocking_call(code: Codebase) -> Iterator[RuleVerdict]:
     coroutines = [scope for scope in code.scopes if _is_async(scope)]
     if not coroutines:
         return
@@ -67,17 +67,19 @@ def blocking_call(code: Codebase) -> Iterator[Verdict]:
                 yield _judge(call, chain, blocking[last], function in shared, code)
 
 
-def _judge(call: ast.Call, chain: Chain | None, outbound: Outbound | None, is_shared: bool, code: Codebase) -> Verdict:
+def _judge(
+    call: ast.Call, chain: Chain | None, outbound: Outbound | None, is_shared: bool, code: Codebase
+) -> RuleVerdict:
     """`is_shared` says that an async handler leads here, so that other requests or messages are on the same loop."""
     calls = [call, *(chain.calls() if chain else ())]
     is_cached = any(scope_of(each).decorated("cache", "lru_cache") for each in calls[1:])
     runs_once = is_cached or re.search(_STARTS_UP, scope_of(call).name)
     if not is_shared and (runs_once or code.contexts.of(call) != "unknown"):
-        return Verdict("pass", call)  # The loop is this job's own, or is not yet serving.
+        return RuleVerdict("pass", call)  # The loop is this job's own, or is not yet serving.
     is_request = outbound and outbound.library.kind != "process"
     is_far = len(calls) > (_MOST_CALLS if is_shared and is_request else 2)  # Far down, it may lie on a rare branch.
     inner = f", in {quoted(calls[-1])}" if chain else ""
-    verdict = Verdict(
+    verdict = RuleVerdict(
         "defect", call, f"{quoted(call)} blocks the event loop{inner}.", "sleep", cause=scope_of(calls[-1]).node
     )
     if outbound:
@@ -88,7 +90,7 @@ def _judge(call: ast.Call, chain: Chain | None, outbound: Outbound | None, is_sh
     )
 
 
-def _run_from_plain_code(code: Codebase) -> Iterator[Scope]:
+def _run_from_plain_code(code: Codebase) -> Iterator[LexicalScope]:
     """The coroutines for which a plain function makes a loop. That of `main` is left out, since it may be a server."""
     for call in code.calls_named("async_to_sync", "run", "run_until_complete"):
         is_runner = last_name(call) != "run" or code.reader.path(call.func) == "asyncio.run"
@@ -112,7 +114,7 @@ def _is_plain(call: ast.Call, code: Codebase) -> bool:
     return not any(_is_async(each) or each.decorated("sync_to_async", "database_sync_to_async") for each in callees)
 
 
-def _is_async(function: Scope) -> bool:
+def _is_async(function: LexicalScope) -> bool:
     return isinstance(function.node, ast.AsyncFunctionDef)
 
 

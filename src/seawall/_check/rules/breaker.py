@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.outbound import Outbound
 from seawall._check.model.scopes import scope_of
-from seawall._check.rules.contract import Level, Verdict, rule
+from seawall._check.rules.contract import Level, RuleVerdict, rule
 
 
 @rule(
@@ -30,22 +30,22 @@ from seawall._check.rules.contract import Level, Verdict, rule
             return requests.get("https://rates.example/today", timeout=2)
     """,
 )
-def breaker(code: Codebase) -> Iterator[Verdict]:
+def breaker(code: Codebase) -> Iterator[RuleVerdict]:
     for outbound in code.outbounds.calls:
         if outbound.library.kind != "process":
             level: Level = "pass" if breaker_of(outbound, code) else "review"
-            yield Verdict(
+            yield RuleVerdict(
                 level, outbound.call, "No breaker was seen.", code.dependency(outbound), cause=code.origin(outbound)
             )
     judged = {guard.name for guard in code.guard.values()}
     for guard in {*code.guard.values(), *code.guards.protected}:
         if guard.made and scope_of(guard.made).is_function and scope_of(guard.made) in code.handlers:
             message = "This dependency is made anew for each request, so its breaker and budget remember nothing."
-            yield Verdict("defect", guard.made, message, guard.name)
+            yield RuleVerdict("defect", guard.made, message, guard.name)
         elif guard.has("breaker"):
-            yield Verdict("pass", guard.use)
+            yield RuleVerdict("pass", guard.use)
         elif guard.name not in judged:
-            yield Verdict("review", guard.use, "No breaker was seen.", guard.name)
+            yield RuleVerdict("review", guard.use, "No breaker was seen.", guard.name)
 
 
 def breaker_of(outbound: Outbound, code: Codebase) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.idempotency_keys import has_key
 from seawall._check.model.outbound import Reach, host_of
-from seawall._check.model.scopes import Scope, scope_of
+from seawall._check.model.scopes import LexicalScope, scope_of
 from seawall._check.model.syntax import (
     argument,
     can_both_run,
@@ -22,7 +22,7 @@ from seawall._check.model.syntax import (
     start,
 )
 from seawall._check.model.values import Instance
-from seawall._check.rules.contract import Verdict, rule
+from seawall._check.rules.contract import RuleVerdict, rule
 
 _COMMITS = (
     r"charge|payment|(?<![a-z])pay(?![a-z])|reserv|debit|withdraw|transfer|booking|(?<![a-z])book(?![a-z])|provision"
@@ -53,7 +53,7 @@ _CHARGE = 'requests.post("https://pay.example/charges", json=order, timeout=2).r
             requests.delete(f"https://stock.example/reservations/{{order['id']}}", timeout=2)
             raise"""),
 )
-def compensation(code: Codebase) -> Iterator[Verdict]:
+def compensation(code: Codebase) -> Iterator[RuleVerdict]:
     sagas: dict[ast.Call, list[ast.Call]] = defaultdict(list)
     for call in code.calls_named("step"):
         for saga in code.reader.foreign(receiver(call)):
@@ -68,7 +68,7 @@ def compensation(code: Codebase) -> Iterator[Verdict]:
             yield from _made_before_record(scope, code)
 
 
-def _declared(saga: ast.Call, steps: list[ast.Call], code: Codebase) -> Iterator[Verdict]:
+def _declared(saga: ast.Call, steps: list[ast.Call], code: Codebase) -> Iterator[RuleVerdict]:
     name = code.reader.text(argument(saga, "name", 0))
     for step in steps:
         if code.reader.is_only(argument(step, "pivot"), True):
@@ -82,19 +82,19 @@ def _declared(saga: ast.Call, steps: list[ast.Call], code: Codebase) -> Iterator
         changes = any(map(code.outbounds.is_write, code.outbounds.reached(bodies)))
         changes = changes or any(map(code.database.writes, find(bodies, ast.Call)))
         if changes and step is not steps[-1]:
-            yield Verdict("defect", at, "This step changes something, and has no undo.", f"saga {name}")
+            yield RuleVerdict("defect", at, "This step changes something, and has no undo.", f"saga {name}")
         else:
-            yield Verdict("review", at, "A step has no undo; it may need none.", f"saga {name}")
+            yield RuleVerdict("review", at, "A step has no undo; it may need none.", f"saga {name}")
 
 
-def _tested(at: ast.AST, undos: list[str], workflow: str, code: Codebase) -> Verdict:
+def _tested(at: ast.AST, undos: list[str], workflow: str, code: Codebase) -> RuleVerdict:
     about = [text for text in code.test_texts if workflow in text]
     if any(sign in text for sign in (*undos, "compensated", "explore_saga") if sign for text in about):
-        return Verdict("pass", at)
-    return Verdict("review", at, "No test was seen to reach its undo.", f"saga {workflow}")
+        return RuleVerdict("pass", at)
+    return RuleVerdict("review", at, "No test was seen to reach its undo.", f"saga {workflow}")
 
 
-def _written(function: Scope, code: Codebase) -> Iterator[Verdict]:
+def _written(function: LexicalScope, code: Codebase) -> Iterator[RuleVerdict]:
     reaches = [r for call in function.calls for r in code.outbounds.through(call) if _is_step(r, code)]
     steps = sorted({reach.site: reach for reach in reaches}.values(), key=lambda reach: start(reach.site))[:20]
     pairs = [(a, b) for i, a in enumerate(steps) for b in steps[i + 1 :] if can_both_run(a.site, b.site)]
@@ -116,12 +116,12 @@ def _written(function: Scope, code: Codebase) -> Iterator[Verdict]:
         ]
         if code.outbounds.is_payment(first) or re.search(_COMMITS, " ".join(purpose).lower()):
             message = f"If the step at line {later.site.lineno} fails, nothing undoes this one."
-            yield Verdict("defect", first.site, message, f"saga {function.name}", fix_at=later.site)
+            yield RuleVerdict("defect", first.site, message, f"saga {function.name}", fix_at=later.site)
             return
-    yield Verdict("review", pairs[0][0].site, "Several services are changed in turn, with no undo.", "workflows")
+    yield RuleVerdict("review", pairs[0][0].site, "Several services are changed in turn, with no undo.", "workflows")
 
 
-def _paid_before_commit(function: Scope, code: Codebase) -> Iterator[Verdict]:
+def _paid_before_commit(function: LexicalScope, code: Codebase) -> Iterator[RuleVerdict]:
     """A payment that is made while its record is uncommitted stays made when the commit fails."""
     reaches = (reach for call in function.calls for reach in code.outbounds.through(call) if reach.hops <= 2)
     payment = next(filter(code.outbounds.is_payment, reaches), None)
@@ -140,10 +140,10 @@ def _paid_before_commit(function: Scope, code: Codebase) -> Iterator[Verdict]:
     if not commits_later and not is_saved_later and not (writes and code.database.in_transaction(site)):
         return
     if _undos(function) or has_key(payment, function.node.body, code) or function.mentions("^manual$"):
-        yield Verdict("pass", site)
+        yield RuleVerdict("pass", site)
     else:
         message = "This payment is made before the commit that records it; if that fails, nothing undoes it."
-        yield Verdict("defect", site, message, f"saga {function.name}", payment)
+        yield RuleVerdict("defect", site, message, f"saga {function.name}", payment)
 
 
 def _saves(write: ast.Call, payment: Reach, code: Codebase) -> bool:
@@ -154,12 +154,12 @@ def _saves(write: ast.Call, payment: Reach, code: Codebase) -> bool:
     return is_sure and (last_name(write) in _SAVES or code.database.distance(write) == 1)
 
 
-def _undos(function: Scope) -> list[ast.Call]:
+def _undos(function: LexicalScope) -> list[ast.Call]:
     recovery = find([each for attempt in function.tries for each in attempt.handlers], ast.Call)
     return [call for call in recovery if re.search(_UNDOES_PAYMENT, dotted(call).lower())]
 
 
-def _made_before_record(function: Scope, code: Codebase) -> Iterator[Verdict]:
+def _made_before_record(function: LexicalScope, code: Codebase) -> Iterator[RuleVerdict]:
     """Something else that Stripe keeps, such as a customer, is made with no key and recorded later."""
     for made in (reach for call in function.calls for reach in code.outbounds.through(call) if reach.hops <= 1):
         outbound = made.outbound
@@ -170,7 +170,9 @@ def _made_before_record(function: Scope, code: Codebase) -> Iterator[Verdict]:
         later = (call for call in code.database.writes_in(function) if start(call) > start(made.site))
         if any(can_both_run(call, made.site) for call in later) and not has_key(made, function.node.body, code):
             message = "This is made with no key before its record is saved, so a failure orphans it."
-            yield Verdict("pass" if _undos(function) else "defect", made.site, message, code.dependency(outbound), made)
+            yield RuleVerdict(
+                "pass" if _undos(function) else "defect", made.site, message, code.dependency(outbound), made
+            )
 
 
 def _service(step: Reach, code: Codebase) -> object:

@@ -10,7 +10,7 @@ from seawall._check.model.codebase import Codebase
 from seawall._check.model.entries import ConsumerEntry
 from seawall._check.model.intent import is_best_effort, is_tried_later
 from seawall._check.model.outbound import Reach
-from seawall._check.model.retry import Retry
+from seawall._check.model.retry import FoundRetry
 from seawall._check.model.syntax import (
     always_exits,
     argument,
@@ -27,7 +27,7 @@ from seawall._check.model.syntax import (
     start,
     words,
 )
-from seawall._check.rules.contract import Level, Verdict, rule
+from seawall._check.rules.contract import Level, RuleVerdict, rule
 
 _MOST_HELPERS, _MOST_WEBHOOK_HELPERS = 30, 10
 _DEDUPLICATES = (
@@ -71,7 +71,7 @@ class _Fault(NamedTuple):
         'db.execute("INSERT INTO shipments (id) VALUES (%s) ON CONFLICT DO NOTHING", [properties.message_id])'
     ),
 )
-def idempotent_consumer(code: Codebase) -> Iterator[Verdict]:
+def idempotent_consumer(code: Codebase) -> Iterator[RuleVerdict]:
     retried = {retry.at for retry in code.retries}  # The rule on retried writes judges these tasks' payments.
     yield from (_webhook(each, code) for each in code.webhooks)
     for consumer in code.consumers:
@@ -83,27 +83,27 @@ def idempotent_consumer(code: Codebase) -> Iterator[Verdict]:
             effects += [*filter(code.database.inserts, find(region, ast.Call)), *code.database.increments(region)]
         payment = next(filter(code.outbounds.is_payment, code.outbounds.reached(consumer.body)), None)
         if _deduplicates([*region, *consumer.scope.decorators]):
-            yield Verdict("pass", consumer.at)
+            yield RuleVerdict("pass", consumer.at)
         elif payment and not consumer.has_inbox and not _returns_early(consumer) and consumer.at not in retried:
             message = f"This handler may be run twice, and the payment in {quoted(payment.site)} has no key."
-            yield Verdict("defect", consumer.at, message, consumer.broker, payment)
+            yield RuleVerdict("defect", consumer.at, message, consumer.broker, payment)
         elif _mails_when_redelivered(consumer, code) and consumer.at not in retried:
             message = "This task is run again if its worker dies, and then sends its mail a second time."
-            yield Verdict("defect", consumer.at, message, consumer.broker)
+            yield RuleVerdict("defect", consumer.at, message, consumer.broker)
         elif effects and (consumer.broker in ("task queue", "Seawall") or _returns_early(consumer)):
-            yield Verdict("review", consumer.at, "A handler has effects, and may be run twice.", consumer.broker)
+            yield RuleVerdict("review", consumer.at, "A handler has effects, and may be run twice.", consumer.broker)
         elif effects:
             message = f"This consumer does not deduplicate, and `{dotted(effects[0]) or 'an increment'}` has an effect."
-            yield Verdict("defect", consumer.at, message, consumer.broker)
+            yield RuleVerdict("defect", consumer.at, message, consumer.broker)
         elif not consumer.has_inbox and any(_is_opaque(call, code) for call in find(consumer.body, ast.Call)):
-            yield Verdict(
+            yield RuleVerdict(
                 "review", consumer.at, "Whether a second delivery is harmless cannot be seen.", consumer.broker
             )
         else:
-            yield Verdict("pass", consumer.at)
+            yield RuleVerdict("pass", consumer.at)
 
 
-def _webhook(receiver: ConsumerEntry, code: Codebase) -> Verdict:
+def _webhook(receiver: ConsumerEntry, code: Codebase) -> RuleVerdict:
     """Most only set a state or queue a task, which a second delivery does not harm."""
     helpers = code.graph.below(find(receiver.body, ast.Call), _MOST_WEBHOOK_HELPERS)
     near = [*receiver.body, *(each for function in helpers for each in function.node.body)]
@@ -115,12 +115,12 @@ def _webhook(receiver: ConsumerEntry, code: Codebase) -> Verdict:
     ]
     effects += code.database.increments(near)
     if not effects or _deduplicates([*_with_helpers(receiver, code), *receiver.scope.decorators]):
-        return Verdict("pass", receiver.at)
+        return RuleVerdict("pass", receiver.at)
     if _returns_early(receiver) or code.anywhere(r"IdempotencyMiddleware"):
-        return Verdict("review", receiver.at, "A webhook has effects, and may be delivered twice.", receiver.broker)
+        return RuleVerdict("review", receiver.at, "A webhook has effects, and may be delivered twice.", receiver.broker)
     effect = dotted(effects[0]).lstrip(".") or "an increment"
     message = f"This webhook may be delivered twice. It does not deduplicate, and `{effect}` has an effect."
-    return Verdict("defect", receiver.at, message, receiver.broker, next(iter(lasting), None))
+    return RuleVerdict("defect", receiver.at, message, receiver.broker, next(iter(lasting), None))
 
 
 def _mails_when_redelivered(consumer: ConsumerEntry, code: Codebase) -> bool:
@@ -167,7 +167,7 @@ def _with_helpers(consumer: ConsumerEntry, code: Codebase) -> list[ast.AST]:
     good=_CONSUMER.format(_HANDLING.format("channel.basic_nack(method.delivery_tag, requeue=False)"))
     + '    channel.queue_declare("orders", arguments={"x-dead-letter-exchange": "orders.dead"})',
 )
-def dead_letter(code: Codebase) -> Iterator[Verdict]:
+def dead_letter(code: Codebase) -> Iterator[RuleVerdict]:
     yield from _given_up(code)
     yield from _never_given_up(code)
     for consumer in code.consumers:
@@ -184,16 +184,16 @@ def dead_letter(code: Codebase) -> Iterator[Verdict]:
                 faults.append(_Fault("Messages are acknowledged on delivery, so one that fails is dropped.", option))
         faults.append(_poison(consumer, code))
         if fault := next(filter(None, faults), None):
-            yield Verdict("defect", consumer.at, fault.message, consumer.broker, fix_at=fault.at)
+            yield RuleVerdict("defect", consumer.at, fault.message, consumer.broker, fix_at=fault.at)
         elif configured:
-            yield Verdict("pass", consumer.at)
+            yield RuleVerdict("pass", consumer.at)
         else:
-            yield Verdict(
+            yield RuleVerdict(
                 "review", consumer.at, "No dead-letter queue was seen; the broker may have one.", consumer.broker
             )
 
 
-def _given_up(code: Codebase) -> Iterator[Verdict]:
+def _given_up(code: Codebase) -> Iterator[RuleVerdict]:
     """A task that delivers something, and after its last retry only says so in the log."""
     for retry, reaches in code.retries.items():
         sends = [each for each in reaches if code.outbounds.is_write(each) or each.outbound.verbs == {"put"}]
@@ -202,12 +202,12 @@ def _given_up(code: Codebase) -> Iterator[Verdict]:
             if not find(block, (ast.Raise, ast.Assign)) and all(is_log(c) or last_name(c) == "str" for c in calls):
                 level: Level = "review" if is_tried_later(at) or sends[0].hops > 2 else "defect"
                 message = "After its last retry this task is dropped, and at most a log says so."
-                yield Verdict(
+                yield RuleVerdict(
                     level, at, message, code.dependency(sends[0].outbound), sends[0], fix_at=next(iter(block), None)
                 )
 
 
-def _never_given_up(code: Codebase) -> Iterator[Verdict]:
+def _never_given_up(code: Codebase) -> Iterator[RuleVerdict]:
     """After the last attempt, Celery's `retry(exc=error)` raises that error and not `MaxRetriesExceededError`."""
     for retry in (each for each in code.retries if each.tool == "Celery" and isinstance(each.at, ast.Call)):
         given = next((each for each in getattr(retry.at, "keywords", ()) if each.arg == "exc"), None)
@@ -217,10 +217,10 @@ def _never_given_up(code: Codebase) -> Iterator[Verdict]:
         if all(each.type and last_name(each.type) == "MaxRetriesExceededError" for each in attempt.handlers):
             for handler in attempt.handlers[:1]:
                 message = f"The last retry raises `exc` itself, so the `except` at line {handler.lineno} never runs."
-                yield Verdict("defect", retry.at, message, code.retried_dependency(retry), fix_at=given)
+                yield RuleVerdict("defect", retry.at, message, code.retried_dependency(retry), fix_at=given)
 
 
-def _after_last_retry(retry: Retry) -> Iterator[tuple[ast.expr, list[ast.stmt]]]:
+def _after_last_retry(retry: FoundRetry) -> Iterator[tuple[ast.expr, list[ast.stmt]]]:
     """Each `except` or `if` that finds the retries used up, and what then runs."""
     attempt = enclosing(retry.at, ast.Try)
     for handler in attempt.handlers if attempt else ():

@@ -9,7 +9,7 @@ from typing import Literal
 
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.outbound import Reach
-from seawall._check.model.retry import Retry
+from seawall._check.model.retry import FoundRetry
 
 Level = Literal["pass", "review", "defect"]
 GRAVEST_FIRST: tuple[Level, ...] = ("defect", "review", "pass")
@@ -25,7 +25,7 @@ class Line:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class RuleVerdict:
     """A rule gives one for each place where it applies, so that a pass is told from "not applicable"."""
 
     level: Level
@@ -45,14 +45,14 @@ class Verdict:
     """The other places at which a baseline may have accepted this defect."""
 
 
-def about_retry(retry: Retry, verdict: Verdict) -> Verdict:
+def about_retry(retry: FoundRetry, verdict: RuleVerdict) -> RuleVerdict:
     """Only what is surely a retry can be a defective one."""
     if verdict.level != "defect" or not retry.doubt:
         return verdict
     return replace(verdict, level="review", message=f"{verdict.message.removesuffix('.')}, but {retry.doubt}.")
 
 
-Judge = Callable[[Codebase], Iterable[Verdict]]
+Judge = Callable[[Codebase], Iterable[RuleVerdict]]
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.entries import is_grpc_method
 from seawall._check.model.outbound import Reach
-from seawall._check.model.scopes import Scope, scope_of
+from seawall._check.model.scopes import LexicalScope, scope_of
 from seawall._check.model.syntax import argument, dotted, find, last_name, quoted, receiver, words
 from seawall._check.model.values import Foreign, Instance
-from seawall._check.rules.contract import Verdict, rule
+from seawall._check.rules.contract import RuleVerdict, rule
 
 _MOST_HELPERS = 30
 _PASSES_ON = r"time_remaining|time_left|remaining|deadline"
@@ -39,7 +39,7 @@ _HEADER = r"^(x.request.(timeout|deadline)|x.deadline|x.timeout|grpc-timeout|x.e
                 return shop_pb2_grpc.RatesStub(self.channel).Today(request, timeout=left)
     """,
 )
-def deadline(code: Codebase) -> Iterator[Verdict]:
+def deadline(code: Codebase) -> Iterator[RuleVerdict]:
     has_headers = code.anywhere("[xXcC][-_](?i:request.(timeout|deadline)|deadline|timeout|envoy)")
     for scope in code.scopes:
         if scope.is_function and (source := _deadline_of(scope) or (has_headers and _header_of(scope))):
@@ -55,10 +55,10 @@ def deadline(code: Codebase) -> Iterator[Verdict]:
         elif ambient and (outbound.scope in ambient or outbound in code.guard) and _waits_for_service(reach):
             verdict = _judge(reach, "Seawall's middleware", code)
             message = "Seawall's middleware sets a deadline, which this call does not enforce."
-            yield Verdict("review", verdict.at, message, verdict.dependency) if verdict.message else verdict
+            yield RuleVerdict("review", verdict.at, message, verdict.dependency) if verdict.message else verdict
 
 
-def _dropped_by_threads(has_middleware: bool, code: Codebase) -> Iterator[Verdict]:
+def _dropped_by_threads(has_middleware: bool, code: Codebase) -> Iterator[RuleVerdict]:
     """A deadline lives in a context variable, and an executor's thread starts with none. `to_thread` copies them."""
     by_run = code.deployment.launches or "seawall.auto" in code.imported
     for call in code.calls_named("submit", "map", "run_in_executor"):
@@ -80,7 +80,7 @@ def _dropped_by_threads(has_middleware: bool, code: Codebase) -> Iterator[Verdic
         if relies_on_it and not is_carried:
             about = next(iter(guarded or reaches), None)
             message = f"{quoted(call)} runs its function without the deadline; hand it `copy_context().run`."
-            yield Verdict("defect", call, message, code.dependency(about.outbound) if about else "", about)
+            yield RuleVerdict("defect", call, message, code.dependency(about.outbound) if about else "", about)
 
 
 def _is_own_executor(call: ast.Call, code: Codebase) -> bool:
@@ -102,7 +102,7 @@ def _waits_for_service(reach: Reach) -> bool:
     return reach.outbound.library.kind in ("http", "rpc", "model")
 
 
-def _deadline_of(function: Scope) -> str:
+def _deadline_of(function: LexicalScope) -> str:
     if is_grpc_method(function):
         return "the gRPC context"
     if any(binding.kind == "parameter" for binding in function.bindings.get("deadline", [])):
@@ -111,14 +111,14 @@ def _deadline_of(function: Scope) -> str:
     return ""
 
 
-def _header_of(function: Scope) -> str:
+def _header_of(function: LexicalScope) -> str:
     keys = [call.args[0] for call in function.calls if last_name(call) == "get" and call.args]
     keys += [each.slice for each in find(function.node.body, ast.Subscript) if isinstance(each.ctx, ast.Load)]
     names = [*function.positional, *(str(key.value) for key in keys if isinstance(key, ast.Constant))]
     return "a request header" if any(re.match(_HEADER, name.lower()) for name in names) else ""
 
 
-def _judge(reach: Reach, source: str, code: Codebase) -> Verdict:
+def _judge(reach: Reach, source: str, code: Codebase) -> RuleVerdict:
     outbound, dependency = reach.outbound, code.dependency(reach.outbound)
     text = code.reader.behind([*reach.site.args, *reach.site.keywords, *outbound.call.keywords, *outbound.clients])
     limit = code.guards.limit(reach.site)
@@ -126,7 +126,9 @@ def _judge(reach: Reach, source: str, code: Codebase) -> Verdict:
         text += "\n" + code.reader.behind(limit.at)
     handed_on = reach.hops and source == "the gRPC context" and re.search("^(context|ctx)$", text, re.MULTILINE)
     if outbound in code.guard or handed_on or re.search(f"{_PASSES_ON}|{_HEADER}", text, re.MULTILINE):
-        return Verdict("pass", reach.site, dependency=dependency)
+        return RuleVerdict("pass", reach.site, dependency=dependency)
     if source == "the gRPC context" and code.anywhere(r"ServerInterceptor"):
-        return Verdict("review", reach.site, "Only an interceptor could pass the deadline on here.", dependency)
-    return Verdict("defect", reach.site, f"There is a deadline from {source}, and this call ignores it.", dependency)
+        return RuleVerdict("review", reach.site, "Only an interceptor could pass the deadline on here.", dependency)
+    return RuleVerdict(
+        "defect", reach.site, f"There is a deadline from {source}, and this call ignores it.", dependency
+    )

@@ -9,7 +9,7 @@ from seawall._check.model.entries import is_one_off_task, is_relay, is_task
 from seawall._check.model.failures import Catch, catches
 from seawall._check.model.intent import is_best_effort, is_periodic, is_tried_later
 from seawall._check.model.outbound import Reach
-from seawall._check.model.scopes import Scope, scope_of
+from seawall._check.model.scopes import LexicalScope, scope_of
 from seawall._check.model.syntax import (
     always_exits,
     dotted,
@@ -24,7 +24,7 @@ from seawall._check.model.syntax import (
     start,
     walk,
 )
-from seawall._check.rules.contract import GRAVEST_FIRST, Verdict
+from seawall._check.rules.contract import GRAVEST_FIRST, RuleVerdict
 
 DELIVERS = (
     r"(^_*|_and_|^a|^async_|^do_)(publish|emit|broadcast|push|post|forward|trigger)(_|$)"
@@ -38,8 +38,8 @@ _REMOTE_NAMES = r"(^|[._])(storage|client|api|s3|es|(re|un)?index\w*|upload|down
 _MOST_STATEMENTS, _MOST_IN_A_HELPER = 6, 12
 
 
-def dropped_work(code: Codebase) -> Iterator[Verdict]:
-    judged: set[Scope] = set()
+def dropped_work(code: Codebase) -> Iterator[RuleVerdict]:
+    judged: set[LexicalScope] = set()
     remote: dict[ast.ExceptHandler, Catch] = {}
     for catch in catches(code):
         remote[catch.handler] = catch
@@ -54,7 +54,7 @@ def dropped_work(code: Codebase) -> Iterator[Verdict]:
 
 
 def _handlers_that_end(
-    task: Scope, remote: Container[ast.ExceptHandler]
+    task: LexicalScope, remote: Container[ast.ExceptHandler]
 ) -> Iterator[tuple[ast.Try, ast.ExceptHandler]]:
     """Those of its last step, and those that give up on a remote failure with the rest undone."""
     for attempt in (each for each in task.tries if not enclosing(each, ast.ExceptHandler)):
@@ -86,7 +86,9 @@ def _only_logs(handler: ast.ExceptHandler) -> bool:
     return assigned <= said - later and not find(handler, (ast.Raise, ast.AugAssign))
 
 
-def _dropped_task(attempt: ast.Try, handler: ast.ExceptHandler, catch: Catch | None, code: Codebase) -> Verdict | None:
+def _dropped_task(
+    attempt: ast.Try, handler: ast.ExceptHandler, catch: Catch | None, code: Codebase
+) -> RuleVerdict | None:
     """A task that fails into a log, so that its queue never sees the failure."""
     task = scope_of(attempt)
     is_broad = handler.type is None or dotted(handler.type) == "Exception"
@@ -97,15 +99,15 @@ def _dropped_task(attempt: ast.Try, handler: ast.ExceptHandler, catch: Catch | N
         return None
     at, message = handler.type or handler, "This task logs a failure and then counts as done, so its work is dropped."
     if not is_one_off_task(task):
-        return Verdict("review", at, message, "background work")
+        return RuleVerdict("review", at, message, "background work")
     reaches = [each for each in catch.reaches if each.outbound.library.kind != "database"] if catch else []
     if catch and (reaches or not catch.reaches):
-        return Verdict("defect", at, message, catch.dependency, next(iter(reaches), None), handler=handler)
+        return RuleVerdict("defect", at, message, catch.dependency, next(iter(reaches), None), handler=handler)
     seems_remote = any(re.search(_REMOTE_NAMES, dotted(call).lower()) for call in find(attempt.body, ast.Call))
-    return Verdict("defect" if seems_remote else "review", at, message, "background work", handler=handler)
+    return RuleVerdict("defect" if seems_remote else "review", at, message, "background work", handler=handler)
 
 
-def _dropped_delivery(catch: Catch, code: Codebase) -> Verdict | None:
+def _dropped_delivery(catch: Catch, code: Codebase) -> RuleVerdict | None:
     handler, scope = catch.handler, catch.scope
     writes = [reach for reach in catch.reaches if _delivers(reach, code)]
     writes = [write for write in writes if _is_their_job(write)]
@@ -121,13 +123,13 @@ def _dropped_delivery(catch: Catch, code: Codebase) -> Verdict | None:
     is_aside = publish and publish.hops > 1 and not re.search(DELIVERS, last_name(site).lower())
     is_safety_net = (is_aside or len(find(catch.attempt.body, ast.stmt)) > _MOST_STATEMENTS) and not is_for_it
     if _may_come_round_again(catch, site, code):
-        return Verdict(
+        return RuleVerdict(
             "review", site, "A failed delivery is dropped; a later run may make up for it.", catch.dependency
         )
     if is_safety_net or is_best_effort(scope.name, *dotted(site).split(".")[-2:], *_task_package(site, code)):
-        return Verdict("review", site, "A failed delivery is dropped; it may be best effort.", catch.dependency)
+        return RuleVerdict("review", site, "A failed delivery is dropped; it may be best effort.", catch.dependency)
     message = "When this delivery fails it is dropped, with no second try."
-    return Verdict("defect", site, message, catch.dependency, handler=handler)
+    return RuleVerdict("defect", site, message, catch.dependency, handler=handler)
 
 
 def _delivers(reach: Reach, code: Codebase) -> bool:

@@ -11,7 +11,7 @@ from seawall._check.model.codebase import Codebase
 from seawall._check.model.entries import is_one_off_task, is_relay, is_task
 from seawall._check.model.intent import is_best_effort, is_periodic, is_tried_later, makes_up_for_losses
 from seawall._check.model.outbound import Reach
-from seawall._check.model.scopes import Scope, scope_of
+from seawall._check.model.scopes import LexicalScope, scope_of
 from seawall._check.model.summaries import Chain
 from seawall._check.model.syntax import (
     LOOPS,
@@ -26,7 +26,7 @@ from seawall._check.model.syntax import (
     receiver,
     start,
 )
-from seawall._check.rules.contract import Verdict, rule
+from seawall._check.rules.contract import RuleVerdict, rule
 
 _AFTER_COMMIT = "The publish waits for the commit, but a crash between the two loses it."
 _NEARBY = 15
@@ -62,7 +62,7 @@ _INTO_OUTBOX = ("publish", "apublish", "send", "asend", "send_task")
             session.commit()
     """,
 )
-def dual_write(code: Codebase) -> Iterator[Verdict]:
+def dual_write(code: Codebase) -> Iterator[RuleVerdict]:
     swept = _queued_again(code)
     for verdict in _verdicts(code):
         if (
@@ -83,7 +83,7 @@ def dual_write(code: Codebase) -> Iterator[Verdict]:
             yield verdict
 
 
-def _queued_again(code: Codebase) -> set[Scope]:
+def _queued_again(code: Codebase) -> set[LexicalScope]:
     """The tasks that a periodic one queues for rows that were left behind."""
     jobs = (
         each for each in code.scopes if is_task(each) and not is_one_off_task(each) and makes_up_for_losses(each.name)
@@ -92,7 +92,7 @@ def _queued_again(code: Codebase) -> set[Scope]:
     return {task for reach in reaches if reach.outbound.publishes for task in _tasks(reach.outbound.call, code)}
 
 
-def _tasks(publish: ast.Call, code: Codebase) -> list[Scope]:
+def _tasks(publish: ast.Call, code: Codebase) -> list[LexicalScope]:
     return [each for each in code.reader.functions(receiver(publish)) if is_task(each)]
 
 
@@ -110,7 +110,7 @@ def _doubt(publish: ast.Call) -> str:
     return ""
 
 
-def _verdicts(code: Codebase) -> Iterator[Verdict]:
+def _verdicts(code: Codebase) -> Iterator[RuleVerdict]:
     publishes = [Reach(each.call, each) for each in code.outbounds.calls if each.publishes]
     hooks = [call for call in code.calls_named("on_commit") if call.args]
     hooked = {function for hook in hooks for function in _run_by(hook.args[0], code)}
@@ -122,7 +122,9 @@ def _verdicts(code: Codebase) -> Iterator[Verdict]:
         scope, broker = scope_of(publish.site), code.dependency(publish.outbound)
         if _joins_transaction(publish.outbound.call, code) and publish.hops:
             continue
-        verdict = Verdict("defect", publish.site, _AFTER_COMMIT, broker) if scope in hooked else _judge(publish, code)
+        verdict = (
+            RuleVerdict("defect", publish.site, _AFTER_COMMIT, broker) if scope in hooked else _judge(publish, code)
+        )
         yield replace(verdict, about=publish, formerly=code.graph.callers.get(scope, ()))
         if verdict.level == "pass" and _only_publishes(publish, code):
             callers = [call for call in code.graph.callers.get(scope, []) if call not in seen]
@@ -134,7 +136,7 @@ def _verdicts(code: Codebase) -> Iterator[Verdict]:
         deferred = hook.args[0].args[:1] if isinstance(hook.args[0], ast.Call) else hook.args[:1]
         if any(isinstance(each, ast.Attribute) and each.attr in ("delay", "apply_async") for each in deferred):
             tasks = [f.node for each in deferred for f in code.reader.functions(getattr(each, "value", None))]
-            yield Verdict("defect", hook, _AFTER_COMMIT, "Celery", cause=next(iter(tasks), None))
+            yield RuleVerdict("defect", hook, _AFTER_COMMIT, "Celery", cause=next(iter(tasks), None))
 
 
 def _only_publishes(publish: Reach, code: Codebase) -> bool:
@@ -146,7 +148,7 @@ def _only_publishes(publish: Reach, code: Codebase) -> bool:
     return not code.database.writes_in(function) and (is_short or re.search(_SENDS, function.name) is not None)
 
 
-def _through_outbox(code: Codebase) -> Iterator[Verdict]:
+def _through_outbox(code: Codebase) -> Iterator[RuleVerdict]:
     for call in code.calls_named(*_INTO_OUTBOX):
         if not re.match(r"seawall\.(durable|django|celery)", code.reader.path(call.func)):
             continue
@@ -156,9 +158,9 @@ def _through_outbox(code: Codebase) -> Iterator[Verdict]:
         )
         earlier = [each for each in code.database.writes_in(scope_of(call))[:_NEARBY] if start(each) < start(call)]
         if is_alone and any(last_name(each) == "commit" and can_both_run(each, call) for each in earlier):
-            yield Verdict("defect", call, "The message has a transaction of its own, after the commit.", "outbox")
+            yield RuleVerdict("defect", call, "The message has a transaction of its own, after the commit.", "outbox")
         else:
-            yield Verdict("pass", call)
+            yield RuleVerdict("pass", call)
 
 
 def _joins_transaction(publish: ast.Call, code: Codebase) -> bool:
@@ -181,28 +183,30 @@ def _is_stored_task(publish: ast.Call, code: Codebase) -> bool:
     return is_djangos and code.anywhere(r"seawall\.django\.tasks\.Backend")
 
 
-def _run_by(callback: ast.expr, code: Codebase) -> list[Scope]:
+def _run_by(callback: ast.expr, code: Codebase) -> list[LexicalScope]:
     if isinstance(callback, ast.Lambda):
         return code.reader.targets.get(callback.body, []) if isinstance(callback.body, ast.Call) else []
     return code.reader.functions(callback)
 
 
-def _judge(reach: Reach, code: Codebase) -> Verdict:
+def _judge(reach: Reach, code: Codebase) -> RuleVerdict:
     publish, broker = reach.site, code.dependency(reach.outbound)
     scope, called = scope_of(publish), dotted(publish.func).lstrip(".")
     if is_relay(scope):
-        return Verdict("pass", publish)
+        return RuleVerdict("pass", publish)
     deferred = any(last_name(n) == "on_commit" and isinstance(n, ast.Call) for n in ancestors(publish))
     if not deferred and _joins_transaction(publish, code):
         if code.database.in_transaction(publish) or code.anywhere(r"ATOMIC_REQUESTS.{0,4}[:=] True"):
-            return Verdict("pass", publish)
+            return RuleVerdict("pass", publish)
         if code.database.writes_in(scope) or scope in code.database.listeners:
-            return Verdict("review", publish, "The task goes through the outbox only if a transaction is open.", broker)
-        return Verdict("pass", publish)
+            return RuleVerdict(
+                "review", publish, "The task goes through the outbox only if a transaction is open.", broker
+            )
+        return RuleVerdict("pass", publish)
     if deferred or "on_commit" in called:
-        return Verdict("defect", publish, _AFTER_COMMIT, broker)
+        return RuleVerdict("defect", publish, _AFTER_COMMIT, broker)
     if scope in code.database.listeners:
-        return Verdict(
+        return RuleVerdict(
             "defect", publish, f"`{called}` publishes from a database signal, apart from the commit.", broker
         )
     every = code.database.writes_in(scope)
@@ -212,19 +216,21 @@ def _judge(reach: Reach, code: Codebase) -> Verdict:
     writes = [call for call in nearby if call is not publish and enclosing(call, ast.ExceptHandler) is handling]
     writes = [call for call in writes if can_both_run(call, publish)]
     if not writes and scope.is_function and not scope.decorators and scope not in code.graph.callers:
-        return Verdict("review", publish, "Whether a commit comes before this publish cannot be seen.", broker)
+        return RuleVerdict("review", publish, "Whether a commit comes before this publish cannot be seen.", broker)
     if not writes or not scope.is_function:
-        return Verdict("pass", publish)
+        return RuleVerdict("pass", publish)
     if code.database.in_transaction(publish):
         message = f"`{called}` publishes inside a transaction, which may not have committed yet or may roll back."
-        return Verdict("defect", publish, message, broker)
+        return RuleVerdict("defect", publish, message, broker)
     if (branch := enclosing(publish, ast.If)) and all(_stands_apart(call, branch) for call in writes):
-        return Verdict("review", publish, "A database write follows this publish; the two may be unrelated.", broker)
+        return RuleVerdict(
+            "review", publish, "A database write follows this publish; the two may be unrelated.", broker
+        )
     if not (writes := [call for call in writes if _belong_together(call, publish, code)]):
-        return Verdict("review", publish, "A function writes and publishes; the two may be unrelated.", broker)
+        return RuleVerdict("review", publish, "A function writes and publishes; the two may be unrelated.", broker)
     nearest = min(writes, key=lambda call: abs(start(call)[0] - publish.lineno))
     message = f"`{called}` and the database write at line {nearest.lineno} are separate steps."
-    return Verdict("defect", publish, message, broker)
+    return RuleVerdict("defect", publish, message, broker)
 
 
 def _belong_together(write: ast.Call, publish: ast.Call, code: Codebase) -> bool:

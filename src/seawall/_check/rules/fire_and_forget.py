@@ -10,7 +10,7 @@ from seawall._check.model.entries import is_one_off_task, is_relay
 from seawall._check.model.flow import Flow, tests_status
 from seawall._check.model.intent import is_best_effort
 from seawall._check.model.outbound import Outbound
-from seawall._check.model.scopes import Scope, scope_of
+from seawall._check.model.scopes import LexicalScope, scope_of
 from seawall._check.model.syntax import (
     argument,
     dotted,
@@ -25,7 +25,7 @@ from seawall._check.model.syntax import (
     parent,
     receiver,
 )
-from seawall._check.rules.contract import Verdict, rule
+from seawall._check.rules.contract import RuleVerdict, rule
 from seawall._check.rules.dropped_work import DELIVERS, HARMLESS, dropped_work
 
 _STARTS = ("create_task", "ensure_future", "start", "submit", "add_task")
@@ -58,7 +58,7 @@ _STARTS = ("create_task", "ensure_future", "start", "submit", "add_task")
             await notify(order)
     """,
 )
-def fire_and_forget(code: Codebase) -> Iterator[Verdict]:
+def fire_and_forget(code: Codebase) -> Iterator[RuleVerdict]:
     for call in code.calls_named(*_STARTS):
         if is_discarded(call) or [dotted(each) for each in getattr(parent(call), "targets", [])] == ["_"]:
             yield from _detached(call, code)
@@ -66,7 +66,7 @@ def fire_and_forget(code: Codebase) -> Iterator[Verdict]:
         if outbound.publishes or (outbound.writes and outbound.library.reports_later):
             yield _confirmed(outbound)
         elif outbound.library.kind == "mail" and _fails_silently(outbound):
-            yield Verdict("defect", outbound.call, "`fail_silently` drops a mail that fails.", outbound.dependency)
+            yield RuleVerdict("defect", outbound.call, "`fail_silently` drops a mail that fails.", outbound.dependency)
     yield from dropped_work(code)
     for outbound in code.outbounds.calls:
         if outbound.library.kind == "http" and outbound.verbs in ({"post"}, {"put"}) and not outbound.clients[1:]:
@@ -78,10 +78,10 @@ def _fails_silently(mail: Outbound) -> bool:
     return any(is_constant(argument(call, "fail_silently"), True) for call in calls)
 
 
-def _detached(call: ast.Call, code: Codebase) -> Iterator[Verdict]:
+def _detached(call: ast.Call, code: Codebase) -> Iterator[RuleVerdict]:
     """Work that is started with nobody to hear how it ends."""
     name, first = last_name(call), argument(call, "func", 0)
-    functions: list[Scope] = []
+    functions: list[LexicalScope] = []
     if name in ("create_task", "ensure_future") and isinstance(first, ast.Call):
         owner = f"{code.reader.path(call.func)} {dotted(receiver(call))}"
         if "TaskGroup" in owner or not re.search(r"^asyncio\.|loop$", owner):
@@ -103,22 +103,22 @@ def _detached(call: ast.Call, code: Codebase) -> Iterator[Verdict]:
     is_kept = kind == "A thread" and any(dotted(each) == dotted(receiver(call)) for each in scope_of(call).results[-5:])
     if writes and not serves and not is_kept and not is_best_effort(purpose):
         message = f"{kind} delivers a message, and nothing waits for its result."
-        yield Verdict("defect", call, message, code.dependency(writes[0].outbound))
+        yield RuleVerdict("defect", call, message, code.dependency(writes[0].outbound))
     elif kind == "A task" or writes:
-        yield Verdict("review", call, f"{kind} is started, and nothing waits for its result.", "background work")
+        yield RuleVerdict("review", call, f"{kind} is started, and nothing waits for its result.", "background work")
 
 
-def _confirmed(publish: Outbound) -> Verdict:
+def _confirmed(publish: Outbound) -> RuleVerdict:
     call = publish.call
     heard = any(re.search("callback|on_delivery", keyword.arg or "callback") for keyword in call.keywords)
     heard |= any(argument(client, "error_cb") or "on_delivery" in ast.dump(client) for client in publish.clients)
     if publish.library.reports_later and is_discarded(call) and not heard:
         report = "this publish's delivery report" if publish.publishes else "the errors that this write returns"
-        return Verdict("defect", call, f"Nothing reads {report}.", publish.dependency)
-    return Verdict("pass", call)
+        return RuleVerdict("defect", call, f"Nothing reads {report}.", publish.dependency)
+    return RuleVerdict("pass", call)
 
 
-def _refusal_ignored(delivery: Outbound, code: Codebase) -> Iterator[Verdict]:
+def _refusal_ignored(delivery: Outbound, code: Codebase) -> Iterator[RuleVerdict]:
     """A function that is there to deliver something, and at most logs a 503."""
     scope, statement = delivery.scope, enclosing(delivery.call, ast.stmt)
     is_its_job = re.search(DELIVERS, scope.name.lower()) or is_one_off_task(scope)
@@ -137,7 +137,7 @@ def _refusal_ignored(delivery: Outbound, code: Codebase) -> Iterator[Verdict]:
     is_webhook = scope.mentions("web_?hook") or "webhook" in scope.qualified_name.lower()
     if is_webhook and is_discarded(delivery.call) and not enclosing(delivery.call, ast.Try):
         message = "Nothing reads the answer to this delivery, so an error passes for success."
-        yield Verdict("defect", delivery.call, message, code.dependency(delivery))
+        yield RuleVerdict("defect", delivery.call, message, code.dependency(delivery))
     elif isinstance(statement, ast.Assign) and any(tests_status(each.test, code.reader) for each in scope.branches):
         message = "When this delivery is answered with an error it is dropped, with no second try."
-        yield Verdict("defect", delivery.call, message, code.dependency(delivery))
+        yield RuleVerdict("defect", delivery.call, message, code.dependency(delivery))

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.libraries import is_one_of
 from seawall._check.model.outbound import host_of
-from seawall._check.model.scopes import Scope, scope_of
+from seawall._check.model.scopes import LexicalScope, scope_of
 from seawall._check.model.syntax import (
     LOOPS,
     always_exits,
@@ -21,7 +21,7 @@ from seawall._check.model.syntax import (
     receiver,
     start,
 )
-from seawall._check.rules.contract import Level, Verdict, rule
+from seawall._check.rules.contract import Level, RuleVerdict, rule
 
 _GATED = r"semaphore|^acquire$|^qsize$|^full$|_work_queue"
 
@@ -49,12 +49,12 @@ _GATED = r"semaphore|^acquire$|^qsize$|^full$|_work_queue"
             return await rates.get("https://rates.example/"), await stock.get("https://stock.example/")
     """,
 )
-def isolation(code: Codebase) -> Iterator[Verdict]:
+def isolation(code: Codebase) -> Iterator[RuleVerdict]:
     served: dict[ast.Call, set[str]] = defaultdict(set)
     for outbound in code.outbounds.calls:
         if guard := code.guard.get(outbound):
             level: Level = "pass" if guard.has("bulkhead") else "review"
-            yield Verdict(level, guard.made or guard.use, "Its bulkhead is switched off.", guard.name)
+            yield RuleVerdict(level, guard.made or guard.use, "Its bulkhead is switched off.", guard.name)
         elif outbound.library.shares_pool and len(outbound.clients) == 1:
             served[outbound.clients[0]].update(filter(None, [host_of(outbound.url)]))
     for pool, submissions in _uses(code, "executors", ("submit", "map", "run_in_executor")).items():
@@ -64,10 +64,12 @@ def isolation(code: Codebase) -> Iterator[Verdict]:
     for pool, names in served.items():
         apart = re.search("limit_per_host|mounts", code.reader.behind(pool, 1))
         if len(names) < 2 or apart or not _outlives_its_function(pool):
-            yield Verdict("pass", pool)
+            yield RuleVerdict("pass", pool)
         else:
             message = f"One pool serves {len(names)} dependencies: {', '.join(sorted(names)[:5])}."
-            yield Verdict("review" if any(n.isupper() for n in names) and len(names) < 3 else "defect", pool, message)
+            yield RuleVerdict(
+                "review" if any(n.isupper() for n in names) and len(names) < 3 else "defect", pool, message
+            )
 
 
 @rule(
@@ -101,7 +103,7 @@ def isolation(code: Codebase) -> Iterator[Verdict]:
                 await (await jobs.get()).run()
     """,
 )
-def unbounded_queue(code: Codebase) -> Iterator[Verdict]:
+def unbounded_queue(code: Codebase) -> Iterator[RuleVerdict]:
     yield from _grpc_servers(code)
     held_back = _held_back_by_prefetch(code)
     entries = [call for handler in code.handlers for call in handler.calls]
@@ -115,46 +117,46 @@ def unbounded_queue(code: Codebase) -> Iterator[Verdict]:
         gated = any(scope_of(put).mentions(_GATED) for put in puts)
         has_limit = size is not None and ((most := code.reader.number(size)) is None or most > 0)
         if has_limit or gated or all(scope_of(put) in held_back for put in puts):
-            yield Verdict("pass", queue)
+            yield RuleVerdict("pass", queue)
         elif (
             _outlives_its_function(queue)
             and (open_to_world or is_worked)
             and not _is_for_one_stream(queue)
             and not all(map(_may_refuse, puts))
         ):
-            yield Verdict("defect", queue, "This work queue has no size limit.")
+            yield RuleVerdict("defect", queue, "This work queue has no size limit.")
         elif open_to_world or _outlives_its_function(queue):
-            yield Verdict("review", queue, "A queue has no size limit; what fills it may be bounded.")
+            yield RuleVerdict("review", queue, "A queue has no size limit; what fills it may be bounded.")
     for executor, calls in _uses(code, "executors", ("submit",)).items():
         free = [call for call in calls if not scope_of(call).mentions(f"{_GATED}|^result$|^wait$")]
         lasting = _outlives_its_function(executor)
         if any(_is_endless(call) or (lasting and scope_of(call) in code.handlers) for call in free):
-            yield Verdict("defect", executor, "Work is submitted without limit, and an executor's queue has none.")
+            yield RuleVerdict("defect", executor, "Work is submitted without limit, and an executor's queue has none.")
         elif free and lasting:
-            yield Verdict("review", executor, "An executor's queue has no limit; what fills it may be bounded.")
+            yield RuleVerdict("review", executor, "An executor's queue has no limit; what fills it may be bounded.")
         else:
-            yield Verdict("pass", executor)
+            yield RuleVerdict("pass", executor)
 
 
-def _grpc_servers(code: Codebase) -> Iterator[Verdict]:
+def _grpc_servers(code: Codebase) -> Iterator[RuleVerdict]:
     for call in code.calls_named("server"):
         if (path := code.reader.path(call.func)) in ("grpc.server", "grpc.aio.server"):
             options = code.reader.options(call, ["maximum_concurrent_rpcs"])
             limit = argument(call, "maximum_concurrent_rpcs", 4) or next((value for _, value in options.given), None)
             if (limit and not code.reader.is_only(limit, None)) or code.anywhere(r"seawall\.grpc"):
-                yield Verdict("pass", call)
+                yield RuleVerdict("pass", call)
             elif options.hidden or options.forwarded:
-                yield Verdict("review", call, "Whether the gRPC server limits its calls cannot be seen.")
+                yield RuleVerdict("review", call, "Whether the gRPC server limits its calls cannot be seen.")
             else:
                 harm = "queue without limit for a thread" if path == "grpc.server" else "pile up without limit"
-                yield Verdict("defect", call, f"With no `maximum_concurrent_rpcs`, calls {harm}.")
+                yield RuleVerdict("defect", call, f"With no `maximum_concurrent_rpcs`, calls {harm}.")
 
 
-def _held_back_by_prefetch(code: Codebase) -> set[Scope]:
+def _held_back_by_prefetch(code: Codebase) -> set[LexicalScope]:
     """The functions that pass on messages which are not yet acknowledged. The broker sends only so many of those."""
     if not code.anywhere(r"(prefetch_count\s*=\s*|set_qos\()[^0\s)]"):
         return set()
-    found: set[Scope] = set()
+    found: set[LexicalScope] = set()
     for consumer in (each for each in code.consumers if each.subscription and each.broker != "task queue"):
         functions = [consumer.scope, *code.graph.below(find(consumer.body, ast.Call), 20)]
         at_once = any(

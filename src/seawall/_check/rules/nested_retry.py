@@ -8,12 +8,12 @@ from itertools import chain, islice
 
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.outbound import Outbound, Reach, host_of
-from seawall._check.model.retry import Retry
-from seawall._check.model.scopes import Scope, owner_of, scope_of
+from seawall._check.model.retry import FoundRetry
+from seawall._check.model.scopes import LexicalScope, owner_of, scope_of
 from seawall._check.model.summaries import Summary
 from seawall._check.model.syntax import FUNCTIONS, LOOPS, argument, find, parent, start, words
 from seawall._check.reading.meshes import MeshRetry, service_name
-from seawall._check.rules.contract import GRAVEST_FIRST, Level, Verdict, about_retry, rule
+from seawall._check.rules.contract import GRAVEST_FIRST, Level, RuleVerdict, about_retry, rule
 
 _NEAR = 1
 _MOST_INNER = 20
@@ -46,8 +46,8 @@ _FROM_ANY_LIBRARY = {*_EVERYTHING, "OSError", "ConnectionError", "TimeoutError"}
             return client.responses.create(model="small", input=question)
     """,
 )
-def nested_retry(code: Codebase) -> Iterator[Verdict]:
-    retries_in: dict[object, list[Retry]] = defaultdict(list)
+def nested_retry(code: Codebase) -> Iterator[RuleVerdict]:
+    retries_in: dict[object, list[FoundRetry]] = defaultdict(list)
     for retry in code.retries:
         if not retry.is_queued and not retry.reconnects:
             for place in _places(retry):
@@ -69,10 +69,10 @@ def nested_retry(code: Codebase) -> Iterator[Verdict]:
             level, message = found
         if outer.is_default and level == "defect":
             level, message = "review", f"{outer.tool} retries a task that fails, and this one has retries of its own."
-        yield about_retry(outer, Verdict(level, outer.at, message, code.retried_dependency(outer)))
+        yield about_retry(outer, RuleVerdict(level, outer.at, message, code.retried_dependency(outer)))
 
 
-def _in_mesh(retry: Retry, reaches: list[Reach], code: Codebase) -> tuple[Level, str] | None:
+def _in_mesh(retry: FoundRetry, reaches: list[Reach], code: Codebase) -> tuple[Level, str] | None:
     """A proxy may retry the calls that this retry makes, or the requests in which it runs."""
     if not code.deployment.mesh_retries:
         return None
@@ -100,10 +100,10 @@ def _named(mesh: MeshRetry) -> str:
 
 
 def _start_of(place: object) -> ast.AST | None:
-    return place.node.body[0] if isinstance(place, Scope) and place.is_function else None
+    return place.node.body[0] if isinstance(place, LexicalScope) and place.is_function else None
 
 
-def _share_errors(outer: Retry, inner: Retry, is_far: bool) -> bool:
+def _share_errors(outer: FoundRetry, inner: FoundRetry, is_far: bool) -> bool:
     """Whether what the inner one gives up on is seen to be what the outer one tries again."""
     if "Seawall" in (outer.tool, inner.tool) or not _EVERYTHING.isdisjoint(outer.catches):
         return not is_far or inner.use is None  # A decorator far down is most often there for some lesser step.
@@ -112,7 +112,7 @@ def _share_errors(outer: Retry, inner: Retry, is_far: bool) -> bool:
     return bool((set(outer.catches) & set(inner.catches)) - {"?"} or outer.statuses & inner.statuses)
 
 
-def _places(retry: Retry) -> set[object]:
+def _places(retry: FoundRetry) -> set[object]:
     """The node, clients and functions whose use brings this retry into play."""
     decorated = {owner_of(retry.use)} if retry.use else {each for each in map(scope_of, retry.body) if each.decorators}
     is_decorator = isinstance(parent(retry.at), FUNCTIONS) and not isinstance(retry.at, ast.stmt)
@@ -121,8 +121,8 @@ def _places(retry: Retry) -> set[object]:
 
 
 def _inner(
-    outer: Retry, retries_in: dict[object, list[Retry]], below: Summary[Retry], code: Codebase
-) -> Iterator[tuple[Retry, bool]]:
+    outer: FoundRetry, retries_in: dict[object, list[FoundRetry]], below: Summary[FoundRetry], code: Codebase
+) -> Iterator[tuple[FoundRetry, bool]]:
     """Each retry inside this one, and whether it is several functions down."""
     places: list[object] = [*find(outer.body, (*LOOPS, ast.Call))]
     called = [pair for call in find(outer.body, ast.Call) for pair in below.through(call)]
@@ -136,7 +136,7 @@ def _inner(
             yield each, each in far
 
 
-def _built_in(outer: Retry, reaches: list[Reach], code: Codebase) -> tuple[Level, str]:
+def _built_in(outer: FoundRetry, reaches: list[Reach], code: Codebase) -> tuple[Level, str]:
     retrying = [r.outbound for r in reaches if _retries_itself(r.outbound, code) and code.outbounds.failure_escapes(r)]
     found = [_sdk(outbound, code) for outbound in retrying if _receives_errors_of(outbound, outer)]
     if found and outer.catches and not any("." in name or name in _FROM_ANY_LIBRARY for name in outer.catches):
@@ -153,7 +153,7 @@ def _retries_itself(outbound: Outbound, code: Codebase) -> bool:
     return bool(library.retries) and not outbound.carrier
 
 
-def _receives_errors_of(outbound: Outbound, retry: Retry) -> bool:
+def _receives_errors_of(outbound: Outbound, retry: FoundRetry) -> bool:
     """False for a retry that names only other libraries' errors."""
     ours = tuple(f"{module}." for module in outbound.library.modules)
     return not retry.catches or any("." not in name or name.startswith(ours) for name in retry.catches)

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.entries import RouteEntry
-from seawall._check.model.scopes import Scope
+from seawall._check.model.scopes import LexicalScope
 from seawall._check.model.syntax import argument, enclosing, find, last_name, mentions, quoted
 from seawall._check.reading.manifests import Container
 from seawall._check.reading.yaml_nodes import TEMPLATED
-from seawall._check.rules.contract import Line, Verdict, rule
+from seawall._check.rules.contract import Line, RuleVerdict, rule
 
 _ROLES = {
     "liveness": r"(.*[/_-])?(livez|liveness|is.?alive)([_-]?(check|probe))?|(/|.*(health|probe|status)\w*[/_-])a?live",
@@ -39,9 +39,9 @@ _APP = """
     bad=_APP.format("cache.ping()\n        "),
     good=_APP.format(""),
 )
-def probe(code: Codebase) -> Iterator[Verdict]:
-    roles: dict[Scope, set[str]] = defaultdict(set)
-    first: dict[Scope, RouteEntry] = {}
+def probe(code: Codebase) -> Iterator[RuleVerdict]:
+    roles: dict[LexicalScope, set[str]] = defaultdict(set)
+    first: dict[LexicalScope, RouteEntry] = {}
     paths = Counter(route.path for route in code.routes)
     probed: dict[str, list[Container]] = defaultdict(list)
     for container in code.containers:
@@ -64,7 +64,9 @@ def probe(code: Codebase) -> Iterator[Verdict]:
     for call in code.reader.library_calls if "seawall" in code.imported else ():
         if re.fullmatch(r"seawall\.[\w.]*Health(\(\)\.\w+)?", code.reader.path(call.func)):
             critical = code.reader.is_only(argument(call, "critical"), True)
-            yield Verdict("review" if critical else "pass", call, "Readiness is gated on a dependency; is it shared?")
+            yield RuleVerdict(
+                "review" if critical else "pass", call, "Readiness is gated on a dependency; is it shared?"
+            )
 
 
 def _folders(route: RouteEntry) -> list[str]:
@@ -77,7 +79,7 @@ def _roles_in(container: Container, route: RouteEntry) -> list[str]:
     return [role for role, each in probes.items() if each and path and each.path.partition("?")[0].rstrip("/") == path]
 
 
-def _touched(handler: Scope, code: Codebase) -> ast.Call | None:
+def _touched(handler: LexicalScope, code: Codebase) -> ast.Call | None:
     for call in handler.calls:
         helpers = [each for function in code.reader.targets.get(call, []) for each in function.calls]
         remote = any(reach.outbound.library.kind != "process" for reach in code.outbounds.through(call))
@@ -91,39 +93,43 @@ def _touched(handler: Scope, code: Codebase) -> ast.Call | None:
     return None
 
 
-def _judge(route: RouteEntry, roles: set[str], code: Codebase) -> Verdict:
+def _judge(route: RouteEntry, roles: set[str], code: Codebase) -> RuleVerdict:
     touched = _touched(route.handler, code)
     if touched is None:
-        return Verdict("pass", route.at)
+        return RuleVerdict("pass", route.at)
     called, at = quoted(touched), route.handler.node
     if "liveness" in roles:
         both = " It also serves readiness." if "readiness" in roles else ""
         message = f"Liveness ({route.path}) touches a dependency in {called}.{both}"
-        return Verdict("defect", at, message, fix_at=touched)
+        return RuleVerdict("defect", at, message, fix_at=touched)
     if "readiness" not in roles:
-        return Verdict("review", at, "A health endpoint touches a dependency; no probe should use it.", route.path)
+        return RuleVerdict("review", at, "A health endpoint touches a dependency; no probe should use it.", route.path)
     may_catch = enclosing(touched, ast.Try) or any(function.tries for function in code.reader.targets.get(touched, []))
     body = route.handler.node.body
     if may_catch and not find(body, ast.Raise) and not mentions(body, r"^5\d\d$|_5\d\d_|unavailable$|servererror"):
-        return Verdict("pass", route.at)
+        return RuleVerdict("pass", route.at)
     message = f"Readiness ({route.path}) fails with a shared dependency, in {called}."
-    return Verdict("defect", at, message, fix_at=touched)
+    return RuleVerdict("defect", at, message, fix_at=touched)
 
 
-def _judge_manifest(container: Container, routes: dict[Scope, RouteEntry], code: Codebase) -> Iterator[Verdict]:
+def _judge_manifest(
+    container: Container, routes: dict[LexicalScope, RouteEntry], code: Codebase
+) -> Iterator[RuleVerdict]:
     live, ready = container.liveness, container.readiness
     if live is None:
         return
     at = Line(container.file, live.line, container.name)
     is_seawalls = live.path == "/health" and not any(route.path == live.path for route in routes.values())
     if is_seawalls and code.anywhere(r"seawall\.Health|from seawall import .*Health|SEAWALL = [^=]{0,800}HEALTH"):
-        yield Verdict("defect", at, "Seawall's /health fails in a drain; liveness belongs on /health/live.")
+        yield RuleVerdict("defect", at, "Seawall's /health fails in a drain; liveness belongs on /health/live.")
         return
     if ready is None or live.target != ready.target or TEMPLATED in live.path:
-        yield Verdict("pass", at)
+        yield RuleVerdict("pass", at)
         return
     handlers = [handler for handler, route in routes.items() if _roles_in(container, route)]
     if live.path and not (handlers and not any(_touched(handler, code) for handler in handlers)):
-        yield Verdict("defect", at, f"{container.name} uses {live.path} for both liveness and readiness.")
+        yield RuleVerdict("defect", at, f"{container.name} uses {live.path} for both liveness and readiness.")
     else:
-        yield Verdict("review", at, "Liveness and readiness are one check, so an instance cannot drain.", "manifests")
+        yield RuleVerdict(
+            "review", at, "Liveness and readiness are one check, so an instance cannot drain.", "manifests"
+        )

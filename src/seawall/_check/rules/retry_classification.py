@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.failures import is_raised_for
 from seawall._check.model.libraries import is_base_error, is_one_of, unlisted_library
-from seawall._check.model.retry import STATUS, Retry
+from seawall._check.model.retry import STATUS, FoundRetry
 from seawall._check.model.syntax import ancestors, find, last_name, mentions
-from seawall._check.rules.contract import Verdict, about_retry, rule
+from seawall._check.rules.contract import RuleVerdict, about_retry, rule
 
 _ARGUABLE = {409, 413, 420, 423, 449, 499}
 _HTTP_ERRORS = ("requests.", "httpx", "aiohttp.")  # These carry a status only after raise_for_status.
@@ -37,18 +37,18 @@ _ONLY_FOR_STATUSES = r"requests\..*HTTPError|.*\.(HTTPStatusError|ClientResponse
             requests.get("https://rates.example/today", timeout=2).raise_for_status()
     """,
 )
-def retry_classification(code: Codebase) -> Iterator[Verdict]:
+def retry_classification(code: Codebase) -> Iterator[RuleVerdict]:
     for retry in (each for each in code.retries if not each.is_default):
         dependency = code.retried_dependency(retry)
         if fault := _wrong_status(retry, code) or (not retry.selective and _wrong_error(retry, code)):
-            yield about_retry(retry, Verdict("defect", retry.at, f"This retry ({retry.tool}) {fault}.", dependency))
+            yield about_retry(retry, RuleVerdict("defect", retry.at, f"This retry ({retry.tool}) {fault}.", dependency))
         elif "?" in retry.catches:
-            yield Verdict("review", retry.at, "Which errors are retried cannot be seen.", dependency)
+            yield RuleVerdict("review", retry.at, "Which errors are retried cannot be seen.", dependency)
         else:
-            yield Verdict("pass", retry.at)
+            yield RuleVerdict("pass", retry.at)
 
 
-def _wrong_status(retry: Retry, code: Codebase) -> str:
+def _wrong_status(retry: FoundRetry, code: Codebase) -> str:
     if 400 in retry.statuses:
         return "repeats a bad request (400)"
     wrong = retry.statuses - code.numbers.retryable_statuses
@@ -57,7 +57,7 @@ def _wrong_status(retry: Retry, code: Codebase) -> str:
     return f"repeats status {', '.join(f'{status:g}' for status in sorted(wrong))}" if wrong else ""
 
 
-def _wrong_error(retry: Retry, code: Codebase) -> str:
+def _wrong_error(retry: FoundRetry, code: Codebase) -> str:
     if {"Exception", "BaseException"} & set(retry.catches):
         return "" if _sorts_errors_first(retry) else "repeats every exception, a bug or a 4xx included"
     own = {name for name in retry.catches if "." not in name}
@@ -80,7 +80,7 @@ def _wrong_error(retry: Retry, code: Codebase) -> str:
     return ""
 
 
-def _sorts_errors_first(retry: Retry) -> bool:
+def _sorts_errors_first(retry: FoundRetry) -> bool:
     """Whether the retried code keeps a client error from reaching the retry."""
     handlers = [each for each in find(retry.body, ast.ExceptHandler) if not find(each, ast.Raise)]
     if retry.tool not in ("a loop", "recursion", "Celery") and any(

@@ -11,7 +11,7 @@ from seawall._check.model.idempotency_keys import has_key, is_new_each_time, is_
 from seawall._check.model.intent import is_best_effort
 from seawall._check.model.libraries import is_one_of, is_remote_error_of, raiser_of
 from seawall._check.model.outbound import Outbound, Reach
-from seawall._check.model.retry import Retry
+from seawall._check.model.retry import FoundRetry
 from seawall._check.model.scopes import scope_of
 from seawall._check.model.syntax import (
     argument,
@@ -26,7 +26,7 @@ from seawall._check.model.syntax import (
     start,
     words,
 )
-from seawall._check.rules.contract import GRAVEST_FIRST, Level, Line, Verdict, about_retry, rule
+from seawall._check.rules.contract import GRAVEST_FIRST, Level, Line, RuleVerdict, about_retry, rule
 
 _MOST_WRITES = 6
 _MAYBE_KEY = r"request.?id$"  # More often it is there for tracing.
@@ -63,7 +63,7 @@ _REPEATABLE = (  # Many APIs use POST for these.
             requests.post("https://pay.example/charges", json=order, headers={"Idempotency-Key": key}, timeout=2)
     """,
 )
-def retry_safety(code: Codebase) -> Iterator[Verdict]:
+def retry_safety(code: Codebase) -> Iterator[RuleVerdict]:
     for retry, reaches in code.retries.items():
         writes = [reach for reach in reaches if code.outbounds.is_write(reach) and _comes_before(reach, retry)]
         writes = sorted(writes, key=lambda write: not code.outbounds.is_payment(write))[:_MOST_WRITES]
@@ -71,7 +71,7 @@ def retry_safety(code: Codebase) -> Iterator[Verdict]:
         if retry.resends_posts and not reaches:
             may_be_safe = re.search(_SAFE_POSTS, scope_of(retry.at).source.text)
             message = "This policy sends every POST again, and no idempotency key was seen."
-            verdicts = [Verdict("review" if may_be_safe else "defect", retry.at, message)]
+            verdicts = [RuleVerdict("review" if may_be_safe else "defect", retry.at, message)]
         elif (
             not reaches
             and not retry.clients
@@ -79,8 +79,8 @@ def retry_safety(code: Codebase) -> Iterator[Verdict]:
             and not retry.is_default
             and not retry.reconnects
         ):
-            verdicts = [Verdict("review", retry.at, "What is retried cannot be seen; it may be a write.")]
-        worst = min(verdicts, key=lambda each: GRAVEST_FIRST.index(each.level), default=Verdict("pass", retry.at))
+            verdicts = [RuleVerdict("review", retry.at, "What is retried cannot be seen; it may be a write.")]
+        worst = min(verdicts, key=lambda each: GRAVEST_FIRST.index(each.level), default=RuleVerdict("pass", retry.at))
         yield about_retry(retry, worst)
         if _may_repeat_effect(retry) and worst.level != "defect":
             yield from _forwarded_payments(retry, code)
@@ -90,10 +90,10 @@ def retry_safety(code: Codebase) -> Iterator[Verdict]:
                 Line(mesh.file, mesh.line, mesh.tool),
                 "`non_idempotent` lets nginx send a POST a second time.",
             )
-            yield Verdict("defect", at, message, next(iter(mesh.hosts), ""))
+            yield RuleVerdict("defect", at, message, next(iter(mesh.hosts), ""))
 
 
-def _forwarded_payments(retry: Retry, code: Codebase) -> Iterator[Verdict]:
+def _forwarded_payments(retry: FoundRetry, code: Codebase) -> Iterator[RuleVerdict]:
     """Each is judged where it is handed to the helper, since that is where its key belongs."""
     for payment in filter(code.outbounds.is_payment, forwarded(retry.body, code)):
         verdict = _verdict(retry, payment, code)
@@ -101,13 +101,13 @@ def _forwarded_payments(retry: Retry, code: Codebase) -> Iterator[Verdict]:
             yield about_retry(retry, replace(verdict, at=payment.site, cause=scope_of(retry.at).node))
 
 
-def _comes_before(write: Reach, retry: Retry) -> bool:
+def _comes_before(write: Reach, retry: FoundRetry) -> bool:
     """False for a write on a branch that ends before the task can ask for its retry."""
     is_asked_here = retry.tool == "Celery" and retry.handlers and scope_of(write.site) is scope_of(retry.at)
     return not is_asked_here or enclosing(write.site, ast.Try) is not None or can_both_run(write.site, retry.at)
 
 
-def _may_repeat_effect(retry: Retry) -> bool:
+def _may_repeat_effect(retry: FoundRetry) -> bool:
     if retry.reconnects:
         return False
     if retry.tool == "urllib3":
@@ -121,14 +121,14 @@ def _may_repeat_effect(retry: Retry) -> bool:
     return True
 
 
-def _verdict(retry: Retry, write: Reach, code: Codebase) -> Verdict:
+def _verdict(retry: FoundRetry, write: Reach, code: Codebase) -> RuleVerdict:
     level, message = _judge(retry, write, code)
     if level == "defect" and retry.is_default and not code.outbounds.is_payment(write):
         level, message = "review", f"{retry.tool} retries a task that fails, and this one writes with no key."
-    return Verdict(level, retry.at, message, code.dependency(write.outbound), write)
+    return RuleVerdict(level, retry.at, message, code.dependency(write.outbound), write)
 
 
-def _judge(retry: Retry, write: Reach, code: Codebase) -> tuple[Level, str]:
+def _judge(retry: FoundRetry, write: Reach, code: Codebase) -> tuple[Level, str]:
     outbound, is_payment = write.outbound, code.outbounds.is_payment(write)
     if has_key(write, retry.body, code) and not is_sometimes_none(write, code):
         is_new = is_new_each_time(write, retry.body, code)
@@ -142,7 +142,7 @@ def _judge(retry: Retry, write: Reach, code: Codebase) -> tuple[Level, str]:
     return "defect", f"The {what} in {quoted(outbound.call)}{inner} is retried with no idempotency key."
 
 
-def _doubt(retry: Retry, write: Reach, code: Codebase) -> str:
+def _doubt(retry: FoundRetry, write: Reach, code: Codebase) -> str:
     outbound = write.outbound
     text = f"{words(retry.body)}\n{code.reader.behind([outbound.call, write.site], 2)}"
     if re.search(_MAYBE_KEY, text, re.MULTILINE) or outbound.scope.mentions(_MAYBE_KEY):
@@ -159,7 +159,7 @@ def _doubt(retry: Retry, write: Reach, code: Codebase) -> str:
     return ""
 
 
-def _may_be_harmless(retry: Retry, write: Reach, code: Codebase) -> str:
+def _may_be_harmless(retry: FoundRetry, write: Reach, code: Codebase) -> str:
     """Reasons that are good enough for any write but a payment."""
     outbound = write.outbound
     tests = [each.test for each in find(retry.body, ast.If)] + [
@@ -181,7 +181,7 @@ def _may_be_harmless(retry: Retry, write: Reach, code: Codebase) -> str:
     return ""
 
 
-def _looks_before_writing(retry: Retry, write: Reach, code: Codebase) -> bool:
+def _looks_before_writing(retry: FoundRetry, write: Reach, code: Codebase) -> bool:
     """Whether each attempt asks the same dependency, and writes only on some answers."""
     tests = [each.test for each in find(scope_of(write.site).node.body, ast.If) if start(each) < start(write.site)]
     tested = {name.id for name in find(tests, ast.Name)}
@@ -202,7 +202,7 @@ def _verbs_asked_of(outbound: Outbound, code: Codebase) -> set[str]:
     return {text.lower() for each in given for text in code.reader.strings(each)}
 
 
-def _may_follow(write: Reach, error: str, retry: Retry, code: Codebase) -> bool:
+def _may_follow(write: Reach, error: str, retry: FoundRetry, code: Codebase) -> bool:
     """Whether this error can come once the write has gone out: from the write itself, or from a later step."""
     name = error.rpartition(".")[2]
     if name in ("Exception", "BaseException", "OSError", "IOError", "TimeoutError") or error == "ConnectionError":

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from seawall._check.model.codebase import Codebase
-from seawall._check.model.retry import Retry
+from seawall._check.model.retry import FoundRetry
 from seawall._check.model.retry_doubts import IS_WAITING
-from seawall._check.rules.contract import Verdict, about_retry, rule
+from seawall._check.rules.contract import RuleVerdict, about_retry, rule
 
 _WITH = """
     import requests
@@ -19,7 +19,7 @@ _WELL_SHAPED = _WITH.format("stop=stop_after_attempt(3), wait=wait_random_expone
 _PAUSES = {"none": "with no wait", "fixed": "after a fixed wait", "growing": "after a growing wait with no jitter"}
 
 
-def _chosen(code: Codebase) -> Iterator[Retry]:
+def _chosen(code: Codebase) -> Iterator[FoundRetry]:
     return (retry for retry in code.retries if not retry.is_default)
 
 
@@ -32,18 +32,18 @@ def _chosen(code: Codebase) -> Iterator[Retry]:
     bad=_WITH.format("stop=stop_after_attempt(3), wait=wait_fixed(2)"),
     good=_WELL_SHAPED,
 )
-def jitter(code: Codebase) -> Iterator[Verdict]:
+def jitter(code: Codebase) -> Iterator[RuleVerdict]:
     for retry in _chosen(code):
         dependency = code.retried_dependency(retry)
         if retry.pause == "jittered":
-            yield Verdict("pass", retry.at)
+            yield RuleVerdict("pass", retry.at)
         elif retry.pause == "unknown":
-            yield Verdict("review", retry.at, "The wait between attempts cannot be seen.", dependency)
+            yield RuleVerdict("review", retry.at, "The wait between attempts cannot be seen.", dependency)
         elif retry.pause == "none" and retry.attempts == 2:
-            yield Verdict("review", retry.at, "One retry follows at once.", dependency)
+            yield RuleVerdict("review", retry.at, "One retry follows at once.", dependency)
         else:
             message = f"This retry ({retry.tool}) tries again {_PAUSES[retry.pause]}."
-            yield about_retry(retry, Verdict("defect", retry.at, message, dependency))
+            yield about_retry(retry, RuleVerdict("defect", retry.at, message, dependency))
 
 
 @rule(
@@ -55,23 +55,23 @@ def jitter(code: Codebase) -> Iterator[Verdict]:
     bad=_WITH.format("wait=wait_random_exponential(max=5)"),
     good=_WELL_SHAPED,
 )
-def unbounded_retry(code: Codebase) -> Iterator[Verdict]:
+def unbounded_retry(code: Codebase) -> Iterator[RuleVerdict]:
     most = code.numbers.most_attempts
     for retry in _chosen(code):
         dependency = code.retried_dependency(retry)
         if retry.bounded is None:
-            yield Verdict("review", retry.at, "What ends this retry cannot be seen.", dependency)
+            yield RuleVerdict("review", retry.at, "What ends this retry cannot be seen.", dependency)
         elif not retry.bounded:
             message = f"This retry ({retry.tool}) has no limit on attempts."
-            verdict = Verdict("defect", retry.at, message, dependency)
+            verdict = RuleVerdict("defect", retry.at, message, dependency)
             yield verdict if retry.doubt == IS_WAITING else about_retry(retry, verdict)  # A wait needs an end too.
         elif not retry.attempts or retry.attempts <= most:
-            yield Verdict("pass", retry.at)
+            yield RuleVerdict("pass", retry.at)
         elif "attempts" in code.numbers.set_by_team:
             message = f"This retry makes {retry.attempts:g} attempts; your standards allow {most}."
-            yield about_retry(retry, Verdict("defect", retry.at, message, dependency))
+            yield about_retry(retry, RuleVerdict("defect", retry.at, message, dependency))
         else:
-            yield Verdict("review", retry.at, f"More than {most} attempts are made.", dependency)
+            yield RuleVerdict("review", retry.at, f"More than {most} attempts are made.", dependency)
 
 
 @rule(
@@ -90,7 +90,7 @@ def unbounded_retry(code: Codebase) -> Iterator[Verdict]:
             return session.get("https://rates.example/today")
     """,
 )
-def retry_budget(code: Codebase) -> Iterator[Verdict]:
+def retry_budget(code: Codebase) -> Iterator[RuleVerdict]:
     for retry in (each for each in _chosen(code) if not each.reconnects):
         message = "Retries have no shared budget; whether that matters depends on the traffic."
-        yield Verdict("pass" if retry.has_budget else "review", retry.at, message, code.retried_dependency(retry))
+        yield RuleVerdict("pass" if retry.has_budget else "review", retry.at, message, code.retried_dependency(retry))

@@ -29,7 +29,7 @@ from seawall._check.model.syntax import (
     start,
     walk,
 )
-from seawall._check.rules.contract import Verdict, rule
+from seawall._check.rules.contract import RuleVerdict, rule
 
 _SIGNS_OF_FAILURE = (
     r"(?<![a-z])err|error|stderr|fail|degraded|stale|fallback|unavailable|unhealthy|unreachable|unknown|offline|^down$"
@@ -72,7 +72,7 @@ _PLAIN_CALLS = {"dict", "list", "set", "tuple", "str", "int", "float", "Decimal"
                 return {"offers": [], "degraded": True}
     """,
 )
-def silent_fallback(code: Codebase) -> Iterator[Verdict]:
+def silent_fallback(code: Codebase) -> Iterator[RuleVerdict]:
     for catch in catches(code):
         yield _judge_handler(catch, code)
     retried = {retry.at for retry in code.retries}
@@ -82,23 +82,23 @@ def silent_fallback(code: Codebase) -> Iterator[Verdict]:
             yield from _judge_statuses(outbound, code)
             yield from _judge_unchecked(outbound, code)
         if (guard := code.guards.around(outbound.call)) and guard.has_fallback:
-            yield Verdict("pass", outbound.call, "Seawall's Fallback", guard.name)
+            yield RuleVerdict("pass", outbound.call, "Seawall's Fallback", guard.name)
 
 
-def _judge_handler(catch: Catch, code: Codebase) -> Verdict:
+def _judge_handler(catch: Catch, code: Codebase) -> RuleVerdict:
     handler, name = catch.handler, catch.scope.name.lower()
     if always_exits(handler.body, (ast.Raise,)):
-        return Verdict("pass", catch.at, "the error is raised", catch.dependency)
+        return RuleVerdict("pass", catch.at, "the error is raised", catch.dependency)
     after = [] if always_exits(handler.body) else [*getattr(catch.attempt, "finalbody", []), *following(catch.attempt)]
     tidies = re.search(_TIDIES, name) or all(re.search(_TIDIES, dotted(c)) for c in find(catch.attempt.body, ast.Call))
     heard = [each for each in handler.body if not _is_debug_log(each)]
     if _lets_through(catch):
         message = f"The handler at line {handler.lineno} passes a check that could not be made, with no log or metric."
-        return Verdict("defect", catch.at, message, catch.dependency, handler=handler)
+        return RuleVerdict("defect", catch.at, message, catch.dependency, handler=handler)
     if tidies or re.search(_TESTS_ONLY, name) or not _has_silent_path(heard, handler.name, code):
-        return Verdict("pass", catch.at, "the error is handled", catch.dependency)
+        return RuleVerdict("pass", catch.at, "the error is handled", catch.dependency)
     if logs(after) or mentions(after, _SIGNS_OF_FAILURE) or find(after, ast.Raise) or _returns_flag(after):
-        return Verdict("pass", catch.at, "the error is handled", catch.dependency)
+        return RuleVerdict("pass", catch.at, "the error is handled", catch.dependency)
     gives_data = find(
         [*handler.body, *catch.attempt.body, *getattr(catch.attempt, "orelse", [])], (ast.Return, ast.Assign)
     )
@@ -116,9 +116,9 @@ def _judge_handler(catch: Catch, code: Codebase) -> Verdict:
         or code.outbounds.reached(after)
         or (catch.reaches and not catch.is_specific and (not certain or certain[0].hops > 2))
     ):
-        return Verdict("review", catch.at, f"A failure is ignored with no {log} or metric.", catch.dependency)
+        return RuleVerdict("review", catch.at, f"A failure is ignored with no {log} or metric.", catch.dependency)
     message = f"The handler at line {handler.lineno} hides a remote failure: no {log}, metric or flag."
-    return Verdict("defect", catch.at, message, catch.dependency, handler=handler)
+    return RuleVerdict("defect", catch.at, message, catch.dependency, handler=handler)
 
 
 def _lets_through(catch: Catch) -> bool:
@@ -193,7 +193,7 @@ def _is_data(constant: ast.Constant) -> bool:
     return constant.value is True and isinstance(parent(constant), ast.Dict)
 
 
-def _judge_unchecked(outbound: Outbound, code: Codebase) -> Iterator[Verdict]:
+def _judge_unchecked(outbound: Outbound, code: Codebase) -> Iterator[RuleVerdict]:
     """`response.json().get("items", [])` with no look at the status, so that an error's body reads as "none"."""
     scope = outbound.scope
     if outbound.library.name not in ("requests", "httpx") or not scope.results:
@@ -206,7 +206,7 @@ def _judge_unchecked(outbound: Outbound, code: Codebase) -> Iterator[Verdict]:
         if isinstance(default, ast.List) and not default.elts and _is_body_of(receiver(call), outbound.call, code):
             if not any(logs(each) or find(each, ast.Raise) for each in scope.branches if start(each) > start(call)):
                 message = f"The status is never read, so line {call.lineno} takes an error for an empty answer."
-                yield Verdict("defect", outbound.call, message, code.dependency(outbound))
+                yield RuleVerdict("defect", outbound.call, message, code.dependency(outbound))
             return
 
 
@@ -220,7 +220,7 @@ def _is_body_of(node: ast.expr | None, request: ast.Call, code: Codebase) -> boo
     return False
 
 
-def _judge_statuses(outbound: Outbound, code: Codebase) -> Iterator[Verdict]:
+def _judge_statuses(outbound: Outbound, code: Codebase) -> Iterator[RuleVerdict]:
     """`if response.ok: return data`, with nothing said otherwise."""
     holder = enclosing(outbound.call, (ast.Assign, ast.withitem))
     target = holder.targets[0] if isinstance(holder, ast.Assign) else getattr(holder, "optional_vars", None)
@@ -239,7 +239,7 @@ def _judge_statuses(outbound: Outbound, code: Codebase) -> Iterator[Verdict]:
         instead = choice.body if outcome else choice.orelse
         if outcome is not None and not find(instead, (ast.Name, ast.Call)) and not _speaks([ast.Return(instead)], None):
             message = f"A 5xx becomes an ordinary answer at line {choice.lineno}: no log, metric or flag."
-            yield Verdict("defect", outbound.call, message, code.dependency(outbound))
+            yield RuleVerdict("defect", outbound.call, message, code.dependency(outbound))
     for branch in branches:
         success, failure_too = (Flow(code.reader, status).decide(branch.test) for status in (200, 503))
         if success is None or failure_too in (None, success) or isinstance(parent(branch), ast.If):
@@ -253,5 +253,5 @@ def _judge_statuses(outbound: Outbound, code: Codebase) -> Iterator[Verdict]:
         gives_data = results and not _returns_flag(good)
         if gives_data and not _speaks(failure, target.id):
             message = f"A 5xx falls through the test at line {branch.lineno}: no log, metric or flag."
-            yield Verdict("defect", outbound.call, message, code.dependency(outbound))
+            yield RuleVerdict("defect", outbound.call, message, code.dependency(outbound))
         return

@@ -10,7 +10,7 @@ from seawall._check.model.outbound import Outbound
 from seawall._check.model.scopes import scope_of
 from seawall._check.model.syntax import FUNCTIONS, argument, last_name, mentions, parent, quoted
 from seawall._check.model.timeouts import Wait
-from seawall._check.rules.contract import Level, Verdict, rule
+from seawall._check.rules.contract import Level, RuleVerdict, rule
 
 _JOBS = ("subprocess", "Celery result")
 _QUICK = (
@@ -39,18 +39,18 @@ _NO_REPLY_DUE = r"generate_presigned\w+|generate_db_auth_token|pubsub|b[lr]pop|a
             return requests.get("https://rates.example/today", timeout=2).json()
     """,
 )
-def timeout(code: Codebase) -> Iterator[Verdict]:
+def timeout(code: Codebase) -> Iterator[RuleVerdict]:
     for outbound, waits in code.waits.items():
         if outbound.library.kind == "process" and _is_stopped_otherwise(outbound, code):
             continue
         for wait in waits:
             cause = outbound.call if outbound.makes_client and not outbound.scope.is_function else code.origin(outbound)
             level, message = _judge(wait, outbound, code)
-            yield Verdict(level, wait.at, message, code.dependency(outbound), cause=cause)
+            yield RuleVerdict(level, wait.at, message, code.dependency(outbound), cause=cause)
     timed = {outbound.library.name for outbound, waits in code.waits.items() if waits}
     for outbound in (each for each in code.outbounds.calls if each.library.name not in timed):
         message = "The timeout cannot be seen: its client is made elsewhere."
-        yield Verdict("review", outbound.call, message, code.dependency(outbound))
+        yield RuleVerdict("review", outbound.call, message, code.dependency(outbound))
     yield from _protected_functions(code)
     yield from _django_databases(code)
 
@@ -61,7 +61,7 @@ def _is_stopped_otherwise(process: Outbound, code: Codebase) -> bool:
     return re.match(r"timeout( |$)", code.reader.text(argument(process.call, "args", 0))) is not None
 
 
-def _protected_functions(code: Codebase) -> Iterator[Verdict]:
+def _protected_functions(code: Codebase) -> Iterator[RuleVerdict]:
     """Those in which no call is known."""
     judged = {guard.use for guard in code.guard.values()}
     for guard, covered in code.guards.protected.items():
@@ -70,7 +70,7 @@ def _protected_functions(code: Codebase) -> Iterator[Verdict]:
             in_place = code.reader.is_only(argument(guard.use, "thread"), False)
             unseen = in_place and "time_left" not in code.reader.behind([*bodies, guard.use], 2)
             message = "With `thread=False` the function must hand `time_left()` to its client; that was not seen."
-            yield Verdict("review" if unseen else "pass", guard.use, message, guard.name)
+            yield RuleVerdict("review" if unseen else "pass", guard.use, message, guard.name)
 
 
 def _judge(wait: Wait, outbound: Outbound, code: Codebase) -> tuple[Level, str]:
@@ -136,7 +136,7 @@ def _needs_none(client: Outbound, code: Codebase) -> str:
     return ""
 
 
-def _django_databases(code: Codebase) -> Iterator[Verdict]:
+def _django_databases(code: Codebase) -> Iterator[RuleVerdict]:
     for module in (scope for scope in code.scopes if scope.outer is None and "django" in code.imported):
         for binding in module.bindings.get("DATABASES", [])[:1]:
             if binding.kind != "value" or not mentions(parent(binding.at) or binding.at, "postgres|mysql|oracle"):
@@ -144,4 +144,4 @@ def _django_databases(code: Codebase) -> Iterator[Verdict]:
             limited = any(f"{part}_timeout" in scope_of(binding.at).source.text for part in ("statement", "connect"))
             limited = limited or code.anywhere(r"""["']seawall\.django(\.apps\.\w+)?["']""")
             message = "Django's database settings show no connect or statement timeout; the server may set one."
-            yield Verdict("pass" if limited else "review", binding.at, message, "Django database")
+            yield RuleVerdict("pass" if limited else "review", binding.at, message, "Django database")
