@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 Function = Callable[..., Any]
@@ -19,7 +20,17 @@ def replace(owner: Any, name: str, value: object) -> None:
 def wrap(owner: Any, name: str, make_wrapper: Callable[[Function], Function]) -> None:
     """Replace a function or method with `make_wrapper(original)`, which keeps the original's name and signature."""
     original = getattr(owner, name)
-    replace(owner, name, functools.wraps(original)(make_wrapper(original)))
+    wrapper = functools.wraps(original)(make_wrapper(original))
+    if isinstance(owner, ModuleType):
+        stand_in(owner, name, wrapper)
+    else:
+        replace(owner, name, wrapper)
+
+
+def stand_in(module: ModuleType, name: str, ours: Any) -> None:
+    """Replace a module's class or function with ours, and name ours after that place, where pickle looks for it."""
+    ours.__module__, ours.__qualname__ = module.__name__, name
+    replace(module, name, ours)
 
 
 def on_undo(step: Callable[[], object]) -> None:

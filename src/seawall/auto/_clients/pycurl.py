@@ -1,12 +1,15 @@
 """pycurl. Its sockets are inside libcurl, so a subclass of `Curl` sets libcurl's own timeouts for each transfer.
 
 A transfer in a `CurlMulti` gets the same timeouts. It runs whenever the service drives it, so it is not an attempt, and
-its host's breaker does not see it.
+its host's breaker does not see it. If the `CurlMulti` caps its connections, the transfer gets no timeouts, since
+libcurl would count the wait in its queue against them.
 """
 
 import math
+from contextlib import suppress
 from types import ModuleType
 from typing import Any
+from weakref import WeakSet
 
 import pycurl
 
@@ -33,6 +36,7 @@ if hasattr(pycurl, "MIMEPOST"):
 _IN_MILLISECONDS = {pycurl.TIMEOUT: pycurl.TIMEOUT_MS, pycurl.CONNECTTIMEOUT: pycurl.CONNECTTIMEOUT_MS}
 _LIMITS = (pycurl.TIMEOUT_MS, pycurl.CONNECTTIMEOUT_MS, pycurl.LOW_SPEED_LIMIT, pycurl.LOW_SPEED_TIME)
 _WATCHED = frozenset((pycurl.URL, pycurl.CUSTOMREQUEST, *_METHODS, *_IN_MILLISECONDS, *_LIMITS))
+_CONNECTION_CAPS = (pycurl.M_MAX_HOST_CONNECTIONS, pycurl.M_MAX_TOTAL_CONNECTIONS)
 _VERDICTS = {
     **dict.fromkeys((pycurl.E_COULDNT_CONNECT, pycurl.E_COULDNT_RESOLVE_HOST), UNREACHABLE),
     **dict.fromkeys((pycurl.E_GOT_NOTHING, pycurl.E_SEND_ERROR, pycurl.E_RECV_ERROR, pycurl.E_PARTIAL_FILE), BROKEN),
@@ -89,6 +93,24 @@ def patch(module: ModuleType) -> None:
     set_options = vars(Curl)["_seawall_options"].__set__
 
     class CurlMulti(module.CurlMulti):  # type: ignore[misc,name-defined]
+        def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
+            multi = super().__new__(cls, *arguments, **keywords)
+            vars(multi).update(_seawall_caps={}, _seawall_limited=WeakSet())
+            return multi
+
+        def setopt(self, option: int, value: Any) -> None:
+            super().setopt(option, value)
+            if option in _CONNECTION_CAPS:
+                self._seawall_caps[option] = value
+                while value and self._seawall_limited:
+                    handle = self._seawall_limited.pop()
+                    with suppress(pycurl.error):  # it has been closed
+                        _remove_limits(handle, handle._seawall_options, base.setopt)
+
+        def remove_handle(self, handle: Any) -> None:
+            super().remove_handle(handle)
+            self._seawall_limited.discard(handle)
+
         def add_handle(self, handle: Any) -> None:
             super().add_handle(handle)
             # A transfer begins only when the service next drives the stack, so it is not too late for its options.
@@ -96,10 +118,12 @@ def patch(module: ModuleType) -> None:
             if (call := _call_for(handle, options, base.setopt)) is not None:
                 if call.has_effect:
                     serving.note_effect()
-                call.limit(handle, options, base.setopt)
+                if not any(self._seawall_caps.values()):
+                    call.limit(handle, options, base.setopt)
+                    self._seawall_limited.add(handle)
 
-    _patching.replace(module, "Curl", Curl)
-    _patching.replace(module, "CurlMulti", CurlMulti)
+    _patching.stand_in(module, "Curl", Curl)
+    _patching.stand_in(module, "CurlMulti", CurlMulti)
 
 
 def _remember(options: Options, option: int, value: Any) -> None:
@@ -120,10 +144,14 @@ def _perform(handle: Any, perform: Function, setopt: Function) -> Any:
     return perform(handle) if call is None else call.run(call.transfer, handle, options, perform, setopt)
 
 
-def _call_for(handle: Any, options: Options, setopt: Function) -> "_Call | None":
-    """Begin a transfer by giving the handle its own options back. None if the transfer is left alone."""
+def _remove_limits(handle: Any, options: Options, setopt: Function) -> None:
     for option in options.pop("limited", ()):
         setopt(handle, option, options.get(option) or 0)
+
+
+def _call_for(handle: Any, options: Options, setopt: Function) -> "_Call | None":
+    """Begin a transfer by giving the handle its own options back. None if the transfer is left alone."""
+    _remove_limits(handle, options, setopt)
     text = options.get(pycurl.URL) or ""
     url = hosts.split_url(text if "://" in text else f"http://{text}")
     if url is None or is_exempt():
