@@ -2,17 +2,23 @@
 
 import asyncio
 import http.client
+import inspect
+import pickle
 import sqlite3
 import time
 from contextlib import closing, suppress
 
+import aiomysql
+import aiosqlite
 import asyncpg
 import confluent_kafka
 import grpc
 import kombu
+import nats
 import psycopg
 import psycopg2
 import psycopg2.extras
+import pycurl
 import pymongo
 import pytest
 import redis.asyncio
@@ -23,6 +29,7 @@ import seawall
 from seawall.auto import _hook
 from seawall.auto._clients import writes
 from tests.auto.support import TIMEOUT, serve, serve_async, with_requests
+from tests.support.brokers import nats_server
 from tests.support.databases import fresh_database
 from tests.support.http_server import hang
 from tests.support.processes import free_port
@@ -38,6 +45,16 @@ def is_lifted():
 
 def lifts(step):
     served = serve(lambda: (step(), is_lifted())[1])
+    assert served.error is None
+    return served.result
+
+
+async def lifts_async(step):
+    async def handler():
+        await step()
+        return is_lifted()
+
+    served = await serve_async(handler)
     assert served.error is None
     return served.result
 
@@ -93,6 +110,46 @@ class TestWritesThatAreSeen:
         with closing(sqlite3.connect(":memory:")) as connection:
             assert lifts(lambda: connection.execute(WRITE))
 
+    def test_sqlite_with_the_cursor_of_a_read(self):
+        with closing(sqlite3.connect(":memory:")) as connection:
+            connection.row_factory = sqlite3.Row
+            cursor = connection.execute("SELECT ? AS one", [1])
+            assert cursor.fetchone()["one"] == 1
+            assert lifts(lambda: cursor.execute(WRITE))
+
+    def test_sqlite_keeps_the_services_factory(self):
+        class Shop(sqlite3.Connection):
+            def cursor(self):
+                return super().cursor(Orders)
+
+        class Orders(sqlite3.Cursor):
+            pass
+
+        connection = sqlite3.connect(":memory:", factory=Shop)
+        assert isinstance(connection, Shop)
+        assert isinstance(connection.cursor(), Orders)
+        self.check(connection)
+
+    async def test_aiosqlite(self):
+        assert writes.watch("aiosqlite")
+        async with aiosqlite.connect(":memory:") as connection, connection.execute(READ) as cursor:
+            assert await cursor.fetchone() == (1,)
+            assert [await lifts_async(lambda s=s: connection.execute(s)) for s in (READ, WRITE)] == [False, True]
+
+    async def test_aiomysql(self, mysql_url):
+        assert writes.watch("aiomysql")
+        async with aiomysql.connect(**arguments_for(mysql_url, "db")) as connection, connection.cursor() as cursor:
+            assert [await lifts_async(lambda s=s: cursor.execute(s)) for s in (READ, WRITE)] == [False, True]
+
+    async def test_nats(self, tmp_path):
+        assert writes.watch("nats")
+        assert inspect.iscoroutinefunction(nats.NATS.publish)
+        with nats_server(tmp_path) as server:
+            async with await nats.connect(server.url) as client:
+                orders = await client.subscribe("orders")
+                assert await lifts_async(lambda: client.publish("orders", b"paid"))
+                assert (await orders.next_msg(timeout=LONG)).data == b"paid"
+
     async def test_asyncpg_and_its_pool(self, postgres_url):
         async with asyncpg.create_pool(min_size=1, **arguments_for(postgres_url, "database")) as pool:
 
@@ -132,11 +189,22 @@ class TestWritesThatAreSeen:
         with kombu.Connection("memory://") as connection:
             assert lifts(lambda: connection.Producer().publish("paid"))
 
-    def test_confluent_kafka(self):
+    @pytest.mark.parametrize("name", ["Producer", "SerializingProducer"])
+    def test_confluent_kafka(self, name):
         assert writes.watch("confluent_kafka")
-        producer = confluent_kafka.Producer({"log_level": 0})
+        producer = getattr(confluent_kafka, name)({"log_level": 0})
+        assert isinstance(producer, confluent_kafka.Producer)
+        assert producer.produce.__name__ == "produce"
         assert lifts(lambda: producer.produce("orders", b"paid"))
         producer.purge()
+
+    async def test_confluent_kafkas_async_producer(self):
+        library = pytest.importorskip("confluent_kafka.aio")
+        assert writes.watch("confluent_kafka.aio")
+        producer = library.AIOProducer({"log_level": 0}, buffer_timeout=0)
+        assert await lifts_async(lambda: producer.produce("orders", b"paid"))
+        await producer.purge()
+        await producer.close()
 
     def test_http_client(self, server):
         def send(method):
@@ -157,6 +225,17 @@ class TestWritesThatAreSeen:
         served = [await serve_async(lambda c=c: handler(c)) for c in (cluster.get, cluster.incr)]
         assert [each.result for each in served] == [False, True]
         assert "Redis Cluster" in _hook.coverage._not_covered
+
+
+def test_what_stands_in_for_a_function_or_class_can_be_pickled(watching):
+    for each in (sqlite3.connect, psycopg2.connect, pycurl.Curl, pycurl.CurlMulti):
+        assert pickle.loads(pickle.dumps(each)) is each
+
+
+def test_a_class_that_can_be_neither_changed_nor_subclassed_does_not_fail_its_import(protect, monkeypatch):
+    monkeypatch.setitem(writes._METHODS, "pymongo", [("builtins:range", "count", writes.always)])
+    protect(uncovered=["pymongo"])
+    assert _hook.has_unseen_writes()
 
 
 def test_a_driver_that_is_only_loaded_leaves_a_post_its_deadline(protect, server):

@@ -34,7 +34,8 @@ def patch(module: ModuleType) -> None:
         _patching.wrap(client.Redis, "execute_command", partial(protected, _command))
         _patching.wrap(client.Pipeline, "immediate_execute_command", partial(protected, _command))
         _patching.wrap(client.Pipeline, "execute", partial(protected, _queued_commands))
-    # A cluster's client takes a timeout for a dead node, and drops that node. So it is not bounded.
+    # A cluster's client takes any timeout for a failed node: redis-py 5 forgets the node and closes connections that
+    # other requests use, and 8 reads the cluster's layout again. One late request must not cause that, so no bound.
     for cluster in (redis.cluster, redis.asyncio.cluster):
         _patching.wrap(cluster.RedisCluster, "__init__", _reported)
         watch_methods(cluster.RedisCluster, "execute_command", lambda client, command: not _kind_of(command[0]).is_read)

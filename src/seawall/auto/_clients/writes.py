@@ -6,7 +6,7 @@ Their calls are neither bounded nor counted. A method that writes only lifts its
 import importlib
 import inspect
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import lru_cache, partial, wraps
 from types import ModuleType
 from typing import Any
 
@@ -55,7 +55,7 @@ _MEMCACHED = "set set_many set_multi add replace append prepend cas delete delet
 _RPC_KINDS = ("UnaryUnary", "UnaryStream", "StreamUnary", "StreamStream")
 
 # By the module whose import is watched for: its classes, their methods that may write, and when those do.
-# A library must have them all, except for those that begin with "?", which came with a later release.
+# A module or method that begins with "?" came with a later release. If any other is missing, writes count as unseen.
 _METHODS: dict[str, list[tuple[str, str, IsWrite]]] = {
     "psycopg": [
         ("psycopg:Cursor", "execute executemany copy stream", _postgresql),
@@ -87,12 +87,14 @@ _METHODS: dict[str, list[tuple[str, str, IsWrite]]] = {
         *((f"grpc.aio._channel:{kind}MultiCallable", "__call__", always) for kind in _RPC_KINDS),
     ],
     "kombu.transport.pyamqp": [("kombu:Producer", "publish", always)],
-    "pika": [("pika.channel:Channel", "basic_publish", always)],
-    "aio_pika": [("aio_pika:Exchange", "publish", always)],
-    "confluent_kafka": [
-        ("confluent_kafka:Producer", "produce ?produce_batch", always),
-        ("confluent_kafka:SerializingProducer", "produce", always),
+    "pika": [
+        ("pika.channel:Channel", "basic_publish", always),
+        # This one calls the other from a thread of its own, which knows nothing of the request.
+        ("?pika.adapters.thread_safe_connection:Channel", "basic_publish", always),
     ],
+    "aio_pika": [("aio_pika:Exchange", "publish", always)],
+    "confluent_kafka": [("confluent_kafka:Producer", "produce ?produce_batch", always)],
+    "confluent_kafka.aio": [("confluent_kafka.aio:AIOProducer", "produce", always)],
     "kafka": [("kafka:KafkaProducer", "send", always)],
     "aiokafka": [("aiokafka:AIOKafkaProducer", "send send_batch", always)],
     "nats": [("nats.aio.client:Client", "publish request", always)],
@@ -110,15 +112,18 @@ def watch(library: str) -> bool:
             return True
         for path, names, is_write in _METHODS[library]:
             _watch_class(path, names, is_write)
-    except (KeyError, ImportError, AttributeError):
+    except Exception:  # this runs inside the service's `import`, which must not fail
         return False
     return True
 
 
 def watch_methods(kind: type, names: str, is_write: IsWrite) -> None:
-    for name in names.split():
-        if not name.startswith("?") or name[1:] in dir(kind):
-            _patching.wrap(kind, name.lstrip("?"), partial(_noting_writes, is_write))
+    for name in _expected_methods(kind, names):
+        _patching.wrap(kind, name, partial(_noting_writes, is_write))
+
+
+def _expected_methods(kind: type, names: str) -> list[str]:
+    return [name.lstrip("?") for name in names.split() if not name.startswith("?") or name[1:] in dir(kind)]
 
 
 def _noting_writes(is_write: IsWrite, original: Function) -> Function:
@@ -146,43 +151,64 @@ def _watch_class(path: str, names: str, is_write: IsWrite) -> None:
     try:
         watch_methods(kind, names, is_write)
     except TypeError:  # a class that is written in C cannot be changed
-        _patching.replace(module, name, _watched_subclass(kind, names, is_write))
+        watched = _watched_subclass(kind, names, is_write)
+        _patching.stand_in(module, name, watched)
+        for subclass in set(kind.__subclasses__()) - {watched}:
+            _change_base(subclass, kind, watched)
+
+
+def _change_base(subclass: type, old: type, new: type) -> None:
+    """A library's own subclass must remain a subclass of what the library exports, and is then watched too."""
+    bases = subclass.__bases__
+    subclass.__bases__ = tuple(new if base is old else base for base in bases)
+    _patching.on_undo(lambda: setattr(subclass, "__bases__", bases))
 
 
 # The cache is bounded because tracing libraries make a new class of cursor for each connection.
 @lru_cache(maxsize=64)
 def _watched_subclass(kind: type, names: str, is_write: IsWrite) -> type:
-    present = (name.lstrip("?") for name in names.split() if not name.startswith("?") or name[1:] in dir(kind))
-    methods = {name: _noting_writes(is_write, getattr(kind, name)) for name in present}
-    return type(kind.__name__, (kind,), {"__module__": kind.__module__, **methods})
+    originals = {name: getattr(kind, name) for name in _expected_methods(kind, names)}
+    methods = {name: wraps(original)(_noting_writes(is_write, original)) for name, original in originals.items()}
+    return _subclass(kind, **methods)
 
 
-def _watched_factory(factory: Any, names: str, is_write: IsWrite) -> Any:
+def _subclass(kind: type, *further_bases: type, **methods: Function) -> type:
+    """It has the name of `kind`, and its instances have the same layout."""
+    likeness = {"__module__": kind.__module__, "__doc__": kind.__doc__, "__slots__": ()}
+    return type(kind.__name__, (kind, *further_bases), likeness | methods)
+
+
+def _cursor_factory(factory: Any, names: str, is_write: IsWrite) -> Any:
     """A driver takes a class or any other callable as a factory, and only a class can be watched."""
     return _watched_subclass(factory, names, is_write) if isinstance(factory, type) else factory
 
 
+def _connection_factory(factory: Any, watched: type) -> Any:
+    """The same for connections. `watched` is our subclass of the driver's own class."""
+    if factory is None or factory is watched.__base__:
+        return watched
+    can_be_watched = isinstance(factory, type) and issubclass(factory, watched.__bases__)
+    return _combined(factory, watched) if can_be_watched and not issubclass(factory, watched) else factory
+
+
+@lru_cache(maxsize=64)
+def _combined(factory: type, watched: type) -> type:
+    # The service's class goes first, since it may choose the class of its cursors.
+    return _subclass(factory, watched)
+
+
 def _watch_psycopg2(psycopg2: ModuleType) -> None:
     """Its classes are written in C, so each connection gets subclasses through the factories that it accepts."""
-    plain = psycopg2.extensions
+    plain, names = psycopg2.extensions, "execute executemany callproc copy_from copy_expert"
 
     class connection(plain.connection):  # type: ignore[misc,name-defined]
         def cursor(self, name: Any = None, cursor_factory: Any = None, *arguments: Any, **keywords: Any) -> Any:
-            factory = cursor_factory or self.cursor_factory or plain.cursor
-            factory = _watched_factory(factory, "execute executemany callproc copy_from copy_expert", _postgresql)
+            factory = _cursor_factory(cursor_factory or self.cursor_factory or plain.cursor, names, _postgresql)
             return super().cursor(name, factory, *arguments, **keywords)
-
-    @lru_cache(maxsize=64)
-    def watched(factory: Any) -> Any:
-        # The service's class goes first, since it may choose the class of its cursors.
-        if factory in (None, plain.connection):
-            return connection
-        is_new_class = isinstance(factory, type) and not issubclass(factory, connection)
-        return type(factory.__name__, (factory, connection), {}) if is_new_class else factory
 
     def with_factory(original: Function) -> Function:
         def connect(dsn: Any = None, connection_factory: Any = None, *arguments: Any, **keywords: Any) -> Any:
-            return original(dsn, watched(connection_factory), *arguments, **keywords)
+            return original(dsn, _connection_factory(connection_factory, connection), *arguments, **keywords)
 
         return connect
 
@@ -193,14 +219,24 @@ def patch_sqlite(sqlite3: ModuleType) -> None:
     """As for psycopg2. The ORMs connect through `sqlite3.dbapi2`, which stays as it is."""
     names = "execute executemany executescript"
 
-    class Connection(_watched_subclass(sqlite3.Connection, names, _sqlite)):  # type: ignore[misc]
-        def cursor(self, factory: Any = sqlite3.Cursor) -> Any:
-            return super().cursor(_watched_factory(factory, names, _sqlite))
+    def on_watched_cursor(name: str) -> Function:
+        # The original would return a plain cursor, on which the service can go on to write.
+        @wraps(getattr(sqlite3.Connection, name))
+        def shortcut(connection: Any, /, *arguments: Any, **keywords: Any) -> Any:
+            return getattr(cursor(connection), name)(*arguments, **keywords)
+
+        return shortcut
+
+    def cursor(connection: Any, factory: Any = sqlite3.Cursor) -> Any:
+        return plain_cursor(connection, _cursor_factory(factory, names, _sqlite))
+
+    plain_cursor = sqlite3.Connection.cursor
+    watched = _subclass(sqlite3.Connection, cursor=cursor, **{name: on_watched_cursor(name) for name in names.split()})
 
     def with_factory(original: Function) -> Function:
         def connect(*arguments: Any, **keywords: Any) -> Any:
             if len(arguments) <= _FACTORY_POSITION:
-                keywords.setdefault("factory", Connection)
+                keywords["factory"] = _connection_factory(keywords.get("factory"), watched)
             return original(*arguments, **keywords)
 
         return connect

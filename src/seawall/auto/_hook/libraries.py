@@ -53,6 +53,7 @@ _SQL_DRIVERS = ("aiomysql", "aiosqlite", "asyncpg", "MySQLdb", "psycopg", "psyco
 NOT_COVERED = {
     **{name: f"direct use of {name}" for name in _SQL_DRIVERS},
     "kombu.transport.pyamqp": "sending tasks over AMQP",
+    "confluent_kafka.aio": "confluent_kafka",
     **{
         name: name
         for name in (
