@@ -27,14 +27,14 @@ def make(request, monkeypatch):
     source, storage = redis_limits.SOURCE, redis_limits._SharedStorage
     assert source.count("redis.call('TIME')") == 1
     monkeypatch.setattr(redis_limits, "SOURCE", source.replace("redis.call('TIME')", "{0, ARGV[1]:sub(-16)}"))
-    question = storage._question
+    script_arguments = storage._script_arguments
 
     def with_the_time(*args):
-        keys, argument = question(*args)
+        keys, argument = script_arguments(*args)
         return keys, b"%b%016d" % (argument, EPOCH + round(seawall_clock.now() * 1e6))
 
-    monkeypatch.setattr(storage, "_question", with_the_time)
-    monkeypatch.setattr(storage, "_alone", lambda self, error, *args: pytest.fail(f"Redis did not decide: {error}"))
+    monkeypatch.setattr(storage, "_script_arguments", with_the_time)
+    monkeypatch.setattr(storage, "_decide_locally", lambda self, error, *args: pytest.fail(f"Redis failed: {error}"))
     store = patient_store(request.getfixturevalue(request.param).url)
 
     def make(limits):
