@@ -149,20 +149,20 @@ def _remove_limits(handle: Any, options: Options, setopt: Function) -> None:
         setopt(handle, option, options.get(option) or 0)
 
 
-def _call_for(handle: Any, options: Options, setopt: Function) -> "_Call | None":
+def _call_for(handle: Any, options: Options, setopt: Function) -> "_CurlCall | None":
     """Begin a transfer by giving the handle its own options back. None if the transfer is left alone."""
     _remove_limits(handle, options, setopt)
     text = options.get(pycurl.URL) or ""
     url = hosts.split_url(text if "://" in text else f"http://{text}")
     if url is None or is_exempt():
         return None
-    call = new_http_call(_Call, options.get(pycurl.CUSTOMREQUEST) or options.get("method", "GET"), *url, _error)
+    call = new_http_call(_CurlCall, options.get(pycurl.CUSTOMREQUEST) or options.get("method", "GET"), *url, _error)
     if call.idle_timeout is not None and (options.get(pycurl.TIMEOUT_MS) or options.get(pycurl.LOW_SPEED_TIME)):
         call.leave_waiting_to_client()
     return call
 
 
-class _Call(HttpCall):
+class _CurlCall(HttpCall):
     _status = 0
     _has_connected = True
 

@@ -50,7 +50,7 @@ def _reported(original: Function) -> Function:
     return __init__
 
 
-class _Call(HostCall):
+class _RedisCall(HostCall):
     retries_inside = True
 
 
@@ -136,7 +136,7 @@ def _call(client: Any, kind: _Kind) -> HostCall:
         name = getattr(pool, "service_name", None) or settings.get("path")
         host = name or hosts.name_of(settings.get("host", "localhost"), settings.get("port", 6379))
         setattr(pool, _HOST, host)
-    return new_call(_Call, host, kind.operation, as_redis_error, is_read=kind.is_read)
+    return new_call(_RedisCall, host, kind.operation, as_redis_error, is_read=kind.is_read)
 
 
 def _settings_of(pool: Any) -> dict[str, Any]:

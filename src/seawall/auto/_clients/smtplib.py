@@ -25,7 +25,7 @@ def patch(module: ModuleType) -> None:
         _patching.wrap(module.SMTP, name, partial(_protected, name))
 
 
-class _Call(HostCall):
+class _SmtpCall(HostCall):
     has_tail = True
 
     def verdict_on_error(self, error: Exception) -> Verdict:
@@ -50,7 +50,7 @@ def _protected(operation: str, original: Function) -> Function:
         host = getattr(client, _HOST, None)
         if host is None or is_exempt():
             return original(client, *arguments, **keywords)
-        call = new_call(_Call, host, operation, _ERRORS.blend, is_read=operation != "sendmail")
+        call = new_call(_SmtpCall, host, operation, _ERRORS.blend, is_read=operation != "sendmail")
         return call.run(original, client, *arguments, **keywords)
 
     return step

@@ -25,7 +25,7 @@ def patch(module: ModuleType) -> None:
     _patching.wrap(module.HTTPConnectionPool, "urlopen", _protected)
 
 
-class _Call(HttpCall):
+class _Urllib3Call(HttpCall):
     retries_inside = True
 
     def verdict_on_error(self, error: Exception) -> Verdict:
@@ -54,7 +54,7 @@ def _protected(original: Function) -> Function:
             # Behind a proxy, the pool is the proxy's.
             parts = parse_url(url)
             host, port, path = (parts.host, parts.port, parts.request_uri) if parts.host else (host, port, path)
-        call = new_http_call(_Call, method, host, port, path, partial(_error, pool, url, arguments, keywords))
+        call = new_http_call(_Urllib3Call, method, host, port, path, partial(_error, pool, url, arguments, keywords))
         return call.run(wait_for_pool_in_time if pool.block else original, pool, method, url, *arguments, **keywords)
 
     return urlopen
