@@ -125,7 +125,8 @@ def test_a_resend_is_dropped_without_any_option_but_a_retry_or_a_second_call_is_
     signature = project.plain.s("plain").set(task_id=(id := str(uuid.uuid4())))
     with project.store.engine.begin() as tx:
         project.tasks.send(tx, signature)
-        [row] = tx.execute(sa.select(*(each for each in schema.outbox.c if each.name != "seq"))).mappings()
+        columns = [each.label(each.key) for each in schema.outbox.c if each.name != "seq"]
+        [row] = tx.execute(sa.select(*columns)).mappings()
         tx.execute(sa.insert(schema.outbox), dict(row))
     sent(project, signature)
     wait_until(lambda: project.worker.output().count(f"[{id}] succeeded") >= 2, timeout=90)
