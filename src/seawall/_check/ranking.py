@@ -11,6 +11,7 @@ _RULES = {
     "retry-safety": 8,
     **dict.fromkeys(("idempotent-consumer", "dual-write", "fire-and-forget", "compensation"), 5),
     **dict.fromkeys(("timeout", "unbounded-retry", "nested-retry", "blocking-call", "probe", "silent-fallback"), 4),
+    "open-transaction": 3,
     **dict.fromkeys(("jitter", "retry-budget"), 1),
 }
 _OTHER_RULES = 2

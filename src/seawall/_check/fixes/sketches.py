@@ -241,6 +241,7 @@ _SKETCHES: dict[str, Sketch] = {
     "isolation": _isolation,
     "unbounded-queue": _unbounded_queue,
     "blocking-call": lambda at, verdict, project: handed_to("await asyncio.to_thread", at),
+    "open-transaction": lambda at, verdict, project: handed_to("CALL_OUTSIDE_THE_TRANSACTION", at),
     "silent-fallback": _silent_fallback,
     "idempotent-consumer": _idempotent_consumer,
     "dead-letter": _dead_letter,

@@ -30,6 +30,12 @@ _ENDS_QUERY = r"a?(get|first|last|create|get_or_create|aggregate|in_bulk|count|e
 _SIGNALS = r"^(post|pre)_(save|delete)$|^m2m_changed$|^after_(insert|update|delete|flush|commit)$"
 _SESSION = r"(session|\bdb|\btx)$"
 _SQL_WRITE = r"(?i)\s*(insert|update|delete)\s"
+OPENERS = ("atomic", "begin", "begin_nested", "in_transaction")
+
+
+def opens_transaction(opener: ast.expr) -> bool:
+    """Whether this decorator, or this item of a `with`, does."""
+    return last_name(opener) in OPENERS
 
 
 class DatabaseUse:
@@ -156,7 +162,7 @@ class DatabaseUse:
     def in_transaction(self, call: ast.Call) -> bool:
         blocks = [node for node in ancestors(call) if isinstance(node, (ast.With, ast.AsyncWith))]
         openers = [item.context_expr for block in blocks for item in block.items] + scope_of(call).decorators
-        return any(last_name(opener) in ("atomic", "begin", "begin_nested", "in_transaction") for opener in openers)
+        return any(map(opens_transaction, openers))
 
     def increments(self, region: Region) -> list[ast.AugAssign]:
         changes = [node for node in find(region, ast.AugAssign) if isinstance(node.target, ast.Attribute)]

@@ -14,6 +14,7 @@ from seawall._check.rules.dual_write import dual_write
 from seawall._check.rules.fire_and_forget import fire_and_forget
 from seawall._check.rules.isolation import isolation, unbounded_queue
 from seawall._check.rules.nested_retry import nested_retry
+from seawall._check.rules.open_transaction import open_transaction
 from seawall._check.rules.probe import probe
 from seawall._check.rules.retry_classification import retry_classification
 from seawall._check.rules.retry_safety import retry_safety
@@ -36,6 +37,7 @@ RULES = {
         isolation,
         unbounded_queue,
         blocking_call,
+        open_transaction,
         silent_fallback,
         idempotent_consumer,
         dead_letter,
