@@ -6,11 +6,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from seawall._check.model.codebase import Codebase
+from seawall._check.model.django_io import Access, django_accesses
 from seawall._check.model.outbound import Outbound, Reach
 from seawall._check.model.scopes import LexicalScope, scope_of
 from seawall._check.model.summaries import Chain, Summary
 from seawall._check.model.syntax import last_name, parent, quoted
 from seawall._check.rules.contract import RuleVerdict, rule
+
+_Wait = Outbound | Access | None
+"""None stands for a sleep."""
 
 _SHORTEST_SLEEP = 0.01
 _MOST_CALLS = 5
@@ -43,7 +47,8 @@ def blocking_call(code: Codebase) -> Iterator[RuleVerdict]:
     coroutines = [scope for scope in code.scopes if _is_async(scope)]
     if not coroutines:
         return
-    blocking: dict[ast.Call, Outbound | None] = {each.call: each for each in code.outbounds.calls if _blocks(each)}
+    blocking: dict[ast.Call, _Wait] = {each.call: each for each in code.outbounds.calls if _blocks(each)}
+    blocking.update(django_accesses(code))
     blocking.update(dict.fromkeys(_sleeps(code)))
     blocking = {call: each for call, each in blocking.items() if code.graph.is_in_place(call)}
 
@@ -67,10 +72,9 @@ def blocking_call(code: Codebase) -> Iterator[RuleVerdict]:
                 yield _judge(call, chain, blocking[last], function in shared, code)
 
 
-def _judge(
-    call: ast.Call, chain: Chain | None, outbound: Outbound | None, is_shared: bool, code: Codebase
-) -> RuleVerdict:
+def _judge(call: ast.Call, chain: Chain | None, wait: _Wait, is_shared: bool, code: Codebase) -> RuleVerdict:
     """`is_shared` says that an async handler leads here, so that other requests or messages are on the same loop."""
+    outbound = wait if isinstance(wait, Outbound) else None
     calls = [call, *(chain.calls() if chain else ())]
     is_cached = any(scope_of(each).decorated("cache", "lru_cache") for each in calls[1:])
     runs_once = is_cached or re.search(_STARTS_UP, scope_of(call).name)
@@ -85,9 +89,11 @@ def _judge(
     if outbound:
         about = Reach(call, outbound, chain)
         verdict = replace(verdict, dependency=code.dependency(outbound), about=about, cause=code.origin(outbound))
-    return (
-        replace(verdict, level="review", message="A call may block an event loop.") if runs_once or is_far else verdict
-    )
+    elif isinstance(wait, Access):
+        verdict = replace(verdict, dependency=wait.store)
+    if runs_once or is_far or (isinstance(wait, Access) and not wait.is_remote):
+        return replace(verdict, level="review", message="A call may block an event loop.")
+    return verdict
 
 
 def _run_from_plain_code(code: Codebase) -> Iterator[LexicalScope]:
