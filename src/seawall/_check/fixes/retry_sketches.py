@@ -138,6 +138,10 @@ def _not_nested(at: ast.AST, verdict: RuleVerdict, project: Project) -> list[Edi
 
 
 def _classified(at: ast.AST, verdict: RuleVerdict, project: Project) -> list[Edit]:
+    if isinstance(at, ast.Attribute) and at.attr == "response":
+        return wrap(at, "", " is not None")
+    if verdict.fix_at:  # The retry is inside a transaction.
+        return before(at, "BEGIN_THE_TRANSACTION_INSIDE_THIS_RETRY")
     retry = _retry(at, project)
     if retry.tool == "Seawall":
         return _in_dependency(at, project, "transient", "TRANSIENT_ERRORS")

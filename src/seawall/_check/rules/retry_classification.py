@@ -10,6 +10,7 @@ from seawall._check.model.libraries import is_base_error, is_one_of, unlisted_li
 from seawall._check.model.retry import STATUS, FoundRetry
 from seawall._check.model.syntax import ancestors, find, last_name, mentions
 from seawall._check.rules.contract import RuleVerdict, about_retry, rule
+from seawall._check.rules.futile_retries import doomed_retries, skipped_status_tests
 
 _ARGUABLE = {409, 413, 420, 423, 449, 499}
 _HTTP_ERRORS = ("requests.", "httpx", "aiohttp.")  # These carry a status only after raise_for_status.
@@ -38,6 +39,8 @@ _ONLY_FOR_STATUSES = r"requests\..*HTTPError|.*\.(HTTPStatusError|ClientResponse
     """,
 )
 def retry_classification(code: Codebase) -> Iterator[RuleVerdict]:
+    yield from skipped_status_tests(code)
+    yield from doomed_retries(code)
     for retry in (each for each in code.retries if not each.is_default):
         dependency = code.retried_dependency(retry)
         if fault := _wrong_status(retry, code) or (not retry.selective and _wrong_error(retry, code)):
