@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from itertools import chain, islice
 
 from seawall._check.model.codebase import Codebase
+from seawall._check.model.error_types import ErrorTypes
 from seawall._check.model.outbound import Outbound, Reach, host_of
 from seawall._check.model.retry import FoundRetry
 from seawall._check.model.scopes import LexicalScope, owner_of, scope_of
@@ -54,12 +55,13 @@ def nested_retry(code: Codebase) -> Iterator[RuleVerdict]:
                 retries_in[place].append(retry)
     inside = ((each, retry) for place, retries in retries_in.items() for retry in retries if (each := _start_of(place)))
     below = Summary(code.graph, inside, _MOST_INNER)
+    errors = ErrorTypes(code.scopes, code.reader)
     for outer, reaches in code.retries.items():
         if outer.reconnects:
             continue
         level, message = _built_in(outer, reaches, code) if outer.body else ("pass", "")
         inners = list(islice(_inner(outer, retries_in, below, code), _MOST_INNER)) if outer.body else []
-        sure = (each for each, is_far in inners if not each.doubt and _share_errors(outer, each, is_far))
+        sure = (each for each, is_far in inners if not each.doubt and _share_errors(outer, each, is_far, errors))
         if inner := next(sure, None):
             where = f"{scope_of(inner.at).source.path.name}:{start(inner.at)[0]}"
             level, message = "defect", f"This retry ({outer.tool}) repeats another ({inner.tool}, at {where})."
@@ -103,13 +105,13 @@ def _start_of(place: object) -> ast.AST | None:
     return place.node.body[0] if isinstance(place, LexicalScope) and place.is_function else None
 
 
-def _share_errors(outer: FoundRetry, inner: FoundRetry, is_far: bool) -> bool:
+def _share_errors(outer: FoundRetry, inner: FoundRetry, is_far: bool, errors: ErrorTypes) -> bool:
     """Whether what the inner one gives up on is seen to be what the outer one tries again."""
     if "Seawall" in (outer.tool, inner.tool) or not _EVERYTHING.isdisjoint(outer.catches):
         return not is_far or inner.use is None  # A decorator far down is most often there for some lesser step.
     if not _EVERYTHING.isdisjoint(inner.catches) or inner.clients:
         return any("." in name or name.endswith(("ConnectionError", "TimeoutError")) for name in outer.catches)
-    return bool((set(outer.catches) & set(inner.catches)) - {"?"} or outer.statuses & inner.statuses)
+    return errors.overlap(outer.catches, inner.catches) or bool(outer.statuses & inner.statuses)
 
 
 def _places(retry: FoundRetry) -> set[object]:
