@@ -9,9 +9,11 @@ from seawall._check.model.reader import Reader
 from seawall._check.model.scopes import LexicalScope
 from seawall._check.model.syntax import last_name, mentions
 
-_HOOK = r"web_?hook|(?<![a-z])(ipn|hooks?)(?![a-z])"
+_HOOK = r"web_?hook|status_?callback|(?<![a-z])(ipn|hooks?)(?![a-z])"
 _RECEIVES = r"^receive_|/(receive|incoming|inbound)/?$"
 _MANAGES = r"(?<![a-z])(add|create|new|edit|update|delete|remove|list|test|register|resend|retry|replay|send)(?![a-z])"
+_ACCESS = ("permission_classes", "authentication_classes")
+_FOR_SENDERS = r"^allow|signature|hmac|secret|hook\w*auth"
 _VERIFIES = r"^construct_event$|^compare_digest$|[-_]signature|^signature$"
 
 
@@ -30,6 +32,8 @@ def _receives(view: LexicalScope, names: str) -> bool:
     needs_login = mentions(view.decorators, "login_required|permission") and not mentions(view.decorators, "^allowany$")
     if needs_login or view.mentions("^(current_user|get_current_user)$"):
         return False
+    if (access := _access_to_class(view)) is not None:
+        return view.name in ("post", "create") and access and not re.search(_MANAGES, names.replace(".create", ""))
     is_post = view.name == "post" or mentions(view.decorators, "^(post|require_post|csrf_exempt)$")
     if not is_post or re.search(_MANAGES, names):
         return False
@@ -38,3 +42,13 @@ def _receives(view: LexicalScope, names: str) -> bool:
     is_for_one_sender = re.search(r"/(web)?hooks?/[a-z]\w+/?$|[a-z][-_]webhook(/?$| )", names)
     names_user = any(last_name(each) == "user" for each in ast.walk(view.node))
     return bool(is_for_one_sender or re.search(_RECEIVES, names)) and not names_user
+
+
+def _access_to_class(view: LexicalScope) -> bool | None:
+    """Whether a class of Django REST Framework's lets a sender in, and not users. None if it does not say."""
+    bindings = view.owner.bindings if view.owner else {}
+    given = [each.value for name in _ACCESS for each in bindings.get(name, ()) if each.value]
+    if mentions(given, "^is(authenticated|admin)"):
+        return False
+    is_open = any(isinstance(each, (ast.List, ast.Tuple)) and not each.elts for each in given)
+    return True if is_open or mentions(given, _FOR_SENDERS) else None
