@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from seawall._check.model.libraries import is_one_of
+from seawall._check.model.libraries import is_one_of, unlisted_library
 from seawall._check.model.reader import Reader
 from seawall._check.model.scopes import LexicalScope
 from seawall._check.model.syntax import argument, dotted, enclosing, is_discarded, last_name, parent, receiver
@@ -21,6 +21,7 @@ _MAPS = ("map", "imap", "imap_unordered", "starmap", "apply")
 _TO_THREAD = ("sync_to_async", "database_sync_to_async", "asyncify")
 _SENDS = ("send", "send_robust", "asend", "asend_robust", "send_async")
 _MOST_IMPLEMENTATIONS = 8
+_TELLING_KEYWORDS = 3
 
 
 class CallGraph:
@@ -54,14 +55,23 @@ class CallGraph:
 
     def _implementations(self, call: ast.Call, methods: list[LexicalScope]) -> list[LexicalScope]:
         target = receiver(call)
-        if target is None or not self._reader.is_unknown(target):
+        if target is None:
             return []
+        if not self._reader.is_unknown(target):
+            return [each for each in methods if _spells_out(call, each)] if self._is_handed_out(target) else []
         methods = [method for method in methods if method.accepts(call)]
         if "_" in last_name(call).strip("_") and (call.args or call.keywords):
             return methods if len({tuple(method.positional) for method in methods}) == 1 else []
         role = last_name(target).replace("_", "").lower()  # As `gateway` is to `CardGateway`.
         is_telling = len(role) > 4 and role not in ("client", "request", "response", "session", "service", "manager")
         return [each for each in methods if is_telling and each.owner and each.owner.name.lower().endswith(role)]
+
+    def _is_handed_out(self, target: ast.expr) -> bool:
+        """Whether it comes from an unlisted library's method, which may hand back an object of the project's."""
+        return all(
+            isinstance(value, Foreign) and value.path.count("()") > 1 and unlisted_library(value.path.partition(".")[0])
+            for value in self._reader.values(target)
+        )
 
     def _add_threads(self) -> None:
         reader = self._reader
@@ -142,6 +152,12 @@ class CallGraph:
     def is_in_place(self, call: ast.Call) -> bool:
         """Whether it runs on its function's own thread, as far as can be seen."""
         return call not in self.threaded and not enclosing(call, ast.Lambda)
+
+
+def _spells_out(call: ast.Call, method: LexicalScope) -> bool:
+    """Whether the call names so many of the method's parameters that a namesake is unlikely."""
+    named = [each for each in call.keywords if each.arg in method.bindings]
+    return len(named) >= _TELLING_KEYWORDS and method.accepts(call)
 
 
 def subscriptions(scopes: list[LexicalScope], reader: Reader) -> Iterator[tuple[ast.expr, LexicalScope]]:

@@ -22,6 +22,7 @@ from seawall._check.model.syntax import (
     is_constant,
     last_name,
     mentions,
+    parent,
     quoted,
     start,
     words,
@@ -162,9 +163,9 @@ def _doubt(retry: FoundRetry, write: Reach, code: Codebase) -> str:
 def _may_be_harmless(retry: FoundRetry, write: Reach, code: Codebase) -> str:
     """Reasons that are good enough for any write but a payment."""
     outbound = write.outbound
-    tests = [each.test for each in find(retry.body, ast.If)] + [
-        h.type for h in find(retry.body, ast.ExceptHandler) if h.type
-    ]
+    beside = [each for handler in retry.handlers for each in getattr(parent(handler), "handlers", ())]
+    handlers = [*find(retry.body, ast.ExceptHandler), *beside]
+    tests = [each.test for each in find(retry.body, ast.If)] + [each.type for each in handlers if each.type]
     if outbound.verbs & {"post", "patch"} == {"patch"} or mentions(tests, _SEES_REPEATS):
         return "A retried write may be harmless the second time."
     if _looks_before_writing(retry, write, code):
