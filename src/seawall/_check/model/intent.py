@@ -16,7 +16,8 @@ _COMES_BACK = (
 
 def is_best_effort(*names: str) -> bool:
     """Whether these name a message whose loss harms nobody."""
-    return re.search(_BEST_EFFORT, " ".join(names).lower()) is not None
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", " ".join(names))  # `AuditLogRecord` has the word `log`.
+    return re.search(_BEST_EFFORT, spaced.lower()) is not None
 
 
 def is_periodic(name: str) -> bool:

@@ -82,7 +82,7 @@ def idempotent_consumer(code: Codebase) -> Iterator[RuleVerdict]:
         if not consumer.has_inbox:
             effects += [*filter(code.database.inserts, find(region, ast.Call)), *code.database.increments(region)]
         payment = next(filter(code.outbounds.is_payment, code.outbounds.reached(consumer.body)), None)
-        if _deduplicates([*region, *consumer.scope.decorators]):
+        if _signs_of_deduplication([*region, *consumer.scope.decorators]):
             yield RuleVerdict("pass", consumer.at)
         elif payment and not consumer.has_inbox and not _returns_early(consumer) and consumer.at not in retried:
             message = f"This handler may be run twice, and the payment in {quoted(payment.site)} has no key."
@@ -114,9 +114,11 @@ def _webhook(receiver: ConsumerEntry, code: Codebase) -> RuleVerdict:
         call for call in find(near, ast.Call) if code.database.inserts(call) and not is_best_effort(dotted(call))
     ]
     effects += code.database.increments(near)
-    if not effects or _deduplicates([*_with_helpers(receiver, code), *receiver.scope.decorators]):
+    region = [*_with_helpers(receiver, code), *receiver.scope.decorators] if effects else []
+    signs = _signs_of_deduplication(region)
+    if not effects or signs - {"exists"}:  # That look-up may be of anything, such as the user.
         return RuleVerdict("pass", receiver.at)
-    if _returns_early(receiver) or code.anywhere(r"IdempotencyMiddleware"):
+    if signs or _returns_early(receiver) or code.anywhere(r"IdempotencyMiddleware"):
         return RuleVerdict("review", receiver.at, "A webhook has effects, and may be delivered twice.", receiver.broker)
     effect = dotted(effects[0]).lstrip(".") or "an increment"
     message = f"This webhook may be delivered twice. It does not deduplicate, and `{effect}` has an effect."
@@ -135,11 +137,11 @@ def _has_effect(reach: Reach, code: Codebase) -> bool:
     return code.outbounds.is_write(reach) and not reach.outbound.publishes
 
 
-def _deduplicates(region: list[ast.AST]) -> bool:
+def _signs_of_deduplication(region: list[ast.AST]) -> set[str]:
     """A log line that every message passes, such as "order processed", is no sign of it."""
     routine = [c for c in find(region, ast.Call) if is_log(c) and not enclosing(c, (ast.If, ast.ExceptHandler))]
     left = Counter(words(region).split("\n")) - Counter(words(routine).split("\n"))
-    return any(re.search(_DEDUPLICATES, word) for word in left)
+    return {word for word in left if re.search(_DEDUPLICATES, word)}
 
 
 def _is_opaque(call: ast.Call, code: Codebase) -> bool:
