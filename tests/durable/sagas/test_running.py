@@ -111,6 +111,7 @@ def test_it_starts_only_with_its_transaction_and_once_for_an_id(store):
     assert [start(store, saga, 1, id=id) for id in ("abc", "abc", "ABC")] == ["abc", "abc", "ABC"]
     with pytest.raises(SagaError, match="another name or input"):
         start(store, saga, 2, id="abc")
+    assert store.status().backlog == 2
     store.drain()
     assert calls.count("a") == 2
     with pytest.raises(SagaError, match="no saga"):

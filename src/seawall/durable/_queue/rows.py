@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from operator import itemgetter
 from typing import Any
 
@@ -15,7 +15,8 @@ from seawall.durable._message import Message, check_name, dump_data, dump_header
 _DELAY = number("delay")
 DUE_AT = sa.case((constant(0) < _DELAY, Now() + _DELAY), else_=constant(AT_ONCE))
 _PUBLISH = sa.insert(outbox).values(created_at=Now(), due_at=DUE_AT).inline()
-_ENQUEUE = sa.insert(queue).values(created_at=Now(), queued_at=Now() + _DELAY, due_at=DUE_AT).inline()
+_TIMES: dict[str, sa.ColumnElement[int]] = {"created_at": Now(), "queued_at": Now() + _DELAY, "due_at": DUE_AT}
+_ENQUEUE = sa.insert(queue).values(_TIMES).inline()
 
 # For rows of `delivery_columns`, where many pass: by name, a column takes over ten times as long to read.
 seq_of, size_of, ordering_key_of = itemgetter(0), itemgetter(-2), itemgetter(-1)
@@ -37,6 +38,12 @@ def addressed_to(subscription: str, message: Message, *, max_bytes: int, delay: 
 def readdressed(parameters: Mapping[str, Any], subscription: str, *, delay: float) -> Write:
     """As `addressed_to`, given the parameters of a `Write` that would add the message somewhere else."""
     return Write(_ENQUEUE, {**parameters, "subscription": subscription, "delay": round(delay * 1000)})
+
+
+def enqueue_for_each(source: sa.FromClause, parameters: Iterable[str]) -> sa.Insert:
+    """The statement of `addressed_to`, given the names of its parameters, run once for each row of `source`."""
+    values = {name: sa.bindparam(name, type_=queue.c[name].type) for name in parameters if name in queue.c} | _TIMES
+    return sa.insert(queue).from_select(list(values), sa.select(*values.values()).select_from(source))
 
 
 def columns_of(message: Message, max_bytes: int) -> dict[str, Any]:

@@ -219,7 +219,7 @@ def insert(tx: Session | sa.Connection, dialect: Dialect, start: Start) -> bool:
     saga, message = start.writes
     if dialect == "postgresql":
         values = {f"saga_{name}": value for name, value in saga.parameters.items()}
-        both = _insert_with(message.statement, tuple(saga.parameters))
+        both = _insert_with_message(tuple(saga.parameters), tuple(message.parameters))
         return bool(tx.scalar(both, {**values, **message.parameters}))
     inserted: Any = tx.execute(*saga)
     if inserted.rowcount:
@@ -399,11 +399,11 @@ def _insert(dialect: Dialect) -> sa.Insert:
 
 
 @cache
-def _insert_with(message: sa.Insert, names: tuple[str, ...]) -> sa.Insert:
-    """If the id is taken, the message is stale, and a worker drops it."""
-    values = {name: sa.bindparam(f"saga_{name}", type_=sagas.c[name].type) for name in names}
-    saga = _insert("postgresql").values(values).returning(constant(1).label("added")).cte()
-    return message.returning(sa.exists(saga.select()))
+def _insert_with_message(of_saga: tuple[str, ...], of_message: tuple[str, ...]) -> sa.Insert:
+    """Takes the names of the two writes' parameters. If the id is taken, it adds no message and returns no row."""
+    values = {name: sa.bindparam(f"saga_{name}", type_=sagas.c[name].type) for name in of_saga}
+    added = _insert("postgresql").values(values).returning(constant(1).label("added")).cte()
+    return rows.enqueue_for_each(added, of_message).returning(constant(1))
 
 
 def _dump(items: Iterable[PlannedStep | HistoryEntry]) -> str:
