@@ -14,7 +14,7 @@ from seawall.django import _enclosing
 from seawall.django._tasks import framework
 from seawall.durable._db.database import Database
 from seawall.durable._db.schema import queue, task_results
-from seawall.durable._db.sql import BATCH, Now, Write, delete_by_keys, for_keys, number, to_datetime
+from seawall.durable._db.sql import BATCH, Now, Select, Write, constant, delete_by_keys, for_keys, number, to_datetime
 from seawall.durable._message import to_json
 
 READY, RUNNING, FAILED, SUCCESSFUL = "READY", "RUNNING", "FAILED", "SUCCESSFUL"
@@ -113,13 +113,19 @@ def _fail_those_without_a_message(database: Database, backend: str) -> None:
     with database.open("read") as connection:
         if connection.scalar(waiting.limit(1)) is None:
             return
-        for id in connection.scalars(waiting.except_(sa.select(queue.c.id))).all():
+        for id in connection.scalars(_not_in_queue(waiting)).all():
             this = task_results.c.id == id, is_unfinished
             errors = connection.scalar(sa.select(task_results.c.errors).where(*this))
             errors = with_error(errors, RuntimeError, "the task's message was deleted before the task had finished")
             connection.execute(
                 sa.update(task_results).where(*this).values(status=FAILED, errors=errors, finished_at=now())
             )
+
+
+def _not_in_queue(ids: Select) -> Select:
+    """MySQL has no EXCEPT before 8.0.31, and a subquery might scan the queue for each id, which has no index there."""
+    both = sa.union_all(ids.add_columns(constant(0).label("queued")), sa.select(queue.c.id, constant(1))).subquery()
+    return sa.select(both.c.id).group_by(both.c.id).having(sa.func.max(both.c.queued) == constant(0))
 
 
 def _task(call: dict[str, Any], backend: str) -> Any:
