@@ -356,6 +356,25 @@ def test_a_handler_leaves_a_connection_that_has_become_read_only(store):
     assert notes() == ["1", "2"] and drivers[0] is not drivers[-1]
 
 
+def test_a_handler_and_a_local_step_commit_though_the_settings_turn_autocommit_off(database, url):
+    def book(note):
+        assert note not in tries
+        tries.append(note)
+        Order.objects.create(note=note)
+        transaction.on_commit(lambda: committed.append(note))
+
+    tries, committed = [], []
+    with site.pointed_at(url, AUTOCOMMIT=False):
+        store = seawall.django.store
+        handler("order.paid", name="books", attempts=1)(lambda message: book("handler"))
+        saga = store.register(Saga("order").step("book", lambda _: book("step"), undo=None, local=True, attempts=1))
+        publish("order.paid", 1)
+        id = start(saga, None)
+        transaction.commit()
+        store.drain()
+        assert notes() == sorted(committed) == ["handler", "step"] and store.saga(id).state == "completed"
+
+
 def test_first_time(store):
     with transaction.atomic():
         assert first_time("refunds", "r-1")

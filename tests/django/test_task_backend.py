@@ -167,6 +167,13 @@ def test_a_task_that_always_times_out_fails_and_its_result_is_purged(store):
         result.refresh()
 
 
+def test_a_task_commits_though_the_settings_turn_autocommit_off(store, url):
+    with site.pointed_at(url, AUTOCOMMIT=False):
+        result = jobs.place.enqueue("kept")
+        transaction.commit()
+        assert (ended(seawall.django.store, result).status, notes()) == ("SUCCESSFUL", ["kept"])
+
+
 def test_a_task_whose_message_was_deleted_has_failed(store, monkeypatch):
     later = jobs.place.using(run_after=timezone.now() + timedelta(hours=1))
     deleted, waiting = later.enqueue("deleted"), later.enqueue("waiting")

@@ -64,6 +64,8 @@ class AtomicTransaction:
         direct_use = _direct_use.of(connection)
         connection.ensure_connection()
         self._link.hold(connection.connection)
+        if self._owns_thread:
+            use_autocommit()
         self._begin()
         connection.execute_wrappers.append(self._before_statement)
         direct_use.listeners.append(self._before_direct_statement)
@@ -252,6 +254,17 @@ def close_old_connections() -> None:
         if not connection.in_atomic_block:
             with suppress(db.Error):
                 connection.close_if_unusable_or_obsolete()
+
+
+def use_autocommit() -> None:
+    """For a worker's thread. With `AUTOCOMMIT` off in the settings, `atomic()` would commit nothing.
+
+    `close_old_connections` brings the setting back, since Django drops a connection that differs from it.
+    """
+    connection = _enclosing.connection()
+    if not (connection.settings_dict["AUTOCOMMIT"] or connection.in_atomic_block or connection.get_autocommit()):
+        connection.rollback()
+        connection.set_autocommit(True)
 
 
 def with_fresh_connections(step: Callable[[Any], Any]) -> Callable[[Any], Any]:

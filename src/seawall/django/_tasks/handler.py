@@ -17,7 +17,7 @@ from django import db
 
 from seawall.django._coroutines import run_here
 from seawall.django._tasks import framework, results
-from seawall.django._transactions import AtomicTransaction, close_old_connections, noting_outages
+from seawall.django._transactions import AtomicTransaction, close_old_connections, noting_outages, use_autocommit
 from seawall.durable import GiveUp, InvalidMessage, Message
 from seawall.durable._db.database import Database
 from seawall.durable._db.schema import task_results
@@ -78,6 +78,7 @@ class TaskHandler(Handler):
         return True
 
     def _begin(self, message: Message) -> results.Row:
+        use_autocommit()
         if (row := results.load(message.id)) is None:  # A dead letter can be replayed after its result was purged.
             results.run(results.insert(row := results.new_row(message.id, self._alias, message.data)))
         now, workers = results.now(), [*json.loads(row["worker_ids"] or "[]"), f"{socket.gethostname()}:{os.getpid()}"]
@@ -110,6 +111,7 @@ class TaskHandler(Handler):
             "errors": results.with_error(attempt.row["errors"], type(cause), failure_history.trace(cause)),
             "finished_at": results.now() if is_final else None,
         }
+        use_autocommit()  # the attempt may have lost its connection
         results.run(results.end_attempt(attempt.row, **values))
         attempt.row |= values
         if is_final:
