@@ -8,6 +8,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 
 import seawall.sqlalchemy
 from seawall.durable import Store
+from seawall.durable._queue import inbox
 from tests.durable.support import on_postgresql
 
 
@@ -66,4 +67,16 @@ async def test_asyncpg_keeps_its_prepared_statements_on_a_direct_connection(url,
     newest = sa.text("SELECT max(prepare_time) FROM pg_prepared_statements")
     async with store.async_engine.connect() as connection:
         assert (await connection.scalar(newest) == await connection.scalar(newest)) is is_kept
+    store.check()  # on the sync driver, which has no such option
+    await store.aclose()
+
+
+@on_postgresql
+async def test_a_handlers_look_at_its_lease_keeps_no_plan_from_a_small_queue(url):
+    store = Store(url.replace("+psycopg", "+asyncpg"))
+    async with store.async_engine.connect() as connection:
+        for _ in range(10):
+            await connection.execute(*inbox.completion("postgresql", "books", [("digest", "lease", 1)]))
+        plans = "SELECT custom_plans, generic_plans FROM pg_prepared_statements WHERE statement LIKE 'INSERT%'"
+        assert (await connection.execute(sa.text(plans))).all() == [(10, 0)]
     await store.aclose()

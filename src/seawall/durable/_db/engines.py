@@ -156,6 +156,8 @@ def _with_driver(url: sa.URL, drivers: list[str]) -> sa.URL:
     old, new = ("sslmode", "ssl") if driver == "asyncpg" else ("ssl", "sslmode")
     if (driver == "asyncpg" or url.drivername.endswith("+asyncpg")) and old in url.query:
         url = url.difference_update_query([old]).update_query_dict({new: str(url.query[old])})
+    if driver != "asyncpg":  # the others refuse this option
+        url = url.difference_update_query(["prepared_statement_cache_size"])
     if driver == "aiomysql":  # it has no such setting, and uses TLS only when asked
         url = url.difference_update_query(["ssl_disabled"])
     return url.set(drivername=f"{url.get_backend_name()}+{driver}")

@@ -175,6 +175,18 @@ def force_index(index: str, select: Select, table: sa.FromClause) -> Select:
     return select
 
 
+def planned_afresh(select: Select, dialect: Dialect, required: sa.BindParameter[str]) -> Select:
+    """For a query that a driver may prepare. A plan that PostgreSQL kept from an empty queue would scan a full one.
+
+    PostgreSQL keeps a plan only if it looks as cheap as one made for the actual values. So this adds a costly
+    condition, which falls away once the planner knows that `required` is not NULL.
+    """
+    if dialect != "postgresql":
+        return select
+    costly = sa.text("(SELECT count(*) FROM generate_series(1, 1000000)) > 0")
+    return select.where(sa.or_(sa.cast(required, sa.Text()).is_not(None), costly))
+
+
 @cache
 def delete_by_keys(table: sa.Table, dialect: Dialect) -> sa.Delete:
     """Delete by primary key. In a small table MySQL would scan, and wait for each uncommitted row that it met."""

@@ -27,6 +27,7 @@ from seawall.durable._db.sql import (
     in_list,
     insert_if_new,
     json_rows,
+    planned_afresh,
     refuse_autocommit,
 )
 from seawall.durable._message import to_json
@@ -129,8 +130,9 @@ def _beginning(dialect: Dialect) -> sa.Insert:
 def _completion(dialect: Dialect) -> sa.Insert:
     rows = json_rows(dialect, digest=sa.String(), lease=sa.String(), head=sa.BigInteger())
     held_by = sa.select(queue.c.lease).where(queue.c.seq == rows.c.head).with_for_update(read=True).scalar_subquery()
-    records = sa.select(rows.c.digest, sa.bindparam("name", type_=sa.String()), Now())
-    return _insert(inbox, dialect, records.where(held_by == rows.c.lease))
+    name = sa.bindparam("name", type_=sa.String())
+    records = sa.select(rows.c.digest, name, Now()).where(held_by == rows.c.lease)
+    return _insert(inbox, dialect, planned_afresh(records, dialect, name))
 
 
 def _insert(table: sa.Table, dialect: Dialect, rows: sa.SelectBase) -> sa.Insert:
