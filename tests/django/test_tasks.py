@@ -17,7 +17,7 @@ from seawall.django._stores import get_store
 from seawall.django.idempotency import idempotent
 from seawall.django.testing import published
 from tests.django.shop.models import Order
-from tests.django.site import dying_after_the_commit, inside, on_sqlite, second_database
+from tests.django.site import dying_after_the_commit, inside, on_sqlite, pointed_at, second_database
 
 
 def make_app():
@@ -78,6 +78,17 @@ def test_the_database_does_not_end_a_delivered_tasks_transaction_at_its_deadline
 
     idle_limit.push_request(id="t-1", called_directly=False, ignore_result=True)
     assert idle_limit() == "5001"
+
+
+def test_with_autocommit_off_a_delivered_task_commits_and_an_eager_one_leaves_that_to_its_caller(note, url):
+    with pointed_at(url, AUTOCOMMIT=False):
+        note.push_request(id="t-1", called_directly=False, ignore_result=True)
+        note("delivered")
+        note.pop_request()
+        Order.objects.create(note="caller")
+        assert note.apply(["eager"]).state == "SUCCESS" and Order.objects.count() == 3
+        transaction.rollback()
+        assert list(Order.objects.values_list("note", flat=True)) == ["delivered"]
 
 
 def test_eager_tasks_run_as_before(note):

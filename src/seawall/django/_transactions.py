@@ -40,15 +40,17 @@ _burst = _Burst()
 class AtomicTransaction:
     """A `HandlerTransaction`. `tx` is Django's connection, which the ORM finds by itself.
 
-    Unless it `owns_thread`, it leaves old connections to whoever does: they may have a cursor open.
+    Unless it `owns_thread`, it leaves old connections to whoever does: they may have a cursor open. If it
+    `has_caller`, as an eager task does, that caller may have a transaction open without any `atomic()`.
     """
 
-    def __init__(self, timeout: float, *, owns_thread: bool = True) -> None:
+    def __init__(self, timeout: float, *, owns_thread: bool = True, has_caller: bool = False) -> None:
         self.beginning = False
         self.fence: Fence | None = None
         self.marker: Marker | None = None
         # If this process freezes or loses its network, the server frees the locks after this many seconds.
         self._time_limit, self._owns_thread = math.ceil(timeout + 1), owns_thread
+        self._has_caller, self._has_switched_to_autocommit = has_caller, False
         self._link = Link()
         self._block: transaction.Atomic | None = None
         self._outermost = self._needs_write_lock = self._has_limits = self._has_committed = self._is_fenced = False
@@ -56,16 +58,15 @@ class AtomicTransaction:
     def open(self) -> Any:
         self.beginning = True
         connection = self._connection = _enclosing.connection()
-        # An eager task may run inside its caller's transaction, which is not ours to limit.
-        self._outermost = not connection.in_atomic_block
         if self._owns_thread and clock.real_now() >= _burst.ends_at:
             close_old_connections()
             _burst.ends_at = clock.real_now() + _BURST_SECONDS if self.fence else 0.0
         direct_use = _direct_use.of(connection)
         connection.ensure_connection()
         self._link.hold(connection.connection)
-        if self._owns_thread:
-            use_autocommit()
+        self._has_switched_to_autocommit = not self._has_caller and use_autocommit()
+        # An eager task may run inside its caller's transaction, which is not ours to limit.
+        self._outermost = connection.get_autocommit() and not connection.in_atomic_block
         self._begin()
         connection.execute_wrappers.append(self._before_statement)
         direct_use.listeners.append(self._before_direct_statement)
@@ -107,6 +108,8 @@ class AtomicTransaction:
             self._link.check()
             if self._has_limits:
                 self._ask(LIFT_MYSQL_LIMITS)
+            if self._has_switched_to_autocommit and connection.connection is not None:
+                connection.set_autocommit(False)
         except (db.Error, TimeoutError):
             with suppress(db.Error):
                 connection.close()
@@ -256,15 +259,17 @@ def close_old_connections() -> None:
                 connection.close_if_unusable_or_obsolete()
 
 
-def use_autocommit() -> None:
-    """For a worker's thread. With `AUTOCOMMIT` off in the settings, `atomic()` would commit nothing.
+def use_autocommit() -> bool:
+    """With `AUTOCOMMIT` off in the settings, `atomic()` would commit nothing. Returns whether it had to switch.
 
-    `close_old_connections` brings the setting back, since Django drops a connection that differs from it.
+    Unless the caller switches back, `close_old_connections` drops the connection for differing from the settings.
     """
     connection = _enclosing.connection()
-    if not (connection.settings_dict["AUTOCOMMIT"] or connection.in_atomic_block or connection.get_autocommit()):
-        connection.rollback()
-        connection.set_autocommit(True)
+    if connection.settings_dict["AUTOCOMMIT"] or connection.in_atomic_block or connection.get_autocommit():
+        return False
+    connection.rollback()
+    connection.set_autocommit(True)
+    return True
 
 
 def with_fresh_connections(step: Callable[[Any], Any]) -> Callable[[Any], Any]:

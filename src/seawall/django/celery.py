@@ -97,4 +97,5 @@ class Task(seawall.celery.Task):
         return get_store()
 
     def _new_transaction(self, store: Store, timeout: float) -> HandlerTransaction:
-        return AtomicTransaction(timeout, owns_thread=False)
+        has_caller = self.request.is_eager or self.request.called_directly
+        return AtomicTransaction(timeout, owns_thread=False, has_caller=has_caller)
