@@ -252,6 +252,21 @@ async def test_kafka_resumes_after_a_record_that_compaction_has_removed(rig, lat
     assert data_of(await take(made_again, len(later) + 3)) == [0, 1, *later, 3]
 
 
+async def test_kafka_is_read_while_the_cluster_has_no_controller():
+    """A producer's built-in mock cluster names none."""
+    mock = confluent_kafka.Producer({"test.mock.num.brokers": 1, "log_level": 0})
+    [node] = mock.list_topics(timeout=30).brokers.values()
+    mock.produce("seawall", b"7", partition=0, headers={"seawall-topic": "order.paid"})
+    assert mock.flush(30) == 0
+    broker = Kafka(f"kafka://127.0.0.1:{node.port}")
+    receiver = await broker.subscribe(["*"], "billing")
+    try:
+        assert [each.body for each in await take(receiver, 1)] == [b"7"]
+    finally:
+        await receiver.close()
+        await broker.close()
+
+
 @pytest.mark.parametrize("name", ["acks", "request.required.acks", "enable.idempotence", "enable.auto.commit"])
 def test_kafka_refuses_settings_that_would_lose_messages(name):
     with pytest.raises(ValueError, match=name):

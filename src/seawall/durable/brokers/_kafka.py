@@ -119,6 +119,10 @@ class Kafka(Adapter):
     def _topic_id(self) -> str:
         """A topic that is made again gets another. It is empty before Kafka 2.8, which has no such ids."""
         with self._admin(may_create_topics=False) as admin:
+            cluster = admin.list_topics(self._topic, timeout=_REQUEST_SECONDS)
+            # The client asks only the controller for the id. Records can be read without one, so do not wait for it.
+            if cluster.controller_id not in cluster.brokers:
+                return ""
             asked = admin.describe_topics(TopicCollection([self._topic]), request_timeout=_REQUEST_SECONDS)
             id = asked[self._topic].result().topic_id
         return str(id) if id is not None and (id.get_most_significant_bits() or id.get_least_significant_bits()) else ""
