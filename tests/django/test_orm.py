@@ -214,7 +214,7 @@ def test_a_worker_can_cut_a_connection_in_the_middle_of_a_statement(database, wh
             execute = link.open().cursor().execute
         else:
             execute = stack.enter_context(seawall.django.store._database.open("read", link := Link())).exec_driver_sql
-        threading.Timer(0.2, link.cut).start()
+        threading.Timer(0.2, link.abort).start()
         with pytest.raises((db.OperationalError, sa.exc.OperationalError, TimeoutError)):
             execute("SELECT SLEEP(5)")
 

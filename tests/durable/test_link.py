@@ -22,7 +22,7 @@ def test_a_cut_during_the_wait_for_sqlites_lock_freezes_nothing_and_keeps_no_loc
         waiting = pool.submit(transaction.connection)
         time.sleep(0.2)
         began = time.monotonic()
-        transaction.cut()
+        transaction.abort()
         time.sleep(0.1)
         holder.rollback()
         with pytest.raises(Abandoned):
@@ -42,7 +42,7 @@ def test_a_cut_wakes_a_thread_that_waits_for_mariadb(url, driver):
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(connection.exec_driver_sql, "SELECT SLEEP(15)")
         time.sleep(0.3)
-        link.cut()
+        link.abort()
         with pytest.raises(sa.exc.OperationalError):
             waiting.result()
     link.release(connection)

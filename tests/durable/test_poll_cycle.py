@@ -218,10 +218,10 @@ def test_each_subscription_moves_along_a_key_by_itself(store, books):
 
 def test_a_transaction_whose_time_is_up_does_not_commit(store):
     link = Link()
-    link._sever = lambda: None  # the thread that cuts the connection comes too late
+    link._shut_down = lambda: None  # the thread that aborts the connection comes too late
     with pytest.raises(Abandoned), store._database.open("write", link) as connection:
         connection.execute(effect("late"))
-        link.cut()
+        link.abort()
     assert effects_in(store) == []
 
 

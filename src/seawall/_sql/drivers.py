@@ -114,14 +114,14 @@ class DriverConnection:
     def was_stopped(self) -> None:
         """The last statement was interrupted."""
 
-    def cut(self) -> None:
+    def abort(self) -> None:
         """Make whatever waits on the connection fail now. Never blocks."""
         if not self.embedded:
             self.lost = True
             with suppress(Exception):  # each driver has its own way to say that it is closed already
-                self.abort()
+                self._shut_down()
 
-    def abort(self) -> None:
+    def _shut_down(self) -> None:
         private_names.shut_down_socket(self.driver)
 
     def _ask(self, sql: str, connection: Any = None) -> tuple[Any, ...]:
@@ -194,7 +194,7 @@ class Psycopg2(_Libpq):
 
     def interrupt(self) -> None:
         if self._cancel_request is None:
-            self.cut()
+            self.abort()
         else:
             self._cancel_request.send()
 
@@ -209,7 +209,7 @@ class Asyncpg(_PostgreSQL):
     def interrupt(self) -> None:
         self._wait(private_names.cancel_asyncpg_statement(self.driver))
 
-    def abort(self) -> None:
+    def _shut_down(self) -> None:
         self.driver.terminate()
 
 
@@ -260,7 +260,7 @@ class Mysqlclient(_MySQL):
 
 
 class Aiomysql(_MySQL):
-    def abort(self) -> None:
+    def _shut_down(self) -> None:
         private_names.abort_aiomysql(self.driver)
 
 

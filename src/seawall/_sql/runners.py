@@ -39,9 +39,9 @@ class Watch:
     # Runners ask it when the seconds are up, and wait on for any that it gives.
     extension: Extension = field(default_factory=Extension)
 
-    def cut(self) -> None:
+    def abort(self) -> None:
         self.fired = self.fired or not self.driver_connection.embedded
-        self.driver_connection.cut()
+        self.driver_connection.abort()
 
 
 class Runner(Protocol):
@@ -99,7 +99,7 @@ class _Timers:
             ended.set()
             thread.join(None if watch.driver_connection.embedded else max(0.0, self._cut_at - clock.real_now()))
             if thread.is_alive():
-                watch.cut()
+                watch.abort()
 
     def _time_is_up(self) -> None:
         watch = self._watch
@@ -108,7 +108,7 @@ class _Timers:
             self._cancels.append(watchdog.later(gained, self._time_is_up))
             return
         if not watch.driver_connection.embedded:
-            self._cancels.append(watchdog.later(watch.grace, watch.cut))
+            self._cancels.append(watchdog.later(watch.grace, watch.abort))
         if watch.interruptible:
             watch.fired, ended = True, threading.Event()
             self._interrupter = ended, _start_interrupting(watch.driver_connection, ended)
@@ -128,7 +128,7 @@ def _run_under_native_thread(watch: Watch, work: Callable[[], R]) -> R:
             watch.fired = True
             all_ended = native_threads.start(lambda: _keep_interrupting(watch.driver_connection, ended))
         if not all_ended.wait(None if watch.driver_connection.embedded else watch.grace):
-            watch.cut()
+            watch.abort()
 
     timekeeper_ended = native_threads.start(keep_time)
     try:
@@ -206,7 +206,7 @@ class TaskRunner:
             pending.append(self._start(self._keep_interrupting(watch.driver_connection, working)))
         _, late = await asyncio.wait(pending, timeout=seconds + watch.grace)
         if late:
-            watch.cut()
+            watch.abort()
             await asyncio.wait(late if watch.driver_connection.embedded else [working])
 
     async def _keep_interrupting(self, driver_connection: DriverConnection, working: "asyncio.Task[Any]") -> None:

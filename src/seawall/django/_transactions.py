@@ -121,8 +121,8 @@ class AtomicTransaction:
         _burst.ends_at = 0.0
         close_old_connections()
 
-    def cut(self) -> None:
-        self._link.cut()
+    def abort(self) -> None:
+        self._link.abort()
 
     def _begin(self) -> None:
         connection, block = self._connection, transaction.atomic(self._connection.alias)

@@ -163,7 +163,7 @@ class _Hooks:
         driver_connection = record.info[_DRIVER_CONNECTION] = self._new_driver_connection(connection, record)
         left, most = time_left(), self._database.dependency.total_timeout
         seconds = max(most if left is None else min(left, most), LEAST_SECONDS_TO_FINISH) + GRACE_SECONDS
-        record.info[_END_SETUP] = self._database.runner.later(seconds, driver_connection.cut)
+        record.info[_END_SETUP] = self._database.runner.later(seconds, driver_connection.abort)
 
     def _driver_connect(self, connect: Callable[..., Any], /, *args: Any, **arguments: Any) -> Any:
         self._database.hosts.arrange(arguments)

@@ -166,7 +166,7 @@ async def test_a_thread_that_outlives_its_timeout_is_counted(store, monkeypatch)
 
 def test_a_local_step_that_hangs_loses_its_transaction(store, monkeypatch):
     cut = threading.Event()
-    monkeypatch.setattr(SessionTransaction, "cut", lambda transaction: cut.set())
+    monkeypatch.setattr(SessionTransaction, "abort", lambda transaction: cut.set())
     finish(store, Saga("a").step("a", lambda _: cut.wait(5), undo=None, local=True, timeout=0.05, attempts=1))
     assert cut.is_set()
 

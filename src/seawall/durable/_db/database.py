@@ -116,7 +116,7 @@ class Database:
             raise TimeoutError(f"the database gave no answer within {timeout:g} s") from None
         finally:
             if future.cancelled():
-                link.cut()
+                link.abort()
 
     def close(self) -> None:
         if "bookkeeping" in vars(self):

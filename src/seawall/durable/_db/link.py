@@ -1,6 +1,6 @@
 """Limits how long a transaction can stay open when its socket is dead or its process is frozen.
 
-For a dead socket, `Link` lets another thread cut the connection. For a frozen process, the server is given a time
+For a dead socket, `Link` lets another thread abort the connection. For a frozen process, the server is given a time
 limit, after which it ends the transaction by itself.
 """
 
@@ -21,19 +21,19 @@ class Abandoned(TimeoutError):
 
 
 class Link:
-    """The connection that one piece of work holds, which another thread may cut."""
+    """The connection that one piece of work holds, which another thread may abort."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._driver: Any = None
         self._sqlite_writer: Any = None
-        self._cut = False
+        self._is_aborted = False
 
     def connect(self, engine: sa.Engine) -> sa.Connection:
         self.check()
         connection = engine.connect()
         with self._lock:
-            if not self._cut:
+            if not self._is_aborted:
                 self._driver = abortable(connection.connection.driver_connection)
                 return connection
         connection.close()
@@ -45,7 +45,7 @@ class Link:
             self._driver = abortable(driver)
 
     def took_write_lock(self, driver: Any) -> None:
-        """From now until `leave_write_lock`, a cut rolls this SQLite connection back from another thread.
+        """From now until `leave_write_lock`, an abort rolls this SQLite connection back from another thread.
 
         At any other time that is unsafe. Touching a connection that waits for a lock freezes the whole process, since
         sqlite3 keeps the GIL meanwhile, and touching one that is being closed crashes it.
@@ -53,7 +53,7 @@ class Link:
         if type(driver).__module__ != "sqlite3":
             return
         with self._lock:
-            if self._cut:
+            if self._is_aborted:
                 driver.rollback()
             else:
                 self._sqlite_writer = driver
@@ -65,22 +65,22 @@ class Link:
             self._sqlite_writer = None
 
     def check(self) -> None:
-        if self._cut:
+        if self._is_aborted:
             raise Abandoned("the time for this transaction is up, and it was rolled back")
 
     def release(self, connection: sa.Connection) -> None:
         with self._lock:
             self._driver = None
-        if self._cut:
+        if self._is_aborted:
             connection.invalidate()
         connection.close()
 
-    def cut(self) -> None:
+    def abort(self) -> None:
         """Roll back what is open, and wake the thread that waits on it. This does not block."""
-        self._cut = True
-        threading.Thread(target=self._sever, name="seawall-cut", daemon=True).start()
+        self._is_aborted = True
+        threading.Thread(target=self._shut_down, name="seawall-abort", daemon=True).start()
 
-    def _sever(self) -> None:
+    def _shut_down(self) -> None:
         with self._lock, contextlib.suppress(Exception):
             shut_down_socket(self._driver)
             if self._sqlite_writer is not None:

@@ -44,7 +44,7 @@ class DatabaseTask(Generic[T]):
         """Cancel the work if it has not begun. Otherwise let it run, but abort its connection after a timeout."""
         if not self._abandoned and not self.future.cancel() and not self.future.done():
             self._abandoned = True
-            timer = threading.Timer(self._database.timeout, self._link.cut)
+            timer = threading.Timer(self._database.timeout, self._link.abort)
             timer.daemon = True
             timer.start()
             self.future.add_done_callback(lambda _: timer.cancel())

@@ -197,7 +197,7 @@ class HandlerRunner(ConsumerRunner):
         if not self._calls.pop(call, False):
             self._resources.stuck.discard(call)
             return False
-        call.transaction.cut()
+        call.transaction.abort()
         if self._handler.is_async:
             self._tasks.pop(call.attempt.delivery).cancel()
         else:

@@ -25,7 +25,7 @@ from seawall.sqlalchemy._private_names import await_
 
 
 class HandlerTransaction(Protocol):
-    """One attempt's transaction, on the store's database. All but `cut` are called in the handler's thread."""
+    """One attempt's transaction, on the store's database. All but `abort` are called in the handler's thread."""
 
     # True from when it starts to connect or begin until it has. A failure in that time is not the message's fault.
     beginning: bool
@@ -45,7 +45,7 @@ class HandlerTransaction(Protocol):
     def close(self) -> None:
         """Always called last. It rolls back what is not committed."""
 
-    def cut(self) -> None:
+    def abort(self) -> None:
         """The time is up: from now on it must not commit, and it should free its locks. It must not block."""
 
 
@@ -130,8 +130,8 @@ class SessionTransaction:
             return self.close()
         await self._async_session.run_sync(lambda _: self.close())
 
-    def cut(self) -> None:
-        self._link.cut()
+    def abort(self) -> None:
+        self._link.abort()
         self._release_permit()
 
     def connection(self) -> sa.Connection:

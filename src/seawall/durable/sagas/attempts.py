@@ -126,7 +126,7 @@ def _storable(result: object) -> object:
 
 def _abandon(work: asyncio.Future[object], resources: RunnerResources, local: Local | None) -> None:
     if local is not None:
-        local.transaction.cut()
+        local.transaction.abort()
     if isinstance(work, asyncio.Task):
         work.cancel()
     resources.stuck.add(work)
