@@ -263,3 +263,17 @@ async def test_a_full_database_does_not_use_up_a_messages_deliveries(store, brok
         full[0] = False
         await eventually(lambda: effects_in(store) == [large])
     assert subscriptions == [False] and not broker.waiting
+
+
+@on_sqlite
+async def test_drain_gives_up_on_a_broker_that_stays_down(store, emitted, monkeypatch):
+    class DownBroker(MemoryBroker):
+        async def subscribe(self, topics, group):
+            raise ConnectionRefusedError
+
+    monkeypatch.setattr(ingest, "DRAIN_WAIT_SECONDS", 0.2)
+    store.listen(DownBroker(), "order.*", group="billing")
+    store.handler("order.paid", name="books")(record)
+    publish(store, "local")
+    await asyncio.wait_for(store.worker().run(drain=True), 60)
+    assert effects_in(store) == ["local"] and of_type(emitted, WorkerTrouble)

@@ -44,6 +44,7 @@ from seawall.durable._message import MAX_NAME_LENGTH, UNNAMED_SOURCE, InvalidMes
 from seawall.durable._queue import failure_history, leases, subscriptions
 from seawall.durable._queue.consumer import LostLease
 from seawall.durable._queue.dispatch import NOBODY_SUBSCRIBES
+from seawall.durable._queue.retries import DRAIN_WAIT_SECONDS
 from seawall.durable._queue.rows import columns_of, ordering_key_for
 from seawall.durable._queue.subscriptions import Subscription
 from seawall.durable._worker.registry import Listener, save_subscriptions
@@ -77,6 +78,13 @@ class BrokerIngest:
         self._holder = uuid.uuid4().hex
         self._renewed = 0.0
         self._failures = 0
+        # When the first and the last of the broker's failures in a row happened.
+        self._outage: tuple[float, float] | None = None
+
+    @property
+    def has_stalled(self) -> bool:
+        """Whether the broker has been failing for so long that `drain()` should give up on it."""
+        return self._outage is not None and self._outage[1] - self._outage[0] > DRAIN_WAIT_SECONDS
 
     async def run(self) -> None:
         """Until stopped. A `ValueError` from `subscribe` is a wrong setting, and ends the worker."""
@@ -93,6 +101,9 @@ class BrokerIngest:
                     continue
                 except Exception as error:
                     self._report(error)
+                    if not isinstance(error, sa.exc.SQLAlchemyError):
+                        now = clock.real_now()
+                        self._outage = self._outage[0] if self._outage else now, now
                     await self._give_up_turn()  # another worker may be able to reach the broker
                     await asyncio.sleep(_RECONNECT.backoff(self._failures, random.random()))
         finally:
@@ -136,7 +147,7 @@ class BrokerIngest:
             raise LostLease
         async with asyncio.timeout(_BROKER_SECONDS):
             batch = await receiver.receive(_BATCH)
-        self.idle = not batch
+        self.idle, self._outage = not batch, None
         if batch:
             await self._store(batch)
             async with asyncio.timeout(_BROKER_SECONDS):

@@ -297,7 +297,7 @@ class Worker:
         return any(runner.in_hand for runner in self._runners.values())
 
     async def _is_drained(self) -> bool:
-        if self._has_jobs() or self._finished or not all(ingest.idle for ingest in self._ingests):
+        if self._has_jobs() or self._finished or not all(each.idle or each.has_stalled for each in self._ingests):
             return False
         consumers = [runner.consumer for runner in self._active_runners()]
         return not await self._call("read", partial(poll_cycle.is_pending, consumers=consumers))
