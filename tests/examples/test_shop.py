@@ -47,6 +47,10 @@ def settle(store):
     wait_until(is_quiet, timeout=120, what="the sagas to end")
 
 
+def failed_steps(sagas):
+    return {entry.step for saga in sagas for entry in saga.history if entry.kind == "failed"}
+
+
 def order(client, key, sku="hat", email="ada@example.com"):
     return client.post("/orders", json={"sku": sku, "email": email}, headers={"Idempotency-Key": key})
 
@@ -111,7 +115,6 @@ async def test_the_books_agree_after_500_orders_among_hangs_failures_and_kills(s
         130: lambda: kill("billing"),
         170: lambda: faults.switch("billing", None),
         200: lambda: faults.switch("inventory", "fail"),
-        225: lambda: faults.switch("inventory", None),
         300: lambda: kill("checkout"),
         400: lambda: kill("inventory"),
     }
@@ -120,6 +123,9 @@ async def test_the_books_agree_after_500_orders_among_hangs_failures_and_kills(s
     async for response in customers.place_orders(500, at_once=50):
         answers.append(response)
         mishaps.get(len(answers), lambda: None)()
+        # Answers come in bursts, and Seawall would wait out a fault that is mended before any step has failed.
+        if len(answers) >= 225 and faults.current("inventory") and "reserve" in failed_steps(shop.sagas.list()):
+            faults.switch("inventory", None)
     settle(shop)
 
     after = audit.audit()
@@ -131,7 +137,7 @@ async def test_the_books_agree_after_500_orders_among_hangs_failures_and_kills(s
         assert (answer.status_code, saga.state) in [(201, "completed"), (402, "compensated"), (202, saga.state)]
     assert sum(saga.state == "completed" for saga in sagas) == after.confirmed - before.confirmed > 100
     # The faults did bite, in both services.
-    assert {entry.step for saga in sagas for entry in saga.history if entry.kind == "failed"} >= {"reserve", "charge"}
+    assert failed_steps(sagas) >= {"reserve", "charge"}
     assert CliRunner().invoke(commands.shop, ["audit"]).stdout.endswith("The books agree.\n")
 
 
