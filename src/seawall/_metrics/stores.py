@@ -66,7 +66,7 @@ class StoreWatch:
             return min(self._every, _ASK_FOR_TURN_EVERY)
         began = time.monotonic()
         try:
-            # `call` cuts a connection that has gone silent, where `store.status()` would wait for ever.
+            # `call` aborts a connection that has gone silent, where `store.status()` would wait for ever.
             self._status = asyncio.run(self.store._database.call(self._threads, "read", status.read))
         except Exception as error:
             self._fresh_until = 0.0

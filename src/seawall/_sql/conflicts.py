@@ -9,6 +9,7 @@ _NO_SUCH_SAVEPOINT = 1305
 # The server stopped the statement because of a time limit in the session or in the SQL.
 _POSTGRESQL_CANCELLED = "57014"
 _MYSQL_TIME_LIMITS = (1969, 3024)
+_POSTGRESQL_LOCK_NOT_AVAILABLE = "55P03"
 _POSTGRESQL_SESSION_ENDED = ("08", "57P")
 _MYSQL_SESSION_ENDED = (1053, 1927)
 _MYSQL_CLIENT_ERRORS = range(2000, 3000)
@@ -26,6 +27,11 @@ def is_read_only(error: BaseException) -> bool:
 def is_servers_refusal(error: BaseException) -> bool:
     """Whether the server has answered that the statement failed. A lost connection leaves its outcome open."""
     return any(map(_is_refusal, causes(error)))
+
+
+def is_lock_not_available(error: BaseException | None) -> bool:
+    """For a driver's error: whether PostgreSQL gave up on a lock, as it does at `lock_timeout`."""
+    return error is not None and sqlstate(error) == _POSTGRESQL_LOCK_NOT_AVAILABLE
 
 
 def is_callers_time_limit(error: BaseException) -> bool:

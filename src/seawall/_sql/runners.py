@@ -85,7 +85,7 @@ class _Timers:
 
     def __init__(self, watch: Watch) -> None:
         self._watch = watch
-        self._cut_at = clock.real_now() + watch.seconds + watch.grace
+        self._abort_at = clock.real_now() + watch.seconds + watch.grace
         self._interrupter: tuple[threading.Event, threading.Thread] | None = None
         self._cancels: list[Callable[[], None]] = []
         if watch.interruptible or not watch.driver_connection.embedded:
@@ -97,14 +97,14 @@ class _Timers:
         if self._interrupter is not None:
             (ended, thread), watch = self._interrupter, self._watch
             ended.set()
-            thread.join(None if watch.driver_connection.embedded else max(0.0, self._cut_at - clock.real_now()))
+            thread.join(None if watch.driver_connection.embedded else max(0.0, self._abort_at - clock.real_now()))
             if thread.is_alive():
                 watch.abort()
 
     def _time_is_up(self) -> None:
         watch = self._watch
         if gained := watch.extension.take():
-            self._cut_at += gained
+            self._abort_at += gained
             self._cancels.append(watchdog.later(gained, self._time_is_up))
             return
         if not watch.driver_connection.embedded:

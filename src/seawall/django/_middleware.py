@@ -125,8 +125,8 @@ class _Hooks:
         _failures.note(request, exception)
         return _response(problems.failure_answer(failure))
 
-    def shielded(self, write: _Serving, request_context: RequestContext) -> _Serving:
-        return shielded(write, request_context)
+    def shielded(self, handler: _Serving, request_context: RequestContext) -> _Serving:
+        return shielded(handler, request_context)
 
 
 class _ObservedHooks(_Hooks):
@@ -138,8 +138,8 @@ class _ObservedHooks(_Hooks):
     def answer_for(self, request: HttpRequest, exception: Exception) -> None:
         return None
 
-    def shielded(self, write: _Serving, request_context: RequestContext) -> _Serving:
-        return write
+    def shielded(self, handler: _Serving, request_context: RequestContext) -> _Serving:
+        return handler
 
 
 class _KeepsPageOutOfCache(set[str]):

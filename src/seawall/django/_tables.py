@@ -13,6 +13,7 @@ from typing import Any
 from django.db import OperationalError, transaction
 from django.db.migrations.operations.base import Operation
 
+from seawall._sql.conflicts import is_lock_not_available
 from seawall.django import _conf
 
 _FILES = resources.files("seawall.django") / "migrations" / "sql"
@@ -23,7 +24,6 @@ _MAKES = re.compile(
 )
 _VERSIONS = "seawall_schema"
 _LOCK_TRIES = 120
-_LOCK_NOT_AVAILABLE = "55P03"
 
 
 class ShippedSQL(Operation):
@@ -106,8 +106,7 @@ def _lock_tables(connection: Any, tables: list[str]) -> None:
                 cursor.execute(f"LOCK TABLE {', '.join(tables)}")
             return
         except OperationalError as error:
-            state = getattr(error.__cause__, "sqlstate", None) or getattr(error.__cause__, "pgcode", None)
-            if state != _LOCK_NOT_AVAILABLE or not tries_left:
+            if not is_lock_not_available(error.__cause__) or not tries_left:
                 raise
             time.sleep(0.5)  # the application's writes have queued behind this attempt
 

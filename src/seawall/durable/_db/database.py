@@ -99,7 +99,7 @@ class Database:
             link.release(connection)
 
     async def call(self, threads: Threads, mode: Mode, work: Callable[[sa.Connection], T], extra_time: float = 0) -> T:
-        """Do `work` in a thread. If the database gives no answer in time, cut the connection."""
+        """Do `work` in a thread. If the database gives no answer in time, abort the connection."""
         if threads.busy > _MAX_STUCK_THREADS:
             raise TimeoutError(f"{threads.busy} earlier calls to the database have not ended")
         link, timeout = Link(), self.timeout + extra_time

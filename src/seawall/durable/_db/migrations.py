@@ -12,6 +12,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.ext.compiler import compiles
 
+from seawall._sql.conflicts import is_lock_not_available
 from seawall._util import clock
 from seawall.durable._db.causes import columns_from_history
 from seawall.durable._db.database import POSTGRESQL_LOCK, Database, abandon
@@ -19,7 +20,6 @@ from seawall.durable._db.schema import ADDED_IN, VERSION, metadata, queue, versi
 from seawall.durable._db.sql import BATCH, dialect_named, dialect_of, insert_if_new, number
 
 _LOCK_SECONDS = 120
-_LOCK_NOT_AVAILABLE = "55P03"
 _HOW_TO_MIGRATE = "call store.migrate(), or run `seawall db migrate`"
 
 _Part = sa.Table | sa.Column[Any] | sa.Index
@@ -43,8 +43,7 @@ def migrate(database: Database) -> None:
                         _finish(connection)
                 return
             except sa.exc.OperationalError as error:
-                state = getattr(error.orig, "sqlstate", None) or getattr(error.orig, "pgcode", None)
-                if state != _LOCK_NOT_AVAILABLE or clock.real_now() > give_up:
+                if not is_lock_not_available(error.orig) or clock.real_now() > give_up:
                     raise
                 time.sleep(0.5)  # the application's writes have queued behind this attempt
 

@@ -26,12 +26,16 @@ class Capacity:
     def __init__(self, concurrency: int, batch: int) -> None:
         self._concurrency, self._batch = concurrency, batch
         self._mean_seconds: float | None = None
-        self._mean_cycle = self._cycle_seconds = _SHORTEST_CYCLE
+        self._mean_cycle = _SHORTEST_CYCLE
         self._outages = self._probings = 0
         self._next_probe = self._held_until = 0.0
         # The first and last of the postponements that have followed each other with no progress between them.
         self._failing: tuple[float, float] | None = None
         self._left_until: dict[str, float] = {}  # by reason. There is one for each version or topic that it lacks
+
+    @property
+    def _cycle_seconds(self) -> float:
+        return max(self._mean_cycle, _SHORTEST_CYCLE)
 
     @property
     def reserve(self) -> int:
@@ -74,7 +78,6 @@ class Capacity:
 
     def cycle_took(self, seconds: float) -> None:
         self._mean_cycle += (min(seconds, _LONGEST_CYCLE) - self._mean_cycle) / 4
-        self._cycle_seconds = max(self._mean_cycle, _SHORTEST_CYCLE)
 
     def slowed_down(self) -> None:
         self._mean_seconds = None

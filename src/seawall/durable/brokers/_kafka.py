@@ -117,7 +117,7 @@ class Kafka(Adapter):
                     raise
 
     def _topic_id(self) -> str:
-        """A topic that is made again gets another. It is empty before Kafka 2.8, which has no such ids."""
+        """A topic that is made again gets another. It is empty before Kafka 2.8, or with no controller."""
         with self._admin(may_create_topics=False) as admin:
             cluster = admin.list_topics(self._topic, timeout=_REQUEST_SECONDS)
             # The client asks only the controller for the id. Records can be read without one, so do not wait for it.
@@ -350,10 +350,8 @@ class _Receiver(BaseReceiver):
         except (UnicodeDecodeError, SystemError):  # the client cannot show a header whose name is not UTF-8
             headers = {}
         receipt = record.partition(), record.offset()
-        log, place = (
-            f"{self._topic}/{record.partition()}",
-            _RecordPosition(record.offset(), record.timestamp()[1], self._topic_id),
-        )
+        log = f"{self._topic}/{record.partition()}"
+        place = _RecordPosition(record.offset(), record.timestamp()[1], self._topic_id)
         key = as_text(record.key())
         if len(key) > MAX_NAME_LENGTH or not key.isprintable():  # unfit to store, but it still orders messages
             key = hashlib.sha256(record.key()).hexdigest()

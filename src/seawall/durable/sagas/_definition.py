@@ -101,7 +101,7 @@ class Saga:
             raise ValueError(f"version must be under 2**63, not {version}")
         self.deadline = check_deadline(deadline)
         self._steps: dict[str, Step] = {}
-        self._plan: tuple[PlannedStep, ...] = ()  # The waits and sleeps are here, but not in `steps`.
+        self._plan: tuple[PlannedStep, ...] = ()  # The waits and sleeps are here, but not in `_steps`.
         self._sealed = False
 
     def __repr__(self) -> str:
