@@ -1,8 +1,10 @@
 """Servers that a test starts on a free loopback port, and may kill and start again."""
 
 import contextlib
+import fcntl
 import glob
 import os
+import random
 import shutil
 import signal
 import socket
@@ -12,11 +14,21 @@ import time
 
 import pytest
 
+# These are below the ports that the kernel hands out, so no client's connection or bind to port 0 can take one.
+_PORTS = list(range(10_000, 32_768))
+random.SystemRandom().shuffle(_PORTS)
+# A process reserves a port until it ends, by locking the byte at that offset.
+_RESERVATIONS = os.open(f"{tempfile.gettempdir()}/seawall-test-ports-{os.getuid()}", os.O_RDWR | os.O_CREAT, 0o600)
+
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A loopback port that stays free until this process uses it, and whenever its server is stopped."""
+    while True:
+        port = _PORTS.pop()
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            fcntl.lockf(_RESERVATIONS, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, port)
+            probe.bind(("127.0.0.1", port))
+            return port
 
 
 def program(name, *, package):
