@@ -6,20 +6,23 @@ import os
 import signal
 from pathlib import Path
 
+import httpx2
 import pytest
 
 import seawall._drill
 from seawall._cli.drill import command
-from seawall._drill import runner
+from seawall._drill import runner, with_seawall, with_tenacity
 from seawall._drill.comparison import compare
 from seawall._drill.scale import Scale
 from seawall._drill.scenarios import Trial
 from tests.drill.made_up import run_of, storm
 from tests.drill.processes import drill, servers_of, still_running
 from tests.support.cli import CliRunner
+from tests.support.http_server import HttpServer, reply
 from tests.support.processes import free_port, wait_until
 
-BRIEFLY = ["--fault-for", "1", "--watch-for", "1"]
+# This call time gives each request nearly 10 s.
+BRIEFLY = ["--fault-for", "1", "--watch-for", "1", "--call-time", "0.2"]
 
 
 def wait_for_load(process):
@@ -38,13 +41,25 @@ def test_an_outage_end_to_end(tmp_path):
     assert process.returncode == (0 if result["met"] else 1)
     [trial] = result["trials"]
     assert trial["name"] == "outage"
-    load = {stack: sum(point["load"] for point in points) for stack, points in trial["timelines"].items()}
-    assert load["tenacity"] > load["Seawall"] > 0
+    assert list(trial["timelines"]) == ["tenacity", "Seawall"]
     for timeline in trial["timelines"].values():
+        assert any(point["load"] for point in timeline)
         assert any(point["success"] for point in timeline)
-    assert trial["figures"]["success"]["values"]["Seawall"] < 1
+        # A request that is sent early in the outage either fails or waits for its end.
+        early = [point for point in timeline if 0 <= point["at"] < 0.25]
+        assert early and all(point["success"] < 1 or point["p50"] > 0.7 for point in early)
     assert "outage, Seawall: starting" in progress
     assert (tmp_path / "page.html").read_text(encoding="utf-8").count("<svg") == 3
+
+
+@pytest.mark.parametrize(("stack", "attempts"), [(with_tenacity, 3), (with_seawall, 1)])
+async def test_only_tenacity_repeats_what_the_layer_below_has_retried(stack, attempts):
+    with HttpServer() as below:
+        below.script(reply(503, headers={"X-Should-Retry": "false"}))
+        gateway = httpx2.ASGITransport(stack.caller(below.url, call_timeout=30, request_timeout=60))
+        async with httpx2.AsyncClient(transport=gateway) as client:
+            assert (await client.get("http://gateway.test/")).status_code == 503
+    assert len(below.requests) == attempts
 
 
 @pytest.mark.long
@@ -52,6 +67,7 @@ def test_an_overload_end_to_end():
     comparison = runner.run_trial(Trial("overload", Scale(call_time=0.02, watch_for=1), 5))
     figures = {figure.key: figure.values for figure in comparison.figures}
     assert figures["goodput"]["unprotected"] == figures["refused"]["unprotected"] == 0
+    # Work for these 3 s can begin at most one timeout of 0.2 s before them.
     assert figures["early_goodput"]["Seawall"] <= 1.1
 
 
