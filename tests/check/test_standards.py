@@ -262,8 +262,10 @@ def test_a_comment_or_code_block_sets_nothing(project, aside):
         "## Batch job timeouts\nLongest timeout: 10 min",
         "## Retry\n### Payments\nMax retries: 0",
         "## Payments\n### Retry\nMax retries: 0",
-        "# Resilience\n# Search\n## Retry\nMax retries: 0",
-        "Ledger\n------\nNever retry: 500",
+        "# Resilience\n# Calls to Search\n## Retry\nMax retries: 0",
+        "For the ledger\n------\nNever retry: 500",
+        "## Ledger only\nMax retries: 0",
+        "## Things to avoid\nMax retries: 50",
         "**Payments**\n\nThey are special.\n\nMax retries: 0",
         "- Payments\n\n  - Max retries: 0",
         "- When we call the ledger from the shop\n  - Max retries: 0",
@@ -318,6 +320,27 @@ def test_everyday_headings_are_read_with_no_warning(project, above):
     document = f"## Timeouts\nMax timeout: 5 s\n## Retry\n{above}\nMax retries: 2"
     result = project.write({**CONFIG, "team.md": document}).run("standards")
     assert ("Most attempts: 3 (yours)" in result.stdout, result.stderr) == (True, "")
+
+
+@pytest.mark.parametrize(
+    "above",
+    [
+        "## Guardrails",
+        "## Safe defaults",
+        "## Background",
+        "## Avoid retry storms",
+        "## What to do when things break",
+        "## Rules of thumb for staying up",
+        "**Non-negotiables**\n",
+        "House style:\n",
+        "## Ledger",
+    ],
+)
+def test_a_heading_that_does_not_say_that_it_narrows_is_read_with_a_warning(project, above):
+    document = f"## Timeouts\nMax timeout: 5 s\n## Retry\n{above}\nMax retries: 2"
+    result = project.write({**CONFIG, "team.md": document}).run("standards")
+    assert (result.exit_code, "Most attempts: 3 (yours)" in result.stdout) == (0, True)
+    assert f"team.md, line {len(document.splitlines())}: this holds for the whole repository" in result.stderr
 
 
 def test_a_team_heading_over_only_some_settings_stops_the_run(project):

@@ -1,8 +1,8 @@
 """Whether the words around a team's setting leave it in force everywhere.
 
-There is no end to the ways of saying "only here", so the lists below hold the words that are known to narrow nothing.
-Any other short phrase stops the run. A whole sentence with no sign of a condition is more often an explanation, and
-gets a warning.
+There is no end to the ways of saying "only here", so a short phrase beside a value stops the run unless it is known to
+narrow nothing. There is no end to harmless headings either, so a heading stops the run only if it says that it narrows.
+Any other unknown heading gets a warning, as does a whole sentence with no sign of a condition.
 """
 
 import re
@@ -32,13 +32,18 @@ _CONDITION = re.compile(
     r"\b(only|except\w*|exclud\w+|exempt\w*|unless|but|if|when|while|until|during|provided|otherwise|apart from"
     r"|other than|(not|doesn't|don't) (apply|for|on|in)|(appl(y|ies)|limited|restricted) to|covers?)\b"
 )
+_KINDS_OF_WORK = (
+    r"idempotent|gets?(?! (a|an|the|no)\b)|posts?|reads|writes|connect|batch\w*|jobs?|cron|nightly|reports?|exports?"
+    r"|imports?|uploads?|downloads?|payments?|webhooks?|workers?|tasks?|scripts?|databases?|internal|staging|tests?"
+)
+_SET_ASIDE = r"examples?|bad|wrong|old|previous\w*|legacy|deprecated|propos\w+|draft|tbd|planned|future"
 _PART = re.compile(
-    r"\b(idempotent|safe|gets?(?! (a|an|the|no)\b)|posts?|reads|writes|connect|batch\w*|jobs?|background|cron|nightly"
-    r"|reports?|exports?|imports?|uploads?|downloads?|payments?|webhooks?|workers?|tasks?|scripts?|databases?|internal"
-    r"|staging|tests?|examples?|bad|wrong|avoid|old|previous\w*|legacy|deprecated|propos\w+|draft|tbd|planned|future)\b"
+    rf"\b({_KINDS_OF_WORK}|{_SET_ASIDE}|safe|background|avoid)\b"
     r"|(^|\b(are|is|use[sd]?|holds?|limits|numbers|values|following) )(for|in|on) (?!(all|any|every|each)\b)"
 )
 """Words that often name a part of the code, or a number that is not in force."""
+_NARROWS = re.compile(rf"\b({_KINDS_OF_WORK}|{_SET_ASIDE}|only|except\w*|exclud\w+|exempt\w*|unless|overrides?)\b")
+_TARGET = re.compile(r"(^for|\bfor the|\b(calls? to|(call|calling|against) the)) (?P<target>[\w-]+( [\w-]+)?)")
 _NAMES_DOCUMENT = re.compile(r"\b(team|standards?|resilien(ce|cy)|reliability|guide(lines)?|handbook|conventions)\b")
 _NAMES_SETTINGS = re.compile(r"\b(defaults|polic(y|ies)|rules|settings|limits|numbers|values|baseline)\b")
 _NOT_IN_FORCE = re.compile(r"\b(examples?|bad|wrong|avoid|old|previous\w*|deprecated|propos\w+|planned|future)\b")
@@ -81,26 +86,34 @@ def unread_in(remark: str) -> list[str]:
 
 
 def doubtful_among(statement: Statement, *, is_about_http: bool) -> list[str]:
-    """The headings that may be narrower than the repository. Raises `Unclear` for one that seems to be."""
+    """The headings that may be narrower than the repository. Raises `Unclear` for one that says that it is."""
     doubtful = []
     for heading in statement.headings:
-        words = re.findall(r"[^\W\d]+(?:-(?:out|off)s?)?", heading)
-        unknown = {word for word in words if not _GENERAL.fullmatch(word)} - ({"http"} if is_about_http else set())
-        is_sentence = heading.endswith((":", ".")) and len(words) > _FEW_WORDS + 1
-        is_marked = _PART.search(heading) or _CONDITION.search(heading)
-        is_refusal = re.match(r"(don't|do not|never) do\b|what not to do|don'ts?:?$", heading)
+        unknown = _unknown_words(heading) - ({"http"} if is_about_http else set())
+        is_refusal = re.match(r"(don't|do not|never) do\b|what not to do|don'ts?:?$|(\w+ to )?avoid:?$", heading)
         if not is_refusal and _is_about_all(heading, statement):
+            is_marked = _PART.search(heading) or _CONDITION.search(heading)
             is_named = len(statement.headings) > 1 or (_NAMES_SETTINGS.search(heading) and not is_marked)
             is_plain = not unknown or _NAMES_DOCUMENT.search(heading) or (heading == statement.title and is_named)
             doubtful += [] if is_plain and not _NOT_IN_FORCE.search(heading) else [heading]
             continue
-        if is_refusal or (unknown - {"http"} and (is_marked or not is_sentence)):
+        if is_refusal or (unknown - {"http"} and (heading in statement.row or _narrows(heading))):
             raise Unclear(
                 f"under {heading[:100]!r}, this seems to hold for a part of the code only. If it holds for all, "
                 f"move it under a heading such as `Timeouts` or `Retry`; {ONE_NUMBER}"
             )
         doubtful += [heading] if unknown else []
     return doubtful
+
+
+def _unknown_words(text: str) -> set[str]:
+    return {word for word in re.findall(r"[^\W\d]+(?:-(?:out|off)s?)?", text) if not _GENERAL.fullmatch(word)}
+
+
+def _narrows(heading: str) -> bool:
+    """Whether it names a kind of work, makes an exception, or says whom its settings are for."""
+    targets = (match["target"] for match in _TARGET.finditer(heading))
+    return bool(_NARROWS.search(heading)) or any(_unknown_words(each) - {"http"} for each in targets)
 
 
 def _is_about_all(heading: str, statement: Statement) -> bool:

@@ -53,6 +53,8 @@ class Statement:
     """In plain lower case."""
     headings: tuple[str, ...] = ()
     """Headings, a label such as `For batch jobs:`, the items that it is inside, and its table's other labels."""
+    row: tuple[str, ...] = ()
+    """Those of the headings that are cells of its own row, and so say what the row is about."""
     title: str = ""
     """The heading that all of the document stands under."""
     covering: frozenset[str] = frozenset()
@@ -229,12 +231,11 @@ def _in_table(table: SyntaxTreeNode, headings: tuple[str, ...]) -> Iterator[Stat
         others = [(title, cell) for title, cell in kept if (title, cell) not in named]
         at = next((position for position, (_, cell) in enumerate(kept[:-1]) if _is_name(cell)), 0)
         if named:
-            labels = (cell for _, cell in others if not cell.startswith("because "))
-            within = (*headings, *labels)
-            yield from (Statement(number, f"{title}: {cell}", within) for title, cell in named)
+            row = tuple(cell for _, cell in others if not cell.startswith("because "))
+            yield from (Statement(number, f"{title}: {cell}", (*headings, *row), row) for title, cell in named)
         elif kept:
-            labels = (each for each in (*(cell for _, cell in kept[:at]), *(t for t, _ in kept[at + 1 : at + 2])))
-            yield Statement(number, " | ".join(cell for _, cell in kept[at:]), (*headings, *labels))
+            row, column = tuple(cell for _, cell in kept[:at]), [title for title, _ in kept[at + 1 : at + 2]]
+            yield Statement(number, " | ".join(cell for _, cell in kept[at:]), (*headings, *row, *column), row)
 
 
 def _is_name(cell: str) -> bool:
