@@ -7,6 +7,7 @@ import pickle
 import sqlite3
 import time
 from contextlib import closing, suppress
+from functools import partial
 
 import aiomysql
 import aiosqlite
@@ -129,6 +130,38 @@ class TestWritesThatAreSeen:
         assert isinstance(connection, Shop)
         assert isinstance(connection.cursor(), Orders)
         self.check(connection)
+
+    def test_sqlite_through_dbapi2(self):
+        self.check(sqlite3.dbapi2.connect(":memory:"))
+
+    @pytest.mark.filterwarnings("ignore:Passing more than 1 positional:DeprecationWarning")
+    def test_sqlite_with_its_factory_given_by_position(self):
+        self.check(sqlite3.connect(":memory:", 5, 0, None, True, sqlite3.Connection))
+
+    def test_sqlite_with_factory_functions(self):
+        shop, orders = type("Shop", (sqlite3.Connection,), {}), type("Orders", (sqlite3.Cursor,), {})
+        self.check(sqlite3.connect(":memory:", factory=partial(shop)))
+        self.check(sqlite3.connect(":memory:"), factory=partial(orders))
+        assert not _hook.has_unseen_writes()
+
+    def test_psycopg2_with_factory_functions(self, postgres_url):
+        factory = partial(psycopg2.extras.RealDictConnection)
+        connection = psycopg2.connect(connection_factory=factory, **arguments_for(postgres_url, "dbname"))
+        self.check(connection, cursor_factory=partial(psycopg2.extras.NamedTupleCursor))
+        assert not _hook.has_unseen_writes()
+
+    def test_a_connection_that_cannot_be_watched_is_assumed_to_write(self):
+        assert lifts(lambda: sqlite3.connect(":memory:", factory=partial(sqlite3.Connection)).close())
+        assert _hook.has_unseen_writes()
+
+    def test_sqlite_scripts(self):
+        with closing(sqlite3.connect(":memory:")) as connection:
+            scripts = "PRAGMA foreign_keys = ON", f"{READ}; {WRITE}"
+            assert [lifts(partial(connection.executescript, script)) for script in scripts] == [False, True]
+
+    def test_an_orms_sqlite_connection_is_left_to_the_orm(self):
+        with closing(sa.create_engine("sqlite://", poolclass=sa.NullPool).raw_connection()) as connection:
+            assert type(connection.driver_connection) is sqlite3.Connection
 
     async def test_aiosqlite(self):
         assert writes.watch("aiosqlite")

@@ -6,5 +6,6 @@ the statement on the server, in the way that `drivers.py` has for that driver. I
 either, the connection is closed.
 
 Work that has committed must never run again. `statements.py` tells from a statement's text whether it commits or
-writes, and `commits.py` reports each commit to the protected calls around it.
+writes, and `commits.py` reports each commit to the protected calls around it. `watching.py` sees the SQL that an
+application runs on the driver itself.
 """

@@ -5,38 +5,17 @@ The driver's connection, and each cursor that the application takes, gets a subc
 """
 
 import functools
-import sys
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
+from seawall._sql.watching import UNKNOWN, is_called_from, statement_of, subclass, watched_class
 from seawall.django import _drivers, _private_names
 
 # Given the text of the SQL, or a statement that has the same effect.
 Listener = Callable[[str], None]
 
-# This is taken for a write.
-UNKNOWN = "SQL"
-
-# Django calls these too, and so does a MySQL driver for a cursor. None stands for the method's first argument.
-_SHARED_METHODS = {
-    "execute": None,
-    "executemany": None,
-    "query": None,
-    "begin": "BEGIN",
-    "transaction": "BEGIN",
-    "commit": "COMMIT",
-    "rollback": "ROLLBACK",
-}
-# Django calls these only for the application.
-_APPLICATIONS_METHODS = {
-    "copy": None,
-    "copy_expert": None,
-    "stream": None,
-    "callproc": "CALL",
-    "copy_from": "COPY",
-    "executescript": f"COMMIT; {UNKNOWN}",
-}
+# Django calls these too, and so does a MySQL driver for a cursor. It calls the others only for the application.
+_SHARED_METHODS = frozenset(("execute", "executemany", "query", "begin", "transaction", "commit", "rollback"))
 _OWN_CODE = ("django.db.", "seawall.", "MySQLdb.", "pymysql.")
 
 
@@ -73,7 +52,7 @@ class DirectUse:
 
     def _cursor(self, make_cursor: Callable[[], Any]) -> Any:
         wrapper = make_cursor()
-        if _is_called_by_application():
+        if not is_called_from(_OWN_CODE):
             tell = functools.partial(self._tell, id(self._connection.connection))
             _watch(wrapper.cursor, tell)
             _watch(getattr(wrapper.cursor, "cursor", None), tell)  # On MySQL, the first was another wrapper.
@@ -107,48 +86,24 @@ def _watch(target: Any, tell: Listener) -> bool:
 # Bounded, because OpenTelemetry makes a new cursor class for each connection.
 @functools.lru_cache(maxsize=64)
 def _watched_class(kind: Any) -> type:
-    methods = {
-        name: _telling(getattr(kind, name), sql, is_shared=name in _SHARED_METHODS)
-        for name, sql in (_SHARED_METHODS | _APPLICATIONS_METHODS).items()
-        if callable(getattr(kind, name, None))
-    }
-    if callable(getattr(kind, "cursor", None)):
-        methods["cursor"] = _watching_its_result(kind.cursor)
-    return type(kind.__name__, (kind,), {"__module__": kind.__module__, "__slots__": (), **methods})
+    watched = watched_class(kind, _tell_listeners)
+    makes_cursors = callable(getattr(kind, "cursor", None))
+    return subclass(watched, cursor=_watching_its_result(kind.cursor)) if makes_cursors else watched
 
 
-def _telling(method: Callable[..., Any], sql: str | None, *, is_shared: bool) -> Callable[..., Any]:
-    def tell_and_run(self: Any, /, *arguments: Any, **options: Any) -> Any:
-        if not is_shared or _is_called_by_application():
-            self._seawall_tell(sql or text_of(arguments[0] if arguments else None, self))
-        return method(self, *arguments, **options)
-
-    return tell_and_run
+def _tell_listeners(owner: Any, method: str, arguments: tuple[Any, ...]) -> None:
+    if method not in _SHARED_METHODS or not is_called_from(_OWN_CODE, depth=2):
+        owner._seawall_tell(statement_of(owner, method, arguments))
 
 
 def _watching_its_result(make_cursor: Callable[..., Any]) -> Callable[..., Any]:
     def cursor(self: Any, /, *arguments: Any, **options: Any) -> Any:
         made = make_cursor(self, *arguments, **options)
-        if _is_called_by_application() and not _watch(made, self._seawall_tell):
+        if not is_called_from(_OWN_CODE) and not _watch(made, self._seawall_tell):
             self._seawall_tell(UNKNOWN)
         return made
 
     return cursor
-
-
-def text_of(sql: Any, cursor_or_driver: Any) -> str:
-    """A driver also takes bytes, and psycopg a statement that is composed of parts."""
-    if isinstance(sql, str):
-        return sql
-    with suppress(Exception):  # If it is no statement, the driver will say so.
-        return sql.decode("latin-1") if isinstance(sql, bytes) else str(sql.as_string(cursor_or_driver))
-    return UNKNOWN
-
-
-def _is_called_by_application() -> bool:
-    """Looks at the caller of the function that asks."""
-    caller = sys._getframe(1).f_back
-    return caller is None or not caller.f_globals.get("__name__", "").startswith(_OWN_CODE)
 
 
 def _with_python_class(connection: Any, arguments: dict[str, Any]) -> dict[str, Any]:

@@ -28,6 +28,7 @@ from seawall._sql.database import ObservedDatabase, ProtectedDatabase
 from seawall._sql.drivers import LONGEST_INTERRUPT_SECONDS, DriverConnection
 from seawall._sql.runners import BlockingRunner
 from seawall._sql.statements import Effect, effect_of
+from seawall._sql.watching import text_of
 from seawall.django import _conf, _direct_use, _drivers, _private_names
 
 R = TypeVar("R")
@@ -169,7 +170,7 @@ class _Hooks:
     def _run_statement(self, execute: Callable[..., Any], sql: Any, params: Any, many: bool, context: Any) -> Any:
         wrapper = context["cursor"]
         cursor = wrapper.cursor = wrapper.cursor.plain if isinstance(wrapper.cursor, _Rows) else wrapper.cursor
-        text = _direct_use.text_of(sql, cursor)
+        text = text_of(sql, cursor)
         if (driver_connection := self._bounded_connection()) is None:
             self._before_unbounded_statement(text)
             return execute(sql, params, many, context)

@@ -14,6 +14,7 @@ from django.db import transaction
 
 from seawall._sql.conflicts import is_conflict
 from seawall._sql.statements import Effect, effect_of
+from seawall._sql.watching import UNKNOWN, text_of
 from seawall._util import clock
 from seawall.django import _direct_use, _drivers, _enclosing, _orm
 from seawall.durable._db.link import LIFT_MYSQL_LIMITS, Link, mysql_limits, postgresql_limits
@@ -71,7 +72,7 @@ class AtomicTransaction:
         connection.execute_wrappers.append(self._before_statement)
         direct_use.listeners.append(self._before_direct_statement)
         if not direct_use.sees_driver and (self.fence or self.marker):
-            self._before_direct_statement(_direct_use.UNKNOWN)
+            self._before_direct_statement(UNKNOWN)
         self.beginning = False
         return connection
 
@@ -138,7 +139,7 @@ class AtomicTransaction:
             self._ask(mysql_limits(idle=limit, busy=limit))
 
     def _before_statement(self, execute: Callable[..., Any], sql: object, *rest: Any) -> Any:
-        text = _direct_use.text_of(sql, self._connection.connection)
+        text = text_of(sql, self._connection.connection)
         self._prepare_for(text)
         if self.marker:
             effect = self._effect_of(text)

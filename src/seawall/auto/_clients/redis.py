@@ -38,7 +38,7 @@ def patch(module: ModuleType) -> None:
     # other requests use, and 8 reads the cluster's layout again. One late request must not cause that, so no bound.
     for cluster in (redis.cluster, redis.asyncio.cluster):
         _patching.wrap(cluster.RedisCluster, "__init__", _reported)
-        watch_methods(cluster.RedisCluster, "execute_command", lambda client, command: not _kind_of(command[0]).is_read)
+        watch_methods(cluster.RedisCluster, "execute_command", lambda _, __, command: not _kind_of(command[0]).is_read)
         watch_methods(cluster.ClusterPipeline, "execute", always)
 
 

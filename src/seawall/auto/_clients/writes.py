@@ -13,38 +13,36 @@ from typing import Any
 from seawall._calls import serving
 from seawall._headers.names import SAFE_METHODS
 from seawall._sql.statements import Effect, effect_of
-from seawall.auto import _patching
+from seawall._sql.watching import Watcher, is_called_from, statement_of, subclass, watched_class
+from seawall.auto import _hook, _patching
 from seawall.auto._calls.exemptions import is_exempt
 from seawall.auto._patching import Function
 
-# Says from a method's object and its positional arguments whether the call writes.
-IsWrite = Callable[[Any, tuple[Any, ...]], bool]
+# Says from a method's object, its name and its positional arguments whether the call writes.
+IsWrite = Callable[[Any, str, tuple[Any, ...]], bool]
 
 # asyncpg's pool sends this after every use of a connection.
 _POOL_RESET = "SELECT pg_advisory_unlock_all();"
 # Where `factory` stands among the arguments of `sqlite3.connect`.
 _FACTORY_POSITION = 5
+# These see the writes on their own connections.
+_ORMS = ("django.db.", "sqlalchemy.", "seawall.")
 
 
-def always(owner: Any, arguments: tuple[Any, ...]) -> bool:
+def always(owner: Any, method: str, arguments: tuple[Any, ...]) -> bool:
     return True
 
 
-def _statement_writes(dialect: str, owner: Any, arguments: tuple[Any, ...]) -> bool:
-    """A statement that has no text, or was passed by keyword, counts as a write."""
-    sql: Any = arguments[0] if arguments else None
-    if isinstance(sql, bytes):
-        sql = sql.decode("latin-1")
-    elif hasattr(sql, "as_string"):  # composed with the `sql` module of psycopg or psycopg2
-        sql = sql.as_string(owner)
-    return not isinstance(sql, str) or (Effect.WRITE in effect_of(sql, dialect) and not sql.startswith(_POOL_RESET))
+def _statement_writes(dialect: str, owner: Any, method: str, arguments: tuple[Any, ...]) -> bool:
+    sql = statement_of(owner, method, arguments)
+    return Effect.WRITE in effect_of(sql, dialect) and not sql.startswith(_POOL_RESET)
 
 
 _postgresql, _mysql, _sqlite = (partial(_statement_writes, dialect) for dialect in ("postgresql", "mysql", "sqlite"))
 
 
-def _prepared(statement: Any, arguments: tuple[Any, ...]) -> bool:
-    return _postgresql(statement, (statement.get_query(),))
+def _prepared(statement: Any, method: str, arguments: tuple[Any, ...]) -> bool:
+    return _postgresql(statement, method, (statement.get_query(),))
 
 
 _COLLECTION = (
@@ -119,18 +117,22 @@ def watch(library: str) -> bool:
 
 def watch_methods(kind: type, names: str, is_write: IsWrite) -> None:
     for name in _expected_methods(kind, names):
-        _patching.wrap(kind, name, partial(_noting_writes, is_write))
+        _patching.wrap(kind, name, partial(_noting_writes, is_write, name))
 
 
 def _expected_methods(kind: type, names: str) -> list[str]:
     return [name.lstrip("?") for name in names.split() if not name.startswith("?") or name[1:] in dir(kind)]
 
 
-def _noting_writes(is_write: IsWrite, original: Function) -> Function:
+def _note_write(is_write: IsWrite, owner: Any, method: str, arguments: tuple[Any, ...]) -> None:
+    # A driver under a covered ORM runs inside an attempt, and there only the commit counts.
+    if serving.current.get() is not None and not is_exempt() and is_write(owner, method, arguments):
+        serving.note_effect()
+
+
+def _noting_writes(is_write: IsWrite, name: str, original: Function) -> Function:
     def method(owner: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        # A driver under a covered ORM runs inside an attempt, and there only the commit counts.
-        if serving.current.get() is not None and not is_exempt() and is_write(owner, arguments):
-            serving.note_effect()
+        _note_write(is_write, owner, name, arguments)
         return original(owner, *arguments, **keywords)
 
     async def async_method(owner: Any, /, *arguments: Any, **keywords: Any) -> Any:
@@ -151,59 +153,66 @@ def _watch_class(path: str, names: str, is_write: IsWrite) -> None:
     try:
         watch_methods(kind, names, is_write)
     except TypeError:  # a class that is written in C cannot be changed
-        watched = _watched_subclass(kind, names, is_write)
+        watched = subclass(kind)
+        watch_methods(watched, names, is_write)
         _patching.stand_in(module, name, watched)
-        for subclass in set(kind.__subclasses__()) - {watched}:
-            _change_base(subclass, kind, watched)
+        for heir in set(kind.__subclasses__()) - {watched}:
+            _change_base(heir, kind, watched)
 
 
-def _change_base(subclass: type, old: type, new: type) -> None:
+def _change_base(heir: type, old: type, new: type) -> None:
     """A library's own subclass must remain a subclass of what the library exports, and is then watched too."""
-    bases = subclass.__bases__
-    subclass.__bases__ = tuple(new if base is old else base for base in bases)
-    _patching.on_undo(lambda: setattr(subclass, "__bases__", bases))
+    bases = heir.__bases__
+    heir.__bases__ = tuple(new if base is old else base for base in bases)
+    _patching.on_undo(lambda: setattr(heir, "__bases__", bases))
 
 
-# The cache is bounded because tracing libraries make a new class of cursor for each connection.
-@lru_cache(maxsize=64)
-def _watched_subclass(kind: type, names: str, is_write: IsWrite) -> type:
-    originals = {name: getattr(kind, name) for name in _expected_methods(kind, names)}
-    methods = {name: wraps(original)(_noting_writes(is_write, original)) for name, original in originals.items()}
-    return _subclass(kind, **methods)
+# The classes of psycopg2 and sqlite3 are written in C. Their connections and cursors get watched subclasses, through
+# the factories that these drivers accept.
 
 
-def _subclass(kind: type, *further_bases: type, **methods: Function) -> type:
-    """It has the name of `kind`, and its instances have the same layout."""
-    likeness = {"__module__": kind.__module__, "__doc__": kind.__doc__, "__slots__": ()}
-    return type(kind.__name__, (kind, *further_bases), likeness | methods)
+def _watching_factory(factory: Any, watched_class_for: Callable[[type], type]) -> Any:
+    """A factory is a class, or a function. What a function makes has its class changed, if Python allows that."""
+    if isinstance(factory, type):
+        return watched_class_for(factory)
+
+    def make(*arguments: Any, **keywords: Any) -> Any:
+        made = factory(*arguments, **keywords)
+        try:
+            made.__class__ = watched_class_for(type(made))
+        except TypeError:
+            _hook.note_unseen_writes(f"a {type(made).__name__} from a factory function, whose writes cannot be seen")
+            serving.note_effect()
+        return made
+
+    return make if callable(factory) else factory
 
 
-def _cursor_factory(factory: Any, names: str, is_write: IsWrite) -> Any:
-    """A driver takes a class or any other callable as a factory, and only a class can be watched."""
-    return _watched_subclass(factory, names, is_write) if isinstance(factory, type) else factory
+def _cursor_factory(factory: Any, watcher: Watcher) -> Any:
+    return _watching_factory(factory, lambda kind: watched_class(kind, watcher))
 
 
 def _connection_factory(factory: Any, watched: type) -> Any:
-    """The same for connections. `watched` is our subclass of the driver's own class."""
-    if factory is None or factory is watched.__base__:
-        return watched
-    can_be_watched = isinstance(factory, type) and issubclass(factory, watched.__bases__)
-    return _combined(factory, watched) if can_be_watched and not issubclass(factory, watched) else factory
+    """`watched` is our subclass of the driver's own class."""
+    return watched if factory is None else _watching_factory(factory, lambda kind: _combined(kind, watched))
 
 
 @lru_cache(maxsize=64)
-def _combined(factory: type, watched: type) -> type:
+def _combined(kind: type, watched: type) -> type:
+    if kind is watched.__base__:
+        return watched
+    if issubclass(kind, watched) or not issubclass(kind, watched.__bases__):
+        return kind
     # The service's class goes first, since it may choose the class of its cursors.
-    return _subclass(factory, watched)
+    return subclass(kind, watched)
 
 
 def _watch_psycopg2(psycopg2: ModuleType) -> None:
-    """Its classes are written in C, so each connection gets subclasses through the factories that it accepts."""
-    plain, names = psycopg2.extensions, "execute executemany callproc copy_from copy_expert"
+    plain, watcher = psycopg2.extensions, partial(_note_write, _postgresql)
 
     class connection(plain.connection):  # type: ignore[misc,name-defined]
         def cursor(self, name: Any = None, cursor_factory: Any = None, *arguments: Any, **keywords: Any) -> Any:
-            factory = _cursor_factory(cursor_factory or self.cursor_factory or plain.cursor, names, _postgresql)
+            factory = _cursor_factory(cursor_factory or self.cursor_factory or plain.cursor, watcher)
             return super().cursor(name, factory, *arguments, **keywords)
 
     def with_factory(original: Function) -> Function:
@@ -216,9 +225,6 @@ def _watch_psycopg2(psycopg2: ModuleType) -> None:
 
 
 def patch_sqlite(sqlite3: ModuleType) -> None:
-    """As for psycopg2. The ORMs connect through `sqlite3.dbapi2`, which stays as it is."""
-    names = "execute executemany executescript"
-
     def on_watched_cursor(name: str) -> Function:
         # The original would return a plain cursor, on which the service can go on to write.
         @wraps(getattr(sqlite3.Connection, name))
@@ -228,20 +234,27 @@ def patch_sqlite(sqlite3: ModuleType) -> None:
         return shortcut
 
     def cursor(connection: Any, factory: Any = sqlite3.Cursor) -> Any:
-        return plain_cursor(connection, _cursor_factory(factory, names, _sqlite))
+        return plain_cursor(connection, _cursor_factory(factory, watcher))
 
-    plain_cursor = sqlite3.Connection.cursor
-    watched = _subclass(sqlite3.Connection, cursor=cursor, **{name: on_watched_cursor(name) for name in names.split()})
+    plain_cursor, watcher = sqlite3.Connection.cursor, partial(_note_write, _sqlite)
+    shortcuts = {name: on_watched_cursor(name) for name in ("execute", "executemany", "executescript")}
+    watched = subclass(sqlite3.Connection, cursor=cursor, **shortcuts)
 
     def with_factory(original: Function) -> Function:
         def connect(*arguments: Any, **keywords: Any) -> Any:
-            if len(arguments) <= _FACTORY_POSITION:
+            if is_called_from(_ORMS):
+                return original(*arguments, **keywords)
+            if len(arguments) > _FACTORY_POSITION:
+                factory = _connection_factory(arguments[_FACTORY_POSITION], watched)
+                arguments = (*arguments[:_FACTORY_POSITION], factory, *arguments[_FACTORY_POSITION + 1 :])
+            else:
                 keywords["factory"] = _connection_factory(keywords.get("factory"), watched)
             return original(*arguments, **keywords)
 
         return connect
 
     _patching.wrap(sqlite3, "connect", with_factory)
+    _patching.replace(sqlite3.dbapi2, "connect", sqlite3.connect)
 
 
 def patch_http_client(client: ModuleType) -> None:

@@ -106,6 +106,12 @@ def note_not_covered(label: str) -> None:
         coverage.not_covered(label)
 
 
+def note_unseen_writes(label: str) -> None:
+    if coverage is not None:
+        coverage.not_covered(label)
+        coverage.has_unseen_writes = True
+
+
 def _note_covered(report: CoverageReport, label: str, module: ModuleType) -> None:
     if report is coverage:
         report.covered(label)
