@@ -5,12 +5,13 @@ its row locks until then. At any moment a lease may run out while its worker goe
 may fail. A failed message is retried or discarded.
 
 The row locks are PostgreSQL's four. MariaDB has only the stronger of each pair, and so allows fewer interleavings.
-The model leaves out delays, batches, and the handlers that write nothing in their transaction.
+The model leaves out delays, batch handlers, and the handlers that write nothing in their transaction.
 
 `rules` says which of the protocol's safeguards are in force, so that a test can show that each is needed.
 """
 
 from collections import defaultdict, deque
+from itertools import pairwise
 from typing import NamedTuple
 
 NEW, HEAD, BEHIND = "new", "head", "behind"
@@ -135,9 +136,10 @@ class Turn:
         self.head = next((row for row in state.queue if row.place == HEAD), None)
 
     def idle(self):
-        for message in self.state.outbox:  # any row, since topics take turns
-            if self.can_lock(("outbox", message)):
-                yield self.go("look_for_older_in_outbox", row=message, exclusive=frozenset({("outbox", message)}))
+        free = [message for message in self.state.outbox if self.can_lock(("outbox", message))]
+        for batch in [*zip(free), *pairwise(free)]:  # any rows, since topics take turns
+            locks = frozenset(("outbox", message) for message in batch)
+            yield self.go("look_for_older_in_outbox", row=batch[0], exclusive=locks)
         due = [row for row in self.state.queue if row.place != BEHIND and row.lease is None]
         for row in [row for row in due if self.can_claim(row.message)][:1]:
             step = "lease" if row.place == HEAD else "look_for_older_new_row"
@@ -152,7 +154,8 @@ class Turn:
     # Dispatch.
 
     def look_for_older_in_outbox(self):
-        overtakes = self.obeys("no overtaking in the outbox") and self.state.outbox[0] < self.me.row
+        batch = self.to_place()
+        overtakes = self.obeys("no overtaking in the outbox") and self.state.outbox[: len(batch)] != batch
         yield self.then(Worker()) if overtakes else self.go("take_snapshot")
 
     def take_snapshot(self):
@@ -160,11 +163,11 @@ class Turn:
         yield self.go("copy_to_queue", seen=not has_due)
 
     def copy_to_queue(self):
-        yield self.go("commit", seen=None, writes=((self.me.row, Row(self.me.row, NEW)),))
-        if self.me.seen and not self.head:
-            yield from self.lease()
+        yield self.go("commit", seen=None, writes=tuple((each, Row(each, NEW)) for each in self.to_place()))
+        if self.me.seen:
+            yield from self.find_head()
 
-    # Claim.
+    # Claim. From `find_head` on, a dispatch that has caught up takes the same steps.
 
     def look_for_older_new_row(self):
         first = next(row for row in self.state.queue if row.place == NEW)
@@ -172,10 +175,10 @@ class Turn:
         yield self.then(Worker()) if overtakes else self.go("find_head")
 
     def find_head(self):
-        yield self.go("lock_head", seen=self.head.message) if self.head else self.go("lease")
+        yield self.go("lock_head", seen=self.head.message) if self.head else self.go("lease", seen=None)
 
     def lock_head(self):
-        behind = ((self.me.row, Row(self.me.row, BEHIND)),)
+        behind = tuple((each, Row(each, BEHIND)) for each in self.to_place())
         if not self.obeys("lock the head to get behind it"):
             yield self.go("commit", seen=None, writes=behind)
         elif self.me.seen in self.rows and self.can_keep(self.me.seen):
@@ -184,16 +187,17 @@ class Turn:
             yield self.then(Worker())
 
     def lease(self):
-        message = self.me.row
+        message, *later = self.to_place()
         if self.obeys("one head") and not (self.head and self.head.message == message):
             if self.another_is_making_a_head():
                 return  # the unique index makes it wait
             if self.head:
                 yield self.then(Worker())
                 return
-        yield self.go("commit", seen=None, writes=((message, Row(message, HEAD)),))  # placed ahead of need
-        for followers in {(), self.behind()}:
-            writes = ((message, Row(message, HEAD, self.number)),)
+        behind = tuple((each, Row(each, BEHIND)) for each in later)
+        yield self.go("commit", seen=None, writes=((message, Row(message, HEAD)), *behind))  # placed ahead of need
+        for followers in {(), (*self.behind(), *later)}:
+            writes = ((message, Row(message, HEAD, self.number)), *behind)
             yield self.go("commit", seen=None, writes=writes, job=(message, *followers))
 
     def lock_to_recover(self):
@@ -263,6 +267,10 @@ class Turn:
     def obeys(self, rule):
         assert rule in RULES
         return rule in self.setting.rules
+
+    def to_place(self):
+        """A dispatch's batch, or a claim's row."""
+        return tuple(each for each in self.state.outbox if ("outbox", each) in self.me.exclusive) or (self.me.row,)
 
     def behind(self):
         return tuple(row.message for row in self.state.queue if row.place == BEHIND)

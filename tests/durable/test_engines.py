@@ -44,15 +44,15 @@ def test_tls_settings_in_the_url_go_to_the_other_engine():
 @on_postgresql
 @pytest.mark.parametrize("create", [sa.create_engine, create_async_engine])
 async def test_both_engines_use_the_same_schema(empty_url, create):
-    engine = create(empty_url, execution_options={"schema_translate_map": {None: "tenant"}})
+    engine = create(empty_url, execution_options={"schema_translate_map": {None: "Tenant"}})
     store = Store(engine)
     store.handler("order.paid", name="books", attempts=1)(nothing)
     with store.engine.begin() as tx:
-        tx.execute(sa.schema.CreateSchema("tenant"))
+        tx.execute(sa.schema.CreateSchema("Tenant"))
     store.migrate()
     async with store.async_engine.begin() as tx:
-        await store.apublish(tx, "order.paid", 1)
-    assert store.status().outbox == 1
+        await store.apublish_many(tx, "order.paid", range(30), key="k")
+    assert store.status().outbox == 30
     await store.worker().run(drain=True)
     assert (store.status().backlog, store.status().dead_letters) == (0, 0)
     await store.async_engine.dispose()

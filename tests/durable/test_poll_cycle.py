@@ -247,6 +247,21 @@ def test_a_worker_that_has_caught_up_leases_new_messages_as_it_copies_them(store
         deliver(jobs[0])
 
 
+@on_postgresql
+def test_a_worker_that_has_caught_up_copies_each_message_straight_to_its_place(store, books):
+    publish(store, "a1", key="a")
+    [running] = run(store)
+    for each in ("a2", "b1", "b tomorrow", "b2", "a3", "b3"):
+        publish(store, each, key=each[0], delay=86400 if "tomorrow" in each else 0)
+    statements = []
+    sa.event.listen(store._database.bookkeeping, "before_cursor_execute", lambda *call: statements.append(call[2]))
+    [job] = run(store)
+    assert not any(statement.startswith("UPDATE") for statement in statements)
+    assert [message_of(row).data for row in job.rows] == ["b1", "b2", "b3"]
+    runs = [[message_of(row).data for row in each.rows] for each in run(store, ended(running), ended(job))]
+    assert sorted(runs) == [["a2", "a3"], ["b2", "b3"]]
+
+
 @pytest.mark.parametrize("failure", [None, DeliveryFailure("KeyError", None, retry_in=300), LAST_FAILURE])
 def test_a_new_message_waits_behind_one_that_runs_or_backs_off_or_is_dead(store, books, failure):
     publish(store, "first", key="k")
@@ -321,12 +336,13 @@ def test_a_new_row_does_not_pass_one_of_its_key_that_another_claim_holds(store, 
 
 
 @on_servers
-def test_a_row_is_not_left_behind_a_head_that_is_being_removed(store, books):
+@pytest.mark.parametrize("later", [["second"], ["second", "third"]])
+def test_a_row_is_not_left_behind_a_head_that_is_being_removed(store, books, later):
     publish(store, "first", key="k")
     [job] = run(store)
     deliver(job)
     with cycle(store, ended(job), dispatch=False):
-        publish(store, "second", key="k")
+        publish(store, *later, key="k")
         assert run(store, worker="two") == []
     assert data(run(store, worker="two")) == ["second"]
 

@@ -168,6 +168,12 @@ def json_rows(dialect: Dialect, **columns: sa.types.TypeEngine[Any]) -> sa.Subqu
     return select.columns(*typed).subquery("json_rows")
 
 
+def qualified_name(connection: sa.Connection, table: sa.Table) -> str:
+    """For SQL that is written as text, to which SQLAlchemy does not apply a `schema_translate_map`."""
+    schema = connection.schema_for_object(table)
+    return f"{connection.dialect.identifier_preparer.quote_schema(schema)}.{table.name}" if schema else table.name
+
+
 def force_index(index: str, select: Select, table: sa.FromClause) -> Select:
     """A queue's size swings faster than its statistics follow, so MySQL is told which index to read."""
     for dialect in ("mysql", "mariadb"):

@@ -145,15 +145,21 @@ def take(
     *,
     alone: bool,
 ) -> list[list[Row]]:
-    """Carry out the choice. For each key taken, return its head and the rows that may follow on the same lease."""
+    """Carry out the choice, and return a run for each key taken."""
     ordering.place(connection, dialect, choice.make_heads, choice.put_behind)
     values = {"token": lease.token, "until": lease.until, "new_state": ALONE if alone else LEASED}
     heads = for_keys(connection, _lease(dialect), choice.lease, **values)
     if dialect == "mysql":
         heads = for_keys(connection, _leased(), choice.lease)
-    heads.sort(key=seq_of)
+    return runs_of(connection, dialect, name, demand, sorted(heads, key=seq_of), choice.keys_with_more)
+
+
+def runs_of(
+    connection: sa.Connection, dialect: Dialect, name: str, demand: Demand, heads: list[Row], keys_with_more: set[int]
+) -> list[list[Row]]:
+    """Each leased head, with the rows that may follow it on the same lease."""
     followers = {}
-    crowded = [row for row in heads if ordering_key_of(row) in choice.keys_with_more]
+    crowded = [row for row in heads if ordering_key_of(row) in keys_with_more]
     if 0 < len(crowded) <= demand.keys_to_follow:
         most = min(demand.consumer.run_length - 1, demand.followers // len(crowded))
         followers = ordering.followers(connection, dialect, name, crowded, most)

@@ -4,8 +4,8 @@ It keeps no cursor and takes the oldest rows that no other worker has locked, so
 is found all the same. While the outbox has a backlog, it also takes a few rows of each other topic in turn, so that a
 flood in one topic does not hold up the rest.
 
-If a consumer has caught up and has room for the whole batch, its copies are leased as they are written. That saves a
-claim.
+If a consumer has caught up and has room for all the batch's keys, each key's first copy is leased as it is written.
+On PostgreSQL, the later ones are written behind their heads. That saves a claim, and a second write of each row.
 """
 
 from collections import Counter, defaultdict
@@ -15,6 +15,7 @@ from functools import cache, partial
 from typing import Any
 
 import sqlalchemy as sa
+from sqlalchemy.dialects.postgresql import REGCLASS
 
 from seawall._util import clock
 from seawall.durable._db import own_source
@@ -34,9 +35,10 @@ from seawall.durable._db.sql import (
     in_list,
     not_in_list,
     number,
+    qualified_name,
     within,
 )
-from seawall.durable._queue import failure_history, ordering
+from seawall.durable._queue import claims, failure_history, ordering
 from seawall.durable._queue.claims import Demand, RowLease
 from seawall.durable._queue.rows import delivery_columns, ordering_key_of, seq_of, size_of
 from seawall.durable._queue.subscriptions import Subscription
@@ -51,9 +53,8 @@ _TOPIC = sa.bindparam("topic", type_=sa.String())
 _SUBSCRIPTION = sa.bindparam("name", type_=sa.String())
 _HAS_KEY = outbox.c.message_key.is_not(None)
 # Laid out so that `seq_of`, `size_of` and `ordering_key_of` read these rows too.
-_LOCK = sa.select(*outbox.c["seq", "topic"], _HAS_KEY, *outbox.c["size", "ordering_key"]).with_for_update(
-    skip_locked=True
-)
+_LOCKED_COLUMNS = *outbox.c["seq", "topic"], _HAS_KEY, *outbox.c["due_at", "size", "ordering_key"]
+_LOCK = sa.select(*_LOCKED_COLUMNS).with_for_update(skip_locked=True)
 _OLDEST = force_index("PRIMARY", _LOCK.order_by(outbox.c.seq).limit(constant(BATCH)), outbox)
 # With an equality, the planner might walk the primary key in place of the index.
 _OLDEST_OF_TOPIC = force_index(
@@ -90,9 +91,9 @@ class Batch:
 
 @dataclass
 class Dispatched:
-    """By subscription: `leased` has the rows that this worker holds already, and `fed` those with others to claim."""
+    """By subscription: `leased` has the runs that this worker holds already, and `fed` those with rows to claim."""
 
-    leased: dict[str, list[Row]] = field(default_factory=dict)
+    leased: dict[str, list[list[Row]]] = field(default_factory=dict)
     fed: set[str] = field(default_factory=set)
     crowded: set[str] = field(default_factory=set)  # those that were given several rows of one key
     unclaimed: Counter[str] = field(default_factory=Counter)
@@ -141,11 +142,8 @@ def dispatch(
         for_keys(connection, _copy_dead(dialect), _seqs(unclaimed), name=UNCLAIMED, history=history)
     for name, its_rows in sorted(copies.items()):
         # MySQL has no RETURNING, and no subquery on the table that it inserts into.
-        if dialect != "mysql" and name in caught_up and _can_all_start(its_rows, caught_up[name]):
-            values = {"name": name, "token": lease.token, "until": lease.until}
-            done.leased[name] = for_keys(connection, _copy_leased(dialect), _seqs(its_rows), **values)
-            taken = set(map(ordering_key_of, done.leased[name]))
-            its_rows = [row for row in its_rows if ordering_key_of(row) not in taken]
+        if dialect != "mysql" and name in caught_up:
+            done.leased[name], its_rows = _start(connection, dialect, name, its_rows, caught_up[name], lease)
         if its_rows:
             for_keys(connection, _copy_ready(dialect), _seqs(its_rows), name=name)
             done.fed.add(name)
@@ -179,7 +177,7 @@ def _without_overtakers(batch: Batch, takers: Callable[[str], frozenset[str]]) -
     staying = {key: dict(topics) for key, topics in batch.left_behind.items()}
     leaving = []
     for row in batch.rows:
-        seq, topic, _, _, key = row
+        seq, topic, *_, key = row
         older = staying.get(key, {})
         if any(first < seq and takers(topic) & takers(other) for other, first in older.items()):
             older[topic] = min(seq, older.get(topic, seq))
@@ -188,9 +186,27 @@ def _without_overtakers(batch: Batch, takers: Callable[[str], frozenset[str]]) -
     return leaving
 
 
-def _can_all_start(rows: Sequence[Row], demand: Demand) -> bool:
-    """Whether each has a key to itself, and the consumer has room for them all."""
-    return len(set(map(ordering_key_of, rows))) == len(rows) <= demand.keys and sum(map(size_of, rows)) <= demand.bytes
+def _start(
+    connection: sa.Connection, dialect: Dialect, name: str, rows: list[Row], demand: Demand, lease: RowLease
+) -> tuple[list[list[Row]], list[Row]]:
+    """Copy rows straight to their places. Returns the runs that are leased, and the rows that are left to copy."""
+    due = [row for row in rows if row[3] == AT_ONCE]
+    firsts = {ordering_key_of(row): row for row in reversed(due)}
+    is_crowded = len(firsts) < len(due)
+    has_room = len(firsts) <= demand.keys and sum(map(size_of, firsts.values())) <= demand.bytes
+    if not has_room or (is_crowded and dialect != "postgresql"):
+        return [], rows
+    values = {"name": name, "token": lease.token, "until": lease.until}
+    heads = for_keys(connection, _copy_leased(dialect), sorted(map(seq_of, firsts.values())), **values)
+    keys = set(map(ordering_key_of, heads))
+    copied, behind = {seq_of(firsts[key]) for key in keys}, []
+    if is_crowded:
+        joinable = ordering.lock_heads(connection, dialect, name, firsts.keys() - keys) | dict.fromkeys(keys, True)
+        behind = [row for row in due if joinable.get(ordering_key_of(row)) and seq_of(row) not in copied]
+        for_keys(connection, _copy_behind(), _seqs(behind), name=name, table=qualified_name(connection, queue))
+        copied.update(map(seq_of, behind))
+    runs = claims.runs_of(connection, dialect, name, demand, heads, set(map(ordering_key_of, behind)))
+    return runs, [row for row in rows if seq_of(row) not in copied]
 
 
 def _seqs(rows: Sequence[Row]) -> list[int]:
@@ -220,18 +236,32 @@ def _copy_dead(dialect: Dialect) -> sa.Insert:
 
 @cache
 def _copy_leased(dialect: Dialect) -> sa.Executable:
-    """It passes over the rows that must wait: for their delay, or behind the head of their key."""
-    may_start = (outbox.c.due_at == constant(AT_ONCE)) & ~ordering.has_head(outbox.c.ordering_key, _SUBSCRIPTION)
+    """It passes over the rows whose keys have a head."""
+    may_start = ~ordering.has_head(outbox.c.ordering_key, _SUBSCRIPTION)
     leased: dict[str, sa.ColumnElement[Any]] = {"state": sa.literal(LEASED), "due_at": number("until")}
     leased["lease"] = sa.bindparam("token", type_=sa.String())
     copy = _copy(dialect, may_start, position=constant(HEAD), head_of=outbox.c.ordering_key, **leased)
     return copy.returning(*delivery_columns(queue))
 
 
+@cache
+def _copy_behind() -> sa.Insert:
+    """Such a row's position is its `seq`, so that is drawn here. PostgreSQL draws the numbers after it has sorted."""
+    sequence = sa.func.pg_get_serial_sequence(sa.bindparam("table", type_=sa.Text()), queue.c.seq.name)
+    next_seq = sa.func.nextval(sa.select(sa.cast(sequence, REGCLASS)).scalar_subquery())
+    rows = _copies("postgresql", seq=next_seq, due_at=constant(NOT_DUE)).subquery()
+    return sa.insert(queue).from_select([*rows.c.keys(), "position"], sa.select(rows, rows.c.seq.label("position")))
+
+
 def _copy(dialect: Dialect, *conditions: sa.ColumnElement[bool], **values: sa.ColumnElement[Any]) -> sa.Insert:
+    rows = _copies(dialect, *conditions, **values)
+    return sa.insert(queue).from_select(rows.selected_columns.keys(), rows)
+
+
+def _copies(dialect: Dialect, *conditions: sa.ColumnElement[bool], **values: sa.ColumnElement[Any]) -> Select:
     values |= {name: outbox.c[name] for name in MESSAGE_COLUMNS}
     values["source"], values["subscription"] = own_source.OF_OUTBOX_ROW, _SUBSCRIPTION
     values["queued_at"] = sa.case((outbox.c.due_at == constant(AT_ONCE), outbox.c.created_at), else_=outbox.c.due_at)
     source = sa.select(*(value.label(name) for name, value in values.items()))
     source = source.where(in_list(outbox.c.seq, dialect), *conditions).order_by(outbox.c.seq)
-    return sa.insert(queue).from_select(list(values), force_index("PRIMARY", source, outbox))
+    return force_index("PRIMARY", source, outbox)

@@ -165,8 +165,8 @@ class _Cycle:
         result.more = batch.is_full and done.moved > 0
         for topic, count in done.unclaimed.items():
             result.events.append(DeadLettered(UNCLAIMED, topic, NOBODY_SUBSCRIBES, count))
-        for name, heads in done.leased.items():
-            consumer, runs = caught_up[name].consumer, [[head] for head in heads]
+        for name, runs in done.leased.items():
+            consumer = caught_up[name].consumer
             result.jobs += claims.jobs_of(self.connection, self.dialect, consumer, seen.stored[name], runs, self.lease)
         return done
 
