@@ -6,6 +6,7 @@ import uvloop
 from hypothesis import HealthCheck, settings
 
 from seawall._util.events import reset_log_quota
+from tests.support.time_travel import TimeTravel
 
 # Once a test has used gRPC, its fork handlers would run in each server that a later test starts, and can abort it.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
@@ -30,6 +31,11 @@ def quick_failures(request):
 def whole_log_quota():
     """The lines that earlier tests logged must not keep this test's lines out of the log."""
     reset_log_quota()
+
+
+@pytest.fixture
+def time_travel(monkeypatch):
+    return TimeTravel(monkeypatch)
 
 
 def pytest_addoption(parser):

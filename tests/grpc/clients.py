@@ -21,12 +21,14 @@ class Backend:
 
     def __init__(self):
         self.seen, self.time_remaining, self.ended = 0, [], []
+        self._counting = threading.Lock()
 
     def step(self, script, context):
         steps = script.decode().split()
-        step, _, pushback = steps[min(self.seen, len(steps) - 1)].partition(":")
-        context.add_callback(lambda: self.ended.append(step))
-        self.seen += 1
+        with self._counting:  # a hedge arrives together with its first attempt
+            step, _, pushback = steps[min(self.seen, len(steps) - 1)].partition(":")
+            context.add_callback(lambda: self.ended.append(step))
+            self.seen += 1
         self.time_remaining.append(context.time_remaining())
         if step == "hang":
             self.hang(context)
@@ -49,8 +51,9 @@ class Backend:
         yield self.step(script, context)
         if script == b"slow":
             time.sleep(0.05)
-        yield b"more"
-        if then == b"hang":
+        if then != b"silence":
+            yield b"more"
+        if then in (b"hang", b"silence"):
             self.hang(context)
         elif then:
             context.abort(StatusCode[then.decode()], "scripted")

@@ -127,9 +127,9 @@ async def test_the_first_message_of_a_stream_has_the_timeout(connect):
 
 @pytest.mark.parametrize("kind", [seawall.AttemptTimeout, seawall.DeadlineExceeded])
 async def test_a_silent_stream_ends_and_holds_its_slot_until_then(connect, backend, kind):
-    client = connect(idle_timeout=0.5 if kind is seawall.AttemptTimeout else None)
-    stream = client.stream("ok|hang")
-    assert [await client.next(stream), await client.next(stream)] == [b"done", b"more"]
+    client = connect(idle_timeout=0.1 if kind is seawall.AttemptTimeout else None)
+    stream = client.stream("ok|silence")
+    assert await client.next(stream) == b"done"
     assert client.dependency.stats().in_flight == 1
     with fails(StatusCode.DEADLINE_EXCEEDED, kind), seawall.deadline(20 if kind is seawall.AttemptTimeout else 0.1):
         await client.next(stream)

@@ -20,15 +20,24 @@ from tests.support.processes import wait_until
 
 
 class Held:
-    """A server whose answers wait at the gate."""
+    """A server whose answers wait at the gate. Each gate has its own request, since an earlier one may arrive late."""
 
     def __init__(self):
-        self.gate, self.contexts = None, []
+        self._gates, self.contexts = [], []
+
+    def request_for(self, gate):
+        self.contexts = []
+        self._gates.append((gate, self.contexts))
+        return bytes([len(self._gates) - 1])
 
     def answer(self, request, context):
-        self.contexts.append(context)
-        self.gate.wait()
+        gate, contexts = self._gates[request[0]]
+        contexts.append(context)
+        gate.wait()
         return b"done"
+
+    def upload(self, requests, context):
+        return self.answer(next(requests), context)
 
     def at_first(self, request, context):
         yield self.answer(request, context)
@@ -43,7 +52,7 @@ def held():
     held = Held()
     methods = {
         "Call": held.answer,
-        "Upload": ("stream_unary", held.answer),
+        "Upload": ("stream_unary", held.upload),
         "AtFirst": ("unary_stream", held.at_first),
         "Later": ("unary_stream", held.later),
     }
@@ -51,22 +60,22 @@ def held():
         yield held
 
 
-def blocking(channel, shape):
+def blocking(channel, shape, request):
     if shape == "future":
-        return channel.unary_unary(path("Call")).future(b"").result()
+        return channel.unary_unary(path("Call")).future(request).result()
     if shape == "Upload":
-        return channel.stream_unary(path(shape))(iter([b""]))
+        return channel.stream_unary(path(shape))(iter([request]))
     if shape == "Call":
-        return channel.unary_unary(path(shape))(b"")
-    return list(channel.unary_stream(path(shape))(b""))[-1]
+        return channel.unary_unary(path(shape))(request)
+    return list(channel.unary_stream(path(shape))(request))[-1]
 
 
-async def aio(channel, shape):
+async def aio(channel, shape, request):
     if shape == "Upload":
-        return await channel.stream_unary(path(shape))(iter([b""]))
+        return await channel.stream_unary(path(shape))(iter([request]))
     if shape == "Call":
-        return await channel.unary_unary(path(shape))(b"")
-    return [each async for each in channel.unary_stream(path(shape))(b"")][-1]
+        return await channel.unary_unary(path(shape))(request)
+    return [each async for each in channel.unary_stream(path(shape))(request)][-1]
 
 
 SHAPES = [*itertools.product([False, True], ["Call", "Upload", "AtFirst", "Later"]), (False, "future")]
@@ -76,8 +85,8 @@ async def outcome(held, is_async, shape, *, write=True, retry=None, **options):
     client = Client(is_async, held.address, seawall.Dependency("stock", timeout=60, retry=retry), **options)
 
     async def work(gate):
-        held.gate, held.contexts = gate, []
-        return await (aio(client.channel, shape) if is_async else asyncio.to_thread(blocking, client.channel, shape))
+        rpc = client.channel, shape, held.request_for(gate)
+        return await (aio(*rpc) if is_async else asyncio.to_thread(blocking, *rpc))
 
     try:
         return await beside_the_first_write(work, write=write)
@@ -126,9 +135,9 @@ async def test_a_blocking_write_that_the_deadline_ends_is_cancelled_through_othe
     with grpc.intercept_channel(grpc.insecure_channel(held.address, DIRECT), Passing(), ours, Passing()) as channel:
 
         def work(gate):
-            held.gate, passed[:] = gate, []
+            passed.clear()
             with pytest.raises(seawall.DeadlineExceeded):
-                blocking(channel, "Call")
+                blocking(channel, "Call", held.request_for(gate))
             wait_until(lambda: not any(context.is_active() for context in held.contexts), timeout=10)
             return passed
 
@@ -159,8 +168,7 @@ async def beneath_ours(held, interceptor, *, write):
     with grpc.intercept_channel(grpc.insecure_channel(held.address, DIRECT), ours, interceptor) as channel:
 
         def work(gate):
-            held.gate, held.contexts = gate, []
-            return asyncio.to_thread(blocking, channel, "Call")
+            return asyncio.to_thread(blocking, channel, "Call", held.request_for(gate))
 
         return await beside_the_first_write(work, write=write)
 

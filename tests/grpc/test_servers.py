@@ -74,6 +74,19 @@ async def ending(call):
     return await call.code(), dict(tuple(await call.trailing_metadata())).get(PUSHBACK)
 
 
+def arrivals_at(interceptor):
+    """The methods of the RPCs that have reached the interceptor from now on."""
+    methods, protected = [], interceptor._protected
+
+    def note(method, handler):
+        result = protected(method, handler)
+        methods.append(method)
+        return result
+
+    interceptor._protected = note
+    return methods
+
+
 def time_left(request=None, context=None):
     return str(seawall.time_left()).encode()
 
@@ -198,14 +211,15 @@ async def test_overload_is_shed_and_health_checks_pass(serve):
 
 
 @only_blocking
-async def test_the_wait_for_a_thread_counts_and_health_checks_need_none(serve):
+async def test_the_wait_for_a_thread_counts_and_health_checks_need_none(serve, time_travel):
     runs, release = [], threading.Event()
 
     def handler(request, context):
         runs.append(request)
         return release.wait(30) and b""
 
-    channel = await serve({"Get": handler}, timeout=1, threads=1, health=seawall.Health())
+    channel = await serve({"Get": handler}, threads=1, health=seawall.Health())
+    arrivals = arrivals_at(serve.interceptor)
     release.set()
     await get(channel, b"warm")
     release.clear()
@@ -214,20 +228,23 @@ async def test_the_wait_for_a_thread_counts_and_health_checks_need_none(serve):
         await asyncio.to_thread(wait_until, lambda: len(runs) == 2)
         waiter = get(channel, b"waiter")
         assert (await HealthStub(channel).Check(HealthCheckRequest(), timeout=10)).status == HealthCheckResponse.SERVING
-        await asyncio.sleep(1)
+        await asyncio.to_thread(wait_until, lambda: len(arrivals) == 3)
+        time_travel.skip(20)
     finally:
         release.set()
     assert (await holder, await waiter.code(), runs) == (b"", StatusCode.UNAVAILABLE, [b"warm", b"holder"])
 
 
-async def test_a_request_that_is_slow_to_arrive_is_no_sign_of_overload(serve):
+async def test_a_request_that_is_slow_to_arrive_is_no_sign_of_overload(serve, time_travel):
     async def slowly():
-        await asyncio.sleep(0.7)
+        await asyncio.to_thread(wait_until, lambda: arrivals and arrivals.pop())
+        time_travel.skip(15)
         yield b""
 
-    channel = await serve({"Get": time_left}, timeout=1, threads=1)
+    channel = await serve({"Get": time_left}, threads=1)
+    arrivals = arrivals_at(serve.interceptor)
     for _ in range(2):  # on a new thread, and on one that has worked before
-        assert float(await channel.stream_unary(path("Get"))(slowly())) > 0.3
+        assert float(await channel.stream_unary(path("Get"))(slowly())) > 10
 
 
 async def test_a_handler_that_ran_cannot_pass_on_that_it_did_not(serve):
@@ -321,40 +338,44 @@ async def test_the_health_service_follows_health(serve):
 
 
 @pytest.mark.parametrize("limit", ["the server's", "the caller's"])
-async def test_no_deadline_splits_a_write(serve, limit):
-    books = []
+async def test_no_deadline_splits_a_write(serve, limit, time_travel):
+    books, is_callers = [], limit == "the caller's"
     write = seawall.Dependency("bank", timeout=20).protect(idempotent=False, thread=False)(books.append)
+
+    def seconds_past_the_limit(context):
+        if is_callers:  # gRPC keeps this one, in real time
+            return (context.time_remaining() or 0) + 0.15
+        time_travel.skip(25)
+        return 0.15
 
     def transfer(request, context):
         write("debit")
-        time.sleep(0.45)
+        time.sleep(seconds_past_the_limit(context))
         write("credit")
         return b"done"
 
     async def async_transfer(request, context):
         write("debit")
-        await asyncio.sleep(0.45)
+        await asyncio.sleep(seconds_past_the_limit(context))
         write("credit")
         return b"done"
 
-    channel = await serve(
-        {"Transfer": async_transfer if serve.kind == "aio" else transfer},
-        timeout=0.3 if limit == "the server's" else 20,
-        as_written=True,
-        safe=True,
-    )
+    channel = await serve({"Transfer": async_transfer if serve.kind == "aio" else transfer}, as_written=True, safe=True)
     await channel.channel_ready()
     with contextlib.suppress(grpc.RpcError):
-        await channel.unary_unary(path("Transfer"))(b"", timeout=0.3 if limit == "the caller's" else 20)
-    await asyncio.to_thread(wait_until, lambda: books == ["debit", "credit"], timeout=5)
+        await channel.unary_unary(path("Transfer"))(b"", timeout=1.5 if is_callers else 60)
+    await asyncio.to_thread(wait_until, lambda: books == ["debit", "credit"], timeout=10)
 
 
-@pytest.mark.parametrize("serve", ["aio"], indirect=True)
+@only_aio
+@pytest.mark.asyncio_loop
 @pytest.mark.parametrize(
     ("steps", "pause", "expected"),
-    [(["debit"], 0.2, ["debit", "credit", "ended"]), ([], 0.2, ["ended"]), (["subscribe"], 60, ["subscribe", "ended"])],
+    [(["debit"], 0.2, ["debit", "credit", "ended"]), ([], 60, ["ended"]), (["subscribe"], 1e6, ["subscribe", "ended"])],
 )
-async def test_a_stream_whose_caller_leaves_finishes_its_write_but_does_not_idle(serve, steps, pause, expected):
+async def test_a_stream_whose_caller_leaves_finishes_its_write_but_does_not_idle(
+    serve, time_travel, steps, pause, expected
+):
     books, begun = [], asyncio.Event()
     write = seawall.Dependency("bank", timeout=20).protect(idempotent=False, thread=False)(books.append)
 
@@ -372,11 +393,13 @@ async def test_a_stream_whose_caller_leaves_finishes_its_write_but_does_not_idle
         finally:
             books.append("ended")
 
-    channel = await serve({"Transfer": ("unary_stream", transfer)}, timeout=1, as_written=True)
+    channel = await serve({"Transfer": ("unary_stream", transfer)}, as_written=True)
     call = channel.unary_stream(path("Transfer"))(b"")
     await begun.wait()
     call.cancel()
-    await asyncio.to_thread(wait_until, lambda: "ended" in books, timeout=10)
+    # A subscription is given up only once it has been idle for a timeout.
+    step = 2 if "subscribe" in steps else 0
+    await asyncio.to_thread(wait_until, lambda: time_travel.skip(step) or "ended" in books, timeout=10)
     assert books == expected
 
 

@@ -52,6 +52,12 @@ def mute_tls_url():
         yield f"https://127.0.0.1:{sock.getsockname()[1]}"
 
 
+@pytest.fixture
+def brief_pool_wait(monkeypatch):
+    """A request gives up on a full pool long before its timeout."""
+    monkeypatch.setattr("seawall._http_client.connections._POOL_WAIT_SHARE", 0.005)
+
+
 @pytest.fixture(params=KINDS)
 def kind(request):
     return request.param

@@ -58,6 +58,9 @@ class Httpx(Kind):
         make = ours.AsyncClient if is_async else ours.Client
         self.raw = make(dependency, verify=_trusting(ca_file), follow_redirects=True, trust_env=False, **options)
 
+    def read_timeout(self, seconds):
+        return self.library.Timeout(None, read=seconds)
+
     async def _do(self, sync_name, async_name, target, *args, **options):
         if self.is_async:
             return await getattr(target, async_name)(*args, **options)
@@ -91,6 +94,9 @@ class Requests(Kind):
         self.raw.verify, self.raw.trust_env = ca_file or True, False
         self.raw.proxies = {"all": proxy} if proxy else {}
 
+    def read_timeout(self, seconds):
+        return None, seconds
+
     async def send(self, method, url, body=None, file=None, **options):
         files = None if file is None else {"upload": ("name.bin", file)}
         response = await asyncio.to_thread(self.raw.request, method, url, data=body, files=files, **options)
@@ -118,6 +124,9 @@ class Aiohttp(Kind):
     def __init__(self, dependency, ca_file=None, **options):
         self.raw = seawall.aiohttp.ClientSession(dependency, **options)
         self._ssl = _trusting(ca_file)
+
+    def read_timeout(self, seconds):
+        return aiohttp.ClientTimeout(sock_read=seconds)
 
     async def send(self, method, url, body=None, file=None, **options):
         if file is not None:

@@ -17,7 +17,7 @@ import seawall
 from seawall._http_client.aiohttp import hops
 from seawall._http_client.pool import Pool
 from seawall.aiohttp import ClientSession
-from tests.http_client.helpers import api
+from tests.http_client.helpers import api, until
 from tests.support.http_server import chunks, hang, reply
 
 
@@ -42,14 +42,17 @@ async def test_an_event_stream_is_a_stream_unasked_and_its_content_alone_keeps_i
         assert session.dependency.stats().in_flight == 0
 
 
-async def test_the_callers_connector_is_used_and_its_limits_are_saturation(server):
+async def test_the_callers_connector_is_used_and_its_limits_are_saturation(server, time_travel):
     server.script(chunks(hang))
     connector = aiohttp.TCPConnector(limit_per_host=1)
     with pytest.raises(TypeError, match="connector="):
         ClientSession(api(), connector=connector, pool=Pool(max_connections=3))
     async with ClientSession(api(), connector=connector) as session, session.stream("GET", server.url):
-        with seawall.deadline(0.4), pytest.raises(seawall.BulkheadFull):
-            await session.get(server.url)
+        waiting = asyncio.ensure_future(session.get(server.url))
+        await until(lambda: connector._waiters)
+        time_travel.skip(session.dependency.timeout / 2)
+        with pytest.raises(seawall.BulkheadFull):
+            await waiting
 
 
 async def test_middlewares_and_raise_for_status_run_in_each_attempt(server):

@@ -29,7 +29,8 @@ async def outcomes(client, method, urls):
     return found
 
 
-async def test_a_broken_endpoint_is_refused_and_the_others_are_not(connect, server):
+async def test_a_broken_endpoint_is_refused_and_the_others_are_not(connect, server, time_travel):
+    time_travel.freeze()  # or a probe could be due
     server.script(lambda request: reply(503 if request.path.startswith("/users/") else 200)(request))
     client = connect(dependency := fails_at_once())
     users = [f"{server.url}/users/{n}?token=secret" for n in range(4)]
@@ -39,7 +40,8 @@ async def test_a_broken_endpoint_is_refused_and_the_others_are_not(connect, serv
     assert (dependency.stats().state, dependency.stats().open_endpoints) == ("closed", (f"GET {server.url}",))
 
 
-async def test_a_dead_host_is_refused_on_every_path_and_another_host_is_not(connect, server, refusing_url):
+async def test_a_dead_host_is_refused_on_every_path_and_another_host_is_not(connect, server, refusing_url, time_travel):
+    time_travel.freeze()  # or a probe could be due
     server.script(reply(200))
     client = connect(fails_at_once())
     dead = [f"{refusing_url}/{path}" for path in "abcd"]

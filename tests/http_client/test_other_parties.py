@@ -1,10 +1,9 @@
 """What servers, proxies and TLS say about trying again, as every client reads it."""
 
-import time
-
 import pytest
 
 import seawall
+from seawall._util.pauses import Sleep
 from tests.http_client.helpers import api
 from tests.support.http_server import abort, reply
 
@@ -24,12 +23,14 @@ async def test_a_servers_advice_is_obeyed_but_never_repeats_a_bare_post(connect,
         assert len(server.requests) == sent
 
 
-async def test_a_409_after_our_own_lost_attempt_is_waited_out(connect, server):
+async def test_a_409_after_our_own_lost_attempt_is_waited_out(connect, server, monkeypatch):
+    waits = []
+    monkeypatch.setattr("seawall._calls.call.Sleep", lambda seconds: waits.append(seconds) or Sleep(0))
     server.script(abort, reply(409), reply(201))
-    client, began = connect(api(total_timeout=20), idempotency_keys=True), time.monotonic()
-    with seawall.deadline(1):
+    client = connect(api(total_timeout=20), idempotency_keys=True)
+    with seawall.deadline(8):
         assert (await client.send("POST", server.url, b"pay")).status == 201
-    assert time.monotonic() - began > 0.2
+    assert 1 < waits[1] < 4.5  # about half of the time that is left
     assert len(set(server.header("Idempotency-Key"))) == 1
 
 

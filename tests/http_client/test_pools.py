@@ -8,6 +8,7 @@ import threading
 import pytest
 
 import seawall
+from seawall._calls.pool_usage import pool_usages
 from seawall._http_client.pool import Pool
 from tests.http_client.helpers import api, only, promptly, until
 from tests.http_client.kinds import ASYNC, HTTPX, SYNC
@@ -89,12 +90,12 @@ async def test_a_busy_connection_retires_by_age(connect, server):
     assert dependency.stats().failures == 0
 
 
-async def test_a_wait_for_the_pool_is_saturation_and_not_the_servers_fault(connect, server):
+async def test_a_wait_for_the_pool_is_saturation_and_not_the_servers_fault(connect, server, brief_pool_wait):
     server.script(chunks(hang))
     dependency = api()
     client = connect(dependency, pool=Pool(max_connections=1))
     stream = await client.open(server.url)
-    with promptly(), seawall.deadline(0.4), pytest.raises(seawall.BulkheadFull, match="connections") as caught:
+    with promptly(), pytest.raises(seawall.BulkheadFull, match="connections") as caught:
         await client.send("POST", server.url)
     assert isinstance(caught.value, client.connection_error)
     assert not seawall.outcome_unknown(caught.value)
@@ -103,20 +104,21 @@ async def test_a_wait_for_the_pool_is_saturation_and_not_the_servers_fault(conne
 
 
 @only(["httpx2-async", "requests", "aiohttp"])
-async def test_a_timeout_after_a_long_wait_for_the_pool_is_not_blamed_on_the_server(connect, server):
+async def test_a_timeout_after_a_long_wait_for_the_pool_is_not_blamed_on_the_server(connect, server, time_travel):
     server.script(chunks(hang), hang)
-    dependency = api(1)
+    dependency = seawall.Dependency("crowded", timeout=30)
     client = connect(dependency, pool=Pool(max_connections=1))
     stream = await client.open(server.url)
     failures = dependency.stats().failures
-    waiting = asyncio.ensure_future(client.send("GET", server.url))
-    await until(lambda: dependency.stats().in_flight == 2)
-    await asyncio.sleep(0.2)
+    waiting = asyncio.ensure_future(client.send("GET", server.url, timeout=client.read_timeout(0.1)))
+    await until(lambda: any(pool.queued for pool in pool_usages() if pool.dependency == "crowded"))
+    time_travel.skip(5)
     await client.close_stream(stream)
-    with pytest.raises((seawall.AttemptTimeout, seawall.BulkheadFull)):
+    with pytest.raises(client.timeout_error):
         await waiting
     assert dependency.stats().failures == failures
-    assert all(int(told) < 800 for told in server.header("X-Request-Timeout-Ms")[1:])
+    await until(lambda: len(server.requests) == 2)
+    assert int(server.header("X-Request-Timeout-Ms")[1]) < 25_000
 
 
 @only(ASYNC)

@@ -197,7 +197,7 @@ class OwnPool(requests.adapters.HTTPAdapter):
     get_connection_with_tls_context = get_connection
 
 
-def test_an_adapter_with_its_own_pool_is_bounded_and_makes_no_retries(server):
+def test_an_adapter_with_its_own_pool_is_bounded_and_makes_no_retries(server, brief_pool_wait):
     with seawall.requests.Session(api()) as session:
         session.adapters["http://"] = OwnPool(server.url)
         server.script(reply(503))
@@ -207,7 +207,7 @@ def test_an_adapter_with_its_own_pool_is_bounded_and_makes_no_retries(server):
         with promptly(), seawall.deadline(0.1), pytest.raises(seawall.DeadlineExceeded):
             session.get(server.url)
         server.script(chunks(hang))
-        with session.get(server.url, stream=True), seawall.deadline(0.3), pytest.raises(seawall.BulkheadFull) as caught:
+        with session.get(server.url, stream=True), promptly(), pytest.raises(seawall.BulkheadFull) as caught:
             session.post(server.url)
         assert not seawall.outcome_unknown(caught.value)
 

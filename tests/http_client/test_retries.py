@@ -15,7 +15,7 @@ from seawall._calls.trail import Trail
 from seawall._util.pauses import Sleep
 from tests.http_client.helpers import api, only, promptly, until
 from tests.http_client.kinds import SYNC
-from tests.support.http_server import abort, chunks, hang, reply, reset
+from tests.support.http_server import abort, chunks, reply, reset, time_out
 
 
 async def test_transient_statuses_are_retried(connect, server):
@@ -63,12 +63,12 @@ async def test_a_bare_post_is_not_retried_after_a_503(connect, server):
     assert len(server.requests) == 1
 
 
-async def test_a_post_that_is_never_answered_is_not_retried_and_its_outcome_is_unknown(connect, server):
-    dependency = api(total_timeout=20)
+async def test_a_post_that_is_never_answered_is_not_retried_and_its_outcome_is_unknown(connect, server, time_travel):
+    dependency = api(total_timeout=60)
     client = connect(dependency)
     await client.send("GET", server.url)
-    server.script(hang)
-    with seawall.deadline(0.25), pytest.raises(client.timeout_error) as caught:
+    server.script(time_out(time_travel, 10))
+    with pytest.raises(client.timeout_error) as caught:
         await client.send("POST", server.url, b"pay")
     assert seawall.outcome_unknown(caught.value)
     assert dependency.stats().attempts == 2

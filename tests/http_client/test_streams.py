@@ -13,15 +13,16 @@ from tests.http_client.helpers import api, promptly, until
 from tests.support.http_server import abort, chunks, hang, reply
 
 
-async def test_a_stream_outlives_the_attempt_and_holds_its_slot_to_its_end(connect, server):
+async def test_a_stream_outlives_the_attempt_and_holds_its_slot_to_its_end(connect, server, time_travel):
     dependency, go_on = api(), threading.Event()
     client = connect(dependency)
     await client.send("GET", server.url)
-    server.script(chunks(b"one", go_on, 0.45, b"two"))
-    with seawall.deadline(0.4):
+    server.script(chunks(b"one", go_on, 0.05, b"two"))
+    with seawall.deadline(5):
         stream = await client.open(server.url)
         assert await client.next_chunk(stream) == b"one"
         assert dependency.stats().in_flight == 1
+        time_travel.skip(6)
         go_on.set()
         assert await client.read_rest(stream) == b"two"
     assert dependency.stats().in_flight == 0

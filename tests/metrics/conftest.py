@@ -3,6 +3,7 @@ import itertools
 import pytest
 
 import seawall.prometheus
+from seawall._util.registry import Registry
 from seawall.durable import Store
 
 _numbers = itertools.count()
@@ -11,8 +12,9 @@ _numbers = itertools.count()
 @pytest.fixture(autouse=True)
 def _fresh(seawall_reset, monkeypatch):
     monkeypatch.delenv("PROMETHEUS_MULTIPROC_DIR", raising=False)
-    # Other tests' dependencies may still be alive in this process, and must not use up the names.
-    monkeypatch.setattr("seawall._metrics.tally.MOST_NAMES", 100_000)
+    # What other tests have left alive in this process must not show on this test's page.
+    for registry in ("_calls.dependency._all", "_calls.pool_usage._measured", "_server.admission._all"):
+        monkeypatch.setattr(f"seawall.{registry}", Registry())
 
 
 @pytest.fixture

@@ -139,9 +139,7 @@ async def test_a_full_pool_and_bulkhead_show(metrics, name, client):
             assert scrape(metrics).get(m.POOL_IN_USE, name) == scrape(metrics).get(m.IN_FLIGHT, name) == 0
     assert [now.get(each, name) for each in (m.POOL_IN_USE, m.POOL_QUEUED, m.POOL_SATURATION)] == [2, 1, 1]
     assert [now.get(each, name) for each in (m.IN_FLIGHT, m.QUEUED, m.LIMIT, m.SATURATION)] == [3, 1, 3, 1]
-    assert not re.search("accounts|s3cret", page(metrics))
-    # Tests of `seawall run` may have left dependencies in this process that are named after a host.
-    assert not any(name in line and "127.0.0.1" in line for line in page(metrics).splitlines())
+    assert not re.search(r"accounts|s3cret|127\.0\.0\.1", page(metrics))
 
 
 def test_requests_are_labelled_by_route_and_never_by_path_or_client(metrics, name):
@@ -312,13 +310,17 @@ def test_a_scrape_does_not_wait_for_a_frozen_database(metrics, monkeypatch):
 @contextlib.contextmanager
 def stopped(processes):
     """PostgreSQL puts each backend in a process group of its own."""
-    for process in processes:
-        os.kill(process, signal.SIGSTOP)
+
+    def send(number):
+        for process in processes:
+            with contextlib.suppress(ProcessLookupError):  # its connection had just been closed
+                os.kill(process, number)
+
+    send(signal.SIGSTOP)
     try:
         yield
     finally:
-        for process in processes:
-            os.kill(process, signal.SIGCONT)
+        send(signal.SIGCONT)
 
 
 def test_a_store_that_was_never_read_reports_no_figures(metrics, store, caplog):

@@ -82,12 +82,13 @@ def test_gauges_and_counts_are_right_while_workers_idle_and_die(tmp_path, option
 
         # One worker hangs, so the other answers every scrape.
         threads.submit(get, f"{service.url}/hang")
+        hanging = int(wait_until(lambda: (tmp_path / "hanging").exists() and (tmp_path / "hanging").read_text()))
         service.wait_for(1, m.IN_FLIGHT, "billing")
         assert service.scrape().get(m.SATURATION, "billing") == 0.1
         idle = int(get(f"{service.url}/fail"))
         assert service.scrape().get(m.BREAKER_STATE, "billing", "main", "open") == 1
 
-        os.kill(int((tmp_path / "hanging").read_text()), signal.SIGKILL)
+        os.kill(hanging, signal.SIGKILL)
         service.wait_for(0, m.IN_FLIGHT, "billing")
         service.wait_for(1, m.BREAKER_STATE, "billing", "main", "closed")
         assert service.scrape().get(m.BREAKER_STATE, "billing", "main", "open") == 1

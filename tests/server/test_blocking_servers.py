@@ -30,7 +30,8 @@ def test_a_hung_route_never_gets_the_last_worker(kind, workers, tmp_path):
     with HttpServer() as stock, ThreadPoolExecutor(workers) as users:
         stock.script(until_released)
         with (
-            serving(kind, "flask_shop", tmp_path, TIMEOUT=3, CALL_TIMEOUT=30, STOCK_URL=stock.url) as server,
+            # The last request pauses for a third of the timeout, unless it has lain in its socket for a tenth.
+            serving(kind, "flask_shop", tmp_path, TIMEOUT=10, CALL_TIMEOUT=30, STOCK_URL=stock.url) as server,
             httpx2.Client(base_url=f"http://127.0.0.1:{server.port}", timeout=30, trust_env=False) as client,
         ):
             held = [users.submit(client.get, "/stock") for _ in range(workers - 1)]
@@ -39,7 +40,8 @@ def test_a_hung_route_never_gets_the_last_worker(kind, workers, tmp_path):
             assert client.get("/about").status_code == 200
             release.set()
             assert [each.result().status_code for each in held] == [200] * (workers - 1)
-            assert client.get("/stock").status_code == 200
+            # A worker may give up its claim just after its answer has gone.
+            wait_until(lambda: client.get("/stock").status_code == 200, timeout=5, what="the route to be served again")
 
 
 def test_fastapis_threads_are_found():

@@ -20,6 +20,7 @@ from seawall.testing import in_virtual_time, virtual_time
 from tests.server.calling import call, offer, serving
 from tests.server.test_asgi import each_way, shop
 from tests.server.test_shedding import arrivals, pool_of_five, sleeping, statuses
+from tests.support.processes import wait_until
 
 
 @pytest.mark.parametrize("observe_only", [False, True])
@@ -96,7 +97,8 @@ async def test_a_limit_is_not_kept_through_a_silence(heard):
 
 
 @each_way
-async def test_a_late_def_endpoint_is_answered_for_and_keeps_what_it_uses(wrap, heard):
+@pytest.mark.asyncio_loop
+async def test_a_late_def_endpoint_is_answered_for_and_keeps_what_it_uses(wrap, heard, time_travel):
     release, steps = threading.Event(), []
 
     async def session():
@@ -106,15 +108,14 @@ async def test_a_late_def_endpoint_is_answered_for_and_keeps_what_it_uses(wrap, 
             steps.append("closed")
 
     def report(session=Depends(session)):  # noqa: B008
+        time_travel.skip(30)
         release.wait(30)
         steps.append(seawall.time_left())
 
     app = FastAPI()
     app.get("/")(report)
-    reply = asyncio.create_task(call(wrap(app, timeout=1)))
-    async with asyncio.timeout(20):
-        while not any(isinstance(event, RequestFailed) for event in heard):
-            await asyncio.sleep(0.01)
+    reply = asyncio.create_task(call(wrap(app, timeout=30)))
+    await asyncio.to_thread(wait_until, lambda: any(isinstance(event, RequestFailed) for event in heard), timeout=20)
     assert steps == []
     release.set()
     assert ((await reply).status, (await reply).headers["connection"], steps) == (504, "close", [0, "closed"])

@@ -339,27 +339,38 @@ def test_a_commit_and_a_write_in_autocommit_are_effects_but_not_a_write_that_is_
 
 
 @pytest.mark.parametrize("thread", [False, True])
-def test_a_def_endpoint_that_has_written_is_neither_answered_for_nor_cut(thread):
+def test_a_def_endpoint_that_has_written_is_neither_answered_for_nor_cut(thread, time_travel):
     books, app = [], FastAPI()
     write = seawall.Dependency("bank", timeout=20).protect(idempotent=False, thread=False)(books.append)
 
     @app.get("/")
-    @seawall.Dependency("transfers", timeout=20).protect(idempotent=False, thread=thread)
+    @seawall.Dependency("transfers", timeout=60).protect(idempotent=False, thread=thread)
     def transfer():
         write("debit")
-        time.sleep(0.5)
+        time_travel.skip(10)
+        time.sleep(0.2)
         write("credit")
 
-    assert TestClient(Middleware(app, timeout=0.3)).get("/").status_code == 200
+    assert TestClient(Middleware(app, timeout=10)).get("/").status_code == 200
     assert books == ["debit", "credit"]
 
 
-async def test_a_post_that_is_in_flight_beside_the_first_write_is_not_cut():
+async def test_a_post_that_is_in_flight_beside_the_first_write_is_not_cut(time_travel):
+    is_late = threading.Event()
+
+    async def transfer(scope):
+        credit = asyncio.ensure_future(client.post(f"{server.url}/credit"))
+        await asyncio.to_thread(wait_until, lambda: server.requests)
+        await client.post(f"{server.url}/debit")
+        time_travel.skip(10)
+        await asyncio.wait([credit], timeout=0.1)
+        is_late.set()
+        await credit
+
     with HttpServer() as server:
-        server.script(lambda request: reply(after=0.6 if request.path == "/credit" else 0)(request))
-        async with seawall.httpx2.AsyncClient(seawall.Dependency("bank", timeout=20), trust_env=False) as client:
-            both = serving(lambda _: asyncio.gather(*(client.post(f"{server.url}/{s}") for s in ("credit", "debit"))))
-            assert (await call(Middleware(both, timeout=0.4), method="POST")).status == 200
+        server.script(lambda request: is_late.wait(30) and reply()(request), reply())
+        async with seawall.httpx2.AsyncClient(seawall.Dependency("bank", timeout=60), trust_env=False) as client:
+            assert (await call(Middleware(serving(transfer), timeout=10), method="POST")).status == 200
 
 
 @pytest.mark.parametrize("write", [True, False])

@@ -13,6 +13,7 @@ import seawall
 from seawall._calls import waiting
 from seawall._calls.call import Call
 from seawall._calls.serving import has_spare_workers
+from seawall._policies.isolation.history import IsolationHistory
 from seawall._server.admission import Admission
 from seawall._server.request import Request
 from seawall._server.workers.pools import WorkerPool
@@ -24,6 +25,12 @@ from tests.server.calling import call, serving
 pytestmark = pytest.mark.waits
 
 FAULT_FROM, FAULT_UNTIL = 2, 14
+
+
+@pytest.fixture(autouse=True)
+def fixed_salt(monkeypatch):
+    """The salt decides which paths push each other out of the history."""
+    monkeypatch.setattr("seawall._server.workers.pools.IsolationHistory", lambda salt: IsolationHistory(bytes(8)))
 
 
 class BlockingServer:

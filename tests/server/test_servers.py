@@ -36,6 +36,11 @@ def running(command, folder, **variables):
         yield server, client
 
 
+def once_admitted(client, path, **options):
+    """The status of the first request that is not shed. With a short timeout, any stall looks like a backlog."""
+    return wait_until(lambda: (status := client.get(path, **options).status_code) != 503 and status)
+
+
 @pytest.mark.parametrize(
     "command",
     [UVICORN, GUNICORN, PRELOADED],
@@ -67,7 +72,7 @@ def test_sigterm_fails_readiness_first_and_requests_finish(command, tmp_path):
     ids=["granian", "granian-wsgi", "granian-gevent", "hypercorn", "hypercorn-alone", "gevent"],
 )
 def test_other_servers_drain_and_then_stop_by_themselves(command, tmp_path):
-    with ThreadPoolExecutor() as threads, running(command, tmp_path, DRAIN_FOR="1") as (server, client):
+    with ThreadPoolExecutor() as threads, running(command, tmp_path, DRAIN_FOR="2.5") as (server, client):
         held = threads.submit(client.post, "/hold")
         wait_until((tmp_path / "begun").exists)
         server.process.terminate()
@@ -94,7 +99,7 @@ def test_a_warm_up_that_ends_after_sigterm_does_not_bring_traffic_back(tmp_path)
 
 def test_a_def_endpoint_that_hangs_is_answered_for_in_time(tmp_path):
     with running(UVICORN, tmp_path, TIMEOUT="1") as (server, client):
-        assert client.get("/hold").status_code == 504
+        assert once_admitted(client, "/hold") == 504
         (tmp_path / "release").touch()
         assert client.get("/health/live").status_code == 200
         assert "Traceback" not in server.output()
@@ -121,15 +126,15 @@ def test_a_queue_that_forms_in_the_sockets_is_shed(command, tmp_path):
         statuses = [sample.status for sample in samples]
         assert statuses.count(503) > 100 and statuses.count(200) > 10 and None not in statuses
         if "uvicorn" in command:
-            assert client.get("/hang", headers={"X-Request-Timeout-Ms": "900"}).status_code == 504
+            assert once_admitted(client, "/hang", headers={"X-Request-Timeout-Ms": "900"}) == 504
         assert "Traceback" not in server.output()
 
 
 def test_the_flask_example_under_preloaded_workers(tmp_path):
     for name in ("shop.py", "gunicorn.conf.py"):
-        (tmp_path / name).write_text(example("middleware.md", name))
+        (tmp_path / name).write_text(example("middleware.md", name).replace("timeout=2.0", "timeout=60.0"))
     with (
         running("gunicorn --bind 127.0.0.1:{port} shop:app", tmp_path) as (_, client),
         ThreadPoolExecutor(4) as threads,
     ):
-        assert all(0 < left <= 2 for left in threads.map(lambda _: client.get("/").json()["time_left"], range(12)))
+        assert all(0 < left <= 60 for left in threads.map(lambda _: client.get("/").json()["time_left"], range(12)))

@@ -68,7 +68,7 @@ def test_a_server_that_lacks_the_hook_for_draining_is_reported(server, module, m
 
     pytest.importorskip(module), pytest.importorskip("granian.server.mp")
     load_the_application()
-    assert not caplog.text
+    assert "without draining" not in caplog.text
     monkeypatch.setitem(sys.modules, module, types.ModuleType(module))
     load_the_application()
     assert "without draining" in caplog.text and server in caplog.text

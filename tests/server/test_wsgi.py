@@ -209,7 +209,8 @@ def test_sigterm_reaches_the_server_once_from_behind_two_middlewares(preloaded, 
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_sigterm_reaches_the_server_in_a_child_that_inherits_a_handler_in_front_of_ours():
+def test_sigterm_reaches_the_server_in_a_child_that_inherits_a_handler_in_front_of_ours(monkeypatch):
+    monkeypatch.setattr(lifecycle, "_all", Registry())
     heard, before = [], signal.signal(signal.SIGTERM, lambda *_: heard.append("server"))
 
     def worker():

@@ -78,6 +78,16 @@ def hang(request):
     request.pause(FOREVER)
 
 
+def time_out(time_travel, seconds):
+    """Hang while so many seconds are skipped. The header that never ends makes a blocking client look at the clock."""
+
+    def step(request):
+        time_travel.skip(seconds)
+        drip(b"HTTP/1.1 200 OK\r\nX-Slow: ")(request)
+
+    return step
+
+
 def abort(request):
     raise ConnectionAbortedError
 

@@ -1,9 +1,11 @@
 """Runs a call that is already waiting when another part of its request makes the first write."""
 
 import asyncio
+import contextlib
 import threading
 
 import seawall
+from seawall._util import clock
 from seawall.asgi import Middleware
 from tests.server.calling import call, serving
 
@@ -31,13 +33,16 @@ async def _try(work, timeout, write):
     gate, results = Gate(), []
 
     async def handler(scope):
+        ends_at = clock.now() + seawall.time_left()
         waiting = asyncio.ensure_future(work(gate))
         while not gate.reached.is_set() and not waiting.done():
             await asyncio.sleep(0.002)
         left = seawall.time_left()
-        if is_in_time := left > timeout / 3:
-            if write:
+        if write and left > timeout / 3:
+            with contextlib.suppress(seawall.DeadlineExceeded):
                 seawall.Dependency("bank", timeout=20).call(int, idempotent=False, thread=False)
+        # Judged after the write, since a stall can come just before it.
+        if is_in_time := clock.now() < ends_at - timeout / 3:
             await asyncio.wait([waiting], timeout=left + 0.05 if write else None)
         gate.opened.set()
         [result] = await asyncio.gather(waiting, return_exceptions=True)

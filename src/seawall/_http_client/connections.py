@@ -25,10 +25,12 @@ from seawall._util.pauses import Latch, Until
 from seawall._util.registry import Registry
 from seawall._util.text import duration
 
+# The rest of the time left remains for the request itself.
+_POOL_WAIT_SHARE = 0.5
+
 
 def longest_pool_wait(exchange: Exchange) -> float:
-    """Half the time left, so that the other half remains for the request itself."""
-    return max(0.0, exchange.progress.seconds_left() / 2)
+    return max(0.0, _POOL_WAIT_SHARE * exchange.progress.seconds_left())
 
 
 def pool_full(dependency: DependencyLike, waited: float) -> BulkheadFull:
