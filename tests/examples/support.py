@@ -1,27 +1,19 @@
 """Starts the shop as its README does, in a folder and on ports of its own."""
 
 import contextlib
-import random
-import socket
 import sys
 
 import pytest
 
 from examples.shop import settings
 from tests.support.docs import ROOT
-from tests.support.processes import Server, accepts
+from tests.support.processes import Server, accepts, free_port
 
 SHOP = [sys.executable, "-m", "examples.shop"]
 
 
 def free_shop_ports():
-    """Below the ports that the system hands out, so that none is taken while a killed service is down."""
-    for first in random.SystemRandom().sample(range(20000, 30000, 10), 20):
-        with contextlib.suppress(OSError):
-            for port in range(first, first + len(settings.SERVICES)):
-                socket.create_server(("127.0.0.1", port)).close()
-            return first
-    raise AssertionError("found too few free ports in a row")
+    return free_port(in_a_row=len(settings.SERVICES))
 
 
 def is_up():

@@ -15,20 +15,25 @@ import time
 import pytest
 
 # These are below the ports that the kernel hands out, so no client's connection or bind to port 0 can take one.
-_PORTS = list(range(10_000, 32_768))
-random.SystemRandom().shuffle(_PORTS)
-# A process reserves a port until it ends, by locking the byte at that offset.
+_PORTS = range(10_000, 32_000)
+# A process reserves a port until it ends, by locking the byte at that offset. Its own locks never refuse it.
 _RESERVATIONS = os.open(f"{tempfile.gettempdir()}/seawall-test-ports-{os.getuid()}", os.O_RDWR | os.O_CREAT, 0o600)
+_reserved_here = set()
 
 
-def free_port():
-    """A loopback port that stays free until this process uses it, and whenever its server is stopped."""
-    while True:
-        port = _PORTS.pop()
-        with contextlib.suppress(OSError), socket.socket() as probe:
-            fcntl.lockf(_RESERVATIONS, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, port)
-            probe.bind(("127.0.0.1", port))
-            return port
+def free_port(in_a_row=1):
+    """A loopback port, or the first of several, that no other test takes, even while its server is stopped."""
+    for first in random.SystemRandom().choices(_PORTS, k=1000):
+        ports = range(first, first + in_a_row)
+        if _reserved_here.isdisjoint(ports):
+            with contextlib.suppress(OSError):
+                fcntl.lockf(_RESERVATIONS, fcntl.LOCK_EX | fcntl.LOCK_NB, in_a_row, first)
+                _reserved_here.update(ports)
+                for port in ports:
+                    with socket.socket() as probe:
+                        probe.bind(("127.0.0.1", port))
+                return first
+    raise AssertionError("found no free port")
 
 
 def program(name, *, package):
