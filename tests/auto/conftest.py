@@ -26,8 +26,13 @@ def protect(monkeypatch):
 
 
 @pytest.fixture
-def protected(protect):
-    protect()
+def request_timeout():
+    return TIMEOUT
+
+
+@pytest.fixture
+def protected(protect, request_timeout):
+    protect(timeout=request_timeout)
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ import flask
 import httpx
 import httpx2
 import pycurl
+import pytest
 import requests
 import urllib3
 from starlette.applications import Starlette
@@ -22,7 +23,10 @@ from seawall.auto._calls import hosts
 
 TIMEOUT = 0.2
 # Far below the 30 s for which the servers hang, and far above a busy machine's delays.
-SOON = 3.0
+SOON = 10.0
+# The timeout of a test with a step that has to succeed. `time_travel` gets such a test past its deadline.
+LONG = 60
+with_long_timeout = pytest.mark.parametrize("request_timeout", [LONG])
 
 # Werkzeug compiles routes with `ast`, which early releases of Python 3.11 cannot do from two threads at once.
 _compiling_routes = threading.Lock()

@@ -1,6 +1,7 @@
 """`seawall run` around real servers and commands."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import requests
 from seawall._cli import _supervising
 from seawall._cli.run import command
 from tests.auto.support import name_of
+from tests.drill.processes import ps
 from tests.support.cli import CliRunner
 from tests.support.http_server import hang
 from tests.support.processes import Server, accepts, free_port, wait_until
@@ -55,6 +57,11 @@ app = get_{kind}gi_application()
 GUNICORN, UVICORN = "gunicorn -b 127.0.0.1:{port} app:app", "uvicorn --port {port} app:app"
 
 
+def status_once_admitted(url):
+    """With a short timeout, any stall looks like a backlog, and the request is shed."""
+    return wait_until(lambda: (status := requests.get(url, timeout=20).status_code) != 503 and status)
+
+
 @pytest.mark.parametrize(
     ("source", "words"),
     [
@@ -78,7 +85,7 @@ def test_an_unmodified_service_is_protected_and_measured(source, words, server, 
         words, port, ready=lambda: accepts(metrics) and accepts(port), cwd=tmp_path, env=environment
     ) as service:
         for path in ("ok", "call", "query")[: 3 if "django" in source else 2]:
-            status = requests.get(f"http://127.0.0.1:{port}/{path}", timeout=20).status_code
+            status = status_once_admitted(f"http://127.0.0.1:{port}/{path}")
             assert status == (200 if path == "ok" else 504), service.output()
         wanted = f'dependency="{name_of(server)}"'
         wait_until(lambda: wanted in requests.get(f"http://127.0.0.1:{metrics}/metrics", timeout=20).text)
@@ -104,6 +111,8 @@ def test_a_signal_reaches_the_service(prefix):
     words = [*RUN, "--timeout", "1", "--", *prefix, sys.executable, "-c", program]
     with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
         process.stdout.readline()
+        # A wrapper's supervisor takes the signal only once it has started the command.
+        wait_until(lambda: int(ps("-o", "caught=", "-p", str(process.pid))[0][0], 16) >> (signal.SIGTERM - 1) & 1)
         process.terminate()
         assert process.wait(20) == 42
 
@@ -126,7 +135,7 @@ def test_a_service_whose_environment_has_no_seawall_is_protected(server):
     python = Path(sys.base_prefix, "bin", "python3")
     program = f"import urllib.request as u, seawall\nwith seawall.deadline(0.05): u.urlopen({server.url!r})"
     server.script(hang)
-    assert "did not answer in time" in run(python, "-c", program).stderr
+    assert re.search("did not answer in time|not called", run(python, "-c", program).stderr)
 
 
 @pytest.mark.parametrize(

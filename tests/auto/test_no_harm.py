@@ -5,6 +5,7 @@ import concurrent.futures
 import logging
 import logging.handlers
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -23,37 +24,51 @@ import seawall.aiohttp
 import seawall.httpx
 import seawall.requests
 from seawall.auto._calls import hosts
-from tests.auto.support import SOON, TIMEOUT, serve, serve_async, stats_of, with_async_httpx, with_requests
-from tests.support.http_server import chunks, hang, reply
+from tests.auto.support import (
+    LONG,
+    SOON,
+    TIMEOUT,
+    serve,
+    serve_async,
+    stats_of,
+    with_async_httpx,
+    with_long_timeout,
+    with_requests,
+)
+from tests.support.http_server import chunks, hang, reply, time_out
+from tests.support.processes import wait_until
 
 LATE = 1.5 * TIMEOUT
 
 
-def test_the_deadline_does_not_split_a_write(protected, server):
+@with_long_timeout
+def test_the_deadline_does_not_split_a_write(protected, server, time_travel):
     def transfer():
         with_requests("POST", server.url + "/debit")
-        time.sleep(LATE)
+        time_travel.skip(LONG)
         with_requests("POST", server.url + "/credit")
 
     assert serve(transfer, "POST").status == 200
     assert [request.path for request in server.requests] == ["/debit", "/credit"]
 
 
-def test_a_search_is_not_a_write(protected, server):
+@with_long_timeout
+def test_a_search_is_not_a_write(protected, server, time_travel):
     def search():
         with_requests("POST", server.url + "/orders/_search?q=late")
-        time.sleep(LATE)
+        time_travel.skip(LONG)
         return seawall.time_left()
 
     assert serve(search, "POST").result == 0
 
 
-def test_a_write_that_begins_late_is_not_cut_and_so_is_not_sent_again(protect, server):
-    protect(timeout=0.6)
-    server.script(reply(after=0.3))
+@with_long_timeout
+def test_a_write_that_begins_late_is_not_cut_and_so_is_not_sent_again(protected, server, time_travel):
+    server.script(lambda request: time_travel.skip(1) or reply(after=0.3)(request))
 
     def charge():
-        time.sleep(seawall.time_left() - 0.28)
+        time_travel.freeze()
+        time_travel.skip(seawall.time_left() - 0.1)
         try:
             return with_requests("POST", server.url)
         except requests.Timeout:
@@ -76,6 +91,7 @@ def test_a_flask_websocket_has_no_deadline_and_its_headers_open_no_other_route(p
     assert ask("/page", headers={"Upgrade": "websocket"}).json != [None]
 
 
+@with_long_timeout
 def test_a_curl_post_stays_a_write_whatever_options_follow(protected, server):
     def post():
         handle = pycurl.Curl()
@@ -84,11 +100,12 @@ def test_a_curl_post_stays_a_write_whatever_options_follow(protected, server):
         handle.perform_rb()
         return seawall.time_left()
 
-    assert serve(post).result == TIMEOUT
+    assert serve(post).result == LONG
 
 
-def test_after_a_write_times_out_its_repeats_are_refused_and_its_clean_up_is_sent(protected, server):
-    server.script(hang, reply())
+@with_long_timeout
+def test_after_a_write_times_out_its_repeats_are_refused_and_its_clean_up_is_sent(protected, server, time_travel):
+    server.script(time_out(time_travel, LONG), reply())
 
     def charge():
         for _ in range(3):
@@ -102,10 +119,14 @@ def test_after_a_write_times_out_its_repeats_are_refused_and_its_clean_up_is_sen
     assert [request.path for request in server.requests] == ["/charge", "/reservation"]
 
 
-def test_a_download_survives_in_a_write_and_after_the_response(protected, server):
-    server.script(chunks(b"a", *[TIMEOUT / 4, b"a"] * 6))
-    assert serve(lambda: with_requests("POST", server.url), "POST").result == b"a" * 7
-    assert serve(lambda: requests.get(server.url, stream=True)).result.content == b"a" * 7
+@with_long_timeout
+def test_a_download_survives_in_a_write_and_after_the_response(protected, server, time_travel):
+    def slowly(response):
+        return b"".join(time_travel.skip(LONG / 2) or chunk for chunk in response.iter_content(None))
+
+    server.script(chunks(b"a", *[0.02, b"a"] * 6))
+    assert serve(lambda: slowly(requests.post(server.url, stream=True)), "POST").result == b"a" * 7
+    assert slowly(serve(lambda: requests.get(server.url, stream=True)).result) == b"a" * 7
 
 
 def test_a_job_that_a_blocking_handler_leaves_behind_is_not_cut(protected, server):
@@ -114,29 +135,32 @@ def test_a_job_that_a_blocking_handler_leaves_behind_is_not_cut(protected, serve
         assert serve(lambda: pool.submit(with_requests, "POST", server.url)).result.result() == b"ok"
 
 
-async def test_calls_that_an_async_handler_leaves_behind_are_not_cut(protected, server):
-    server.script(reply(after=LATE))
+@with_long_timeout
+@pytest.mark.parametrize("left_behind", ["thread", "task", "download"])
+async def test_what_an_async_handler_leaves_behind_is_not_cut(protected, server, time_travel, left_behind):
+    is_late = threading.Event()
+    if left_behind == "download":
+        server.script(chunks(b"o", is_late, b"k"))
+    else:
+        server.script(lambda request: is_late.wait(30) and reply()(request))
 
     async def handler():
-        in_thread = asyncio.get_running_loop().run_in_executor(None, with_requests, "GET", server.url)
-        in_task = asyncio.create_task(with_async_httpx("GET", server.url))
-        while len(server.requests) < 2:
-            await asyncio.sleep(0.002)
-        return in_thread, in_task
+        if left_behind == "thread":
+            # Its socket waits in real time, so the call begins just before the deadline.
+            time_travel.freeze()
+            time_travel.skip(seawall.time_left() - 0.1)
+            call = asyncio.get_running_loop().run_in_executor(None, with_requests, "GET", server.url)
+        else:
+            call = asyncio.create_task(with_async_httpx("GET", server.url))
+        await asyncio.to_thread(wait_until, lambda: server.requests)
+        await asyncio.sleep(0.05)
+        return call
 
-    served = await serve_async(handler, "POST")
-    assert await asyncio.gather(*served.result) == [b"ok", b"ok"]
-
-
-async def test_a_download_that_an_async_handler_leaves_behind_is_not_cut(protected, server):
-    server.script(chunks(b"a", LATE, b"b"))
-
-    async def handler():
-        download = asyncio.create_task(with_async_httpx("GET", server.url))
-        await asyncio.sleep(TIMEOUT / 4)
-        return download
-
-    assert await (await serve_async(handler, "POST")).result == b"ab"
+    call = (await serve_async(handler, "POST")).result
+    time_travel.skip(LONG)
+    await asyncio.wait([call], timeout=0.15)
+    is_late.set()
+    assert await call == b"ok"
 
 
 async def test_the_deadline_follows_a_job_into_an_executor(protected, server):
@@ -154,14 +178,18 @@ async def test_a_job_for_another_interpreter_can_still_be_pickled(protect):
     assert (served.error, served.result) == (None, 7)
 
 
-async def test_a_job_keeps_the_deadline_after_its_request_has_timed_out(protected):
+@with_long_timeout
+@pytest.mark.asyncio_loop
+async def test_a_job_keeps_the_deadline_after_its_request_has_timed_out(protected, time_travel):
     def job():
-        time.sleep(LATE)
+        time_travel.skip(LONG)
+        is_answered.wait(30)
         seen.append(seawall.time_left())
 
-    seen = []
+    seen, is_answered = [], threading.Event()
     with ThreadPoolExecutor() as pool:
         served = await serve_async(lambda: asyncio.get_running_loop().run_in_executor(pool, job))
+        is_answered.set()
     assert (served.status, seen) == (504, [0])
 
 
@@ -218,13 +246,19 @@ def test_a_log_handler_that_walks_the_stack_still_finds_who_logged(protected):
     assert callers == [__file__]
 
 
-def test_observing_changes_nothing_and_says_what_it_would_have_done(protect, server, capsys):
-    protect(observe_only=True)
-    server.script(reply(after=LATE), reply(503))
+def test_observing_changes_nothing_and_says_what_it_would_have_done(protect, server, capsys, time_travel):
+    protect(timeout=LONG, observe_only=True)
+    server.script(lambda request: time_travel.skip(LONG) or reply()(request), reply(503))
     served = serve(lambda: (with_requests("GET", server.url), requests.get(server.url).raise_for_status()))
     assert (served.status, type(served.error), len(server.requests)) == (500, requests.HTTPError, 2)
     assert stats_of(server).would_have == {"cut_short": 1, "refuse": 1}
     assert "would have" in capsys.readouterr().err
+
+
+def test_observing_gives_a_socket_no_timeout(protect, server):
+    protect(observe_only=True)
+    server.script(reply(after=LATE))
+    assert serve(lambda: with_requests("GET", server.url)).result == b"ok"
 
 
 async def test_observing_leaves_async_calls_alone(protect, server):

@@ -2,7 +2,6 @@
 
 import smtplib
 import socket
-import time
 
 import botocore.config
 import botocore.exceptions
@@ -22,7 +21,7 @@ from redis.retry import Retry
 import seawall
 import seawall.sqlalchemy
 from seawall.auto._calls import hosts
-from tests.auto.support import SOON, TIMEOUT, serve, serve_async, stats_of
+from tests.auto.support import LONG, SOON, serve, serve_async, stats_of, with_long_timeout
 from tests.support.http_server import hang, reply
 from tests.support.redis_server import redis_server
 
@@ -57,7 +56,7 @@ def with_urllib3_retry(url):
 
 
 def with_tenacity(url):
-    retry = tenacity.retry(wait=tenacity.wait_fixed(10), stop=tenacity.stop_after_attempt(5), reraise=True)
+    retry = tenacity.retry(wait=tenacity.wait_fixed(20), stop=tenacity.stop_after_attempt(5), reraise=True)
     return retry(lambda: requests.get(url).raise_for_status()), requests.RequestException
 
 
@@ -109,7 +108,7 @@ def silent_port():
 
 
 def test_redis_retries_end_with_the_deadline(silent_port):
-    client = redis.Redis("127.0.0.1", silent_port, socket_timeout=None, retry=Retry(ConstantBackoff(5), 10))
+    client = redis.Redis("127.0.0.1", silent_port, socket_timeout=None, retry=Retry(ConstantBackoff(20), 10))
     for request in (lambda: client.get("key"), lambda: client.pipeline().get("key").execute()):
         served = serve(request)
         assert (served.status, served.seconds < SOON, isinstance(served.error, redis.RedisError)) == (504, True, True)
@@ -121,16 +120,17 @@ async def test_async_redis_is_bounded(silent_port):
     assert (served.status, served.seconds < SOON, isinstance(served.error, redis.TimeoutError)) == (504, True, True)
 
 
-def test_redis_works_as_before_and_blocking_commands_are_left_alone(tmp_path):
+@with_long_timeout
+def test_redis_works_as_before_and_blocking_commands_are_left_alone(tmp_path, time_travel):
     with redis_server(tmp_path) as server, redis.Redis.from_url(server.url) as client:
-        assert serve(lambda: client.blpop("jobs", 1.5 * TIMEOUT)).status == 200
+        assert serve(lambda: time_travel.skip(LONG - 0.1) or client.blpop("jobs", 0.3)).status == 200
         with seawall.deadline(20):
             assert client.transaction(lambda pipe: (pipe.get("n"), pipe.multi(), pipe.incr("n")), "n") == [1]
         assert stats_of(server).successes == 3
 
         def take_a_job():
             client.blpop("jobs", 0.01)
-            time.sleep(1.5 * TIMEOUT)
+            time_travel.skip(LONG)
             return client.get("n")
 
         # The job has left the queue, so the deadline must not stop the work on it.
@@ -149,11 +149,13 @@ def test_a_silent_mail_server_is_bounded(silent_port):
     assert (served.status, served.seconds < SOON, isinstance(served.error, smtplib.SMTPException)) == (504, True, True)
 
 
-def test_an_engine_is_bounded_inside_requests():
+@with_long_timeout
+def test_an_engine_is_bounded_inside_requests(time_travel):
     engine = sa.create_engine("sqlite://")
 
     def query():
         with engine.connect() as connection:
+            time_travel.skip(seawall.time_left() - 1.2)
             connection.execute(ENDLESS)
 
     served = serve(query)
@@ -165,6 +167,7 @@ def test_an_engine_is_bounded_inside_requests():
     assert hosts._hosts["sqlite"].dependency.stats().timeouts == 1
 
 
+@with_long_timeout
 def test_a_migration_is_left_alone_on_an_engine_that_requests_use():
     engine = sa.create_engine("sqlite://")
 
@@ -173,7 +176,7 @@ def test_a_migration_is_left_alone_on_an_engine_that_requests_use():
             connection.connection.create_function("time_left", 0, seawall.time_left)
             return connection.scalar(sa.text("SELECT time_left()"))
 
-    assert serve(migrate).result <= TIMEOUT
+    assert serve(migrate).result <= LONG
     forced = seawall.override("sqlite", "open", lasting=60, reason="test")
     try:
         assert migrate() is None
@@ -181,6 +184,7 @@ def test_a_migration_is_left_alone_on_an_engine_that_requests_use():
         forced.lift()
 
 
+@with_long_timeout
 @pytest.mark.parametrize("commits_detached", [True, False])
 def test_a_write_with_no_deadline_is_still_its_requests_effect(commits_detached):
     def handler():
@@ -193,9 +197,10 @@ def test_a_write_with_no_deadline_is_still_its_requests_effect(commits_detached)
             connection.commit()
         return seawall.time_left()
 
-    assert serve(handler).result == TIMEOUT
+    assert serve(handler).result == LONG
 
 
+@with_long_timeout
 def test_an_engine_that_only_a_migration_uses_is_untouched_and_the_service_may_protect_it():
     engine, own = sa.create_engine("sqlite://"), seawall.Dependency("db", timeout=5)
     engine.connect().close()

@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import time
 
 import aiohttp
 import celery
@@ -19,6 +18,7 @@ from seawall._policies.event_loop_breaker import EventLoopBreaker
 from seawall.auto._calls import long_polls
 from tests.auto.support import (
     CLIENTS,
+    LONG,
     TIMEOUT,
     ask,
     fetch,
@@ -27,9 +27,10 @@ from tests.auto.support import (
     serve_async,
     stats_of,
     with_async_httpx,
+    with_long_timeout,
     with_requests,
 )
-from tests.support.http_server import chunks, hang, reply
+from tests.support.http_server import chunks, hang, reply, time_out
 
 
 async def test_an_uncaught_failure_gives_504_and_still_reaches_the_error_handler(protected, server):
@@ -63,8 +64,9 @@ def test_a_route_can_have_no_deadline(protect):
     assert serve(seawall.time_left).result <= TIMEOUT
 
 
-async def test_a_blocking_call_on_the_loop_is_reported_once_and_blocks_it_once(protected, server, capsys):
-    server.script(hang)
+@with_long_timeout
+async def test_a_blocking_call_on_the_loop_is_reported_once_and_blocks_it_once(protected, server, capsys, time_travel):
+    server.script(time_out(time_travel, LONG))
 
     async def handler():
         with_requests("POST", server.url)
@@ -75,8 +77,8 @@ async def test_a_blocking_call_on_the_loop_is_reported_once_and_blocks_it_once(p
     assert capsys.readouterr().err.count(f"support.py:{line}: a blocking call to {name_of(server)}") == 1
 
     server.script(reply())
-    while (await serve_async(handler, "POST")).status != 200:
-        await asyncio.sleep(TIMEOUT / 4)
+    time_travel.skip(LONG)
+    assert (await serve_async(handler, "POST")).status == 200
 
 
 def test_the_event_loops_breaker_probes_briefly_and_now_and_then_for_longer():
@@ -93,29 +95,34 @@ def test_the_event_loops_breaker_probes_briefly_and_now_and_then_for_longer():
     assert (breaker.open_for(now), breaker.call_limit) == (0, float("inf"))
 
 
-def test_a_celery_task_has_no_deadline_but_none_of_its_calls_hangs(protected, server):
-    app = celery.Celery(set_as_current=False)
-
-    @app.task
-    def long_job():
-        time.sleep(1.2 * TIMEOUT)
-        body = with_requests("GET", server.url)
-        with pytest.raises(requests.Timeout):
-            with_requests("GET", server.url)
-        with pytest.raises(TimeoutError):
-            asyncio.run(with_async_httpx("GET", server.url))
-        return body
-
-    server.script(chunks(*[b"a", TIMEOUT / 4] * 6), hang)
-    assert long_job.apply(throw=True).get() == b"a" * 6
-
-
 def in_a_task(function):
     @celery.Celery(set_as_current=False).task(shared=False)
     def job():
         return function()
 
     return job.apply(throw=True).get()
+
+
+@with_long_timeout
+def test_a_celery_task_has_no_deadline(protected, server, time_travel):
+    def long_job():
+        time_travel.skip(2 * LONG)
+        response = requests.get(server.url, stream=True)
+        return b"".join(time_travel.skip(LONG / 2) or chunk for chunk in response.iter_content(None))
+
+    server.script(chunks(*[b"a", 0.02] * 6))
+    assert in_a_task(long_job) == b"a" * 6
+
+
+def test_no_call_of_a_celery_task_hangs(protected, server):
+    def job():
+        with pytest.raises(requests.Timeout):
+            with_requests("GET", server.url)
+        with pytest.raises(TimeoutError):
+            asyncio.run(with_async_httpx("GET", server.url))
+
+    server.script(hang)
+    in_a_task(job)
 
 
 @pytest.mark.parametrize("client", CLIENTS)
