@@ -1,16 +1,16 @@
 import pytest
 
 from seawall.durable import GiveUp, Saga
-from tests.durable.conftest import kind, new_store, store, url
+from tests.durable.conftest import kind, new_store, store, url, whole_backoffs
 from tests.durable.support import publish, record
 
-__all__ = ["kind", "new_store", "store", "url"]
+__all__ = ["kind", "new_store", "store", "url", "whole_backoffs"]
 
 MARKUP = "<script>alert(1)</script>"
 
 
 @pytest.fixture
-def troubled(store):
+def troubled(store, whole_backoffs):
     """Three dead letters of two causes, a retry, a delayed message, a stuck saga and a waiting one.
 
     It gives the set of what is broken, so that a test can mend it.

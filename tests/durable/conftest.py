@@ -1,11 +1,13 @@
 import functools
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
-from seawall._util import events
+from seawall._util import clock, events
 from seawall.durable import Store, metadata
 from seawall.durable._db.schema import VERSION, versions
+from seawall.durable._worker import handler_runner, verdicts
 from tests.durable.support import tables
 from tests.support.databases import KINDS, fresh_database, quick_to_connect, shared_server
 
@@ -72,3 +74,17 @@ def emitted():
     unsubscribe = events.subscribe(seen.append)
     yield seen
     unsubscribe()
+
+
+@pytest.fixture
+def whole_backoffs(monkeypatch):
+    """Jitter could otherwise bring a retry forward from an hour to a moment."""
+    monkeypatch.setattr(verdicts, "random", SimpleNamespace(random=lambda: 1))
+
+
+@pytest.fixture
+def overrun(monkeypatch):
+    """Stops the clock of handlers' timeouts. Calling this makes the attempts that are running overrun theirs."""
+    times = [clock.real_now()]
+    monkeypatch.setattr(handler_runner, "clock", SimpleNamespace(real_now=lambda: times[-1]))
+    return lambda: times.append(times[-1] + 3600)

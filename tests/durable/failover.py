@@ -57,6 +57,11 @@ class Standby(PostgreSQL):
         copy = [program("pg_basebackup", package="postgresql"), "-D", self.data, "-R", "-c", "fast", "--no-sync"]
         return [*copy, "-h", "127.0.0.1", "-p", self.primary.port, "-U", "postgres"], super().commands()[1]
 
+    def catch_up(self, timeout):
+        [(position,)] = self.primary.execute("SELECT pg_current_wal_flush_lsn()")
+        has_it = f"SELECT 1 WHERE pg_last_wal_receive_lsn() >= '{position}'"
+        wait_until(lambda: self.execute(has_it), timeout=timeout, what="the standby to catch up")
+
 
 def ledger(url, lease):
     store = Store(url, lease=lease)
@@ -143,6 +148,8 @@ def run(folder, *, messages, rounds, seed, lease=1.5):
         with ThreadPoolExecutor(1) as publisher:
             for wave, fault in enumerate(faults):
                 numbers = range(messages * wave // len(faults), messages * (wave + 1) // len(faults))
+                if fault == "fail over":  # It may lose orders of its own wave only.
+                    standby.catch_up(patience)
                 goal = booked(store) + chance.randrange(len(numbers) // 8, len(numbers) // 2)
                 placing = publisher.submit(place_orders, store, numbers)
                 wait_until(lambda goal=goal: booked(store) >= goal, timeout=patience, what="work to go on")

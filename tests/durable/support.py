@@ -9,6 +9,7 @@ import time
 import pytest
 import sqlalchemy as sa
 
+from seawall.durable._db.schema import queue
 from seawall.durable.brokers._contract import Incoming
 from tests.support.docs import ROOT
 
@@ -44,6 +45,11 @@ def publish_many(store, data_and_keys):
     writes = [store.publication("order.paid", data, key=key) for data, key in data_and_keys]
     with store.engine.begin() as tx:
         tx.execute(writes[0].statement, [write.parameters for write in writes])
+
+
+def end_first_leases(store):
+    with store.engine.begin() as tx:
+        tx.execute(queue.update().where(queue.c.lease.is_not(None)).values(due_at=1))
 
 
 def of_type(emitted, kind):

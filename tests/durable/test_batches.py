@@ -100,12 +100,14 @@ def test_a_batch_holds_no_copies(store):
 
 
 @on_sqlite
-def test_a_batch_that_overruns_is_split_too(store):
-    @store.handler("order.paid", name="books", batch=4, attempts=1, timeout=0.3)
+def test_a_batch_that_overruns_is_split_too(store, overrun):
+    @store.handler("order.paid", name="books", batch=4, attempts=1, timeout=0.1)
     async def books(tx, messages):
         await tx.execute(effect("".join(message.data for message in messages)))
-        while any(message.data == "!" for message in messages):
-            await tx.execute(sa.select(1))
+        if any(message.data == "!" for message in messages):
+            overrun()
+            while True:
+                await tx.execute(sa.select(1))
 
     publish(store, *"ab!c")
     store.drain()

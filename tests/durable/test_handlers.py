@@ -4,7 +4,6 @@ import contextvars
 import sys
 import threading
 import time
-from types import SimpleNamespace
 
 import pytest
 import sqlalchemy as sa
@@ -295,7 +294,7 @@ def test_a_step_along_a_long_key_reads_only_a_few_rows(store):
     assert store.dead_letters.list()[0].message.data == 21 and rows_read() - before < 3000
 
 
-async def test_a_handler_that_overruns_is_rolled_back_and_frees_its_locks(store):
+async def test_a_handler_that_overruns_is_rolled_back_and_frees_its_locks(store, overrun):
     release, late = threading.Event(), []
     with store.engine.begin() as tx:
         tx.execute(effect("start"))
@@ -304,6 +303,7 @@ async def test_a_handler_that_overruns_is_rolled_back_and_frees_its_locks(store)
     def books(tx, message):
         tx.execute(effects.update().values(what=effects.c.what + " +1"))
         if message.attempt == 1:
+            overrun()
             release.wait(60)
             with pytest.raises(TimeoutError) as refusal:
                 tx.execute(effect("late"))
@@ -350,8 +350,7 @@ def test_a_rejection_uses_no_attempt_and_its_wait_is_kept(store):
 
 
 @on_sqlite
-def test_a_retry_waits_for_its_backoff(store, monkeypatch):
-    monkeypatch.setattr("seawall.durable._worker.verdicts.random", SimpleNamespace(random=lambda: 1))
+def test_a_retry_waits_for_its_backoff(store, whole_backoffs):
     calls = []
 
     @store.handler("order.paid", name="books", attempts=3, backoff=0.1)

@@ -98,11 +98,12 @@ def test_a_service_that_hears_its_own_message_handles_it_once(store, broker):
     assert effects_in(store) == ["once"] and not broker.waiting and not store.status().backlog
     publish(store, "nothing is queued for the listener's stored topics")
     store.drain()
+    store.drain()  # the echo may come in just as the first ends
     assert not store.status().backlog
 
 
 async def test_workers_take_turns_to_listen(new_store):
-    stores, broker = [new_store(lease=3), new_store(lease=3)], MemoryBroker()
+    stores, broker = [new_store(), new_store()], MemoryBroker()
     for store in stores:
         store.listen(broker, "order.*", group="books")
         store.handler("order.paid", name="books")(record)
@@ -140,8 +141,8 @@ def test_a_topic_that_the_broker_cannot_follow_stops_the_worker(store, broker):
 
 
 @on_postgresql
-async def test_messages_that_are_slow_to_parse_do_not_hold_the_queues_lock(new_store, emitted):
-    """With this lease, the server ends a transaction that is idle for a second."""
+async def test_messages_that_are_slow_to_parse_do_not_hold_the_queues_lock(new_store):
+    """With this lease, the server ends a transaction that is idle for a second, and would do so at every try."""
 
     class Slow(Incoming):
         def decode(self):
@@ -153,7 +154,7 @@ async def test_messages_that_are_slow_to_parse_do_not_hold_the_queues_lock(new_s
     store.handler("order.paid", name="books")(record)
     broker.waiting.append(Slow("order.paid", b'"slow"'))
     async with store.worker():
-        await eventually(lambda: effects_in(store) or of_type(emitted, WorkerTrouble))
+        await eventually(lambda: effects_in(store))
     assert effects_in(store) == ["slow"]
 
 

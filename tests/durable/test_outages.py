@@ -79,7 +79,10 @@ def test_a_message_dies_of_age_or_of_the_attempts_that_were_asked_for(store):
 
 @on_sqlite
 def test_drain_leaves_a_long_outage_for_later_and_the_row_says_why(store, impatient):
-    store.handler("order.paid", name="books", backoff=0.02)(raising(ConnectionRefusedError("port 2525")))
+    # All are claimed at once, so each has failed by the time that `drain` gives up.
+    store.handler("order.paid", name="books", backoff=0.02, concurrency=20)(
+        raising(ConnectionRefusedError("port 2525"))
+    )
 
     async def down(outgoing):
         raise BrokerUnavailable("down")
@@ -259,6 +262,10 @@ def test_a_consumer_that_would_hardly_wait_for_its_claims_leaves_the_other_keys_
 
 async def test_after_a_failover_the_worker_leaves_the_demoted_server(emitted):
     """One server plays both: the old database becomes read-only, and new connections go to the other."""
+
+    def refusals():
+        return sum("read-only" in event.error for event in of_type(emitted, WorkerTrouble))
+
     server, heart = shared_server("postgresql"), Heart()
     old, new = stores = [Store(server.create_database()) for _ in range(2)]
     for each in stores:
@@ -278,9 +285,9 @@ async def test_after_a_failover_the_worker_leaves_the_demoted_server(emitted):
             await eventually(lambda: effects_in(old) and not old.status().backlog)
             server.execute("ALTER SYSTEM SET default_transaction_read_only = on")
             server.execute("SELECT pg_reload_conf()")
-            await eventually(lambda: of_type(emitted, WorkerTrouble))
+            await eventually(refusals)
             beats = heart.beats
-            await eventually(lambda: len(of_type(emitted, WorkerTrouble)) > 2)
+            await eventually(lambda: refusals() > 2)
             assert heart.beats == beats
             address["dbname"] = new.engine.url.database
             publish(new, "after")

@@ -24,6 +24,7 @@ from tests.durable.support import (
     MemoryBroker,
     effect,
     effects_in,
+    end_first_leases,
     on_postgresql,
     on_servers,
     on_sqlite,
@@ -70,11 +71,6 @@ def ended(job, failure=None):
 
 def data(jobs):
     return [message_of(job.rows[0]).data for job in jobs]
-
-
-def end_first_leases(store):
-    with store.engine.begin() as tx:
-        tx.execute(queue.update().where(queue.c.lease.is_not(None)).values(due_at=1))
 
 
 def end_renewals(store):

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import time
 
 import pytest
 import sqlalchemy as sa
@@ -37,14 +38,18 @@ async def test_confirms_overlap_across_keys_and_never_within_one(store):
 
 @on_postgresql
 async def test_a_row_stays_until_it_is_confirmed_and_no_transaction_waits_with_it(store):
+    def open_transactions():
+        with store.engine.connect() as connection:
+            others = "datname = current_database() AND pid <> pg_backend_pid() AND state = 'idle in transaction'"
+            return connection.scalar(sa.text(f"SELECT count(*) FROM pg_stat_activity WHERE {others}"))
+
+    store._database._idle_limit = 600  # or the server would end one that waits
     confirmed = asyncio.Event()
     store.route("order.*", MemoryBroker(lambda outgoing: confirmed.wait()), timeout=60)
     publish(store, 1)
     async with store.worker():
         await eventually(lambda: any(each.in_flight for each in store.status().subscriptions))
-        with store.engine.connect() as connection:
-            others = "datname = current_database() AND pid <> pg_backend_pid() AND state = 'idle in transaction'"
-            assert connection.scalar(sa.text(f"SELECT count(*) FROM pg_stat_activity WHERE {others}")) == 0
+        await eventually(lambda: open_transactions() == 0, timeout=10)  # a cycle may be under way
         confirmed.set()
         await eventually(lambda: store.status().backlog == 0)
 
@@ -65,11 +70,21 @@ async def test_a_send_that_hangs_times_out_and_other_keys_move(store, emitted):
 
 
 @on_sqlite
-async def test_each_send_of_a_key_has_the_whole_timeout(store, emitted):
-    store.route("order.*", broker := MemoryBroker(lambda outgoing: asyncio.sleep(0.1)), timeout=0.5)
+async def test_each_send_of_a_key_has_the_whole_timeout(store):
+    cut_after = []
+
+    async def slow(outgoing):
+        began = time.monotonic()
+        try:
+            await asyncio.sleep(0.1)
+        except asyncio.CancelledError:  # rightly so, if the machine has stalled
+            cut_after.append(time.monotonic() - began)
+            raise
+
+    store.route("order.*", broker := MemoryBroker(slow), timeout=0.5)
     publish_many(store, [(number, "k") for number in range(10)])
     await store.worker().run(drain=True)
-    assert broker.data == list(range(10)) and not of_type(emitted, DeliveryPostponed)
+    assert broker.data == list(range(10)) and all(seconds > 0.45 for seconds in cut_after)
 
 
 @on_sqlite

@@ -15,8 +15,8 @@ from tests.support.cli import CliRunner
 
 
 @pytest.fixture
-def mail(store):
-    """A handler that fails while its list holds an error, and then waits an hour or so for its retry."""
+def mail(store, whole_backoffs):
+    """A handler that fails while its list holds an error, and then waits an hour for its retry."""
     errors = [ConnectionError("the mail server is down")]
 
     @store.handler("order.paid", name="receipts", backoff=3600)

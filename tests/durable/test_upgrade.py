@@ -104,7 +104,11 @@ def last_release(tmp_path_factory):
 @pytest.mark.skipif(sa.__version__.startswith("2.0."), reason="the last release needs SQLAlchemy 2.1")
 def test_a_running_worker_of_version_1_stops_cleanly_and_loses_nothing(empty_url, tmp_path, last_release):
     app = """
-        store.handler("order.paid", name="books")(lambda tx, message: time.sleep(0.02) or record(tx, message.data))
+        @store.handler("order.paid", name="books", timeout=600)
+        def books(tx, message):
+            time.sleep(600 if message.data == 199 else 0.02)  # so it is still at work, however late the migration
+            record(tx, message.data)
+
         store.migrate()
 
         def publish(numbers):

@@ -9,11 +9,12 @@ import sqlalchemy as sa
 
 from seawall._server.health.probes import Health
 from seawall.durable import SchemaError, Store
-from seawall.durable._db.schema import queue
+from seawall.durable._db.schema import leases, queue
 from seawall.durable.events import DeadLettered, DeliveryPostponed, LeaseLost, WorkerTrouble
 from tests.durable.support import (
     Heart,
     effects_in,
+    end_first_leases,
     eventually,
     of_type,
     on_postgresql,
@@ -61,22 +62,37 @@ async def test_the_heartbeat_of_a_failed_worker_is_left_to_go_stale_until_its_st
 
 
 async def test_a_handler_slower_than_the_lease_keeps_it(new_store):
-    stores, attempts = [new_store(lease=1.2), new_store(lease=1.2)], []
-    for store in stores:
+    def renewed_until():
+        with other.engine.connect() as connection:
+            return connection.scalar(sa.select(leases.c.expires_at))
 
-        @store.handler("order.paid", name="books")
+    store, other, heart = new_store(lease=0.3), new_store(), Heart()
+    attempts, go_on = [], asyncio.Event()
+    for each in (store, other):
+
+        @each.handler("order.paid", name="books")
         async def books(tx, message):
             attempts.append(message.attempt)
-            await asyncio.sleep(1.6)
+            await go_on.wait()
 
     publish(store, 1)
-    await asyncio.gather(*(store.worker().run(drain=True) for store in stores))
+    worker = store.worker()
+    assert worker._between_renewals < 0.3 / 2
+    store._database.lease = 300  # It renews at the pace of the short lease, and no stall can make it late.
+    async with worker:
+        first = await eventually(renewed_until)
+        await eventually(lambda: renewed_until() > first)
+        end_first_leases(other)
+        async with other.worker(health=heart):
+            await eventually(lambda: heart.beats > 3)
+            go_on.set()
+            await eventually(lambda: not other.status().backlog)
     assert attempts == [1]
 
 
 async def test_a_commit_after_the_lease_has_passed_on_is_refused(new_store, emitted):
     """The second worker is still at work, so only the lease can refuse the first: there is no mark yet."""
-    first, second = new_store(lease=0.3), new_store()
+    first, second = new_store(), new_store()
     began, taken_over = threading.Event(), threading.Event()
 
     @first.handler("order.paid", name="books")
@@ -97,6 +113,7 @@ async def test_a_commit_after_the_lease_has_passed_on_is_refused(new_store, emit
     async with frozen:
         await eventually(began.is_set)
         frozen.stop()
+        end_first_leases(second)
         await second.worker().run(drain=True)
     assert effects_in(second) == ["in time"]
 
@@ -107,8 +124,9 @@ def test_a_worker_frozen_inside_its_transaction_is_replaced_unaided(store, url, 
         @store.handler("order.paid", name="books", timeout=1, backoff=0.01, attempts=50)
         def books(tx, message):
             tx.execute(sa.text("UPDATE effects SET what = 'frozen worker'"))
-            pathlib.Path("frozen").touch()
-            signal.raise_signal(signal.SIGSTOP)
+            if not os.path.exists("frozen"):
+                pathlib.Path("frozen").touch()
+                signal.raise_signal(signal.SIGSTOP)
     """
     write_app(tmp_path, url, handler, lease=0.5)
     with store.engine.begin() as tx:
@@ -287,7 +305,7 @@ async def test_an_outage_of_the_database_uses_no_attempt_and_fails_no_liveness(e
             await eventually(began.is_set)
             server.kill()
             killed.set()
-            await eventually(lambda: of_type(emitted, WorkerTrouble))
+            await eventually(lambda: of_type(emitted, WorkerTrouble) and of_type(emitted, DeliveryPostponed))
             beats = heart.beats
             await eventually(lambda: heart.beats > beats)
             await asyncio.to_thread(server.start)

@@ -126,6 +126,15 @@ def frozen(server):
     """The server keeps its connections and answers nothing."""
     server.signal(signal.SIGSTOP)
     try:
+        # Until one thread has taken the signal, the others run on.
+        wait_until(lambda: not {"R", "S"} & set(_thread_states(server.process.pid)), what="the server to stop")
         yield
     finally:
         server.signal(signal.SIGCONT)
+
+
+def _thread_states(group):
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):  # it has ended
+            if os.getpgid(int(process.name)) == group:
+                yield from (stat.read_text().rpartition(")")[2].split()[0] for stat in process.glob("task/*/stat"))

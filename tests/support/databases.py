@@ -87,6 +87,7 @@ class PostgreSQL(_Database):
     """Without `fsync`, commits still outlive a kill of the server, though not of the machine."""
 
     login, home, create = "postgresql+psycopg://postgres", "postgres", "CREATE DATABASE {}"
+    quit_signal = "QUIT"
 
     def __init__(self, *options, fsync=False):
         super().__init__([*([] if fsync else ["-c", "fsync=off", "-c", "full_page_writes=off"]), *options])
@@ -116,6 +117,7 @@ class PostgreSQL(_Database):
 
 class MariaDB(_Database):
     login, home, create = "mysql+pymysql://root", "mysql", "CREATE DATABASE {} CHARACTER SET utf8mb4"
+    quit_signal = "KILL"
 
     def __init__(self, *options):
         super().__init__(options)
@@ -149,7 +151,22 @@ def shared_server(kind):
     stack = contextlib.ExitStack()
     owner = os.getpid()
     atexit.register(lambda: os.getpid() == owner and stack.close())
-    return stack.enter_context(SERVERS[kind]())
+    server = stack.enter_context(SERVERS[kind]())
+    stack.enter_context(_ending_with_this_process(server))
+    return server
+
+
+@contextlib.contextmanager
+def _ending_with_this_process(server):
+    """`atexit` is not enough: pytest-xdist kills a worker that is slow to exit. The shell's input then ends."""
+    script = 'read _; kill -s CONT -- "-$1"; kill -s "$2" -- "-$1"; sleep 2; rm -rf "$3"'
+    command = ["sh", "-c", script, "sh", str(server.process.pid), server.quit_signal, server.folder]
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True, **quiet) as shell:
+        try:
+            yield
+        finally:
+            shell.kill()
 
 
 @contextlib.contextmanager

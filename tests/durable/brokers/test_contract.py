@@ -59,7 +59,6 @@ async def test_nothing_is_confirmed_while_the_broker_hangs_and_cancelling_harms_
     receiver = await rig.subscribe()
     await rig.send([-1])
     with frozen(rig.server):
-        await asyncio.sleep(0.05)
         sends = [asyncio.create_task(rig.broker.send(outgoing(number, key=str(number)))) for number in range(200)]
         done, _ = await asyncio.wait(sends, timeout=0.3)
         assert not done
@@ -93,8 +92,9 @@ async def test_confirms_overlap(rig):
 
     async with await asyncio.start_server(forward, "127.0.0.1", 0) as proxy:
         port = proxy.sockets[0].getsockname()[1]
-        settings = {} if rig.kind == "rabbitmq" else {"keep": None}
-        broker = rig.make(rig.server.url.replace(f":{rig.server.port}", f":{port}"), **settings)
+        # Trimming and Redis's check of its settings wait for answers of their own.
+        settings = {"rabbitmq": {}, "nats": {"keep": None}, "redis": {"keep": None, "check_durability": False}}
+        broker = rig.make(rig.server.url.replace(f":{rig.server.port}", f":{port}"), **settings[rig.kind])
         answering.set()
         await asyncio.gather(*(broker.send(outgoing(number)) for number in range(50)))
         assert len(writers) == 2  # even the first sends shared one connection

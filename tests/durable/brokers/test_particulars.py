@@ -125,9 +125,18 @@ async def stream_length(rig):
 
 async def length_after_trimming(rig, keep):
     """A new connection trims at once."""
-    await rig.make(keep=keep).send(outgoing("filler", "other"))
-    await asyncio.sleep(0.1)
-    await rig.opened[-1].close()
+    broker, trimmed = rig.make(keep=keep), asyncio.Event()
+    producer = broker._producer()
+    trim = producer._trim
+
+    async def trim_and_tell(keep):
+        await trim(keep)
+        trimmed.set()
+
+    broker._producer, producer._trim = lambda: producer, trim_and_tell
+    await broker.send(outgoing("filler", "other"))
+    await asyncio.wait_for(trimmed.wait(), 30)
+    await broker.close()
     return await stream_length(rig)
 
 
@@ -146,7 +155,7 @@ async def test_only_what_is_old_and_acknowledged_by_every_group_is_trimmed(rig):
     assert await length_after_trimming(rig, keep=3600) == 403
     async with asyncio.timeout(30):
         while await length_after_trimming(rig, keep=0) > 400:
-            pass
+            await asyncio.sleep(0.2)
     assert data_of(await take(await rig.subscribe("order.*", group="slow"), 200)) == list(range(200, 400))
 
 
@@ -289,6 +298,10 @@ async def test_a_nats_consumer_that_would_drop_messages_is_refused(rig):
 
 
 async def test_in_a_nats_cluster_a_confirmed_message_outlives_the_server_that_led_its_stream(tmp_path):
+    async def read():
+        """While the cluster elects its leaders, either step may find it unavailable."""
+        return await peek(await rig.subscribe())
+
     with nats_cluster(tmp_path) as servers:
         rig = NATSRig(servers["a"])
         rig.broker, message = rig.make([server.url for server in servers.values()]), outgoing(0)
@@ -297,7 +310,7 @@ async def test_in_a_nats_cluster_a_confirmed_message_outlives_the_server_that_le
             stream = await client.jetstream().stream_info(rig.name)
         assert stream.config.num_replicas == 3
         servers[stream.cluster.leader].kill()
-        assert data_of(await take(await rig.subscribe(), 1)) == [0]
+        assert data_of(await eventually(read)) == [0]
         await rig.close()
 
 

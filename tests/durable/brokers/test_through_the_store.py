@@ -20,10 +20,10 @@ from tests.support.docs import ROOT, example
 class Services:
     """A shop that publishes, with one attempt to a message, and a billing service that listens."""
 
-    def __init__(self, rig, folder):
+    def __init__(self, rig, folder, send_timeout):
         self.rig, self.folder, self.count = rig, folder, 0
         self.shop = Store(f"sqlite:///{folder}/shop.db")
-        self.shop.route("order.*", rig.make(), attempts=1, timeout=0.5 if rig.kind != "kafka" else 1)
+        self.shop.route("order.*", rig.make(), attempts=1, timeout=send_timeout)
         self.shop.migrate()
         self.billing = self.billing_replica()
         with self.billing.engine.begin() as tx:
@@ -58,22 +58,28 @@ class Services:
 
 
 @pytest.fixture
-async def services(rig, tmp_path):
+def send_timeout():
+    return 30
+
+
+@pytest.fixture
+async def services(rig, tmp_path, send_timeout):
     await (await rig.subscribe("order.*")).close()
-    services = Services(rig, tmp_path)
+    services = Services(rig, tmp_path, send_timeout)
     yield services
     services.shop.close()
     services.billing.close()
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("send_timeout", [1])
 async def test_a_hang_and_a_crash_of_the_broker_lose_nothing_and_use_no_attempt(rig, services, caplog):
     async with services.shop.worker(), services.billing.worker():
         services.publish(20)
         await services.check_all_arrive_once_and_in_order()
         with frozen(rig.server):
             services.publish(20)
-            await asyncio.sleep(1.1)
+            await asyncio.sleep(1.3)
             assert len(services.effects()) == 20
         await services.check_all_arrive_once_and_in_order()
 

@@ -93,7 +93,7 @@ def test_the_late_commit_of_a_worker_paused_past_its_lease_is_refused(store, beg
     assert (ended.state, store.saga(id), effects_in(store)) == ("completed", ended, ["booked"])
 
 
-def test_a_slow_charge_that_lands_after_its_refund_charges_nobody(store):
+def test_a_slow_charge_that_lands_after_its_refund_charges_nobody(store, patient_undos):
     billing, refunded, answers = FastAPI(), threading.Event(), []
     billing.add_middleware(idempotency.ASGIMiddleware, store=store, scope=lambda request: "shop", atomic=True)
 
@@ -120,6 +120,6 @@ def test_a_slow_charge_that_lands_after_its_refund_charges_nobody(store):
     def refund(context):
         post("/refunds", context, key=context.forward_key).raise_for_status()
 
-    saga = finish(store, Saga("pay").step("charge", charge, undo=refund, timeout=0.5, attempts=1, backoff=0.01))
+    saga = finish(store, Saga("pay").step("charge", charge, undo=refund, timeout=0.05, attempts=1, backoff=0.01))
     refunded.set()
     assert (saga.state, wait_until(lambda: answers), effects_in(store)) == ("compensated", [410], [])

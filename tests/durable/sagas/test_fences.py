@@ -137,7 +137,7 @@ def test_a_step_that_returns_a_coroutine_is_told_so(store):
     assert "make it an async def" in finish(store, Saga("a").step("a", lambda _: asyncio.sleep(0), undo=None)).reason
 
 
-def test_a_step_that_hangs_is_cancelled_before_its_undo(store):
+def test_a_step_that_hangs_is_cancelled_before_its_undo(store, patient_undos):
     seen = []
 
     async def hang(context):

@@ -182,7 +182,7 @@ def test_a_local_step_that_outlives_its_timeout_commits_nothing(store):
 
 
 @on_sqlite
-def test_a_step_that_hangs_is_cancelled_and_undone(store):
+def test_a_step_that_hangs_is_cancelled_and_undone(store, patient_undos):
     calls, left = Calls(), []
 
     async def hang(context):
