@@ -8,8 +8,9 @@ import pytest
 import seawall
 from seawall import Breaker, Bulkhead, CircuitOpen, Consecutive, Dependency, Fallback, Retry
 from seawall._calls.attempt import current_attempt
+from seawall._drill.backend import SimulatedBackend
 from seawall.events import BreakerChanged, Waited
-from seawall.testing import faults, no_waiting
+from seawall.testing import faults, no_waiting, virtual_time
 from tests.calls.conftest import After, end_of
 
 
@@ -35,6 +36,33 @@ def test_every_call_in_a_blip_succeeds_and_few_are_sent_into_it(world, heard):
     assert world.now() < 2.2
     assert "recovery" in {event.reason for event in heard(Waited)}
     assert (billing.stats().state, billing.stats().queued, billing.stats().in_flight) == ("closed", 0, 0)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_calls_that_come_after_a_blip_are_served_behind_its_queue(seed):
+    """The dependency has little capacity to spare, so the first calls of the blip are nearly out of time."""
+
+    async def play():
+        now = asyncio.get_running_loop().time
+        backend, began = SimulatedBackend(capacity=100, call_time=0.05, clock=now), now()
+        backend.plan_fault("blip", began + 1, began + 2)
+
+        @Dependency("billing", timeout=0.5).protect(idempotent=True)
+        async def ask():
+            status = await backend.serve(now())
+            httpx.Response(status, request=httpx.Request("GET", "http://billing")).raise_for_status()
+
+        async def request(delay):
+            await asyncio.sleep(delay)
+            with seawall.deadline(2):
+                await ask()
+
+        return await asyncio.gather(*(request(n / 80) for n in range(4 * 80)), return_exceptions=True)
+
+    with virtual_time(seed) as clock:
+        failed = [n / 80 for n, error in enumerate(clock.run(play())) if error]
+    assert [began for began in failed if began >= 2] == []
+    assert len(failed) <= 2
 
 
 def test_a_lone_call_keeps_its_last_attempt_for_the_end_of_a_restart(world):

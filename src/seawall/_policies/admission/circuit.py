@@ -40,7 +40,7 @@ class Circuit(ABC):
     def __init__(self, settings: Breaker) -> None:
         self._settings = settings
         self.state: State = "closed"
-        self._closed_at = self.outage_began = -math.inf
+        self.closed_at = self.outage_began = -math.inf
         self._probes: dict[Ticket, float] = {}  # each with the time at which it counts as lost
         self._probe_at = -math.inf
         self.interrupted_a_queue = False
@@ -93,7 +93,7 @@ class Circuit(ABC):
 
     def close(self, now: float) -> None:
         if self.state != "closed":
-            self.state, self._closed_at, self._probes = "closed", now, {}
+            self.state, self.closed_at, self._probes = "closed", now, {}
 
     def _open(self, result: AttemptResult) -> None:
         pause = self._settings.open_for
@@ -104,7 +104,7 @@ class Circuit(ABC):
 
     def _is_current(self, result: AttemptResult) -> bool:
         """An attempt that began before the breaker last closed belongs to the outage that is over."""
-        return self.state == "closed" and result.started >= self._closed_at
+        return self.state == "closed" and result.started >= self.closed_at
 
 
 class ClassicCircuit(Circuit):

@@ -123,7 +123,7 @@ class FaultDomain:
             self.refuse_for(circuit, ticket, now)
         else:
             # One that has spent its time on a restart does not show that too many calls are coming.
-            if not ticket.waited_for_recovery or (self.limit.throttle and self.limit.throttle.was_overloaded):
+            if not self._has_met_outage(ticket) or (self.limit.throttle and self.limit.throttle.was_overloaded):
                 self.queue.note_wait_in_vain(now)
             self._refuse_as_full(ticket, now, "waited")
         self.advance(now)
@@ -232,6 +232,11 @@ class FaultDomain:
             return False
         self.refuse_for(circuit, ticket, now)
         return True
+
+    def _has_met_outage(self, ticket: Ticket) -> bool:
+        """Whether its call has waited for a breaker to close, in this queue or between its attempts."""
+        began_before_closing = self.breakers is not None and ticket.call_began < self.breakers.main.closed_at
+        return ticket.waited_for_recovery or began_before_closing
 
     def _is_held_back(self, ticket: Ticket) -> bool:
         return self.holding(ticket) is not None or self._is_throttled(ticket)

@@ -6,6 +6,7 @@ call slow, so newcomers then wait briefly.
 
 import math
 from collections import OrderedDict
+from itertools import islice, takewhile
 
 from seawall._policies.admission.ticket import Ticket
 
@@ -20,6 +21,8 @@ _RECORDS_THAT_SHOW_OVERLOAD = 3
 _SHORTEST_PERIOD = 1.0
 # That is forgotten once the queue has been empty for this long.
 _EMPTY_SECONDS = 2.0
+# A call's old turn is looked for only this far from the front, so that joining a long queue stays cheap.
+_MOST_OLDER_CALLS = 100
 
 
 def seconds_to_keep(timeout: float, whole: float, latency: float) -> float:
@@ -50,11 +53,10 @@ class WaitQueue:
         return seconds * _SHARE_WHEN_CROWDED if now < self._crowded_until and not for_recovery else seconds
 
     def add(self, ticket: Ticket, now: float) -> None:
-        first = self.first
+        last = next(reversed(self.tickets), None)
         self.tickets[ticket] = None
-        # A call that has come back for its last attempt keeps its turn if it is older than all those that wait.
-        if first is not None and not ticket.can_retry and ticket.call_began < first.call_began:
-            self.tickets.move_to_end(ticket, last=False)
+        if last is not None and not ticket.can_retry and ticket.call_began < last.call_began:
+            self._restore_turn(ticket)
         self._longest = max(self._longest, len(self.tickets))
         if now >= self._period_ends:
             self._records = self._records + 1 if self._longest > self._longest_before else 0
@@ -69,3 +71,11 @@ class WaitQueue:
 
     def note_wait_in_vain(self, now: float) -> None:
         self._crowded_until = now + _CROWDED_SECONDS
+
+    def _restore_turn(self, ticket: Ticket) -> None:
+        """A call that has come back for its last attempt goes ahead of the calls that began after it."""
+        front = islice(self.tickets, _MOST_OLDER_CALLS)
+        older = list(takewhile(lambda each: each.call_began < ticket.call_began, front))
+        if len(older) < _MOST_OLDER_CALLS:
+            for each in reversed([*older, ticket]):
+                self.tickets.move_to_end(each, last=False)
