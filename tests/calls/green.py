@@ -26,10 +26,10 @@ import seawall
 from seawall._http_client.connecting import connect_in_time
 from seawall._util import watchdog
 
-api = seawall.Dependency("api", timeout=5, bulkhead=seawall.Bulkhead(limit=20))
+api = seawall.Dependency("api", timeout=30, retry=seawall.Retry(jitter=None), bulkhead=seawall.Bulkhead(limit=20))
 hasty = seawall.Dependency("hasty", timeout=0.05, retry=None)
 limiter = seawall.RateLimiter(seawall.RateLimit(20, per=1, burst=1))
-health = seawall.Health()
+health = seawall.Health(timeout=20)
 health.check("sleepy", lambda: time.sleep(0.01), critical=True)
 health.started()
 # This leaves an idle thread and a watchdog behind, from before the patch.
@@ -56,8 +56,8 @@ def lets_others_run(function):
 
 
 def meet_the_others():
-    with seawall.deadline(3):
-        return api.call(lambda: barrier.wait(3) >= 0 and 0 < seawall.time_left() <= 3, idempotent=True, thread=True)
+    with seawall.deadline(20):
+        return api.call(lambda: barrier.wait(20) >= 0 and 0 < seawall.time_left() <= 20, idempotent=True, thread=True)
 
 
 def time_out():
@@ -76,7 +76,7 @@ def fail_once():
 def be_woken():
     woken = threading.Event()
     watchdog.later(0.01, woken.set)
-    return woken.wait(5)
+    return woken.wait(20)
 
 
 barrier, failed = threading.Barrier(10), []

@@ -55,7 +55,7 @@ def test_set_list_replace_and_lift(server, billing, caplog):
 
 
 def test_it_expires_on_time_while_redis_hangs_and_no_call_waits(server, billing, caplog):
-    run(server, billing.name, "open", "--for", "2s", "--reason", "a test")
+    run(server, billing.name, "open", "--for", "4s", "--reason", "a test")
     wait_until(lambda: billing.stats().state == "open")
     server.signal(signal.SIGSTOP)
     wait_until(lambda: billing.stats().state == "closed")

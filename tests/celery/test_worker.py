@@ -156,7 +156,7 @@ def test_what_follows_a_task_that_is_killed_at_its_commit_runs_once(project, fol
     else:
         task.delay()
     log = project.folder / f"logged-{value}"
-    wait_until(log.exists, timeout=60, what="what follows")
+    wait_until(lambda: log.exists() and log.read_text(), timeout=60, what="what follows")
     # A run that did not commit has its follow-up dropped. One that did is dropped itself, if Celery sends it again.
     ends = ["nothing follows"] if when == "before" else ["dropped", "succeeded before the worker was lost"]
     wait_until(lambda: re.search(rf"\[{id}\]:? ({'|'.join(ends)})", project.worker.output()), timeout=60)

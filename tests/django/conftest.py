@@ -6,10 +6,11 @@ from django.core.management import call_command
 from django.db import connection, connections
 
 from tests.django import site
+from tests.durable.conftest import overrun
 from tests.server.conftest import heard
 from tests.support.databases import KINDS, fresh_database
 
-__all__ = ["heard"]
+__all__ = ["heard", "overrun"]
 
 
 @pytest.fixture(scope="module", params=KINDS)

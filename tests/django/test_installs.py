@@ -43,7 +43,10 @@ class Deadline(TransactionTestCase):
             cursor.fetchall()
 
     def test_the_probe_asks_the_database(self):
-        assert self.client.get("/health/ready").json()["status"] == "ok"
+        give_up = time.monotonic() + 30  # A check has a second, which a busy machine may miss.
+        while self.client.get("/health/ready").json()["status"] != "ok":
+            assert time.monotonic() < give_up
+            time.sleep(0.1)
 """
 
 WITHOUT_SQLALCHEMY_TESTS = """

@@ -269,7 +269,7 @@ def test_a_rollback_by_the_database_fails_the_attempt_even_if_it_is_caught(store
     assert notes() == ["credit", "debit", "row", "row"]
 
 
-def test_a_handler_past_its_timeout_frees_its_locks_and_cannot_write(store):
+def test_a_handler_past_its_timeout_frees_its_locks_and_cannot_write(store, overrun):
     Order.objects.create(note="old")
     go_on, ended = threading.Event(), threading.Event()
 
@@ -278,6 +278,7 @@ def test_a_handler_past_its_timeout_frees_its_locks_and_cannot_write(store):
         Order.objects.update(note=f"attempt {message.attempt}")
         if message.attempt == 1:
             try:
+                overrun()
                 go_on.wait(60)
                 Order.objects.create(note="late")
             finally:

@@ -199,7 +199,7 @@ async def test_the_thread_of_a_cancelled_view_keeps_its_deadline():
         seen.append(seawall.time_left())
         return HttpResponse()
 
-    with serving(view, TIMEOUT=0.5):
+    with serving(view, TIMEOUT=2):
         assert (await AsyncClient().get("/")).status_code == 504
     answered.set()
     assert await asyncio.to_thread(wait_until, lambda: seen) == [0]

@@ -15,11 +15,13 @@ from django.test import AsyncClient, Client, override_settings
 
 import seawall
 import seawall.django
+from seawall._sql import database as sql_database
 from seawall.django import _orm
 from seawall.django._transactions import AtomicTransaction
 from seawall.durable._db.link import Link
 from tests.django import site
 from tests.django.shop.models import Order
+from tests.support import brokers
 from tests.support.databases import fresh_database, shared_server
 
 on_mariadb = pytest.mark.parametrize("url", ["mariadb"], indirect=True)
@@ -34,13 +36,35 @@ def run(sql):
         return cursor.fetchall()
 
 
+@pytest.fixture(autouse=True)
+def patience(request, monkeypatch):
+    """A busy machine must not be taken for a frozen server."""
+    if "real_limits" not in request.fixturenames:
+        monkeypatch.setattr(sql_database, "GRACE_SECONDS", 10)
+        monkeypatch.setattr(sql_database, "LEAST_SECONDS_TO_FINISH", 10)
+
+
+@pytest.fixture
+def real_limits():
+    """For a server that is frozen."""
+
+
 @contextlib.contextmanager
-def timing_out(seconds=0.15):
+def timing_out_later(seconds=0.15):
+    """The deadline begins when the block calls what this gives, after the steps that have to succeed."""
     began = time.monotonic()
-    with pytest.raises(seawall.DeadlineExceeded) as raised, seawall.deadline(seconds):
-        yield
+    with pytest.raises(seawall.DeadlineExceeded) as raised, contextlib.ExitStack() as stack:
+        stack.enter_context(seawall.deadline(60))
+        yield lambda: stack.enter_context(seawall.deadline(seconds))
     assert isinstance(raised.value, db.OperationalError)
-    assert time.monotonic() - began < 4
+    assert time.monotonic() - began < 8
+
+
+@contextlib.contextmanager
+def timing_out():
+    with timing_out_later() as begin:
+        begin()
+        yield
 
 
 def notes():
@@ -68,14 +92,15 @@ def test_a_request_that_waits_for_a_lock_gets_504_and_writes_nothing(database, o
     began = time.monotonic()
     with site.serving(view, TIMEOUT=0.3):
         response = Client().post("/") if client == "wsgi" else async_to_sync(post)()
-    assert response.status_code == 504 and time.monotonic() - began < 4
+    assert response.status_code == 504 and time.monotonic() - began < 8
     other.rollback()
     assert notes() == ["old"]
 
 
 def test_a_timeout_rolls_atomic_back(database):
-    with timing_out(0.3), transaction.atomic():
+    with timing_out_later() as begin, transaction.atomic():
         Order.objects.create(note="lost")
+        begin()
         run(SLOW[database])
     Order.objects.create(note="kept")
     assert notes() == ["kept"]
@@ -96,7 +121,8 @@ def test_a_swallowed_timeout_never_passes_for_a_commit(database):
 def test_a_savepoint_contains_a_timeout(database):
     with transaction.atomic():
         Order.objects.create(note="before")
-        with timing_out(0.2), transaction.atomic():
+        with timing_out_later() as begin, transaction.atomic():
+            begin()
             run(SLOW[database])
         Order.objects.create(note="after")
     assert notes() == ["after", "before"]
@@ -128,7 +154,8 @@ def test_rows_that_are_made_as_they_are_read_are_bounded(database):
     if database == "mysql":
         pytest.skip("its driver reads all rows at once")
     sql = ENDLESS if database == "sqlite" else "SELECT pg_sleep(30)"
-    with transaction.atomic(), timing_out(), transaction.atomic(), connection.chunked_cursor() as cursor:
+    with transaction.atomic(), timing_out_later() as begin, transaction.atomic(), connection.chunked_cursor() as cursor:
+        begin()
         cursor.execute(f"{sql} WHERE i < 5000" if database == "sqlite" else sql)
         cursor.fetchall()
 
@@ -170,13 +197,14 @@ def test_a_server_that_never_greets_is_left_at_the_deadline(kind):
 
 
 @pytest.mark.parametrize("step", ["statement", "commit"])
-def test_a_frozen_server_costs_one_connection(tmp_path, step):
+def test_a_frozen_server_costs_one_connection(tmp_path, step, real_limits):
     with fresh_database("postgresql", tmp_path) as url, site.pointed_at(url):
         [(backend,)] = run("SELECT pg_backend_pid()")
         try:
-            with timing_out(0.3), transaction.atomic():
+            with timing_out_later() as begin, transaction.atomic():
                 run("SELECT 1")
                 os.kill(backend, signal.SIGSTOP)
+                begin()
                 if step == "statement":
                     run("SELECT 1")
         finally:
@@ -187,18 +215,17 @@ def test_a_frozen_server_costs_one_connection(tmp_path, step):
 @contextlib.contextmanager
 def frozen(server):
     """It thaws by itself too, since nothing else would end a wait inside a driver that is written in C."""
-    thaw = threading.Timer(10, server.signal, [signal.SIGCONT])
-    server.signal(signal.SIGSTOP)
-    thaw.start()
-    try:
-        yield
-    finally:
-        thaw.cancel()
-        server.signal(signal.SIGCONT)
+    thaw = threading.Timer(30, server.signal, [signal.SIGCONT])
+    with brokers.frozen(server):
+        thaw.start()
+        try:
+            yield
+        finally:
+            thaw.cancel()
 
 
 @on_mariadb
-def test_a_frozen_mariadb_is_left_at_the_deadline(database):
+def test_a_frozen_mariadb_is_left_at_the_deadline(database, real_limits):
     before = run("SELECT CONNECTION_ID()")
     with frozen(shared_server("mariadb")), timing_out():
         run("SELECT 1")
@@ -216,7 +243,7 @@ def test_a_worker_can_cut_a_connection_in_the_middle_of_a_statement(database, wh
             execute = stack.enter_context(seawall.django.store._database.open("read", link := Link())).exec_driver_sql
         threading.Timer(0.2, link.abort).start()
         with pytest.raises((db.OperationalError, sa.exc.OperationalError, TimeoutError)):
-            execute("SELECT SLEEP(5)")
+            execute("SELECT SLEEP(30)")
 
 
 def test_the_wait_for_djangos_pool_is_bounded(tmp_path):

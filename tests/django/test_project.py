@@ -118,7 +118,7 @@ def test_under_gunicorn_with_celery_on_postgresql(tmp_path):
             project.running(*web, port=port),
             httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False) as client,
         ):
-            assert client.get("/health/ready").status_code == 200
+            wait_until(lambda: client.get("/health/ready").status_code == 200)
             task = client.post("/order").json()["task"]
             receipts = [f"receipt for {each}" for each in ("1", "a chain", "a copy", "try 1")]
             wait_until(lambda: len(project.notes()) >= 6 and "[twice]: dropped" in tasks.output(), timeout=90)

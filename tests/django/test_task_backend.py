@@ -26,6 +26,7 @@ def options():
 @pytest.fixture
 def store(database, options):
     jobs.script.clear()
+    jobs.go_on.clear()
     with jobs.settings(**options):
         yield site.new_store()
 
@@ -160,7 +161,8 @@ def test_run_after_delays_it(store):
 def test_a_task_that_always_times_out_fails_and_its_result_is_purged(store):
     result = ended(store, jobs.hang.enqueue())
     assert result.status == "FAILED" and "timeout of 0.05 s" in result.errors[-1].traceback
-    time.sleep(0.3)
+    jobs.go_on.set()
+    time.sleep(0.1)  # for the late threads to try to commit
     assert ended(store, result).status == "FAILED"
     store._maintenance_tasks[-1]()
     with pytest.raises(jobs.exceptions.TaskResultDoesNotExist):

@@ -1,4 +1,4 @@
-"""Serves one application from forked processes, one to a port: `python -m ... URL LEASE PORT...`.
+"""Serves one application from forked processes, one to a port: `python -m ... URL FOLDER PORT...`.
 
 The ports speak WSGI and ASGI by turns.
 """
@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 import uvicorn
 from werkzeug.serving import make_server
@@ -15,10 +16,11 @@ from seawall import idempotency
 from seawall.durable import Store
 from tests.durable.support import effect
 from tests.idempotency.sites import Site, charge
+from tests.support.processes import wait_until
 
 
-def main(url, lease, *ports):
-    store = Store(url, lease=float(lease))
+def main(url, folder, *ports):
+    store = Store(url)
 
     def die():
         os.kill(os.getpid(), signal.SIGKILL)
@@ -31,7 +33,10 @@ def main(url, lease, *ports):
             return charge(store, claim.key) and die()
         with store.engine.begin() as tx:
             tx.execute(effect(claim.key))
-        time.sleep(float(path))
+        if path == "held":
+            wait_until(Path(folder, "go on").exists)
+        else:
+            time.sleep(float(path))
         return str(os.getpid()).encode(), 201, []
 
     sites = {protocol: Site(protocol, store, handle, atomic="/die*") for protocol in ("asgi", "wsgi")}

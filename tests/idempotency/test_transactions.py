@@ -69,7 +69,9 @@ def test_a_slow_handler_keeps_its_lease(new_site, new_store):
     first = site.start()
     gate.wait()
     [first_lease] = column(store, "leased_until")
-    wait_until(lambda: column(store, "leased_until")[0] > first_lease + 600, timeout=10)
+    wait_until(lambda: column(store, "leased_until")[0] > first_lease + 600, timeout=30)
+    store._database.lease = 600  # From the next renewal on, no stall can let the lease run out.
+    wait_until(lambda: column(store, "leased_until")[0] > first_lease + 600_000, timeout=30)
     assert refusal(site.post()) == (409, "key_in_use")
     gate.open()
     assert (first.result().status_code, len(site.runs)) == (200, 1)
@@ -106,11 +108,11 @@ def test_a_late_response_does_not_replace_the_stored_one_and_is_reported(new_sit
 
 @on_sqlite
 @on_wsgi
-def test_a_response_that_could_not_be_stored_is_stored_later(new_site, new_store, monkeypatch, emitted):
+def test_a_response_that_could_not_be_stored_is_stored_later(new_site, monkeypatch, emitted):
     def down(*_):
         raise ConnectionError
 
-    site = new_site(store=new_store(lease=2))
+    site = new_site()
     with monkeypatch.context() as outage:
         outage.setattr(Lease, "_write_over", down)
         assert [site.post().status_code for _ in range(2)] == [201, 409]

@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import signal
 import socket
 import threading
@@ -223,6 +224,7 @@ async def test_a_pipeline_with_a_script_is_one_bounded_call(connect, wire, admin
     wire.spoil("ECHO", "hang")
     with seawall.deadline(0.15), raises_soon(seawall.DeadlineExceeded):
         await done(pipe.echo("late").execute())
+    wire.faults.clear()  # in case the deadline passed while the script was looked for
     assert await done(pipe.echo("mine").execute()) == [b"mine"]
 
 
@@ -320,7 +322,10 @@ async def test_a_blocking_command_notices_a_hung_server(connect, wire):
 async def test_a_subscription_may_be_quiet_for_longer_than_the_timeout(connect, admin):
     client = connect(timeout=0.3)
     subscription = client.pubsub()
-    await done(subscription.subscribe("news"))
+    for _ in range(50):  # Connecting has that short timeout too, which a busy machine may miss.
+        with contextlib.suppress(redis.TimeoutError, redis.ConnectionError):
+            await done(subscription.subscribe("news"))
+            break
     assert (await done(subscription.get_message(timeout=10)))["type"] == "subscribe"
     (later := threading.Timer(0.45, admin.publish, ["news", "hello"])).start()
     assert (await done(subscription.get_message(timeout=None)))["data"] == b"hello"

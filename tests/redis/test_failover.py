@@ -97,7 +97,8 @@ async def test_a_frozen_sentinel_leaves_time_for_the_next_and_never_outlasts_the
         with raises_soon(redis.RedisError) as caught:
             await done(alone.incr("n"))
         assert not seawall.outcome_unknown(caught.value)
-        beside_another = client_of(1.5, frozen.getsockname(), ("127.0.0.1", sentinel.port))
+        # The frozen one takes a third of the timeout, and the next then has over a second.
+        beside_another = client_of(6, frozen.getsockname(), ("127.0.0.1", sentinel.port))
         assert await done(beside_another.incr("n")) == 1
     await close(alone)
     await close(beside_another)

@@ -7,13 +7,14 @@ import pytest
 import sqlalchemy as sa
 
 import seawall
+import seawall.events
 from tests.sql.conftest import POSTGRESQL, SERVERS, ask, in_transaction, on, result_of
 
 PAY = "UPDATE accounts SET balance = balance - 1 WHERE id = 1"
 
 
 def quick(timeout=20):
-    return seawall.Dependency("db", timeout=timeout, retry=seawall.Retry(base=0.001))
+    return seawall.Dependency("db", timeout=timeout, total_timeout=60, retry=seawall.Retry(base=0.001))
 
 
 @on(POSTGRESQL)
@@ -46,10 +47,17 @@ def test_a_callers_own_read_only_transaction_keeps_its_connection(rig):
 
 @on(POSTGRESQL)
 def test_a_silent_first_host_does_not_hide_the_second(rig):
-    with socket.create_server(("127.0.0.1", 0)) as silent:
+    def give_the_second_more_time(event):
+        if isinstance(event, seawall.events.Retrying):
+            object.__setattr__(db.settings, "timeout", 10)
+            db._state.longest_attempt = 10
+
+    db = quick(0.2)
+    with socket.create_server(("127.0.0.1", 0)) as silent, contextlib.ExitStack() as stack:
+        stack.callback(seawall.events.subscribe(give_the_second_more_time))
         hosts = [f"127.0.0.1:{silent.getsockname()[1]}", f"{rig.url.host}:{rig.url.port}"]
         url = rig.url._replace(host=None, port=None).update_query_dict({"host": hosts})
-        with rig.engine(quick(0.4), url).connect() as connection:
+        with rig.engine(db, url).connect() as connection:
             assert ask(connection, "SELECT 1") == 1
 
 

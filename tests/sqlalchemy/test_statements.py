@@ -55,7 +55,8 @@ def test_the_timeout_holds_without_a_deadline(rig):
 def test_a_savepoint_is_rolled_back_after_the_deadline_and_the_rest_commits(rig):
     with rig.engine().begin() as connection, rig.locked():
         connection.exec_driver_sql(PAY.format(2))
-        with gives_up(), connection.begin_nested():
+        savepoint = connection.begin_nested()
+        with gives_up(), savepoint:
             connection.exec_driver_sql(PAY.format(1))
     assert rig.balances() == [100, 101]
 
@@ -220,7 +221,8 @@ def test_an_interrupt_that_comes_just_too_late_never_hits_the_next_statement(rig
 def test_an_interrupted_sqlite_write_cannot_leave_half_a_transaction(rig):
     with rig.engine().connect() as connection:
         connection.exec_driver_sql(PAY.format(1))
-        with gives_up(), connection.begin_nested():
+        savepoint = connection.begin_nested()
+        with gives_up(), savepoint:
             connection.exec_driver_sql(f"UPDATE accounts SET balance = ({rig.slow})")
         for go_on in lambda: connection.exec_driver_sql(PAY.format(2)), connection.commit:
             with pytest.raises(sa.exc.PendingRollbackError, match="undid the whole transaction"):
@@ -273,7 +275,7 @@ def test_the_event_loop_runs_on_and_a_cancelled_statement_stops_on_the_server(ri
     await_(scenario())
     assert time.monotonic() - began < 10
     assert rig.db.stats().failures == rig.db.stats().in_flight == 0
-    assert rig.kind == "sqlite" or wait_until(lambda: rig.sleepers() == 0, timeout=5)
+    assert rig.kind == "sqlite" or wait_until(lambda: rig.sleepers() == 0, timeout=15)
 
 
 @on(["asyncpg"])

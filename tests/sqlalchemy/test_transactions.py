@@ -26,9 +26,12 @@ def database():
 def test_the_loser_of_a_deadlock_runs_again_and_each_transfer_happens_once(rig):
     engine, runs = rig.public_engine(database()), []
     both_hold_a_lock = asyncio.Barrier(2) if rig.is_async else threading.Barrier(2, timeout=20)
+    one_has_both = asyncio.Event() if rig.is_async else threading.Event()
 
     def move(session, source, target, amount):
         runs.append(source)
+        if runs.count(source) > 1:  # or it may take its row back before the winner wakes, and deadlock again
+            result_of(one_has_both.wait())
         if rig.kind == "postgresql":
             session.execute(sa.text("SET LOCAL deadlock_timeout = 50"))
         session.execute(ADD, {"id": source, "amount": -amount})
@@ -36,6 +39,7 @@ def test_the_loser_of_a_deadlock_runs_again_and_each_transfer_happens_once(rig):
             result_of(both_hold_a_lock.wait())
         with session.begin_nested():
             session.execute(ADD, {"id": target, "amount": amount})
+        one_has_both.set()
         return amount
 
     transfer = in_transaction(rig, (async_sessionmaker if rig.is_async else sessionmaker)(engine), move)

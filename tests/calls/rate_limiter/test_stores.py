@@ -26,6 +26,9 @@ def make(request, monkeypatch):
         return
     source, storage = redis_limits.SOURCE, redis_limits._SharedStorage
     assert source.count("redis.call('TIME')") == 1
+    # Keys expire in real time, so they are kept for an hour longer.
+    assert source.count("/ 1000 + 1000)") == 1
+    source = source.replace("/ 1000 + 1000)", "/ 1000 + 3600000)")
     monkeypatch.setattr(redis_limits, "SOURCE", source.replace("redis.call('TIME')", "{0, ARGV[1]:sub(-16)}"))
     script_arguments = storage._script_arguments
 

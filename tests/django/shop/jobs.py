@@ -1,6 +1,6 @@
 """Tasks, on Django's own framework or on its backport. `script` holds the errors that the next attempts raise."""
 
-import time
+import threading
 
 import django
 from django.test import override_settings
@@ -17,6 +17,7 @@ else:
 __all__ = ["exceptions", "signals", "tasks"]
 
 script = []
+go_on = threading.Event()
 
 
 def settings(**options):
@@ -48,4 +49,4 @@ with settings():
 
     @tasks.task
     def hang():
-        time.sleep(0.3)
+        go_on.wait(60)
