@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import os
 import signal
@@ -57,7 +58,9 @@ def order(client, key, sku="hat", email="ada@example.com"):
 
 def test_an_order_sent_twice_is_one_order(shop, client):
     first, again = order(client, "twice"), order(client, "twice")
-    assert again.json() == first.json() and again.headers["Idempotent-Replayed"] == "true"
+    assert again.json()["order"] == first.json()["order"] and again.headers["Idempotent-Replayed"] == "true"
+    # A response that is slow to store is sent first.
+    wait_until(lambda: order(client, "twice").json() == first.json(), timeout=10)
     assert order(client, "twice", sku="boots").status_code == 422
     settle(shop)
     assert client.get(f"/orders/{first.json()['order']}").json()["state"] == "completed"
@@ -109,23 +112,34 @@ def test_a_refund_that_billing_denies_is_stuck_until_it_is_resolved(shop, client
 @pytest.mark.timeout(400)
 @pytest.mark.long
 async def test_the_books_agree_after_500_orders_among_hangs_failures_and_kills(shop, client):
+    def once_failed(step, part, fault):
+        """Answers come in bursts, and Seawall would wait out a fault that ends before any step has failed."""
+        wait_until(lambda: step in failed_steps(shop.sagas.list(limit=200)), timeout=60, what=f"{step} to fail")
+        faults.switch(part, fault)
+
+    def catch_up():
+        """An order is answered after 2 s, done or not. On a slow machine the sagas would queue past their deadline."""
+        wait_until(lambda: shop.sagas.count(state="running") <= 50, timeout=120, what="the sagas to catch up")
+
+    # 50 orders are under way at a time, so a fault that lasts for 60 answers meets some that began after it.
     mishaps = {
         40: lambda: faults.switch("billing", "hang"),
-        70: lambda: faults.switch("billing", "flaky"),
-        130: lambda: kill("billing"),
+        100: lambda: once_failed("charge", "billing", "flaky"),
+        140: lambda: kill("billing"),
         170: lambda: faults.switch("billing", None),
+        190: catch_up,
         200: lambda: faults.switch("inventory", "fail"),
+        260: lambda: once_failed("reserve", "inventory", None),
         300: lambda: kill("checkout"),
+        360: catch_up,
         400: lambda: kill("inventory"),
     }
     settle(shop)
     before, answers = audit.audit(), []
     async for response in customers.place_orders(500, at_once=50):
         answers.append(response)
-        mishaps.get(len(answers), lambda: None)()
-        # Answers come in bursts, and Seawall would wait out a fault that is mended before any step has failed.
-        if len(answers) >= 225 and faults.current("inventory") and "reserve" in failed_steps(shop.sagas.list()):
-            faults.switch("inventory", None)
+        if mishap := mishaps.get(len(answers)):
+            await asyncio.to_thread(mishap)
     settle(shop)
 
     after = audit.audit()
