@@ -92,7 +92,7 @@ def test_load_is_measured_against_what_was_offered():
         ({"home": lambda due: (503, 0.01)}, ["spread"], False),
         ({"pay": stuck, "recovery": None}, ["no_recovery", "waiting"], False),
         ({"probe": lambda due: (200, 1.5)}, ["probe"], False),
-        ({"probe": lambda due: (500 if due < 0.5 else 200, 0.01)}, [], True),
+        ({"probe": lambda due: (500 if due < 0.5 else 200, 0.01)}, ["probe_misses"], True),
         ({"pay": lambda due: (500, 0.01), "load": 3, "recovery": 6}, ["retries", "errors", "slow_recovery"], True),
         ({"fault": "blip", "load": 3}, ["blip"], True),
     ],
@@ -100,6 +100,38 @@ def test_load_is_measured_against_what_was_offered():
 def test_findings_come_worst_first_and_only_the_last_run_is_judged(protected, kinds, met):
     result = report(**protected)
     assert ([finding.kind for finding in result.findings()], result.met) == (kinds, met)
+
+
+def missing(*spans):
+    return lambda due: (200, 1.5 if any(start <= due < end for start, end in spans) else 0.01)
+
+
+@pytest.mark.parametrize(
+    ("fault", "within", "answer", "is_wrong"),
+    [
+        pytest.param("hang", 10, missing((0, 10), (20, 21), (31, 33)), False, id="stalls, then only now and then"),
+        pytest.param("hang", 10, missing((37, 40)), False, id="a short stall as the fault ends"),
+        pytest.param("blip", 10, lambda due: (503 if due < 1 else 200, 0.01), False, id="misses a whole blip"),
+        pytest.param("blip", 10, missing((0, 25)), True, id="stays away long after a blip"),
+        pytest.param("hang", 30, missing((0, 30)), True, id="one stall that is long enough"),
+        pytest.param("hang", 2, missing((0, 8)), True, id="stuck through a short fault"),
+        pytest.param("hang", 10, missing((28, 40)), True, id="stuck once the workers have run out"),
+        pytest.param("outage", 2, lambda due: (503 if due < 4.5 else 200, 0.01), True, id="follows the dependency"),
+        pytest.param("slow", 2, lambda due: (200 if due % 1 == 0 else 500, 0.01), True, id="mostly wrong"),
+    ],
+)
+def test_a_probe_fails_only_if_an_orchestrator_would_act(fault, within, answer, is_wrong):
+    settings = DrillSettings(("serve",), (fault,), within=within)
+    cell = scoring.score_cell(PROBE, samples(answer, 5 * within), PAYMENTS, fault, settings)
+    assert (cell.is_wrong_probe, cell.counts["good"] < sum(cell.counts.values())) == (is_wrong, True)
+
+
+def test_misses_that_do_not_fail_the_drill_are_still_shown():
+    result = report(probe=missing((0, 2.1)))
+    assert result.met and "GET /live missed for up to 2 s at a time" in result.findings()[0].problem
+    assert "right, with misses" in page(result)
+    [trial] = result.as_json()["runs"]["protected"]["trials"]
+    assert trial["routes"]["GET /live"]["probe_misses"] == {"count": 9, "longest": 2, "persist": False}
 
 
 def test_json_has_both_runs():

@@ -1,5 +1,6 @@
 """Judges the trials, and says what to fix first. A finding that `fails` sets the drill's exit status."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -67,8 +68,22 @@ def _no_recovery(trial: FaultTrial, settings: DrillSettings) -> str | None:
 
 
 def _probe(trial: FaultTrial, settings: DrillSettings) -> str | None:
-    cells = [cell for cell in trial.cells if cell.is_wrong_probe]
-    return f"{_names(cells)} failed {max(cell.failures_in_a_row for cell in cells)} times in a row" if cells else None
+    if not (cells := [cell for cell in trial.cells if cell.is_wrong_probe]):
+        return None
+    misses = [cell.probe_misses for cell in cells if cell.probe_misses]
+    if any(each.persist for each in misses):
+        what = "kept missing until the fault ended. If it lasted, Kubernetes would restart or unlist"
+    else:
+        what = f"missed for {max(each.longest for each in misses):.0f} s. Kubernetes would restart or unlist"
+    return f"{_names(cells)} {what} the instance"
+
+
+def _probe_misses(trial: FaultTrial, settings: DrillSettings) -> str | None:
+    cells = [cell for cell in trial.cells if cell.probe_misses and cell.probe_misses.count and not cell.is_wrong_probe]
+    if not cells:
+        return None
+    longest = max(cell.probe_misses.longest for cell in cells if cell.probe_misses)
+    return f"{_names(cells)} missed for up to {max(1, math.ceil(longest))} s at a time, and came back"
 
 
 def _waiting(trial: FaultTrial, settings: DrillSettings) -> str | None:
@@ -131,6 +146,13 @@ _RULES: list[tuple[str, bool, Callable[[FaultTrial, DrillSettings], str | None],
         "takes every instance out of service together.",
     ),
     ("waiting", True, _waiting, "Give the request a deadline, and make each call to it stop by then."),
+    (
+        "probe_misses",
+        False,
+        _probe_misses,
+        "Kubernetes' defaults allow that, since they act on three misses in a row, 10 s apart. Check yours if they "
+        "are stricter.",
+    ),
     ("wrong_text", False, _wrong_text, "Unless that is a fallback, answer 503, so that callers and monitors can tell."),
     ("retries", False, _retries, "Retry in one layer only, with a budget, and stop calling it while it is down."),
     ("blip", False, _blip, "Retry calls that are safe to repeat, with backoff, for a few seconds."),

@@ -94,6 +94,7 @@ class DrillReport:
                     "outcomes": cell.counts,
                     "worst_wait": cell.worst_wait,
                     "gave_up": cell.gave_up,
+                    "probe_misses": cell.probe_misses and asdict(cell.probe_misses),
                 }
                 for cell in trial.cells
             },
@@ -106,7 +107,8 @@ class DrillReport:
         recovery = f"not in {self.settings.longest_watch:g} s" if trial.recovery is None else f"{trial.recovery:g} s"
         totals = {"Load on it": (load, False), "Recovery": (recovery, trial.recovery is None)}
         if (right := trial.probes_stayed_right) is not None:
-            totals["Probes"] = ("right" if right else "wrong", not right)
+            has_misses = any(cell.probe_misses and cell.probe_misses.count for cell in trial.cells)
+            totals["Probes"] = (("right, with misses" if has_misses else "right") if right else "wrong", not right)
         return totals
 
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 from seawall._drill.load import RequestSample
 from seawall._drill.measures import Measures, StackRun
@@ -19,8 +20,11 @@ OUTCOMES = {
     UNANSWERED: "no answer",
 }
 
-# Kubernetes, by default, waits a second for a probe and acts on the third failure in a row.
-PROBE_TIMEOUT, PROBE_FAILURES = 1.0, 3
+# Kubernetes, by default, asks every 10 s, waits a second, and acts on the third miss in a row. That takes 20 s.
+PROBE_TIMEOUT, PROBE_PATIENCE = 1.0, 20.0
+# A real fault outlasts a drill's. So a probe also fails if it has settled into missing: if it misses most of its
+# requests in this last part of the fault.
+_SETTLED_PART = 1 / 3
 
 _PROMPT, _PROMPT_FACTOR = 1.0, 3
 
@@ -40,6 +44,24 @@ class DependencyProfile:
 
 
 @dataclass(frozen=True)
+class ProbeMisses:
+    """A probe's misses in one trial.
+
+    `longest` is the seconds from the first to the last miss of an unbroken run. With `persist`, they had not stopped
+    when the fault ended, and so would have gone on with it.
+    """
+
+    count: int
+    longest: float
+    persist: bool
+
+    @property
+    def would_be_acted_on(self) -> bool:
+        """Whether an orchestrator would restart or unlist the instance."""
+        return self.persist or self.longest >= PROBE_PATIENCE
+
+
+@dataclass(frozen=True)
 class RouteScore:
     """How one route fared while one dependency was broken.
 
@@ -52,14 +74,14 @@ class RouteScore:
     counts: dict[str, int]
     worst_wait: float
     gave_up: bool
-    failures_in_a_row: int
+    probe_misses: ProbeMisses | None
 
     def share(self, outcome: str) -> float:
         return self.counts[outcome] / max(1, sum(self.counts.values()))
 
     @property
     def is_wrong_probe(self) -> bool:
-        return self.is_probe and self.failures_in_a_row >= PROBE_FAILURES
+        return self.probe_misses is not None and self.probe_misses.would_be_acted_on
 
 
 @dataclass(frozen=True)
@@ -110,17 +132,15 @@ def recovery(
 
 def score_cell(
     route: PlannedRoute,
-    samples: Iterable[RequestSample],
+    samples: Sequence[RequestSample],
     dependency: DependencyProfile,
     fault: str,
     settings: DrillSettings,
 ) -> RouteScore:
-    scored = sorted(sample for sample in samples if sample.due < settings.scored_for(fault))
+    # A probe is waited for only briefly, so the mend saves fewer of its requests.
+    until = settings.scored_for(fault, PROBE_TIMEOUT if route.is_probe else settings.in_time)
+    scored = [sample for sample in samples if sample.due < until]
     outcomes = [outcome(route, sample, settings.in_time) for sample in scored]
-    in_a_row = most_in_a_row = 0
-    for each in outcomes:
-        in_a_row = 0 if each == GOOD else in_a_row + 1
-        most_in_a_row = max(most_in_a_row, in_a_row)
     worst, counts = max(scored, key=lambda sample: sample.latency), Counter(outcomes)
     return RouteScore(
         route.name,
@@ -129,8 +149,18 @@ def score_cell(
         counts={name: counts[name] for name in OUTCOMES},
         worst_wait=round(worst.latency, 3),
         gave_up=worst.status is None and worst.latency > settings.in_time,
-        failures_in_a_row=most_in_a_row,
+        probe_misses=_probe_misses(route, samples, until, fault) if route.is_probe else None,
     )
+
+
+def _probe_misses(route: PlannedRoute, samples: Sequence[RequestSample], until: float, fault: str) -> ProbeMisses:
+    """A run of misses counts to its end, after the mend too. A blip is short by nature, so its misses never persist."""
+    missed = {sample.due: outcome(route, sample, PROBE_TIMEOUT) != GOOD for sample in sorted(samples)}
+    runs = [list(dues) for is_miss, dues in groupby(missed, missed.__getitem__) if is_miss]
+    longest = max((run[-1] - run[0] for run in runs), default=0.0)
+    settled = [is_miss for due, is_miss in missed.items() if (1 - _SETTLED_PART) * until <= due < until]
+    persist = fault != "blip" and sum(settled) > len(settled) / 2
+    return ProbeMisses(sum(missed.values()), round(longest, 2), persist)
 
 
 def extra_load(attempts: Sequence[float], dependency: DependencyProfile, length: float) -> float | None:

@@ -40,7 +40,7 @@ class DrillSettings:
     only: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        if any(round(self.scored_for(fault), 6) < _LEAST_SCORED for fault in self.faults):
+        if any(round(self.scored_for(fault, self.in_time), 6) < _LEAST_SCORED for fault in self.faults):
             raise DrillError(
                 f"--fault-for must be at least {self.in_time + _LEAST_SCORED:g} s, since the last {self.in_time:g} s "
                 "of a fault are not scored. Or lower --within."
@@ -65,12 +65,12 @@ class DrillSettings:
             return BLIP_SECONDS
         return self.fault_for or max(_FAULT_LENGTHS[fault] * self.within, self.in_time + 2 * _LEAST_SCORED)
 
-    def scored_for(self, fault: str) -> float:
+    def scored_for(self, fault: str, wait: float) -> float:
         """A request that is due near the end of a fault is saved by the mend, and so says nothing of the service.
 
-        A blip is the exception: there, lasting until the mend is what is being tested.
+        `wait` is how long its sender waits. A blip is the exception: there, lasting until the mend is what is tested.
         """
-        return self.length(fault) - (0 if fault == "blip" else self.in_time)
+        return self.length(fault) - (0 if fault == "blip" else wait)
 
     def describe(self, fault: str) -> str:
         what = f"sends every reply {self.slow_by:g} s late" if fault == "slow" else FAULTS[fault]
