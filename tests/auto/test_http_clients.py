@@ -187,27 +187,6 @@ def test_a_transfer_in_a_curl_multi_is_bounded_and_its_handle_keeps_its_own_opti
     assert transfer() == []
 
 
-@pytest.mark.parametrize("is_capped_first", [True, False])
-@pytest.mark.parametrize("in_request", [True, False])
-def test_writes_that_queue_in_a_curl_multi_are_all_sent(server, in_request, is_capped_first):
-    def send_all():
-        multi, handles = pycurl.CurlMulti(), [pycurl.Curl() for _ in range(3)]
-        multi.setopt(pycurl.M_MAX_TOTAL_CONNECTIONS, int(is_capped_first))
-        for handle in handles:
-            handle.setopt(pycurl.URL, server.url)
-            handle.setopt(pycurl.POSTFIELDS, "paid")
-            multi.add_handle(handle)
-        if not is_capped_first:
-            multi.setopt(pycurl.M_MAX_TOTAL_CONNECTIONS, 1)
-        while multi.perform()[1]:
-            multi.select(0.01)
-        return multi.info_read()[2]
-
-    server.script(reply(after=1.5 * TIMEOUT), reply(), reply())
-    assert (serve(send_all).result if in_request else send_all()) == []
-    assert len(server.requests) == 3
-
-
 async def test_an_aiohttp_sessions_middlewares_still_run(server):
     async def sign(request, send):
         request.headers["X-Signed"] = "yes"

@@ -1,22 +1,25 @@
 """pycurl. Its sockets are inside libcurl, so a subclass of `Curl` sets libcurl's own timeouts for each transfer.
 
 A transfer in a `CurlMulti` gets the same timeouts. It runs whenever the service drives it, so it is not an attempt, and
-its host's breaker does not see it. If the `CurlMulti` caps its connections, the transfer gets no timeouts, since
-libcurl would count the wait in its queue against them.
+its host's breaker does not see it. If the `CurlMulti` caps its connections, libcurl counts the wait in its queue
+against those timeouts. A transfer that has time of its own, as after a write, is therefore allowed for that wait too.
 """
 
+import heapq
 import math
 from contextlib import suppress
 from types import ModuleType
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import pycurl
 
 from seawall._calls import serving
 from seawall._calls.classify.responses import judge_response
 from seawall._calls.classify.verdicts import BROKEN, CONNECT_TIMED_OUT, IGNORED, TIMED_OUT, UNREACHABLE, Verdict
+from seawall._calls.deadlines import time_to_deadline
 from seawall._calls.errors import SeawallError
+from seawall._util import clock
 from seawall.auto import _patching
 from seawall.auto._calls import hosts
 from seawall.auto._calls.call import HttpCall
@@ -95,21 +98,17 @@ def patch(module: ModuleType) -> None:
     class CurlMulti(module.CurlMulti):  # type: ignore[misc,name-defined]
         def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
             multi = super().__new__(cls, *arguments, **keywords)
-            vars(multi).update(_seawall_caps={}, _seawall_limited=WeakSet())
+            vars(multi).update(_seawall_transfers=_Transfers(base.setopt))
             return multi
 
         def setopt(self, option: int, value: Any) -> None:
             super().setopt(option, value)
             if option in _CONNECTION_CAPS:
-                self._seawall_caps[option] = value
-                while value and self._seawall_limited:
-                    handle = self._seawall_limited.pop()
-                    with suppress(pycurl.error):  # it has been closed
-                        _remove_limits(handle, handle._seawall_options, base.setopt)
+                self._seawall_transfers.set_cap(option, value)
 
         def remove_handle(self, handle: Any) -> None:
             super().remove_handle(handle)
-            self._seawall_limited.discard(handle)
+            self._seawall_transfers.remove(handle)
 
         def add_handle(self, handle: Any) -> None:
             super().add_handle(handle)
@@ -118,12 +117,56 @@ def patch(module: ModuleType) -> None:
             if (call := _call_for(handle, options, base.setopt)) is not None:
                 if call.has_effect:
                     serving.note_effect()
-                if not any(self._seawall_caps.values()):
-                    call.limit(handle, options, base.setopt)
-                    self._seawall_limited.add(handle)
+                self._seawall_transfers.add(handle, call)
 
     _patching.stand_in(module, "Curl", Curl)
     _patching.stand_in(module, "CurlMulti", CurlMulti)
+
+
+class _Transfers:
+    """Limits the transfers in one `CurlMulti`."""
+
+    def __init__(self, setopt: Function) -> None:
+        self._setopt = setopt
+        self._caps: dict[int, int] = {}
+        self._calls: WeakKeyDictionary[Any, _CurlCall] = WeakKeyDictionary()
+        # A heap of the times by which each connection under the cap is sure to be free.
+        self._free_at: list[float] = []
+        self._shares_deadline = False
+
+    def set_cap(self, option: int, connections: int) -> None:
+        self._caps[option] = connections
+        self._limit_all()
+
+    def add(self, handle: Any, call: "_CurlCall") -> None:
+        self._calls[handle] = call
+        if self._shares_deadline and time_to_deadline() is None:
+            self._limit_all()  # A write has lifted the deadline, for the transfers that were added before it too.
+        else:
+            self._limit(handle, call)
+
+    def remove(self, handle: Any) -> None:
+        self._calls.pop(handle, None)
+        if not self._calls:
+            self._free_at.clear()
+
+    def _limit_all(self) -> None:
+        self._free_at.clear()
+        for handle, call in list(self._calls.items()):
+            with suppress(pycurl.error):  # it has been closed
+                _remove_limits(handle, handle._seawall_options, self._setopt)
+                self._limit(handle, call)
+
+    def _limit(self, handle: Any, call: "_CurlCall") -> None:
+        cap = min(filter(None, self._caps.values()), default=0)
+        self._shares_deadline = time_to_deadline() is not None
+        if not cap or self._shares_deadline:
+            call.limit(handle, handle._seawall_options, self._setopt)
+        elif (seconds := call.seconds_left()) is not None:
+            now = clock.now()
+            starts_by = max(now, heapq.heappop(self._free_at)) if len(self._free_at) >= cap else now
+            heapq.heappush(self._free_at, starts_by + seconds)
+            call.limit_in_queue(handle, handle._seawall_options, self._setopt, seconds, starts_by - now)
 
 
 def _remember(options: Options, option: int, value: Any) -> None:
@@ -183,18 +226,20 @@ class _CurlCall(HttpCall):
         """Set this transfer's limits where the user's own are looser, and return those that were set."""
         limits, left = {}, self.seconds_left()
         if self.has_deadline and left is not None:
-            milliseconds = math.ceil(1000 * left) if left > 0 else 1
-            if not 0 < (options.get(pycurl.TIMEOUT_MS) or 0) <= milliseconds:
-                limits[pycurl.TIMEOUT_MS] = milliseconds
+            limits = _limit_on_whole(options, left)
         else:
             if not options.get(pycurl.CONNECTTIMEOUT_MS) and (seconds := self.seconds_to_connect()) is not None:
                 limits[pycurl.CONNECTTIMEOUT_MS] = math.ceil(1000 * seconds)
             if left is not None:
-                limits |= {pycurl.LOW_SPEED_LIMIT: 1, pycurl.LOW_SPEED_TIME: math.ceil(left)}
-        for option, value in limits.items():
-            setopt(handle, option, value)
-        options["limited"] = limits
-        return limits
+                limits |= _limit_on_silence(left)
+        return _set_limits(handle, options, setopt, limits)
+
+    def limit_in_queue(self, handle: Any, options: Options, setopt: Function, seconds: float, wait: float) -> None:
+        """It has `seconds` after a `wait` that is the worst case. Silence is timed only once it has a connection."""
+        limits = _limit_on_whole(options, wait + seconds) if self.has_deadline else {}
+        if not options.get(pycurl.LOW_SPEED_TIME):
+            limits |= _limit_on_silence(seconds)
+        _set_limits(handle, options, setopt, limits)
 
     def verdict_on_result(self, result: Any) -> Verdict:
         return judge_response(self._status, {})
@@ -207,6 +252,22 @@ class _CurlCall(HttpCall):
             return judge_response(self._status, {})
         verdict = _VERDICTS.get(code, IGNORED)
         return verdict._replace(unsent=not self._has_connected)
+
+
+def _limit_on_whole(options: Options, seconds: float) -> dict[int, int]:
+    milliseconds = math.ceil(1000 * seconds) if seconds > 0 else 1
+    return {} if 0 < (options.get(pycurl.TIMEOUT_MS) or 0) <= milliseconds else {pycurl.TIMEOUT_MS: milliseconds}
+
+
+def _limit_on_silence(seconds: float) -> dict[int, int]:
+    return {pycurl.LOW_SPEED_LIMIT: 1, pycurl.LOW_SPEED_TIME: math.ceil(seconds)}
+
+
+def _set_limits(handle: Any, options: Options, setopt: Function, limits: dict[int, int]) -> dict[int, int]:
+    for option, value in limits.items():
+        setopt(handle, option, value)
+    options["limited"] = limits
+    return limits
 
 
 def _error(ours: SeawallError) -> Exception:
