@@ -22,7 +22,6 @@ import psycopg2.extras
 import pycurl
 import pymongo
 import pytest
-import redis.asyncio
 import requests
 import sqlalchemy as sa
 
@@ -246,18 +245,6 @@ class TestWritesThatAreSeen:
                 connection.getresponse().read()
 
         assert (lifts(lambda: send("GET")), lifts(lambda: send("POST"))) == (False, True)
-
-    async def test_a_redis_cluster(self):
-        cluster = redis.asyncio.RedisCluster("127.0.0.1", free_port())
-
-        async def handler(command):
-            with suppress(redis.exceptions.RedisClusterException):
-                await command("n")
-            return is_lifted()
-
-        served = [await serve_async(lambda c=c: handler(c)) for c in (cluster.get, cluster.incr)]
-        assert [each.result for each in served] == [False, True]
-        assert "Redis Cluster" in _hook.coverage._not_covered
 
 
 def test_what_stands_in_for_a_function_or_class_can_be_pickled(watching):

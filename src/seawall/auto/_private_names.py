@@ -36,6 +36,37 @@ def aiohttp_wait_method(aiohttp: ModuleType) -> str:
     return "_wait"
 
 
+def redis_node_method(cluster: ModuleType) -> str:
+    """The name of the method with which a cluster's blocking client sends one command to one node."""
+    require("redis", cluster.RedisCluster, "_execute_command")
+    return "_execute_command"
+
+
+def redis_watching_method(cluster: ModuleType) -> tuple[type, str] | None:
+    """The class and method that send a cluster transaction's commands after WATCH. redis-py 5 has no transactions."""
+    if (strategy := getattr(cluster, "TransactionStrategy", None)) is None:
+        return None
+    require("redis", strategy, "_immediate_execute_command")
+    return strategy, "_immediate_execute_command"
+
+
+def redis_cluster_client(owner: Any) -> Any:
+    """What knows the cluster's nodes, given a client, a pipeline or a pipeline's transaction."""
+    for name in ("cluster_client", "_client", "_pipe"):
+        if hasattr(owner, name):
+            return getattr(owner, name)
+    return owner
+
+
+def redis_queued_commands(pipeline: Any) -> list[Any]:
+    """The words of each command in a pipeline, of one server or of a cluster."""
+    if (strategy := getattr(pipeline, "_execution_strategy", None)) is not None:
+        queue = strategy._command_queue
+    else:  # one server, or a cluster in redis-py 5
+        queue = pipeline.command_stack if hasattr(pipeline, "command_stack") else pipeline._command_stack
+    return [command[0] if isinstance(command, tuple) else command.args for command in queue]
+
+
 def opentelemetry_export_test(context: ModuleType) -> Callable[[], object]:
     """A function that says whether OpenTelemetry is exporting here. Its SDK sets this key around every export."""
     key = getattr(context, "_SUPPRESS_INSTRUMENTATION_KEY", "suppress_instrumentation")

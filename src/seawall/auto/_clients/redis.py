@@ -1,6 +1,6 @@
 """redis-py's commands and pipelines, blocking and async. Commands that wait, such as BLPOP, are not bounded."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache, partial
 from types import ModuleType
@@ -13,41 +13,41 @@ import redis.retry
 
 from seawall._calls import serving
 from seawall._calls.errors import SeawallError
-from seawall.auto import _hook, _patching
+from seawall.auto import _patching, _private_names
 from seawall.auto._calls import backoff, hosts
 from seawall.auto._calls.call import HostCall
 from seawall.auto._calls.endpoints import new_call
 from seawall.auto._calls.exemptions import is_exempt
-from seawall.auto._clients.writes import always, watch_methods
+from seawall.auto._clients import redis_cluster
 from seawall.auto._patching import Function
 from seawall.redis._client.commands import Command, name_of, wait_of, writes
 from seawall.redis._client.errors import as_redis_error
 
 _HOST = "_seawall_host"
-_PIPELINE = "pipeline"
+
+# Makes a call from a client, the operation, whether that only reads, and the arguments of the client's method.
+CallFor = Callable[[Any, str, bool, Sequence[Any]], HostCall]
 
 
 def patch(module: ModuleType) -> None:
     backoff.patch(redis.retry)
     backoff.patch(redis.asyncio.retry)
     for client, protected in ((redis.client, _protected), (redis.asyncio.client, _protected_async)):
-        _patching.wrap(client.Redis, "execute_command", partial(protected, _command))
-        _patching.wrap(client.Pipeline, "immediate_execute_command", partial(protected, _command))
-        _patching.wrap(client.Pipeline, "execute", partial(protected, _queued_commands))
-    # A cluster's client takes any timeout for a failed node: redis-py 5 forgets the node and closes connections that
-    # other requests use, and 8 reads the cluster's layout again. One late request must not cause that, so no bound.
-    for cluster in (redis.cluster, redis.asyncio.cluster):
-        _patching.wrap(cluster.RedisCluster, "__init__", _reported)
-        watch_methods(cluster.RedisCluster, "execute_command", lambda _, __, command: not _kind_of(command[0]).is_read)
-        watch_methods(cluster.ClusterPipeline, "execute", always)
+        _patching.wrap(client.Redis, "execute_command", partial(protected, _command, _call))
+        _patching.wrap(client.Pipeline, "immediate_execute_command", partial(protected, _command, _call))
+        _patching.wrap(client.Pipeline, "execute", partial(protected, _queued_commands, _call))
+    _patch_cluster()
 
 
-def _reported(original: Function) -> Function:
-    def __init__(*arguments: Any, **keywords: Any) -> None:
-        _hook.note_not_covered("Redis Cluster")
-        original(*arguments, **keywords)
-
-    return __init__
+def _patch_cluster() -> None:
+    blocking = redis.cluster
+    backoff.patch(blocking)
+    _patching.wrap(blocking.RedisCluster, _private_names.redis_node_method(blocking), redis_cluster.marking_commands)
+    if (watching := _private_names.redis_watching_method(blocking)) is not None:
+        _patching.wrap(*watching, partial(_protected, _command, redis_cluster.call_for))
+    for cluster, protected in ((blocking, _protected), (redis.asyncio.cluster, _protected_async)):
+        _patching.wrap(cluster.RedisCluster, "execute_command", partial(protected, _command, redis_cluster.call_for))
+        _patching.wrap(cluster.ClusterPipeline, "execute", partial(protected, _queued_commands, redis_cluster.call_for))
 
 
 class _RedisCall(HostCall):
@@ -62,7 +62,7 @@ class _Kind(NamedTuple):
     waits: bool = False
 
 
-def _protected(kind_of: Function, original: Function) -> Function:
+def _protected(kind_of: Function, call_for: CallFor, original: Function) -> Function:
     def execute(client: Any, *arguments: Any, **keywords: Any) -> Any:
         kind = kind_of(client, arguments)
         if kind is None or _is_left_alone(client):
@@ -70,8 +70,9 @@ def _protected(kind_of: Function, original: Function) -> Function:
         if kind.waits:
             with _noting_effect(kind):
                 return original(client, *arguments, **keywords)
+        call = call_for(client, kind.operation, kind.is_read, arguments)
         try:
-            return _call(client, kind).run(original, client, *arguments, **keywords)
+            return call.run(original, client, *arguments, **keywords)
         except SeawallError:
             if kind_of is _queued_commands:
                 # redis-py empties a pipeline that fails. The commands of a refused one must not go out with the next.
@@ -81,7 +82,7 @@ def _protected(kind_of: Function, original: Function) -> Function:
     return execute
 
 
-def _protected_async(kind_of: Function, original: Function) -> Function:
+def _protected_async(kind_of: Function, call_for: CallFor, original: Function) -> Function:
     async def execute(client: Any, *arguments: Any, **keywords: Any) -> Any:
         kind = kind_of(client, arguments)
         if kind is None or _is_left_alone(client):
@@ -89,14 +90,15 @@ def _protected_async(kind_of: Function, original: Function) -> Function:
         if kind.waits:
             with _noting_effect(kind):
                 return await original(client, *arguments, **keywords)
-        call = _call(client, kind)
-        if call.idle_timeout is not None and _settings_of(client.connection_pool).get("socket_timeout"):
+        call = call_for(client, kind.operation, kind.is_read, arguments)
+        if call.idle_timeout is not None and _socket_timeout_of(client):
             call.leave_waiting_to_client()
         try:
             return await call.arun(original, client, *arguments, **keywords)
         except SeawallError:
             if kind_of is _queued_commands:
-                await client.reset()
+                # In redis-py 5 a cluster's pipeline has no `reset`, and `initialize` empties it.
+                await (client.reset() if hasattr(client, "reset") else client.initialize())
             raise
 
     return execute
@@ -114,9 +116,9 @@ def _command(client: Any, command: Command) -> _Kind:
 
 
 def _queued_commands(pipeline: Any, arguments: Sequence[Any]) -> _Kind | None:
-    if not (kinds := [_command(pipeline, command) for command, _ in pipeline.command_stack]):
+    if not (kinds := [_command(pipeline, command) for command in _private_names.redis_queued_commands(pipeline)]):
         return None
-    return _Kind(_PIPELINE, all(kind.is_read for kind in kinds), any(kind.waits for kind in kinds))
+    return _Kind(redis_cluster.PIPELINE, all(kind.is_read for kind in kinds), any(kind.waits for kind in kinds))
 
 
 def _is_left_alone(client: Any) -> bool:
@@ -129,14 +131,19 @@ def _noting_effect(kind: _Kind) -> AbstractContextManager[None]:
     return nullcontext() if kind.is_read else serving.writing()
 
 
-def _call(client: Any, kind: _Kind) -> HostCall:
+def _call(client: Any, operation: str, is_read: bool, arguments: Sequence[Any]) -> HostCall:
     pool = client.connection_pool
     if (host := getattr(pool, _HOST, None)) is None:
         settings = _settings_of(pool)
         name = getattr(pool, "service_name", None) or settings.get("path")
         host = name or hosts.name_of(settings.get("host", "localhost"), settings.get("port", 6379))
         setattr(pool, _HOST, host)
-    return new_call(_RedisCall, host, kind.operation, as_redis_error, is_read=kind.is_read)
+    return new_call(_RedisCall, host, operation, as_redis_error, is_read=is_read)
+
+
+def _socket_timeout_of(client: Any) -> Any:
+    pool = getattr(client, "connection_pool", None) or _private_names.redis_cluster_client(client)
+    return _settings_of(pool).get("socket_timeout")
 
 
 def _settings_of(pool: Any) -> dict[str, Any]:

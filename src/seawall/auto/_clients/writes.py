@@ -115,7 +115,7 @@ def watch(library: str) -> bool:
     return True
 
 
-def watch_methods(kind: type, names: str, is_write: IsWrite) -> None:
+def _watch_methods(kind: type, names: str, is_write: IsWrite) -> None:
     for name in _expected_methods(kind, names):
         _patching.wrap(kind, name, partial(_noting_writes, is_write, name))
 
@@ -151,10 +151,10 @@ def _watch_class(path: str, names: str, is_write: IsWrite) -> None:
         raise
     kind = getattr(module, name)
     try:
-        watch_methods(kind, names, is_write)
+        _watch_methods(kind, names, is_write)
     except TypeError:  # a class that is written in C cannot be changed
         watched = subclass(kind)
-        watch_methods(watched, names, is_write)
+        _watch_methods(watched, names, is_write)
         _patching.stand_in(module, name, watched)
         for heir in set(kind.__subclasses__()) - {watched}:
             _change_base(heir, kind, watched)
