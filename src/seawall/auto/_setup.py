@@ -6,13 +6,11 @@ from typing import Any
 from seawall._calls.call_events import Observed
 from seawall._server.events import RequestObserved
 from seawall._startup.import_hooks import when_imported
-from seawall._util import clock, events
-from seawall._util.log_quota import LogQuota
-from seawall._util.text import printable
+from seawall._util import events
 from seawall.auto import _patching, _settings, _work
 from seawall.auto._calls import endpoints, executors, exemptions, sockets
 from seawall.auto._clients import writes
-from seawall.auto._hook.report import say
+from seawall.auto._notices import notify
 
 
 def start(command_options: Mapping[str, Any] | None) -> None:
@@ -24,20 +22,13 @@ def start(command_options: Mapping[str, Any] | None) -> None:
     _patching.on_undo(endpoints.forget)
     if _settings.current.observe_only:
         _patching.replace(_work, "request_type", _work.ObservedRequest)
-        _patching.on_undo(events.subscribe(_ObservationPrinter()))
+        _patching.on_undo(events.subscribe(_print_observation))
     else:
         sockets.patch()
         when_imported("http.client", writes.patch_http_client)
 
 
-class _ObservationPrinter:
+def _print_observation(event: events.Event) -> None:
     """Prints what would have been done. The log has it at INFO, which a service that was not edited does not show."""
-
-    def __init__(self) -> None:
-        self._quota = LogQuota()
-
-    def __call__(self, event: events.Event) -> None:
-        if isinstance(event, Observed | RequestObserved):
-            skipped = self._quota.take(event._log_group, clock.now())
-            if skipped is not None:
-                say(printable(str(event)) + (f" ({skipped} more like it were not printed)" if skipped else ""))
+    if isinstance(event, Observed | RequestObserved):
+        notify(event._log_group, str(event))

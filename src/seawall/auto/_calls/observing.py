@@ -1,12 +1,18 @@
 """Observe-only mode: the substitute for `HostCall`, which is mixed into each library's own kind of call."""
 
-from seawall._util import clock
+from collections.abc import Callable
+
+from seawall._calls.deadlines import NEVER
+from seawall._util import clock, watchdog
 from seawall.auto import _settings
 from seawall.auto._calls.call import HostCall, latest
+from seawall.auto._notices import notify
 
 
 class ObservedHostCall(HostCall):
     """It is counted, and gives its client no limit."""
+
+    _cancel_notice: Callable[[], None] | None = None
 
     def seconds_left(self) -> None:
         return None
@@ -15,6 +21,21 @@ class ObservedHostCall(HostCall):
         return None
 
     def _begin(self) -> float:
+        ends_at = self._end_if_enforced()
+        # The dependency counts a call when it ends, which a hung one may never do.
+        if ends_at != NEVER and (left := ends_at - clock.now()) > 0:
+            self._cancel_notice = watchdog.later(left, self._notify_of_wait)
+        return ends_at
+
+    def _end(self) -> None:
+        if self._cancel_notice is not None:
+            self._cancel_notice()
+        super()._end()
+
+    def _notify_of_wait(self) -> None:
+        notify((self.host, "waiting"), f"{self.host}: observing only; a call is still waiting, and would be cut now")
+
+    def _end_if_enforced(self) -> float:
         # The socket and sleep patches then find no call, and do nothing.
         latest.set(None)
         if (work := self.work) is None:

@@ -71,6 +71,8 @@ def _protected(kind_of: Function, call_for: CallFor, original: Function) -> Func
             with _noting_effect(kind):
                 return original(client, *arguments, **keywords)
         call = call_for(client, kind.operation, kind.is_read, arguments)
+        if call.idle_timeout is not None and _socket_timeout_of(client):
+            call.leave_waiting_to_client()
         try:
             return call.run(original, client, *arguments, **keywords)
         except SeawallError:
@@ -142,7 +144,7 @@ def _call(client: Any, operation: str, is_read: bool, arguments: Sequence[Any]) 
 
 
 def _socket_timeout_of(client: Any) -> Any:
-    pool = getattr(client, "connection_pool", None) or _private_names.redis_cluster_client(client)
+    pool = getattr(client, "connection_pool", None) or _private_names.redis_cluster_client(client).nodes_manager
     return _settings_of(pool).get("socket_timeout")
 
 

@@ -51,6 +51,8 @@ def _protected(operation: str, original: Function) -> Function:
         if host is None or is_exempt():
             return original(client, *arguments, **keywords)
         call = new_call(_SmtpCall, host, operation, _ERRORS.blend, is_read=operation != "sendmail")
+        if call.idle_timeout is not None and isinstance(client.timeout, int | float):
+            call.leave_waiting_to_client()
         return call.run(original, client, *arguments, **keywords)
 
     return step

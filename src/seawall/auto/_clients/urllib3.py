@@ -5,7 +5,7 @@ from types import ModuleType
 from typing import Any
 
 from urllib3 import exceptions
-from urllib3.util import parse_url, retry
+from urllib3.util import Timeout, parse_url, retry
 
 from seawall._calls.classify.verdicts import BROKEN, Verdict
 from seawall._calls.errors import SeawallError
@@ -55,9 +55,18 @@ def _protected(original: Function) -> Function:
             parts = parse_url(url)
             host, port, path = (parts.host, parts.port, parts.request_uri) if parts.host else (host, port, path)
         call = new_http_call(_Urllib3Call, method, host, port, path, partial(_error, pool, url, arguments, keywords))
+        if call.idle_timeout is not None and _has_read_timeout(pool, keywords.get("timeout", pool.timeout)):
+            call.leave_waiting_to_client()
         return call.run(wait_for_pool_in_time if pool.block else original, pool, method, url, *arguments, **keywords)
 
     return urlopen
+
+
+def _has_read_timeout(pool: Any, timeout: Any) -> bool:
+    """`timeout` is a number, None, a `Timeout`, or a marker that stands for the pool's own."""
+    if not isinstance(timeout, Timeout | int | float | None):
+        timeout = pool.timeout
+    return isinstance((timeout.total or timeout.read_timeout) if isinstance(timeout, Timeout) else timeout, int | float)
 
 
 def _error(pool: Any, url: str, arguments: Any, keywords: Any, ours: SeawallError) -> Exception:
