@@ -30,7 +30,8 @@ def transfer(url, methods, cap=CAPS[0], is_capped_first=True):
 
 @pytest.mark.parametrize("cap", CAPS)
 @pytest.mark.parametrize("method", ["GET", "POST"])
-def test_transfers_to_a_hung_host_end(protected, server, method, cap):
+def test_transfers_to_a_hung_host_end(protected, server, method, cap, time_travel):
+    time_travel.freeze()  # or the deadline could pass before the transfers begin
     server.script(hang)
     served = serve(lambda: transfer(server.url, [method] * 3, cap))
     assert (served.result, served.seconds < 10) == ([TIMED_OUT] * 3, True)

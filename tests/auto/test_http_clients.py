@@ -17,6 +17,7 @@ from seawall._http_client import connecting
 from seawall.auto._calls import hosts
 from tests.auto.support import (
     CLIENTS,
+    LONG,
     SOON,
     TIMEOUT,
     fetch,
@@ -25,6 +26,7 @@ from tests.auto.support import (
     serve_async,
     stats_of,
     with_httpx,
+    with_long_timeout,
     with_requests,
     with_urllib,
     with_urllib3,
@@ -97,13 +99,16 @@ def test_a_host_that_keeps_failing_is_left_alone_and_others_are_not(server, othe
     server.script(reply(503))
     statuses = [serve(lambda: requests.get(server.url).raise_for_status()).status for _ in range(10)]
     assert (set(statuses) <= {503, 504}, len(server.requests) < 10) == (True, True)
-    assert serve(lambda: with_requests("GET", other_server.url)).status == 200
+    with seawall.deadline(20):
+        assert with_requests("GET", other_server.url) == b"ok"
 
 
+@with_long_timeout
 def test_a_closed_port_gives_503():
     assert serve(lambda: with_requests("GET", f"http://127.0.0.1:{free_port()}")).status == 503
 
 
+@with_long_timeout
 def test_a_bug_stays_500_after_a_failure_that_was_overcome(server):
     server.script(reply(503), reply(200))
     assert serve(lambda: [with_requests("GET", server.url) for _ in range(2)] + 1).status == 500
@@ -146,7 +151,8 @@ def test_behind_a_proxy_the_host_is_that_of_the_url(server, monkeypatch):
     assert [(name, host.dependency.stats().calls) for name, host in hosts._hosts.items()] == [("billing.invalid", 3)]
 
 
-def test_the_wait_for_a_full_pool_is_bounded(server):
+def test_the_wait_for_a_full_pool_is_bounded(server, time_travel):
+    time_travel.freeze()  # or the deadline could pass before the wait begins
     server.script(chunks(b"a", 30))
     with (
         urllib3.PoolManager(maxsize=1, block=True) as pool,
@@ -160,15 +166,18 @@ def test_the_wait_for_a_full_pool_is_bounded(server):
 
 
 def test_a_curl_handle_keeps_its_own_options(server):
-    server.script(reply(), reply(after=1.5 * TIMEOUT))
     handle = pycurl.Curl()
     handle.setopt(handle.URL, server.url.encode())
-    assert serve(handle.perform_rb).result == b"ok"
+    with seawall.deadline(20):
+        assert handle.perform_rb() == b"ok"
+    server.script(hang)
+    assert serve(handle.perform_rb).status == 504
+    server.script(reply(after=1.5 * TIMEOUT))
     assert handle.duphandle().perform_rs() == "ok"
     assert stats_of(server).successes == 2
 
 
-def test_a_transfer_in_a_curl_multi_is_bounded_and_its_handle_keeps_its_own_options(server):
+def test_a_transfer_in_a_curl_multi_is_bounded_and_its_handle_keeps_its_own_options(server, time_travel):
     def transfer():
         multi = pycurl.CurlMulti()
         multi.add_handle(handle)
@@ -181,6 +190,7 @@ def test_a_transfer_in_a_curl_multi_is_bounded_and_its_handle_keeps_its_own_opti
     handle = pycurl.Curl()
     handle.setopt(handle.URL, server.url)
     server.script(hang)
+    time_travel.freeze()  # or the deadline could pass before the transfer begins
     served = serve(transfer)
     assert (served.result, served.seconds < SOON) == ([pycurl.E_OPERATION_TIMEDOUT], True)
     server.script(reply(after=1.5 * TIMEOUT))
@@ -198,22 +208,29 @@ async def test_an_aiohttp_sessions_middlewares_still_run(server):
     assert (server.header("X-Signed"), stats_of(server).calls) == (["yes", None], 2)
 
 
-async def test_an_async_body_that_stalls_in_a_post_handler_is_bounded(server):
+@with_long_timeout
+async def test_an_async_body_that_stalls_in_a_post_handler_is_bounded(server, time_travel):
     server.script(chunks(b"a", 30))
 
+    async def use_up_the_time(response):
+        time_travel.skip(LONG)
+
     async def handler():
-        async with httpx.AsyncClient(timeout=None, verify=False) as client:
+        async with httpx.AsyncClient(timeout=None, verify=False, event_hooks={"response": [use_up_the_time]}) as client:
             await client.get(server.url)
 
     served = await serve_async(handler, "POST")
     assert (served.status, type(served.error).__mro__.count(httpx.ReadTimeout)) == (504, 1)
+    assert served.seconds < SOON
 
 
-async def test_an_aiohttp_stream_that_stalls_is_bounded_until_the_response(server):
-    server.script(chunks(b"a", 1.5 * TIMEOUT, b"b"), chunks(b"a", 2 * SOON))
+@with_long_timeout
+async def test_an_aiohttp_stream_that_stalls_is_bounded_until_the_response(server, time_travel):
+    server.script(chunks(b"a", 0.1, b"b"), chunks(b"a", 2 * SOON))
     async with aiohttp.ClientSession() as session:
 
         async def read(response):
+            time_travel.skip(LONG)
             return b"".join([chunk async for chunk in response.content.iter_any()])
 
         async def handler():

@@ -28,14 +28,13 @@ import sqlalchemy as sa
 import seawall
 from seawall.auto import _hook
 from seawall.auto._clients import writes
-from tests.auto.support import TIMEOUT, serve, serve_async, with_requests
+from tests.auto.support import LONG, TIMEOUT, serve, serve_async, with_long_timeout, with_requests
 from tests.support.brokers import nats_server
 from tests.support.databases import fresh_database
-from tests.support.http_server import hang
+from tests.support.http_server import time_out
 from tests.support.processes import free_port
 
 LATE = 1.5 * TIMEOUT
-LONG = 60
 READ, WRITE = "SELECT 1", "CREATE TEMPORARY TABLE orders (id int)"
 
 
@@ -264,11 +263,13 @@ def test_a_driver_that_is_only_loaded_leaves_a_post_its_deadline(protect, server
     assert (served.status, server.requests) == (504, [])
 
 
-async def test_an_async_get_that_has_written_is_not_cancelled(protected):
+@with_long_timeout
+async def test_an_async_get_that_has_written_is_not_cancelled(protected, time_travel):
     async def handler():
         with closing(sqlite3.connect(":memory:")) as connection:
             connection.execute(WRITE)
-        await asyncio.sleep(LATE)
+        time_travel.skip(LONG)
+        await asyncio.sleep(0.1)
 
     assert (await serve_async(handler)).status == 200
 
@@ -284,31 +285,33 @@ def test_a_library_whose_writing_methods_have_gone_is_assumed_to_write(protect, 
     assert _hook.has_unseen_writes()
 
 
+@with_long_timeout
 @pytest.mark.parametrize("method", ["GET", "POST"])
 @pytest.mark.parametrize("step", ["read", "write", "statement"])
-def test_no_later_step_is_refused_after_a_write_that_cannot_be_seen(protected, server, method, step):
+def test_no_later_step_is_refused_after_a_write_that_cannot_be_seen(protected, server, method, step, time_travel):
     def handler():
         # The library is loaded by the handler itself, just before it writes.
         _hook.coverage.has_unseen_writes = True
-        time.sleep(LATE)
+        time_travel.skip(1.5 * LONG)
         if step == "statement":
             with sa.create_engine("sqlite://").connect() as connection:
                 return connection.scalar(sa.text(READ))
         return with_requests("GET" if step == "read" else "POST", server.url)
 
-    # The step has the whole timeout, which a busy machine may still use up. It must not be refused unsent.
-    assert "not called" not in str(serve(handler, method).error)
+    assert serve(handler, method).error is None
 
 
-def test_after_a_write_that_cannot_be_seen_a_failure_does_not_stop_the_clean_up(protected, server, other_server):
+@with_long_timeout
+def test_after_a_write_that_cannot_be_seen_a_failure_does_not_stop_the_clean_up(
+    protected, server, other_server, time_travel
+):
     _hook.coverage.has_unseen_writes = True
-    server.script(hang)
+    server.script(time_out(time_travel, LONG))
 
     def handler():
         with pytest.raises(requests.Timeout):
             with_requests("GET", server.url)
-        time.sleep(TIMEOUT / 2)
-        with suppress(requests.ReadTimeout):  # on a busy machine; a refusal would be a ConnectTimeout
-            with_requests("GET", other_server.url)
+        time_travel.skip(LONG / 2)
+        with_requests("GET", other_server.url)
 
     assert serve(handler, "POST").status == 200

@@ -45,7 +45,7 @@ async def test_scripted_faults_are_grpc_errors_and_follow_the_same_rules(connect
 @pytest.mark.parametrize("fault", ["fail", "commit_then_time_out"])
 async def test_a_stream_that_meets_a_scripted_fault_frees_its_slot(connect, fault):
     client = connect(timeout=0.2, idempotent=False)
-    with faults(client.dependency, fault):
+    with faults(client.dependency, then=fault):
         stream = client.stream("ok|hang")
         with fails(StatusCode.UNAVAILABLE if fault == "fail" else StatusCode.DEADLINE_EXCEEDED):
             await client.next(stream)
