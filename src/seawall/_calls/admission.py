@@ -44,7 +44,7 @@ def admit(attempt: Attempt, cost: Cost, is_async: bool) -> Iterator[Pause]:
     elif attempt.owner is None:
         if call.attempts:
             attempt.tell_outer_attempts_of_retry()
-        elif attempt.is_refused_by_request():
+        elif attempt.request is not None and attempt.request.refuses(state.settings.name, attempt.adapter.host):
             message = f"{state.settings.name}: not called, it keeps timing out and half the server's workers are stuck"
             raise BulkheadFull(message, dependency=state.settings.name, retry_after=1.0)
         yield from _take_slots_by_current_deadline(attempt, cost)

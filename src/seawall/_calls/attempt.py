@@ -4,7 +4,7 @@ An attempt is NEW until it is admitted, RUNNING while its function runs, ENDED w
 RELEASED. One that is refused goes straight to RELEASED. `admission.py` is the way in, and `call.py` decides what
 follows a failure.
 
-There is one fast path: `start_quickly` and the first half of `returned`. They serve a first attempt while all is well,
+There is one fast path: `start_quickly` and most of `returned`. They serve a first attempt while all is well,
 and then only count. A test holds them to the same results as the general path.
 """
 
@@ -19,7 +19,7 @@ from seawall._calls.adapter import CallAdapter
 from seawall._calls.call import Call
 from seawall._calls.call_events import AttemptEnded, CallEnded, TimedOut
 from seawall._calls.cancel_scope import CancelScope
-from seawall._calls.classify.verdicts import FAILED, IGNORED, TIMED_OUT, UNAVAILABLE, Outcome, Verdict
+from seawall._calls.classify.verdicts import FAILED, IGNORED, SUCCESS, TIMED_OUT, UNAVAILABLE, Outcome, Verdict
 from seawall._calls.deadlines import NEVER, Scope, current, innermost
 from seawall._calls.errors import AttemptTimeout, DeadlineExceeded
 from seawall._calls.signals import signal_of
@@ -115,7 +115,7 @@ class Attempt(CancelScope):
         if self.owner is not None or self._call is not None:
             return False
         state = self.state
-        is_refused = self.request is not None and self.is_refused_by_request()
+        is_refused = self.request is not None and self.request.refuses(state.settings.name, self.adapter.host)
         with state.lock:
             state.calls += 1
             if is_refused or not state.allows_quick_start or overrides.active or self.allowed <= 0.0:
@@ -130,7 +130,7 @@ class Attempt(CancelScope):
 
     def begin_at(self, now: float) -> None:
         """Work out the attempt's time afresh, after a wait."""
-        self.allowed = min(self._own_timeout, self.call.seconds_left(now))
+        self.allowed = min(self._own_timeout(), self.call.seconds_left(now))
         self.started = now
 
     def run(self, seconds: float) -> None:
@@ -152,8 +152,9 @@ class Attempt(CancelScope):
 
     def returned(self, result: object) -> bool:
         """Take the function's result. True if it goes straight to the caller; otherwise `call` says what follows."""
-        now, state = clock.now(), self.state
-        if self._call is None and self.holds == 1 and now <= self.ends_at and type(result) in self.adapter.plain_types:
+        now, state, adapter = clock.now(), self.state, self.adapter
+        verdict = SUCCESS if type(result) in adapter.plain_types else adapter.judge_result(result)
+        if verdict is SUCCESS and self._call is None and self.holds == 1 and now <= self.ends_at:
             with state.lock:
                 if state.admission.succeed_quickly(self.route, now, now - self.started):
                     state.successes += 1
@@ -162,15 +163,14 @@ class Attempt(CancelScope):
                     self.stage = RELEASED
             if self.stage is RELEASED:
                 _leave_scope(self._token)
-                if self.adapter.has_effect:
+                if is_write := adapter.has_effect:
                     trail.record_write()
                 if self.request is not None:
-                    is_write = self.adapter.has_effect
                     self.request.call_ended(self, is_write=is_write, had_effect=is_write)
                 if events.listeners:
                     self._report_quick_success(now)
                 return True
-        self._end(result, self.adapter.judge_result(result), raised=False)
+        self._end(result, verdict, raised=False)
         return False
 
     def raised(self, error: Exception) -> None:
@@ -306,7 +306,7 @@ class Attempt(CancelScope):
             state.admission.record(self.route, self._own_ticket(), result)
         self._release()
         if timed_out and not overran and self.request is not None:
-            self.request.timed_out(self._name_for_request, cut_short=is_short)
+            self.request.timed_out(state.settings.name, self.adapter.host, cut_short=is_short)
         self._report_lateness(seconds, timed_out=timed_out and verdict.status is None, overran=overran)
         if events.listeners:
             name, target = state.settings.name, self.adapter.target
@@ -327,12 +327,9 @@ class Attempt(CancelScope):
 
     # The request that it is made for
 
-    def is_refused_by_request(self) -> bool:
-        return self.request is not None and self.request.refuses(self._name_for_request)
-
     def extend(self) -> None:
         """The request's deadline has been lifted while the attempt runs, so it may take as long as it could without."""
-        longest, scope = min(self._own_timeout, self.state.longest_attempt), self.outer
+        longest, scope = min(self._own_timeout(), self.state.longest_attempt), self.outer
         while scope is not None:
             longest, scope = min(longest, scope.ends_at - self.started), scope.outer
         if self._call is not None:
@@ -353,16 +350,11 @@ class Attempt(CancelScope):
         old = self._allowed_at_first
         return old > 0 and _is_near_the_end(seconds, old) and seconds < (old + self.allowed) / 2
 
-    @property
-    def _name_for_request(self) -> str:
-        return f"{self.state.settings.name} {self.adapter.host}"
-
-    @property
     def _own_timeout(self) -> float:
         """A dependency with no timeout of its own is bounded by the request's, also once the deadline is lifted."""
         if self.request is None or self.adapter.dependency._has_own_timeout:
             return self.state.settings.timeout
-        return self.request.seconds_per_call or self.state.settings.timeout
+        return self.request.seconds_per_call() or self.state.settings.timeout
 
     # The scopes around
 
@@ -375,7 +367,7 @@ class Attempt(CancelScope):
 
     def _look_at_outer_scopes(self) -> None:
         """Shorten the attempt to the nearest deadline, and find its owner."""
-        if not self.adapter.dependency._has_own_timeout and (own := self._own_timeout) < self.allowed:
+        if not self.adapter.dependency._has_own_timeout and (own := self._own_timeout()) < self.allowed:
             self.allowed = own
         scope = self.outer = innermost()
         while scope is not None:

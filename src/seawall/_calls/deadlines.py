@@ -75,8 +75,14 @@ def time_left() -> float | None:
 
     Once a request has had an effect its deadline is lifted, and this gives the request's whole timeout for each call.
     """
-    left = time_to_deadline()
-    return serving.seconds_per_call() if left is None and current.get() is not None else left
+    left = time_left_in(scope := current.get())
+    return serving.seconds_per_call() if left is None and scope is not None else left
+
+
+def has_time_limit() -> bool:
+    """Whether `time_left` would give a number. Most often the nearest scope tells, without a look at the clock."""
+    scope = current.get()
+    return scope is not None and (scope.ends_at != NEVER or time_left() is not None)
 
 
 def time_to_deadline() -> float | None:

@@ -56,7 +56,7 @@ def execute_sync(adapter: CallAdapter, function: Callable[P, R]) -> Callable[P, 
 def execute_async(adapter: CallAdapter, function: Callable[P, Awaitable[R]]) -> Callable[P, Coroutine[Any, Any, R]]:
     """`function` is one attempt, and is cancelled when its time is up."""
     new_attempt, pauses_before = _mode(adapter)
-    if adapter.dependency.settings.hedge and adapter.can_hedge and new_attempt is Attempt:
+    if adapter.can_hedge and adapter.dependency.settings.hedge and new_attempt is Attempt:
         function = hedged(function)
 
     async def protected(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -100,4 +100,4 @@ def execute_async(adapter: CallAdapter, function: Callable[P, Awaitable[R]]) -> 
 
 def _mode(adapter: CallAdapter) -> tuple[type[Attempt], Callable[[Attempt, Cost, bool], Iterator[Pause]]]:
     """The kind of attempt to make, and its way in."""
-    return (ObservedAttempt, admit_observed) if adapter.dependency.settings.observe_only else (Attempt, admit)
+    return (ObservedAttempt, admit_observed) if adapter.dependency._state.settings.observe_only else (Attempt, admit)

@@ -23,12 +23,11 @@ class RunningCall(Protocol):
 class ServedRequest:
     """The server's side overrides what it needs. As it stands, this is a request that limits nothing.
 
-    `dependency` is a dependency's name, followed by the host if its client talks to many.
+    `dependency` is a dependency's name. `host` is empty unless its client talks to many.
     """
 
     __slots__ = ()
 
-    @property
     def seconds_per_call(self) -> float | None:
         """After an effect: the limit for each call that has no timeout of its own. None until then."""
         return None
@@ -45,11 +44,11 @@ class ServedRequest:
         """If so, an attempt that timed out is not retried."""
         return False
 
-    def refuses(self, dependency: str) -> bool:
+    def refuses(self, dependency: str, host: str) -> bool:
         """Whether a call must not start, because its dependency keeps timing out and half the workers are stuck."""
         return False
 
-    def timed_out(self, dependency: str, *, cut_short: bool) -> None:
+    def timed_out(self, dependency: str, host: str, *, cut_short: bool) -> None:
         """An attempt has timed out. It was `cut_short` if a deadline left it less than its own timeout."""
 
     def call_began(self, call: RunningCall | None, *, is_write: bool) -> None:
@@ -89,7 +88,7 @@ def note_effect() -> None:
 def seconds_per_call() -> float | None:
     """The limit for a call that has no timeout of its own, once the request's deadline has been lifted."""
     request = current.get()
-    return None if request is None else request.seconds_per_call
+    return None if request is None else request.seconds_per_call()
 
 
 @contextmanager

@@ -189,12 +189,11 @@ class Exchange(CallAdapter):
         return self.judge_result(response).outcome in RETRYABLE
 
     def end_with(self, response: T) -> T:
-        """Judge the attempt's response. A success's type goes into `plain_types`, so that it takes the fast path."""
+        """Judge the attempt's response, and keep the verdict for `judge_result`."""
         verdict = self.judge_result(response)
         if verdict.status == _CONFLICT and self._may_still_be_running(verdict, response):
             verdict = self._wait_for_key(verdict)
         self.progress.judged = id(response), verdict
-        self.plain_types = {type(response)} if verdict.outcome is Outcome.SUCCESS else set()
         self._settle_write(verdict)
         return response
 

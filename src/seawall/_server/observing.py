@@ -58,9 +58,8 @@ class ObservedRequestCalls(RequestCalls):
 
     __slots__ = ()
 
-    @property
     def seconds_per_call(self) -> float | None:
-        return None if self._outer is None else self._outer.seconds_per_call
+        return None if self._outer is None else self._outer.seconds_per_call()
 
     def has_spare_workers(self) -> bool:
         return self._outer is None or self._outer.has_spare_workers()
@@ -68,8 +67,8 @@ class ObservedRequestCalls(RequestCalls):
     def is_short_of_workers(self) -> bool:
         return self._outer is not None and self._outer.is_short_of_workers()
 
-    def refuses(self, dependency: str) -> bool:
-        return self._outer is not None and self._outer.refuses(dependency)
+    def refuses(self, dependency: str, host: str) -> bool:
+        return self._outer is not None and self._outer.refuses(dependency, host)
 
 
 class ObservedRequestContext(RequestContext):

@@ -19,7 +19,6 @@ class RequestCalls(ServedRequest):
         self.has_trusted_deadline: bool = has_trusted_deadline and (outer is None or outer.has_trusted_deadline)
         self.is_open = True
 
-    @property
     def seconds_per_call(self) -> float | None:
         return self.deadline.seconds_per_call
 
@@ -32,23 +31,35 @@ class RequestCalls(ServedRequest):
     def is_short_of_workers(self) -> bool:
         return self.claim is not None and self.claim.is_short_of_workers()
 
-    def refuses(self, dependency: str) -> bool:
+    def refuses(self, dependency: str, host: str) -> bool:
         # After an effect, a refusal would split the write just as the deadline would.
-        return self.claim is not None and self.claim.refuses(dependency) and not self.deadline.is_lifted
+        return self.claim is not None and self.claim.refuses(f"{dependency} {host}") and not self.deadline.is_lifted
 
-    def timed_out(self, dependency: str, *, cut_short: bool) -> None:
+    def timed_out(self, dependency: str, host: str, *, cut_short: bool) -> None:
         if self.claim is not None and (self.has_trusted_deadline or not cut_short):
-            self.claim.timed_out(dependency)
+            self.claim.timed_out(f"{dependency} {host}")
 
     def call_began(self, call: RunningCall | None, *, is_write: bool) -> None:
         if self._outer is not None:
             self._outer.call_began(call, is_write=is_write)
-        self.deadline.call_began(call, is_write=is_write)
+        deadline = self.deadline
+        if call is not None:
+            deadline.calls[call] = None
+            if deadline.is_lifted:  # another thread may have lifted it since the call worked out its time
+                call.extend()
+        if is_write:
+            deadline.writes.append(None)
 
     def call_ended(self, call: RunningCall | None, *, is_write: bool, had_effect: bool) -> None:
         if self._outer is not None:
             self._outer.call_ended(call, is_write=is_write, had_effect=had_effect)
-        self.deadline.call_ended(call, is_write=is_write, had_effect=had_effect)
+        deadline = self.deadline
+        if call is not None:
+            deadline.calls.pop(call, None)
+        if had_effect:
+            deadline.note_effect()
+        if is_write:
+            deadline.writes.pop()
 
 
 def enclosing_request() -> RequestCalls | None:

@@ -20,8 +20,7 @@ class RequestDeadline(CancelScope):
     """`timeout` is the route's. `if_still_running` is called once if the handler outlasts its cancellation."""
 
     __slots__ = (
-        "_calls",
-        "_writes",
+        "calls",
         "has_new_effect",
         "if_still_running",
         "is_kept",
@@ -29,6 +28,7 @@ class RequestDeadline(CancelScope):
         "seconds_per_call",
         "stream_scope",
         "timeout",
+        "writes",
     )
 
     def __init__(self, ends_at: float, timeout: float) -> None:
@@ -43,9 +43,10 @@ class RequestDeadline(CancelScope):
         # The handler was cancelled and its thread runs on, so the deadline must outlast the response.
         self.is_kept = False
         self.seconds_per_call: float | None = None
-        # Calls come from several threads. Each operation on these two is atomic, which `+= 1` would not be.
-        self._calls: dict[RunningCall, None] = {}
-        self._writes: list[None] = []
+        # The calls and writes under way, which several threads may report. Each operation on these two is atomic,
+        # which `+= 1` would not be.
+        self.calls: dict[RunningCall, None] = {}
+        self.writes: list[None] = []
 
     @property
     def latest_end(self) -> float:
@@ -58,36 +59,23 @@ class RequestDeadline(CancelScope):
         """
         if not self.is_kept:
             self.ends_at, self.seconds_per_call = NEVER, None
-            if has_succeeded and self._calls:
+            if has_succeeded and self.calls:
                 self._extend_calls()
 
     # Effects
 
     @property
     def is_writing(self) -> bool:
-        return self.has_new_effect or bool(self._writes)
+        return self.has_new_effect or bool(self.writes)
 
     @property
     def is_calling(self) -> bool:
-        return bool(self._calls or self._writes)
+        return bool(self.calls or self.writes)
 
-    def call_began(self, call: RunningCall | None, *, is_write: bool) -> None:
-        if call is not None:
-            self._calls[call] = None
-            if self.is_lifted:  # another thread may have lifted it since the call worked out its time
-                call.extend()
-        if is_write:
-            self._writes.append(None)
-
-    def call_ended(self, call: RunningCall | None, *, is_write: bool, had_effect: bool) -> None:
-        if call is not None:
-            self._calls.pop(call, None)
-        if had_effect:
-            self.has_new_effect = True
-            if not self.is_lifted:
-                self._lift()
-        if is_write:
-            self._writes.pop()
+    def note_effect(self) -> None:
+        self.has_new_effect = True
+        if not self.is_lifted:
+            self._lift()
 
     def _lift(self) -> None:
         self.is_lifted = True
@@ -100,7 +88,7 @@ class RequestDeadline(CancelScope):
 
     def _extend_calls(self) -> None:
         # They are in the order in which they began, so a call is extended before those inside it.
-        for call in list(self._calls):
+        for call in list(self.calls):
             call.extend()
 
     # Cancelling the handler
@@ -116,7 +104,7 @@ class RequestDeadline(CancelScope):
     def _expire(self) -> None:
         if self.is_lifted:
             return
-        if self._writes:
+        if self.writes:
             # If the write has its effect, the handler must go on. So wait to see.
             self._handle = self._task.get_loop().call_later(_GRACE, self._expire)
             return

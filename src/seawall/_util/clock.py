@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from types import BuiltinFunctionType
 from typing import Protocol
 
 
@@ -46,7 +47,11 @@ def _work_began() -> Callable[[], None]:
 # one, so a limit or a breaker that had read it would stay shut after the test.
 real_now: Callable[[], float] = partial(time.monotonic)
 if sys.platform == "linux":
-    real_now = partial(time.clock_gettime, time.CLOCK_MONOTONIC)
+    # Both read the monotonic clock here. The first is quicker, but freezegun may have replaced it before this import.
+    if isinstance(time.perf_counter, BuiltinFunctionType):
+        real_now = partial(time.perf_counter)
+    else:
+        real_now = partial(time.clock_gettime, time.CLOCK_MONOTONIC)
 
 now: Callable[[], float] = real_now
 sleep: Callable[[float], None] = _sleep

@@ -20,7 +20,7 @@ from seawall._calls.adapter import CallAdapter
 from seawall._calls.attempt import Attempt, current_attempt
 from seawall._calls.classify.responses import judge_response
 from seawall._calls.classify.verdicts import IGNORED, RETRYABLE, SUCCESS, TIMED_OUT, UNAVAILABLE, Outcome, Verdict
-from seawall._calls.deadlines import NEVER, Scope, time_left, within
+from seawall._calls.deadlines import NEVER, Scope, has_time_limit, time_left, within
 from seawall._calls.dependency import Dependency
 from seawall._calls.errors import CircuitOpen, DeadlineExceeded, SeawallError
 from seawall._calls.executor import execute_async, execute_sync
@@ -72,7 +72,7 @@ class HostCall(CallAdapter):
             work.before_write()
         # In a task: for how long the host may be silent.
         self.idle_timeout = None if work is None else work.idle_timeout
-        self.has_deadline = endpoint.has_own_timeout or time_left() is not None
+        self.has_deadline = endpoint.has_own_timeout or has_time_limit()
         self.is_never_refused = not self.has_deadline and self.idle_timeout is None
         self.plain_types = _NO_TYPES
         self.is_blocking, self.bytes_sent = False, 0
@@ -117,28 +117,20 @@ class HostCall(CallAdapter):
             ends_at = min(ends_at, clock.now() + self.idle_timeout)
         try:
             if ends_at == NEVER:
-                return await execute_async(self, self._async_attempt)(send, arguments, keywords)
+                return await execute_async(self, self._attempt)(send, arguments, keywords)
             with within(Scope(ends_at)):
-                return await execute_async(self, self._async_attempt)(send, arguments, keywords)
+                return await execute_async(self, self._attempt)(send, arguments, keywords)
         finally:
             self._end()
 
     def _attempt(self, send: Callable[..., R], arguments: Any, keywords: Any) -> R:
-        self._start_attempt()
-        return self._judged(send(*arguments, **keywords))
-
-    async def _async_attempt(self, send: Callable[..., Awaitable[R]], arguments: Any, keywords: Any) -> R:
-        self._start_attempt()
-        return self._judged(await send(*arguments, **keywords))
-
-    def _judged(self, result: R) -> R:
-        self.verdict = self.verdict_on_result(result)
-        if self.verdict is not SUCCESS:
-            self.verdict = self.dependency._classifier.amend(result, self.verdict)
-        else:
-            # A result of a plain type takes the engine's short way out.
-            self.plain_types = {type(result)}
-        return result
+        attempt = self.attempt = current_attempt()
+        if self.has_deadline:
+            # Any earlier end is a scope around the attempt, which therefore ends no later.
+            self.retries_end_at = attempt.ends_at
+            if self.work is not None:
+                self.work.running.add(self)
+        return send(*arguments, **keywords)
 
     def _begin(self) -> float:
         """Refuse a repeat that there is no time for. Returns a limit for this call beyond its deadline, or `NEVER`."""
@@ -155,14 +147,6 @@ class HostCall(CallAdapter):
 
     def _event_loop_breaker(self) -> EventLoopBreaker | None:
         return hosts.event_loop_breaker(self.host) if self.has_deadline else None
-
-    def _start_attempt(self) -> None:
-        attempt = self.attempt = current_attempt()
-        if self.has_deadline:
-            # Any earlier end is a scope around the attempt, which therefore ends no later.
-            self.retries_end_at = attempt.ends_at
-            if self.work is not None:
-                self.work.running.add(self)
 
     def _end(self) -> None:
         attempt, self.attempt, work, verdict = self.attempt, None, self.work, self.verdict
@@ -256,7 +240,9 @@ class HostCall(CallAdapter):
         return self.client_error(error)
 
     def judge_result(self, result: Any) -> Verdict:
-        return self.verdict or SUCCESS
+        verdict = self.verdict_on_result(result)
+        self.verdict = verdict if verdict is SUCCESS else self.dependency._classifier.amend(result, verdict)
+        return self.verdict
 
     def judge_error(self, error: Exception) -> Verdict:
         verdict = self.verdict_on_error(error)
