@@ -166,7 +166,8 @@ class ProtectedDatabase:
         return self._watched(watch, left, "" if prepare else None, work, timeout_error)
 
     def _attempt(self, driver_connection: DriverConnection, sql: str, work: Callable[[], R]) -> R:
-        attempt, left = current_attempt(), self.seconds_left()
+        attempt = current_attempt()
+        left = max(0.0, attempt.ends_at - clock.now())
         seconds = left - min(_HEAD_START_SECONDS, _HEAD_START_SHARE * left)
         watch = Watch(driver_connection, seconds, GRACE_SECONDS, interruptible=True)
         result = self._watched(watch, seconds, sql, work, attempt.timeout_error)
@@ -226,7 +227,8 @@ def _note_direct_commit(driver_connection: DriverConnection) -> None:
 
 def run_noting_commits(driver_connection: DriverConnection, effect: Effect, work: Callable[[], R]) -> R:
     """Run one step, and note any commit that it makes."""
-    has_written = driver_connection.has_written = driver_connection.has_written or Effect.WRITE in effect
+    is_write = effect is not _READ and Effect.WRITE in effect
+    has_written = driver_connection.has_written = driver_connection.has_written or is_write
     is_commit = effect is Effect.COMMIT
     # After `...; COMMIT; ...`, a conflict does not show which statement failed.
     if effect is not _READ and effect & Effect.ANY_COMMIT and not is_commit:
@@ -238,7 +240,7 @@ def run_noting_commits(driver_connection: DriverConnection, effect: Effect, work
         else:
             result = work()
     except BaseException as error:
-        if Effect.WRITE in effect and driver_connection.may_have_committed(error):
+        if is_write and driver_connection.may_have_committed(error):
             note_commit()
         if driver_connection.in_transaction() is False:  # the failure has undone the writes
             driver_connection.has_written = False

@@ -27,7 +27,7 @@ R = TypeVar("R")
 _REPEAT_SECONDS = 0.05
 
 
-@dataclass
+@dataclass(slots=True)
 class Watch:
     """Interrupt the work after `seconds`, if it is `interruptible`, and close its connection `grace` seconds later."""
 

@@ -20,6 +20,11 @@ def watch(proxy: Any) -> None:
         proxy.__class__ = _WatchedProxy
 
 
+def connection_of(proxy: Any) -> Any:
+    """The driver's connection behind a proxy, without a look at who is asking. A bare connection is its own."""
+    return _dbapi_connection_of(proxy) if type(proxy) is _WatchedProxy else getattr(proxy, "dbapi_connection", proxy)
+
+
 def _note_unless_own_code() -> None:
     """Looks at the caller of the proxy's method. There is none if `greenlet_spawn` was given the method itself."""
     caller = sys._getframe(1).f_back

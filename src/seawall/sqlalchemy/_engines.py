@@ -275,7 +275,7 @@ class _Hooks:
 
     def _driver_connection(self, proxy: Any) -> DriverConnection:
         """The one that is kept with a pooled connection, or a temporary one for a bare connection."""
-        connection = getattr(proxy, "dbapi_connection", proxy)
+        connection = _direct_use.connection_of(proxy)
         if connection is proxy:
             return self._new_driver_connection(connection, None)
         record = _private_names.record_of(proxy)

@@ -1,8 +1,9 @@
 """Bounds the reading of an async response's body, which comes after its call has ended."""
 
+import types
 from asyncio import CancelledError
-from collections.abc import Awaitable
-from typing import TypeVar
+from collections.abc import Awaitable, Generator
+from typing import Any, TypeVar
 
 from seawall._calls.cancel_scope import CancelScope
 from seawall._util import clock
@@ -23,6 +24,30 @@ class _ReadLimit(CancelScope):
 
 
 async def read_in_time(call: HostCall, read: Awaitable[R]) -> R:
+    """A small body comes with its headers, so most reads never wait. Only one that does gets a limit."""
+    steps = read.__await__()
+    try:
+        waiting_for = next(steps)
+    except StopIteration as ready:
+        return ready.value  # type: ignore[no-any-return]
+    return await wait_in_time(call, _resume(steps, waiting_for))
+
+
+@types.coroutine
+def _resume(steps: Generator[Any, Any, R], waiting_for: Any) -> Generator[Any, Any, R]:
+    """What `await` does, for an awaitable that has taken its first step already."""
+    while True:
+        try:
+            step, given = steps.send, (yield waiting_for)
+        except BaseException as error:
+            step, given = steps.throw, error
+        try:
+            waiting_for = step(given)
+        except StopIteration as done:
+            return done.value  # type: ignore[no-any-return]
+
+
+async def wait_in_time(call: HostCall, read: Awaitable[R]) -> R:
     left = call.seconds_left()
     if left is None:
         return await read

@@ -7,7 +7,7 @@ from typing import Any
 
 from seawall._calls.classify.client_errors import ClientErrors
 from seawall.auto import _patching, _private_names
-from seawall.auto._calls.async_bodies import read_in_time
+from seawall.auto._calls.async_bodies import wait_in_time
 from seawall.auto._calls.call import HostCall, HttpCall
 from seawall.auto._calls.endpoints import new_http_call
 from seawall.auto._calls.exemptions import is_exempt
@@ -62,6 +62,6 @@ def _has_own_timeout(aiohttp: ModuleType, session: Any, timeout: Any) -> bool:
 def _bounded_wait(original: Function) -> Function:
     def wait(stream: Any, *arguments: Any) -> Any:
         call = _calls.get(id(stream))
-        return original(stream, *arguments) if call is None else read_in_time(call, original(stream, *arguments))
+        return original(stream, *arguments) if call is None else wait_in_time(call, original(stream, *arguments))
 
     return wait
