@@ -4,25 +4,27 @@
 from __future__ import annotations
 
 from asyncio import CancelledError
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
 from seawall._calls.adapter import CallAdapter
-from seawall._calls.admission import Cost, admit
+from seawall._calls.admission import admit
 from seawall._calls.attempt import Attempt
 from seawall._calls.call import Call
 from seawall._calls.hedging import hedged
 from seawall._calls.observing import ObservedAttempt, admit_observed
-from seawall._util.pauses import Pause
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
+# By `observe_only`: the kind of attempt to make, and its way in.
+_MODES = {False: (Attempt, admit), True: (ObservedAttempt, admit_observed)}
+
 
 def execute_sync(adapter: CallAdapter, function: Callable[P, R]) -> Callable[P, R]:
     """`function` is one attempt. Nothing interrupts it, so it must end by `time_left()`."""
-    new_attempt, pauses_before = _mode(adapter)
+    new_attempt, pauses_before = _MODES[adapter.dependency._state.settings.observe_only]
 
     def protected(*args: P.args, **kwargs: P.kwargs) -> R:
         call: Call | None = None
@@ -55,7 +57,7 @@ def execute_sync(adapter: CallAdapter, function: Callable[P, R]) -> Callable[P, 
 
 def execute_async(adapter: CallAdapter, function: Callable[P, Awaitable[R]]) -> Callable[P, Coroutine[Any, Any, R]]:
     """`function` is one attempt, and is cancelled when its time is up."""
-    new_attempt, pauses_before = _mode(adapter)
+    new_attempt, pauses_before = _MODES[adapter.dependency._state.settings.observe_only]
     if adapter.can_hedge and adapter.dependency.settings.hedge and new_attempt is Attempt:
         function = hedged(function)
 
@@ -96,8 +98,3 @@ def execute_async(adapter: CallAdapter, function: Callable[P, Awaitable[R]]) -> 
                 return call.conclude()  # type: ignore[no-any-return]
 
     return protected
-
-
-def _mode(adapter: CallAdapter) -> tuple[type[Attempt], Callable[[Attempt, Cost, bool], Iterator[Pause]]]:
-    """The kind of attempt to make, and its way in."""
-    return (ObservedAttempt, admit_observed) if adapter.dependency._state.settings.observe_only else (Attempt, admit)

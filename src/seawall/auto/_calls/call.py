@@ -172,12 +172,12 @@ class HostCall(CallAdapter):
     # Time
 
     def uses(self, sock: Any) -> bool:
-        """Whether a socket that this thread is about to wait on is this call's."""
+        """For a blocking call: whether a socket that this thread is about to wait on is the call's."""
         if self.attempt is None:
             return self.socket is not None and self.socket() is sock
-        if self.is_blocking:
-            self.socket = weakref.ref(sock) if self.has_tail else None
-        return self.is_blocking
+        if self.has_tail:
+            self.socket = weakref.ref(sock)
+        return True
 
     def seconds_left(self) -> float | None:
         """The limit for the client's next wait, or None if it has none."""

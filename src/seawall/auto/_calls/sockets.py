@@ -87,7 +87,7 @@ def _connect(original: Function) -> Function:
 def _write(original: Function) -> Function:
     def write(sock: Any, data: Any, *arguments: Any, **keywords: Any) -> Any:
         call = latest.get()
-        if call is None or not call.uses(sock):
+        if call is None or not call.is_blocking or not call.uses(sock):
             return original(sock, data, *arguments, **keywords)
         call.bytes_sent += len(data) if type(data) is bytes else memoryview(data).nbytes
         if call.bytes_sent <= _BYTES_THAT_NEVER_WAIT and not call.is_late:
@@ -100,7 +100,7 @@ def _write(original: Function) -> Function:
 def _read(original: Function) -> Function:
     def read(sock: Any, *arguments: Any, **keywords: Any) -> Any:
         call = latest.get()
-        if call is None or not call.uses(sock):
+        if call is None or not call.is_blocking or not call.uses(sock):
             return original(sock, *arguments, **keywords)
         if call.idle_timeout is not None and sock.gettimeout() is not None:
             call.leave_waiting_to_client()
