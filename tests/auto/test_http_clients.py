@@ -209,6 +209,7 @@ async def test_an_aiohttp_sessions_middlewares_still_run(server):
 
 
 @with_long_timeout
+@pytest.mark.asyncio_loop
 async def test_an_async_body_that_stalls_in_a_post_handler_is_bounded(server, time_travel):
     server.script(chunks(b"a", 30))
 
@@ -225,6 +226,7 @@ async def test_an_async_body_that_stalls_in_a_post_handler_is_bounded(server, ti
 
 
 @with_long_timeout
+@pytest.mark.asyncio_loop
 async def test_an_aiohttp_stream_that_stalls_is_bounded_until_the_response(server, time_travel):
     server.script(chunks(b"a", 0.1, b"b"), chunks(b"a", 2 * SOON))
     async with aiohttp.ClientSession() as session:
