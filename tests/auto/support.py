@@ -8,6 +8,7 @@ import urllib.request
 from typing import NamedTuple
 
 import aiohttp
+import celery
 import flask
 import httpx
 import httpx2
@@ -151,3 +152,11 @@ def name_of(server):
 
 def stats_of(server):
     return hosts._hosts[name_of(server)].dependency.stats()
+
+
+def in_a_task(function):
+    @celery.Celery(set_as_current=False).task(shared=False)
+    def job():
+        return function()
+
+    return job.apply(throw=True).result

@@ -1,26 +1,17 @@
-"""What the operator is told about calls: when observing, and when a task's call is cut."""
+"""What the operator is told about calls when observing."""
 
 import threading
 import urllib.request
 
-import celery
 import pytest
 import requests
 import urllib3
 
-from tests.auto.support import stats_of, with_requests
+from tests.auto.support import in_a_task, stats_of, with_requests
 from tests.support.http_server import reply
 from tests.support.processes import wait_until
 
 LONG = 60
-
-
-def in_a_task(function):
-    @celery.Celery(set_as_current=False).task(shared=False)
-    def job():
-        function()
-
-    job.apply(throw=True)
 
 
 def test_observing_tells_of_a_hung_call_while_it_still_hangs(protect, server, capsys):
@@ -30,7 +21,7 @@ def test_observing_tells_of_a_hung_call_while_it_still_hangs(protect, server, ca
 
     def was_told():
         printed.append(capsys.readouterr().err)
-        return "a call is still waiting, and would be cut now" in "".join(printed)
+        return "a call is still waiting, and would be cut now, unless data is flowing" in "".join(printed)
 
     # A task's limit starts with its call, however long a busy machine takes to get there.
     caller = threading.Thread(target=in_a_task, args=[lambda: with_requests("GET", server.url)])

@@ -22,6 +22,7 @@ from tests.auto.support import (
     TIMEOUT,
     ask,
     fetch,
+    in_a_task,
     name_of,
     serve,
     serve_async,
@@ -93,14 +94,6 @@ def test_the_event_loops_breaker_probes_briefly_and_now_and_then_for_longer():
     assert limits == [10, 1, 2, 1, 4, 1, 2, 1, 8, 1, 2, 1, 4, 1, 2, 1, 10]
     breaker.record(now, 0.1, timed_out=False)
     assert (breaker.open_for(now), breaker.call_limit) == (0, float("inf"))
-
-
-def in_a_task(function):
-    @celery.Celery(set_as_current=False).task(shared=False)
-    def job():
-        return function()
-
-    return job.apply(throw=True).get()
 
 
 @with_long_timeout

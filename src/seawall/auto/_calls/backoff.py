@@ -1,7 +1,7 @@
 """Keeps an SDK's own retries within the time of its first try.
 
 A sleep that does not fit is skipped, and the retries after it are refused without being sent. The SDK then runs out of
-tries at once, and raises its usual error.
+tries at once, and raises its usual error. After a write that was cut, no sleep fits.
 """
 
 import inspect
@@ -16,7 +16,7 @@ from seawall._calls.deadlines import NEVER, time_left, time_to_deadline
 from seawall._calls.errors import DeadlineExceeded
 from seawall._util import clock
 from seawall.auto import _patching, _private_names, _work
-from seawall.auto._calls.call import latest
+from seawall.auto._calls.call import HostCall, latest
 from seawall.auto._patching import Function
 
 # A loop that retries for ever would spin once its sleeps are skipped.
@@ -76,11 +76,7 @@ def _async_sleep_method(original: Function) -> Function:
 
 def _seconds_to_sleep(seconds: float) -> float:
     call = latest.get()
-    if call is None or call.retries_end_at == NEVER:
-        return seconds
-    if call.verdict is not None and call.verdict.outcome not in UNAVAILABLE:
-        return seconds
-    if call.work is not _work.under_way() or (call.attempt is None and time_left() is None):
+    if call is None or call.work is not _work.under_way() or not (call.is_cut_write or _has_failed_under_limit(call)):
         return seconds
     call.will_be_retried = call.attempt is None
     if clock.now() + seconds < call.retries_end_at:
@@ -90,3 +86,9 @@ def _seconds_to_sleep(seconds: float) -> float:
     if call.skipped_sleeps > _MOST_SKIPPED_SLEEPS:
         raise DeadlineExceeded(f"{call.host}: there is no time for another try", dependency=call.dependency.name)
     return 0.0
+
+
+def _has_failed_under_limit(call: HostCall) -> bool:
+    if call.retries_end_at == NEVER or (call.attempt is None and time_left() is None):
+        return False
+    return call.verdict is None or call.verdict.outcome in UNAVAILABLE

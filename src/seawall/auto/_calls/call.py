@@ -11,7 +11,7 @@ How long it may take depends on where it is made:
 import math
 import weakref
 from asyncio import _get_running_loop
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
@@ -29,6 +29,7 @@ from seawall._util import clock
 from seawall._util.text import duration
 from seawall.auto import _settings, _work
 from seawall.auto._calls import blocking, hosts
+from seawall.auto._notices import notify
 
 R = TypeVar("R")
 ClientError = Callable[[SeawallError], Exception]
@@ -36,6 +37,8 @@ ClientError = Callable[[SeawallError], Exception]
 _NO_TYPES: set[type] = set()
 # Sockets round their timeouts.
 _TIMER_SLACK = 0.002
+# A request's body of this size may take long to send.
+_LARGE_BODY = 2**20
 
 # The latest call of this thread or task. The socket and sleep patches ask it what to do.
 latest: ContextVar["HostCall | None"] = ContextVar("seawall.auto.call", default=None)
@@ -61,6 +64,8 @@ class HostCall(CallAdapter):
     has_tail = False
     # The client retries by itself within this one call.
     retries_inside = False
+    # It is a write that was cut, or a retry of one. That write may still take effect, so it must not be sent again.
+    is_cut_write = False
 
     def __init__(self, endpoint: Endpoint, client_error: ClientError) -> None:
         self.dependency, self.host, self.target = endpoint.dependency, endpoint.host, endpoint.target
@@ -138,6 +143,7 @@ class HostCall(CallAdapter):
         latest.set(self)
         if before is not None and before.will_be_retried and before.endpoint == self.endpoint:
             self.retries_end_at, self.skipped_sleeps = before.retries_end_at, before.skipped_sleeps
+            self.is_cut_write = before.is_cut_write
             if self.retries_end_at <= clock.now():
                 self._refuse(DeadlineExceeded(f"{self.host}: not called again, there is no time for another try"))
         # After a write, each call has its own time. That must not let a retry loop wait for one hung host again.
@@ -159,7 +165,7 @@ class HostCall(CallAdapter):
             work.note_failure(self.host, 504 if verdict.timed_out else 503)
         elif work.failure is not None and work.failure[0] == self.host and verdict.outcome not in UNAVAILABLE:
             work.failure = None
-        if self.is_late and clock.now() - attempt.started >= _settings.current.timeout / 2:
+        if self.is_late and self.has_deadline and clock.now() - attempt.started >= _settings.current.timeout / 2:
             work.note_timeout(self.endpoint)
 
     def release(self) -> None:
@@ -184,9 +190,9 @@ class HostCall(CallAdapter):
         if self.attempt is None:
             left, work = time_left(), self.work
             return left if left is not None or work is None or work.is_over else self.idle_timeout
-        if self.has_deadline:
-            return -math.inf if self.is_late else self.attempt.ends_at - clock.now()
-        return self.idle_timeout
+        if self.is_late:
+            return -math.inf
+        return self.attempt.ends_at - clock.now() if self.has_deadline else self.idle_timeout
 
     def seconds_to_connect(self) -> float | None:
         """The limit for connecting, where neither `seconds_left` nor the client has one."""
@@ -203,10 +209,19 @@ class HostCall(CallAdapter):
 
     def ran_out_of_time(self) -> SeawallError:
         """Note that a wait was ended at `seconds_left`, and return the error for it."""
-        self.is_late = self.has_deadline
+        self.note_cut(was_sent=bool(self.bytes_sent) or self.attempt is None)
+        self.is_late = self.has_deadline or self.is_cut_write
         if self.attempt is None and self.work is not None:
             self.work.note_failure(self.host, 504)
         return DeadlineExceeded(f"{self.target} did not answer in time", dependency=self.dependency.name)
+
+    def note_cut(self, *, was_sent: bool) -> None:
+        """A limit of ours has ended a wait, which the client would have seen through."""
+        if self.idle_timeout is not None and not self.has_deadline and not self.is_late:
+            what = f"a task's call was cut after {duration(self.idle_timeout)} of silence"
+            notify((self.host, "cut"), f"{self.host}: {what}. If it should wait longer, give its client a timeout.")
+        if was_sent and self.has_effect and self.work is not None:
+            self.is_cut_write, self.retries_end_at = True, -math.inf
 
     # Refusing
 
@@ -231,6 +246,7 @@ class HostCall(CallAdapter):
     def own_error(self, error: SeawallError) -> Exception:
         is_timeout = isinstance(error, TimeoutError)
         if self.attempt is not None:
+            self.note_cut(was_sent=True)
             self.is_late = True
         else:
             self.retries_end_at = -math.inf
@@ -265,7 +281,7 @@ class HostCall(CallAdapter):
         return self.idempotent and clock.now() - self.attempt.started > _settings.current.timeout
 
     def why_unsafe(self, result_or_error: object, verdict: Verdict) -> str:
-        return "its client does its own retrying"
+        return "seawall run leaves that to the client"
 
     def verdict_on_result(self, result: Any) -> Verdict:
         return SUCCESS
@@ -276,6 +292,12 @@ class HostCall(CallAdapter):
 
 class HttpCall(HostCall):
     has_tail = True
+
+    def leave_upload_to_client(self, headers: Mapping[str, str]) -> None:
+        """For an async client in a task. Its sending cannot be seen, so a long upload would be taken for silence."""
+        length = headers.get("Content-Length", "")
+        if "Transfer-Encoding" in headers or (length.isdecimal() and int(length) >= _LARGE_BODY):
+            self.leave_waiting_to_client()
 
     def verdict_on_result(self, result: Any) -> Verdict:
         return judge_response(getattr(result, "status_code", None) or result.status, result.headers)

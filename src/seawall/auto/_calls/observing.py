@@ -33,7 +33,10 @@ class ObservedHostCall(HostCall):
         super()._end()
 
     def _notify_of_wait(self) -> None:
-        notify((self.host, "waiting"), f"{self.host}: observing only; a call is still waiting, and would be cut now")
+        # The sockets are not watched in this mode, so a task's transfer that is moving looks like one that is not.
+        unless = "" if self.idle_timeout is None or self.has_deadline else ", unless data is flowing"
+        message = f"{self.host}: observing only; a call is still waiting, and would be cut now{unless}"
+        notify((self.host, "waiting"), message)
 
     def _end_if_enforced(self) -> float:
         # The socket and sleep patches then find no call, and do nothing.

@@ -19,6 +19,7 @@ from seawall.auto._patching import Function
 
 # A connection's empty buffer takes this much without waiting, so a small request needs no timeout to be sent.
 _BYTES_THAT_NEVER_WAIT = 4096
+_PIECE_BYTES = 65_536
 
 _is_address = lru_cache(maxsize=256)(connecting.is_address)
 
@@ -32,7 +33,7 @@ def patch() -> None:
 
 
 def _patch_plain(module: Any) -> None:
-    _patch_class(module.socket, connect=_connect, recv=_read, recv_into=_read, send=_write, sendall=_write)
+    _patch_class(module.socket, connect=_connect, recv=_read, recv_into=_read, send=_write, sendall=_write_all)
 
 
 def _patch_tls(module: Any) -> None:
@@ -95,6 +96,22 @@ def _write(original: Function) -> Function:
         return _within(call.seconds_left(), call, original, sock, (data, *arguments), keywords)
 
     return write
+
+
+def _write_all(original: Function) -> Function:
+    """A timeout is for the whole of a `sendall`. In a task only silence counts, so a large one goes in pieces."""
+    write = _write(original)
+
+    def sendall(sock: Any, data: Any, *arguments: Any, **keywords: Any) -> None:
+        call = latest.get()
+        is_timed_by_silence = call is not None and call.idle_timeout is not None and call.uses(sock)
+        if not is_timed_by_silence or (view := memoryview(data)).nbytes <= _PIECE_BYTES:
+            write(sock, data, *arguments, **keywords)
+        else:
+            for start in range(0, view.nbytes, _PIECE_BYTES):
+                write(sock, view.cast("B")[start : start + _PIECE_BYTES], *arguments, **keywords)
+
+    return sendall
 
 
 def _read(original: Function) -> Function:

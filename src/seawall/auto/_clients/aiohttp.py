@@ -29,8 +29,10 @@ def patch(aiohttp: ModuleType) -> None:
         call = new_http_call(
             HttpCall, request.method, url.raw_host or "", url.explicit_port, url.raw_path_qs, errors.blend
         )
-        if call.idle_timeout is not None and _has_own_timeout(aiohttp, session, timeout):
-            call.leave_waiting_to_client()
+        if call.idle_timeout is not None:
+            call.leave_upload_to_client(request.headers)
+            if _has_own_timeout(aiohttp, session, timeout):
+                call.leave_waiting_to_client()
         response = await call.arun(send, request)
         if not call.is_never_refused and not response.content.is_eof():
             _calls[id(response.content)] = call

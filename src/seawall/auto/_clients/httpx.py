@@ -59,6 +59,8 @@ def _protected_async(errors: ClientErrors, body_class: type, original: Function)
         if is_exempt() or _get_running_loop() is None:
             return await original(transport, request)
         call = _call_for(request, errors)
+        if call.idle_timeout is not None:
+            call.leave_upload_to_client(request.headers)
         response = await call.arun(original, transport, request)
         if not call.is_never_refused:
             response.stream = body_class(call, response.stream)

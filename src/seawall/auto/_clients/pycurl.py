@@ -218,6 +218,8 @@ class _CurlCall(HttpCall):
             if error.args[0] == pycurl.E_OPERATION_TIMEDOUT and pycurl.TIMEOUT_MS in limits:
                 took = 1000 * handle.getinfo(pycurl.TOTAL_TIME)
                 self.is_late = took >= 0.9 * limits[pycurl.TIMEOUT_MS]
+            elif error.args[0] == pycurl.E_OPERATION_TIMEDOUT and pycurl.LOW_SPEED_TIME in limits:
+                self.note_cut(was_sent=self._has_connected)
             raise
         finally:
             self._status = handle.getinfo(pycurl.RESPONSE_CODE)

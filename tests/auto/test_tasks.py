@@ -1,0 +1,125 @@
+"""In a Celery task, a call is cut only for silence, and a cut never makes a client repeat a write."""
+
+import asyncio
+import socket
+import time
+
+import aiohttp
+import httpx
+import openai
+import pytest
+import redis
+import requests
+import urllib3
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from tests.auto.support import CLIENTS, LONG, fetch, in_a_task, name_of, with_async_httpx, with_pycurl, with_requests
+from tests.support.http_server import hang, reply, time_out
+from tests.support.processes import wait_until
+
+
+def retrying_session():
+    session = requests.Session()
+    session.mount("http://", requests.adapters.HTTPAdapter(max_retries=urllib3.Retry(3, allowed_methods=None)))
+    return session
+
+
+def post_with_urllib3_retry(url):
+    with retrying_session() as session:
+        session.post(url)
+
+
+def post_with_openai(url):
+    with openai.OpenAI(base_url=url, api_key="dummy", timeout=None) as client:
+        client.responses.create(model="m", input="text")
+
+
+def post_with_async_openai(url):
+    async def post():
+        async with openai.AsyncOpenAI(base_url=url, api_key="dummy", timeout=None) as client:
+            await client.responses.create(model="m", input="text")
+
+    asyncio.run(post())
+
+
+@pytest.mark.parametrize("post", [post_with_urllib3_retry, post_with_openai, post_with_async_openai])
+def test_a_client_does_not_repeat_a_write_that_was_cut(protected, server, post):
+    server.script(hang)
+    with pytest.raises((requests.RequestException, openai.APIConnectionError)):
+        in_a_task(lambda: post(server.url))
+    assert server.connections <= 1
+
+
+def test_redis_does_not_repeat_a_write_that_was_cut(protected):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        client = redis.Redis(*silent.getsockname(), socket_timeout=None, retry=Retry(NoBackoff(), 3))
+        with client, pytest.raises(redis.TimeoutError):
+            in_a_task(lambda: client.incr("n"))
+        silent.accept()[0].close()
+        silent.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            silent.accept()
+
+
+def test_a_client_may_repeat_a_read_that_was_cut(protected, server):
+    server.script(hang)
+    with retrying_session() as session, pytest.raises(requests.RequestException):
+        in_a_task(lambda: session.get(server.url))
+    wait_until(lambda: len(server.requests) == 4)
+
+
+@pytest.mark.parametrize("method", ["GET", "POST"])
+def test_one_cut_does_not_refuse_the_rest_of_a_batch(protect, server, time_travel, method):
+    protect(timeout=LONG)
+    server.script(time_out(time_travel, LONG), reply())
+
+    def batch():
+        with pytest.raises(httpx.TimeoutException):
+            fetch(with_async_httpx, method, server.url)
+        return fetch(with_async_httpx, method, server.url)
+
+    assert in_a_task(batch) == b"ok"
+
+
+@pytest.mark.parametrize("client", [with_requests, with_async_httpx, with_pycurl])
+def test_the_operator_is_told_of_a_cut_and_how_to_avoid_it(protected, server, capsys, client):
+    server.script(hang)
+    with pytest.raises(CLIENTS[client]):
+        in_a_task(lambda: fetch(client, "GET", server.url))
+    assert f"{name_of(server)}: a task's call was cut after 200 ms of silence." in capsys.readouterr().err
+
+
+def test_a_blocking_upload_that_keeps_moving_is_not_cut(protect, server):
+    def read_slowly(request):
+        unread, slow_until = int(request.headers["Content-Length"]), time.monotonic() + 3
+        while time.monotonic() < slow_until:
+            unread -= len(request.sock.recv(2**17))
+            request.pause(0.02)
+        request.headers.replace_header("Content-Length", unread)
+
+    protect(timeout=2.5)
+    server.before_body = read_slowly
+    assert in_a_task(lambda: requests.post(server.url, data=bytes(40_000_000)).content) == b"ok"
+
+
+async def upload_with_httpx(url, body):
+    async with httpx.AsyncClient(timeout=None, verify=False) as client:
+        return (await client.post(url, content=body)).content
+
+
+async def upload_with_aiohttp(url, body):
+    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as session:
+        return await (await session.post(url, data=body)).read()
+
+
+async def stream():
+    yield b"part"
+
+
+@pytest.mark.parametrize("body", [lambda: bytes(2**20), stream], ids=["large", "streamed"])
+@pytest.mark.parametrize("upload", [upload_with_httpx, upload_with_aiohttp])
+def test_an_async_upload_is_not_cut(protect, server, time_travel, upload, body):
+    protect(timeout=LONG)
+    server.before_body = lambda request: time_travel.skip(2 * LONG) or request.pause(0.1)
+    assert in_a_task(lambda: asyncio.run(upload(server.url, body()))) == b"ok"
