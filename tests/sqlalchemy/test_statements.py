@@ -184,6 +184,23 @@ def test_a_refused_connection_is_retried_and_certainly_wrote_nothing(rig):
     assert not seawall.outcome_unknown(caught.value)
 
 
+@on(["psycopg", "asyncpg", "pymysql"])
+def test_a_deadline_that_passes_during_sqlalchemys_first_queries_is_named(rig):
+    engine = rig.engine()
+    initialize = engine.dialect.initialize
+
+    def too_late(connection):
+        with seawall.deadline(0):
+            connection.exec_driver_sql("SELECT 1")
+
+    engine.dialect.initialize = too_late
+    with pytest.raises(seawall.DeadlineExceeded):
+        engine.connect()
+    engine.dialect.initialize = initialize
+    with engine.connect() as connection:
+        assert ask(connection, "SELECT 7") == 7
+
+
 @on([*POSTGRESQL, *SQLITE])
 def test_rows_that_are_computed_as_they_are_fetched_are_bounded_too(rig):
     endless = f"{COUNT_FOREVER} WHERE i < 1500"

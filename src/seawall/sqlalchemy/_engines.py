@@ -74,6 +74,11 @@ def _streams(context: Any) -> bool:
     return bool(dialect.supports_server_side_cursors and context.execution_options.get("stream_results", by_default))
 
 
+def _info_of(proxy: Any) -> dict[str, Any]:
+    """What is kept with a pooled connection. During an engine's first queries, only its record has it."""
+    return (_private_names.record_of(proxy) or proxy).info  # type: ignore[no-any-return]
+
+
 def _commit_two_phase(commit: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     with committing():
         commit(*args, **kwargs)
@@ -260,7 +265,8 @@ class _Hooks:
         connection = context.connection
         if connection is None or connection.closed or connection.invalidated:
             return
-        if (driver_connection := connection.info.get(_DRIVER_CONNECTION)) and driver_connection.lost:
+        driver_connection = _info_of(connection.connection).get(_DRIVER_CONNECTION)
+        if driver_connection and driver_connection.lost:
             # One slow statement is no reason to reconnect the whole pool.
             context.is_disconnect, context.invalidate_pool_on_disconnect = True, False
         elif driver_connection and self._is_demoted(driver_connection, context.original_exception):
@@ -278,10 +284,10 @@ class _Hooks:
         connection = _direct_use.connection_of(proxy)
         if connection is proxy:
             return self._new_driver_connection(connection, None)
-        record = _private_names.record_of(proxy)
-        info = (record or proxy).info
+        info = _info_of(proxy)
         driver_connection: DriverConnection | None = info.get(_DRIVER_CONNECTION)
         if driver_connection is None or driver_connection.connection is not connection:
+            record = _private_names.record_of(proxy)
             driver_connection = info[_DRIVER_CONNECTION] = self._new_driver_connection(connection, record)
         return driver_connection
 
