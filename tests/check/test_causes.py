@@ -10,7 +10,7 @@ SHOP = """
 
     @celery.shared_task
     def reindex(key):
-        http.put("https://index.example/")
+        http.put("https://index.example/").raise_for_status()
 
     def view(request):
         fetch("https://a.example/")

@@ -207,7 +207,7 @@ CASES = {
                 logging.exception("no mail")
     """,
     "fire-and-forget: a thread that its caller may join": """
-        def deliver(): requests.post(url)
+        def deliver(): requests.post(url).raise_for_status()
         def launch():
             thread = threading.Thread(target=deliver)
             thread.start()  # review

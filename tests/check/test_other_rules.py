@@ -95,7 +95,7 @@ CASES = {
     """,
     "fire-and-forget": """
         def deliver():
-            requests.post(url)
+            requests.post(url).raise_for_status()
         async def started():
             asyncio.create_task(unknown())  # review
             kept = asyncio.create_task(unknown())

@@ -18,8 +18,8 @@ from seawall._check.fixes.writing import Project, Unsafe, end, wrap
 from seawall._check.model.loops import is_sleep
 from seawall._check.model.outbound import Reach
 from seawall._check.model.retry import FoundRetry
-from seawall._check.model.scopes import scope_of
-from seawall._check.model.syntax import LOOPS, argument, enclosing, find, is_constant, last_name
+from seawall._check.model.scopes import scope_of, spelled_out
+from seawall._check.model.syntax import FUNCTIONS, LOOPS, argument, enclosing, find, is_constant, last_name, parent
 from seawall._check.rules.contract import RuleVerdict
 
 _WAIT = "random.uniform(0, SECONDS * 2**ATTEMPT)"
@@ -91,11 +91,13 @@ def _jitter(at: ast.AST, verdict: RuleVerdict, project: Project) -> list[Edit]:
         return with_option(at, "retry_jitter", "True")
     if last_name(at) == "HTTPAdapter":
         return with_option(at, "max_retries", "Retry(RETRIES, backoff_factor=SECONDS, backoff_jitter=SECONDS)")
-    return _declared(at, *_JITTER.get(retry.tool, ("wait", "RANDOM_WAIT")))
+    return declared(at, *_JITTER.get(retry.tool, ("wait", "RANDOM_WAIT")))
 
 
-def _declared(at: ast.AST, name: str, value: str) -> list[Edit]:
+def declared(at: ast.AST, name: str, value: str) -> list[Edit]:
     """Also for a decorator that has no parentheses yet."""
+    if isinstance(at, (ast.Name, ast.Attribute)) and isinstance(at := in_file_of(at, spelled_out(at)), ast.Call):
+        return with_option(at, name, value)
     if isinstance(at, (ast.Name, ast.Attribute)):
         return wrap(at, "", f"({name}={value})")
     return with_option(at, name, value)
@@ -113,13 +115,15 @@ def _limited(retry: FoundRetry, attempts: str, retries: str) -> list[Edit]:
         return guard(at, f"ATTEMPT >= {attempts}", "raise ERROR")
     if retry.tool in _ATTEMPTS:
         name, value = _ATTEMPTS[retry.tool]
-        return _declared(at, name, value.format(attempts))
-    return _declared(
+        return declared(at, name, value.format(attempts))
+    return declared(
         at, "max_retries" if last_name(at) == "HTTPAdapter" else _RETRIES.get(retry.tool, "retries"), retries
     )
 
 
 def _bounded(at: ast.AST, verdict: RuleVerdict, project: Project) -> list[Edit]:
+    if isinstance(at, ast.While) and at not in project.retries:  # It is a poll.
+        return at_start(at.body, "time.monotonic() > DEADLINE", "raise TimeoutError")
     retry = _retry(at, project)
     if retry.tool == "Seawall":
         return _in_dependency(at, project, "retry", "seawall.Retry(attempts=ATTEMPTS)")
@@ -140,6 +144,10 @@ def _not_nested(at: ast.AST, verdict: RuleVerdict, project: Project) -> list[Edi
 def _classified(at: ast.AST, verdict: RuleVerdict, project: Project) -> list[Edit]:
     if isinstance(at, ast.Attribute) and at.attr == "response":
         return wrap(at, "", " is not None")
+    if isinstance(at, ast.Name) and verdict.fix_at is at and last_name(parent(at)) == "retry":
+        return wrap(at, "exc=", "")
+    if isinstance(verdict.fix_at, FUNCTIONS):  # It is a task that never asks for its retries.
+        return declared(at, "autoretry_for", "TRANSIENT_ERRORS")
     if verdict.fix_at:  # The retry is inside a transaction.
         return before(at, "BEGIN_THE_TRANSACTION_INSIDE_THIS_RETRY")
     retry = _retry(at, project)
@@ -148,7 +156,7 @@ def _classified(at: ast.AST, verdict: RuleVerdict, project: Project) -> list[Edi
     if retry.tool == "retry" and isinstance(at, ast.Call) and at.args:
         return instead(at.args[0], "TRANSIENT_ERRORS")
     if not isinstance(at, LOOPS) and not _is_asked_for(retry):
-        return _declared(at, *_ERRORS.get(retry.tool, ("exceptions", "TRANSIENT_ERRORS")))
+        return declared(at, *_ERRORS.get(retry.tool, ("exceptions", "TRANSIENT_ERRORS")))
     if handler := next((each for each in retry.handlers if each.body and in_file_of(at, each) is each), None):
         return at_start(handler.body, f"not IS_TRANSIENT({handler.name or 'ERROR'})", "raise")
     check = ("if 400 <= STATUS and STATUS not in RETRYABLE_STATUSES:", "    raise ERROR")

@@ -21,7 +21,7 @@ from seawall._check.fixes.drawing import (
     statement_of,
     with_option,
 )
-from seawall._check.fixes.retry_sketches import RETRY_SKETCHES, with_key
+from seawall._check.fixes.retry_sketches import RETRY_SKETCHES, declared, with_key
 from seawall._check.fixes.timeouts import is_stream
 from seawall._check.fixes.writing import Project, Unsafe, wrap
 from seawall._check.model.libraries import is_one_of
@@ -176,7 +176,11 @@ def _idempotent_consumer(at: ast.AST, verdict: RuleVerdict, project: Project) ->
 
 
 def _dead_letter(at: ast.AST, verdict: RuleVerdict, project: Project) -> list[Edit]:
+    if verdict.handler:  # A webhook's sender has to hear of the failure.
+        return at_end(verdict.handler.body, "raise")
     fault = in_file_of(at, verdict.fix_at)
+    if isinstance(fault, ast.For):
+        return in_try(at, "RECORD_THE_FAILURE(ITEM)", "continue")
     if isinstance(fault, ast.ExceptHandler):
         return at_end(fault.body, _TO_DEAD_LETTERS)
     if isinstance(fault, ast.keyword):
@@ -199,6 +203,8 @@ def _fire_and_forget(at: ast.AST, verdict: RuleVerdict, project: Project) -> lis
         return handed_to("ADD_TO_OUTBOX", at)
     if last_name(at) == "add_task":
         return instead(at.func, "ADD_TO_OUTBOX")
+    if verdict.fix_at:  # It is the decorator of a task that has no retry.
+        return declared(verdict.fix_at, "autoretry_for", "TRANSIENT_ERRORS, retry_backoff=True")
     outbound = project.code.outbounds.at.get(at)
     if outbound and outbound.library.kind == "mail":
         calls = (at, *(call for route in outbound.routes for call in route.calls))
@@ -209,6 +215,8 @@ def _fire_and_forget(at: ast.AST, verdict: RuleVerdict, project: Project) -> lis
     if last_name(at) == "produce":
         return with_option(at, "on_delivery", "REPORT_FAILURE")
     if outbound:
+        return wrap(at, "RAISE_IF_FAILED(", ")")
+    if verdict.cause:  # A function of the project's tells of the failure in its result.
         return wrap(at, "RAISE_IF_FAILED(", ")")
     if last_name(at) in ("create_task", "ensure_future"):
         return wrap(at, "await ", "")

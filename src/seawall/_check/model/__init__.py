@@ -8,4 +8,7 @@ Start with `codebase.py`, whose `Codebase` is all that a rule may ask. It is bui
    `summaries.py` find the functions that lead to them, and `entries.py` the routes and tasks where work comes in.
 3. Protection. `timeouts.py`, `guards.py` and `failures.py` find each outbound call's timeout, breaker and error
    handling. Every kind of retry, declared or written by hand, is described by one `FoundRetry` (`retry.py`).
+
+A few modules take the finished `Codebase`, and answer a question that several rules share: `deliveries.py` (which calls
+change something elsewhere), `results.py` (who looks at a result), `transactions.py` and `polls.py`.
 """

@@ -20,8 +20,8 @@ RUNNERS = {
 _MAPS = ("map", "imap", "imap_unordered", "starmap", "apply")
 _TO_THREAD = ("sync_to_async", "database_sync_to_async", "asyncify")
 _SENDS = ("send", "send_robust", "asend", "asend_robust", "send_async")
-_MOST_IMPLEMENTATIONS = 8
-_TELLING_KEYWORDS = 3
+_MOST_IMPLEMENTATIONS, _MOST_NAMESAKES = 16, 30
+_TELLING_ARGUMENTS = 3
 
 
 class CallGraph:
@@ -36,6 +36,7 @@ class CallGraph:
         self.wrapped_by: dict[LexicalScope, list[tuple[ast.expr, LexicalScope]]] = defaultdict(list)
         """For each inner function of a decorator, each use of the decorator and the function under it."""
         self._add_implementations()
+        self._add_overrides(scopes)
         self._add_threads()
         self._add_signals(scopes)
         self._add_decorators(scopes)
@@ -47,11 +48,25 @@ class CallGraph:
     def _add_implementations(self) -> None:
         """A method of an object that a registry or container hands out may be that of any class which fits."""
         for name, methods in self._reader.methods.items():
-            if len(methods) > _MOST_IMPLEMENTATIONS or name.startswith("__"):
+            if len(methods) > _MOST_NAMESAKES or name.startswith("__"):
                 continue
             for call in self._reader.named.get(name, ()):
-                if call not in self.runs and (fitting := self._implementations(call, methods)):
+                fitting = [] if call in self.runs else self._implementations(call, methods)
+                if 0 < len(fitting) <= _MOST_IMPLEMENTATIONS:
                     self.runs[call] = fitting
+
+    def _add_overrides(self, scopes: list[LexicalScope]) -> None:
+        """A method that a class calls on itself may be a subclass's."""
+        heirs: dict[object, list[LexicalScope]] = defaultdict(list)
+        for cls in (each for each in scopes if each.is_class):
+            for base in self._reader.lineage(cls)[1:]:
+                heirs[base].append(cls)
+        for method in (each for each in scopes if each.is_function and each.owner in heirs):
+            for call in (each for each in method.calls if dotted(each.func) == f"self.{last_name(each)}"):
+                namesakes = self._reader.methods.get(last_name(call), ())
+                overrides = [each for each in namesakes if each.owner in heirs[method.owner]]
+                if 0 < len(overrides) <= _MOST_IMPLEMENTATIONS:
+                    self.runs[call] = list(dict.fromkeys([*self.runs.get(call, ()), *overrides]))
 
     def _implementations(self, call: ast.Call, methods: list[LexicalScope]) -> list[LexicalScope]:
         target = receiver(call)
@@ -60,11 +75,18 @@ class CallGraph:
         if not self._reader.is_unknown(target):
             return [each for each in methods if _spells_out(call, each)] if self._is_handed_out(target) else []
         methods = [method for method in methods if method.accepts(call)]
+        is_one_interface = len({tuple(method.positional) for method in methods}) == 1
         if "_" in last_name(call).strip("_") and (call.args or call.keywords):
-            return methods if len({tuple(method.positional) for method in methods}) == 1 else []
+            return methods if is_one_interface else []
+        if is_one_interface and min(len(call.args), len(methods[0].positional)) > _TELLING_ARGUMENTS:
+            return methods
         role = last_name(target).replace("_", "").lower()  # As `gateway` is to `CardGateway`.
         is_telling = len(role) > 4 and role not in ("client", "request", "response", "session", "service", "manager")
-        return [each for each in methods if is_telling and each.owner and each.owner.name.lower().endswith(role)]
+        return [each for each in methods if is_telling and self._has_role(each, role)]
+
+    def _has_role(self, method: LexicalScope, role: str) -> bool:
+        classes = self._reader.lineage(method.owner) if method.owner else []
+        return any(isinstance(each, LexicalScope) and each.name.lower().endswith(role) for each in classes)
 
     def _is_handed_out(self, target: ast.expr) -> bool:
         """Whether it comes from an unlisted library's method, which may hand back an object of the project's."""
@@ -157,7 +179,7 @@ class CallGraph:
 def _spells_out(call: ast.Call, method: LexicalScope) -> bool:
     """Whether the call names so many of the method's parameters that a namesake is unlikely."""
     named = [each for each in call.keywords if each.arg in method.bindings]
-    return len(named) >= _TELLING_KEYWORDS and method.accepts(call)
+    return len(named) >= _TELLING_ARGUMENTS and method.accepts(call)
 
 
 def subscriptions(scopes: list[LexicalScope], reader: Reader) -> Iterator[tuple[ast.expr, LexicalScope]]:

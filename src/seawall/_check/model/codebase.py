@@ -19,7 +19,8 @@ from seawall._check.model.outbound import Outbound, Outbounds, Reach
 from seawall._check.model.reader import Reader
 from seawall._check.model.retry import FoundRetry
 from seawall._check.model.retry_doubts import doubt_about
-from seawall._check.model.scopes import LexicalScope, scope_of
+from seawall._check.model.schedules import periodic_jobs
+from seawall._check.model.scopes import LexicalScope, owner_of, scope_of
 from seawall._check.model.task_retries import task_retries
 from seawall._check.model.timeouts import Timeouts, Wait
 from seawall._check.model.webhooks import webhook_receivers
@@ -147,6 +148,11 @@ class Codebase:
         dispatched = self.outbounds.dispatched(retry.body, own) if own and not retry.waits_its_turn else []
         return self.outbounds.reached(retry.body) + dispatched + [Reach(use.call, use) for use in uses]
 
+    @cached_property
+    def retrying(self) -> set[LexicalScope]:
+        """The functions that hold a retry, or are under one."""
+        return {owner_of(retry.use or retry.at) for retry in self.retries}
+
     def retried_dependency(self, retry: FoundRetry) -> str:
         return next((self.dependency(reach.outbound) for reach in self.retries[retry]), "")
 
@@ -175,6 +181,12 @@ class Codebase:
         tasks += [scope for scope in self.scopes if entries.is_task_method(scope, self.reader)]
         requests = {*views, *(route.handler for route in self.routes)}.difference(tasks)
         return Contexts(self.scopes, self.reader, self.graph, self._settings.root, requests, tasks)
+
+    @cached_property
+    def periodic(self) -> set[LexicalScope]:
+        """The functions that only a scheduler's jobs lead to."""
+        jobs = set(periodic_jobs(self.scopes, self.reader, self._texts))
+        return self.contexts.reached_from(jobs) - self.contexts.reached_from(self.contexts.entries - jobs)
 
     @cached_property
     def test_texts(self) -> list[str]:

@@ -38,6 +38,7 @@ class Contexts:
         for wrapper, uses in graph.wrapped_by.items():
             for _, function in uses:
                 self._inner[function].append(wrapper)
+        self.views = request_handlers
         self.entries = {*request_handlers, *task_handlers}
         self.in_requests = self.reached_from(request_handlers)
         self.in_tasks = self.reached_from(task_handlers)

@@ -12,6 +12,7 @@ from seawall._check.model.syntax import (
     Region,
     ancestors,
     argument,
+    can_both_run,
     dotted,
     find,
     last_name,
@@ -30,6 +31,8 @@ _ENDS_QUERY = r"a?(get|first|last|create|get_or_create|aggregate|in_bulk|count|e
 _SIGNALS = r"^(post|pre)_(save|delete)$|^m2m_changed$|^after_(insert|update|delete|flush|commit)$"
 _SESSION = r"(session|\bdb|\btx)$"
 _SQL_WRITE = r"(?i)\s*(insert|update|delete)\s"
+_ENDS = ("commit", "rollback", "close", "remove")
+_MOST_STEPS, _MOST_ORIGINS = 4, 10
 OPENERS = ("atomic", "begin", "begin_nested", "in_transaction")
 
 
@@ -44,7 +47,7 @@ class DatabaseUse:
         self._graph = graph
         self._reader = reader
         self._has_models = bool(imported & _ACTIVE_RECORD)
-        self._has_sessions = bool(imported & {"sqlalchemy", "sqlmodel", "flask_sqlalchemy"})
+        self.has_sessions = bool(imported & {"sqlalchemy", "sqlmodel", "flask_sqlalchemy"})
         self._relations = {name for scope in scopes if scope.is_class for name in self._relations_of(scope)}
         self._writes: dict[LexicalScope, list[ast.Call]] = {}
 
@@ -70,13 +73,13 @@ class DatabaseUse:
         if name in ("execute", "executemany") and call.args:
             built = re.match(r"sql(alchemy|model)\.[\w.]*(insert|update|delete)\(", self._reader.path(call.args[0]))
             return bool(built or re.match(_SQL_WRITE, self._reader.text(call.args[0])))
-        if name in ("update", "delete") and self._has_sessions and re.search(r"\.query\b", chain):
+        if name in ("update", "delete") and self.has_sessions and re.search(r"\.query\b", chain):
             return True
         if name in ("add", "add_all", "merge", "flush", "delete") and re.search(_SESSION, chain.lower()):
             is_other = name == "delete" and (
                 call.keywords or self._reader.path(call.func).startswith(("requests", "httpx", "aiohttp"))
             )
-            return not is_other and (self._has_sessions or scope_of(call).mentions("^commit$"))
+            return not is_other and (self.has_sessions or scope_of(call).mentions("^commit$"))
         if re.fullmatch("(insert|update|delete|replace)_(one|many)", name):
             return True
         return self._has_models and self._model_write(call, name, chain)
@@ -84,6 +87,8 @@ class DatabaseUse:
     def _model_write(self, call: ast.Call, name: str, chain: str) -> bool:
         last = chain.rpartition(".")[2]
         is_relation = "." in chain and (last in self._relations or last.endswith("_set"))
+        if name == "update" and not (call.args or call.keywords):
+            return False
         if name in ("add", "remove", "set", "clear"):
             return is_relation
         if re.fullmatch(_MANAGER_WRITES, name) and (
@@ -158,6 +163,40 @@ class DatabaseUse:
         on_connection = name in ("execute", "exec", "cursor", "ensure_connection", "query", "scalar", "fetchval")
         is_query = re.search(r"\.(objects|query)\b", chain)
         return bool(is_query or (on_connection and re.search(r"session|conn|\bdb|_db|cursor|engine|database", chain)))
+
+    def gives_rows(self, value: ast.expr) -> bool:
+        """Whether this is the result of a query, also by way of a variable or a function."""
+        layer = [value]
+        for _ in range(_MOST_STEPS):
+            calls = find(layer, ast.Call)
+            if any(self._reader.path(each.func).startswith("boto3") for each in calls):
+                return False  # Its collections are spelled like Django's.
+            if any(map(self.touches, calls)) or any(map(self._is_queryset, layer)):
+                return True
+            names = (name for each in layer for name in find(each, ast.Name) if name.id in scope_of(name).bindings)
+            layer = [each.value for name in names for each in self._reader.bindings(name) if each.value][:_MOST_ORIGINS]
+            layer += [each for call in calls for f in self._reader.targets.get(call, ()) for each in f.results[-1:]]
+        return False
+
+    @cached_property
+    def _endings(self) -> Summary[None]:
+        return Summary(self._graph, ((call, None) for call in self._reader.calls_named(*_ENDS) if self._ends(call)), 1)
+
+    def _ends(self, call: ast.Call) -> bool:
+        name = last_name(call)
+        return name in _ENDS[:2] or (name in _ENDS and re.search(_SESSION, dotted(receiver(call)).lower()) is not None)
+
+    def may_end_transaction(self, call: ast.Call) -> bool:
+        """Inside Django's `atomic` nothing can, so there a helper's `commit` is another library's."""
+        return self._ends(call) or (self.has_sessions and bool(self._endings.through(call)))
+
+    def is_uncommitted(self, write: ast.Call, later: ast.Call) -> bool:
+        """Whether a session still holds this write at a later call of the same function."""
+        if not self.has_sessions or start(write) >= start(later):
+            return False
+        between = (each for each in scope_of(write).calls if start(write) <= start(each) <= start(later))
+        is_ended = any(self.may_end_transaction(each) and can_both_run(each, later) for each in between)
+        return not is_ended and not self._has_models
 
     def in_transaction(self, call: ast.Call) -> bool:
         blocks = [node for node in ancestors(call) if isinstance(node, (ast.With, ast.AsyncWith))]

@@ -10,14 +10,15 @@ from seawall._check.model.intent import is_periodic
 from seawall._check.model.libraries import VERBS
 from seawall._check.model.outbound import Outbounds
 from seawall._check.model.reader import Reader
-from seawall._check.model.scopes import LexicalScope, scope_of
+from seawall._check.model.scopes import LexicalScope, scope_of, spelled_out
 from seawall._check.model.syntax import LOOPS, argument, enclosing, last_name, mentions, parent, receiver
 from seawall._check.model.task_retries import task_option
 from seawall._check.model.values import Instance
 
 _VIEW_DECORATORS = (*VERBS, "route", "api_route", "websocket", "view_config", "api_view", "action", "expose")
 _VIEW_METHODS = r"(get|post|put|patch|delete|form|perform|clean|validate|before|after|on)(_\w+)?|save|create|update"
-_RELAY = r"outbox|(?<![a-z])relay|unpublished|unsent"
+_STORED_MESSAGES = r"outbox|unpublished|unsent"
+_RELAY = rf"{_STORED_MESSAGES}|(?<![a-z])relay(?![a-z])"
 _SUBSCRIBERS = ("subscriber", "agent")
 _ROUTING = ("path", "re_path", "url", "add_get", "add_route", "add_api_route", "add_url_rule", "Route", "add_resource")
 _CONSUMER_OBJECT = r"(aio)?kafka\.\w*Consumer\(\)|aio_pika\..*iterator\(\)|.*\.pubsub\(\)\.listen\(\)"
@@ -109,12 +110,14 @@ def is_task_method(scope: LexicalScope, reader: Reader) -> bool:
 
 
 def makes_task(decorator: ast.expr) -> bool:
-    return last_name(decorator) in ("task", "actor", "job") or last_name(decorator).endswith("_task")
+    names = (last_name(decorator), last_name(spelled_out(decorator)))
+    return any(name in ("task", "actor", "job") or name.endswith("_task") for name in names)
 
 
 def is_relay(scope: LexicalScope) -> bool:
     """Whether it sends stored messages, and so will come back to one that fails."""
-    return bool(re.search(_RELAY, f"{scope.source.path.stem} {scope.qualified_name}".lower())) or scope.mentions(_RELAY)
+    names = f"{scope.source.path.stem} {scope.qualified_name}".lower()
+    return re.search(_RELAY, names) is not None or scope.mentions(_STORED_MESSAGES)
 
 
 def is_grpc_method(scope: LexicalScope) -> bool:

@@ -5,19 +5,54 @@ import re
 
 from seawall._check.model.scopes import scope_of
 
+DELIVERS = (
+    r"(^_*|_and_|^a|^async_|^do_)(publish|emit|broadcast|push|post|forward|trigger)(_|$)"
+    r"|(^a?|_)(send|notify|deliver)(_|$)"
+)
 _BEST_EFFORT = (
     r"telemetry|analytics|record_event|metric|heartbeat|(?<![a-z])(ping|track(ing)?|usage|stats|progress|(pre)?warm\w*|logs?|tests?)"
     r"(?![a-z])"
 )
+_ASKS = (
+    r"(?<![a-z])(search|query|graphql|token|login|auth\w*|oauth2?|lookup|embed\w*|completions?|rerank|verify|validate"
+    r"|fetch|get|list|read|check|predict|translat\w+|generate|refresh|download|convert|parse|extract|scrape|render"
+    r"|classify|transcribe|chat|count|info|find|load|retrieve|poll|execute|introspect|detect|\w*captcha|connect)(?![a-z])"
+)
+_KEEPS_HISTORY = r"(?<![a-z])(audit\w*|logs?|history|journal|activity|record_(\w+_)?event|attempts?|last_\w+)(?![a-z])"
+_MARKS = r"(?<![a-z])(mark(ed)?|claim|sent|\w*mailed|notified|reminded|(en)?queued|dispatched|delivered)(?![a-z])"
 _COMES_BACK = (
     r"(?i)sweep|reconcil|watchdog|re-?(enqueue|queue)|will (be )?retr|next (beat|run|tick|cycle)|beat task|periodic"
 )
 
 
+def _has_word(pattern: str, names: tuple[str, ...]) -> bool:
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", " ".join(names))  # `AuditLogRecord` has the word `log`.
+    return re.search(pattern, spaced.lower()) is not None
+
+
 def is_best_effort(*names: str) -> bool:
     """Whether these name a message whose loss harms nobody."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", " ".join(names))  # `AuditLogRecord` has the word `log`.
-    return re.search(_BEST_EFFORT, spaced.lower()) is not None
+    return _has_word(_BEST_EFFORT, names)
+
+
+def is_sender(name: str) -> bool:
+    """Whether this names a function that is there to send something."""
+    return re.search(rf"{DELIVERS}|(^|_)(send)?e?mails?(_|$)|notification|webhook", name.lower()) is not None
+
+
+def is_question(*names: str) -> bool:
+    """Whether these name a request that only asks. Many APIs use POST for those."""
+    return _has_word(_ASKS, names)
+
+
+def is_history(*names: str) -> bool:
+    """Whether these name a row that only records what happened, so that no message has to agree with it."""
+    return _has_word(_KEEPS_HISTORY, names)
+
+
+def is_mark(*names: str) -> bool:
+    """Whether these name the note that a message has gone."""
+    return _has_word(_MARKS, names)
 
 
 def is_periodic(name: str) -> bool:

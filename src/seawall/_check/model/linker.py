@@ -26,6 +26,9 @@ class Linker(Resolver):
             self._values.clear()
             self._lineages.clear()
             self._link(calls)
+        for scope in (each for each in scopes if each.is_function and each.decorators):
+            if aliases := {each: made for each in scope.decorators if (made := self._made_by(each))}:
+                scope.aliases = aliases
         self.library_calls = {
             call: found for call in calls if (found := self.foreign(call.func)) and any("." in v.path for v in found)
         }
@@ -40,6 +43,11 @@ class Linker(Resolver):
         for call, functions in self.targets.items():
             for function in functions:
                 self.callers.setdefault(function, []).append(call)
+
+    def _made_by(self, decorator: ast.expr) -> ast.Call | None:
+        """The call of a library's that gave a variable its decorator."""
+        values = () if isinstance(decorator, ast.Call) else self.foreign(decorator)
+        return next((each.calls[-1] for each in values if each.calls and each.path.endswith("()")), None)
 
     def callbacks(self, expression: ast.expr | None) -> list[LexicalScope]:
         """As `functions`, and also the function that a lambda only calls."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from seawall._check.model.calls import RUNNERS, CallGraph
+from seawall._check.model.intent import is_sender
 from seawall._check.model.libraries import (
     IMPLIED,
     INJECTED_HTTP,
@@ -18,6 +19,7 @@ from seawall._check.model.libraries import (
     libraries,
     library_of,
     raiser_of,
+    table,
     unlisted_library,
 )
 from seawall._check.model.reader import Reader
@@ -37,6 +39,7 @@ from seawall._check.model.syntax import (
     walk,
 )
 from seawall._check.model.values import UNKNOWN, Foreign, Instance
+from seawall._check.model.variables import only_binding_of
 from seawall._check.reading.versions import Versions
 
 _MOST_PER_FUNCTION = 8
@@ -45,6 +48,7 @@ MOST_READ = 20
 _UNSAFE_VERBS = {"post", "patch"}
 _ASYNC = r"\baio|[aA]sync(?!Result)|^motor|^tornado|\.a(invoke|stream|batch|create|completion|embed\w*)$"
 _SENDS = r"(send|deliver)(_\w+)?"
+_SECRETS = r"token$|api_?key$|password$|secret$"
 _LOOPBACK = r"127\.0\.0\.1|localhost|::1|0\.0\.0\.0"
 _PAYMENT_PATH = r"(?i)(?<![a-z])(charge|payment|pay|payout|refund|transfer|capture|payment.?intent|withdrawal)s?/?$"
 _PAYMENT_FUNCTION = (
@@ -90,11 +94,22 @@ class Outbound:
         return self._is(self.library.changes)
 
     @cached_property
+    def alters(self) -> bool:
+        """Whether it changes what another service holds, also where doing so twice is harmless."""
+        is_named = self.library.kind == "api" and self._is(table()["names"]["alters"])
+        return self.writes or self.changes or is_named or (bool(self.verbs) and self.verbs <= {"put", "delete"})
+
+    @cached_property
     def pays(self) -> bool:
         if self.library.kind not in ("http", "rpc") or not self.writes:
             return self._is(self.library.pays)
         named = re.search(_PAYMENT_PATH, self.url) or re.fullmatch(_PAYMENT_FUNCTION, self.scope.name)
         return bool(named) or self._is(self.library.pays)
+
+    @property
+    def is_slow(self) -> bool:
+        """Whether it goes to another service, as against the project's own database, cache or broker."""
+        return self.library.kind in ("http", "api", "rpc", "model", "mail")
 
     @cached_property
     def is_async(self) -> bool:
@@ -147,11 +162,10 @@ class Outbounds:
         self.at.update((outbound.call, outbound) for outbound in self._handed.values())
         self.calls = [outbound for outbound in self.at.values() if not outbound.makes_client]
         # Each sort has its own summary, so that a function's many reads never hide its one payment.
-        sorts: dict[tuple[bool, bool, bool], list[tuple[ast.expr, Outbound]]] = {}
+        sorts: dict[tuple[bool, ...], list[tuple[ast.expr, Outbound]]] = {}
         for each in sorted(self.calls, key=lambda each: each.library.guessed):
-            sorts.setdefault((each.pays, each.writes and not each.publishes, each.publishes), []).append(
-                (each.call, each)
-            )
+            sort = (each.pays, each.writes and not each.publishes, each.publishes, each.alters, each.is_slow)
+            sorts.setdefault(sort, []).append((each.call, each))
         self._summaries = [Summary(graph, sorts[key], _MOST_PER_FUNCTION) for key in sorted(sorts, reverse=True)]
 
     def reached(self, region: Region) -> list[Reach]:
@@ -184,7 +198,32 @@ class Outbounds:
     def below(self, function: LexicalScope, site: ast.Call) -> list[Reach]:
         """What a function reaches, when `site` calls it or hands it to a thread or a task."""
         found = [Reach(site, *pair) for summary in self._summaries for pair in summary.of(function).items()]
-        return sorted(found, key=lambda reach: reach.hops)
+        return sorted(filter(self._is_for_this_caller, found), key=lambda reach: reach.hops)
+
+    def _is_for_this_caller(self, reach: Reach) -> bool:
+        """A helper that calls its parameter runs what this caller handed it, and not what others did."""
+        calls = reach.calls
+        is_in_wrapper = False
+        for caller, call, inner in zip(calls, calls[1:], [*calls[2:], None], strict=False):
+            is_in_wrapper = is_in_wrapper or scope_of(call) in self._graph.wrapped_by
+            parameter = only_binding_of(call.func) if isinstance(call.func, ast.Name) else None
+            if parameter is None or parameter.kind != "parameter":
+                continue
+            if is_in_wrapper and inner is not None and scope_of(inner).decorators:
+                return False  # The function under this use of the decorator is reached by its own name.
+            given = self._reader.given(parameter, caller)
+            if given is None or UNKNOWN in (values := self._reader.values(given)):
+                continue
+            if inner is None and set(reach.outbound.routes).isdisjoint(values):
+                return False
+            if inner is not None and scope_of(inner) not in self._reader.callbacks(given):
+                return False
+        return True
+
+    def may_alter(self, function: LexicalScope) -> bool:
+        """Whether it leads to a call that may change what another service holds."""
+        reached = (outbound for summary in self._summaries for outbound in summary.of(function))
+        return function.is_function and any(each.is_slow and (each.alters or "?" in each.verbs) for each in reached)
 
     def is_write(self, reach: Reach) -> bool:
         """A wrapper that takes the HTTP method as an argument writes only where it is asked to."""
@@ -238,6 +277,8 @@ class Outbounds:
             given = [*(each.arg or "" for each in route.calls[0].keywords), *map(last_name, route.calls[0].args)]
             is_addressed = any(is_one_of("credentials", each.lower()) for each in given)
             is_made = re.search(r"\.([A-Z]\w+|connect|client|login)$", maker) and not is_one_of("not_clients", maker)
+            is_namesake = maker.rpartition(".")[2].lower() == maker.partition(".")[0]  # As `zenpy.Zenpy` is.
+            is_addressed = is_addressed or (is_namesake and scope_of(route.calls[0]).mentions(_SECRETS))
             is_client = is_one_of("sdk_clients", maker) or (is_addressed and is_made)
             if is_client and (library := unlisted_library(maker.partition(".")[0])):
                 return Outbound(call, library, (route,), clients=route.calls, dependency=library.name)
@@ -254,7 +295,9 @@ class Outbounds:
         errors = [error for each in attempt.handlers for error in self._reader.type_names(each.type)]
         for route in self._reader.foreign(call.func):
             module = route.path.partition(".")[0]
-            if (sdk := unlisted_library(module)) and any(is_remote_error_of(module, each) for each in errors):
+            is_for_sending = "Exception" in errors and is_sender(scope_of(call).name)
+            is_remote = is_for_sending or any(is_remote_error_of(module, each) for each in errors)
+            if is_remote and (sdk := unlisted_library(module)):
                 return Outbound(call, sdk, (route,), dependency=sdk.name)
         if not re.fullmatch(_SENDS, name) or not self._reader.is_unknown(call.func):
             return None
@@ -275,7 +318,9 @@ class Outbounds:
         verbs, url = self._request(call)
         is_read_as_response = scope_of(call).mentions("^(raise_for_status|status_code)$")
         has_options = any(each.arg in ("headers", "json", "data", "params", "timeout") for each in call.keywords)
-        if not re.match(r"(?i)https?://|\{\w*(url|uri|endpoint)\}", url) and not (has_options and is_read_as_response):
+        if not re.match(r"(?i)https?://|\{(\w*(url|endpoint)|(\w+_)?uri)\}", url) and not (
+            has_options and is_read_as_response
+        ):
             return None
         return Outbound(call, INJECTED_HTTP, (), False, (), self._http_name(call, [url]), verbs, url)
 

@@ -111,8 +111,9 @@ class Resolver:
             case ast.Attribute() | ast.Subscript() if self._app_state and (slot := slot_of(node)) in self._app_state:
                 return union(map(self.values, self._app_state[slot][:MOST_VALUES]))
             case ast.Attribute(value=owner, attr=name):
-                owners = self.values(owner)
-                return owners if owners == NOTHING_KNOWN else union([self.member(value, name) for value in owners])
+                if (owners := self.values(owner)) == NOTHING_KNOWN:
+                    return self._only_property(name)
+                return union([self.member(value, name) for value in owners])
             case ast.Call():
                 return self._special(node) or union([self._called(value, node) for value in self.values(node.func)])
             case ast.Await(value=inner) | ast.NamedExpr(value=inner):
@@ -130,6 +131,13 @@ class Resolver:
         return (node,)
 
     bindings = staticmethod(bindings_of)
+
+    def _only_property(self, name: str) -> Values:
+        """An unknown object's attribute, where the name is distinctive and one class alone has it as a property."""
+        methods = self.methods.get(name, ())
+        if len(methods) == 1 and "_" in name.strip("_") and methods[0].decorated("property", "cached_property"):
+            return union([(each for each in self.returned(methods[0]) if _was_seen_made(each)), NOTHING_KNOWN])
+        return NOTHING_KNOWN
 
     def _unbound(self, name: str, module: LexicalScope) -> Values:
         for star in module.bindings.get("*", []):
@@ -306,6 +314,8 @@ class Resolver:
         match last_name(call), call.args:
             case "super", _ if owner := scope_of(call).owner:
                 return (Instance(owner, inherited_only=True),)
+            case "get_app_config", [_] if self.path(call.func).startswith("django."):
+                return NOTHING_KNOWN  # It is an object of the project's, and none of Django's.
             case "getattr", [target, name, *_]:
                 names = [str(v.value) if isinstance(v, ast.Constant) else "_" for v in self.values(name)]
                 return union(self.member(value, each) for value in self.values(target) for each in names)

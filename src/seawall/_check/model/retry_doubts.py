@@ -3,7 +3,7 @@
 import ast
 import re
 
-from seawall._check.model.libraries import is_third_party, raiser_of
+from seawall._check.model.libraries import is_one_of, is_third_party, raiser_of
 from seawall._check.model.outbound import Reach
 from seawall._check.model.reader import Reader
 from seawall._check.model.retry import FoundRetry
@@ -88,4 +88,5 @@ def _raises_until_finished(retry: FoundRetry) -> bool:
 
 
 def _is_remote_error(name: str) -> bool:
-    return bool(raiser_of(name) or is_third_party(name) or re.search("Connect|Timeout|Transport|Network|HTTP", name))
+    is_known = raiser_of(name) or is_third_party(name) or is_one_of("database_errors", name)
+    return bool(is_known or re.search("Connect|Timeout|Transport|Network|HTTP", name))

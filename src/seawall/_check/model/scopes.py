@@ -16,7 +16,7 @@ from seawall._check.reading.sources import SourceFile
 
 
 @cache
-def _nothing() -> Mapping[str, Any]:
+def _nothing() -> Mapping[Any, Any]:
     """One empty mapping for the many scopes that have nothing to put in theirs."""
     return {}
 
@@ -52,6 +52,8 @@ class LexicalScope:
     stores: Sequence[ast.Subscript | ast.Attribute] = ()
     lambda_parameters: Sequence[ast.Name] = ()
     """The names that stand for a lambda's parameter."""
+    aliases: Mapping[ast.expr, ast.Call] = field(default_factory=_nothing)
+    """For a decorator that was kept in a variable, the call that made it. `Linker` fills it in."""
     _mentioned: dict[str, bool] | None = None
     _words: str = ""
 
@@ -133,6 +135,11 @@ def owner_of(node: ast.AST) -> LexicalScope:
     if node in getattr(above, "decorator_list", ()):
         return defined_by(above)
     return defined_by(node) if isinstance(node, DEFINITIONS) else scope_of(node)
+
+
+def spelled_out(decorator: ast.expr) -> ast.expr:
+    """`task(retries=3)` for `@patient`, after `patient = task(retries=3)`."""
+    return owner_of(decorator).aliases.get(decorator, decorator) if parent(decorator) else decorator
 
 
 def inner_call(outer: ast.Call, position: int) -> ast.Call:

@@ -2,12 +2,13 @@
 
 import ast
 from collections.abc import Iterator
+from dataclasses import replace
 
 from seawall._check.model.calls import bases_of
 from seawall._check.model.pauses import pause_of
 from seawall._check.model.reader import Reader
 from seawall._check.model.retry import FoundRetry
-from seawall._check.model.scopes import LexicalScope, owner_of, scope_of
+from seawall._check.model.scopes import LexicalScope, owner_of, scope_of, spelled_out
 from seawall._check.model.syntax import (
     ancestors,
     argument,
@@ -37,7 +38,8 @@ def task_retries(scopes: list[LexicalScope], reader: Reader, imported: set[str])
 
 
 def _declared(decorator: ast.expr, task: LexicalScope, reader: Reader, imported: set[str]) -> FoundRetry | None:
-    name, body = last_name(decorator), list[ast.AST](task.node.body)
+    made = spelled_out(decorator)
+    name, body = last_name(made), list[ast.AST](task.node.body)
     if name == "actor" and imported & {"dramatiq", "django_dramatiq"}:
         retry = FoundRetry(decorator, "Dramatiq", body, pause="jittered", catches=["Exception"], attempts=21)
         if limit := task_option(decorator, "max_retries", reader):
@@ -48,11 +50,12 @@ def _declared(decorator: ast.expr, task: LexicalScope, reader: Reader, imported:
         return retry
     if name == "defn" and reader.path(decorator).startswith("temporalio.activity"):
         return FoundRetry(decorator, "Temporal", body, catches=["Exception"], is_default=True)
-    if not isinstance(decorator, ast.Call) or not (name.endswith("task") or name == "job"):
+    if not isinstance(made, ast.Call) or not (name.endswith("task") or name == "job"):
         return None
-    if errors := task_option(decorator, "autoretry_for", reader):
-        return _automatic(decorator, errors, task, reader)
-    asked = argument(decorator, "retries") or argument(decorator, "retry") or argument(decorator, "retry_on_error")
+    if errors := task_option(made, "autoretry_for", reader):
+        retry = _automatic(made, errors, task, reader)
+        return retry if made is decorator else replace(retry, at=decorator, declared_in=made)
+    asked = argument(made, "retries") or argument(made, "retry") or argument(made, "retry_on_error")
     if asked and reader.number(asked) != 0 and imported & {"huey", "rq", "django_rq", "taskiq", "procrastinate"}:
         return FoundRetry(decorator, "the task queue", body, catches=["Exception"], is_default=True)
     return None
@@ -100,7 +103,7 @@ def _sent_again(call: ast.Call, reader: Reader) -> FoundRetry | None:
 def _task_decorator(target: ast.expr | None, function: LexicalScope, reader: Reader, helpers: int) -> ast.expr | None:
     if not isinstance(target, ast.Name):
         return None
-    if own := next((each for each in function.decorators if last_name(each).endswith("task")), None):
+    if own := next((each for each in function.decorators if last_name(spelled_out(each)).endswith("task")), None):
         return own if target.id in (function.name, "self", *function.positional[:1]) else None
     if function.owner and target.id == "self":
         return _UNSEEN if any(base.startswith("celery.") for base in bases_of(function.owner, reader)) else None
@@ -112,7 +115,7 @@ def _task_decorator(target: ast.expr | None, function: LexicalScope, reader: Rea
 
 
 def task_option(decorator: ast.expr, name: str, reader: Reader) -> ast.expr | None:
-    if not isinstance(decorator, ast.Call):
+    if not isinstance(decorator := spelled_out(decorator), ast.Call):
         return None
     given = [value for _, value in reader.options(decorator, [name], ["retry_kwargs"]).given]
     inherited = (cls.bindings[name][-1].value for cls in _bases(decorator, reader) if name in cls.bindings)

@@ -42,7 +42,7 @@ def only_binding_of(name: ast.Name) -> Binding | None:
 def slot_of(node: ast.Attribute | ast.Subscript) -> str:
     """Its name, if this is something that a framework keeps for the whole application, as in `app.state.client`."""
     if isinstance(node, ast.Attribute):
-        return node.attr if last_name(node.value) in ("state", "ctx", "g") else ""
+        return node.attr if last_name(node.value) in ("state", "ctx", "g", "app", "current_app") else ""
     if last_name(node.value) not in ("app", "ctx", "extensions"):
         return ""
     return str(node.slice.value) if isinstance(node.slice, ast.Constant) else last_name(node.slice)

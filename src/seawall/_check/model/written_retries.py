@@ -184,7 +184,7 @@ class WrittenRetries:
             return False  # It waits for a lock, or tries the next of several servers.
         if all(re.search(NOT_YET, name) or is_one_of("ordinary_errors", name) for name in caught):
             return False
-        if any(map(raiser_of, caught)):
+        if any(raiser_of(name) or is_one_of("database_errors", name) for name in caught):
             return True
         used = {self._reader.path(call.func).partition(".")[0] for call in calls}
         if any(

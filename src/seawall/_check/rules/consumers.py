@@ -28,6 +28,7 @@ from seawall._check.model.syntax import (
     words,
 )
 from seawall._check.rules.contract import Level, RuleVerdict, rule
+from seawall._check.rules.lost_messages import stopped_batches, swallowing_webhooks
 
 _MOST_HELPERS, _MOST_WEBHOOK_HELPERS = 30, 10
 _DEDUPLICATES = (
@@ -172,6 +173,8 @@ def _with_helpers(consumer: ConsumerEntry, code: Codebase) -> list[ast.AST]:
 def dead_letter(code: Codebase) -> Iterator[RuleVerdict]:
     yield from _given_up(code)
     yield from _never_given_up(code)
+    yield from stopped_batches(code)
+    yield from swallowing_webhooks(code)
     for consumer in code.consumers:
         if consumer.broker == "task queue":
             continue

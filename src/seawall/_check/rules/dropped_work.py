@@ -5,9 +5,10 @@ import re
 from collections.abc import Container, Iterator
 
 from seawall._check.model.codebase import Codebase
+from seawall._check.model.deliveries import is_delivery, is_likely
 from seawall._check.model.entries import is_one_off_task, is_relay, is_task
 from seawall._check.model.failures import Catch, catches
-from seawall._check.model.intent import is_best_effort, is_periodic, is_tried_later
+from seawall._check.model.intent import DELIVERS, is_best_effort, is_periodic, is_tried_later
 from seawall._check.model.outbound import Reach
 from seawall._check.model.scopes import LexicalScope, scope_of
 from seawall._check.model.syntax import (
@@ -26,10 +27,6 @@ from seawall._check.model.syntax import (
 )
 from seawall._check.rules.contract import GRAVEST_FIRST, RuleVerdict
 
-DELIVERS = (
-    r"(^_*|_and_|^a|^async_|^do_)(publish|emit|broadcast|push|post|forward|trigger)(_|$)"
-    r"|(^a?|_)(send|notify|deliver)(_|$)"
-)
 HARMLESS = ("str", "repr", "format", "format_exc", "exc_info", "type", "get", "getattr", "len", "join")
 _TIDIES = r"rollback|close|quit|(release|unlock)(_\w+)?"
 _READS = r"_*a?(get|fetch|list|search|query|count|read|load|find|check)(_|$)"
@@ -93,12 +90,12 @@ def _dropped_task(
     task = scope_of(attempt)
     is_broad = handler.type is None or dotted(handler.type) == "Exception"
     results = (each.value for each in find(handler, ast.Return) if each.value)
-    if not (catch or is_broad) or not _only_logs(handler) or not all(is_constant(each, None) for each in results):
+    if not (catch or is_broad) or not _only_logs(handler) or not all(map(_only_admits_failure, results)):
         return None
     if is_best_effort(task.name) or is_periodic(task.name) or is_tried_later(attempt) or is_relay(task):
         return None
     at, message = handler.type or handler, "This task logs a failure and then counts as done, so its work is dropped."
-    if not is_one_off_task(task):
+    if not is_one_off_task(task) or task in code.periodic:
         return RuleVerdict("review", at, message, "background work")
     reaches = [each for each in catch.reaches if each.outbound.library.kind != "database"] if catch else []
     if catch and (reaches or not catch.reaches):
@@ -107,10 +104,18 @@ def _dropped_task(
     return RuleVerdict("defect" if seems_remote else "review", at, message, "background work", handler=handler)
 
 
+def _only_admits_failure(result: ast.expr) -> bool:
+    """A queue takes any result for a success."""
+    flag = result.elts[0] if isinstance(result, ast.Tuple) and result.elts else result
+    return is_constant(flag, None) or is_constant(flag, False)
+
+
 def _dropped_delivery(catch: Catch, code: Codebase) -> RuleVerdict | None:
     handler, scope = catch.handler, catch.scope
     writes = [reach for reach in catch.reaches if _delivers(reach, code)]
-    writes = [write for write in writes if _is_their_job(write)]
+    writes = [
+        write for write in writes if _is_their_job(write) or (is_delivery(write, code) and is_likely(write, code))
+    ]
     writes = [write for write in writes if write.outbound.publishes or write.outbound.library.kind != "cache"]
     writes = [write for write in writes if not re.match(_READS, last_name(write.site))]
     if not writes or not _only_logs(handler) or _tells_caller(catch, code) or is_relay(scope):
@@ -122,7 +127,9 @@ def _dropped_delivery(catch: Catch, code: Codebase) -> RuleVerdict | None:
     is_for_it = re.search(DELIVERS, scope.name.lower()) or is_one_off_task(scope)
     is_aside = publish and publish.hops > 1 and not re.search(DELIVERS, last_name(site).lower())
     is_safety_net = (is_aside or len(find(catch.attempt.body, ast.stmt)) > _MOST_STATEMENTS) and not is_for_it
-    if _may_come_round_again(catch, site, code):
+    is_routine = scope in code.periodic or code.contexts.of(site) == "script"
+    is_repeatable = not any(code.outbounds.is_write(each) or each.outbound.changes for each in writes)
+    if _may_come_round_again(catch, site, code) or (is_routine and is_repeatable):
         return RuleVerdict(
             "review", site, "A failed delivery is dropped; a later run may make up for it.", catch.dependency
         )
@@ -133,7 +140,10 @@ def _dropped_delivery(catch: Catch, code: Codebase) -> RuleVerdict | None:
 
 
 def _delivers(reach: Reach, code: Codebase) -> bool:
-    return code.outbounds.is_write(reach) or reach.outbound.changes or reach.outbound.verbs == {"put"}
+    """A task that fails to remove or update something is judged as a whole."""
+    outbound = reach.outbound
+    alters = outbound.alters and not outbound.writes and not is_task(scope_of(reach.site))
+    return code.outbounds.is_write(reach) or outbound.changes or outbound.verbs == {"put"} or alters
 
 
 def _may_come_round_again(catch: Catch, site: ast.Call, code: Codebase) -> bool:
@@ -162,7 +172,12 @@ def _must_arrive(write: Reach, code: Codebase) -> bool:
     is_parsed = any(last_name(call) in ("json", "loads") for call in scope.calls)
     is_unread = is_discarded(write.site) or not (scope.results or is_parsed)
     is_watched = not scope.is_function or code.contexts.of(write.site) == "script"  # A person reads what it says.
-    is_unchecked = is_unread and not is_watched and not write.outbound.library.guessed and write.hops <= 2
+    is_unchecked = (
+        is_unread
+        and not is_watched
+        and not write.outbound.library.guessed
+        and (write.hops <= 2 or is_likely(write, code))
+    )
     is_vital = write.outbound.changes or write.outbound.library.kind == "mail"
     is_consumer = any(each.scope is scope for each in code.consumers)  # The rule on dead letters judges those.
     return is_task(scope) or is_receiver or is_sender or is_vital or (is_unchecked and not is_consumer)
@@ -175,10 +190,10 @@ def _tells_caller(catch: Catch, code: Codebase) -> bool:
     if find(after, ast.Raise):
         return True
     callers = code.reader.callers.get(catch.scope, [])
-    is_ignored = all(map(is_discarded, callers)) and bool(callers or is_task(catch.scope))
+    is_ignored = is_task(catch.scope) or (bool(callers) and all(map(is_discarded, callers)))
     results = [each for each in own if each and not is_constant(each, None)]
     if results or any(is_constant(each.value, False) for each in find(after, ast.Return)):
-        return not (is_ignored and all(is_constant(each, False) for each in results))
+        return not (is_ignored and all(map(_only_admits_failure, results)))
     ends = [*catch.attempt.body[-1:], *getattr(catch.attempt, "orelse", [])[-1:]]
     returns = any(isinstance(each, ast.Return) and each.value and not is_constant(each.value, None) for each in ends)
     return returns and bool(callers) and not any(map(is_discarded, callers))

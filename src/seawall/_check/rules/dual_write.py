@@ -2,12 +2,12 @@
 
 import ast
 import re
-from bisect import bisect_left
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 
 from seawall._check.model.codebase import Codebase
+from seawall._check.model.deliveries import is_deferred, is_likely, is_switched_off
 from seawall._check.model.entries import is_one_off_task, is_relay, is_task
 from seawall._check.model.intent import is_best_effort, is_periodic, is_tried_later, makes_up_for_losses
 from seawall._check.model.outbound import Reach
@@ -23,14 +23,16 @@ from seawall._check.model.syntax import (
     find,
     last_name,
     mentions,
+    quoted,
     receiver,
     start,
 )
+from seawall._check.model.transactions import has_atomic_requests, transactions
 from seawall._check.rules.contract import RuleVerdict, rule
+from seawall._check.rules.remote_writes import remote_writes
+from seawall._check.rules.write_pairs import NEARBY, belong_together, is_incidental, marks_as_sent, writes_around
 
 _AFTER_COMMIT = "The publish waits for the commit, but a crash between the two loses it."
-_NEARBY = 15
-_LOOKS_UP = r"_*a?(get|fetch|load|find|check|validate|is|has)_"
 _SENDS = r"(^|_)(send|publish|notify|enqueue|queue|dispatch|emit|trigger|schedule)(_|$)"
 _INTO_OUTBOX = ("publish", "apublish", "send", "asend", "send_task")
 
@@ -64,7 +66,8 @@ _INTO_OUTBOX = ("publish", "apublish", "send", "asend", "send_task")
 )
 def dual_write(code: Codebase) -> Iterator[RuleVerdict]:
     swept = _queued_again(code)
-    for verdict in _verdicts(code):
+    yield from remote_writes(code)
+    for verdict in (*_verdicts(code), *_before_commit(code)):
         if (
             verdict.level == "defect"
             and verdict.about
@@ -128,6 +131,7 @@ def _verdicts(code: Codebase) -> Iterator[RuleVerdict]:
         yield replace(verdict, about=publish, formerly=code.graph.callers.get(scope, ()))
         if verdict.level == "pass" and _only_publishes(publish, code):
             callers = [call for call in code.graph.callers.get(scope, []) if call not in seen]
+            callers = [call for call in callers if not is_switched_off(publish.site, call, code)]
             seen.update(callers)
             pending += [
                 Reach(call, publish.outbound, Chain(publish.site, publish.chain, publish.hops + 1)) for call in callers
@@ -137,6 +141,23 @@ def _verdicts(code: Codebase) -> Iterator[RuleVerdict]:
         if any(isinstance(each, ast.Attribute) and each.attr in ("delay", "apply_async") for each in deferred):
             tasks = [f.node for each in deferred for f in code.reader.functions(getattr(each, "value", None))]
             yield RuleVerdict("defect", hook, _AFTER_COMMIT, "Celery", cause=next(iter(tasks), None))
+
+
+def _before_commit(code: Codebase) -> Iterator[RuleVerdict]:
+    """A publish that a helper makes while its caller's transaction has uncommitted writes."""
+    for transaction in transactions(code):
+        for call in transaction.calls:
+            reaches = (each for each in code.outbounds.through(call) if each.outbound.publishes)
+            near = (each for each in reaches if is_likely(each, code) and not is_deferred(each))
+            publish = next((each for each in near if not _joins_transaction(each.outbound.call, code)), None)
+            if publish is None or enclosing(call, ast.ExceptHandler):
+                continue
+            writes = [each for each in writes_around(call, code) if each in transaction.calls]
+            if transaction.opened_by == "session":
+                writes = [each for each in writes if code.database.is_uncommitted(each, call)]
+            if any(code.database.distance(each) in (0, 1) and not is_incidental(each, code) for each in writes):
+                message = f"{quoted(call)} publishes apart from the commit of the transaction around it."
+                yield RuleVerdict("defect", call, message, code.dependency(publish.outbound), publish)
 
 
 def _only_publishes(publish: Reach, code: Codebase) -> bool:
@@ -156,7 +177,7 @@ def _through_outbox(code: Codebase) -> Iterator[RuleVerdict]:
         is_alone = (
             len(getattr(block, "body", ())) == 1 and code.database.in_transaction(call) and not enclosing(call, LOOPS)
         )
-        earlier = [each for each in code.database.writes_in(scope_of(call))[:_NEARBY] if start(each) < start(call)]
+        earlier = [each for each in code.database.writes_in(scope_of(call))[:NEARBY] if start(each) < start(call)]
         if is_alone and any(last_name(each) == "commit" and can_both_run(each, call) for each in earlier):
             yield RuleVerdict("defect", call, "The message has a transaction of its own, after the commit.", "outbox")
         else:
@@ -196,7 +217,7 @@ def _judge(reach: Reach, code: Codebase) -> RuleVerdict:
         return RuleVerdict("pass", publish)
     deferred = any(last_name(n) == "on_commit" and isinstance(n, ast.Call) for n in ancestors(publish))
     if not deferred and _joins_transaction(publish, code):
-        if code.database.in_transaction(publish) or code.anywhere(r"ATOMIC_REQUESTS.{0,4}[:=] True"):
+        if code.database.in_transaction(publish) or has_atomic_requests(code):
             return RuleVerdict("pass", publish)
         if code.database.writes_in(scope) or scope in code.database.listeners:
             return RuleVerdict(
@@ -209,50 +230,26 @@ def _judge(reach: Reach, code: Codebase) -> RuleVerdict:
         return RuleVerdict(
             "defect", publish, f"`{called}` publishes from a database signal, apart from the commit.", broker
         )
-    every = code.database.writes_in(scope)
-    here = bisect_left(every, start(publish), key=start)
-    nearby = every[max(0, here - _NEARBY) : here + _NEARBY]
-    handling = enclosing(publish, ast.ExceptHandler)  # A write that only records a failure is not the other half.
-    writes = [call for call in nearby if call is not publish and enclosing(call, ast.ExceptHandler) is handling]
-    writes = [call for call in writes if can_both_run(call, publish)]
+    writes = writes_around(publish, code)
     if not writes and scope.is_function and not scope.decorators and scope not in code.graph.callers:
         return RuleVerdict("review", publish, "Whether a commit comes before this publish cannot be seen.", broker)
     if not writes or not scope.is_function:
         return RuleVerdict("pass", publish)
-    if code.database.in_transaction(publish):
+    if code.database.in_transaction(publish) and not all(is_incidental(each, code) for each in writes):
         message = f"`{called}` publishes inside a transaction, which may not have committed yet or may roll back."
         return RuleVerdict("defect", publish, message, broker)
     if (branch := enclosing(publish, ast.If)) and all(_stands_apart(call, branch) for call in writes):
         return RuleVerdict(
             "review", publish, "A database write follows this publish; the two may be unrelated.", broker
         )
-    if not (writes := [call for call in writes if _belong_together(call, publish, code)]):
+    if not (writes := [call for call in writes if belong_together(call, publish, code)]):
         return RuleVerdict("review", publish, "A function writes and publishes; the two may be unrelated.", broker)
+    is_found_again = any(map(marks_as_sent, writes)) or scope in code.periodic
+    if is_found_again and all(start(call) > start(publish) for call in writes):
+        return RuleVerdict("review", publish, "A message is recorded after it is sent, so it may go twice.", broker)
     nearest = min(writes, key=lambda call: abs(start(call)[0] - publish.lineno))
     message = f"`{called}` and the database write at line {nearest.lineno} are separate steps."
     return RuleVerdict("defect", publish, message, broker)
-
-
-def _belong_together(write: ast.Call, publish: ast.Call, code: Codebase) -> bool:
-    """Whether they are neighbours, or speak of the same object."""
-    distance = code.database.distance(write)
-    if distance and re.match(_LOOKS_UP, last_name(write)):
-        return False
-    is_indirect = (distance or 0) + (publish not in code.outbounds.at) > 1
-    if is_indirect and not (_subjects(write) & _subjects(publish)) - {"self"}:
-        return False
-    one, other = ({node for node in ancestors(call) if isinstance(node, LOOPS)} for call in (write, publish))
-    in_two_loops = one and other and one.isdisjoint(other)
-    first, second = sorted((write, publish), key=start)
-    if second.lineno - (first.end_lineno or 0) <= _NEARBY:
-        return not in_two_loops or bool(_subjects(write) & _subjects(publish)) or last_name(write) == "commit"
-    return not in_two_loops and bool(_subjects(write) & _subjects(publish))
-
-
-def _subjects(call: ast.Call) -> set[str]:
-    """The local variables in its statement."""
-    names = find(enclosing(call, (ast.Assign, ast.AnnAssign)) or call, ast.Name)
-    return {name.id for name in names if name.id in scope_of(call).bindings} - {"request", "cls"}
 
 
 def _stands_apart(write: ast.Call, branch: ast.If) -> bool:

@@ -8,7 +8,7 @@ from seawall._check.model.calls import thread_targets
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.entries import is_one_off_task, is_relay
 from seawall._check.model.flow import Flow, tests_status
-from seawall._check.model.intent import is_best_effort
+from seawall._check.model.intent import DELIVERS, is_best_effort
 from seawall._check.model.outbound import Outbound
 from seawall._check.model.scopes import LexicalScope, scope_of
 from seawall._check.model.syntax import (
@@ -26,7 +26,8 @@ from seawall._check.model.syntax import (
     receiver,
 )
 from seawall._check.rules.contract import RuleVerdict, rule
-from seawall._check.rules.dropped_work import DELIVERS, HARMLESS, dropped_work
+from seawall._check.rules.dropped_work import HARMLESS, dropped_work
+from seawall._check.rules.unheard_failures import unheard_failures
 
 _STARTS = ("create_task", "ensure_future", "start", "submit", "add_task")
 
@@ -67,7 +68,11 @@ def fire_and_forget(code: Codebase) -> Iterator[RuleVerdict]:
             yield _confirmed(outbound)
         elif outbound.library.kind == "mail" and _fails_silently(outbound):
             yield RuleVerdict("defect", outbound.call, "`fail_silently` drops a mail that fails.", outbound.dependency)
-    yield from dropped_work(code)
+    dropped = list(dropped_work(code))
+    yield from dropped
+    yield from unheard_failures(
+        code, {scope_of(each.handler) for each in dropped if each.handler and each.handler.body}
+    )
     for outbound in code.outbounds.calls:
         if outbound.library.kind == "http" and outbound.verbs in ({"post"}, {"put"}) and not outbound.clients[1:]:
             yield from _refusal_ignored(outbound, code)
@@ -134,10 +139,6 @@ def _refusal_ignored(delivery: Outbound, code: Codebase) -> Iterator[RuleVerdict
         later = [call for call in find(path.steps[1:], ast.Call) if last_name(call) not in (*HARMLESS, "json")]
         if path.end == "raise" or not all(map(is_log, later)) or find(path.steps[1:], (ast.Assign, ast.Assert)):
             return
-    is_webhook = scope.mentions("web_?hook") or "webhook" in scope.qualified_name.lower()
-    if is_webhook and is_discarded(delivery.call) and not enclosing(delivery.call, ast.Try):
-        message = "Nothing reads the answer to this delivery, so an error passes for success."
-        yield RuleVerdict("defect", delivery.call, message, code.dependency(delivery))
-    elif isinstance(statement, ast.Assign) and any(tests_status(each.test, code.reader) for each in scope.branches):
+    if isinstance(statement, ast.Assign) and any(tests_status(each.test, code.reader) for each in scope.branches):
         message = "When this delivery is answered with an error it is dropped, with no second try."
         yield RuleVerdict("defect", delivery.call, message, code.dependency(delivery))

@@ -10,7 +10,7 @@ from seawall._check.model.libraries import is_base_error, is_one_of, unlisted_li
 from seawall._check.model.retry import STATUS, FoundRetry
 from seawall._check.model.syntax import ancestors, find, last_name, mentions
 from seawall._check.rules.contract import RuleVerdict, about_retry, rule
-from seawall._check.rules.futile_retries import doomed_retries, skipped_status_tests
+from seawall._check.rules.futile_retries import doomed_retries, idle_settings, misplaced_errors, skipped_status_tests
 
 _ARGUABLE = {409, 413, 420, 423, 449, 499}
 _HTTP_ERRORS = ("requests.", "httpx", "aiohttp.")  # These carry a status only after raise_for_status.
@@ -41,10 +41,16 @@ _ONLY_FOR_STATUSES = r"requests\..*HTTPError|.*\.(HTTPStatusError|ClientResponse
 def retry_classification(code: Codebase) -> Iterator[RuleVerdict]:
     yield from skipped_status_tests(code)
     yield from doomed_retries(code)
+    yield from idle_settings(code)
+    yield from misplaced_errors(code)
     for retry in (each for each in code.retries if not each.is_default):
         dependency = code.retried_dependency(retry)
         if fault := _wrong_status(retry, code) or (not retry.selective and _wrong_error(retry, code)):
             yield about_retry(retry, RuleVerdict("defect", retry.at, f"This retry ({retry.tool}) {fault}.", dependency))
+        elif 403 in retry.statuses - code.numbers.retryable_statuses:
+            yield RuleVerdict(
+                "review", retry.at, "A 403 is retried, which suits only a server that throttles so.", dependency
+            )
         elif "?" in retry.catches:
             yield RuleVerdict("review", retry.at, "Which errors are retried cannot be seen.", dependency)
         else:
@@ -57,6 +63,7 @@ def _wrong_status(retry: FoundRetry, code: Codebase) -> str:
     wrong = retry.statuses - code.numbers.retryable_statuses
     if "statuses" not in code.numbers.set_by_team:
         wrong = {status for status in wrong if 400 <= status < 500} - _ARGUABLE
+        wrong -= {403} if 429 in retry.statuses else set()  # Some servers throttle with either.
     return f"repeats status {', '.join(f'{status:g}' for status in sorted(wrong))}" if wrong else ""
 
 

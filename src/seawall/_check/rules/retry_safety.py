@@ -9,7 +9,7 @@ from seawall._check.model.codebase import Codebase
 from seawall._check.model.forwarding import forwarded
 from seawall._check.model.idempotency_keys import has_key, is_new_each_time, is_sometimes_none
 from seawall._check.model.intent import is_best_effort
-from seawall._check.model.libraries import is_one_of, is_remote_error_of, raiser_of
+from seawall._check.model.libraries import is_one_of, is_remote_error_of, raiser_of, unlisted_library
 from seawall._check.model.outbound import Outbound, Reach
 from seawall._check.model.retry import FoundRetry
 from seawall._check.model.scopes import scope_of
@@ -221,5 +221,10 @@ def _may_follow(write: Reach, error: str, retry: FoundRetry, code: Codebase) -> 
         raising = (each for each in later if each.outbound.library.kind == raiser.kind)
         return raiser.kind == "database" or any(can_both_run(write.site, each.site) for each in raising)
     is_own = error.partition(".")[0] in (write.outbound.library.name, *write.outbound.library.modules)
+    if not is_own and not raiser and kind == "mail" and unlisted_library(package := error.partition(".")[0]):
+        return any(
+            each.outbound.library.name == package and start(each.site) > start(write.site)
+            for each in code.retries[retry]
+        )
     is_transient = is_one_of("status_errors", error) or is_one_of("transport_errors", error)
     return is_transient or (is_own and write.outbound.library.kind == "api")

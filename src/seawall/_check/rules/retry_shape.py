@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from seawall._check.model.codebase import Codebase
+from seawall._check.model.polls import endless_polls
 from seawall._check.model.retry import FoundRetry
 from seawall._check.model.retry_doubts import IS_WAITING
 from seawall._check.rules.contract import RuleVerdict, about_retry, rule
@@ -56,6 +57,8 @@ def jitter(code: Codebase) -> Iterator[RuleVerdict]:
     good=_WELL_SHAPED,
 )
 def unbounded_retry(code: Codebase) -> Iterator[RuleVerdict]:
+    for loop in endless_polls(code):
+        yield RuleVerdict("defect", loop, "This poll has no limit, so work that is stuck holds its worker for ever.")
     most = code.numbers.most_attempts
     for retry in _chosen(code):
         dependency = code.retried_dependency(retry)

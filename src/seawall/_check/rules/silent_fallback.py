@@ -9,12 +9,13 @@ from seawall._check.model.codebase import Codebase
 from seawall._check.model.failures import Catch, catches, logs
 from seawall._check.model.flow import Flow
 from seawall._check.model.outbound import Outbound, Reach
+from seawall._check.model.results import unchecked_responses
 from seawall._check.model.retry import STATUS
+from seawall._check.model.scopes import scope_of
 from seawall._check.model.syntax import (
     EXITS,
     LOOPS,
     always_exits,
-    argument,
     dotted,
     enclosing,
     find,
@@ -43,6 +44,8 @@ _TESTS_ONLY = (
 _TIDIES = (
     r"close|clean|shutdown|disconnect|teardown|__del__|__a?exit__|quit|stop|cancel|release|logout|rollback|telemetry"
 )
+_TESTS_BODY = rf"{STATUS}|^errors?(_\w+)?$|^success$"
+_KEEPS_BODY = ("write", "write_bytes", "write_text", "ContentFile", "set", "save")
 _PLAIN_CALLS = {"dict", "list", "set", "tuple", "str", "int", "float", "Decimal", "get", "sleep", "rollback", "jsonify"}
 
 
@@ -159,6 +162,8 @@ def _has_silent_path(block: list[ast.stmt], error: str | None, code: Codebase) -
             negated |= isinstance(statement.test, ast.UnaryOp)
             if absent:
                 return _has_silent_path([*(statement.body if negated else statement.orelse), *rest], error, code)
+            if Flow(code.reader, 503).decide(statement.test) is False:
+                return _has_silent_path([*statement.orelse, *rest], error, code)
             if not mentions(statement.test, STATUS) or negated:
                 return not _speaks(block[position:], error)
             reraised = code.reader.numbers(statement.test) if always_exits(statement.body, (ast.Raise,)) else {500}
@@ -194,30 +199,36 @@ def _is_data(constant: ast.Constant) -> bool:
 
 
 def _judge_unchecked(outbound: Outbound, code: Codebase) -> Iterator[RuleVerdict]:
-    """`response.json().get("items", [])` with no look at the status, so that an error's body reads as "none"."""
-    scope = outbound.scope
-    if outbound.library.name not in ("requests", "httpx") or not scope.results:
-        return
-    if scope.mentions(f"{STATUS}|^errors?$|^success$") or mentions(outbound.clients, "hooks"):
-        return
-    for call in (each for each in scope.calls if last_name(each) == "get" and start(each) >= start(outbound.call)):
-        above = parent(call)
-        default = above.values[-1] if isinstance(above, ast.BoolOp) else argument(call, "default", 1)
-        if isinstance(default, ast.List) and not default.elts and _is_body_of(receiver(call), outbound.call, code):
-            if not any(logs(each) or find(each, ast.Raise) for each in scope.branches if start(each) > start(call)):
-                message = f"The status is never read, so line {call.lineno} takes an error for an empty answer."
-                yield RuleVerdict("defect", outbound.call, message, code.dependency(outbound))
-            return
+    """A body that is used with no look at the status, here or where the response is returned to."""
+    for site, reads in unchecked_responses(outbound, code):
+        functions = {scope_of(each) for each in (site, *reads)}
+        if any(each.mentions(_TESTS_BODY) or re.search(_TESTS_ONLY, each.name) for each in functions):
+            continue
+        later = (each for read in reads for each in scope_of(read).branches if start(each) > start(read))
+        if any(logs(each) or find(each, ast.Raise) for each in later):
+            continue  # What the body says is tested instead.
+        if use := next(filter(None, (_taken_on_trust(each, code) for each in reads)), None):
+            message = f"The status is never read, so line {use.lineno} takes an error's body for an answer."
+            yield RuleVerdict("defect", site, message, code.dependency(outbound), cause=outbound.scope.node)
+        elif reads and code.contexts.of(site) in ("request", "task"):
+            message = "The status is never read, so an error's body may pass for an answer."
+            yield RuleVerdict("review", site, message, code.dependency(outbound))
 
 
-def _is_body_of(node: ast.expr | None, request: ast.Call, code: Codebase) -> bool:
-    """Whether this is the whole of the request's answer, parsed."""
-    for value in code.reader.foreign(node):
-        if value.path.endswith("().json()") and request in value.calls:
-            return True
-        if value.path.endswith("json.loads()") and value.calls and value.calls[-1].args:
-            return any(request in each.calls for each in code.reader.foreign(value.calls[-1].args[0]))
-    return False
+def _taken_on_trust(read: ast.Attribute, code: Codebase) -> ast.expr | None:
+    """Where any body will do: it is used as it is, or a default stands in for a key that it lacks."""
+    function, above = scope_of(read), parent(read)
+    parsed = above if isinstance(above, ast.Call) and last_name(above) in ("json", "loads") else None
+    if parsed is None:
+        is_passed_on = function in code.handlers  # The client of a proxy sees the error for what it is.
+        is_kept = (isinstance(above, ast.Return) and not is_passed_on) or last_name(above) in _KEEPS_BODY
+        return read if is_kept and read.attr in ("text", "content") else None
+    for call in (each for each in function.calls if last_name(each) == "get" and start(each) >= start(read)):
+        has_default = len(call.args) == 2 or isinstance(parent(call), ast.BoolOp)
+        wholes = (value for value in code.reader.foreign(receiver(call)) if value.path.endswith("()"))
+        if has_default and any(parsed in value.calls[-1:] for value in wholes):
+            return call
+    return None
 
 
 def _judge_statuses(outbound: Outbound, code: Codebase) -> Iterator[RuleVerdict]:

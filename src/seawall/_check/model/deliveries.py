@@ -1,0 +1,96 @@
+"""Deliveries: mail, and calls that change what another service holds. No rollback takes one back."""
+
+import ast
+from collections.abc import Iterable, Iterator
+
+from seawall._check.model.calls import bases_of
+from seawall._check.model.codebase import Codebase
+from seawall._check.model.entries import is_task, makes_task
+from seawall._check.model.intent import is_best_effort, is_question, is_sender
+from seawall._check.model.outbound import MOST_READ, Reach
+from seawall._check.model.scopes import scope_of
+from seawall._check.model.syntax import ancestors, enclosing, holds, is_constant, last_name, start
+
+_MOST_HOPS = 4
+_QUEUES_MAIL = r"djcelery_email|post_office|mailer\.backend|django_q_email|django_yubin"
+
+
+def is_delivery(reach: Reach, code: Codebase) -> bool:
+    outbound = reach.outbound
+    if not outbound.is_slow or outbound.publishes or outbound.library.kind == "model":
+        return False
+    if not (code.outbounds.is_write(reach) or (outbound.alters and not outbound.writes)):
+        return False
+    names = [last_name(call) for call in reach.calls[:-1]] or [outbound.scope.name]
+    if outbound.library.kind == "http" and is_question(outbound.url, outbound.scope.name, *names):
+        return False
+    return not is_best_effort(outbound.url, *names)
+
+
+def deliveries(calls: Iterable[ast.Call], code: Codebase) -> Iterator[Reach]:
+    """The nearest delivery that each of these calls waits for."""
+    for call in calls:
+        reaches = (each for each in code.outbounds.through(call) if is_delivery(each, code))
+        if found := next((each for each in reaches if is_likely(each, code) and not is_deferred(each)), None):
+            yield found
+
+
+def is_likely(reach: Reach, code: Codebase, most_branches: int = 1) -> bool:
+    """False for a call that lies far down, or on a branch that this caller may never take.
+
+    A sender's branches only choose how to send, so they do not count.
+    """
+    if reach.hops > _MOST_HOPS:
+        return False
+    below = reach.calls[1:]
+    if any(is_switched_off(call, caller, code) for caller, call in zip(reach.calls, below, strict=False)):
+        return False
+    return sum(len(branches(call)) for call in below if not is_sender(scope_of(call).name)) <= most_branches
+
+
+def branches(call: ast.Call) -> list[ast.AST]:
+    """The `if`, `case` and `except` blocks that it is in."""
+    blocks = (each for each in ancestors(call) if isinstance(each, (ast.If, ast.match_case, ast.ExceptHandler)))
+    return [each for each in blocks if start(call) >= start(each.body[0])]
+
+
+def is_switched_off(call: ast.Call, caller: ast.Call, code: Codebase) -> bool:
+    """As a call under `if notify:` is, for a caller that passes `notify=False` or leaves it at that."""
+    if any(is_constant(each.value, False) and is_sender(each.arg or "") for each in caller.keywords):
+        return True
+    for branch in (each for each in branches(call) if isinstance(each, ast.If) and holds(each.body, call)):
+        is_all = isinstance(branch.test, ast.BoolOp) and isinstance(branch.test.op, ast.And)
+        for test in getattr(branch.test, "values", ()) if is_all else [branch.test]:
+            bindings = code.reader.bindings(test) if isinstance(test, ast.Name) else []
+            if [each.kind for each in bindings] == ["parameter"] and all(each.arg for each in caller.keywords):
+                given = code.reader.given(bindings[0], caller) or bindings[0].value
+                if isinstance(given, ast.Constant) and not given.value:
+                    return True
+    return False
+
+
+def is_deferred(reach: Reach) -> bool:
+    """A lambda on the way is most often for `on_commit`, and a decorator above a task's own may queue the task."""
+    if any(is_task(each) and not makes_task(each.decorators[0]) for each in map(scope_of, reach.calls[1:])):
+        return True
+    return any(enclosing(call, ast.Lambda) for call in reach.calls) or "on_commit" in last_name(reach.outbound.call)
+
+
+def handlers_around(call: ast.Call) -> list[ast.ExceptHandler]:
+    attempts = (each for each in ancestors(call) if isinstance(each, ast.Try) and holds(each.body, call))
+    return [handler for attempt in attempts for handler in attempt.handlers]
+
+
+def is_retried(reach: Reach, code: Codebase) -> bool:
+    """Whether a retry of the project's is around the call or a function on the way, or a queue takes its mail."""
+    if reach.outbound.library.kind == "mail" and "django" in code.imported and _queues_mail(code):
+        return True
+    functions = {scope_of(call) for call in reach.calls[:MOST_READ]}
+    return reach.outbound in code.guard or not functions.isdisjoint(code.retrying)
+
+
+def _queues_mail(code: Codebase) -> bool:
+    methods = code.reader.methods.get("send_messages", ())
+    backends = (each for each in methods if each.owner and "django.core.mail" in str(bases_of(each.owner, code.reader)))
+    reaches = (reach for each in backends for reach in code.outbounds.reached(each.node.body))
+    return any(each.outbound.publishes for each in reaches) or code.anywhere(_QUEUES_MAIL)

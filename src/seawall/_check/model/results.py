@@ -1,0 +1,70 @@
+"""What becomes of a call's result: each function that only returns it hands the question to its callers."""
+
+import ast
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from seawall._check.model.codebase import Codebase
+from seawall._check.model.outbound import Outbound
+from seawall._check.model.scopes import scope_of
+from seawall._check.model.syntax import ancestors, is_constant, is_log, mentions, parent
+
+_MOST_RETURNS, _MOST_CALLERS = 4, 30
+_BODY = ("json", "text", "content", "iter_content", "iter_lines", "raw", "close")
+
+
+class Unchecked(NamedTuple):
+    site: ast.Call
+    """The last call to be given the result."""
+    reads: tuple[ast.Attribute, ...] = ()
+    """What was read of it, there and on the way."""
+
+
+def unchecked(call: ast.Call, code: Codebase, harmless: Collection[str] = (), depth: int = 0) -> Iterator[Unchecked]:
+    """The places where the result ends up with nothing but a log, or one of these attributes, having used it."""
+    uses = [parent(each) for each in _uses(call, code) if not _is_logged(each) and not _is_none_test(each, harmless)]
+    reads = tuple(each for each in uses if isinstance(each, ast.Attribute) and each.attr in harmless)
+    if not all(isinstance(each, (ast.Return, ast.Expr)) or each in reads for each in uses):
+        return
+    if not any(isinstance(each, ast.Return) for each in uses):
+        yield Unchecked(call, reads)
+    elif depth < _MOST_RETURNS:
+        for caller in code.graph.callers.get(scope_of(call), [])[:_MOST_CALLERS]:
+            if code.graph.is_in_place(caller) and not _wraps(caller, code):
+                found = unchecked(caller, code, harmless, depth + 1)
+                yield from (Unchecked(each.site, reads + each.reads) for each in found)
+
+
+def unchecked_responses(request: Outbound, code: Codebase) -> Iterator[Unchecked]:
+    """requests and httpx raise nothing for a 5xx, unless a hook or a subclass makes them."""
+    is_plain = request.library.name in ("requests", "httpx") and not any(each.subclass for each in request.routes)
+    if is_plain and not mentions([request.call, *request.clients], "hooks"):
+        functions = {scope_of(each) for each in request.clients}
+        raises = "hooks$|^allowed_methods$" if request.verbs == {"post"} else "hooks$|^status_forcelist$"
+        if not any(each.is_function and each.mentions(raises) for each in functions):
+            yield from unchecked(request.call, code, _BODY)
+
+
+def _uses(call: ast.Call, code: Codebase) -> list[ast.expr]:
+    value = above if isinstance(above := parent(call), ast.Await) else call
+    match parent(value):
+        case ast.Assign(targets=[ast.Name(id=name)]) | ast.withitem(optional_vars=ast.Name(id=name)):
+            names = (each for each in ast.walk(scope_of(call).node) if isinstance(each, ast.Name) and each.id == name)
+            loads = (each for each in names if isinstance(each.ctx, ast.Load))
+            return [each for each in loads if any(made.value is value for made in code.reader.bindings(each))]
+    return [value]
+
+
+def _is_none_test(use: ast.expr, harmless: Collection[str]) -> bool:
+    """That an object is there says nothing of its status."""
+    test = parent(use)
+    return bool(harmless) and isinstance(test, ast.Compare) and is_constant(test.comparators[0], None)
+
+
+def _is_logged(use: ast.expr) -> bool:
+    return any(isinstance(each, ast.Call) and is_log(each) for each in ancestors(use))
+
+
+def _wraps(caller: ast.Call, code: Codebase) -> bool:
+    """Whether a decorator stands in between, which may look at the result."""
+    return any(each in code.graph.wrapped_by for each in code.graph.runs[caller])

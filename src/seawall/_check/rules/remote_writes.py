@@ -1,0 +1,96 @@
+"""The part of the `dual-write` rule that judges a mail or a remote write beside a database write."""
+
+import ast
+import re
+from collections.abc import Iterator
+
+from seawall._check.model.codebase import Codebase
+from seawall._check.model.deliveries import deliveries, handlers_around, is_retried
+from seawall._check.model.entries import is_relay
+from seawall._check.model.idempotency_keys import has_key
+from seawall._check.model.intent import is_sender, is_tried_later
+from seawall._check.model.outbound import Reach
+from seawall._check.model.scopes import scope_of
+from seawall._check.model.syntax import enclosing, find, is_log, last_name, quoted, start
+from seawall._check.rules.contract import Level, RuleVerdict
+from seawall._check.rules.write_pairs import belong_together, holds_result, marks_as_sent, subjects, writes_around
+
+_UNDOES = r"undo|compensat|revert|release|cancel|delete|remove|clean"
+_MAKES = r"create|submit|register|provision|upload|open|make|new|mint|publish|start"
+_MOST_HELPERS = 2
+
+
+def remote_writes(code: Codebase) -> Iterator[RuleVerdict]:
+    for function in filter(code.outbounds.may_alter, code.scopes):
+        if is_relay(function) or not (function in code.database.listeners or code.database.writes_in(function)):
+            continue
+        for delivery in deliveries(function.calls, code):
+            if code.outbounds.is_payment(delivery) or delivery.outbound.library.name == "Stripe":
+                continue  # The rule on compensation judges these.
+            does_both = delivery.hops and code.database.distance(delivery.site) in (0, 1)
+            if does_both and not is_sender(last_name(delivery.site)):
+                continue  # That helper is judged by itself.
+            if not enclosing(delivery.site, ast.ExceptHandler) and (found := _judge(delivery, code)):
+                level, message = found
+                dependency = code.dependency(delivery.outbound)
+                yield RuleVerdict(level, delivery.site, message, dependency, delivery, delivery.outbound.scope.node)
+
+
+def _judge(delivery: Reach, code: Codebase) -> tuple[Level, str] | None:
+    site = delivery.site
+    if scope_of(site) in code.database.listeners:
+        return "defect", f"{quoted(site)} makes a remote write from a database signal, apart from the commit."
+    near = (each for each in writes_around(site, code) if code.database.distance(each) in range(_MOST_HELPERS + 1))
+    writes = [each for each in near if belong_together(each, site, code)]
+    before = [each for each in writes if start(each) < start(site)]
+    after = [each for each in writes if start(each) > start(site)]
+    if not writes:
+        return None
+    if fault := _fault(delivery, before, after, code):
+        return "defect", fault
+    return "review", "A function writes to the database and to another service; a failure may leave one undone."
+
+
+def _fault(delivery: Reach, before: list[ast.Call], after: list[ast.Call], code: Codebase) -> str:
+    site, is_mail = delivery.site, delivery.outbound.library.kind == "mail"
+    if is_tried_later(enclosing(site, ast.Try) or site) or _is_undone(site):
+        return ""
+    record = next((each for each in after if holds_result(each, site)), None)
+    is_recorded_below = code.database.distance(site) in (0, 1)
+    makes = not is_mail and (not delivery.hops or re.search(_MAKES, last_name(site)))
+    if record and makes and not is_recorded_below and not has_key(delivery, [site], code):
+        return f"{quoted(site)} makes something remote before line {record.lineno} records it, so a failure orphans it."
+    is_pending = any(code.database.is_uncommitted(each, site) for each in before)
+    if is_pending or (code.database.in_transaction(site) and (before or not any(map(marks_as_sent, after)))):
+        return f"{quoted(site)} makes a remote write inside a transaction, and a rollback does not take it back."
+    is_owed = before and _is_owed(delivery, before[-1], code) and not any(map(marks_as_sent, after))
+    if is_owed and not _is_recovered(delivery, code):
+        return f"If {quoted(site)} fails after the database write at line {before[-1].lineno}, nothing sends it again."
+    removal = next((each for each in after if last_name(each) == "delete"), None)
+    if removal and not is_mail and re.search("delete|remove", last_name(site)):
+        return f"{quoted(site)} removes something remote before line {removal.lineno} removes its record."
+    return ""
+
+
+def _is_owed(delivery: Reach, write: ast.Call, code: Codebase) -> bool:
+    """Whether the write commits the application to the delivery: it is a mail about it, or a copy that has to follow.
+
+    A message to a chat, or a call after some helper's write, may well be neither.
+    """
+    if delivery.outbound.library.kind == "mail":
+        return code.database.distance(write) in (0, 1)
+    is_made_up_for = scope_of(write) in code.periodic and not code.outbounds.is_write(delivery)
+    is_about_it = code.database.writes(write) and (subjects(write) & subjects(delivery.site)) - {"self"}
+    return bool(is_about_it) and not is_made_up_for and not delivery.outbound.library.guessed
+
+
+def _is_undone(site: ast.Call) -> bool:
+    """Whether its function has a handler that takes a step back."""
+    handlers = [handler for attempt in scope_of(site).tries for handler in attempt.handlers]
+    return any(re.search(_UNDOES, last_name(call)) for call in find(handlers, ast.Call))
+
+
+def _is_recovered(delivery: Reach, code: Codebase) -> bool:
+    """Whether a failure is retried, stored or shown to the user, who can then try again."""
+    acts = (call for call in find(handlers_around(delivery.site), ast.Call) if not is_log(call))
+    return is_retried(delivery, code) or any(last_name(call) not in ("str", "repr", "format") for call in acts)
