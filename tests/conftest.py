@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import os
 
 import pytest
@@ -31,6 +32,13 @@ def quick_failures(request):
 def whole_log_quota():
     """The lines that earlier tests logged must not keep this test's lines out of the log."""
     reset_log_quota()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def own_garbage():
+    """Earlier tests' objects must not be scanned or finalized during this module's tests, which that would stall."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

@@ -1,5 +1,4 @@
 import collections
-import gc
 
 import pytest
 
@@ -7,14 +6,6 @@ import seawall
 import seawall.grpc
 from tests.grpc.clients import Backend, Client
 from tests.grpc.servers import blocking_server
-
-
-@pytest.fixture(autouse=True, scope="package")
-def quick_collections():
-    """Keeps the collector off all that the other tests have imported."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture

@@ -67,14 +67,6 @@ async def test_a_stream_that_breaks_is_an_error_and_is_not_retried(connect, serv
     assert (len(server.requests), dependency.stats().in_flight) == (1, 0)
 
 
-@pytest.fixture
-def quick_collections():
-    """Keeps the collector off all that the other tests have imported."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
-
-
 def is_free(dependency):
     if dependency.stats().in_flight:
         gc.collect()
@@ -82,7 +74,7 @@ def is_free(dependency):
 
 
 @pytest.mark.parametrize("end", ["closed", "dropped", "dropped half read"])
-async def test_a_stream_that_is_left_frees_its_slot_and_its_connection(connect, server, end, quick_collections):
+async def test_a_stream_that_is_left_frees_its_slot_and_its_connection(connect, server, end):
     server.script(chunks(b"one", hang), reply())
     dependency = api(bulkhead=seawall.Bulkhead(1))
     client = connect(dependency)
