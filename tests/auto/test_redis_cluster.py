@@ -99,6 +99,11 @@ def hung(node):
         node.signal(signal.SIGCONT)
 
 
+def fail_over(second, replica):
+    replica.ask("CLUSTER FAILOVER", "TAKEOVER")
+    wait_until(lambda: [0, HALF - 1, replica.port] in ([*e[:2], e[2][1]] for e in second.ask("CLUSTER", "SLOTS")))
+
+
 def get_first(client):
     return client.get(ON_FIRST)
 
@@ -134,12 +139,37 @@ async def test_each_primary_is_a_dependency(service, nodes):
 
 @pytest.mark.parametrize("nodes", ["own"], indirect=True)
 async def test_the_client_finds_a_failover_though_it_is_told_of_no_timeout(service, nodes):
-    first, second, replica = nodes
-    with hung(first):
-        replica.ask("CLUSTER FAILOVER", "TAKEOVER")
-        wait_until(lambda: [0, HALF - 1, replica.port] in ([*e[:2], e[2][1]] for e in second.ask("CLUSTER", "SLOTS")))
+    with hung(nodes[0]):
+        fail_over(*nodes[1:])
         assert [(await service.ask(get_first, within=0.3)).status for _ in range(2)] == [504, 504]
         assert (await service.ask(get_first, within=20)).status == 200
+
+
+@pytest.mark.parametrize("nodes", ["own"], indirect=True)
+async def test_pipelines_across_shards_find_a_failover_too(service, nodes):
+    seawall.override("redis-cluster", "closed", lasting=LONG, reason="a test")
+    with hung(nodes[0]):
+        fail_over(*nodes[1:])
+        # Which node has failed is not known, so it may be asked for the layout itself.
+        for _ in range(30):
+            if (served := await service.ask(get_both, within=0.3)).status == 200:
+                break
+        assert served.status == 200
+
+
+@pytest.mark.parametrize("nodes", ["own"], indirect=True)
+@pytest.mark.parametrize("service", [redis.asyncio.RedisCluster], indirect=True)
+async def test_looking_for_a_failover_does_not_make_the_client_repeat_a_command_to_another_node(service, nodes):
+    first, second, _ = nodes
+    await service.client.delete(ON_SECOND)
+    waiting = asyncio.create_task(service.client.blpop(ON_SECOND))
+    await asyncio.to_thread(wait_until, lambda: second.ask("INFO")["blocked_clients"])
+    with hung(first):
+        for _ in range(3):
+            await service.ask(get_first, within=0.3)
+    second.ask("RPUSH", ON_SECOND, "job")
+    assert (await waiting)[1] == b"job"
+    assert second.ask("INFO", "commandstats")["cmdstat_blpop"]["calls"] == 1
 
 
 async def test_a_write_lifts_the_deadline_and_a_read_does_not(service):

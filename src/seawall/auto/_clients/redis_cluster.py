@@ -4,7 +4,9 @@ Each primary is a host of its own, so that one shard that hangs does not shut ou
 
 The client takes any timeout for a failed node, and redis-py 5 then forgets that node for good. One late request must
 not cause that, so a command ends with an error that the client only passes on. Since the client then cannot know when
-a node has really failed, it is asked to read the cluster's layout again once a node's calls keep timing out.
+a node has really failed, another node is asked for the primaries once a node's calls keep timing out. The client reads
+the layout again only if one has been replaced: in redis-py 5 that closes all the async client's connections, and it
+then repeats the commands that were under way on them.
 """
 
 import inspect
@@ -14,7 +16,9 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import redis
+from redis.cluster import get_node_name
 from redis.exceptions import RedisClusterException
+from redis.utils import str_if_bytes
 
 from seawall._calls.errors import DeadlineExceeded, SeawallError
 from seawall.auto import _private_names
@@ -48,16 +52,19 @@ class _OutOfTime(SeawallError, redis.RedisError):
 class _ClusterCall(HostCall):
     retries_inside = True
     is_in_command = False
-    # The client's table of nodes, and the name in it of the node that is called.
+    # The client, its table of nodes, and the name in it of the node that is called.
+    client: Any
     nodes: Any
     node_name: str | None
 
     def run(self, send: Callable[..., R], *arguments: Any, **keywords: Any) -> R:
         def send_to_cluster() -> R:
             with self._watching_node():
-                if self._has_node_failed():
-                    with suppress(RedisClusterException):
-                        self._read_layout()
+                if (other := self._node_to_ask()) is not None:
+                    with suppress(redis.RedisError, RedisClusterException):
+                        slots = self.client.get_redis_connection(other).execute_command("CLUSTER SLOTS")
+                        if failed := self._replaced_primary(slots):
+                            self._read_layout(failed)
                 return send(*arguments, **keywords)
 
         return super().run(send_to_cluster)
@@ -65,9 +72,10 @@ class _ClusterCall(HostCall):
     async def arun(self, send: Callable[..., Awaitable[R]], *arguments: Any, **keywords: Any) -> R:
         async def send_to_cluster() -> R:
             with self._watching_node():
-                if self._has_node_failed():
-                    with suppress(RedisClusterException):
-                        await self._read_layout()
+                if (other := self._node_to_ask()) is not None:
+                    with suppress(redis.RedisError, RedisClusterException):
+                        if failed := self._replaced_primary(await other.execute_command("CLUSTER SLOTS")):
+                            await self._read_layout(failed)
                 return await send(*arguments, **keywords)
 
         return await super().arun(send_to_cluster)
@@ -96,15 +104,26 @@ class _ClusterCall(HostCall):
         key = id(self.nodes), self.node_name
         _timeouts[key] = _timeouts.get(key, 0) + 1
 
-    def _has_node_failed(self) -> bool:
-        return _timeouts.get((id(self.nodes), self.node_name), 0) >= _TIMEOUTS_OF_A_FAILED_NODE
+    def _node_to_ask(self) -> Any:
+        """None while all is well. The others take turns, since any of them may be the one that hangs."""
+        timeouts = _timeouts.get((id(self.nodes), self.node_name), 0)
+        if timeouts < _TIMEOUTS_OF_A_FAILED_NODE:
+            return None
+        others = [node for node in list(self.nodes.nodes_cache.values()) if node.name != self.node_name]
+        return others[timeouts % len(others)] if others else None
 
-    def _read_layout(self) -> Any:
+    def _replaced_primary(self, slots: list[Any]) -> str | None:
+        """The name of a node that the client takes for a primary, and that the reply to CLUSTER SLOTS does not."""
+        addresses = (self.nodes.remap_host_port(str_if_bytes(host), int(port)) for _, _, (host, port, *_), *_ in slots)
+        primaries = {get_node_name(*address) for address in addresses}
+        return next((node.name for node in self.client.get_primaries() if node.name not in primaries), None)
+
+    def _read_layout(self, failed: str) -> Any:
         """The failed node is asked last, since it would use up this call's time."""
         nodes = self.nodes
         if "last_failed_node_name" in inspect.signature(nodes.initialize).parameters:
-            return nodes.initialize(last_failed_node_name=self.node_name)
-        nodes.startup_nodes = dict(sorted(nodes.startup_nodes.items(), key=lambda item: item[0] == self.node_name))
+            return nodes.initialize(last_failed_node_name=failed)
+        nodes.startup_nodes = dict(sorted(nodes.startup_nodes.items(), key=lambda item: item[0] == failed))
         return nodes.initialize()
 
 
@@ -130,7 +149,7 @@ def call_for(owner: Any, operation: str, is_read: bool, arguments: Sequence[Any]
     node = by_name.popitem()[1] if len(by_name) == 1 else None
     host = WHOLE_CLUSTER if node is None else hosts.name_of(node.host, node.port)
     call = new_call(_ClusterCall, host, operation, as_redis_error, is_read=is_read)
-    call.nodes, call.node_name = client.nodes_manager, node and node.name
+    call.client, call.nodes, call.node_name = client, client.nodes_manager, node and node.name
     return call
 
 
