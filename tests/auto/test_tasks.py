@@ -1,10 +1,13 @@
 """In a Celery task, a call is cut only for silence, and a cut never makes a client repeat a write."""
 
 import asyncio
+import signal
 import socket
 import time
+from threading import Timer
 
 import aiohttp
+import celery
 import httpx
 import openai
 import pytest
@@ -17,6 +20,9 @@ from redis.retry import Retry
 from tests.auto.support import CLIENTS, LONG, fetch, in_a_task, name_of, with_async_httpx, with_pycurl, with_requests
 from tests.support.http_server import hang, reply, time_out
 from tests.support.processes import wait_until
+from tests.support.redis_server import redis_server
+
+STALL = 1.0
 
 
 def retrying_session():
@@ -60,6 +66,23 @@ def test_redis_does_not_repeat_a_write_that_was_cut(protected):
         silent.setblocking(False)
         with pytest.raises(BlockingIOError):
             silent.accept()
+
+
+def test_a_redis_command_is_cut_on_a_connection_that_is_already_open(protected, tmp_path):
+    with redis_server(tmp_path) as server, redis.Redis.from_url(server.url, socket_timeout=None) as client:
+        client.client_pause(20_000, all=False)
+        with pytest.raises(redis.TimeoutError):
+            in_a_task(lambda: client.incr("n"))
+
+
+def test_a_task_that_sends_a_task_waits_for_a_stalled_broker_and_sends_it_once(protect, tmp_path):
+    protect(timeout=0.7 * STALL)
+    with redis_server(tmp_path) as server, celery.Celery(broker=server.url, set_as_current=False) as app:
+        app.send_task("first")
+        server.signal(signal.SIGSTOP)
+        in_a_task(lambda: (Timer(STALL, server.signal, [signal.SIGCONT]).start(), app.send_task("second")))
+        with redis.Redis.from_url(server.url) as client:
+            assert client.llen("celery") == 2
 
 
 def test_a_client_may_repeat_a_read_that_was_cut(protected, server):

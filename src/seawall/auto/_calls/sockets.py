@@ -119,7 +119,8 @@ def _read(original: Function) -> Function:
         call = latest.get()
         if call is None or not call.is_blocking or not call.uses(sock):
             return original(sock, *arguments, **keywords)
-        if call.idle_timeout is not None and sock.gettimeout() is not None:
+        # A timeout of 0 does not count: redis-py sets it for a moment, to check a connection before each command.
+        if call.idle_timeout is not None and sock.gettimeout():
             call.leave_waiting_to_client()
         return _within(call.seconds_left(), call, original, sock, arguments, keywords, can_resume=True)
 

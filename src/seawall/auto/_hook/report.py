@@ -43,4 +43,4 @@ class CoverageReport:
         if self._not_covered:
             say(f"NOT covered: {', '.join(self._not_covered)}")
         if not self._servers:
-            say("FastAPI, Starlette, Flask, Django and Celery are not loaded, so nothing here gets a deadline")
+            say("no FastAPI, Starlette, Flask, Django or Celery server is running, so nothing here gets a deadline")

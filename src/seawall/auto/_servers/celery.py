@@ -4,8 +4,10 @@ from types import ModuleType
 from typing import Any
 
 from celery import signals
+from kombu import Producer
 
 from seawall.auto import _patching, _process, _settings, _work
+from seawall.auto._patching import Function
 
 
 def patch(module: ModuleType) -> None:
@@ -17,6 +19,22 @@ def patch(module: ModuleType) -> None:
     ):
         signal.connect(receiver)
         _patching.on_undo(lambda signal=signal, receiver=receiver: signal.disconnect(receiver))  # type: ignore[misc]
+    _patching.wrap(Producer, "publish", _outside_task)
+
+
+def _outside_task(original: Function) -> Function:
+    """Sending a task from a task is never cut. Celery would send it again, and the broker might then have both."""
+
+    def publish(*arguments: Any, **keywords: Any) -> Any:
+        if (work := _work.under_way()) is None or work.idle_timeout is None:
+            return original(*arguments, **keywords)
+        token = _work.current.set(None)
+        try:
+            return original(*arguments, **keywords)
+        finally:
+            _work.current.reset(token)
+
+    return publish
 
 
 def _begin_worker(sender: Any, **signal: Any) -> None:
