@@ -108,11 +108,12 @@ class Handler(Consumer):
             await resources.threads.run(partial(self._refuse_if_partly_committed, fence))
         try:
             with deadline(self.timeout):
+                has_returned = False
                 try:
                     await self._function(transaction.open_async(), argument)  # type: ignore[misc]
-                    await transaction.commit_async()
+                    has_returned = True
                 finally:
-                    await transaction.close_async()
+                    await transaction.end_async(commit=has_returned)
         except Exception as error:
             is_down = transaction.beginning or (_lost_connection(error) and await resources.threads.run(self._is_down))
             self._raise_if_blameless(error, is_down)

@@ -3,6 +3,7 @@
 from typing import Any, Protocol
 
 import sqlalchemy as sa
+from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
 
@@ -26,14 +27,43 @@ class HandlerSession(Session):
     @property
     def has_commit_hooks(self) -> bool:
         # SQLAlchemy makes a session's `dispatch` on first use, which takes longer than a quick handler does.
-        dispatch = vars(self).get("dispatch", _HOOKS_OF_ALL_SESSIONS)
-        return len(dispatch.before_commit) > 1 or bool(dispatch.after_commit)
+        return _has_commit_hooks(vars(self).get("dispatch", _HOOKS_OF_ALL_SESSIONS))
 
     def _before_commit(self) -> None:
         """SQLAlchemy has no setting that holds `after_commit` back, so its list of listeners is wrapped."""
         dispatch: Any = self.dispatch
         if not isinstance(dispatch.after_commit, _AfterCommit):
             dispatch.after_commit = _AfterCommit(dispatch.after_commit.for_modify(dispatch))
+
+
+class AsyncHandlerSession(AsyncSession):
+    """It is set up when first used, since that takes longer than a quick handler does.
+
+    Any use reads an attribute that the constructor of `AsyncSession` sets, and so comes to `__getattr__`.
+    """
+
+    sync_session_class = HandlerSession
+    sync_session: HandlerSession
+
+    def __init__(self, owner: Owner) -> None:
+        self._owner, self.is_set_up = owner, False
+
+    def __getattr__(self, name: str) -> Any:
+        if vars(self).get("is_set_up") is False:
+            self.is_set_up = True
+            super().__init__(owner=self._owner)
+        return object.__getattribute__(self, name)
+
+    @property
+    def has_commit_hooks(self) -> bool:
+        return self.sync_session.has_commit_hooks if self.is_set_up else _has_commit_hooks(_HOOKS_OF_ALL_SESSIONS)
+
+    def in_transaction(self) -> bool:
+        return self.is_set_up and super().in_transaction()
+
+
+def _has_commit_hooks(dispatch: Any) -> bool:
+    return len(dispatch.before_commit) > 1 or bool(dispatch.after_commit)
 
 
 class _AfterCommit:

@@ -20,7 +20,7 @@ from seawall.durable._worker import psycopg_fence
 from seawall.durable._worker.fence import Fence, must_come_first
 from seawall.durable._worker.marker import Marker
 from seawall.durable._worker.rollback_detector import RollbackDetector
-from seawall.durable._worker.session import HandlerSession
+from seawall.durable._worker.session import AsyncHandlerSession, HandlerSession
 from seawall.sqlalchemy._private_names import await_
 
 
@@ -55,6 +55,8 @@ class SessionTransaction:
     For an async handler, `engine` is the `sync_engine` of an async one, and the methods are called through `run_sync`.
     """
 
+    _tx: HandlerSession | AsyncHandlerSession
+
     def __init__(self, engine: sa.Engine, timeout: float, limit: ConnectionLimit | None = None) -> None:
         self.beginning = False
         self.fence: Fence | None = None
@@ -67,16 +69,14 @@ class SessionTransaction:
         self._connection: sa.Connection | None = None
         self._fenced: sa.RootTransaction | None = None
         self._detector = RollbackDetector()
-        self._async_session: Any = None
         self._is_committing = self._is_closed = False
 
     def open(self) -> Session:
-        self._session = HandlerSession(self._engine, owner=self)
-        return self._session
+        self._tx = session = HandlerSession(self._engine, owner=self)
+        return session
 
     def open_async(self) -> AsyncSession:
-        self._async_session = session = AsyncSession(sync_session_class=HandlerSession, owner=self)
-        self._session = session.sync_session  # type: ignore[assignment]
+        self._tx = session = AsyncHandlerSession(self)
         return session
 
     def execute(self, write: Write) -> int:
@@ -103,8 +103,8 @@ class SessionTransaction:
         finally:
             self._release_permit()
             # The session refers back to this object. Parted, both are freed without the garbage collector's help.
-            del self._session
-            self._async_session = self._connection = self._fenced = None
+            del self._tx
+            self._connection = self._fenced = None
 
     def _close_connection(self, connection: sa.Connection | None) -> None:
         self._link.leave_write_lock()
@@ -120,15 +120,13 @@ class SessionTransaction:
             if connection is not None:
                 self._link.release(connection)
 
-    async def commit_async(self) -> None:
+    async def end_async(self, *, commit: bool) -> None:
+        """Commit if asked to, and close. Only what may wait for the database needs `run_sync`."""
+        assert isinstance(self._tx, AsyncHandlerSession)
+        end = self._commit_and_close if commit else self.close
         if self._has_nothing_to_commit():
-            return self._link.check()
-        await self._async_session.run_sync(lambda _: self.commit())
-
-    async def close_async(self) -> None:
-        if self._is_unused():
-            return self.close()
-        await self._async_session.run_sync(lambda _: self.close())
+            return end()
+        await self._tx.run_sync(lambda _: end())
 
     def abort(self) -> None:
         self._link.abort()
@@ -168,12 +166,22 @@ class SessionTransaction:
         self._detector.handler_committed()
         return False
 
+    @property
+    def _session(self) -> HandlerSession:
+        return self._tx if isinstance(self._tx, HandlerSession) else self._tx.sync_session
+
     def _is_unused(self) -> bool:
-        return self._connection is None and not self._session.in_transaction()
+        return self._connection is None and not self._tx.in_transaction()
 
     def _has_nothing_to_commit(self) -> bool:
         can_wait = self.fence is not None and self.fence.can_be_left_to_settling
-        return can_wait and self._is_unused() and not self._session.has_commit_hooks
+        return can_wait and self._is_unused() and not self._tx.has_commit_hooks
+
+    def _commit_and_close(self) -> None:
+        try:
+            self.commit()
+        finally:
+            self.close()
 
     def _flush(self) -> None:
         if not self._session.is_active:
