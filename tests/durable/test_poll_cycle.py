@@ -359,8 +359,9 @@ def test_two_workers_cannot_each_give_a_key_a_head(store, books):
     assert data(run(store, ended(jobs[0]))) == ["numbered first"]
 
 
-def test_a_commit_that_a_failover_has_lost_is_made_again(store, books):
-    publish(store, "first", "second", key="k")
+@pytest.mark.parametrize("messages", [["first"], ["first", "second"]])
+def test_a_commit_that_a_failover_has_lost_is_made_again(store, books, messages):
+    publish(store, *messages, key="k")
     [job] = run(store)
     deliver(job)
     with store.engine.begin() as tx:

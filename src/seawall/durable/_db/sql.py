@@ -131,6 +131,11 @@ class _PlainArray(sa.TypeDecorator[Sequence[Any]]):
         return None
 
 
+def plain_array(item_type: sa.types.TypeEngine[Any]) -> sa.ColumnElement[Any]:
+    """The parameter `listed` as an array of PostgreSQL's, for values that hold only letters and digits."""
+    return sa.cast(sa.bindparam("listed", type_=_PlainArray(item_type)), _PlainArray(item_type))
+
+
 def in_list(
     column: sa.ColumnElement[Any], dialect: Dialect, name: str = "listed", *, plain: bool = False
 ) -> sa.ColumnElement[bool]:

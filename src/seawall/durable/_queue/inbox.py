@@ -27,6 +27,7 @@ from seawall.durable._db.sql import (
     in_list,
     insert_if_new,
     json_rows,
+    plain_array,
     planned_afresh,
     refuse_autocommit,
 )
@@ -97,6 +98,15 @@ def look_up(connection: sa.Connection, dialect: Dialect, digests: Sequence[str])
     return found
 
 
+def confirm(connection: sa.Connection, dialect: Dialect, digests: Sequence[str]) -> set[str]:
+    """Forget the transactions of the digests that have a record. Returns the others, as after a failover."""
+    if dialect == "postgresql":
+        return {each for (each,) in for_keys(connection, _confirm(), digests)}
+    found = look_up(connection, dialect, digests)
+    forget_transactions(connection, dialect, found, found.recorded)
+    return set(digests) - found.recorded
+
+
 def forget_transactions(connection: sa.Connection, dialect: Dialect, found: Found, digests: Collection[str]) -> None:
     """Delete by the whole key. On MySQL, a part of it would wait for the open transaction of a frozen worker."""
     by_lease = defaultdict(list)
@@ -146,6 +156,16 @@ def _look_up(dialect: Dialect) -> sa.Executable:
         sa.select(begun.c.digest, begun.c.lease).where(in_list(begun.c.digest, dialect, plain=True)),
         sa.select(inbox.c.digest, sa.null()).where(in_list(inbox.c.digest, dialect, plain=True)),
     )
+
+
+@cache
+def _confirm() -> sa.Executable:
+    given = sa.func.unnest(plain_array(inbox.c.digest.type)).column_valued("given")
+    record = sa.select(inbox.c.digest).where(inbox.c.digest == given).correlate_except(inbox).scalar_subquery()
+    missing = sa.select(given.label("digest")).where(record.is_(None)).cte("missing")
+    begun = handler_transactions.c.digest
+    is_recorded = in_list(begun, "postgresql", plain=True) & begun.not_in(sa.select(missing))
+    return sa.select(missing).add_cte(sa.delete(handler_transactions).where(is_recorded).cte("forgotten"))
 
 
 @cache

@@ -52,8 +52,10 @@ class Settlement:
         """Record the jobs of this worker. One whose lease has passed to another worker changes nothing."""
         unusual, jobs = [], self._still_leased(jobs)
         self._check_receipts([job for job in jobs if job.receipt is not None and job.done])
+        recorded = [job.digests[0] for job in jobs if job.recorded and job.done == len(job.rows) == 1]
+        lost = inbox.confirm(self._connection, self._dialect, recorded)
         for job in jobs:
-            if job.done == len(job.rows) == 1 and not job.recorded:  # the common case, which needs no look-up
+            if job.done == len(job.rows) == 1 and lost.isdisjoint(job.recorded):  # the common case
                 self._finished_heads.append(seq_of(job.rows[0]))
                 if job.unrecorded:
                     self._new_records.append((job.digests[0], job.stored.first_name))
