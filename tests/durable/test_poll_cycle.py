@@ -20,6 +20,7 @@ from seawall.durable._queue.poison import Admit
 from seawall.durable._queue.rows import message_of
 from seawall.durable._worker import verdicts
 from seawall.durable._worker.delivery import Delivery, DeliveryAttempt
+from seawall.durable.events import DuplicateDropped
 from tests.durable.support import (
     MemoryBroker,
     effect,
@@ -105,6 +106,15 @@ def test_a_commit_counts_though_its_worker_saw_an_error(store, books):
     [job] = run(store)
     deliver(job)
     assert data(run(store, ended(job, LAST_FAILURE))) == ["second"] and store.status().dead_letters == 0
+
+
+def test_a_copy_is_reported_though_its_run_ends_just_before_it(store, books):
+    publish(store, 1, 1, id="same")
+    [job] = run(store)
+    deliver(job)
+    with store._database.open("claim") as connection:
+        result = poll_cycle.run(connection, store._database.dialect, poll_cycle.CycleRequest(300, [ended(job)]))
+    assert result.events == [DuplicateDropped("books", "order.paid", "same")] and store.status().backlog == 0
 
 
 def test_a_commit_counts_though_its_worker_died_just_after(store, books):

@@ -25,7 +25,7 @@ from seawall.durable._queue.consumer import Consumer, DeliveryFailure, Job
 from seawall.durable._queue.poison import WORKER_LOST
 from seawall.durable._queue.rows import delivery_columns, message_of, seq_of
 from seawall.durable._queue.subscriptions import Subscription
-from seawall.durable.events import DeadLettered, DeliveryFailed, LeaseLost
+from seawall.durable.events import DeadLettered, DeliveryFailed, DuplicateDropped, LeaseLost
 
 # About as many rows as a worker holds behind its heads.
 _MOST_SHARED_LOSSES = 1000
@@ -137,6 +137,9 @@ class Settlement:
                 if digest in job.recorded and digest not in self._found.recorded:
                     return index, None  # a failover has lost the commit
         if job.done < len(job.digests) and job.digests[job.done] in self._found.recorded:
+            if job.digests[job.done] in job.recorded:  # a known copy, which the run ended too soon to drop
+                row = job.rows[job.done]
+                self._events.append(DuplicateDropped(job.consumer.name, row.topic, row.id))
             return job.done + 1, None  # it committed though its worker saw an error, or a copy of it did
         return job.done, job.failure
 
