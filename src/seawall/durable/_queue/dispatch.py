@@ -64,7 +64,10 @@ _OLDEST_OF_TOPIC = force_index(
     .limit(constant(_ROWS_PER_TOPIC)),
     outbox,
 )
-_NEXT_TOPIC = sa.select(sa.func.min(outbox.c.topic)).where(outbox.c.topic > _TOPIC)
+_NEXT_AND_LAST_TOPIC = sa.select(
+    sa.select(sa.func.min(outbox.c.topic)).where(outbox.c.topic > _TOPIC).scalar_subquery(),
+    sa.select(sa.func.max(outbox.c.topic)).scalar_subquery(),
+)
 
 
 @dataclass
@@ -162,11 +165,12 @@ def _lock_other_topics(connection: sa.Connection, rotation: TopicRotation, oldes
     shares = Counter(row[1] for row in oldest)
     rows: list[Row] = []
     for _ in range(_TOPICS_PER_CYCLE):
-        rotation.last_topic = topic = connection.scalar(_NEXT_TOPIC, {"topic": rotation.last_topic}) or ""
-        if not topic:
-            break
-        if shares[topic] < min(_ROWS_PER_TOPIC, len(oldest)):
+        topic, last = connection.execute(_NEXT_AND_LAST_TOPIC, {"topic": rotation.last_topic}).one()
+        if topic and shares[topic] < min(_ROWS_PER_TOPIC, len(oldest)):
             rows += connection.execute(_OLDEST_OF_TOPIC, {"topic": topic, "after": seq_of(oldest[-1])}).all()
+        rotation.last_topic = "" if topic in (None, last) else topic
+        if not rotation.last_topic:
+            break
     return within(BATCH_BYTES, rows, size=size_of)
 
 
