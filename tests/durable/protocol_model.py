@@ -5,7 +5,8 @@ its row locks until then. At any moment a lease may run out while its worker goe
 may fail. A failed message is retried or discarded.
 
 The row locks are PostgreSQL's four. MariaDB has only the stronger of each pair, and so allows fewer interleavings.
-The model leaves out delays, batch handlers, and the handlers that write nothing in their transaction.
+The model leaves out delays, batch handlers, and the handlers that write nothing in their transaction. With one key,
+it cannot show a deadlock between two. The database undoes one of the cycles then, and its worker tries again.
 
 `rules` says which of the protocol's safeguards are in force, so that a test can show that each is needed.
 """

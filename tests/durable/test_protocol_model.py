@@ -17,7 +17,12 @@ WITHOUT = {
 
 @pytest.mark.parametrize(
     "setting",
-    [Setting("aba", faults=2), Setting("ab", workers=3), Setting("ab", faults=2, publishers_take_turns=False)],
+    [
+        Setting("aba", faults=2),
+        Setting("abc"),  # the least in which the order of a batch behind a head shows
+        Setting("ab", workers=3),
+        Setting("ab", faults=2, publishers_take_turns=False),
+    ],
 )
 def test_no_interleaving_loses_doubles_reorders_or_strands_a_message(setting):
     assert explore(setting) > 5000
