@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import sqlalchemy as sa
 
+from seawall.durable import Store
 from seawall.durable._db import schema
 from seawall.durable._db.link import Abandoned, Link
 from seawall.durable._db.schema import queue
@@ -266,6 +267,19 @@ def test_a_worker_that_has_caught_up_copies_each_message_straight_to_its_place(s
     assert [message_of(row).data for row in job.rows] == ["b1", "b2", "b3"]
     runs = [[message_of(row).data for row in each.rows] for each in run(store, ended(running), ended(job))]
     assert sorted(runs) == [["a2", "a3"], ["b2", "b3"]]
+
+
+@on_postgresql
+def test_a_queue_that_does_not_own_its_sequence_takes_the_longer_way(empty_url):
+    """A table that was cloned with LIKE, as for another tenant's schema, is such a one."""
+    with contextlib.closing(Store(empty_url)) as store:
+        store.handler("order.paid", name="books")(record)
+        store.migrate()
+        with store.engine.begin() as tx:
+            tx.exec_driver_sql("ALTER SEQUENCE seawall_queue_seq_seq OWNED BY NONE")
+        publish(store, 1, 2, 3, key="k")
+        [job] = run(store)
+        assert [message_of(row).data for row in job.rows] == [1, 2, 3]
 
 
 @pytest.mark.parametrize("failure", [None, DeliveryFailure("KeyError", None, retry_in=300), LAST_FAILURE])

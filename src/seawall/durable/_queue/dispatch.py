@@ -68,6 +68,8 @@ _NEXT_AND_LAST_TOPIC = sa.select(
     sa.select(sa.func.min(outbox.c.topic)).where(outbox.c.topic > _TOPIC).scalar_subquery(),
     sa.select(sa.func.max(outbox.c.topic)).scalar_subquery(),
 )
+_SEQUENCE = sa.func.pg_get_serial_sequence(sa.bindparam("table", type_=sa.Text()), queue.c.seq.name)
+_MAY_DRAW = sa.select(sa.func.has_sequence_privilege(_SEQUENCE, "USAGE, UPDATE"))
 
 
 @dataclass
@@ -198,7 +200,7 @@ def _start(
     firsts = {ordering_key_of(row): row for row in reversed(due)}
     is_crowded = len(firsts) < len(due)
     has_room = len(firsts) <= demand.keys and sum(map(size_of, firsts.values())) <= demand.bytes
-    if not has_room or (is_crowded and dialect != "postgresql"):
+    if not has_room or (is_crowded and not _can_draw_seqs(connection, dialect)):
         return [], rows
     values = {"name": name, "token": lease.token, "until": lease.until}
     heads = for_keys(connection, _copy_leased(dialect), sorted(map(seq_of, firsts.values())), **values)
@@ -211,6 +213,15 @@ def _start(
         copied.update(map(seq_of, behind))
     runs = claims.runs_of(connection, dialect, name, demand, heads, set(map(ordering_key_of, behind)))
     return runs, [row for row in rows if seq_of(row) not in copied]
+
+
+def _can_draw_seqs(connection: sa.Connection, dialect: Dialect) -> bool:
+    """For `_copy_behind`. A table that was cloned with LIKE does not own its sequence, which then cannot be found."""
+    if dialect != "postgresql":
+        return False
+    if "seawall_can_draw" not in connection.info:
+        connection.info["seawall_can_draw"] = connection.scalar(_MAY_DRAW, {"table": qualified_name(connection, queue)})
+    return bool(connection.info["seawall_can_draw"])
 
 
 def _seqs(rows: Sequence[Row]) -> list[int]:
@@ -251,8 +262,7 @@ def _copy_leased(dialect: Dialect) -> sa.Executable:
 @cache
 def _copy_behind() -> sa.Insert:
     """Such a row's position is its `seq`, so that is drawn here. PostgreSQL draws the numbers after it has sorted."""
-    sequence = sa.func.pg_get_serial_sequence(sa.bindparam("table", type_=sa.Text()), queue.c.seq.name)
-    next_seq = sa.func.nextval(sa.select(sa.cast(sequence, REGCLASS)).scalar_subquery())
+    next_seq = sa.func.nextval(sa.select(sa.cast(_SEQUENCE, REGCLASS)).scalar_subquery())
     rows = _copies("postgresql", seq=next_seq, due_at=constant(NOT_DUE)).subquery()
     return sa.insert(queue).from_select([*rows.c.keys(), "position"], sa.select(rows, rows.c.seq.label("position")))
 
