@@ -63,8 +63,11 @@ class ConsumerRunner:
 
     @property
     def wants_cycle(self) -> bool:
-        """While much waits in the reserve, finished jobs are left to gather, so that one cycle settles many."""
-        return bool(self._finished) and self.in_reserve <= self._low_water
+        """While much waits in the reserve, finished jobs are left to gather, so that one cycle settles many.
+
+        That includes the time in which it is too well stocked for a cycle to claim anything.
+        """
+        return bool(self._finished) and self.in_reserve <= min(self._low_water, self.capacity.reserve // 2)
 
     def demand(self) -> Demand | None:
         consumer, capacity = self.consumer, self.capacity
