@@ -10,7 +10,7 @@ SHOP = """
 
     @celery.shared_task
     def reindex(key):
-        http.put("https://index.example/").raise_for_status()
+        http.get("https://index.example/")
 
     def view(request):
         fetch("https://a.example/")

@@ -5,6 +5,7 @@ import re
 from functools import cached_property
 
 from seawall._check.model.calls import CallGraph, bases_of, subscriptions
+from seawall._check.model.intent import only_reads
 from seawall._check.model.reader import Reader
 from seawall._check.model.scopes import LexicalScope, scope_of
 from seawall._check.model.summaries import Summary
@@ -21,12 +22,13 @@ from seawall._check.model.syntax import (
     receiver,
     start,
 )
-from seawall._check.model.values import Foreign
+from seawall._check.model.values import Foreign, Instance
 
 _ACTIVE_RECORD = {"django", "peewee", "mongoengine", "tortoise", "beanie"}
 _MANAGER_WRITES = r"a?(create|update|delete|get_or_create|update_or_create|bulk_create|bulk_update)"
 _MAY_WRITE = rf"{_MANAGER_WRITES}|commit|execute(many)?|add(_all)?|merge|flush|remove|set|clear|a?save|\w+_(one|many)"
-_NOT_MODELS = r"(?i)storage|cache|image|img|file|workbook|^wb|session$|^client|^requests|^super$|pipe"
+_NOT_MODELS = r"(?i)storage|cache|workbook|^wb|session$|^client|^requests|^super$|pipe(?!line)"
+_FILES = r"(?i)image|img|(?<!pro)file"
 _ENDS_QUERY = r"a?(get|first|last|create|get_or_create|aggregate|in_bulk|count|exists)"
 _SIGNALS = r"^(post|pre)_(save|delete)$|^m2m_changed$|^after_(insert|update|delete|flush|commit)$"
 _SESSION = r"(session|\bdb|\btx)$"
@@ -99,6 +101,9 @@ class DatabaseUse:
             return name != "delete" or "Model" in self._reader.path(call.func)
         if name not in ("save", "asave", "delete", "adelete") or call.args or re.search(_NOT_MODELS, chain):
             return False
+        is_bare_save = name == "save" and all(each.arg == "update_fields" for each in call.keywords)
+        if re.search(_FILES, chain) and not is_bare_save:  # A file has to be told where to go, and a row does not.
+            return False
         known = [value for value in self._reader.values(call.func) if isinstance(value, Foreign)]
         is_model = any(value.subclass and "Model" in value.path for value in known)  # By way of a library's base class.
         return (
@@ -128,7 +133,11 @@ class DatabaseUse:
     @cached_property
     def _summary(self) -> Summary[None]:
         names = [name for name in self._reader.named if re.fullmatch(_MAY_WRITE, name)]
-        return Summary(self._graph, ((call, None) for call in self._reader.calls_named(*names) if self.writes(call)), 1)
+        writes = ((call, None) for call in self._reader.calls_named(*names) if self.writes(call))
+        # A getter that makes a missing row does not turn all who call it into writers.
+        return Summary(
+            self._graph, writes, 1, lambda call: not only_reads(last_name(call)) or "create" in last_name(call)
+        )
 
     @cached_property
     def listeners(self) -> set[LexicalScope]:
@@ -148,6 +157,26 @@ class DatabaseUse:
             calls = (call for call in function.calls if self.distance(call) is not None)
             self._writes[function] = sorted(calls, key=start)
         return self._writes[function]
+
+    @cached_property
+    def _columns(self) -> dict[str, set[LexicalScope]]:
+        """Each name of a column of SQLAlchemy's, and the classes that have it."""
+        found: dict[str, set[LexicalScope]] = {}
+        for call in self._reader.calls_named("Column", "mapped_column") if self.has_sessions else ():
+            holder = parent(call)
+            if scope_of(call).is_class and isinstance(holder, (ast.Assign, ast.AnnAssign)):
+                target = holder.targets[0] if isinstance(holder, ast.Assign) else holder.target
+                found.setdefault(last_name(target), set()).add(scope_of(call))
+        return found
+
+    def columns_set_in(self, function: LexicalScope) -> list[ast.Attribute]:
+        stores = (each for each in function.stores if isinstance(each, ast.Attribute) and each.attr in self._columns)
+        return [each for each in stores if all(self._may_have(v, each.attr) for v in self._reader.values(each.value))]
+
+    def _may_have(self, row: object, column: str) -> bool:
+        if isinstance(row, Instance):
+            return not self._columns[column].isdisjoint(self._reader.lineage(row.of))
+        return not isinstance(row, Foreign) or "sqlalchemy" in row.path
 
     def inserts(self, call: ast.Call) -> bool:
         """Whether doing it twice makes two rows."""

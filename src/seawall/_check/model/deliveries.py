@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from seawall._check.model.calls import bases_of
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.entries import is_task, makes_task
-from seawall._check.model.intent import is_best_effort, is_question, is_sender
+from seawall._check.model.intent import is_best_effort, is_question, is_sender, only_reads
 from seawall._check.model.outbound import MOST_READ, Reach
 from seawall._check.model.scopes import scope_of
 from seawall._check.model.syntax import ancestors, enclosing, holds, is_constant, last_name, start
@@ -23,6 +23,8 @@ def is_delivery(reach: Reach, code: Codebase) -> bool:
         return False
     names = [last_name(call) for call in reach.calls[:-1]] or [outbound.scope.name]
     if outbound.library.kind == "http" and is_question(outbound.url, outbound.scope.name, *names):
+        return False
+    if reach.hops and outbound.library.kind != "mail" and only_reads(last_name(reach.site)):
         return False
     return not is_best_effort(outbound.url, *names)
 
@@ -89,8 +91,15 @@ def is_retried(reach: Reach, code: Codebase) -> bool:
     return reach.outbound in code.guard or not functions.isdisjoint(code.retrying)
 
 
+def speaks_of_retries(reach: Reach) -> bool:
+    """Whether a function on the way has a retry in some form that was not recognised."""
+    return any(scope_of(each).mentions("retr(y|ie[sd])") for each in reach.calls[:MOST_READ])
+
+
 def _queues_mail(code: Codebase) -> bool:
+    """Whether Django's mail backend queues or stores what it is given."""
     methods = code.reader.methods.get("send_messages", ())
     backends = (each for each in methods if each.owner and "django.core.mail" in str(bases_of(each.owner, code.reader)))
-    reaches = (reach for each in backends for reach in code.outbounds.reached(each.node.body))
-    return any(each.outbound.publishes for each in reaches) or code.anywhere(_QUEUES_MAIL)
+    calls = [call for each in backends for call in each.calls]
+    publishes = any(reach.outbound.publishes for call in calls for reach in code.outbounds.through(call))
+    return publishes or any(code.database.distance(each) is not None for each in calls) or code.anywhere(_QUEUES_MAIL)

@@ -10,16 +10,20 @@ DELIVERS = (
     r"|(^a?|_)(send|notify|deliver)(_|$)"
 )
 _BEST_EFFORT = (
-    r"telemetry|analytics|record_event|metric|heartbeat|(?<![a-z])(ping|track(ing)?|usage|stats|progress|(pre)?warm\w*|logs?|tests?)"
-    r"(?![a-z])"
+    r"telemetry|analytics|record_event|metric|heartbeat|(?<![a-z])(ping|track(ing)?|usage|stats|progress|(pre)?warm\w*|logs?|tests?"
+    r"|fake|dummy)(?![a-z])"
 )
 _ASKS = (
     r"(?<![a-z])(search|query|graphql|token|login|auth\w*|oauth2?|lookup|embed\w*|completions?|rerank|verify|validate"
     r"|fetch|get|list|read|check|predict|translat\w+|generate|refresh|download|convert|parse|extract|scrape|render"
     r"|classify|transcribe|chat|count|info|find|load|retrieve|poll|execute|introspect|detect|\w*captcha|connect)(?![a-z])"
 )
+_READS = r"_*a?(get|fetch|list|search|query|count|read|load|find|check|retrieve|validate|is|has)(_|$)"
 _KEEPS_HISTORY = r"(?<![a-z])(audit\w*|logs?|history|journal|activity|record_(\w+_)?event|attempts?|last_\w+)(?![a-z])"
-_MARKS = r"(?<![a-z])(mark(ed)?|claim|sent|\w*mailed|notified|reminded|(en)?queued|dispatched|delivered)(?![a-z])"
+_MARKS = (
+    r"(?<![a-z])(mark(ed)?|claim|sent|\w*mailed|notified|reminded|announced|(en)?queued|dispatched|delivered|synced"
+    r"|complete|latest|checkpoint)(?![a-z])"
+)
 _COMES_BACK = (
     r"(?i)sweep|reconcil|watchdog|re-?(enqueue|queue)|will (be )?retr|next (beat|run|tick|cycle)|beat task|periodic"
 )
@@ -43,6 +47,11 @@ def is_sender(name: str) -> bool:
 def is_question(*names: str) -> bool:
     """Whether these name a request that only asks. Many APIs use POST for those."""
     return _has_word(_ASKS, names)
+
+
+def only_reads(name: str) -> bool:
+    """Whether this names a function that is called to learn something, whatever it writes on the side."""
+    return re.match(_READS, name) is not None
 
 
 def is_history(*names: str) -> bool:

@@ -297,7 +297,7 @@ class Outbounds:
             module = route.path.partition(".")[0]
             is_for_sending = "Exception" in errors and is_sender(scope_of(call).name)
             is_remote = is_for_sending or any(is_remote_error_of(module, each) for each in errors)
-            if is_remote and (sdk := unlisted_library(module)):
+            if is_remote and module.isidentifier() and (sdk := unlisted_library(module)):
                 return Outbound(call, sdk, (route,), dependency=sdk.name)
         if not re.fullmatch(_SENDS, name) or not self._reader.is_unknown(call.func):
             return None

@@ -8,10 +8,22 @@ from seawall._check.model.outbound import Reach
 from seawall._check.model.reader import Reader
 from seawall._check.model.retry import FoundRetry
 from seawall._check.model.scopes import scope_of
-from seawall._check.model.syntax import dotted, enclosing, find, last_name, mentions, parent
+from seawall._check.model.syntax import (
+    dotted,
+    enclosing,
+    find,
+    is_constant,
+    is_discarded,
+    is_log,
+    last_name,
+    mentions,
+    parent,
+)
 
 _UNFINISHED = r"^(pending|running|processing|in.progress|queued|ready|done|completed?|finished|issued|active)$"
 _KNOCKS = ("ping", "connect", "connect_ex", "create_connection", "ensure_connection", "head", "get", "urlopen")
+_CONNECTS = r"connect|(raw|ensure|get)_connection|ping"
+_LISTENS = ("subscribe", "psubscribe", "listen", "start_consuming", "drain_events")
 _RACES = (
     r"deadlock|integrityerror|serializationfailure|could not serialize|staledata|watcherror|conditionalcheckfailed"
     r"|optimistic|concurrent.?(update|modif)|version.?conflict|precondition.?failed"
@@ -33,7 +45,7 @@ def doubt_about(retry: FoundRetry, reaches: list[Reach], reader: Reader) -> str:
         return IS_WAITING
     is_written = retry.tool in ("a loop", "recursion")
     tests = [branch.test for branch in find(retry.handlers, ast.If)]
-    if _raises_until_finished(retry) or (is_written and _only_knocks(reaches)):
+    if _raises_until_finished(retry) or (is_written and (_only_knocks(reaches) or _only_connects(retry))):
         return IS_WAITING
     if not is_written:
         return ""
@@ -69,6 +81,23 @@ def _only_knocks(reaches: list[Reach]) -> bool:
     """Whether it asks only to see that an answer comes, and keeps nothing of it."""
     knocks = (each for each in reaches if not each.hops and last_name(each.site) in _KNOCKS)
     return bool(reaches) and len([each for each in knocks if _is_thrown_away(each.site)]) == len(reaches)
+
+
+def _only_connects(retry: FoundRetry) -> bool:
+    calls = [each for each in find(retry.body, ast.Call) if not is_log(each)]
+    return bool(calls) and all(re.fullmatch(_CONNECTS, last_name(each)) and _is_only_tried(each) for each in calls)
+
+
+def _is_only_tried(call: ast.Call) -> bool:
+    """An object's `connect` may leave it connected for later, but an engine's makes a connection that nobody keeps."""
+    return is_discarded(call) and (last_name(call) != "connect" or "engine" in dotted(call).lower())
+
+
+def keeps_listening(retry: FoundRetry) -> bool:
+    """Whether a decorator restarts a subscriber, which is meant to run for ever."""
+    calls = find(retry.body, ast.Call)
+    is_endless = any(is_constant(each.test, True) for each in find(retry.body, ast.While))
+    return is_endless and not find(retry.body, ast.Return) and any(last_name(each) in _LISTENS for each in calls)
 
 
 def _is_thrown_away(call: ast.Call) -> bool:

@@ -14,6 +14,7 @@ _RECEIVES = r"^receive_|/(receive|incoming|inbound)/?$"
 _MANAGES = r"(?<![a-z])(add|create|new|edit|update|delete|remove|list|test|register|resend|retry|replay|send)(?![a-z])"
 _ACCESS = ("permission_classes", "authentication_classes")
 _FOR_SENDERS = r"^allow|signature|hmac|secret|hook\w*auth"
+_CHECKS = r"_*(verify|validate|check)_"
 _VERIFIES = r"^construct_event$|^compare_digest$|[-_]signature|^signature$"
 
 
@@ -21,13 +22,20 @@ def webhook_receivers(scopes: list[LexicalScope], routes: list[RouteEntry], read
     paths = {route.handler: route.path for route in routes}
     for scope in (each for each in scopes if each.is_function):
         names = f"{scope.qualified_name} {paths.get(scope, '')}".lower()
-        if not re.search(f"{_HOOK}|{_RECEIVES}", names) or not (scope in paths or handles_requests(scope, reader)):
+        is_signed = scope in paths and _checks_sender(scope, reader)
+        if not (is_signed or re.search(f"{_HOOK}|{_RECEIVES}", names)):
             continue
-        if _receives(scope, names):
+        if (scope in paths or handles_requests(scope, reader)) and _receives(scope, names, is_signed):
             yield ConsumerEntry(scope.node, scope.node.body, "webhook")
 
 
-def _receives(view: LexicalScope, names: str) -> bool:
+def _checks_sender(view: LexicalScope, reader: Reader) -> bool:
+    """Whether it has a helper verify the signature of the request itself, as against that of a token."""
+    checks = (each for each in view.calls if re.match(_CHECKS, last_name(each)) and mentions(each.args, "^request$"))
+    return any(helper.mentions(_VERIFIES) for each in checks for helper in reader.targets.get(each, ()))
+
+
+def _receives(view: LexicalScope, names: str, is_signed: bool) -> bool:
     """As against a page on which users manage their webhooks."""
     needs_login = mentions(view.decorators, "login_required|permission") and not mentions(view.decorators, "^allowany$")
     if needs_login or view.mentions("^(current_user|get_current_user)$"):
@@ -37,7 +45,7 @@ def _receives(view: LexicalScope, names: str) -> bool:
     is_post = view.name == "post" or mentions(view.decorators, "^(post|require_post|csrf_exempt)$")
     if not is_post or re.search(_MANAGES, names):
         return False
-    if re.search(_HOOK, names) and (view.mentions(_VERIFIES) or view.decorated("csrf_exempt")):
+    if is_signed or (re.search(_HOOK, names) and (view.mentions(_VERIFIES) or view.decorated("csrf_exempt"))):
         return True
     is_for_one_sender = re.search(r"/(web)?hooks?/[a-z]\w+/?$|[a-z][-_]webhook(/?$| )", names)
     names_user = any(last_name(each) == "user" for each in ast.walk(view.node))

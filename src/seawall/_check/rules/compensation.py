@@ -23,6 +23,7 @@ from seawall._check.model.syntax import (
 )
 from seawall._check.model.values import Instance
 from seawall._check.rules.contract import RuleVerdict, rule
+from seawall._check.rules.write_pairs import subjects
 
 _COMMITS = (
     r"charge|payment|(?<![a-z])pay(?![a-z])|reserv|debit|withdraw|transfer|booking|(?<![a-z])book(?![a-z])|provision"
@@ -150,7 +151,11 @@ def _saves(write: ast.Call, payment: Reach, code: Codebase) -> bool:
     """Where either step is out of sight, a write on a branch of its own may be about something else."""
     if last_name(write) in _SAVES and not payment.hops:
         return True
-    is_sure = enclosing(write, ast.If) is enclosing(payment.site, ast.If)
+    branch = enclosing(write, ast.If)
+    tests_outcome = branch is not None and not subjects(payment.site).isdisjoint(
+        map(dotted, find(branch.test, ast.Name))
+    )
+    is_sure = branch is enclosing(payment.site, ast.If) or tests_outcome
     return is_sure and (last_name(write) in _SAVES or code.database.distance(write) == 1)
 
 

@@ -11,6 +11,7 @@ from seawall._check.model.entries import ConsumerEntry
 from seawall._check.model.intent import is_best_effort, is_tried_later
 from seawall._check.model.outbound import Reach
 from seawall._check.model.retry import FoundRetry
+from seawall._check.model.scopes import scope_of
 from seawall._check.model.syntax import (
     always_exits,
     argument,
@@ -205,7 +206,8 @@ def _given_up(code: Codebase) -> Iterator[RuleVerdict]:
         for at, block in _after_last_retry(retry) if retry.tool == "Celery" and sends else ():
             calls = find(block, ast.Call)
             if not find(block, (ast.Raise, ast.Assign)) and all(is_log(c) or last_name(c) == "str" for c in calls):
-                level: Level = "review" if is_tried_later(at) or sends[0].hops > 2 else "defect"
+                may_be_lost = is_tried_later(at) or is_best_effort(scope_of(at).name)
+                level: Level = "review" if may_be_lost or sends[0].hops > 2 else "defect"
                 message = "After its last retry this task is dropped, and at most a log says so."
                 yield RuleVerdict(
                     level, at, message, code.dependency(sends[0].outbound), sends[0], fix_at=next(iter(block), None)

@@ -8,7 +8,8 @@ from seawall._check.model.codebase import Codebase
 from seawall._check.model.deliveries import is_delivery, is_likely
 from seawall._check.model.entries import is_one_off_task, is_relay, is_task
 from seawall._check.model.failures import Catch, catches
-from seawall._check.model.intent import DELIVERS, is_best_effort, is_periodic, is_tried_later
+from seawall._check.model.flow import Flow
+from seawall._check.model.intent import DELIVERS, is_best_effort, is_periodic, is_tried_later, only_reads
 from seawall._check.model.outbound import Reach
 from seawall._check.model.scopes import LexicalScope, scope_of
 from seawall._check.model.syntax import (
@@ -17,6 +18,7 @@ from seawall._check.model.syntax import (
     enclosing,
     find,
     following,
+    holds,
     is_constant,
     is_discarded,
     is_log,
@@ -29,7 +31,6 @@ from seawall._check.rules.contract import GRAVEST_FIRST, RuleVerdict
 
 HARMLESS = ("str", "repr", "format", "format_exc", "exc_info", "type", "get", "getattr", "len", "join")
 _TIDIES = r"rollback|close|quit|(release|unlock)(_\w+)?"
-_READS = r"_*a?(get|fetch|list|search|query|count|read|load|find|check)(_|$)"
 _RECORDS = r"create|save|record|store|insert"
 _REMOTE_NAMES = r"(^|[._])(storage|client|api|s3|es|(re|un)?index\w*|upload|download|sync)([._]|$)"
 _MOST_STATEMENTS, _MOST_IN_A_HELPER = 6, 12
@@ -68,10 +69,23 @@ def _is_only_said(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call) and is_log(statement.value)
 
 
-def _only_logs(handler: ast.ExceptHandler) -> bool:
+def _in_an_outage(block: list[ast.stmt], code: Codebase) -> Iterator[ast.stmt]:
+    """The statements of a handler, without those that are only for another status than 503."""
+    for statement in block:
+        if isinstance(statement, ast.If) and (taken := Flow(code.reader, 503).decide(statement.test)) is not None:
+            branch = statement.body if taken else statement.orelse
+            yield from _in_an_outage(branch, code)
+            if always_exits(branch):
+                return
+        else:
+            yield statement
+
+
+def _only_logs(handler: ast.ExceptHandler, code: Codebase) -> bool:
     """It may also tidy up and compose its message. What it returns is left to the caller to judge."""
-    logged = {node for call in find(handler, ast.Call) if is_log(call) for node in walk(call)}
-    for call in find(handler, ast.Call):
+    steps = list(_in_an_outage(handler.body, code))
+    logged = {node for call in find(steps, ast.Call) if is_log(call) for node in walk(call)}
+    for call in find(steps, ast.Call):
         name = last_name(call)
         if re.search(_RECORDS, name) or dotted(call).startswith("messages."):
             return False
@@ -79,8 +93,8 @@ def _only_logs(handler: ast.ExceptHandler) -> bool:
             return False
     said = {node.id for node in logged if isinstance(node, ast.Name)}
     later = {name.id for name in find(following(handler), ast.Name)}
-    assigned = {dotted(target) for each in find(handler, ast.Assign) for target in each.targets}
-    return assigned <= said - later and not find(handler, (ast.Raise, ast.AugAssign))
+    assigned = {dotted(target) for each in find(steps, ast.Assign) for target in each.targets}
+    return assigned <= said - later and not find(steps, (ast.Raise, ast.AugAssign))
 
 
 def _dropped_task(
@@ -90,7 +104,7 @@ def _dropped_task(
     task = scope_of(attempt)
     is_broad = handler.type is None or dotted(handler.type) == "Exception"
     results = (each.value for each in find(handler, ast.Return) if each.value)
-    if not (catch or is_broad) or not _only_logs(handler) or not all(map(_only_admits_failure, results)):
+    if not (catch or is_broad) or not _only_logs(handler, code) or not all(map(_only_admits_failure, results)):
         return None
     if is_best_effort(task.name) or is_periodic(task.name) or is_tried_later(attempt) or is_relay(task):
         return None
@@ -117,8 +131,8 @@ def _dropped_delivery(catch: Catch, code: Codebase) -> RuleVerdict | None:
         write for write in writes if _is_their_job(write) or (is_delivery(write, code) and is_likely(write, code))
     ]
     writes = [write for write in writes if write.outbound.publishes or write.outbound.library.kind != "cache"]
-    writes = [write for write in writes if not re.match(_READS, last_name(write.site))]
-    if not writes or not _only_logs(handler) or _tells_caller(catch, code) or is_relay(scope):
+    writes = [write for write in writes if not only_reads(last_name(write.site))]
+    if not writes or not _only_logs(handler, code) or _tells_caller(catch, code) or is_relay(scope):
         return None
     publish = next((write for write in writes if write.outbound.publishes), None)
     if not (publish or _must_arrive(writes[0], code)):
@@ -126,17 +140,26 @@ def _dropped_delivery(catch: Catch, code: Codebase) -> RuleVerdict | None:
     site = (publish or writes[0]).site
     is_for_it = re.search(DELIVERS, scope.name.lower()) or is_one_off_task(scope)
     is_aside = publish and publish.hops > 1 and not re.search(DELIVERS, last_name(site).lower())
-    is_safety_net = (is_aside or len(find(catch.attempt.body, ast.stmt)) > _MOST_STATEMENTS) and not is_for_it
+    is_long = len(find(catch.attempt.body, ast.stmt)) > _MOST_STATEMENTS and not _ends_with(publish or writes[0], catch)
+    is_safety_net = (is_aside or is_long) and not is_for_it
     is_routine = scope in code.periodic or code.contexts.of(site) == "script"
     is_repeatable = not any(code.outbounds.is_write(each) or each.outbound.changes for each in writes)
     if _may_come_round_again(catch, site, code) or (is_routine and is_repeatable):
         return RuleVerdict(
             "review", site, "A failed delivery is dropped; a later run may make up for it.", catch.dependency
         )
-    if is_safety_net or is_best_effort(scope.name, *dotted(site).split(".")[-2:], *_task_package(site, code)):
+    names = (scope.name, (publish or writes[0]).outbound.url, *dotted(site).split(".")[-2:], *_task_package(site, code))
+    if is_safety_net or is_best_effort(*names):
         return RuleVerdict("review", site, "A failed delivery is dropped; it may be best effort.", catch.dependency)
     message = "When this delivery fails it is dropped, with no second try."
     return RuleVerdict("defect", site, message, catch.dependency, handler=handler)
+
+
+def _ends_with(delivery: Reach, catch: Catch) -> bool:
+    """Whether all that the `try` does leads up to this delivery, so that its handler is there for that."""
+    last = next((each for each in reversed(catch.attempt.body) if not _is_only_said(each)), None)
+    is_plain = isinstance(last, (ast.Expr, ast.Assign)) and holds([last], delivery.site)
+    return is_plain and delivery.hops <= 1
 
 
 def _delivers(reach: Reach, code: Codebase) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import replace
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.deliveries import is_deferred, is_likely, is_switched_off
 from seawall._check.model.entries import is_one_off_task, is_relay, is_task
-from seawall._check.model.intent import is_best_effort, is_periodic, is_tried_later, makes_up_for_losses
+from seawall._check.model.intent import is_best_effort, is_periodic, is_sender, is_tried_later, makes_up_for_losses
 from seawall._check.model.outbound import Reach
 from seawall._check.model.scopes import LexicalScope, scope_of
 from seawall._check.model.summaries import Chain
@@ -30,7 +30,15 @@ from seawall._check.model.syntax import (
 from seawall._check.model.transactions import has_atomic_requests, transactions
 from seawall._check.rules.contract import RuleVerdict, rule
 from seawall._check.rules.remote_writes import remote_writes
-from seawall._check.rules.write_pairs import NEARBY, belong_together, is_incidental, marks_as_sent, writes_around
+from seawall._check.rules.write_pairs import (
+    NEARBY,
+    belong_together,
+    is_incidental,
+    marks_as_sent,
+    share_subject,
+    unsaved_change,
+    writes_around,
+)
 
 _AFTER_COMMIT = "The publish waits for the commit, but a crash between the two loses it."
 _SENDS = r"(^|_)(send|publish|notify|enqueue|queue|dispatch|emit|trigger|schedule)(_|$)"
@@ -129,7 +137,7 @@ def _verdicts(code: Codebase) -> Iterator[RuleVerdict]:
             RuleVerdict("defect", publish.site, _AFTER_COMMIT, broker) if scope in hooked else _judge(publish, code)
         )
         yield replace(verdict, about=publish, formerly=code.graph.callers.get(scope, ()))
-        if verdict.level == "pass" and _only_publishes(publish, code):
+        if _only_publishes(publish, verdict, code):
             callers = [call for call in code.graph.callers.get(scope, []) if call not in seen]
             callers = [call for call in callers if not is_switched_off(publish.site, call, code)]
             seen.update(callers)
@@ -160,11 +168,13 @@ def _before_commit(code: Codebase) -> Iterator[RuleVerdict]:
                 yield RuleVerdict("defect", call, message, code.dependency(publish.outbound), publish)
 
 
-def _only_publishes(publish: Reach, code: Codebase) -> bool:
+def _only_publishes(publish: Reach, verdict: RuleVerdict, code: Codebase) -> bool:
     """Whether publishing is what its function is for, as against a step that a larger job takes on the side."""
     function = scope_of(publish.site)
     if not function.is_function or is_relay(function) or enclosing(publish.site, ast.ExceptHandler):
         return False
+    if verdict.level != "pass":  # A sender may keep a record of its own.
+        return verdict.level == "review" and is_sender(function.name)
     is_short = len(function.node.body) <= 8 and len(find(function.node.body, ast.stmt)) <= 20
     return not code.database.writes_in(function) and (is_short or re.search(_SENDS, function.name) is not None)
 
@@ -231,6 +241,9 @@ def _judge(reach: Reach, code: Codebase) -> RuleVerdict:
             "defect", publish, f"`{called}` publishes from a database signal, apart from the commit.", broker
         )
     writes = writes_around(publish, code)
+    if not writes and (change := unsaved_change(publish, code)):
+        message = f"`{called}` publishes before the change at line {change.lineno} is committed."
+        return RuleVerdict("defect", publish, message, broker)
     if not writes and scope.is_function and not scope.decorators and scope not in code.graph.callers:
         return RuleVerdict("review", publish, "Whether a commit comes before this publish cannot be seen.", broker)
     if not writes or not scope.is_function:
@@ -238,7 +251,7 @@ def _judge(reach: Reach, code: Codebase) -> RuleVerdict:
     if code.database.in_transaction(publish) and not all(is_incidental(each, code) for each in writes):
         message = f"`{called}` publishes inside a transaction, which may not have committed yet or may roll back."
         return RuleVerdict("defect", publish, message, broker)
-    if (branch := enclosing(publish, ast.If)) and all(_stands_apart(call, branch) for call in writes):
+    if (branch := enclosing(publish, ast.If)) and all(_stands_apart(call, publish, branch) for call in writes):
         return RuleVerdict(
             "review", publish, "A database write follows this publish; the two may be unrelated.", broker
         )
@@ -252,8 +265,9 @@ def _judge(reach: Reach, code: Codebase) -> RuleVerdict:
     return RuleVerdict("defect", publish, message, broker)
 
 
-def _stands_apart(write: ast.Call, branch: ast.If) -> bool:
+def _stands_apart(write: ast.Call, publish: ast.Call, branch: ast.If) -> bool:
     """Whether it comes after the branch, and changes an object of which the branch says nothing."""
     subject = dotted(write).partition(".")[0].lower()
     is_later = write.lineno > (branch.end_lineno or 0)
-    return is_later and last_name(write) != "commit" and not mentions(branch, f"^{subject}$")
+    is_its_row = mentions(branch, f"^{subject}$") or (last_name(write) == "save" and share_subject(write, publish))
+    return is_later and last_name(write) != "commit" and not is_its_row

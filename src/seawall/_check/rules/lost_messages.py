@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.deliveries import deliveries, handlers_around, is_retried
 from seawall._check.model.entries import is_relay
+from seawall._check.model.outbound import Reach
+from seawall._check.model.scopes import scope_of
 from seawall._check.model.syntax import (
     always_exits,
     ancestors,
@@ -18,7 +20,7 @@ from seawall._check.model.syntax import (
     mentions,
     quoted,
 )
-from seawall._check.rules.contract import RuleVerdict
+from seawall._check.rules.contract import Level, RuleVerdict
 
 _REFUSES = r"^[45]\d\d$|http_[45]|bad_?request|server_?error|forbidden|unavailable|^abort$"
 
@@ -39,8 +41,15 @@ def stopped_batches(code: Codebase) -> Iterator[RuleVerdict]:
             if any(holds(each.body, delivery.site) and code.database.gives_rows(each.iter) for each in loops):
                 message = f"If {quoted(delivery.site)} fails for one row, the rest of the batch is left undone."
                 dependency = code.dependency(delivery.outbound)
-                yield RuleVerdict("defect", delivery.site, message, dependency, delivery, fix_at=loops[0])
+                level: Level = "review" if _is_taken_up_again(delivery, loops[0], code) else "defect"
+                yield RuleVerdict(level, delivery.site, message, dependency, delivery, fix_at=loops[0])
                 break
+
+
+def _is_taken_up_again(delivery: Reach, loop: ast.For, code: Codebase) -> bool:
+    """A job can be run again if its calls are safe to repeat, and a periodic one if it marks each row as done."""
+    marks = any(code.database.distance(each) in (0, 1) for each in find(loop, ast.Call))
+    return not code.outbounds.is_write(delivery) or (marks and scope_of(loop) in code.periodic)
 
 
 def swallowing_webhooks(code: Codebase) -> Iterator[RuleVerdict]:

@@ -144,6 +144,9 @@ def _built_in(outer: FoundRetry, reaches: list[Reach], code: Codebase) -> tuple[
     if found and outer.catches and not any("." in name or name in _FROM_ANY_LIBRARY for name in outer.catches):
         message = "The project's own error is retried; it may stand for one that the library has retried already."
         found = [("review", message) if level == "defect" else (level, text) for level, text in found]
+    elif outer.is_queued and outer.pause != "none":
+        message = "A task is retried later, around a library's own quick retries; their attempts multiply."
+        found = [("review", message) if level == "defect" else (level, text) for level, text in found]
     return min(found, key=lambda pair: GRAVEST_FIRST.index(pair[0]), default=("pass", ""))
 
 

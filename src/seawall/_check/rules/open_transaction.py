@@ -61,6 +61,8 @@ def _judge(reach: Reach, transaction: Transaction, code: Codebase) -> RuleVerdic
     held = [call for call in used if _holds_rows(call, transaction, code)]
     if not (held or (used and transaction.opened_by == "code")):
         return RuleVerdict("pass", reach.site)
+    if transaction.opened_by == "session" and all(scope_of(each) is not function for each in held):
+        return RuleVerdict("pass", reach.site)  # The helper that takes the locks is judged by itself.
     surest = next((each for each in held if _locks(each, code) or not is_incidental(each, code)), None)
     is_sure = not reach.outbound.library.guessed and is_likely(reach, code, _MOST_BRANCHES)
     if not surest or not is_sure or _is_meant(function, held):

@@ -51,8 +51,8 @@ def probe(code: Codebase) -> Iterator[RuleVerdict]:
         found = {role for role, pattern in _ROLES.items() if re.fullmatch(pattern, route.path.rstrip("/").lower())}
         for container in probed.get(route.path.rstrip("/"), []):
             # Services that share a repository often share a path, and the manifest speaks of only one of them.
-            is_only = paths[route.path] == 1 and not re.search(_SIDECARS, f"{container.name} {route.path}")
-            if is_only or container.name.replace("-", "_") in _folders(route):
+            is_its_own = paths[route.path] == 1 or container.name.replace("-", "_") in _folders(route)
+            if is_its_own and not re.search(_SIDECARS, f"{container.name} {route.path}"):
                 found.update(_roles_in(container, route))
         if found:
             roles[route.handler] |= found

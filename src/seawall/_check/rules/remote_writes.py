@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from seawall._check.model.codebase import Codebase
-from seawall._check.model.deliveries import deliveries, handlers_around, is_retried
+from seawall._check.model.deliveries import deliveries, handlers_around, is_retried, speaks_of_retries
 from seawall._check.model.entries import is_relay
 from seawall._check.model.idempotency_keys import has_key
 from seawall._check.model.intent import is_sender, is_tried_later
@@ -16,7 +16,8 @@ from seawall._check.rules.contract import Level, RuleVerdict
 from seawall._check.rules.write_pairs import belong_together, holds_result, marks_as_sent, subjects, writes_around
 
 _UNDOES = r"undo|compensat|revert|release|cancel|delete|remove|clean"
-_MAKES = r"create|submit|register|provision|upload|open|make|new|mint|publish|start"
+_MAKES = r"create|submit|provision|upload|open|make|new|mint|publish|start"
+_ASKED_FOR = r"resend|forgot|^request_|reset_(password|request)|password_reset"
 _MOST_HELPERS = 2
 
 
@@ -92,5 +93,9 @@ def _is_undone(site: ast.Call) -> bool:
 
 def _is_recovered(delivery: Reach, code: Codebase) -> bool:
     """Whether a failure is retried, stored or shown to the user, who can then try again."""
+    if is_retried(delivery, code) or speaks_of_retries(delivery) or re.search(_ASKED_FOR, scope_of(delivery.site).name):
+        return True
     acts = (call for call in find(handlers_around(delivery.site), ast.Call) if not is_log(call))
-    return is_retried(delivery, code) or any(last_name(call) not in ("str", "repr", "format") for call in acts)
+    below = (call for each in delivery.calls[1:] for call in find(handlers_around(each), ast.Call))
+    is_stored = any(code.database.distance(call) is not None for call in below)
+    return is_stored or any(last_name(call) not in ("str", "repr", "format") for call in acts)

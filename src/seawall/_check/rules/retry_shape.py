@@ -6,6 +6,7 @@ from seawall._check.model.codebase import Codebase
 from seawall._check.model.polls import endless_polls
 from seawall._check.model.retry import FoundRetry
 from seawall._check.model.retry_doubts import IS_WAITING
+from seawall._check.model.scopes import owner_of
 from seawall._check.rules.contract import RuleVerdict, about_retry, rule
 
 _WITH = """
@@ -67,7 +68,9 @@ def unbounded_retry(code: Codebase) -> Iterator[RuleVerdict]:
         elif not retry.bounded:
             message = f"This retry ({retry.tool}) has no limit on attempts."
             verdict = RuleVerdict("defect", retry.at, message, dependency)
-            yield verdict if retry.doubt == IS_WAITING else about_retry(retry, verdict)  # A wait needs an end too.
+            # A wait needs an end too, unless it is part of starting up.
+            is_starting = code.contexts.of(retry.at) == "script" or not owner_of(retry.at).is_function
+            yield verdict if retry.doubt == IS_WAITING and not is_starting else about_retry(retry, verdict)
         elif not retry.attempts or retry.attempts <= most:
             yield RuleVerdict("pass", retry.at)
         elif "attempts" in code.numbers.set_by_team:

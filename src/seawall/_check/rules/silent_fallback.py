@@ -116,6 +116,7 @@ def _judge_handler(catch: Catch, code: Codebase) -> RuleVerdict:
         or waits
         or (heard != handler.body and not any(each.value for each in find(heard, ast.Return)))
         or _only_looks(catch)
+        or _is_told_by_callers(catch, code)
         or code.outbounds.reached(after)
         or (catch.reaches and not catch.is_specific and (not certain or certain[0].hops > 2))
     ):
@@ -144,6 +145,26 @@ def _only_looks(catch: Catch) -> bool:
     tries_each = enclosing(catch.attempt, ast.For) and find(rest, (ast.Return, ast.Break))
     knocks = [r for r in catch.reaches if r.outbound.verbs == {"head"} or (_is_get(r) and is_discarded(r.site))]
     return bool(tries_each or knocks)
+
+
+def _is_told_by_callers(catch: Catch, code: Codebase) -> bool:
+    """Whether the failure becomes None, and each caller tests for that and then raises, logs or admits it."""
+    last = catch.handler.body[-1] if catch.handler.body else None
+    if not isinstance(last, ast.Return) or not (last.value is None or is_constant(last.value, None)):
+        return False
+    callers = code.graph.callers.get(catch.scope, [])
+    return bool(callers) and all(_reports_none(each) for each in callers)
+
+
+def _reports_none(call: ast.Call) -> bool:
+    statement = enclosing(call, ast.stmt)
+    kept = dotted(statement.targets[0]) if isinstance(statement, ast.Assign) else last_name(call)
+    for branch in (
+        (each for each in (statement, *following(statement)[:3]) if isinstance(each, ast.If)) if statement else ()
+    ):
+        if mentions(branch.test, f"^{re.escape(kept.lower())}$"):
+            return bool(logs(branch) or find(branch, ast.Raise) or mentions(branch, _SIGNS_OF_FAILURE))
+    return False
 
 
 def _is_get(reach: Reach) -> bool:

@@ -4,15 +4,32 @@ import ast
 from collections.abc import Container, Iterator
 
 from seawall._check.model.codebase import Codebase
-from seawall._check.model.deliveries import branches, deliveries, handlers_around, is_delivery, is_retried
-from seawall._check.model.entries import is_one_off_task, is_relay, makes_task
+from seawall._check.model.deliveries import (
+    branches,
+    deliveries,
+    handlers_around,
+    is_delivery,
+    is_retried,
+    speaks_of_retries,
+)
+from seawall._check.model.entries import is_one_off_task, is_relay, is_task, makes_task
 from seawall._check.model.failures import catches
 from seawall._check.model.flow import tests_status
 from seawall._check.model.intent import is_best_effort, is_sender, is_tried_later
 from seawall._check.model.outbound import Reach
 from seawall._check.model.results import unchecked, unchecked_responses
 from seawall._check.model.scopes import LexicalScope, scope_of, spelled_out
-from seawall._check.model.syntax import argument, enclosing, find, is_constant, last_name, mentions, quoted
+from seawall._check.model.syntax import (
+    argument,
+    enclosing,
+    find,
+    following,
+    is_constant,
+    is_log,
+    last_name,
+    mentions,
+    quoted,
+)
 from seawall._check.rules.contract import Level, RuleVerdict
 
 _TASKS_RETRY_BY_DEFAULT = r"task_annotations|TASK_ANNOTATIONS|CELERY_ANNOTATIONS|\bRetry\(max"
@@ -33,15 +50,24 @@ def _statuses(code: Codebase) -> Iterator[RuleVerdict]:
             delivery = next((each for each in deliveries([site], code) if each.outbound is request), None)
             if delivery and not reads and _must_arrive(site, code) and not handlers_around(site):
                 message = "Nothing reads the answer to this delivery, so an error passes for success."
-                level: Level = "defect" if _is_for_delivering(delivery) else "review"
+                level: Level = "defect" if _is_for_delivering(delivery, code) else "review"
                 yield RuleVerdict(level, site, message, code.dependency(request), delivery, request.scope.node)
 
 
-def _is_for_delivering(delivery: Reach) -> bool:
-    """A helper hands over its response so that it can be judged. Elsewhere, only names tell that a request matters."""
+def _is_for_delivering(delivery: Reach, code: Codebase) -> bool:
+    """A helper hands over its response so that it can be judged. Elsewhere, the request must be the function's job."""
     function = delivery.outbound.scope
     is_named = is_sender(function.qualified_name.replace(".", "_")) or function.mentions("web_?hook")
-    return bool(delivery.hops) or is_named or is_one_off_task(function)
+    return bool(delivery.hops) or is_named or is_one_off_task(function) or _is_last_step(delivery, code)
+
+
+def _is_last_step(delivery: Reach, code: Codebase) -> bool:
+    """The rules on retries and on consumers judge what those deliver."""
+    statement, function = enclosing(delivery.site, ast.stmt), delivery.outbound.scope
+    is_repeated = any(each.outbound is delivery.outbound for reaches in code.retries.values() for each in reaches)
+    if statement is None or is_repeated or any(each.scope is function for each in code.consumers):
+        return False
+    return all(map(is_log, find(following(statement), ast.Call)))
 
 
 def _results(code: Codebase, judged: Container[LexicalScope]) -> Iterator[RuleVerdict]:
@@ -97,8 +123,7 @@ def _single_attempts(code: Codebase) -> Iterator[RuleVerdict]:
         if (isinstance(made, ast.Call) and argument(made, "base")) or mentions(task.decorators, "retry|backoff"):
             continue
         for delivery in deliveries(task.calls, code):
-            is_mail = delivery.outbound.library.kind == "mail"
-            is_its_job = is_sender(task.name) or (is_mail and not branches(delivery.site))
+            is_its_job = is_sender(task.name) or not branches(delivery.site)
             if is_its_job and _has_one_attempt(delivery, code) and _must_arrive(delivery.site, code):
                 message = "This task has no retry, so one passing failure loses its delivery."
                 dependency = code.dependency(delivery.outbound)
@@ -109,5 +134,6 @@ def _single_attempts(code: Codebase) -> Iterator[RuleVerdict]:
 def _has_one_attempt(delivery: Reach, code: Codebase) -> bool:
     """A failure that is caught is judged by what its handler does."""
     is_handled = any(map(handlers_around, delivery.calls)) or is_retried(delivery, code)
-    may_retry = delivery.outbound.library.retries or any(scope_of(each).mentions("retr[yi]") for each in delivery.calls)
-    return not is_handled and not may_retry and not delivery.outbound.library.guessed
+    may_retry = delivery.outbound.library.retries or speaks_of_retries(delivery)
+    is_another_tasks = any(is_task(scope_of(each)) for each in delivery.calls[1:])
+    return not (is_handled or may_retry or is_another_tasks or delivery.outbound.library.guessed)
