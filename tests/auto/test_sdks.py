@@ -207,3 +207,11 @@ def test_an_engine_that_only_a_migration_uses_is_untouched_and_the_service_may_p
     seawall.sqlalchemy.protect(engine, own)
     assert serve(lambda: engine.connect().scalar(sa.text("SELECT 1"))).result == 1
     assert (own.stats().successes, hosts._hosts) == (1, {})
+
+
+def test_redis_raises_its_own_error_when_it_has_too_many_retries_to_skip(tmp_path):
+    # Each of its retries of a command has as many retries of connecting, as by default.
+    retry = Retry(ConstantBackoff(1), 10)
+    with redis_server(tmp_path) as server, redis.Redis("127.0.0.1", server.port, retry=retry) as client:
+        client.client_pause(20_000, all=False)
+        assert isinstance(serve(lambda: client.incr("n")).error, redis.TimeoutError)

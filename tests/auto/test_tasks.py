@@ -14,10 +14,19 @@ import pytest
 import redis
 import requests
 import urllib3
-from redis.backoff import NoBackoff
+from redis.backoff import ConstantBackoff
 from redis.retry import Retry
 
-from tests.auto.support import CLIENTS, LONG, fetch, in_a_task, name_of, with_async_httpx, with_pycurl, with_requests
+from tests.auto.support import (
+    CLIENTS,
+    LONG,
+    fetch,
+    in_a_task,
+    name_of,
+    with_async_httpx,
+    with_pycurl,
+    with_requests,
+)
 from tests.support.http_server import hang, reply, time_out
 from tests.support.processes import wait_until
 from tests.support.redis_server import redis_server
@@ -57,9 +66,17 @@ def test_a_client_does_not_repeat_a_write_that_was_cut(protected, server, post):
     assert server.connections <= 1
 
 
+def test_a_cut_write_is_not_reported_as_a_failure_to_connect(protected, server):
+    # Services take that error for proof that nothing was sent.
+    server.script(hang)
+    with pytest.raises(requests.RequestException, match="ReadTimeoutError") as raised:
+        in_a_task(lambda: post_with_urllib3_retry(server.url))
+    assert not isinstance(raised.value, requests.ConnectTimeout)
+
+
 def test_redis_does_not_repeat_a_write_that_was_cut(protected):
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        client = redis.Redis(*silent.getsockname(), socket_timeout=None, retry=Retry(NoBackoff(), 3))
+        client = redis.Redis(*silent.getsockname(), socket_timeout=None, retry=Retry(ConstantBackoff(1), 3))
         with client, pytest.raises(redis.TimeoutError):
             in_a_task(lambda: client.incr("n"))
         silent.accept()[0].close()
@@ -69,7 +86,7 @@ def test_redis_does_not_repeat_a_write_that_was_cut(protected):
 
 
 def test_a_redis_command_is_cut_on_a_connection_that_is_already_open(protected, tmp_path):
-    with redis_server(tmp_path) as server, redis.Redis.from_url(server.url, socket_timeout=None) as client:
+    with redis_server(tmp_path) as server, redis.Redis("127.0.0.1", server.port, socket_timeout=None) as client:
         client.client_pause(20_000, all=False)
         with pytest.raises(redis.TimeoutError):
             in_a_task(lambda: client.incr("n"))

@@ -84,7 +84,8 @@ def _seconds_to_sleep(seconds: float) -> float:
     call.retries_end_at, call.is_late = -math.inf, True
     call.skipped_sleeps += 1
     if call.skipped_sleeps > _MOST_SKIPPED_SLEEPS:
-        raise DeadlineExceeded(f"{call.host}: there is no time for another try", dependency=call.dependency.name)
+        error = DeadlineExceeded(f"{call.host}: there is no time for another try", dependency=call.dependency.name)
+        raise error if call.attempt is None else call.client_error(error)
     return 0.0
 
 

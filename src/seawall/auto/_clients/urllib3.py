@@ -48,6 +48,7 @@ def _protected(original: Function) -> Function:
 
     def urlopen(pool: Any, method: str, url: str, *arguments: Any, **keywords: Any) -> Any:
         if is_exempt():
+            _refuse_retry_of_cut_write(pool, url)
             return original(pool, method, url, *arguments, **keywords)
         host, port, path = pool.host, pool.port, url
         if not url.startswith("/"):
@@ -60,6 +61,13 @@ def _protected(original: Function) -> Function:
         return call.run(wait_for_pool_in_time if pool.block else original, pool, method, url, *arguments, **keywords)
 
     return urlopen
+
+
+def _refuse_retry_of_cut_write(pool: Any, url: str) -> None:
+    """`urlopen` calls itself to retry. That would end as a failure to connect, as if nothing had been sent."""
+    if (call := latest.get()) is not None and call.is_cut_write and call.attempt is not None:
+        error = exceptions.ReadTimeoutError(pool, url, "Read timed out, and the request may have had its effect.")
+        raise exceptions.MaxRetryError(pool, url, error) from error
 
 
 def _has_read_timeout(pool: Any, timeout: Any) -> bool:
