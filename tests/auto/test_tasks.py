@@ -34,6 +34,12 @@ from tests.support.redis_server import redis_server
 STALL = 1.0
 
 
+def on_asyncios_own_loop(coroutine):
+    """Time travel does not reach uvloop's timers."""
+    with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
+        return runner.run(coroutine)
+
+
 def retrying_session():
     session = requests.Session()
     session.mount("http://", requests.adapters.HTTPAdapter(max_retries=urllib3.Retry(3, allowed_methods=None)))
@@ -116,8 +122,8 @@ def test_one_cut_does_not_refuse_the_rest_of_a_batch(protect, server, time_trave
 
     def batch():
         with pytest.raises(httpx.TimeoutException):
-            fetch(with_async_httpx, method, server.url)
-        return fetch(with_async_httpx, method, server.url)
+            on_asyncios_own_loop(with_async_httpx(method, server.url))
+        return on_asyncios_own_loop(with_async_httpx(method, server.url))
 
     assert in_a_task(batch) == b"ok"
 
@@ -162,4 +168,4 @@ async def stream():
 def test_an_async_upload_is_not_cut(protect, server, time_travel, upload, body):
     protect(timeout=LONG)
     server.before_body = lambda request: time_travel.skip(2 * LONG) or request.pause(0.1)
-    assert in_a_task(lambda: asyncio.run(upload(server.url, body()))) == b"ok"
+    assert in_a_task(lambda: on_asyncios_own_loop(upload(server.url, body()))) == b"ok"

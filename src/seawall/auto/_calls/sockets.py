@@ -8,7 +8,7 @@ import socket
 import ssl
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from seawall._http_client import connecting
@@ -33,7 +33,8 @@ def patch() -> None:
 
 
 def _patch_plain(module: Any) -> None:
-    _patch_class(module.socket, connect=_connect, recv=_read, recv_into=_read, send=_write, sendall=_write_all)
+    write_all = partial(_write, sends_all=True)
+    _patch_class(module.socket, connect=_connect, recv=_read, recv_into=_read, send=_write, sendall=write_all)
 
 
 def _patch_tls(module: Any) -> None:
@@ -85,7 +86,7 @@ def _connect(original: Function) -> Function:
     return connect
 
 
-def _write(original: Function) -> Function:
+def _write(original: Function, *, sends_all: bool = False) -> Function:
     def write(sock: Any, data: Any, *arguments: Any, **keywords: Any) -> Any:
         call = latest.get()
         if call is None or not call.is_blocking or not call.uses(sock):
@@ -93,25 +94,16 @@ def _write(original: Function) -> Function:
         call.bytes_sent += len(data) if type(data) is bytes else memoryview(data).nbytes
         if call.bytes_sent <= _BYTES_THAT_NEVER_WAIT and not call.is_late:
             return original(sock, data, *arguments, **keywords)
-        return _within(call.seconds_left(), call, original, sock, (data, *arguments), keywords)
+        if not sends_all or call.idle_timeout is None:
+            return _within(call.seconds_left(), call, original, sock, (data, *arguments), keywords)
+        # A timeout is for the whole of a `sendall`. In a task only silence counts, so each piece gets its own.
+        view = memoryview(data).cast("B")
+        for start in range(0, len(view), _PIECE_BYTES):
+            piece = view[start : start + _PIECE_BYTES]
+            _within(call.seconds_left(), call, original, sock, (piece, *arguments), keywords)
+        return None
 
     return write
-
-
-def _write_all(original: Function) -> Function:
-    """A timeout is for the whole of a `sendall`. In a task only silence counts, so a large one goes in pieces."""
-    write = _write(original)
-
-    def sendall(sock: Any, data: Any, *arguments: Any, **keywords: Any) -> None:
-        call = latest.get()
-        is_timed_by_silence = call is not None and call.idle_timeout is not None and call.uses(sock)
-        if not is_timed_by_silence or (view := memoryview(data)).nbytes <= _PIECE_BYTES:
-            write(sock, data, *arguments, **keywords)
-        else:
-            for start in range(0, view.nbytes, _PIECE_BYTES):
-                write(sock, view.cast("B")[start : start + _PIECE_BYTES], *arguments, **keywords)
-
-    return sendall
 
 
 def _read(original: Function) -> Function:
