@@ -37,6 +37,13 @@ def deliveries(calls: Iterable[ast.Call], code: Codebase) -> Iterator[Reach]:
             yield found
 
 
+def only_removes(delivery: Reach) -> bool:
+    """A failed clean-up leaves something behind, and loses nothing."""
+    outbound = delivery.outbound
+    is_removal = outbound.verbs == {"delete"} or last_name(outbound.call).startswith(("delete", "remove"))
+    return is_removal and not outbound.changes and not outbound.publishes
+
+
 def is_likely(reach: Reach, code: Codebase, most_branches: int = 1) -> bool:
     """False for a call that lies far down, or on a branch that this caller may never take.
 

@@ -111,7 +111,7 @@ def is_task_method(scope: LexicalScope, reader: Reader) -> bool:
 
 def makes_task(decorator: ast.expr) -> bool:
     names = (last_name(decorator), last_name(spelled_out(decorator)))
-    return any(name in ("task", "actor", "job") or name.endswith("_task") for name in names)
+    return any(name in ("task", "actor", "job") or name.endswith(("_task", "task_handler")) for name in names)
 
 
 def is_relay(scope: LexicalScope) -> bool:

@@ -14,7 +14,7 @@ from seawall._check.model.scopes import LexicalScope, scope_of
 from seawall._check.model.syntax import LOOPS, Region, block_of, enclosing, find, following, holds, is_log
 
 _REFUSALS = (
-    r"(?i:auth|token|permission|forbidden|denied|invalid|missing|404|40[013]"
+    r"(?i:auth|token|permission|forbidden|denied|invalid|missing|empty|404|40[013]"
     r"|unsupported|unprocessable|malformed|toolarge)"
 )
 _BROAD = r"(.*\.)?(Exception|BaseException|ConnectionError|TimeoutError|[Tt]imeout)"

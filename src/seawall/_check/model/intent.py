@@ -82,3 +82,13 @@ def is_tried_later(node: ast.AST) -> bool:
     first, last = getattr(node, "lineno", 1), getattr(node, "end_lineno", 1)
     lines = scope_of(node).source.lines[max(0, first - 5) : min(last, first + 60)]
     return any(re.search(_COMES_BACK, remark) for line in lines for remark in re.findall(r"""[#"'].*""", line[:300]))
+
+
+def may_be_lost(attempt: ast.AST) -> bool:
+    """Whether its function's docstring, or a comment in it, says that a failure is accepted or made up for."""
+    function = scope_of(attempt)
+    first, last = getattr(attempt, "lineno", 1), getattr(attempt, "end_lineno", 1)
+    comments = [line.partition("#")[2] for line in function.source.lines[max(0, first - 4) : min(last, first + 60)]]
+    if function.is_function and isinstance(function.node.body[0], ast.Expr):
+        comments += function.source.lines[function.node.body[0].lineno - 1 : function.node.body[0].end_lineno]
+    return any(re.search(r"(?i)best.effort|watchdog|(are|is|be) retried by", each[:300]) for each in comments)

@@ -48,6 +48,7 @@ MOST_READ = 20
 _UNSAFE_VERBS = {"post", "patch"}
 _ASYNC = r"\baio|[aA]sync(?!Result)|^motor|^tornado|\.a(invoke|stream|batch|create|completion|embed\w*)$"
 _SENDS = r"(send|deliver)(_\w+)?"
+_MESSAGES = r"msg|message"
 _SECRETS = r"token$|api_?key$|password$|secret$"
 _LOOPBACK = r"127\.0\.0\.1|localhost|::1|0\.0\.0\.0"
 _PAYMENT_PATH = r"(?i)(?<![a-z])(charge|payment|pay|payout|refund|transfer|capture|payment.?intent|withdrawal)s?/?$"
@@ -293,16 +294,19 @@ class Outbounds:
         if attempt is None or not holds(attempt.body, call) or receiver(call) is None:
             return None
         errors = [error for each in attempt.handlers for error in self._reader.type_names(each.type)]
+        is_broad = "Exception" in errors or "BaseException" in errors
         for route in self._reader.foreign(call.func):
             module = route.path.partition(".")[0]
-            is_for_sending = "Exception" in errors and is_sender(scope_of(call).name)
+            is_for_sending = is_broad and is_sender(scope_of(call).name)
             is_remote = is_for_sending or any(is_remote_error_of(module, each) for each in errors)
             if is_remote and module.isidentifier() and (sdk := unlisted_library(module)):
                 return Outbound(call, sdk, (route,), dependency=sdk.name)
         if not re.fullmatch(_SENDS, name) or not self._reader.is_unknown(call.func):
             return None
+        place = f"{scope_of(call).source.path.parent.name} {scope_of(call).source.path.stem} {scope_of(call).name}"
+        is_mail = is_broad and "mail" in place and re.fullmatch(_MESSAGES, last_name(receiver(call)))
         kinds = [raiser.kind for raiser in map(raiser_of, errors) if raiser]
-        kinds += ["mail"] if re.search(r"_(e?mail|sms)s?$", name) else []
+        kinds += ["mail"] if is_mail or re.search(r"_(e?mail|sms)s?$", name) else []
         library = next((IMPLIED[kind] for kind in kinds if kind in IMPLIED), None)
         return Outbound(call, library, (), dependency=library.name) if library else None
 

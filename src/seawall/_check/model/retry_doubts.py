@@ -84,6 +84,8 @@ def _only_knocks(reaches: list[Reach]) -> bool:
 
 
 def _only_connects(retry: FoundRetry) -> bool:
+    if mentions(retry.body, "^select 1;?$"):
+        return True
     calls = [each for each in find(retry.body, ast.Call) if not is_log(each)]
     return bool(calls) and all(re.fullmatch(_CONNECTS, last_name(each)) and _is_only_tried(each) for each in calls)
 

@@ -13,7 +13,7 @@ _HOOK = r"web_?hook|status_?callback|(?<![a-z])(ipn|hooks?)(?![a-z])"
 _RECEIVES = r"^receive_|/(receive|incoming|inbound)/?$"
 _MANAGES = r"(?<![a-z])(add|create|new|edit|update|delete|remove|list|test|register|resend|retry|replay|send)(?![a-z])"
 _ACCESS = ("permission_classes", "authentication_classes")
-_FOR_SENDERS = r"^allow|signature|hmac|secret|hook\w*auth"
+_FOR_SENDERS = r"^allow|signed|signature|hmac|secret|hook\w*auth"
 _CHECKS = r"_*(verify|validate|check)_"
 _VERIFIES = r"^construct_event$|^compare_digest$|[-_]signature|^signature$"
 
@@ -22,11 +22,15 @@ def webhook_receivers(scopes: list[LexicalScope], routes: list[RouteEntry], read
     paths = {route.handler: route.path for route in routes}
     for scope in (each for each in scopes if each.is_function):
         names = f"{scope.qualified_name} {paths.get(scope, '')}".lower()
-        is_signed = scope in paths and _checks_sender(scope, reader)
+        is_signed = _is_for_signed_requests(scope) or (scope in paths and _checks_sender(scope, reader))
         if not (is_signed or re.search(f"{_HOOK}|{_RECEIVES}", names)):
             continue
         if (scope in paths or handles_requests(scope, reader)) and _receives(scope, names, is_signed):
             yield ConsumerEntry(scope.node, scope.node.body, "webhook")
+
+
+def _is_for_signed_requests(view: LexicalScope) -> bool:
+    return view.name == "post" and mentions(_access_classes(view), "signed|signature|hmac")
 
 
 def _checks_sender(view: LexicalScope, reader: Reader) -> bool:
@@ -52,10 +56,14 @@ def _receives(view: LexicalScope, names: str, is_signed: bool) -> bool:
     return bool(is_for_one_sender or re.search(_RECEIVES, names)) and not names_user
 
 
+def _access_classes(view: LexicalScope) -> list[ast.expr]:
+    bindings = view.owner.bindings if view.owner else {}
+    return [each.value for name in _ACCESS for each in bindings.get(name, ()) if each.value]
+
+
 def _access_to_class(view: LexicalScope) -> bool | None:
     """Whether a class of Django REST Framework's lets a sender in, and not users. None if it does not say."""
-    bindings = view.owner.bindings if view.owner else {}
-    given = [each.value for name in _ACCESS for each in bindings.get(name, ()) if each.value]
+    given = _access_classes(view)
     if mentions(given, "^is(authenticated|admin)"):
         return False
     is_open = any(isinstance(each, (ast.List, ast.Tuple)) and not each.elts for each in given)

@@ -5,11 +5,11 @@ import re
 from collections.abc import Container, Iterator
 
 from seawall._check.model.codebase import Codebase
-from seawall._check.model.deliveries import is_delivery, is_likely
+from seawall._check.model.deliveries import is_delivery, is_likely, only_removes
 from seawall._check.model.entries import is_one_off_task, is_relay, is_task
 from seawall._check.model.failures import Catch, catches
 from seawall._check.model.flow import Flow
-from seawall._check.model.intent import DELIVERS, is_best_effort, is_periodic, is_tried_later, only_reads
+from seawall._check.model.intent import DELIVERS, is_best_effort, is_periodic, is_tried_later, may_be_lost, only_reads
 from seawall._check.model.outbound import Reach
 from seawall._check.model.scopes import LexicalScope, scope_of
 from seawall._check.model.syntax import (
@@ -149,7 +149,7 @@ def _dropped_delivery(catch: Catch, code: Codebase) -> RuleVerdict | None:
             "review", site, "A failed delivery is dropped; a later run may make up for it.", catch.dependency
         )
     names = (scope.name, (publish or writes[0]).outbound.url, *dotted(site).split(".")[-2:], *_task_package(site, code))
-    if is_safety_net or is_best_effort(*names):
+    if is_safety_net or is_best_effort(*names) or may_be_lost(catch.attempt) or all(map(only_removes, writes)):
         return RuleVerdict("review", site, "A failed delivery is dropped; it may be best effort.", catch.dependency)
     message = "When this delivery fails it is dropped, with no second try."
     return RuleVerdict("defect", site, message, catch.dependency, handler=handler)

@@ -112,7 +112,7 @@ def _doubt(publish: ast.Call) -> str:
     if isinstance(sent, ast.Call) and last_name(sent) == "partial" and sent.args:
         sent = sent.args[0]
     names, sender = dotted(sent).split(".")[-2:], scope_of(publish)
-    if is_best_effort(*names):
+    if is_best_effort(*names) or "heartbeat" in sender.name:
         return "the message may be best effort"
     if is_task(sender) and names[0] in (sender.name, "self") and names[-1] in ("delay", "apply_async"):
         return "the task only queues its own next round"

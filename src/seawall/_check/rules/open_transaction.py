@@ -8,7 +8,7 @@ from seawall._check.model.codebase import Codebase
 from seawall._check.model.deliveries import is_deferred, is_likely
 from seawall._check.model.entries import is_relay
 from seawall._check.model.outbound import MOST_READ, Reach
-from seawall._check.model.scopes import LexicalScope, scope_of
+from seawall._check.model.scopes import scope_of
 from seawall._check.model.syntax import ancestors, argument, can_both_run, last_name, parent, quoted, start
 from seawall._check.model.transactions import Transaction, transactions
 from seawall._check.rules.contract import GRAVEST_FIRST, RuleVerdict, rule
@@ -65,7 +65,7 @@ def _judge(reach: Reach, transaction: Transaction, code: Codebase) -> RuleVerdic
         return RuleVerdict("pass", reach.site)  # The helper that takes the locks is judged by itself.
     surest = next((each for each in held if _locks(each, code) or not is_incidental(each, code)), None)
     is_sure = not reach.outbound.library.guessed and is_likely(reach, code, _MOST_BRANCHES)
-    if not surest or not is_sure or _is_meant(function, held):
+    if not surest or not is_sure or _is_meant(reach, held):
         message = "A remote call may be made while a transaction is open."
         return RuleVerdict("review", reach.site, message, dependency, reach, function.node)
     where = f"{scope_of(surest).source.path.name}:{start(surest)[0]}"
@@ -112,8 +112,9 @@ def _locks(call: ast.Call, code: Codebase) -> bool:
     return last_name(call) in _LOCKS
 
 
-def _is_meant(function: LexicalScope, held: list[ast.Call]) -> bool:
-    """Whether the lock is there to let one worker alone make the call: it claims a queue's rows, or makes its own."""
+def _is_meant(reach: Reach, held: list[ast.Call]) -> bool:
+    """Whether the lock is there to let one worker alone make the call: it claims rows, or guards a token's refresh."""
     passes_over = any(argument(call, "skip_locked") or argument(call, "nowait") for call in held)
     is_mutex = any(last_name(call) in _LOCKS and last_name(parent(call)) == "get_or_create" for call in held)
-    return is_relay(function) or passes_over or is_mutex
+    is_refresh = any(last_name(call) in _LOCKS for call in held) and re.search("refresh|token", last_name(reach.site))
+    return is_relay(scope_of(reach.site)) or passes_over or is_mutex or bool(is_refresh)

@@ -127,7 +127,8 @@ def _judge_manifest(
         yield RuleVerdict("pass", at)
         return
     handlers = [handler for handler, route in routes.items() if _roles_in(container, route)]
-    if live.path and not (handlers and not any(_touched(handler, code) for handler in handlers)):
+    is_proxy = re.search(f"{_SIDECARS}|envoy|nginx|proxy", container.name)  # Its own check needs no dependency.
+    if live.path and not is_proxy and not (handlers and not any(_touched(handler, code) for handler in handlers)):
         yield RuleVerdict("defect", at, f"{container.name} uses {live.path} for both liveness and readiness.")
     else:
         yield RuleVerdict(

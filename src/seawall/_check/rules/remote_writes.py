@@ -67,9 +67,6 @@ def _fault(delivery: Reach, before: list[ast.Call], after: list[ast.Call], code:
     is_owed = before and _is_owed(delivery, before[-1], code) and not any(map(marks_as_sent, after))
     if is_owed and not _is_recovered(delivery, code):
         return f"If {quoted(site)} fails after the database write at line {before[-1].lineno}, nothing sends it again."
-    removal = next((each for each in after if last_name(each) == "delete"), None)
-    if removal and not is_mail and re.search("delete|remove", last_name(site)):
-        return f"{quoted(site)} removes something remote before line {removal.lineno} removes its record."
     return ""
 
 

@@ -10,6 +10,7 @@ from seawall._check.model.deliveries import (
     handlers_around,
     is_delivery,
     is_retried,
+    only_removes,
     speaks_of_retries,
 )
 from seawall._check.model.entries import is_one_off_task, is_relay, is_task, makes_task
@@ -93,7 +94,7 @@ def _reporting_by_result(code: Codebase) -> dict[LexicalScope, Reach]:
             is_said = any(_returns_failure(block, code) for each in branches for block in (each.body, each.orelse))
             if is_said or any(tests_status(each, code.reader) for each in function.results):
                 found[function] = request
-    return {function: delivery for function, delivery in found.items() if not is_retried(delivery, code)}
+    return {function: each for function, each in found.items() if not is_retried(each, code) and not only_removes(each)}
 
 
 def _returns_failure(block: list[ast.stmt], code: Codebase) -> bool:
