@@ -4,6 +4,7 @@ import ast
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.flow import Flow
@@ -37,8 +38,18 @@ class Catch:
         return self.reaches[0].site if self.reaches else next(iter(find(self.attempt.body, ast.Call)), self.attempt)
 
 
-def catches(code: Codebase) -> Iterator[Catch]:
+_found: WeakKeyDictionary[Codebase, list[Catch]] = WeakKeyDictionary()
+"""Several rules ask for the catches, which are slow to find."""
+
+
+def catches(code: Codebase) -> list[Catch]:
     """Leaves out the handlers of a hand-written retry, which go round again."""
+    if code not in _found:
+        _found[code] = list(_catches(code))
+    return _found[code]
+
+
+def _catches(code: Codebase) -> Iterator[Catch]:
     retried = {retry.at for retry in code.retries if not retry.reconnects}
     stand_ins = _stand_ins(code)
     for scope in code.scopes:

@@ -62,11 +62,10 @@ def compensation(code: Codebase) -> Iterator[RuleVerdict]:
                 sagas[saga.calls[0]].append(call)
     for saga_call, steps in sagas.items():
         yield from _declared(saga_call, sorted(steps, key=lambda step: (step.end_lineno, step.end_col_offset)), code)
-    for scope in code.scopes:
-        if scope.is_function:
-            yield from _written(scope, code)
-            yield from _paid_before_commit(scope, code)
-            yield from _made_before_record(scope, code)
+    for function in filter(code.outbounds.may_alter, code.scopes):
+        yield from _written(function, code)
+        yield from _paid_before_commit(function, code)
+        yield from _made_before_record(function, code)
 
 
 def _declared(saga: ast.Call, steps: list[ast.Call], code: Codebase) -> Iterator[RuleVerdict]:
