@@ -5,6 +5,7 @@ import signal
 import socket
 import time
 from threading import Timer
+from unittest import mock
 
 import aiohttp
 import celery
@@ -17,9 +18,13 @@ import urllib3
 from redis.backoff import ConstantBackoff
 from redis.retry import Retry
 
+import seawall
+from seawall.auto import _work
+from seawall.auto._calls import backoff
 from tests.auto.support import (
     CLIENTS,
     LONG,
+    TIMEOUT,
     fetch,
     in_a_task,
     name_of,
@@ -98,6 +103,26 @@ def test_a_redis_command_is_cut_on_a_connection_that_is_already_open(protected, 
             in_a_task(lambda: client.incr("n"))
 
 
+def test_a_cut_transaction_is_not_taken_for_a_conflict_and_run_again(protect, tmp_path):
+    protect(timeout=LONG)
+    runs = []
+
+    def add_one(pipeline):
+        runs.append(pipeline.get("n"))
+        pipeline.multi()
+        pipeline.incr("n")
+        if len(runs) == 1:
+            client.client_pause(20_000, all=False)
+            _work.under_way().idle_timeout = TIMEOUT
+        else:
+            client.client_unpause()
+
+    with redis_server(tmp_path) as server, redis.Redis("127.0.0.1", server.port, socket_timeout=None) as client:
+        with pytest.raises(redis.TimeoutError):
+            in_a_task(lambda: client.transaction(add_one, "n"))
+        assert len(runs) == 1
+
+
 def test_a_task_that_sends_a_task_waits_for_a_stalled_broker_and_sends_it_once(protect, tmp_path):
     protect(timeout=0.7 * STALL)
     with redis_server(tmp_path) as server, celery.Celery(broker=server.url, set_as_current=False) as app:
@@ -115,8 +140,13 @@ def test_a_client_may_repeat_a_read_that_was_cut(protected, server):
     wait_until(lambda: len(server.requests) == 4)
 
 
+@pytest.mark.parametrize("host_has_timeout", [False, True])
 @pytest.mark.parametrize("method", ["GET", "POST"])
-def test_one_cut_does_not_refuse_the_rest_of_a_batch(protect, server, time_travel, method):
+def test_one_cut_does_not_refuse_the_rest_of_a_batch(
+    protect, server, time_travel, monkeypatch, method, host_has_timeout
+):
+    if host_has_timeout:
+        monkeypatch.setenv(f"SEAWALL_127_0_0_1_{server.port}__TIMEOUT", str(LONG))
     protect(timeout=LONG)
     server.script(time_out(time_travel, LONG), reply())
 
@@ -126,6 +156,34 @@ def test_one_cut_does_not_refuse_the_rest_of_a_batch(protect, server, time_trave
         return on_asyncios_own_loop(with_async_httpx(method, server.url))
 
     assert in_a_task(batch) == b"ok"
+
+
+def wait_for_a_redis_that_is_down(server):
+    with socket.socket() as refusing, pytest.raises(redis.ConnectionError):
+        refusing.bind(("127.0.0.1", 0))
+        redis.Redis(*refusing.getsockname(), retry=Retry(ConstantBackoff(20), 1)).blpop("jobs", 1)
+
+
+def call_openai_in_a_protected_function(server):
+    server.script(reply(503, b"{}", {"Retry-After": 20}))
+    with openai.OpenAI(base_url=server.url, api_key="dummy") as client, pytest.raises(openai.InternalServerError):
+        seawall.Dependency("models", timeout=LONG, retry=None).call(client.models.list, idempotent=True, thread=False)
+
+
+@pytest.mark.parametrize("other_call", [wait_for_a_redis_that_is_down, call_openai_in_a_protected_function])
+def test_a_cut_write_does_not_skip_the_backoff_of_a_call_that_is_left_alone(
+    protected, server, other_server, other_call
+):
+    server.script(hang)
+
+    def job():
+        with pytest.raises(requests.Timeout):
+            requests.post(server.url)
+        with mock.patch.object(backoff, "time") as sleeper:
+            other_call(other_server)
+        return {call.args for call in sleeper.sleep.call_args_list}
+
+    assert in_a_task(job) == {(20,)}
 
 
 @pytest.mark.parametrize("client", [with_requests, with_async_httpx, with_pycurl])

@@ -8,6 +8,7 @@ import inspect
 import math
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -17,21 +18,26 @@ from seawall._calls.errors import DeadlineExceeded
 from seawall._util import clock
 from seawall.auto import _patching, _private_names, _work
 from seawall.auto._calls.call import HostCall, latest
+from seawall.auto._calls.exemptions import is_exempt
 from seawall.auto._patching import Function
 
 # A loop that retries for ever would spin once its sleeps are skipped.
 _MOST_SKIPPED_SLEEPS = 50
 
 
-def patch(module: ModuleType) -> None:
-    """Patch the sleeps of the module that holds an SDK's retry loop, and those of no other code."""
+def patch(module: ModuleType, *, is_inside_call: bool = False) -> None:
+    """Patch the sleeps of the module that holds an SDK's retry loop, and those of no other code.
+
+    A loop `is_inside_call` if one of our calls covers all its tries. Otherwise each try is a call.
+    """
+    shorten = partial(_seconds_to_sleep, is_inside_call=is_inside_call)
     for name, value in _private_names.sleepers_of(module).items():
         if inspect.iscoroutinefunction(value):
-            _patching.replace(module, name, _async_sleep(value))
+            _patching.replace(module, name, _async_sleep(value, shorten))
         elif name == "sleep":
-            _patching.replace(module, name, _sleep)
+            _patching.replace(module, name, _sleep(shorten))
         else:
-            sleep = _sleep if name == "time" else _async_sleep(value.sleep)
+            sleep = _sleep(shorten) if name == "time" else _async_sleep(value.sleep, shorten)
             _patching.replace(module, name, _WithOwnSleep(value, sleep))
 
 
@@ -62,22 +68,24 @@ class _WithOwnSleep:
         return getattr(self._module, name)
 
 
-def _sleep(seconds: float) -> None:
-    time.sleep(_seconds_to_sleep(seconds))
+def _sleep(shorten: Callable[[float], float]) -> Function:
+    return lambda seconds: time.sleep(shorten(seconds))
 
 
-def _async_sleep(sleep: Callable[[float], Awaitable[None]]) -> Function:
-    return lambda seconds: sleep(_seconds_to_sleep(seconds))
+def _async_sleep(sleep: Callable[[float], Awaitable[None]], shorten: Callable[[float], float]) -> Function:
+    return lambda seconds: sleep(shorten(seconds))
 
 
 def _async_sleep_method(original: Function) -> Function:
     return lambda client, seconds: original(client, _seconds_to_sleep(seconds))
 
 
-def _seconds_to_sleep(seconds: float) -> float:
+def _seconds_to_sleep(seconds: float, *, is_inside_call: bool = False) -> float:
     call = latest.get()
     if call is None or call.work is not _work.under_way() or not (call.is_cut_write or _has_failed_under_limit(call)):
         return seconds
+    if call.attempt is None and (is_inside_call or is_exempt()):
+        return seconds  # this retry is of a later call, which was left alone
     call.will_be_retried = call.attempt is None
     if clock.now() + seconds < call.retries_end_at:
         return seconds

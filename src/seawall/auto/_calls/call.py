@@ -165,7 +165,9 @@ class HostCall(CallAdapter):
             work.note_failure(self.host, 504 if verdict.timed_out else 503)
         elif work.failure is not None and work.failure[0] == self.host and verdict.outcome not in UNAVAILABLE:
             work.failure = None
-        if self.is_late and self.has_deadline and clock.now() - attempt.started >= _settings.current.timeout / 2:
+        # A task may run for hours, and one timeout must not close an endpoint for the rest of it.
+        is_request = work.idle_timeout is None
+        if is_request and self.is_late and clock.now() - attempt.started >= _settings.current.timeout / 2:
             work.note_timeout(self.endpoint)
 
     def release(self) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache, partial
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import redis.asyncio.cluster
 import redis.asyncio.retry
@@ -12,7 +12,7 @@ import redis.cluster
 import redis.retry
 
 from seawall._calls import serving
-from seawall._calls.errors import SeawallError
+from seawall._calls.errors import DeadlineExceeded, SeawallError
 from seawall.auto import _patching, _private_names
 from seawall.auto._calls import backoff, hosts
 from seawall.auto._calls.call import HostCall
@@ -23,6 +23,8 @@ from seawall.auto._patching import Function
 from seawall.redis._client.commands import Command, name_of, wait_of, writes
 from seawall.redis._client.errors import as_redis_error
 
+R = TypeVar("R")
+
 _HOST = "_seawall_host"
 
 # Makes a call from a client, the operation, whether that only reads, and the arguments of the client's method.
@@ -30,8 +32,8 @@ CallFor = Callable[[Any, str, bool, Sequence[Any]], HostCall]
 
 
 def patch(module: ModuleType) -> None:
-    backoff.patch(redis.retry)
-    backoff.patch(redis.asyncio.retry)
+    backoff.patch(redis.retry, is_inside_call=True)
+    backoff.patch(redis.asyncio.retry, is_inside_call=True)
     for client, protected in ((redis.client, _protected), (redis.asyncio.client, _protected_async)):
         _patching.wrap(client.Redis, "execute_command", partial(protected, _command, _call))
         _patching.wrap(client.Pipeline, "immediate_execute_command", partial(protected, _command, _call))
@@ -41,7 +43,7 @@ def patch(module: ModuleType) -> None:
 
 def _patch_cluster() -> None:
     blocking = redis.cluster
-    backoff.patch(blocking)
+    backoff.patch(blocking, is_inside_call=True)
     _patching.wrap(blocking.RedisCluster, _private_names.redis_node_method(blocking), redis_cluster.marking_commands)
     if (watching := _private_names.redis_watching_method(blocking)) is not None:
         _patching.wrap(*watching, partial(_protected, _command, redis_cluster.call_for))
@@ -52,6 +54,18 @@ def _patch_cluster() -> None:
 
 class _RedisCall(HostCall):
     retries_inside = True
+
+    def run(self, send: Callable[..., R], *arguments: Any, **keywords: Any) -> R:
+        def send_to_server() -> R:
+            try:
+                return send(*arguments, **keywords)
+            except redis.WatchError as error:
+                if not self.is_late:
+                    raise
+                # Callers take that for a conflict and run the transaction again, though a cut one may take effect.
+                raise as_redis_error(DeadlineExceeded(f"{self.target} did not answer in time")) from error
+
+        return super().run(send_to_server)
 
 
 class _Kind(NamedTuple):

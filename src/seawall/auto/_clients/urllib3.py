@@ -21,7 +21,7 @@ _RETRIES_POSITION = 2
 
 
 def patch(module: ModuleType) -> None:
-    backoff.patch(retry)
+    backoff.patch(retry, is_inside_call=True)
     _patching.wrap(module.HTTPConnectionPool, "urlopen", _protected)
 
 
