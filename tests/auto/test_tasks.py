@@ -8,6 +8,9 @@ from threading import Timer
 from unittest import mock
 
 import aiohttp
+import botocore.config
+import botocore.exceptions
+import botocore.session
 import celery
 import httpx
 import openai
@@ -83,6 +86,17 @@ def test_a_cut_write_is_not_reported_as_a_failure_to_connect(protected, server):
     with pytest.raises(requests.RequestException, match="ReadTimeoutError") as raised:
         in_a_task(lambda: post_with_urllib3_retry(server.url))
     assert not isinstance(raised.value, requests.ConnectTimeout)
+
+
+def test_an_sdks_refused_retry_of_a_cut_write_is_not_a_failure_to_connect(protected, server):
+    server.script(hang)
+    session = botocore.session.Session()
+    session.set_credentials("dummy", "dummy")
+    config = botocore.config.Config(read_timeout=None)
+    queues = session.create_client("sqs", "us-east-1", endpoint_url=server.url, config=config)
+    with pytest.raises(botocore.exceptions.ReadTimeoutError):
+        in_a_task(lambda: queues.send_message(QueueUrl=f"{server.url}/jobs", MessageBody="pay"))
+    assert server.connections <= 1
 
 
 def test_redis_does_not_repeat_a_write_that_was_cut(protected):

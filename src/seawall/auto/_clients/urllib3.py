@@ -18,6 +18,7 @@ from seawall.auto._patching import Function
 
 # Where `retries` stands among the arguments of `urlopen` that follow the URL.
 _RETRIES_POSITION = 2
+_CUT_WRITE = "Read timed out, and the request may have had its effect."
 
 
 def patch(module: ModuleType) -> None:
@@ -66,7 +67,7 @@ def _protected(original: Function) -> Function:
 def _refuse_retry_of_cut_write(pool: Any, url: str) -> None:
     """`urlopen` calls itself to retry. That would end as a failure to connect, as if nothing had been sent."""
     if (call := latest.get()) is not None and call.is_cut_write and call.attempt is not None:
-        error = exceptions.ReadTimeoutError(pool, url, "Read timed out, and the request may have had its effect.")
+        error = exceptions.ReadTimeoutError(pool, url, _CUT_WRITE)
         raise exceptions.MaxRetryError(pool, url, error) from error
 
 
@@ -80,6 +81,11 @@ def _has_read_timeout(pool: Any, timeout: Any) -> bool:
 def _error(pool: Any, url: str, arguments: Any, keywords: Any, ours: SeawallError) -> Exception:
     """What urllib3 raises when it cannot connect, which is what the libraries on top of it expect."""
     error: Exception
+    if (call := latest.get()) is not None and call.is_cut_write:
+        # This is an SDK's retry, whose error is the one that the service sees. It must not say that nothing was sent.
+        error = exceptions.ReadTimeoutError(pool, url, _CUT_WRITE)
+        error.__cause__ = ours
+        return error
     if isinstance(ours, TimeoutError):
         error = exceptions.ConnectTimeoutError(pool, str(ours))
     else:
