@@ -1,5 +1,6 @@
 """Given an engine of one kind, sync or async, the store makes the other."""
 
+import asyncio
 import ssl
 
 import pytest
@@ -42,18 +43,18 @@ def test_tls_settings_in_the_url_go_to_the_other_engine():
 
 
 @on_postgresql
-@pytest.mark.parametrize("create", [sa.create_engine, create_async_engine])
-async def test_both_engines_use_the_same_schema(empty_url, create):
-    engine = create(empty_url, execution_options={"schema_translate_map": {None: "Tenant"}})
+@pytest.mark.parametrize(("create", "schema"), [(sa.create_engine, "Tenant"), (create_async_engine, "50% Tenant")])
+async def test_both_engines_use_the_same_schema(empty_url, create, schema):
+    engine = create(empty_url, execution_options={"schema_translate_map": {None: schema}})
     store = Store(engine)
     store.handler("order.paid", name="books", attempts=1)(nothing)
     with store.engine.begin() as tx:
-        tx.execute(sa.schema.CreateSchema("Tenant"))
+        tx.execute(sa.schema.CreateSchema(schema))
     store.migrate()
     async with store.async_engine.begin() as tx:
         await store.apublish_many(tx, "order.paid", range(30), key="k")
     assert store.status().outbox == 30
-    await store.worker().run(drain=True)
+    await asyncio.wait_for(store.worker().run(drain=True), 30)
     assert (store.status().backlog, store.status().dead_letters) == (0, 0)
     await store.async_engine.dispose()
     store.engine.dispose()

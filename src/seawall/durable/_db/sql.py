@@ -174,9 +174,13 @@ def json_rows(dialect: Dialect, **columns: sa.types.TypeEngine[Any]) -> sa.Subqu
 
 
 def qualified_name(connection: sa.Connection, table: sa.Table) -> str:
-    """For SQL that is written as text, to which SQLAlchemy does not apply a `schema_translate_map`."""
+    return schema_prefix(connection, table) + table.name
+
+
+def schema_prefix(connection: sa.Connection, table: sa.Table) -> str:
+    """For text that reaches PostgreSQL as it is, with no `schema_translate_map` applied and no `%%` undone."""
     schema = connection.schema_for_object(table)
-    return f"{connection.dialect.identifier_preparer.quote_schema(schema)}.{table.name}" if schema else table.name
+    return '"' + schema.replace('"', '""') + '".' if schema else ""
 
 
 def force_index(index: str, select: Select, table: sa.FromClause) -> Select:

@@ -15,7 +15,7 @@ from seawall._sql.private_names import raise_psycopg_error, send_to_psycopg
 from seawall.durable._db.engines import is_read_only
 from seawall.durable._db.link import postgresql_limits
 from seawall.durable._db.schema import handler_transactions, inbox, queue
-from seawall.durable._db.sql import POSTGRESQL_NOW
+from seawall.durable._db.sql import POSTGRESQL_NOW, schema_prefix
 from seawall.durable._queue.consumer import LostLease
 from seawall.durable._queue.rows import seq_of
 from seawall.durable._worker.fence import Fence
@@ -30,11 +30,11 @@ def fits(connection: sa.Connection) -> bool:
 
 
 def begin(connection: sa.Connection, fence: Fence, limit: float) -> None:
-    _send_on(connection, beginning(fence, limit, _schema_prefix(connection)))
+    _send_on(connection, beginning(fence, limit, schema_prefix(connection, queue)))
 
 
 def complete_and_commit(connection: sa.Connection, fence: Fence) -> None:
-    _send_on(connection, completion_and_commit(fence, _schema_prefix(connection)))
+    _send_on(connection, completion_and_commit(fence, schema_prefix(connection, queue)))
 
 
 def driver_fits(driver: Any) -> bool:
@@ -84,8 +84,3 @@ def _send_on(connection: sa.Connection, sql: str) -> None:
         if is_lost := driver.closed or is_read_only(error):
             connection.invalidate(error)
         raise sa.exc.DBAPIError.instance(None, None, error, driver.Error, connection_invalidated=is_lost) from error
-
-
-def _schema_prefix(connection: sa.Connection) -> str:
-    schema = connection.schema_for_object(queue)
-    return f"{connection.dialect.identifier_preparer.quote_schema(schema)}." if schema else ""
