@@ -9,7 +9,8 @@ from sqlalchemy.ext.asyncio import AsyncSession, async_object_session
 from sqlalchemy.orm import DeclarativeBase
 
 from seawall.durable._worker.session import AsyncHandlerSession, HandlerSession
-from tests.durable.support import effect, effects, effects_in, on_postgresql, on_sqlite, publish
+from seawall.durable.events import DeliveryFailed, DeliveryPostponed
+from tests.durable.support import effect, effects, effects_in, of_type, on_postgresql, on_sqlite, publish
 
 
 class Base(DeclarativeBase):
@@ -96,3 +97,95 @@ async def test_a_first_use_after_the_handler_has_ended_is_refused(store):
     await store.worker().run(drain=True)
     with pytest.raises(RuntimeError, match="after its handler had ended"):
         await kept[0].execute(effect("late"))
+
+
+async def fail():
+    raise KeyError
+
+
+async def gather(tx):
+    await asyncio.gather(tx.execute(effect("stray")), fail())
+
+
+async def task_group(tx):
+    async with asyncio.TaskGroup() as group:
+        group.create_task(tx.execute(effect("stray")))
+        group.create_task(fail())
+
+
+async def two_at_once(tx):
+    await asyncio.gather(tx.execute(effect("one")), tx.execute(effect("two")))
+
+
+async def forget_to_wait(tx):
+    tx.info["task"] = asyncio.create_task(tx.execute(effect("stray")))
+    await asyncio.sleep(0)
+
+
+@pytest.mark.parametrize("first_attempt", [gather, task_group, two_at_once, forget_to_wait])
+def test_a_handler_that_ends_while_its_task_connects_fails_and_leaves_nothing_open(store, emitted, first_attempt):
+    attempts = []
+
+    @store.handler("order.paid", name="books", backoff=0.001)
+    async def books(tx, message):
+        attempts.append((message.attempt, store.async_engine.pool.checkedout()))
+        if len(attempts) == 1:
+            await first_attempt(tx)
+
+    publish(store, 1)
+    store.drain()
+    assert attempts == [(1, 0), (2, 0)] and effects_in(store) == []
+    assert of_type(emitted, DeliveryFailed) and not of_type(emitted, DeliveryPostponed)
+
+
+@on_postgresql
+def test_a_task_cannot_use_tx_while_the_worker_commits(store):
+    tasks = []
+
+    @store.handler("order.paid", name="books")
+    async def books(tx, message):
+        await tx.execute(effect("done"))
+        tasks.append(asyncio.create_task(tx.execute(effect("late"))))
+
+    publish(store, 1)
+    store.drain()
+    assert "after its handler had ended" in str(tasks[0].exception()) and effects_in(store) == ["done"]
+
+
+@on_sqlite
+@pytest.mark.parametrize("step", ["BEGIN", "SAVEPOINT"])
+def test_tx_can_be_used_again_after_its_beginning_was_cancelled(store, emitted, step):
+    @store.handler("order.paid", name="books", attempts=1)
+    async def books(tx, message):
+        task = asyncio.create_task(tx.execute(effect("cancelled")))
+
+        @sa.event.listens_for(store.async_engine.sync_engine, "before_cursor_execute")
+        def cancel(connection, cursor, statement, *_):
+            if statement.startswith(step):
+                task.cancel()
+
+        await asyncio.wait([task])
+        await tx.rollback()
+        await tx.execute(effect("done"))
+
+    publish(store, 1)
+    store.drain()
+    assert effects_in(store) == ["done"] and not of_type(emitted, DeliveryPostponed)
+
+
+@on_sqlite
+def test_a_cancelled_wait_for_a_connection_does_not_lift_the_limit(store):
+    limit, granted = store._database.connection_limit(store.async_engine.sync_engine), []
+
+    @store.handler("order.paid", name="books", attempts=1)
+    async def books(tx, message):
+        only_permit = limit.request()
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(tx.execute(effect("cancelled")), 0.001)
+        limit.release(only_permit)
+        await tx.execute(effect("done"))
+        granted.append(limit.request().done())
+
+    publish(store, 1)
+    store.drain()
+    assert granted == [False] and effects_in(store) == ["done"]

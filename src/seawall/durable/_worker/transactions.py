@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import uuid
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import sqlalchemy as sa
@@ -21,7 +22,10 @@ from seawall.durable._worker.fence import Fence, must_come_first
 from seawall.durable._worker.marker import Marker
 from seawall.durable._worker.rollback_detector import RollbackDetector
 from seawall.durable._worker.session import AsyncHandlerSession, HandlerSession
+from seawall.durable._worker.session_tasks import SessionTasks
 from seawall.sqlalchemy._private_names import await_
+
+_USED_TOO_LATE = "tx was used after its handler had ended"
 
 
 class HandlerTransaction(Protocol):
@@ -69,7 +73,8 @@ class SessionTransaction:
         self._connection: sa.Connection | None = None
         self._fenced: sa.RootTransaction | None = None
         self._detector = RollbackDetector()
-        self._is_committing = self._is_closed = False
+        self._tasks: SessionTasks | None = None
+        self._is_preparing = self._is_committing = self._is_closed = False
 
     def open(self) -> Session:
         self._tx = session = HandlerSession(self._engine, owner=self)
@@ -77,6 +82,7 @@ class SessionTransaction:
 
     def open_async(self) -> AsyncSession:
         self._tx = session = AsyncHandlerSession(self)
+        self._tasks = SessionTasks()
         return session
 
     def execute(self, write: Write) -> int:
@@ -104,7 +110,7 @@ class SessionTransaction:
             self._release_permit()
             # The session refers back to this object. Parted, both are freed without the garbage collector's help.
             del self._tx
-            self._connection = self._fenced = None
+            self._connection = self._fenced = self._tasks = None
 
     def _close_connection(self, connection: sa.Connection | None) -> None:
         self._link.leave_write_lock()
@@ -121,9 +127,22 @@ class SessionTransaction:
                 self._link.release(connection)
 
     async def end_async(self, *, commit: bool) -> None:
-        """Commit if asked to, and close. Only what may wait for the database needs `run_sync`."""
+        """Commit if asked to, and close. The handler's tasks that are still using `tx` are cancelled first."""
+        assert self._tasks
+        if not (busy := self._tasks.shut_out()):
+            return await self._run_async(self._commit_and_close if commit else self.close)
+        try:
+            for task in busy:
+                task.cancel()
+            await asyncio.wait(busy)
+        finally:
+            await self._run_async(self.close)
+        if commit:
+            raise RuntimeError("the handler returned while one of its tasks was using tx: await that task first")
+
+    async def _run_async(self, end: Callable[[], None]) -> None:
+        """Only what may wait for the database needs `run_sync`."""
         assert isinstance(self._tx, AsyncHandlerSession)
-        end = self._commit_and_close if commit else self.close
         if self._has_nothing_to_commit():
             return end()
         await self._tx.run_sync(lambda _: end())
@@ -135,7 +154,7 @@ class SessionTransaction:
     def connection(self) -> sa.Connection:
         self._link.check()
         if self._is_closed:
-            raise RuntimeError("tx was used after its handler had ended")
+            raise RuntimeError(_USED_TOO_LATE)
         self._detector.expect_own_rollback()
         if self._connection is None or not self._connection.in_transaction():
             self.beginning = True
@@ -149,6 +168,30 @@ class SessionTransaction:
 
     def connection_for(self, statement: object) -> sa.Connection:
         """For a statement or a flush of the handler's. With None, the handler asks for the connection itself."""
+        if self._tasks and not self._tasks.admit():
+            raise RuntimeError(_USED_TOO_LATE)
+        if self._is_preparing:  # each would take a connection, and only one of those would be committed
+            raise RuntimeError("two tasks or threads used tx at once: let one call end before the next begins")
+        self._is_preparing, is_first_use = True, self._connection is None
+        try:
+            return self._prepare_for(statement)
+        except asyncio.CancelledError:
+            self.beginning = False  # a cancellation says nothing about the database
+            if is_first_use:
+                self._undo_first_use()
+            raise
+        finally:
+            self._is_preparing = False
+
+    def _undo_first_use(self) -> None:
+        """The handler may go on to use `tx`, whose `rollback()` cannot revive a connection that it never got."""
+        if self._permit and self._permit.cancelled():
+            self._permit = None
+        if (connection := self._connection) and connection.invalidated:
+            self._connection = None
+            self._link.release(connection)
+
+    def _prepare_for(self, statement: object) -> sa.Connection:
         connection = self.connection()
         if self.fence and not (isinstance(statement, sa.TextClause) and must_come_first(statement.text)):
             self.fence.has_begun = True
