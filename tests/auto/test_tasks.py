@@ -18,7 +18,7 @@ import pytest
 import redis
 import requests
 import urllib3
-from redis.backoff import ConstantBackoff
+from redis.backoff import ConstantBackoff, NoBackoff
 from redis.retry import Retry
 
 import seawall
@@ -114,6 +114,18 @@ def test_a_redis_command_is_cut_on_a_connection_that_is_already_open(protected, 
     with redis_server(tmp_path) as server, redis.Redis("127.0.0.1", server.port, socket_timeout=None) as client:
         client.client_pause(20_000, all=False)
         with pytest.raises(redis.TimeoutError):
+            in_a_task(lambda: client.incr("n"))
+
+
+def test_redis_does_not_spin_on_a_cut_write_when_it_retries_for_ever_with_no_backoff(protected):
+    class Counted(NoBackoff):
+        def compute(self, failures):
+            assert failures < 1000
+            return 0
+
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        client = redis.Redis(*silent.getsockname(), socket_timeout=None, retry=Retry(Counted(), -1))
+        with client, pytest.raises(redis.TimeoutError):
             in_a_task(lambda: client.incr("n"))
 
 

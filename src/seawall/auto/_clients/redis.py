@@ -26,6 +26,8 @@ from seawall.redis._client.errors import as_redis_error
 R = TypeVar("R")
 
 _HOST = "_seawall_host"
+# A client that retries for ever with no backoff would spin once each of its waits ends at once.
+_MOST_ENDED_WAITS = 200
 
 # Makes a call from a client, the operation, whether that only reads, and the arguments of the client's method.
 CallFor = Callable[[Any, str, bool, Sequence[Any]], HostCall]
@@ -54,18 +56,25 @@ def _patch_cluster() -> None:
 
 class _RedisCall(HostCall):
     retries_inside = True
+    _ended_waits = 0
 
     def run(self, send: Callable[..., R], *arguments: Any, **keywords: Any) -> R:
         def send_to_server() -> R:
             try:
                 return send(*arguments, **keywords)
-            except redis.WatchError as error:
+            except (redis.WatchError, redis_cluster.OutOfTime) as error:
                 if not self.is_late:
                     raise
-                # Callers take that for a conflict and run the transaction again, though a cut one may take effect.
+                # Callers take a WatchError for a conflict and run the transaction again, though it may take effect.
                 raise as_redis_error(DeadlineExceeded(f"{self.target} did not answer in time")) from error
 
         return super().run(send_to_server)
+
+    def ran_out_of_time(self) -> SeawallError:
+        error = super().ran_out_of_time()
+        self._ended_waits += 1
+        is_spinning = self.is_late and self._ended_waits > _MOST_ENDED_WAITS
+        return redis_cluster.OutOfTime(*error.args) if is_spinning else error
 
 
 class _Kind(NamedTuple):

@@ -45,7 +45,7 @@ _timeouts: dict[tuple[int, str | None], int] = {}
 _MOST_COUNTS = 1000
 
 
-class _OutOfTime(SeawallError, redis.RedisError):
+class OutOfTime(SeawallError, redis.RedisError):
     """Ends a command's wait. The client closes that connection, and does nothing else."""
 
 
@@ -83,14 +83,14 @@ class _ClusterCall(HostCall):
     def ran_out_of_time(self) -> SeawallError:
         error = super().ran_out_of_time()
         # A pipeline needs the usual timeout, since only that makes it close every connection with replies to come.
-        return _OutOfTime(*error.args) if self.is_in_command else error
+        return OutOfTime(*error.args) if self.is_in_command else error
 
     @contextmanager
     def _watching_node(self) -> Iterator[None]:
         try:
             yield
         except (CancelledError, redis.RedisError, RedisClusterException) as error:
-            if self.is_late or isinstance(error, CancelledError | _OutOfTime):
+            if self.is_late or isinstance(error, CancelledError | OutOfTime):
                 self._count_timeout()
                 if not isinstance(error, CancelledError):
                     raise as_redis_error(DeadlineExceeded(f"{self.target} did not answer in time")) from error
