@@ -124,11 +124,13 @@ async def forget_to_wait(tx):
 
 @pytest.mark.parametrize("first_attempt", [gather, task_group, two_at_once, forget_to_wait])
 def test_a_handler_that_ends_while_its_task_connects_fails_and_leaves_nothing_open(store, emitted, first_attempt):
-    attempts = []
+    attempts, in_use, engine = [], set(), store.async_engine.sync_engine
+    sa.event.listen(engine, "checkout", lambda connection, record, proxy: in_use.add(record))
+    sa.event.listen(engine, "checkin", lambda connection, record: in_use.discard(record))
 
     @store.handler("order.paid", name="books", backoff=0.001)
     async def books(tx, message):
-        attempts.append((message.attempt, store.async_engine.pool.checkedout()))
+        attempts.append((message.attempt, len(in_use)))
         if len(attempts) == 1:
             await first_attempt(tx)
 
