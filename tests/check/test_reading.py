@@ -92,6 +92,14 @@ def test_cycles_and_long_chains_end(project):
     assert time.process_time() - started < 30
 
 
+def test_a_very_long_function_ends(project):
+    steps = "    order.save()\n    reply = requests.get(url, timeout=1)\n    order.rate = reply.json()\n" * 1000
+    source = f"import requests\nfrom django.db import transaction\n@transaction.atomic\ndef rate(order):\n{steps}"
+    started = time.process_time()
+    assert project.write({"app.py": source}).defects() == [("app.py", 6)]
+    assert time.process_time() - started < 30
+
+
 def test_the_code_is_never_run(project):
     project.write({"app.py": "open('ran', 'w')", "conftest.py": "open('ran', 'w')"}).check()
     assert not (project.root / "ran").exists()

@@ -158,6 +158,10 @@ def _unbounded_queue(at: ast.AST, verdict: RuleVerdict, project: Project) -> lis
 
 
 def _silent_fallback(at: ast.AST, verdict: RuleVerdict, project: Project) -> list[Edit]:
+    if isinstance(verdict.fix_at, ast.ExceptHandler):  # A cache keeps what it returns.
+        return at_end(verdict.fix_at.body, "raise  # Fall back in a caller, outside the cache.")
+    if verdict.fix_at:  # It is a response that is tested for truth.
+        return wrap(at, "", " is not None") if isinstance(at, ast.expr) else []
     if verdict.handler is None:
         return _on_result(at, "raise_for_status()")
     if verdict.handler.body:

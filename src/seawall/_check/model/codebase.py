@@ -4,7 +4,7 @@ import ast
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from seawall._check.model import entries
 from seawall._check.model.auto import Auto
@@ -19,10 +19,11 @@ from seawall._check.model.outbound import Outbound, Outbounds, Reach
 from seawall._check.model.reader import Reader
 from seawall._check.model.retry import FoundRetry
 from seawall._check.model.retry_doubts import doubt_about, keeps_listening
-from seawall._check.model.schedules import periodic_jobs
+from seawall._check.model.schedules import scheduled_jobs
 from seawall._check.model.scopes import LexicalScope, owner_of, scope_of
 from seawall._check.model.task_retries import task_retries
 from seawall._check.model.timeouts import Timeouts, Wait
+from seawall._check.model.variables import uses_in
 from seawall._check.model.webhooks import webhook_receivers
 from seawall._check.model.written_retries import WrittenRetries
 from seawall._check.reading.deployment import Deployment
@@ -31,6 +32,8 @@ from seawall._check.reading.settings import CheckSettings
 from seawall._check.reading.sources import Text, Unreadable, read_text
 from seawall._check.reading.versions import Versions
 from seawall._check.team_numbers import Numbers
+
+_RECENT_FUNCTIONS = 64
 
 
 class Codebase:
@@ -51,6 +54,7 @@ class Codebase:
         modules = [scope for scope in scopes if scope.outer is None]
         self._texts = [file.text for file in files]
         self._found_anywhere: dict[str, bool] = {}
+        self._uses_in = lru_cache(_RECENT_FUNCTIONS)(uses_in)
         names = (b.name for scope in scopes for each in scope.bindings.values() for b in each if b.kind == "import")
         self.imported = {".".join(name.split(".")[:parts]) for name in names for parts in (1, 2)}
         self.reader = Reader(scopes, Imports(modules, import_names()))
@@ -69,6 +73,10 @@ class Codebase:
             matches = (match for text in self._texts for match in re.finditer(pattern, text))
             self._found_anywhere[pattern] = not all(map(_is_commented, matches))
         return self._found_anywhere[pattern]
+
+    def reads_of(self, value: ast.expr) -> list[ast.expr]:
+        """The names that may read this value from the variable that keeps it."""
+        return self._uses_in(scope_of(value)).get(value, [])
 
     @cached_property
     def guard(self) -> dict[Outbound, Guard]:
@@ -168,6 +176,11 @@ class Codebase:
         return list(entries.consumers(self.scopes, self.reader, self.outbounds, late_acks))
 
     @cached_property
+    def redelivered(self) -> set[LexicalScope]:
+        """The handlers to which Seawall delivers a message again if they raise."""
+        return {each.scope for each in self.consumers if each.broker == "Seawall"}
+
+    @cached_property
     def webhooks(self) -> list[entries.ConsumerEntry]:
         return list(webhook_receivers(self.scopes, self.routes, self.reader))
 
@@ -185,9 +198,15 @@ class Codebase:
         return Contexts(self.scopes, self.reader, self.graph, self._settings.root, requests, tasks)
 
     @cached_property
+    def scheduled(self) -> set[LexicalScope]:
+        """The functions that a schedule names."""
+        return set(scheduled_jobs(self.scopes, self.reader, self._texts))
+
+    @cached_property
     def periodic(self) -> set[LexicalScope]:
-        """The functions that only a scheduler's jobs lead to."""
-        jobs = set(periodic_jobs(self.scopes, self.reader, self._texts))
+        """The functions that only a scheduler's jobs lead to. A task that needs no arguments counts as such a job."""
+        tasks = filter(entries.is_task, self.scopes)
+        jobs = self.scheduled | {each for each in tasks if not entries.is_one_off_task(each)}
         return self.contexts.reached_from(jobs) - self.contexts.reached_from(self.contexts.entries - jobs)
 
     @cached_property

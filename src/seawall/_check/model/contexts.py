@@ -83,6 +83,11 @@ class Contexts:
             return "task"
         return "script" if scope.module in self._tools else "unknown"
 
+    def is_only_for_scripts(self, node: ast.AST) -> bool:
+        """Whether it is in a script, or in a function that only scripts call."""
+        callers = self._graph.callers.get(owner_of(node), ()) if self.of(node) == "unknown" else ()
+        return all(self.of(each) == "script" for each in callers) if callers else self.of(node) == "script"
+
 
 def _is_run_by_hand(module: LexicalScope, root: Path) -> bool:
     """A script, command or build step: somebody watches it, and no request waits behind it."""

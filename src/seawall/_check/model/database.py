@@ -16,6 +16,7 @@ from seawall._check.model.syntax import (
     can_both_run,
     dotted,
     find,
+    holds,
     last_name,
     mentions,
     parent,
@@ -43,6 +44,18 @@ def opens_transaction(opener: ast.expr) -> bool:
     return last_name(opener) in OPENERS
 
 
+def has_left_session(query: ast.Call, later: ast.Call) -> bool:
+    """Whether a `with` opened this query's session or its transaction, and has ended before the later call."""
+    calls = (each for each in (query, *ancestors(query)) if isinstance(each, ast.Call))
+    sessions = {dotted(receiver(each)).partition(".")[0] for each in calls} - {""}
+    for block in (each for each in ancestors(query) if isinstance(each, (ast.With, ast.AsyncWith))):
+        begun = (dotted(each.context_expr) for each in block.items if last_name(each.context_expr) == "begin")
+        opened = {*(dotted(each.optional_vars) for each in block.items), *(each.partition(".")[0] for each in begun)}
+        if sessions & opened and not holds(block.body, later):
+            return True
+    return False
+
+
 class DatabaseUse:
     def __init__(self, scopes: list[LexicalScope], reader: Reader, graph: CallGraph, imported: set[str]) -> None:
         self._scopes = scopes
@@ -52,6 +65,7 @@ class DatabaseUse:
         self.has_sessions = bool(imported & {"sqlalchemy", "sqlmodel", "flask_sqlalchemy"})
         self._relations = {name for scope in scopes if scope.is_class for name in self._relations_of(scope)}
         self._writes: dict[LexicalScope, list[ast.Call]] = {}
+        self._ending_calls: dict[LexicalScope, list[ast.Call]] = {}
 
     def _relations_of(self, model: LexicalScope) -> list[str]:
         names = []
@@ -221,11 +235,15 @@ class DatabaseUse:
 
     def is_uncommitted(self, write: ast.Call, later: ast.Call) -> bool:
         """Whether a session still holds this write at a later call of the same function."""
-        if not self.has_sessions or start(write) >= start(later):
+        if not self.has_sessions or self._has_models or start(write) >= start(later) or has_left_session(write, later):
             return False
-        between = (each for each in scope_of(write).calls if start(write) <= start(each) <= start(later))
-        is_ended = any(self.may_end_transaction(each) and can_both_run(each, later) for each in between)
-        return not is_ended and not self._has_models
+        between = (each for each in self._endings_in(scope_of(write)) if start(write) <= start(each) <= start(later))
+        return not any(can_both_run(each, later) for each in between)
+
+    def _endings_in(self, function: LexicalScope) -> list[ast.Call]:
+        if function not in self._ending_calls:
+            self._ending_calls[function] = list(filter(self.may_end_transaction, function.calls))
+        return self._ending_calls[function]
 
     def in_transaction(self, call: ast.Call) -> bool:
         blocks = [node for node in ancestors(call) if isinstance(node, (ast.With, ast.AsyncWith))]

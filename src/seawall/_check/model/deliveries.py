@@ -91,11 +91,11 @@ def handlers_around(call: ast.Call) -> list[ast.ExceptHandler]:
 
 
 def is_retried(reach: Reach, code: Codebase) -> bool:
-    """Whether a retry of the project's is around the call or a function on the way, or a queue takes its mail."""
+    """Whether a retry or Seawall's redelivery repeats a function on the way, or a queue takes its mail."""
     if reach.outbound.library.kind == "mail" and "django" in code.imported and _queues_mail(code):
         return True
     functions = {scope_of(call) for call in reach.calls[:MOST_READ]}
-    return reach.outbound in code.guard or not functions.isdisjoint(code.retrying)
+    return reach.outbound in code.guard or any(each in code.retrying or each in code.redelivered for each in functions)
 
 
 def speaks_of_retries(reach: Reach) -> bool:

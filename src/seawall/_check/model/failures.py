@@ -149,6 +149,20 @@ def _is_raised_as(errors: set[str], reach: Reach, code: Codebase) -> bool:
     return False
 
 
+def is_logged_below(catch: Catch, code: Codebase) -> bool:
+    """Whether it catches only the project's own errors, which are logged wherever a failure becomes one."""
+    errors = set(code.reader.type_names(catch.handler.type))
+
+    def is_logged(reach: Reach) -> bool:
+        handlers = (each for call in reach.calls[1:MOST_READ] for each in _remote_handlers(call, code))
+        raising = [each for each in handlers if _raises_one_of(errors, each, code)]
+        refusals = [each for each in _refusals(reach.outbound.call, 503, code) if _raises_one_of(errors, each, code)]
+        return bool(raising) and all(map(logs, raising)) and all(logs(block_of(each)) for each in refusals)
+
+    is_own = catch.is_specific and not any("." in name for name in errors)
+    return is_own and bool(catch.reaches) and all(map(is_logged, catch.reaches))
+
+
 def is_raised_for(status: int, errors: set[str], reach: Reach, code: Codebase) -> bool:
     """Whether an answer with this status surely becomes one of these errors of the project's own."""
     request = reach.outbound.call

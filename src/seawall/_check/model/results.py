@@ -22,7 +22,7 @@ class Unchecked(NamedTuple):
 
 def unchecked(call: ast.Call, code: Codebase, harmless: Collection[str] = (), depth: int = 0) -> Iterator[Unchecked]:
     """The places where the result ends up with nothing but a log, or one of these attributes, having used it."""
-    uses = [parent(each) for each in _uses(call, code) if not _is_logged(each) and not _is_none_test(each, harmless)]
+    uses = [parent(each) for each in uses_of(call, code) if not _is_logged(each) and not _is_none_test(each, harmless)]
     reads = tuple(each for each in uses if isinstance(each, ast.Attribute) and each.attr in harmless)
     if not all(isinstance(each, (ast.Return, ast.Expr)) or each in reads for each in uses):
         return
@@ -45,13 +45,12 @@ def unchecked_responses(request: Outbound, code: Codebase) -> Iterator[Unchecked
             yield from unchecked(request.call, code, _BODY)
 
 
-def _uses(call: ast.Call, code: Codebase) -> list[ast.expr]:
+def uses_of(call: ast.Call, code: Codebase) -> list[ast.expr]:
+    """The names that read its result, or the call itself if no variable keeps that."""
     value = above if isinstance(above := parent(call), ast.Await) else call
     match parent(value):
-        case ast.Assign(targets=[ast.Name(id=name)]) | ast.withitem(optional_vars=ast.Name(id=name)):
-            names = (each for each in ast.walk(scope_of(call).node) if isinstance(each, ast.Name) and each.id == name)
-            loads = (each for each in names if isinstance(each.ctx, ast.Load))
-            return [each for each in loads if any(made.value is value for made in code.reader.bindings(each))]
+        case ast.Assign(targets=[ast.Name()]) | ast.withitem(optional_vars=ast.Name()):
+            return code.reads_of(value)
     return [value]
 
 

@@ -23,13 +23,14 @@ from seawall._check.model.syntax import (
 _UNFINISHED = r"^(pending|running|processing|in.progress|queued|ready|done|completed?|finished|issued|active)$"
 _KNOCKS = ("ping", "connect", "connect_ex", "create_connection", "ensure_connection", "head", "get", "urlopen")
 _CONNECTS = r"connect|(raw|ensure|get)_connection|ping"
+_PROMPTS = (
+    r"(click|typer)\.(prompt|confirm)|getpass\.getpass|prompt_toolkit\..*prompt|(rich\.prompt|questionary)\..*ask"
+)
 _LISTENS = ("subscribe", "psubscribe", "listen", "start_consuming", "drain_events")
 _RACES = (
     r"deadlock|integrityerror|serializationfailure|could not serialize|staledata|watcherror|conditionalcheckfailed"
     r"|optimistic|concurrent.?(update|modif)|version.?conflict|precondition.?failed"
 )
-
-
 _LOST_RACE = "it may be repeating a transaction that lost a race"
 IS_WAITING = "it may be waiting for something to be ready"
 
@@ -51,14 +52,22 @@ def doubt_about(retry: FoundRetry, reaches: list[Reach], reader: Reader) -> str:
         return ""
     if re.search(_RACES, " ".join(retry.catches).lower()) or mentions(tests, _RACES):
         return _LOST_RACE
-    calls = find(retry.body, ast.Call)
+    calls = find(retry.at if retry.tool == "a loop" else retry.body, ast.Call)
     helpers = [each for call in calls for function in reader.targets.get(call, []) for each in function.calls]
-    if any(isinstance(call.func, ast.Name) and call.func.id in ("input", "getpass") for call in (*calls, *helpers)):
+    if any(_asks_a_person(call, reader) for call in (*calls, *helpers)):
         return "it may be asking a person again"
+    starts_a_program = any(reader.path(call) == "subprocess.Popen()" for call in calls)
+    if starts_a_program and not reaches and set(retry.catches) == {"OSError"}:
+        return "it seems only to start a program on this machine"
     caught = (name for handler in retry.handlers for name in reader.type_names(handler.type))
     if retry.pause == "none" and not reaches and not any(map(_is_remote_error, caught)):
         return "no remote call was seen in it"
     return ""
+
+
+def _asks_a_person(call: ast.Call, reader: Reader) -> bool:
+    is_builtin = isinstance(call.func, ast.Name) and call.func.id in ("input", "getpass")
+    return is_builtin or re.fullmatch(_PROMPTS, reader.path(call.func)) is not None
 
 
 def _doubt_about_task(retry: FoundRetry) -> str:

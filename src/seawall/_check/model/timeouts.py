@@ -12,7 +12,7 @@ from seawall._check.model.guards import Guards
 from seawall._check.model.outbound import Outbound
 from seawall._check.model.reader import Options, Reader
 from seawall._check.model.scopes import Binding, LexicalScope, binding_of, scope_of
-from seawall._check.model.syntax import argument, dotted, is_constant, last_name, parent, receiver
+from seawall._check.model.syntax import argument, dotted, is_constant, last_name, mentions, parent, receiver
 from seawall._check.model.values import Foreign, Instance
 
 _MOST_WRAPPERS = 5
@@ -51,8 +51,14 @@ class Timeouts:
             for store in scope.stores:
                 if last_name(store) in ("request", "send", "get", "post") and self._reader.path(store.value):
                     self._fitted.update(self._made(store.value) if "timeout" in self._behind(store) else [])
-                elif last_name(store) == "timeout" and self._reader.path(store.value).startswith("httpx"):
+                elif self._sets_timeout(store):
                     self._retimed.update(dict.fromkeys(self._made(store.value), binding_of(store).value))
+
+    def _sets_timeout(self, store: ast.Attribute | ast.Subscript) -> bool:
+        """Whether it gives one to a client of httpx's or a pool of Redis's that is already made."""
+        if last_name(store.value) == "connection_kwargs":
+            return mentions(store, "^socket_timeout$")
+        return last_name(store) == "timeout" and self._reader.path(store.value).startswith("httpx")
 
     def _behind(self, node: ast.AST) -> str:
         return self._reader.behind(parent(node) or node, 1)
@@ -127,6 +133,8 @@ class Timeouts:
             yield from self._of_connection(outbound) or [default]
         elif library.set_on == "setter":
             yield from self._set_by_method(outbound) or [default]
+        elif library.set_on == "client" and call in self._retimed:
+            yield from self._on_client(call, outbound)
         elif library.set_on != "client" or outbound.makes_client:
             yield from self._at(call, outbound, 0) or self._inherited(outbound) or [default]
 

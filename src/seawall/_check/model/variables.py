@@ -32,6 +32,16 @@ def bindings_of(name: ast.Name) -> list[Binding]:
     return found or bindings[-MOST_VALUES:]
 
 
+def uses_in(function: LexicalScope) -> dict[ast.AST, list[ast.expr]]:
+    """For each value that a function keeps in a variable, the names that may read it."""
+    uses: dict[ast.AST, list[ast.expr]] = {}
+    names = (each for each in ast.walk(function.node) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Load))
+    for name in names:
+        for value in filter(None, (each.value for each in bindings_of(name))):
+            uses.setdefault(value, []).append(name)
+    return uses
+
+
 def only_binding_of(name: ast.Name) -> Binding | None:
     """The binding of a local variable or parameter that is given a value once."""
     scope = scope_of(name)

@@ -172,6 +172,8 @@ def _delivers(reach: Reach, code: Codebase) -> bool:
 def _may_come_round_again(catch: Catch, site: ast.Call, code: Codebase) -> bool:
     """A periodic check, or work that is marked as done only once it has gone, finds the same work next time."""
     steps = [*catch.attempt.body, *getattr(catch.attempt, "orelse", [])]
+    if always_exits(catch.handler.body, (ast.Continue,)):
+        steps += following(catch.attempt)
     marks = [call for call in find(steps, ast.Call) if start(call) > start(site) and code.database.writes(call)]
     is_swept = not is_one_off_task(catch.scope) and code.contexts.of(site) in ("script", "task")
     is_marked = any(last_name(call) in ("update", "delete") or is_swept for call in marks)

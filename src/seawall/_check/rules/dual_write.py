@@ -15,6 +15,7 @@ from seawall._check.model.scopes import LexicalScope, scope_of
 from seawall._check.model.summaries import Chain
 from seawall._check.model.syntax import (
     LOOPS,
+    always_exits,
     ancestors,
     argument,
     can_both_run,
@@ -42,6 +43,7 @@ from seawall._check.rules.write_pairs import (
 
 _AFTER_COMMIT = "The publish waits for the commit, but a crash between the two loses it."
 _SENDS = r"(^|_)(send|publish|notify|enqueue|queue|dispatch|emit|trigger|schedule)(_|$)"
+_OPENING_STATEMENTS = 4
 _INTO_OUTBOX = ("publish", "apublish", "send", "asend", "send_task")
 
 
@@ -87,7 +89,7 @@ def dual_write(code: Codebase) -> Iterator[RuleVerdict]:
         if (
             verdict.level == "defect"
             and isinstance(verdict.at, ast.Call)
-            and (doubt := _doubt(verdict.at) or (verdict.about and _doubt(verdict.about.outbound.call)))
+            and (doubt := _doubt(verdict.at, code) or (verdict.about and _doubt(verdict.about.outbound.call, code)))
         ):
             yield replace(verdict, level="review", message=f"A publish is apart from the commit, but {doubt}.")
         else:
@@ -107,7 +109,7 @@ def _tasks(publish: ast.Call, code: Codebase) -> list[LexicalScope]:
     return [each for each in code.reader.functions(receiver(publish)) if is_task(each)]
 
 
-def _doubt(publish: ast.Call) -> str:
+def _doubt(publish: ast.Call, code: Codebase) -> str:
     sent = publish.args[0] if last_name(publish) in ("on_commit", "send_task") and publish.args else publish
     if isinstance(sent, ast.Call) and last_name(sent) == "partial" and sent.args:
         sent = sent.args[0]
@@ -118,7 +120,30 @@ def _doubt(publish: ast.Call) -> str:
         return "the task only queues its own next round"
     if any(map(is_periodic, [*names, sender.name])) or is_tried_later(enclosing(publish, ast.Try) or publish):
         return "a later run may make up for a lost one"
+    return _doubt_about_task(publish, code)
+
+
+def _doubt_about_task(publish: ast.Call, code: Codebase) -> str:
+    """A schedule makes up for a task that is lost after the commit, and a look at the row for one sent before it."""
+    writes = writes_around(publish, code)
+    is_committed = [start(each) < start(publish) and not code.database.is_uncommitted(each, publish) for each in writes]
+    is_open = code.database.in_transaction(publish)
+    is_delayed = argument(publish, "countdown") or argument(publish, "eta")
+    for task in _tasks(publish, code) if writes else ():
+        if all(is_committed) and not is_open and task in code.scheduled and not is_one_off_task(task):
+            return "a schedule also runs this task"
+        if (is_open or not any(is_committed)) and is_delayed and _looks_first(task):
+            return "the task waits, and then looks whether it is still wanted"
     return ""
+
+
+def _looks_first(task: LexicalScope) -> bool:
+    """Whether it begins by fetching a row, and leaves on account of what the row holds."""
+    opening = task.node.body[:_OPENING_STATEMENTS]
+    fetches = (each for each in opening if isinstance(each, ast.Assign) and isinstance(each.value, ast.Call))
+    rows = {dotted(each.targets[0]) for each in fetches}
+    tests = [each.test for each in opening if isinstance(each, ast.If) and always_exits(each.body, (ast.Return,))]
+    return any(dotted(each.value) in rows for each in find(tests, ast.Attribute))
 
 
 def _verdicts(code: Codebase) -> Iterator[RuleVerdict]:

@@ -47,7 +47,9 @@ def stopped_batches(code: Codebase) -> Iterator[RuleVerdict]:
 
 
 def _is_taken_up_again(delivery: Reach, loop: ast.For, code: Codebase) -> bool:
-    """A job can be run again if its calls are safe to repeat, and a periodic one if it marks each row as done."""
+    """Whether the job can be run again: it is safe to repeat, a caller retries it, or it marks each row as done."""
+    if any(each.outbound is delivery.outbound for reaches in code.retries.values() for each in reaches):
+        return True
     marks = any(code.database.distance(each) in (0, 1) for each in find(loop, ast.Call))
     return not code.outbounds.is_write(delivery) or (marks and scope_of(loop) in code.periodic)
 

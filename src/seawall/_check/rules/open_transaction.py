@@ -3,8 +3,10 @@
 import ast
 import re
 from collections.abc import Iterator
+from itertools import islice
 
 from seawall._check.model.codebase import Codebase
+from seawall._check.model.database import has_left_session
 from seawall._check.model.deliveries import is_deferred, is_likely
 from seawall._check.model.entries import is_relay
 from seawall._check.model.outbound import MOST_READ, Reach
@@ -18,6 +20,7 @@ _LOCKS = ("select_for_update", "with_for_update")
 _WAITS_FOR_FLUSH = ("add", "add_all", "merge")
 _NEAR = 2
 _MOST_BRANCHES = 2
+_MOST_JUDGED, _MOST_EARLIER = 100, 200
 _VIEW = """
     import requests
     from django.db import transaction
@@ -46,7 +49,7 @@ _VIEW = """
 def open_transaction(code: Codebase) -> Iterator[RuleVerdict]:
     for transaction in transactions(code):
         reaches = (reach for call in transaction.calls for reach in code.outbounds.through(call) if _waits(reach))
-        if verdicts := [_judge(reach, transaction, code) for reach in reaches]:
+        if verdicts := [_judge(reach, transaction, code) for reach in islice(reaches, _MOST_JUDGED)]:
             yield min(verdicts, key=lambda each: GRAVEST_FIRST.index(each.level))
 
 
@@ -78,11 +81,12 @@ def _used_before(reach: Reach, transaction: Transaction, code: Codebase) -> list
     used: list[ast.Call] = []
     for step in reach.calls[:MOST_READ]:
         others = transaction.calls if step is reach.site else scope_of(step).calls
-        around = set(ancestors(step))
-        for call in sorted((each for each in others if start(each) < start(step) and each not in around), key=start):
+        around, here = set(ancestors(step)), start(step)
+        earlier = sorted((each for each in others if start(each) < here and each not in around), key=start)
+        for call in earlier[-_MOST_EARLIER:]:
             if code.database.may_end_transaction(call) and can_both_run(call, step):
                 used.clear()
-            elif _queries(call, code) and can_both_run(call, step):
+            elif _queries(call, code) and can_both_run(call, step) and not has_left_session(call, step):
                 used.append(call)
     return used
 

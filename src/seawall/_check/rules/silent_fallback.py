@@ -6,10 +6,10 @@ from bisect import bisect_left
 from collections.abc import Iterator
 
 from seawall._check.model.codebase import Codebase
-from seawall._check.model.failures import Catch, catches, logs
+from seawall._check.model.failures import Catch, catches, is_logged_below, logs
 from seawall._check.model.flow import Flow
 from seawall._check.model.outbound import Outbound, Reach
-from seawall._check.model.results import unchecked_responses
+from seawall._check.model.results import unchecked_responses, uses_of
 from seawall._check.model.retry import STATUS
 from seawall._check.model.scopes import scope_of
 from seawall._check.model.syntax import (
@@ -45,6 +45,7 @@ _TIDIES = (
     r"close|clean|shutdown|disconnect|teardown|__del__|__a?exit__|quit|stop|cancel|release|logout|rollback|telemetry"
 )
 _TESTS_BODY = rf"{STATUS}|^errors?(_\w+)?$|^success$"
+_CACHES = r"functools\.(lru_)?cache(\(\))?"
 _KEEPS_BODY = ("write", "write_bytes", "write_text", "ContentFile", "set", "save")
 _PLAIN_CALLS = {"dict", "list", "set", "tuple", "str", "int", "float", "Decimal", "get", "sleep", "rollback", "jsonify"}
 
@@ -77,15 +78,31 @@ _PLAIN_CALLS = {"dict", "list", "set", "tuple", "str", "int", "float", "Decimal"
 )
 def silent_fallback(code: Codebase) -> Iterator[RuleVerdict]:
     for catch in catches(code):
-        yield _judge_handler(catch, code)
+        yield _judge_cache(catch, code) or _judge_handler(catch, code)
     retried = {retry.at for retry in code.retries}
     for outbound in code.outbounds.calls:
         asks_for_data = outbound.library.kind == "http" and outbound.verbs != {"head"}
         if asks_for_data and enclosing(outbound.call, LOOPS) not in retried:
             yield from _judge_statuses(outbound, code)
             yield from _judge_unchecked(outbound, code)
+        if outbound.library.name == "requests":
+            yield from _judge_truth_tests(outbound, code)
         if (guard := code.guards.around(outbound.call)) and guard.has_fallback:
             yield RuleVerdict("pass", outbound.call, "Seawall's Fallback", guard.name)
+
+
+def _judge_cache(catch: Catch, code: Codebase) -> RuleVerdict | None:
+    """A cache with no expiry keeps what a handler returns, though not what it raises."""
+    function = catch.scope
+    cache = next((each for each in function.decorators if re.fullmatch(_CACHES, code.reader.path(each))), None)
+    if cache is None or not always_exits(catch.handler.body, (ast.Return,)) or find(catch.handler, ast.Raise):
+        return None
+    is_cleared = any(last_name(receiver(each)) == function.name for each in code.calls_named("cache_clear"))
+    expires = any(re.search("ttl|expir", name) for name in function.positional)
+    if is_cleared or expires or not catch.reaches or code.contexts.of(catch.at) == "script":
+        return None
+    message = f"`{last_name(cache)}` keeps what line {catch.handler.lineno} makes of a failure, long after the outage."
+    return RuleVerdict("defect", catch.at, message, catch.dependency, fix_at=catch.handler)
 
 
 def _judge_handler(catch: Catch, code: Codebase) -> RuleVerdict:
@@ -99,6 +116,8 @@ def _judge_handler(catch: Catch, code: Codebase) -> RuleVerdict:
         message = f"The handler at line {handler.lineno} passes a check that could not be made, with no log or metric."
         return RuleVerdict("defect", catch.at, message, catch.dependency, handler=handler)
     if tidies or re.search(_TESTS_ONLY, name) or not _has_silent_path(heard, handler.name, code):
+        return RuleVerdict("pass", catch.at, "the error is handled", catch.dependency)
+    if is_logged_below(catch, code):
         return RuleVerdict("pass", catch.at, "the error is handled", catch.dependency)
     if logs(after) or mentions(after, _SIGNS_OF_FAILURE) or find(after, ast.Raise) or _returns_flag(after):
         return RuleVerdict("pass", catch.at, "the error is handled", catch.dependency)
@@ -116,6 +135,7 @@ def _judge_handler(catch: Catch, code: Codebase) -> RuleVerdict:
         or waits
         or (heard != handler.body and not any(each.value for each in find(heard, ast.Return)))
         or _only_looks(catch)
+        or _is_not_done_yet(catch, code)
         or _is_told_by_callers(catch, code)
         or code.outbounds.reached(after)
         or (catch.reaches and not catch.is_specific and (not certain or certain[0].hops > 2))
@@ -145,6 +165,12 @@ def _only_looks(catch: Catch) -> bool:
     tries_each = enclosing(catch.attempt, ast.For) and find(rest, (ast.Return, ast.Break))
     knocks = [r for r in catch.reaches if r.outbound.verbs == {"head"} or (_is_get(r) and is_discarded(r.site))]
     return bool(tries_each or knocks)
+
+
+def _is_not_done_yet(catch: Catch, code: Codebase) -> bool:
+    """A wait for a task's result also runs out while all is well."""
+    is_timeout = all(name.endswith("TimeoutError") for name in code.reader.type_names(catch.handler.type))
+    return is_timeout and {each.outbound.library.name for each in catch.reaches} == {"Celery result"}
 
 
 def _is_told_by_callers(catch: Catch, code: Codebase) -> bool:
@@ -242,7 +268,8 @@ def _taken_on_trust(read: ast.Attribute, code: Codebase) -> ast.expr | None:
     parsed = above if isinstance(above, ast.Call) and last_name(above) in ("json", "loads") else None
     if parsed is None:
         is_passed_on = function in code.handlers  # The client of a proxy sees the error for what it is.
-        is_kept = (isinstance(above, ast.Return) and not is_passed_on) or last_name(above) in _KEEPS_BODY
+        is_stored = isinstance(above, ast.Assign) and isinstance(above.targets[0], (ast.Attribute, ast.Subscript))
+        is_kept = (isinstance(above, ast.Return) and not is_passed_on) or is_stored or last_name(above) in _KEEPS_BODY
         return read if is_kept and read.attr in ("text", "content") else None
     for call in (each for each in function.calls if last_name(each) == "get" and start(each) >= start(read)):
         has_default = len(call.args) == 2 or isinstance(parent(call), ast.BoolOp)
@@ -250,6 +277,20 @@ def _taken_on_trust(read: ast.Attribute, code: Codebase) -> ast.expr | None:
         if has_default and any(parsed in value.calls[-1:] for value in wholes):
             return call
     return None
+
+
+def _judge_truth_tests(request: Outbound, code: Codebase) -> Iterator[RuleVerdict]:
+    """A response of requests' is false for any 4xx or 5xx, so `if response and not response.ok` never holds."""
+    for use in uses_of(request.call, code):
+        both = parent(use)
+        if not isinstance(both, ast.BoolOp) or not isinstance(both.op, ast.And):
+            continue
+        for test in (each for each in both.values if start(each) > start(use)):
+            is_its_own = any(name.id == dotted(use) for name in find(test, ast.Name))
+            if is_its_own and all(Flow(code.reader, status).decide(test) is False for status in range(200, 400)):
+                message = f"`{dotted(use)}` is false for any 4xx or 5xx, so this test never sees a failure."
+                yield RuleVerdict("defect", use, message, code.dependency(request), fix_at=use)
+                break
 
 
 def _judge_statuses(outbound: Outbound, code: Codebase) -> Iterator[RuleVerdict]:

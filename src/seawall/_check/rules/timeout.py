@@ -82,7 +82,7 @@ def _judge(wait: Wait, outbound: Outbound, code: Codebase) -> tuple[Level, str]:
         return "review", "A child process has no time limit; it may be meant to run for as long as it likes."
     if wait.how == "default" and library.kind == "process" and _is_quick_command(outbound.call, code):
         return "review", "A child process has no time limit; it seems only to ask this machine something."
-    if wait.how != "set" and library.name in _JOBS and code.contexts.of(wait.at) == "script":
+    if wait.how != "set" and library.name in _JOBS and code.contexts.is_only_for_scripts(wait.at):
         return "review", "A script or command waits with no limit; whoever runs it can stop it."
     if wait.how == "default" and outbound.makes_client and (excuse := _needs_none(outbound, code)):
         return "review", excuse

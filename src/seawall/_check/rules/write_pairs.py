@@ -2,7 +2,7 @@
 
 import ast
 import re
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.intent import is_history, is_mark, only_reads
@@ -124,7 +124,9 @@ def holds_result(later: ast.Call, earlier: ast.Call) -> bool:
     if kept is None or start(later) < start(earlier):
         return False
     carriers: set[str] = set()
-    for each in walk(scope_of(earlier).node.body):
+    body = scope_of(earlier).node.body
+    first, last = (bisect_right(body, start(each), key=start) for each in (kept, later))
+    for each in walk(body[max(0, first - 1) : last]):
         if not isinstance(each, (ast.Assign, ast.AnnAssign)):
             continue
         if each is kept or (each.value and start(each) < start(later) and carriers & _variables(each.value)):
