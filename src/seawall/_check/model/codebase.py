@@ -21,6 +21,7 @@ from seawall._check.model.retry import FoundRetry
 from seawall._check.model.retry_doubts import doubt_about, keeps_listening
 from seawall._check.model.schedules import scheduled_jobs
 from seawall._check.model.scopes import LexicalScope, owner_of, scope_of
+from seawall._check.model.syntax import argument
 from seawall._check.model.task_retries import task_retries
 from seawall._check.model.timeouts import Timeouts, Wait
 from seawall._check.model.variables import uses_in
@@ -177,8 +178,11 @@ class Codebase:
 
     @cached_property
     def redelivered(self) -> set[LexicalScope]:
-        """The handlers to which Seawall delivers a message again if they raise."""
-        return {each.scope for each in self.consumers if each.broker == "Seawall"}
+        """The handlers and saga steps that Seawall runs again if they raise."""
+        steps = [step for _, step in entries.saga_steps(self.reader)]
+        given = (each for step in steps for each in (argument(step, "function", 1), argument(step, "undo")))
+        functions = {function for each in given for function in self.reader.functions(each)}
+        return functions | {each.scope for each in self.consumers if each.broker == "Seawall"}
 
     @cached_property
     def webhooks(self) -> list[entries.ConsumerEntry]:

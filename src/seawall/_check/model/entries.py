@@ -120,6 +120,14 @@ def is_relay(scope: LexicalScope) -> bool:
     return re.search(_RELAY, names) is not None or scope.mentions(_STORED_MESSAGES)
 
 
+def saga_steps(reader: Reader) -> Iterator[tuple[ast.Call, ast.Call]]:
+    """Each call that adds a step to a saga of Seawall's, after the call that made the saga."""
+    for call in reader.calls_named("step"):
+        for saga in reader.foreign(receiver(call)):
+            if saga.path.startswith("seawall.") and saga.calls:
+                yield saga.calls[0], call
+
+
 def is_grpc_method(scope: LexicalScope) -> bool:
     owner = scope.owner.node if scope.owner else None
     bases = owner.bases if isinstance(owner, ast.ClassDef) else []

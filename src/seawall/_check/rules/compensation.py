@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from seawall._check.model.codebase import Codebase
+from seawall._check.model.entries import saga_steps
 from seawall._check.model.idempotency_keys import has_key
 from seawall._check.model.outbound import Reach, host_of
 from seawall._check.model.scopes import LexicalScope, scope_of
@@ -56,10 +57,8 @@ _CHARGE = 'requests.post("https://pay.example/charges", json=order, timeout=2).r
 )
 def compensation(code: Codebase) -> Iterator[RuleVerdict]:
     sagas: dict[ast.Call, list[ast.Call]] = defaultdict(list)
-    for call in code.calls_named("step"):
-        for saga in code.reader.foreign(receiver(call)):
-            if saga.path.startswith("seawall.") and saga.calls:
-                sagas[saga.calls[0]].append(call)
+    for saga_call, step in saga_steps(code.reader):
+        sagas[saga_call].append(step)
     for saga_call, steps in sagas.items():
         yield from _declared(saga_call, sorted(steps, key=lambda step: (step.end_lineno, step.end_col_offset)), code)
     for function in filter(code.outbounds.may_alter, code.scopes):

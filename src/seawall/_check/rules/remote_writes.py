@@ -92,6 +92,10 @@ def _is_recovered(delivery: Reach, code: Codebase) -> bool:
     """Whether a failure is retried, stored or shown to the user, who can then try again."""
     if is_retried(delivery, code) or speaks_of_retries(delivery) or re.search(_ASKED_FOR, scope_of(delivery.site).name):
         return True
+    callers = [scope_of(each) for each in code.graph.callers.get(scope_of(delivery.site), ())]
+    is_let_out = not any(map(handlers_around, delivery.calls))
+    if callers and is_let_out and all(each in code.retrying or each in code.redelivered for each in callers):
+        return True
     acts = (call for call in find(handlers_around(delivery.site), ast.Call) if not is_log(call))
     below = (call for each in delivery.calls[1:] for call in find(handlers_around(each), ast.Call))
     is_stored = any(code.database.distance(call) is not None for call in below)

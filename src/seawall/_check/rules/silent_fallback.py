@@ -281,16 +281,23 @@ def _taken_on_trust(read: ast.Attribute, code: Codebase) -> ast.expr | None:
 
 def _judge_truth_tests(request: Outbound, code: Codebase) -> Iterator[RuleVerdict]:
     """A response of requests' is false for any 4xx or 5xx, so `if response and not response.ok` never holds."""
-    for use in uses_of(request.call, code):
+    uses = uses_of(request.call, code)
+    if any(isinstance(parent(each), ast.UnaryOp) for each in uses):
+        return  # `not response` sees every failure.
+    for use in uses:
         both = parent(use)
-        if not isinstance(both, ast.BoolOp) or not isinstance(both.op, ast.And):
-            continue
-        for test in (each for each in both.values if start(each) > start(use)):
-            is_its_own = any(name.id == dotted(use) for name in find(test, ast.Name))
-            if is_its_own and all(Flow(code.reader, status).decide(test) is False for status in range(200, 400)):
-                message = f"`{dotted(use)}` is false for any 4xx or 5xx, so this test never sees a failure."
-                yield RuleVerdict("defect", use, message, code.dependency(request), fix_at=use)
-                break
+        parts = both.values if isinstance(both, ast.BoolOp) and isinstance(both.op, ast.And) else []
+        later = (
+            each for each in parts if start(each) > start(use) and dotted(use) in map(dotted, find(each, ast.Name))
+        )
+        if any(_looks_for_failure(each, code) for each in later):
+            message = f"`{dotted(use)}` is false for any 4xx or 5xx, so this test never sees a failure."
+            yield RuleVerdict("defect", use, message, code.dependency(request), fix_at=use)
+
+
+def _looks_for_failure(test: ast.expr, code: Codebase) -> bool:
+    failures = (Flow(code.reader, status).decide(test) for status in range(400, 600))
+    return Flow(code.reader, 200).decide(test) is False and any(failures)
 
 
 def _judge_statuses(outbound: Outbound, code: Codebase) -> Iterator[RuleVerdict]:
