@@ -314,3 +314,28 @@ def test_misuse_is_refused_with_the_reason(store):
         with pytest.raises(InvalidMessage, match="JSON"):
             store.start(tx, store.register(Calls().saga(version=2)), {"at": object()})
         assert tx.scalar(sa.text("SELECT count(*) FROM seawall_sagas")) == 0
+
+
+@pytest.mark.parametrize("is_connected", [False, True])
+def test_a_local_step_that_fails_while_its_task_uses_tx_leaves_nothing_open(store, is_connected):
+    seen, tasks = [], []
+
+    async def refuse():
+        raise NO
+
+    async def keep_writing(tx):
+        while True:
+            await tx.execute(effect("stray"))
+
+    async def book(step):
+        if is_connected:
+            await step.tx.execute(effect("booked"))
+        tasks.append(asyncio.create_task(keep_writing(step.tx)))
+        await asyncio.gather(*tasks, refuse())
+
+    async def undo(step):
+        seen.append((tasks[0].cancelled(), store.async_engine.pool.checkedout()))
+
+    saga = Saga("order").step("charge", lambda step: None, undo=undo).step("book", book, undo=None, local=True)
+    saga = finish(store, saga)
+    assert (saga.reason, seen, effects_in(store)) == ("book was refused: no", [(True, 0)], [])

@@ -83,7 +83,7 @@ async def call_async(function: Callable[[StepContext], Any], context: StepContex
             await session.run_sync(lambda _: local.commit(result))
             return result
         finally:
-            await session.run_sync(lambda _: transaction.close())
+            await transaction.end_async(commit=False)
     except (SystemExit, asyncio.CancelledError) as error:
         raise as_exception(error) from error
 
