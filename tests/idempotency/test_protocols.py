@@ -10,6 +10,7 @@ import pytest
 from sqlalchemy.ext.asyncio import AsyncSession
 
 import seawall
+import seawall.asgi
 from seawall import idempotency
 from tests.durable.support import effect, effects_in, on_sqlite
 from tests.idempotency.sites import by_user, is_replay, on_asgi, on_wsgi, refusal
@@ -229,3 +230,34 @@ def test_a_bare_wsgi_application_may_write_or_raise(store):
     with pytest.raises(SystemExit):
         call_wsgi(keyed, HTTP_IDEMPOTENCY_KEY="bad")
     assert b"outcome_unknown" in call_wsgi(keyed, HTTP_IDEMPOTENCY_KEY="bad")[1][0]
+
+
+@on_sqlite
+@pytest.mark.parametrize("status", [401, 429, 503])
+@pytest.mark.parametrize("charges", [True, False])
+async def test_a_try_again_keeps_the_key_while_a_write_is_in_flight(store, status, charges):
+    payments, app = seawall.Dependency("payments", timeout=60), fastapi.FastAPI()
+    app.add_middleware(idempotency.ASGIMiddleware, store=store, scope=by_user)
+    app.add_middleware(seawall.asgi.Middleware, timeout=60)
+    calls, answered = [], asyncio.Event()
+
+    @app.post("/charges")
+    async def charge():
+        sent = asyncio.Event()
+
+        async def request():
+            sent.set()
+            await answered.wait()
+
+        async def check_quota():
+            await sent.wait()
+            raise fastapi.HTTPException(status, headers={"Retry-After": "5"})
+
+        calls.append(asyncio.create_task(payments.acall(request, idempotent=not charges)))
+        await asyncio.gather(calls[-1], check_quota())
+
+    answers = [(await call(app))[0] for _ in range(2)]
+    answered.set()
+    await asyncio.gather(*calls)
+    assert ([each["status"] for each in answers], len(calls)) == ([status] * 2, 1 if charges else 2)
+    assert [b"retry-after" in dict(each["headers"]) for each in answers] == [not charges] * 2
