@@ -245,3 +245,21 @@ def test_the_commands_need_only_the_url(store, url):
     assert run("cancel", start(store, saga, id="second")) == "second is compensated.\n"
     assert "there is no saga" in run("show", "third", status=2)
     assert "say which" in run("retry", status=2)
+
+
+@on_sqlite
+@pytest.mark.parametrize(("then", "expected"), [("retry", "charge refund"), ("resolve", "charge unbook refund")])
+def test_a_cancel_counts_while_a_partly_committed_step_waits_for_a_person(store, then, expected):
+    def book(step):
+        step.tx.execute(effect("booked"))
+        if not mended:
+            step.tx.connection().connection.commit()
+            raise DOWN
+
+    calls, mended = Calls(), []
+    saga = Saga("order").step("charge", calls.step("charge"), undo=calls.step("refund"))
+    saga = finish(store, saga.step("book", book, undo=calls.step("unbook"), local=True))
+    assert saga.state == store.sagas.cancel(saga.id).state == "stuck"
+    mended.append(store.sagas.retry(saga.id) if then == "retry" else store.sagas.resolve(saga.id, "booked by hand"))
+    store.drain()
+    assert (store.saga(saga.id).state, calls) == ("compensated", expected.split())

@@ -155,7 +155,8 @@ class Sagas:
                 raise SagaError(f"the saga {id} has reached its pivot, so it only goes forward")
             if action.state == "running" and action.step and action.step.decides and _machine.in_flight(stored.history):
                 raise SagaError(f"the saga {id} has its pivot in flight: if that succeeds, it only goes forward")
-            return HistoryEntry("cancelled", detail=detail) if action.state == "running" else None
+            is_turning_back = action.undo or action.state == "compensated"
+            return None if is_turning_back else HistoryEntry("cancelled", detail=detail)
 
         return self._amend(id, cancelled)
 
