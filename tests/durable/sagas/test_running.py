@@ -34,6 +34,21 @@ def refusal_for(cause, **options):
     return step
 
 
+def wrapped(cause, link="__cause__"):
+    """As an SDK raises its own error in place of its HTTP client's."""
+    error = RuntimeError("the payment failed")
+    setattr(error, link, cause)
+    return error
+
+
+def refusal_after_a_failure_that_only_its_dependency_knows(context):
+    billing = seawall.Dependency("billing", timeout=30, transient=KeyError)
+    try:
+        billing.call(lambda: {}["slow"], idempotent=False, thread=False)
+    except KeyError as error:
+        raise StepFailed("no") from error
+
+
 def refusal_after_a_timeout_and_a_refused_connection(context):
     errors = [ConnectionRefusedError(), TimeoutError()]
 
@@ -83,6 +98,13 @@ def test_steps_run_in_order_and_see_earlier_results(store, emitted):
         ({"pivot": "b", "b": [refusal_for(ConnectionRefusedError())]}, "a b undo_a", "compensated"),
         ({"b": [refusal_for(ConnectionResetError())]}, "a b b c", "completed"),
         ({"b": [refusal_after_a_timeout_and_a_refused_connection]}, "a b b c", "completed"),
+        ({"b": [refusal_for(wrapped(TimeoutError()))]}, "a b b c", "completed"),
+        ({"b": [refusal_for(wrapped(answer(502), "__context__"))]}, "a b b c", "completed"),
+        ({"b": [refusal_for(wrapped(answer(402)))]}, "a b undo_a", "compensated"),
+        ({"b": [refusal_for(wrapped(ConnectionRefusedError()))]}, "a b undo_a", "compensated"),
+        ({"b": [refusal_for(ExceptionGroup("tasks", [answer(402), TimeoutError()]))]}, "a b b c", "completed"),
+        ({"b": [refusal_for(ExceptionGroup("tasks", [answer(402)]))]}, "a b undo_a", "compensated"),
+        ({"b": [refusal_after_a_failure_that_only_its_dependency_knows]}, "a b b c", "completed"),
         ({"b": [refusal_for(KeyError("no such card"))]}, "a b undo_a", "compensated"),
         ({"b": [lambda context: sys.exit()] * 2}, "a b b undo_b undo_a", "compensated"),
         ({"b": [StepFailed("\x00\ud800")]}, "a b undo_a", "compensated"),

@@ -28,6 +28,7 @@ __all__ = ["around_step"]
 
 MAX_RESULT_BYTES = 64 * 1024
 _LONGEST_POSTPONEMENT = 3600
+_DEEPEST_CAUSE = 16
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -105,11 +106,23 @@ def judge(action: Action, error: Exception) -> tuple[HistoryEntry, float]:
 
 def _hides_a_lost_answer(error: StepFailed) -> bool:
     """Whether it was raised while handling a timeout or a 5xx, after which the call may have had its effect."""
-    cause = error.__cause__ or error.__context__
-    if cause is None or (verdict := judge_if_known(cause)) is None or verdict.outcome not in FAILED:
+    return _is_lost_answer(error.__cause__ or error.__context__, _DEEPEST_CAUSE)
+
+
+def _is_lost_answer(error: BaseException | None, depth: int) -> bool:
+    """An error that says nothing by itself, such as an SDK's own or a `TaskGroup`'s, is judged by what it wraps."""
+    if error is None or not depth:
         return False
-    if any(map(retry_info_of, causes(cause))):  # Seawall made the call, and knows about all its attempts.
-        return outcome_unknown(cause)
+    if isinstance(error, BaseExceptionGroup):
+        return any(_is_lost_answer(member, depth - 1) for member in error.exceptions)
+    if (verdict := judge_if_known(error)) is None:
+        if (info := retry_info_of(error)) and info.transient:  # Its dependency knows more kinds of failure.
+            return outcome_unknown(error)
+        return _is_lost_answer(error.__cause__ or error.__context__, depth - 1)
+    if verdict.outcome not in FAILED:
+        return False
+    if any(map(retry_info_of, causes(error))):  # Seawall made the call, and knows about all its attempts.
+        return outcome_unknown(error)
     # A refused connection agrees with the step's word that nothing happened.
     return verdict.timed_out or not verdict.unsent
 
