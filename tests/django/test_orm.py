@@ -225,11 +225,31 @@ def frozen(server):
 
 
 @on_mariadb
-def test_a_frozen_mariadb_is_left_at_the_deadline(database, real_limits):
-    before = run("SELECT CONNECTION_ID()")
+@pytest.mark.parametrize("query", [lambda: run("SELECT 1"), Order.objects.count], ids=["sql", "orm"])
+def test_a_frozen_mariadb_is_left_at_the_deadline(database, real_limits, query):
+    with seawall.deadline(60):  # The first bounded query on a connection asks for its id.
+        before = run("SELECT CONNECTION_ID()")
     with frozen(shared_server("mariadb")), timing_out():
-        run("SELECT 1")
+        query()
     assert run("SELECT CONNECTION_ID()") != before
+
+
+@pytest.mark.parametrize("url", ["postgresql"], indirect=True)
+def test_a_manual_transaction_does_not_go_on_without_the_connection_that_was_cut(database, real_limits):
+    transaction.set_autocommit(False)
+    Order.objects.create(note="debit")
+    [(backend,)] = run("SELECT pg_backend_pid()")
+    os.kill(backend, signal.SIGSTOP)
+    try:
+        with timing_out():
+            run("SELECT 1")
+    finally:
+        os.kill(backend, signal.SIGCONT)
+    with pytest.raises(db.Error):
+        Order.objects.create(note="credit")
+    transaction.rollback()
+    transaction.set_autocommit(True)
+    assert notes() == []
 
 
 @on_mariadb

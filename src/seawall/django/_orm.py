@@ -122,7 +122,7 @@ class _Hooks:
             return None
         if driver_connection is None or driver_connection.connection is not driver:
             driver_connection = self._driver_connection = self._kind(driver, self._open_another)
-        if driver_connection.failed or driver_connection.undone or time_left() is not None:
+        if driver_connection.failed or driver_connection.undone or driver_connection.lost or time_left() is not None:
             return driver_connection
         driver_connection.forget_transaction_state()
         return None
@@ -135,6 +135,17 @@ class _Hooks:
         finally:
             if driver_connection.lost:
                 self._discard()
+
+    def _query_step(self, driver_connection: DriverConnection, step: Callable[..., R], *arguments: Any) -> R:
+        """A transaction that `atomic()` did not begin keeps a lost connection until it rolls back.
+
+        Otherwise Django would connect again, and commit the rest of the transaction without its beginning.
+        """
+        connection = self._connection
+        if connection.autocommit or (connection.in_atomic_block and connection.commit_on_exit):
+            return self._as_django_expects(driver_connection, step, *arguments)
+        with connection.wrap_database_errors:
+            return step(*arguments)
 
     def _discard(self) -> None:
         with suppress(db.Error):
@@ -150,11 +161,15 @@ class _Hooks:
             cause: BaseException = error.__cause__
         raise cause
 
-    def _execute(self, *statement: Any) -> Any:
+    def _execute(self, execute: Callable[..., Any], sql: Any, params: Any, many: bool, context: Any) -> Any:
         try:
-            return self._run_statement(*statement)
+            return self._run_statement(execute, sql, params, many, context)
         except db.Error as error:
             self._leave_if_demoted(error)
+            if self._connection.connection is None or self._connection.closed_in_transaction:
+                # The ORM closes the cursor next, and mysqlclient's own error would then replace this one.
+                with suppress(self._connection.Database.Error):
+                    context["cursor"].close()
             raise
 
     def _leave_if_demoted(self, error: db.Error) -> None:
@@ -179,13 +194,13 @@ class _Hooks:
             result = self._with_drivers_errors(execute, sql, params, many, context)
             if not self._needs_bounded_fetches(cursor):
                 return result
-            rows = wrapper.cursor = _Rows(cursor, self._database, driver_connection, self._as_django_expects)
+            rows = wrapper.cursor = _Rows(cursor, self._database, driver_connection, self._query_step)
             if driver_connection.embedded:
                 # A write with RETURNING holds its lock until its last row is read.
                 rows.read() if text.lstrip()[:6].upper() == "SELECT" else rows.read(None)
             return rows
 
-        return self._as_django_expects(driver_connection, self._database.execute, driver_connection, text, work)
+        return self._query_step(driver_connection, self._database.execute, driver_connection, text, work)
 
     def _needs_bounded_fetches(self, cursor: Any) -> bool:
         """SQLite's cursor and a named one on PostgreSQL do their work as the rows are read."""
