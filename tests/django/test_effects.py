@@ -2,18 +2,20 @@
 
 import asyncio
 import gc
+import threading
 import time
 import weakref
 
 import psycopg.sql
 import pytest
-from asgiref.sync import async_to_sync
+from asgiref.sync import async_to_sync, sync_to_async
 from django.db import connection, transaction
-from django.http import HttpResponse
+from django.http import HttpResponse, StreamingHttpResponse
 from django.test import AsyncClient, Client
 
 import seawall
 from seawall._calls import deadlines
+from seawall.django import Shed
 from tests.django import site
 from tests.django.shop.models import Order
 from tests.django.test_orm import SLOW, notes, run
@@ -220,3 +222,54 @@ async def test_an_async_view_whose_client_leaves_is_cancelled_only_before_its_fi
         serving.cancel()  # as Django's handler does
         await asyncio.wait([serving])
     assert (serving.cancelled(), books) == (True, ["first", "second"] if writes else ["first"])
+
+
+@site.on_sqlite
+@pytest.mark.parametrize("writes", [True, False])
+def test_a_client_that_leaves_during_a_query_does_not_split_an_async_views_writes(database, writes):
+    in_query, has_left, steps = threading.Event(), threading.Event(), []
+
+    def first_query():
+        in_query.set()
+        assert has_left.wait(60)
+        return Order.objects.create(note="debit") if writes else Order.objects.count()
+
+    async def transfer(request):
+        await sync_to_async(first_query)()
+        if not writes:
+            await asyncio.Event().wait()
+        await Order.objects.acreate(note="credit")
+        steps.append("ended")
+        return HttpResponse()
+
+    async def leave():
+        serving = asyncio.create_task(AsyncClient().post("/"))
+        await asyncio.to_thread(in_query.wait, 60)
+        serving.cancel()  # as Django's handler does
+        for _ in range(10):
+            await asyncio.sleep(0)
+        has_left.set()
+        await asyncio.wait([serving], timeout=60)
+        return serving.cancelled()
+
+    with site.serving(transfer):
+        assert async_to_sync(leave)()
+    assert (notes(), steps) == ((["credit", "debit"], ["ended"]) if writes else ([], []))
+
+
+async def test_a_stream_that_is_made_for_a_client_who_has_left_gives_its_slot_back():
+    has_written, has_left = asyncio.Event(), asyncio.Event()
+    write = seawall.Dependency("bank", timeout=20).protect(idempotent=False, thread=False)(has_written.set)
+
+    async def view(request):
+        write()
+        await has_left.wait()
+        return StreamingHttpResponse([b"receipt"])
+
+    with site.serving(view, SHED=Shed(limit=1, queue=0)):
+        serving = asyncio.create_task((client := AsyncClient()).post("/"))
+        await has_written.wait()
+        serving.cancel()
+        has_left.set()
+        await asyncio.wait([serving])
+        assert (await client.post("/")).status_code == 200

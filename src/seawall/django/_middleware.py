@@ -16,9 +16,9 @@ from seawall._server.clients import TrustedProxies
 from seawall._server.context import RequestContext
 from seawall._server.failures import failure_of
 from seawall._server.health.lifecycle import Lifecycle
-from seawall._server.shielding import shielded
 from seawall._server.uploads import Upload
 from seawall.django import _conf, _failures, _private_names
+from seawall.django._disconnects import shielded
 from seawall.django._probes import configured_health
 from seawall.django._translation import request_of, response_of
 from seawall.wsgi import WSGIAdmission
