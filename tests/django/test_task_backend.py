@@ -215,3 +215,23 @@ def test_django_5_without_the_backport_is_told_what_to_install(monkeypatch):
     path = importlib.import_module("seawall.django._tasks").__path__[0] + "/framework.py"
     with pytest.raises(ImproperlyConfigured, match=r"came with Django 6\.0.*django-tasks"):
         runpy.run_path(path)
+
+
+@site.on_sqlite
+def test_a_result_with_numbers_as_keys_is_kept_as_json_has_it(store):
+    result = ended(store, jobs.count_by_id.enqueue())
+    assert (result.status, notes()) == ("SUCCESSFUL", ["kept"])
+    assert result.return_value == {"7": 1}
+
+
+@site.on_sqlite
+@pytest.mark.parametrize("options", [{}, {"ATTEMPTS": 1}], ids=["first attempt", "last attempt"])
+def test_a_task_that_has_committed_is_announced_as_successful_though_a_callback_fails(store):
+    def note(signal, task_result, **_):
+        heard.append(task_result.status)
+
+    heard = []
+    jobs.signals.task_finished.connect(note)
+    result = ended(store, jobs.place_with_a_failing_callback.enqueue())
+    assert (result.status, heard, notes()) == ("SUCCESSFUL", ["SUCCESSFUL"], ["kept"])
+    assert store.dead_letters.list() == []

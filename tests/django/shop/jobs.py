@@ -3,6 +3,7 @@
 import threading
 
 import django
+from django.db import transaction
 from django.test import override_settings
 
 from tests.django.shop.models import Order
@@ -50,3 +51,12 @@ with settings():
     @tasks.task
     def hang():
         go_on.wait(60)
+
+    @tasks.task
+    def count_by_id():
+        return {Order.objects.create(id=7, note="kept").id: 1}
+
+    @tasks.task
+    def place_with_a_failing_callback():
+        Order.objects.create(note="kept")
+        transaction.on_commit(lambda: 1 / 0)

@@ -38,6 +38,14 @@ class _TaskAttempt:
     task_result: Any = None
 
 
+def _has_committed(attempt: _TaskAttempt) -> bool:
+    """An attempt can raise after its commit, as when an `on_commit` callback fails."""
+    if attempt.row["status"] != results.SUCCESSFUL:
+        return False
+    stored = results.load(attempt.row["id"]) or {}
+    return all(stored.get(name) == attempt.row[name] for name in ("status", "last_attempted_at"))
+
+
 class TaskHandler(Handler):
     """`attempts` counts only the failures that are not transient. Those that are go by `retry_for`."""
 
@@ -60,7 +68,10 @@ class TaskHandler(Handler):
                 raise
             except Exception as error:
                 with suppress(db.Error):  # The task's own error matters more.
-                    self._fail(attempt, error, is_last=job.rows[index].attempts + 1 >= self.retry.attempts)
+                    if _has_committed(attempt):
+                        self._announce(framework.signals.task_finished, attempt)
+                    else:
+                        self._fail(attempt, error, is_last=job.rows[index].attempts + 1 >= self.retry.attempts)
                 raise
             self._announce(framework.signals.task_finished, attempt)
         finally:
@@ -95,7 +106,8 @@ class TaskHandler(Handler):
         with noting_outages():
             returned = call(*context, *result.args, **result.kwargs)
             try:
-                text = dump_data(framework.normalize_json(returned), DEFAULT_MAX_BYTES)
+                # A key that is a number becomes text. Refusing it would undo the work that the task has done.
+                text = dump_data(json.loads(json.dumps(framework.normalize_json(returned))), DEFAULT_MAX_BYTES)
             except (TypeError, ValueError, InvalidMessage) as error:
                 raise GiveUp(f"what the task returned cannot be kept: {error}") from error
             values = {"status": results.SUCCESSFUL, "return_value": text, "finished_at": results.now()}
