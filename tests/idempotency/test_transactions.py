@@ -77,6 +77,22 @@ def test_a_slow_handler_keeps_its_lease(new_site, new_store):
     assert (first.result().status_code, len(site.runs)) == (200, 1)
 
 
+@on_servers
+@on_wsgi
+@pytest.mark.parametrize("atomic", [False, True])
+def test_a_key_stays_claimed_while_its_transaction_outlasts_the_lease(new_site, store, atomic):
+    def handle(*_):
+        set_every_key(store, leased_until=0)  # The row is about to be locked, and then its lease cannot be renewed.
+        return charge(store, before_commit=gate.stop)
+
+    gate, site = Gate(), new_site(handle, atomic=atomic)
+    first = site.start()
+    gate.wait()
+    meanwhile = site.post()
+    gate.open()
+    assert (first.result().status_code, refusal(meanwhile), len(site.runs)) == (201, (409, "key_in_use"), 1)
+
+
 def test_a_commit_after_a_takeover_is_refused(new_site, store):
     gate, resumed = Gate(), []
     site = new_site(

@@ -137,8 +137,10 @@ class Keys:
         for _ in range(_TRIES):
             record = table.read(connection, lease.digest)
             known = record is not None and not record.has_expired
-            if record is not None and known and (obstacle := _obstacle(record, fingerprint)) is not None:
-                return obstacle
+            if record is not None and known:
+                is_in_use = record.is_leased or self._is_being_completed(connection, lease.digest, record)
+                if (obstacle := _obstacle(record, fingerprint, is_in_use=is_in_use)) is not None:
+                    return obstacle
             lease.resumed = known
             values = {"fingerprint": fingerprint, "state": table.RUNNING, "holder": lease.token, **self.settings.times}
             values["effect"] = table.NONE if lease.atomic else table.UNKNOWN
@@ -161,6 +163,10 @@ class Keys:
                 self.renewer.hold(lease)
                 return None
         return "key_in_use"
+
+    def _is_being_completed(self, connection: sa.Connection, digest: str, record: table.KeyRecord) -> bool:
+        """A row that its handler's transaction has locked cannot be renewed, so the lock stands for its lease."""
+        return record.state == table.RUNNING and not table.unlocked(connection, self._database.dialect, [digest])
 
     def _begun(self, lease: Lease, database_task: DatabaseTask[table.KeyRecord | str | None]) -> Answer | None:
         try:
@@ -186,13 +192,13 @@ class Keys:
         database_task.future.add_done_callback(free)
 
 
-def _obstacle(record: table.KeyRecord, fingerprint: str) -> table.KeyRecord | str | None:
+def _obstacle(record: table.KeyRecord, fingerprint: str, *, is_in_use: bool) -> table.KeyRecord | str | None:
     """The record to replay, the reason to refuse, or None if the handler may run."""
     if record.fingerprint not in (None, fingerprint):
         return "key_reused"
     if record.state == table.UNDONE:
         return "key_undone"
-    if record.is_leased:
+    if is_in_use:
         return "key_in_use"
     # A running key whose lease has run out belongs to a process that died. Only an atomic route is safe to run again.
     return None if record.state == table.RUNNING and record.effect == table.NONE else record
