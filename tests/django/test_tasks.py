@@ -174,3 +174,16 @@ def test_under_a_test_case_a_task_needs_no_broker(note, at_the_broker):
     with inside(TestCase):
         note.delay("outside atomic")
         assert len(published()) == 1 and not at_the_broker
+
+
+@on_sqlite
+def test_a_once_task_that_has_committed_does_not_fail_with_its_callback(note, caplog):
+    @note.app.task(once=True, shared=False)
+    def pay():
+        Order.objects.create(note="paid")
+        transaction.on_commit(lambda: 1 / 0)
+        return "receipt"
+
+    pay.push_request(id="t-1", called_directly=False, ignore_result=True)
+    assert (pay(), Order.objects.count()) == ("receipt", 1)
+    assert "ZeroDivisionError" in caplog.text
