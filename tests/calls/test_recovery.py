@@ -282,3 +282,32 @@ def test_a_probe_that_keeps_its_slot_for_a_stream_lets_the_waiting_calls_go(cloc
 
     clock.run(users())
     assert len(streams) == 10 and clock.now() < 2
+
+
+@pytest.mark.parametrize("last_probe", ["fails", "is cancelled", "is refused for its host"])
+def test_a_batch_that_comes_long_after_an_outage_waits_for_the_first_probe(last_probe):
+    async def play():
+        billing, now = Dependency("billing", timeout=1), asyncio.get_running_loop().time
+
+        async def ask():
+            await asyncio.sleep(0.1)
+            if now() < 30:
+                raise ConnectionRefusedError
+
+        def endpoint(name):
+            ask.__qualname__ = name
+            return billing.protect(idempotent=False)(ask)
+
+        balance, *others = map(endpoint, ["balance", "invoice", "refund"])
+        for _ in range(3):
+            await asyncio.gather(balance(), return_exceptions=True)
+        await asyncio.sleep(10)
+        if last_probe == "is refused for its host":
+            await asyncio.gather(*(other() for other in others), return_exceptions=True)
+        with pytest.raises((ConnectionRefusedError, TimeoutError, CircuitOpen)):
+            await asyncio.wait_for(balance(), 0.05 if last_probe == "is cancelled" else 10)
+        await asyncio.sleep(300)
+        return await asyncio.gather(*(balance() for _ in range(40)), return_exceptions=True)
+
+    with virtual_time() as clock:
+        assert clock.run(play()) == [None] * 40

@@ -49,7 +49,7 @@ class BreakerPair:
         if result.signal is Signal.SUCCESS and self.longest_cut_short:
             self.longest_cut_short = 0.0
             self.short.close(result.ended)
-        self.forget(ticket)
+        self.forget(ticket, result.ended)
 
     def _was_overtaken(self, result: AttemptResult) -> bool:
         """Whether a quick call succeeded late in this one's wait. It then waited for its own reason, such as a lock."""
@@ -57,6 +57,6 @@ class BreakerPair:
         is_overtaken = history.succeeded_at - history.latency > result.started + half
         return is_overtaken and self._is_automatic and self.short.state == "closed"
 
-    def forget(self, ticket: Ticket) -> None:
-        self.main.forget(ticket)
-        self.short.forget(ticket)
+    def forget(self, ticket: Ticket, now: float) -> None:
+        self.main.forget(ticket, now)
+        self.short.forget(ticket, now)

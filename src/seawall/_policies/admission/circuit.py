@@ -42,7 +42,7 @@ class Circuit(ABC):
         self.state: State = "closed"
         self.closed_at = self.outage_began = -math.inf
         self._probes: dict[Ticket, float] = {}  # each with the time at which it counts as lost
-        self._probe_at = -math.inf
+        self._probe_at = self._probe_forgotten_at = -math.inf
         self.interrupted_a_queue = False
 
     @property
@@ -87,9 +87,10 @@ class Circuit(ABC):
     def is_probe(self, ticket: Ticket) -> bool:
         return ticket in self._probes
 
-    def forget(self, ticket: Ticket) -> None:
+    def forget(self, ticket: Ticket, now: float) -> None:
         """The attempt decided nothing. If it was a probe, the next call may take its place."""
-        self._probes.pop(ticket, None)
+        if self._probes.pop(ticket, None) is not None:
+            self._probe_forgotten_at = now
 
     def close(self, now: float) -> None:
         if self.state != "closed":
@@ -123,7 +124,7 @@ class ClassicCircuit(Circuit):
 
     def record(self, ticket: Ticket, result: AttemptResult) -> None:
         if result.signal in (Signal.NONE, Signal.REJECTED, Signal.THROTTLED):
-            self.forget(ticket)
+            self.forget(ticket, result.ended)
         elif result.signal is Signal.SUCCESS:
             if self.is_probe(ticket):
                 self.close(result.ended)
@@ -175,7 +176,9 @@ class AutomaticCircuit(Circuit):
         return max(self._waits_until + (_EXTRA_WAIT_FOR_A_BATCH if is_batch else 0), self._waits_for_probe_until)
 
     def start_probe(self, ticket: Ticket, now: float) -> None:
-        if self.state == "open" and now > self._probe_at + _STALE_AFTER and (wait := self._settings._longest_wait):
+        # A probe that decided nothing leaves the breaker half open, so the state does not tell whether one is running.
+        due_at = max(self._probe_at, self._probe_forgotten_at)
+        if not self._probes and now > due_at + _STALE_AFTER and (wait := self._settings._longest_wait):
             self._waits_for_probe_until = now + wait + 2 * self._history.latency
         super().start_probe(ticket, now)
 
@@ -198,7 +201,7 @@ class AutomaticCircuit(Circuit):
 
     def record(self, ticket: Ticket, result: AttemptResult) -> None:
         if result.signal is Signal.NONE:
-            self.forget(ticket)
+            self.forget(ticket, result.ended)
         elif result.is_answer:
             if self.state == "closed":
                 self._streak.succeeded(result)

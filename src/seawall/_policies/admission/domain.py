@@ -162,7 +162,7 @@ class FaultDomain:
         self.in_flight -= 1
         self._lingering -= ticket.has_ended
         if self.breakers is not None:
-            self.breakers.forget(ticket)
+            self.breakers.forget(ticket, now)
         self.advance(now)
 
     def watch_for_success(self, waker: object, *, since: float) -> bool:
