@@ -6,7 +6,7 @@ import time
 
 import httpx
 import pytest
-from asgiref.sync import async_to_sync
+from asgiref.sync import async_to_sync, sync_to_async
 from django.core import checks
 from django.core.cache import cache
 from django.core.exceptions import ImproperlyConfigured
@@ -191,7 +191,8 @@ async def test_only_a_safe_method_is_cancelled_at_the_deadline():
         assert (await AsyncClient().post("/")).status_code == 200
 
 
-async def test_the_thread_of_a_cancelled_view_keeps_its_deadline():
+@pytest.mark.parametrize("is_async", [False, True])
+async def test_the_thread_of_a_cancelled_view_keeps_its_deadline(is_async):
     answered, seen = threading.Event(), []
 
     def view(request):
@@ -199,7 +200,10 @@ async def test_the_thread_of_a_cancelled_view_keeps_its_deadline():
         seen.append(seawall.time_left())
         return HttpResponse()
 
-    with serving(view, TIMEOUT=2):
+    async def async_view(request):
+        return await sync_to_async(view)(request)
+
+    with serving(async_view if is_async else view, TIMEOUT=2):
         assert (await AsyncClient().get("/")).status_code == 504
     answered.set()
     assert await asyncio.to_thread(wait_until, lambda: seen) == [0]

@@ -18,7 +18,7 @@ from seawall._server.failures import failure_of
 from seawall._server.health.lifecycle import Lifecycle
 from seawall._server.uploads import Upload
 from seawall.django import _conf, _failures, _private_names
-from seawall.django._disconnects import shielded
+from seawall.django._cancellation import has_left_a_thread_running, shielded
 from seawall.django._probes import configured_health
 from seawall.django._translation import request_of, response_of
 from seawall.wsgi import WSGIAdmission
@@ -95,7 +95,8 @@ class Middleware:
                     request_context.cancel_when_late()
                 return _finished(await self.get_response(request), request, request_context)
             except BaseException as error:
-                if request.resolver_match is not None and not iscoroutinefunction(request.resolver_match.func):
+                is_sync = request.resolver_match is not None and not iscoroutinefunction(request.resolver_match.func)
+                if is_sync or has_left_a_thread_running(error):
                     request_context.keep_deadline()
                 if (answer := _instead_of(error, request_context)) is None:
                     raise

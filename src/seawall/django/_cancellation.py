@@ -1,11 +1,13 @@
-"""Under ASGI, Django cancels the view of a client who has left. This passes that on only if it cannot split a write.
+"""Keeps the cancellation of a view under ASGI from splitting its writes.
 
-The ORM runs on a thread, which cannot be cancelled. So a query that is under way may still commit, and the decision has
-to wait until the view is back from its thread.
+The ORM runs on a thread, which cannot be cancelled, so a query that is under way may still commit. When a client
+leaves, the decision to cancel therefore waits until the view is back from its thread. The deadline does not wait, and
+so a thread that it leaves behind must have its queries refused.
 """
 
 import asyncio
 import contextvars
+import traceback
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
@@ -16,6 +18,7 @@ from seawall._server.context import RequestContext
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.01
+_SYNC_CALL = SyncToAsync.__call__.__code__
 
 
 async def shielded(handler: Coroutine[Any, Any, T], request_context: RequestContext) -> T:
@@ -33,6 +36,12 @@ async def shielded(handler: Coroutine[Any, Any, T], request_context: RequestCont
     return task.result()
 
 
+def has_left_a_thread_running(error: BaseException) -> bool:
+    """Whether this error is a cancellation that came while the view awaited sync code."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return isinstance(error, asyncio.CancelledError) and any(frame.f_code is _SYNC_CALL for frame, _ in frames)
+
+
 async def _cancel_unless_writing(task: "asyncio.Task[Any]", request_context: RequestContext) -> None:
     try:
         while _awaits_sync_code(task):
@@ -45,7 +54,7 @@ async def _cancel_unless_writing(task: "asyncio.Task[Any]", request_context: Req
 def _awaits_sync_code(task: "asyncio.Task[Any]") -> bool:
     awaited: Any = None if task.done() else task.get_coro()
     while hasattr(awaited, "cr_code"):
-        if awaited.cr_code is SyncToAsync.__call__.__code__:
+        if awaited.cr_code is _SYNC_CALL:
             return True
         awaited = awaited.cr_await
     return False
