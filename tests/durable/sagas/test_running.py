@@ -361,3 +361,16 @@ def test_a_local_step_that_fails_while_its_task_uses_tx_leaves_nothing_open(stor
     saga = Saga("order").step("charge", lambda step: None, undo=undo).step("book", book, undo=None, local=True)
     saga = finish(store, saga)
     assert (saga.reason, seen, effects_in(store)) == ("book was refused: no", [(True, 0)], [])
+
+
+def test_a_local_step_that_returns_while_its_task_uses_tx_fails_and_leaves_nothing_open(store):
+    seen, tasks = [], []
+
+    async def book(step):
+        seen.append(store.async_engine.pool.checkedout())
+        if step.attempt == 1:
+            tasks.append(asyncio.create_task(step.tx.execute(effect("stray"))))
+            await asyncio.sleep(0)
+
+    saga = finish(store, Saga("order").step("book", book, undo=None, local=True, backoff=0.001))
+    assert (saga.state, seen, effects_in(store)) == ("completed", [0, 0], [])

@@ -113,7 +113,7 @@ class Handler(Consumer):
                     await self._function(transaction.open_async(), argument)  # type: ignore[misc]
                     has_returned = True
                 finally:
-                    await transaction.end_async(commit=has_returned)
+                    await transaction.end_async(commit=transaction.commit if has_returned else None)
         except Exception as error:
             is_down = transaction.beginning or (_lost_connection(error) and await resources.threads.run(self._is_down))
             self._raise_if_blameless(error, is_down)

@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import uuid
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Protocol
 
 import sqlalchemy as sa
@@ -126,11 +127,11 @@ class SessionTransaction:
             if connection is not None:
                 self._link.release(connection)
 
-    async def end_async(self, *, commit: bool) -> None:
-        """Commit if asked to, and close. The handler's tasks that are still using `tx` are cancelled first."""
+    async def end_async(self, *, commit: Callable[[], None] | None) -> None:
+        """Call `commit` if given, and close. The handler's tasks that are still using `tx` are cancelled first."""
         assert self._tasks
         if not (busy := self._tasks.shut_out()):
-            return await self._run_async(self._commit_and_close if commit else self.close)
+            return await self._run_async(partial(self._commit_and_close, commit) if commit else self.close)
         try:
             for task in busy:
                 task.cancel()
@@ -220,9 +221,9 @@ class SessionTransaction:
         can_wait = self.fence is not None and self.fence.can_be_left_to_settling
         return can_wait and self._is_unused() and not self._tx.has_commit_hooks
 
-    def _commit_and_close(self) -> None:
+    def _commit_and_close(self, commit: Callable[[], None]) -> None:
         try:
-            self.commit()
+            commit()
         finally:
             self.close()
 

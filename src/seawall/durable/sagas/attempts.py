@@ -7,6 +7,7 @@ import inspect
 import json
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from seawall._calls.classify.causes import causes
@@ -78,13 +79,13 @@ async def call_async(function: Callable[[StepContext], Any], context: StepContex
             return _storable(await function(context))
         transaction = local.transaction
         assert isinstance(transaction, SessionTransaction)
-        session = transaction.open_async()
+        session, commit = transaction.open_async(), None
         try:
             result = _storable(await function(dataclasses.replace(context, _tx=session)))
-            await session.run_sync(lambda _: local.commit(result))
+            commit = partial(local.commit, result)
             return result
         finally:
-            await transaction.end_async(commit=False)
+            await transaction.end_async(commit=commit)
     except (SystemExit, asyncio.CancelledError) as error:
         raise as_exception(error) from error
 
