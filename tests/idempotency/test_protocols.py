@@ -235,10 +235,12 @@ def test_a_bare_wsgi_application_may_write_or_raise(store):
 @on_sqlite
 @pytest.mark.parametrize("status", [401, 429, 503])
 @pytest.mark.parametrize("charges", [True, False])
-async def test_a_try_again_keeps_the_key_while_a_write_is_in_flight(store, status, charges):
+@pytest.mark.parametrize("has_main_middleware", [True, False])
+async def test_a_try_again_keeps_the_key_while_a_write_is_in_flight(store, status, charges, has_main_middleware):
     payments, app = seawall.Dependency("payments", timeout=60), fastapi.FastAPI()
     app.add_middleware(idempotency.ASGIMiddleware, store=store, scope=by_user)
-    app.add_middleware(seawall.asgi.Middleware, timeout=60)
+    if has_main_middleware:
+        app.add_middleware(seawall.asgi.Middleware, timeout=60)
     calls, answered = [], asyncio.Event()
 
     @app.post("/charges")

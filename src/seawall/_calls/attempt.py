@@ -57,6 +57,7 @@ class Attempt(CancelScope):
         "_allowed_at_first",
         "_call",
         "_token",
+        "_trail",
         "adapter",
         "allowed",
         "holds",
@@ -137,8 +138,10 @@ class Attempt(CancelScope):
         """The function is about to be called, and has this long."""
         self.ends_at = self.started + seconds
         self._token = _enter_scope(self)
+        is_write = self.adapter.has_effect
+        self._trail = trail.record_write() if is_write else None
         if self.request is not None:
-            self.request.call_began(self, is_write=self.adapter.has_effect)
+            self.request.call_began(self, is_write=is_write)
         self.stage = RUNNING
         if self.outer is not None:
             self._count_in_outer_scopes(+1)
@@ -163,9 +166,8 @@ class Attempt(CancelScope):
                     self.stage = RELEASED
             if self.stage is RELEASED:
                 _leave_scope(self._token)
-                if is_write := adapter.has_effect:
-                    trail.record_write()
                 if self.request is not None:
+                    is_write = adapter.has_effect
                     self.request.call_ended(self, is_write=is_write, had_effect=is_write)
                 if events.listeners:
                     self._report_quick_success(now)
@@ -261,8 +263,7 @@ class Attempt(CancelScope):
             verdict = verdict._replace(unsent=False)
         if verdict.unsent:
             self._count_in_outer_scopes(-1)
-        elif self.adapter.has_effect:
-            trail.record_write()
+            trail.retract_write(self._trail)
         if self.request is not None:
             is_write = self.adapter.has_effect
             self.request.call_ended(self, is_write=is_write, had_effect=is_write and not verdict.unsent)

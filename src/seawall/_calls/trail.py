@@ -12,12 +12,17 @@ from typing import Self
 class Trail:
     """`with Trail() as trail:` collects from the block, and from the tasks and threads that inherit its context."""
 
-    __slots__ = ("_outer", "_token", "degraded", "has_written", "retries_exhausted")
+    __slots__ = ("_outer", "_token", "_writes", "degraded", "retries_exhausted")
 
     def __init__(self) -> None:
         self.degraded: set[str] = set()
         self.retries_exhausted = False
-        self.has_written = False
+        self._writes = 0
+
+    @property
+    def has_written(self) -> bool:
+        """A write in flight counts, since `asyncio.gather` raises the first error and lets its other tasks run on."""
+        return self._writes > 0
 
     def __enter__(self) -> Self:
         self._outer = current.get()
@@ -61,9 +66,17 @@ def record_retries_exhausted() -> None:
         trail = trail._outer
 
 
-def record_write() -> None:
-    """A write has taken effect, or may have."""
-    trail = current.get()
+def record_write() -> Trail | None:
+    """A write has taken effect, or may yet. The result is for `retract_write`."""
+    trail = innermost = current.get()
     while trail is not None:
-        trail.has_written = True
+        trail._writes += 1
+        trail = trail._outer
+    return innermost
+
+
+def retract_write(trail: Trail | None) -> None:
+    """A write that was recorded as it began has had no effect."""
+    while trail is not None:
+        trail._writes -= 1
         trail = trail._outer

@@ -1,7 +1,7 @@
-"""Keeps a framework from cancelling a handler in the middle of its writes.
+"""Keeps a gRPC server from cancelling a handler in the middle of its writes.
 
-`grpc.aio`, and Django under ASGI, cancel the handler of a caller who has left. So the handler runs in a task of its
-own, and the cancellation is passed on only if it cannot split a write.
+`grpc.aio` cancels the handler of a caller who has left. So the handler runs in a task of its own, and the cancellation
+is passed on only if it cannot split a write.
 """
 
 import asyncio
@@ -32,7 +32,7 @@ async def shielded(handler: Coroutine[Any, Any, T], request_context: RequestCont
             task.cancel()
         await task
         raise
-    # Middleware further out may read what the handler has set, such as the active language.
+    # An interceptor further out may read what the handler has set.
     for variable, value in context.items():
         variable.set(value)
     return task.result()

@@ -82,8 +82,6 @@ class Lease:
         self.settings, self.caller, self._trail = settings, caller, Trail()
         # The request that Seawall's middleware serves, if it can tell whether the handler has had an effect.
         self._request: RequestCalls | None = None
-        # The same request, even if it had an effect before the handler began.
-        self._enclosing: RequestCalls | None = None
         self._completing = False
         self._refused_writes = 0
         self._ending: Ending | None = None
@@ -94,8 +92,7 @@ class Lease:
     def __enter__(self) -> Self:
         self._reset = current_lease.set(self)
         self._trail.__enter__()
-        self._enclosing = request = enclosing_request()
-        if request is not None and not request.deadline.is_lifted:
+        if (request := enclosing_request()) is not None and not request.deadline.is_lifted:
             self._request = request
         return self
 
@@ -116,7 +113,7 @@ class Lease:
         """The response's headers. If repeats will get this same failure, it must not tell the client to retry."""
         headers = list(headers)
         frees_key = (
-            not self._may_have_written() and self._with_call_headers(Ending(status, headers, b"")).only_says_try_again
+            not self._trail.has_written and self._with_call_headers(Ending(status, headers, b"")).only_says_try_again
         )
         if status >= 400 and not self.atomic and not frees_key:
             return responses.without_retry_after(headers)
@@ -134,7 +131,7 @@ class Lease:
             ending = NOT_RUN
         elif ending.body is not None and len(ending.body) > self.settings.max_response_bytes:
             ending = ending._replace(body=None)
-        self._has_written = self._may_have_written() and self.refusal is None
+        self._has_written = self._trail.has_written and self.refusal is None
         self._ending = self._with_call_headers(ending) if self.refusal is None else ending
         return self._settle(self)
 
@@ -198,12 +195,6 @@ class Lease:
         if written and decision is KeyDecision.STORE and ending.body is None:
             events.emit(ResponseNotKept(ending.status))
         return written
-
-    def _may_have_written(self) -> bool:
-        """A write in flight counts, since `asyncio.gather` raises the first error and lets its other tasks run on."""
-        # In this order, a write that another thread ends meanwhile is not missed.
-        is_writing = self._enclosing is not None and bool(self._enclosing.deadline.writes)
-        return is_writing or self._trail.has_written
 
     def _expecting(self, state: str) -> dict[str, Any]:
         return {"this": self.digest, "held_by": self.token, "seen_state": state, **self.settings.times}
