@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import json
 import threading
 import uuid
 from collections.abc import Iterator
@@ -18,7 +17,7 @@ from django.db.transaction import atomic, on_commit
 import seawall.django._requires_durable  # noqa: F401
 from seawall.django import _conf, _enclosing, _engines, _other_databases, _test_database
 from seawall.django._transactions import AtomicTransaction, with_fresh_connections
-from seawall.durable import Message, Saga, SagaError, SchemaError, Store, Worker
+from seawall.durable import Message, Saga, SchemaError, Store, Worker
 from seawall.durable._db.sql import Write
 from seawall.durable._message import check_name
 from seawall.durable._queue import inbox, rows, subscriptions
@@ -121,10 +120,9 @@ class DjangoStore(Store):
             self._write(tx, start.writes[1])
             return start.id
         with _enclosing.cursor() as cursor:
-            cursor.execute("SELECT name, input FROM seawall_sagas WHERE id = %s", [start.id])
-            first, given = cursor.fetchone(), json.loads(start.writes[0].parameters["input"])
-        if first and (first[0], json.loads(first[1])) != (saga.name, given):
-            raise SagaError(f"the id {start.id!r} belongs to a saga with another name or input")
+            cursor.execute("SELECT id, name, input FROM seawall_sagas WHERE id = %s", [start.id])
+            if first := cursor.fetchone():
+                start.check_is_repeat(*first)
         return start.id
 
     def signal(self, tx: Any, saga_id: str, name: str, data: object = None) -> bool:

@@ -125,6 +125,16 @@ def test_keys_stay_the_same_across_attempts_and_an_undo_knows_its_steps(store):
     assert (first.attempt, second.attempt, first.forward_key, undo.results) == (1, 2, None, {"a": "A"})
 
 
+def test_an_id_that_differs_by_a_trailing_space_is_never_taken_for_a_repeat(store):
+    saga = store.register(Calls().saga())
+    start(store, saga, 1, id="abc")
+    if store.engine.name in ("mysql", "mariadb"):
+        with pytest.raises(SagaError, match="trailing spaces"):
+            start(store, saga, 1, id="abc ")
+    else:
+        assert start(store, saga, 1, id="abc ") == "abc " and store.sagas.count() == 2
+
+
 def test_it_starts_only_with_its_transaction_and_once_for_an_id(store):
     saga = store.register((calls := Calls()).saga())
     with Session(store.engine) as tx:

@@ -188,6 +188,14 @@ class Start(NamedTuple):
     id: str
     writes: tuple[Write, Write]
 
+    def check_is_repeat(self, id: str, name: str, input: str) -> None:
+        """Takes the stored columns of the saga that has taken the id."""
+        values = self.writes[0].parameters
+        if id != self.id:
+            raise SagaError(f"the id {self.id!r} is taken by {id!r}, since this database ignores trailing spaces")
+        if (name, json.loads(input)) != (values["name"], json.loads(values["input"])):
+            raise SagaError(f"the id {self.id!r} belongs to a saga with another name or input")
+
 
 def subscription_of(name: str) -> str:
     return f"saga:{name}"

@@ -95,13 +95,11 @@ class Sagas:
 
     def _insert(self, tx: Session | sa.Connection, start: Start) -> bool:
         """Add the saga's row and its message. False if this saga has been started before."""
-        values = start.writes[0].parameters
         refuse_autocommit(tx, start.writes[0].statement, "the saga")
         if _records.insert(tx, self._database.dialect, start):
             return True
-        first = tx.execute(sa.select(sagas.c.name, sagas.c.input).where(sagas.c.id == start.id)).first()
-        if first and (first.name, json.loads(first.input)) != (values["name"], json.loads(values["input"])):
-            raise SagaError(f"the id {start.id!r} belongs to a saga with another name or input")
+        if first := tx.execute(sa.select(sagas.c["id", "name", "input"]).where(sagas.c.id == start.id)).first():
+            start.check_is_repeat(*first)
         return False
 
     def get(self, id: str, wait: Duration = 0) -> SagaRecord:
