@@ -98,7 +98,8 @@ class Sagas:
         refuse_autocommit(tx, start.writes[0].statement, "the saga")
         if _records.insert(tx, self._database.dialect, start):
             return True
-        if first := tx.execute(sa.select(sagas.c["id", "name", "input"]).where(sagas.c.id == start.id)).first():
+        taken = sa.select(sagas.c.id, sagas.c.name, sagas.c.input).where(sagas.c.id == start.id)
+        if first := tx.execute(taken).first():
             start.check_is_repeat(*first)
         return False
 
