@@ -1,7 +1,8 @@
-"""Keeps a gRPC server from cancelling a handler in the middle of its writes.
+"""Keeps a framework from cancelling a handler in the middle of its writes.
 
-`grpc.aio` cancels the handler of a caller who has left. So the handler runs in a task of its own, and the cancellation
-is passed on only if it cannot split a write.
+`grpc.aio`, and Django under ASGI, cancel the handler of a caller who has left. So the handler runs in a task of its
+own, and the cancellation is passed on only if it cannot split a write. The rules here are gRPC's. Django has its own,
+since its queries run on a thread.
 """
 
 import asyncio
@@ -19,23 +20,32 @@ _LONGEST_IDLE_SECONDS = 60.0
 _END: Any = object()
 
 
-async def shielded(handler: Coroutine[Any, Any, T], request_context: RequestContext, *, streams: bool = False) -> T:
-    """A handler that `streams` sends its own messages, and fails at the first one after its caller has left."""
+async def in_own_task(handler: Coroutine[Any, Any, T], end_early: Callable[[asyncio.Task[T]], Awaitable[None]]) -> T:
+    """If the caller is cancelled, `end_early` decides whether the handler is too, and waits for it."""
     context = contextvars.copy_context()
     task = asyncio.create_task(handler, context=context)
     try:
         await asyncio.wait([task])
     except asyncio.CancelledError:
+        await end_early(task)
+        raise
+    # Middleware further out may read what the handler has set, such as the active language.
+    for variable, value in context.items():
+        variable.set(value)
+    return task.result()
+
+
+async def shielded(handler: Coroutine[Any, Any, T], request_context: RequestContext, *, streams: bool = False) -> T:
+    """A handler that `streams` sends its own messages, and fails at the first one after its caller has left."""
+
+    async def end_early(task: asyncio.Task[T]) -> None:
         if streams:
             await _let_write_finish(partial(asyncio.wait, [task]), request_context)
         if streams or not request_context.is_writing:
             task.cancel()
         await task
-        raise
-    # An interceptor further out may read what the handler has set.
-    for variable, value in context.items():
-        variable.set(value)
-    return task.result()
+
+    return await in_own_task(handler, end_early)
 
 
 async def shielded_stream(handler: AsyncGenerator[T, None], request_context: RequestContext) -> AsyncGenerator[T, None]:

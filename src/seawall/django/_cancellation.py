@@ -6,7 +6,6 @@ so a thread that it leaves behind must have its queries refused.
 """
 
 import asyncio
-import contextvars
 import traceback
 from collections.abc import Coroutine
 from typing import Any, TypeVar
@@ -14,6 +13,7 @@ from typing import Any, TypeVar
 from asgiref.sync import SyncToAsync
 
 from seawall._server.context import RequestContext
+from seawall._server.shielding import in_own_task
 
 T = TypeVar("T")
 
@@ -22,18 +22,12 @@ _SYNC_CALL = SyncToAsync.__call__.__code__
 
 
 async def shielded(handler: Coroutine[Any, Any, T], request_context: RequestContext) -> T:
-    task = asyncio.create_task(handler, context=(context := contextvars.copy_context()))
-    try:
-        await asyncio.wait([task])
-    except asyncio.CancelledError:
+    async def end_early(task: asyncio.Task[T]) -> None:
         await _cancel_unless_writing(task, request_context)
         await task
         request_context.leave(measured=False)  # Django will not close this response, so a stream would keep its slot.
-        raise
-    # Middleware further out may read what the view has set, such as the active language.
-    for variable in context:
-        variable.set(context[variable])
-    return task.result()
+
+    return await in_own_task(handler, end_early)
 
 
 def has_left_a_thread_running(error: BaseException) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from seawall._calls.classify.causes import causes
+from seawall._calls.classify.causes import DEEPEST_CAUSE, causes
 from seawall._calls.classify.known_errors import judge_if_known
 from seawall._calls.classify.retry_info import outcome_unknown, retry_info_of
 from seawall._calls.classify.verdicts import FAILED
@@ -29,7 +29,6 @@ __all__ = ["around_step"]
 
 MAX_RESULT_BYTES = 64 * 1024
 _LONGEST_POSTPONEMENT = 3600
-_DEEPEST_CAUSE = 16
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -107,7 +106,7 @@ def judge(action: Action, error: Exception) -> tuple[HistoryEntry, float]:
 
 def _hides_a_lost_answer(error: StepFailed) -> bool:
     """Whether it was raised while handling a timeout or a 5xx, after which the call may have had its effect."""
-    return _is_lost_answer(error.__cause__ or error.__context__, _DEEPEST_CAUSE)
+    return _is_lost_answer(error.__cause__ or error.__context__, DEEPEST_CAUSE)
 
 
 def _is_lost_answer(error: BaseException | None, depth: int) -> bool:
