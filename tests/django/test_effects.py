@@ -203,20 +203,28 @@ def test_the_cursor_classes_that_a_tracer_makes_for_each_connection_are_not_kept
     assert len(alive) < 100
 
 
+def sync_only(get_response):
+    return lambda request: get_response(request)
+
+
+behind_either_kind_of_middleware = pytest.mark.parametrize("middleware", [[], [f"{__name__}.sync_only"]])
+
+
+@behind_either_kind_of_middleware
 @pytest.mark.parametrize("writes", [True, False])
 @pytest.mark.parametrize("method", ["POST", "GET"])
-async def test_an_async_view_whose_client_leaves_is_cancelled_only_before_its_first_write(writes, method):
+async def test_an_async_view_whose_client_leaves_is_cancelled_only_before_its_first_write(writes, method, middleware):
     books, begun = [], asyncio.Event()
     write = seawall.Dependency("bank", timeout=20).protect(idempotent=not writes, thread=False)(books.append)
 
     async def transfer(request):
         write("first")
         begun.set()
-        await asyncio.sleep(0.05)
+        await (asyncio.sleep(0.05) if writes else asyncio.Event().wait())
         write("second")
         return HttpResponse()
 
-    with site.serving(transfer, (), TIMEOUT=20):
+    with site.serving(transfer, middleware, TIMEOUT=20):
         serving = asyncio.create_task(AsyncClient().generic(method, "/"))
         await begun.wait()
         serving.cancel()  # as Django's handler does
@@ -225,8 +233,9 @@ async def test_an_async_view_whose_client_leaves_is_cancelled_only_before_its_fi
 
 
 @site.on_sqlite
+@behind_either_kind_of_middleware
 @pytest.mark.parametrize("writes", [True, False])
-def test_a_client_that_leaves_during_a_query_does_not_split_an_async_views_writes(database, writes):
+def test_a_client_that_leaves_during_a_query_does_not_split_an_async_views_writes(database, writes, middleware):
     in_query, has_left, steps = threading.Event(), threading.Event(), []
 
     def first_query():
@@ -252,12 +261,13 @@ def test_a_client_that_leaves_during_a_query_does_not_split_an_async_views_write
         await asyncio.wait([serving], timeout=60)
         return serving.cancelled()
 
-    with site.serving(transfer):
+    with site.serving(transfer, middleware):
         assert async_to_sync(leave)()
     assert (notes(), steps) == ((["credit", "debit"], ["ended"]) if writes else ([], []))
 
 
-async def test_a_stream_that_is_made_for_a_client_who_has_left_gives_its_slot_back():
+@behind_either_kind_of_middleware
+async def test_a_stream_that_is_made_for_a_client_who_has_left_gives_its_slot_back(middleware):
     has_written, has_left = asyncio.Event(), asyncio.Event()
     write = seawall.Dependency("bank", timeout=20).protect(idempotent=False, thread=False)(has_written.set)
 
@@ -266,7 +276,7 @@ async def test_a_stream_that_is_made_for_a_client_who_has_left_gives_its_slot_ba
         await has_left.wait()
         return StreamingHttpResponse([b"receipt"])
 
-    with site.serving(view, SHED=Shed(limit=1, queue=0)):
+    with site.serving(view, middleware, SHED=Shed(limit=1, queue=0)):
         serving = asyncio.create_task((client := AsyncClient()).post("/"))
         await has_written.wait()
         serving.cancel()

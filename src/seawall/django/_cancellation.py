@@ -7,10 +7,11 @@ so a thread that it leaves behind must have its queries refused.
 
 import asyncio
 import traceback
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
+from types import FrameType
 from typing import Any, TypeVar
 
-from asgiref.sync import SyncToAsync
+from asgiref.sync import SyncToAsync, async_to_sync, sync_to_async
 
 from seawall._server.context import RequestContext
 from seawall._server.shielding import in_own_task
@@ -30,6 +31,14 @@ async def shielded(handler: Coroutine[Any, Any, T], request_context: RequestCont
     return await in_own_task(handler, end_early)
 
 
+def shielded_from_thread(handler: Callable[[], T], request_context: RequestContext) -> T:
+    """For when Django runs the middleware on a thread, because one further in is sync only.
+
+    asgiref cancels the first task that the thread starts. That must be ours, and not the view's.
+    """
+    return async_to_sync(shielded)(sync_to_async(handler)(), request_context)
+
+
 def has_left_a_thread_running(error: BaseException) -> bool:
     """Whether this error is a cancellation that came while the view awaited sync code."""
     frames = traceback.walk_tb(error.__traceback__)
@@ -38,17 +47,26 @@ def has_left_a_thread_running(error: BaseException) -> bool:
 
 async def _cancel_unless_writing(task: "asyncio.Task[Any]", request_context: RequestContext) -> None:
     try:
-        while _awaits_sync_code(task):
+        while _awaited_sync_call(_innermost(task)) is not None:
             await asyncio.wait([task], timeout=_POLL_SECONDS)
     finally:
         if not request_context.is_writing:
-            task.cancel()
+            _innermost(task).cancel()
 
 
-def _awaits_sync_code(task: "asyncio.Task[Any]") -> bool:
+def _innermost(task: "asyncio.Task[Any]") -> "asyncio.Task[Any]":
+    """Behind a middleware that is sync only, the rest of the request runs in another task."""
+    # If asgiref renames this variable, the middleware's whole call is waited for, which splits nothing.
+    while (call := _awaited_sync_call(task)) is not None and (inner := call.f_locals.get("task_context")):
+        task = inner[0]
+    return task
+
+
+def _awaited_sync_call(task: "asyncio.Task[Any]") -> FrameType | None:
     awaited: Any = None if task.done() else task.get_coro()
     while hasattr(awaited, "cr_code"):
         if awaited.cr_code is _SYNC_CALL:
-            return True
+            frame: FrameType = awaited.cr_frame
+            return frame
         awaited = awaited.cr_await
-    return False
+    return None

@@ -1,6 +1,7 @@
 """Django's middleware, for both WSGI and ASGI. It hands each request to `seawall._server`, which decides."""
 
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from functools import partial
 from typing import Any
 
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction
@@ -18,11 +19,12 @@ from seawall._server.failures import failure_of
 from seawall._server.health.lifecycle import Lifecycle
 from seawall._server.uploads import Upload
 from seawall.django import _conf, _failures, _private_names
-from seawall.django._cancellation import has_left_a_thread_running, shielded
+from seawall.django._cancellation import has_left_a_thread_running, shielded, shielded_from_thread
 from seawall.django._probes import configured_health
 from seawall.django._translation import request_of, response_of
 from seawall.wsgi import WSGIAdmission
 
+_Handler = Callable[[], HttpResponseBase]
 _Serving = Coroutine[Any, Any, HttpResponseBase]
 
 
@@ -69,11 +71,15 @@ class Middleware:
             _private_names.wrap_body_stream(request, lambda stream: Upload(stream, request_context))
         with request_context:
             try:
-                return _finished(self.get_response(request), request, request_context)
+                if isinstance(request, ASGIRequest):
+                    response = self._hooks.shielded_from_thread(partial(self.get_response, request), request_context)
+                else:
+                    response = self.get_response(request)
+                return _finished(response, request, request_context)
             except BaseException as error:
-                if (response := _instead_of(error, request_context)) is None:
+                if (answer := _instead_of(error, request_context)) is None:
                     raise
-                return response
+                return answer
 
     async def _acall(self, request: HttpRequest) -> HttpResponseBase:
         if (lifecycle := self._lifecycle) is not None and lifecycle.is_probe(request.method or "", request.path_info):
@@ -129,6 +135,9 @@ class _Hooks:
     def shielded(self, handler: _Serving, request_context: RequestContext) -> _Serving:
         return shielded(handler, request_context)
 
+    def shielded_from_thread(self, handler: _Handler, request_context: RequestContext) -> HttpResponseBase:
+        return shielded_from_thread(handler, request_context)
+
 
 class _ObservedHooks(_Hooks):
     """For observe-only mode, in which Django handles both as it does without Seawall."""
@@ -141,6 +150,9 @@ class _ObservedHooks(_Hooks):
 
     def shielded(self, handler: _Serving, request_context: RequestContext) -> _Serving:
         return handler
+
+    def shielded_from_thread(self, handler: _Handler, request_context: RequestContext) -> HttpResponseBase:
+        return handler()
 
 
 class _KeepsPageOutOfCache(set[str]):
