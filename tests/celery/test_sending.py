@@ -10,7 +10,7 @@ import pytest
 import redis
 import sqlalchemy as sa
 from celery import Celery
-from celery.exceptions import Reject
+from celery.exceptions import Ignore, Reject
 
 import seawall
 from seawall.celery import Outbox, Task
@@ -174,6 +174,29 @@ def test_a_task_that_rolls_back_and_goes_on_gives_way_to_a_copy_that_ran_meanwhi
     states.append(careless.apply(["first"], task_id="t-1").state)
     with store.engine.connect() as tx:
         assert (tx.scalars(sa.text("SELECT who FROM ledger")).all(), states) == (["copy"], ["SUCCESS", "IGNORED"])
+
+
+@pytest.mark.parametrize("hook", ["before_commit", "after_commit"])
+def test_a_hook_fails_a_task_only_if_it_has_not_committed(store, server, caplog, hook):
+    app, runs = make_app(server.url, backend="cache+memory://")[0], []
+
+    @app.task(bind=True, once=True, store=store, shared=False)
+    def pay(self):
+        if not runs:
+            sa.event.listen(self.tx, hook, lambda session: 1 / 0)
+        runs.append(self.request.id)
+        return "receipt"
+
+    def deliver():
+        pay.push_request(id="t-1", called_directly=False, delivery_info=MONEY)
+        try:
+            return pay()
+        except (ZeroDivisionError, Ignore) as error:
+            return type(error)
+
+    has_committed = hook == "after_commit"
+    assert [deliver(), deliver()] == (["receipt", Ignore] if has_committed else [ZeroDivisionError, "receipt"])
+    assert ("ZeroDivisionError" in caplog.text) == has_committed
 
 
 def test_a_task_may_return_the_result_of_another(store, server):

@@ -22,6 +22,7 @@ from seawall._server.request_deadline import RequestDeadline
 from seawall._util import clock, validation
 from seawall.celery import _follow_ups, _private_names
 from seawall.celery._deduplication import SECONDS_TO_COMMIT, dedup_record_of, logger, put_back_on_error
+from seawall.celery._hooks import DeliveredTransaction
 from seawall.durable import Store
 from seawall.durable._db.sql import Write
 from seawall.durable._worker.transactions import HandlerTransaction, SessionTransaction
@@ -92,7 +93,9 @@ class Task(_Base):
         return None if self.once else outbox_stores.get(self.app)
 
     def _new_transaction(self, store: Store, timeout: float) -> HandlerTransaction:
-        return SessionTransaction(store.engine, timeout)
+        if self.request.is_eager or self.request.called_directly:
+            return SessionTransaction(store.engine, timeout)
+        return DeliveredTransaction(store.engine, timeout, self)
 
     def on_replace(self, sig: Any) -> Any:
         if not self.once or self.request.is_eager:

@@ -17,13 +17,12 @@ from django.db import DEFAULT_DB_ALIAS, connections
 from django.db.transaction import atomic, on_commit
 
 import seawall.celery
-from seawall.celery._deduplication import logger
+from seawall.celery._hooks import CommitHooks
 from seawall.django import _conf, _coroutines, _enclosing, _orm
 from seawall.django._messages import send_task
 from seawall.django._stores import CALLERS_TRANSACTION, DjangoStore, get_outbox, get_store
 from seawall.django._transactions import AtomicTransaction
 from seawall.durable import Store
-from seawall.durable._queue.failure_history import summarize
 from seawall.durable._worker.transactions import HandlerTransaction
 
 __all__ = ["Task"]
@@ -105,25 +104,16 @@ class Task(seawall.celery.Task):
 
 
 class _DeliveredTransaction(AtomicTransaction):
-    """An `on_commit` callback cannot fail a task that has committed, or `link_error` would run as well as `link`."""
+    """The transaction of a task that a worker runs. Its hooks are the `on_commit` callbacks."""
 
     def __init__(self, timeout: float, task: Task) -> None:
         super().__init__(timeout, owns_thread=False)
-        self._task, self._has_reached_callbacks = task, False
+        self._hooks = CommitHooks(task)
 
     def open(self) -> Any:
         connection = super().open()
-        connection.on_commit(self._reach_callbacks)
+        connection.on_commit(self._hooks.reached)
         return connection
 
     def commit(self) -> None:
-        try:
-            super().commit()
-        except Exception as error:
-            if not self._has_reached_callbacks:
-                raise
-            name, id = self._task.name, self._task.request.id
-            logger.error("%s[%s]: committed, but an on_commit callback failed: %s", name, id, summarize(error))
-
-    def _reach_callbacks(self) -> None:
-        self._has_reached_callbacks = True
+        self._hooks.run(super().commit)
