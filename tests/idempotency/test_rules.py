@@ -60,11 +60,15 @@ def undo(keys, store):
         return idempotency.undo(store, tx, "ada", "k")
 
 
-def after_the_next_read(monkeypatch, step):
-    def read(*arguments):
-        monkeypatch.undo()
-        record = table.read(*arguments)
-        step()
+def after_the_last_read(monkeypatch, step):
+    """A key whose lease has run out is read twice."""
+    original = table.read
+
+    def read(*arguments, unless_locked=False):
+        record = original(*arguments, unless_locked=unless_locked)
+        if record is None or unless_locked:
+            monkeypatch.undo()
+            step()
         return record
 
     monkeypatch.setattr(table, "read", read)
@@ -132,14 +136,14 @@ def test_a_request_that_was_taken_over_does_not_renew_the_lease_of_the_next(keys
 
 def test_of_two_that_find_a_key_new_only_one_runs(keys, monkeypatch):
     winners = []
-    after_the_next_read(monkeypatch, lambda: winners.append(begin(keys)))
+    after_the_last_read(monkeypatch, lambda: winners.append(begin(keys)))
     assert begin(keys) == 409 and isinstance(winners[0], Lease)
 
 
 def test_a_lease_that_is_renewed_at_the_last_moment_is_not_taken_over(keys, store, monkeypatch):
     slow = begin(keys)
     set_every_key(store, leased_until=0)
-    after_the_next_read(monkeypatch, lambda: set_every_key(store, leased_until=2**62))
+    after_the_last_read(monkeypatch, lambda: set_every_key(store, leased_until=2**62))
     assert (begin(keys), column(store, "holder")) == (409, [slow.token])
 
 
@@ -152,7 +156,7 @@ def test_a_commit_at_the_last_moment_is_not_taken_over(keys, store, monkeypatch)
             idempotency.Claim(slow).complete(tx, status=201)
         set_every_key(store, leased_until=0)
 
-    after_the_next_read(monkeypatch, commit)
+    after_the_last_read(monkeypatch, commit)
     assert begin(keys) == 201
 
 

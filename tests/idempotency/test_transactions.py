@@ -93,6 +93,27 @@ def test_a_key_stays_claimed_while_its_transaction_outlasts_the_lease(new_site, 
     assert (first.result().status_code, refusal(meanwhile), len(site.runs)) == (201, (409, "key_in_use"), 1)
 
 
+@on_servers
+@on_wsgi
+def test_a_key_whose_late_transaction_commits_while_it_is_read_does_not_pass_for_a_crash(new_site, store, monkeypatch):
+    def handle(*_):
+        set_every_key(store, leased_until=0)
+        return charge(store, before_commit=gate.stop)
+
+    def read_and_let_it_commit(connection, digest):
+        monkeypatch.setattr(table, "read", read)
+        record = read(connection, digest)
+        gate.open()
+        first.result()
+        return record
+
+    gate, site, read = Gate(), new_site(handle), table.read
+    first = site.start()
+    gate.wait()
+    monkeypatch.setattr(table, "read", read_and_let_it_commit)
+    assert (site.post().status_code, len(site.runs)) == (201, 1)
+
+
 def test_a_commit_after_a_takeover_is_refused(new_site, store):
     gate, resumed = Gate(), []
     site = new_site(

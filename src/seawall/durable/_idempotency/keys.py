@@ -135,12 +135,10 @@ class Keys:
         content_type = request.headers.get("content-type", "")
         fingerprint = identity.fingerprint(request.method, mount + request.path, query, content_type, body)
         for _ in range(_TRIES):
-            record = table.read(connection, lease.digest)
+            record, is_in_use = _read(connection, lease.digest)
             known = record is not None and not record.has_expired
-            if record is not None and known:
-                is_in_use = record.is_leased or self._is_being_completed(connection, lease.digest, record)
-                if (obstacle := _obstacle(record, fingerprint, is_in_use=is_in_use)) is not None:
-                    return obstacle
+            if record is not None and known and (obstacle := _obstacle(record, fingerprint, is_in_use=is_in_use)):
+                return obstacle
             lease.resumed = known
             values = {"fingerprint": fingerprint, "state": table.RUNNING, "holder": lease.token, **self.settings.times}
             values["effect"] = table.NONE if lease.atomic else table.UNKNOWN
@@ -164,10 +162,6 @@ class Keys:
                 return None
         return "key_in_use"
 
-    def _is_being_completed(self, connection: sa.Connection, digest: str, record: table.KeyRecord) -> bool:
-        """A row that its handler's transaction has locked cannot be renewed, so the lock stands for its lease."""
-        return record.state == table.RUNNING and not table.unlocked(connection, self._database.dialect, [digest])
-
     def _begun(self, lease: Lease, database_task: DatabaseTask[table.KeyRecord | str | None]) -> Answer | None:
         try:
             found = database_task.result()
@@ -190,6 +184,20 @@ class Keys:
 
         database_task.abandon()
         database_task.future.add_done_callback(free)
+
+
+def _read(connection: sa.Connection, digest: str) -> tuple[table.KeyRecord | None, bool]:
+    """The key's record, and whether it is in use.
+
+    A row that its handler's transaction has locked cannot be renewed, so the lock stands for its lease.
+    """
+    record = table.read(connection, digest)
+    if record is not None and record.state == table.RUNNING and not record.is_leased:
+        # That transaction may have just committed, and the first reading would then pass for a crash.
+        if (latest := table.read(connection, digest, unless_locked=True)) is None:
+            return record, True
+        record = latest
+    return record, record is not None and record.is_leased
 
 
 def _obstacle(record: table.KeyRecord, fingerprint: str, *, is_in_use: bool) -> table.KeyRecord | str | None:

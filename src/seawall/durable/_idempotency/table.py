@@ -89,6 +89,7 @@ _EXPIRED = (keys.c.expires_at <= Now()) & (keys.c.leased_until <= Now())
 
 READ = sa.select(*keys.c[KeyRecord._fields[:-1]], Now()).where(_THIS)
 READ_LATEST = READ.with_for_update()
+READ_UNLESS_LOCKED = READ.with_for_update(skip_locked=True)
 CHANGE = sa.update(keys).where(_AS_SEEN).values(_TIMES)
 TAKE_OVER = CHANGE.where(keys.c.leased_until <= Now())
 RENEW = sa.update(keys).where(_HELD, keys.c.state != DONE).values(leased_until=_TIMES["leased_until"])
@@ -101,8 +102,8 @@ def check_keep(keep: validation.Duration) -> float:
     return seconds
 
 
-def read(connection: sa.Connection, digest: str) -> KeyRecord | None:
-    row = connection.execute(READ, {"this": digest}).first()
+def read(connection: sa.Connection, digest: str, *, unless_locked: bool = False) -> KeyRecord | None:
+    row = connection.execute(READ_UNLESS_LOCKED if unless_locked else READ, {"this": digest}).first()
     return None if row is None else KeyRecord._make(row)
 
 
