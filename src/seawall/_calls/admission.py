@@ -8,7 +8,7 @@ breakers and limits are those of `seawall._policies.admission`; this module lock
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from seawall._calls import overrides, serving
+from seawall._calls import overrides, serving, trail
 from seawall._calls.attempt import Attempt
 from seawall._calls.call_events import Waited
 from seawall._calls.errors import BulkheadFull, CircuitOpen, DeadlineExceeded, RateLimited, Rejected
@@ -47,10 +47,12 @@ def admit(attempt: Attempt, cost: Cost, is_async: bool) -> Iterator[Pause]:
         elif attempt.request is not None and attempt.request.refuses(state.settings.name, attempt.adapter.host):
             message = f"{state.settings.name}: not called, it keeps timing out and half the server's workers are stuck"
             raise BulkheadFull(message, dependency=state.settings.name, retry_after=1.0)
-        yield from _take_slots_by_current_deadline(attempt, cost)
+        with trail.pending_write(attempt.adapter.has_effect):
+            yield from _take_slots_by_current_deadline(attempt, cost)
     elif state.limiter is not None and attempt.owner.calls_inside:
         # The enclosing attempt has paid for one request only.
-        yield from _wait_for_rate_limit(attempt, state.limiter, cost)
+        with trail.pending_write(attempt.adapter.has_effect):
+            yield from _wait_for_rate_limit(attempt, state.limiter, cost)
     attempt.run(attempt.allowed)
 
 

@@ -164,8 +164,9 @@ class Call:
         name, status = self._state.settings.name, self._verdict.status
         events.emit(Retrying(name, self._adapter.target, self.attempts + 1, wait, self._error, status))
         self._adapter.prepare_retry()
-        yield Sleep(wait)
-        yield from self._hold_back_last_attempt()
+        with trail.pending_write(self._adapter.has_effect):
+            yield Sleep(wait)
+            yield from self._hold_back_last_attempt()
 
     def _why_not_retry(self, wait: float) -> Stop | None:
         settings, verdict = self._state.settings, self._verdict

@@ -12,7 +12,6 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Protocol
 
-from seawall._calls import trail
 from seawall._util.forks import after_fork
 
 
@@ -98,16 +97,14 @@ def writing() -> Iterator[None]:
 
     It counts as an effect however the block ends, since a write that fails may still have happened.
     """
-    request, recorded_in = current.get(), trail.record_write()
-    if request is not None:
-        request.call_began(None, is_write=True)
+    if (request := current.get()) is None:
+        yield
+        return
+    request.call_began(None, is_write=True)
     try:
         yield
     finally:
-        # A commit may have had nothing to commit, so the block itself tells the trail of a real write.
-        trail.retract_write(recorded_in)
-        if request is not None:
-            request.call_ended(None, is_write=True, had_effect=True)
+        request.call_ended(None, is_write=True, had_effect=True)
 
 
 # A pool's worker that is forked inside a request never leaves that request.

@@ -4,7 +4,8 @@ Degraded data must never pass for fresh, and a failure that was retried here mus
 A request that has written must keep its idempotency key.
 """
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Self
 
@@ -21,7 +22,7 @@ class Trail:
 
     @property
     def has_written(self) -> bool:
-        """A write in flight counts, since `asyncio.gather` raises the first error and lets its other tasks run on."""
+        """A pending write counts, since `asyncio.gather` raises the first error and lets its other tasks run on."""
         return self._writes > 0
 
     def __enter__(self) -> Self:
@@ -80,3 +81,13 @@ def retract_write(trail: Trail | None) -> None:
     while trail is not None:
         trail._writes -= 1
         trail = trail._outer
+
+
+@contextmanager
+def pending_write(is_write: bool) -> Iterator[None]:
+    """Count a write during the block, which waits to send it or commits it. Its effect is recorded separately."""
+    recorded_in = record_write() if is_write else None
+    try:
+        yield
+    finally:
+        retract_write(recorded_in)

@@ -31,10 +31,11 @@ def note_commit(*, has_written: bool = True) -> None:
 @contextmanager
 def committing(*, has_written: bool = True) -> Iterator[None]:
     """Note the commit in the block. One that fails may have gone through too, unless it lost to another transaction."""
-    try:
-        yield
-    except BaseException as error:
-        if not is_conflict(error):
-            note_commit(has_written=has_written)
-        raise
-    note_commit(has_written=has_written)
+    with trail.pending_write(has_written):
+        try:
+            yield
+        except BaseException as error:
+            if not is_conflict(error):
+                note_commit(has_written=has_written)
+            raise
+        note_commit(has_written=has_written)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NoReturn, TypeVar
 
-from seawall._calls import serving
+from seawall._calls import serving, trail
 from seawall._calls.admission import LEAST_SECONDS_TO_FINISH
 from seawall._calls.attempt import Attempt, current_attempt
 from seawall._calls.deadlines import time_left
@@ -236,6 +236,9 @@ def run_noting_commits(driver_connection: DriverConnection, effect: Effect, work
     try:
         if is_commit:
             with committing(has_written=has_written):
+                result = work()
+        elif is_write and trail.current.get() is not None and driver_connection.is_autocommitting():
+            with trail.pending_write(is_write):
                 result = work()
         else:
             result = work()

@@ -77,7 +77,11 @@ class DriverConnection:
 
     def may_have_committed(self, error: BaseException) -> bool:
         """Whether the write that has just failed ran in autocommit, and the server never said how it ended."""
-        if self.embedded or self._was_in_transaction or is_servers_refusal(error):
+        return not (self.embedded or is_servers_refusal(error)) and self.is_autocommitting()
+
+    def is_autocommitting(self) -> bool:
+        """Whether the step that is under way, or is about to begin, commits by itself."""
+        if self._was_in_transaction:
             return False
         with suppress(Exception):  # A closed connection may refuse to say.
             return in_autocommit(self.connection, self.driver)

@@ -122,5 +122,12 @@ def under_way() -> Work | None:
     return None if work is None or work.is_over else work
 
 
+def note_write() -> None:
+    """A write that is not a call of ours is about to be sent. It lifts the deadline, and keeps an idempotency key."""
+    serving.note_effect()
+    if not _settings.current.observe_only:
+        trail.record_write()
+
+
 # A pool's worker that is forked inside a request never leaves that request.
 after_fork(lambda: current.set(None))

@@ -14,13 +14,12 @@ from weakref import WeakKeyDictionary
 
 import pycurl
 
-from seawall._calls import serving
 from seawall._calls.classify.responses import judge_response
 from seawall._calls.classify.verdicts import BROKEN, CONNECT_TIMED_OUT, IGNORED, TIMED_OUT, UNREACHABLE, Verdict
 from seawall._calls.deadlines import time_to_deadline
 from seawall._calls.errors import SeawallError
 from seawall._util import clock
-from seawall.auto import _patching
+from seawall.auto import _patching, _work
 from seawall.auto._calls import hosts
 from seawall.auto._calls.call import HttpCall
 from seawall.auto._calls.endpoints import new_http_call
@@ -116,7 +115,7 @@ def patch(module: ModuleType) -> None:
             options = handle._seawall_options if isinstance(handle, Curl) else {}
             if (call := _call_for(handle, options, base.setopt)) is not None:
                 if call.has_effect:
-                    serving.note_effect()
+                    _work.note_write()
                 self._seawall_transfers.add(handle, call)
 
     _patching.stand_in(module, "Curl", Curl)

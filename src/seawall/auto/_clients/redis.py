@@ -1,7 +1,6 @@
 """redis-py's commands and pipelines, blocking and async. Commands that wait, such as BLPOP, are not bounded."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache, partial
 from types import ModuleType
 from typing import Any, NamedTuple, TypeVar
@@ -11,9 +10,8 @@ import redis.asyncio.retry
 import redis.cluster
 import redis.retry
 
-from seawall._calls import serving
 from seawall._calls.errors import DeadlineExceeded, SeawallError
-from seawall.auto import _patching, _private_names
+from seawall.auto import _patching, _private_names, _work
 from seawall.auto._calls import backoff, hosts
 from seawall.auto._calls.call import HostCall
 from seawall.auto._calls.endpoints import new_call
@@ -91,8 +89,8 @@ def _protected(kind_of: Function, call_for: CallFor, original: Function) -> Func
         if kind is None or _is_left_alone(client):
             return original(client, *arguments, **keywords)
         if kind.waits:
-            with _noting_effect(kind):
-                return original(client, *arguments, **keywords)
+            _note_effect(kind)
+            return original(client, *arguments, **keywords)
         call = call_for(client, kind.operation, kind.is_read, arguments)
         if call.idle_timeout is not None and _socket_timeout_of(client):
             call.leave_waiting_to_client()
@@ -113,8 +111,8 @@ def _protected_async(kind_of: Function, call_for: CallFor, original: Function) -
         if kind is None or _is_left_alone(client):
             return await original(client, *arguments, **keywords)
         if kind.waits:
-            with _noting_effect(kind):
-                return await original(client, *arguments, **keywords)
+            _note_effect(kind)
+            return await original(client, *arguments, **keywords)
         call = call_for(client, kind.operation, kind.is_read, arguments)
         if call.idle_timeout is not None and _socket_timeout_of(client):
             call.leave_waiting_to_client()
@@ -151,9 +149,10 @@ def _is_left_alone(client: Any) -> bool:
     return is_exempt() or type(client).__module__.startswith("seawall.")
 
 
-def _noting_effect(kind: _Kind) -> AbstractContextManager[None]:
+def _note_effect(kind: _Kind) -> None:
     """What BLPOP takes is gone from its list, so the request must be free to finish its work on it."""
-    return nullcontext() if kind.is_read else serving.writing()
+    if not kind.is_read:
+        _work.note_write()
 
 
 def _call(client: Any, operation: str, is_read: bool, arguments: Sequence[Any]) -> HostCall:

@@ -1,6 +1,6 @@
 """Notices the writes of libraries that are not covered, so that the deadline does not split those either.
 
-Their calls are neither bounded nor counted. A method that writes only lifts its request's deadline, and then runs.
+Their calls are neither bounded nor counted. A method that writes only tells its request so, and then runs.
 """
 
 import importlib
@@ -14,7 +14,7 @@ from seawall._calls import serving
 from seawall._headers.names import SAFE_METHODS
 from seawall._sql.statements import Effect, effect_of
 from seawall._sql.watching import Watcher, is_called_from, statement_of, subclass, watched_class
-from seawall.auto import _hook, _patching
+from seawall.auto import _hook, _patching, _work
 from seawall.auto._calls.exemptions import is_exempt
 from seawall.auto._patching import Function
 
@@ -127,7 +127,7 @@ def _expected_methods(kind: type, names: str) -> list[str]:
 def _note_write(is_write: IsWrite, owner: Any, method: str, arguments: tuple[Any, ...]) -> None:
     # A driver under a covered ORM runs inside an attempt, and there only the commit counts.
     if serving.current.get() is not None and not is_exempt() and is_write(owner, method, arguments):
-        serving.note_effect()
+        _work.note_write()
 
 
 def _noting_writes(is_write: IsWrite, name: str, original: Function) -> Function:
@@ -263,7 +263,7 @@ def patch_http_client(client: ModuleType) -> None:
     def noting_writes(original: Function) -> Function:
         def putrequest(connection: Any, method: str, *arguments: Any, **keywords: Any) -> Any:
             if method not in SAFE_METHODS and not is_exempt():
-                serving.note_effect()
+                _work.note_write()
             return original(connection, method, *arguments, **keywords)
 
         return putrequest
