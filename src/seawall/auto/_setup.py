@@ -19,12 +19,12 @@ def start(command_options: Mapping[str, Any] | None) -> None:
         _settings.current = _settings.from_command(command_options)
     exemptions.patch()
     executors.patch()
+    sockets.patch()
     _patching.on_undo(endpoints.forget)
     if _settings.current.observe_only:
         _patching.replace(_work, "request_type", _work.ObservedRequest)
         _patching.on_undo(events.subscribe(_print_observation))
     else:
-        sockets.patch()
         when_imported("http.client", writes.patch_http_client)
 
 

@@ -204,6 +204,10 @@ class HostCall(CallAdapter):
         """In a task, silence is expected of a long poll, and a client with a timeout has said how much it accepts."""
         self.idle_timeout = None
 
+    def sends_in_pieces(self, sock: Any) -> bool:
+        """A timeout is for the whole of a `sendall`. In a task only silence counts, so each piece gets its own."""
+        return self.idle_timeout is not None
+
     def has_more_time(self) -> bool:
         """After a wait has used up `seconds_left`: whether the call's limit was lifted in the meantime."""
         left = self.seconds_left()

@@ -1,6 +1,7 @@
 """Observe-only mode: the substitute for `HostCall`, which is mixed into each library's own kind of call."""
 
 from collections.abc import Callable
+from typing import Any
 
 from seawall._calls.deadlines import NEVER
 from seawall._util import clock, watchdog
@@ -15,7 +16,22 @@ class ObservedHostCall(HostCall):
     _cancel_notice: Callable[[], None] | None = None
 
     def seconds_left(self) -> None:
-        return None
+        """This is asked before each wait on a socket. In a task, each of those would have the whole idle timeout."""
+        if latest.get() is self and self.idle_timeout is not None and (attempt := self.attempt) is not None:
+            spent = clock.now() - attempt.started
+            if spent <= attempt.allowed:
+                attempt.allowed = spent + self.idle_timeout
+                self._notify_after(self.idle_timeout)
+
+    def leave_waiting_to_client(self) -> None:
+        super().leave_waiting_to_client()
+        if self.attempt is not None:
+            self.attempt.allowed = self.dependency.timeout
+            self._notify_after(None)
+
+    def sends_in_pieces(self, sock: Any) -> bool:
+        """Not if that would give the socket's own timeout to each piece."""
+        return super().sends_in_pieces(sock) and sock.gettimeout() is None
 
     def seconds_to_connect(self) -> None:
         return None
@@ -24,23 +40,27 @@ class ObservedHostCall(HostCall):
         ends_at = self._end_if_enforced()
         # The dependency counts a call when it ends, which a hung one may never do.
         if ends_at != NEVER and (left := ends_at - clock.now()) > 0:
-            self._cancel_notice = watchdog.later(left, self._notify_of_wait)
+            self._notify_after(left)
         return ends_at
 
     def _end(self) -> None:
-        if self._cancel_notice is not None:
-            self._cancel_notice()
+        self._notify_after(None)
         super()._end()
 
+    def _notify_after(self, seconds: float | None) -> None:
+        if self._cancel_notice is not None:
+            self._cancel_notice()
+        self._cancel_notice = None if seconds is None else watchdog.later(seconds, self._notify_of_wait)
+
     def _notify_of_wait(self) -> None:
-        # The sockets are not watched in this mode, so a task's transfer that is moving looks like one that is not.
+        # Not every transfer of a task can be seen to move. pycurl's cannot.
         unless = "" if self.idle_timeout is None or self.has_deadline else ", unless data is flowing"
         message = f"{self.host}: observing only; a call is still waiting, and would be cut now{unless}"
         notify((self.host, "waiting"), message)
 
     def _end_if_enforced(self) -> float:
-        # The socket and sleep patches then find no call, and do nothing.
-        latest.set(None)
+        # The socket and sleep patches find no call, and do nothing, unless silence is what would cut it.
+        latest.set(self if self.is_blocking and self.idle_timeout is not None and not self.has_deadline else None)
         if (work := self.work) is None:
             return self.retries_end_at
         # The middleware sets no deadline in this mode, and the dependency needs one to tell what it would cut.

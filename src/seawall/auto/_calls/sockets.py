@@ -94,9 +94,8 @@ def _write(original: Function, *, sends_all: bool = False) -> Function:
         call.bytes_sent += len(data) if type(data) is bytes else memoryview(data).nbytes
         if call.bytes_sent <= _BYTES_THAT_NEVER_WAIT and not call.is_late:
             return original(sock, data, *arguments, **keywords)
-        if not sends_all or call.idle_timeout is None:
+        if not (sends_all and call.sends_in_pieces(sock)):
             return _within(call.seconds_left(), call, original, sock, (data, *arguments), keywords)
-        # A timeout is for the whole of a `sendall`. In a task only silence counts, so each piece gets its own.
         view = memoryview(data).cast("B")
         for start in range(0, len(view), _PIECE_BYTES):
             piece = view[start : start + _PIECE_BYTES]
