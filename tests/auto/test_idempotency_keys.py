@@ -16,8 +16,9 @@ from tests.support.redis_server import redis_server
 
 
 @pytest.fixture
-def runs_of(tmp_path):
+def runs_of(tmp_path, monkeypatch):
     """How often two requests with one key run a handler that ends with a 429."""
+    monkeypatch.setattr("seawall.idempotency._wsgi.STORE_WAIT", LONG)
     store = Store(f"sqlite:///{tmp_path}/keys.db")
     store.migrate()
 

@@ -23,6 +23,12 @@ from tests.support.processes import free_port
 pytestmark = on_sqlite
 
 
+@pytest.fixture(autouse=True)
+def each_ending_is_stored_before_its_answer(monkeypatch):
+    for adapter in ("_asgi", "_wsgi"):
+        monkeypatch.setattr(f"seawall.idempotency.{adapter}.STORE_WAIT", 60)
+
+
 async def runs_of(store, handler):
     """How often two requests with one key run a handler that ends with a 429."""
     app, runs = fastapi.FastAPI(), []
