@@ -18,7 +18,7 @@ from seawall._check.model.libraries import import_names
 from seawall._check.model.outbound import Outbound, Outbounds, Reach
 from seawall._check.model.reader import Reader
 from seawall._check.model.retry import FoundRetry
-from seawall._check.model.retry_doubts import doubt_about, keeps_listening
+from seawall._check.model.retry_doubts import doubt_about, keeps_listening, restarts_worker
 from seawall._check.model.schedules import scheduled_jobs
 from seawall._check.model.scopes import LexicalScope, owner_of, scope_of
 from seawall._check.model.syntax import argument
@@ -148,7 +148,7 @@ class Codebase:
                 inside.setdefault(guard.use, seawall_retry(guard, self.reader, [])).clients.append(outbound.call)
         reaches = {retry: self._repeated_by(retry) for retry in (*found, *inside.values()) if not retry.waits_its_turn}
         for retry, reached in reaches.items():
-            if not retry.is_queued and keeps_listening(retry):
+            if not retry.is_queued and (keeps_listening(retry) or restarts_worker(retry, self.reader)):
                 retry.reconnects = retry.bounded = retry.selective = True
             retry.doubt = doubt_about(retry, reached, self.reader)
         return {retry: reached for retry, reached in reaches.items() if reached or not retry.is_local}

@@ -9,6 +9,7 @@ from pathlib import Path
 from seawall._check.model.calls import CallGraph
 from seawall._check.model.reader import Reader
 from seawall._check.model.scopes import LexicalScope, owner_of, scope_of
+from seawall._check.model.syntax import ancestors, mentions
 from seawall._check.result import Context
 
 _TOOL_FOLDERS = (
@@ -43,7 +44,7 @@ class Contexts:
         self.in_requests = self.reached_from(request_handlers)
         self.in_tasks = self.reached_from(task_handlers)
         self._served = {scope.module for scope in (*self.in_requests, *self.in_tasks)}
-        servers = {scope_of(call).module for call in reader.calls_named(*_SERVES)}
+        self._servers = servers = {scope_of(call).module for call in reader.calls_named(*_SERVES)}
         modules = [scope for scope in scopes if scope.outer is None]
         self._tools = {module for module in modules if module not in servers and _is_run_by_hand(module, root)}
         self._add_helpers_of_tools(modules, reader, servers)
@@ -81,12 +82,17 @@ class Contexts:
             return "request"
         if scope in self.in_tasks:
             return "task"
-        return "script" if scope.module in self._tools else "unknown"
+        is_main = scope.outer is None and scope not in self._servers and _is_under_main_guard(node)
+        return "script" if is_main or scope.module in self._tools else "unknown"
 
     def is_only_for_scripts(self, node: ast.AST) -> bool:
         """Whether it is in a script, or in a function that only scripts call."""
         callers = self._graph.callers.get(owner_of(node), ()) if self.of(node) == "unknown" else ()
         return all(self.of(each) == "script" for each in callers) if callers else self.of(node) == "script"
+
+
+def _is_under_main_guard(node: ast.AST) -> bool:
+    return any(isinstance(each, ast.If) and mentions(each.test, "^__main__$") for each in ancestors(node))
 
 
 def _is_run_by_hand(module: LexicalScope, root: Path) -> bool:

@@ -130,7 +130,7 @@ class DatabaseUse:
         return any(re.fullmatch(r"django\..*\.(Manager|QuerySet)", base) for base in bases)
 
     def _is_queryset(self, target: ast.expr | None, depth: int = 0) -> bool:
-        if re.search(r"\.(objects|filter|exclude|get_queryset|select_for_update)\b", dotted(target)):
+        if re.search(r"\.((\w+_)?objects|filter|exclude|get_queryset|select_for_update)\b", dotted(target)):
             return True
         while isinstance(target, (ast.Call, ast.Attribute)):
             functions = self._reader.targets.get(target, []) if isinstance(target, ast.Call) else []
@@ -204,7 +204,7 @@ class DatabaseUse:
     def touches(self, call: ast.Call) -> bool:
         name, chain = last_name(call), dotted(receiver(call)).lower()
         on_connection = name in ("execute", "exec", "cursor", "ensure_connection", "query", "scalar", "fetchval")
-        is_query = re.search(r"\.(objects|query)\b", chain)
+        is_query = re.search(r"\.((\w+_)?objects|query)\b", chain)
         return bool(is_query or (on_connection and re.search(r"session|conn|\bdb|_db|cursor|engine|database", chain)))
 
     def gives_rows(self, value: ast.expr) -> bool:

@@ -37,6 +37,7 @@ from seawall._check.model.syntax import (
     parent,
     receiver,
     walk,
+    words,
 )
 from seawall._check.model.values import UNKNOWN, Foreign, Instance
 from seawall._check.model.variables import only_binding_of
@@ -204,6 +205,8 @@ class Outbounds:
     def _is_for_this_caller(self, reach: Reach) -> bool:
         """A helper that calls its parameter runs what this caller handed it, and not what others did."""
         calls = reach.calls
+        if _is_for_another_method(reach):
+            return False
         is_in_wrapper = False
         for caller, call, inner in zip(calls, calls[1:], [*calls[2:], None], strict=False):
             is_in_wrapper = is_in_wrapper or scope_of(call) in self._graph.wrapped_by
@@ -236,10 +239,7 @@ class Outbounds:
         ):
             return outbound.writes
         for call in reversed(reach.calls[:-1]):
-            given = [*call.args[:2], argument(call, "method")]
-            literals = {str(each.value).lower() for each in given if isinstance(each, ast.Constant)}
-            named = {last_name(each).lower() for each in given if isinstance(each, ast.Attribute)}
-            if asked := {*literals, *named, last_name(call).strip("_")}.intersection(VERBS):
+            if asked := _methods_named_by(call):
                 return bool(asked & _UNSAFE_VERBS)
         given = [*reach.site.args[:2], argument(reach.site, "method")]
         return any(text.lower() in _UNSAFE_VERBS for each in given for text in self._reader.strings(each))
@@ -423,6 +423,24 @@ class Outbounds:
         if library.name == "boto3" and (services := self._reader.strings(first)):
             return f"AWS {services[0]}"
         return library.name
+
+
+def _methods_named_by(call: ast.Call) -> set[str]:
+    """The HTTP methods for which this call asks a wrapper."""
+    given = [*call.args[:2], argument(call, "method")]
+    literals = {str(each.value).lower() for each in given if isinstance(each, ast.Constant)}
+    named = {last_name(each).lower() for each in given if isinstance(each, ast.Attribute)}
+    return {*literals, *named, last_name(call).strip("_")}.intersection(VERBS)
+
+
+def _is_for_another_method(reach: Reach) -> bool:
+    """Whether a wrapper has a branch for each HTTP method, and this request is on one that was not asked for."""
+    request, verbs = reach.outbound.call, reach.outbound.verbs
+    branch = enclosing(request, ast.If) if len(verbs) == 1 else None
+    if branch is None or not holds(branch.body, request) or verbs.isdisjoint(words(branch.test).split()):
+        return False
+    asked = next(filter(None, map(_methods_named_by, reversed(reach.calls[:-1]))), verbs)
+    return verbs.isdisjoint(asked)
 
 
 def host_of(url: str) -> str:

@@ -13,7 +13,7 @@ from seawall._check.model.syntax import dotted, find, is_log, last_name, parent
 
 def pause_in(steps: list[ast.AST], reader: Reader, outbounds: Outbounds) -> Pause:
     """The wait in the statements that run between two attempts."""
-    calls = [call for call in find(steps, ast.Call) if not is_log(call)]
+    calls = [call for call in find(steps, ast.Call) if not is_log(call) or _has_sleep(call, reader)]
     helpers = [f for call in calls if not outbounds.through(call) for f in reader.targets.get(call, [])]
     sleeps = [call for call in (*calls, *(call for helper in helpers for call in helper.calls)) if is_sleep(call)]
     durations = [given for call in sleeps for given in [*call.args, *(k.value for k in call.keywords)][:1]]
@@ -22,6 +22,10 @@ def pause_in(steps: list[ast.AST], reader: Reader, outbounds: Outbounds) -> Paus
         return pause_of(waiting or list(dict.fromkeys(durations)), reader)
     waits = any(re.search("sleep|wait|backoff|back_off|delay|pause|throttle", dotted(call).lower()) for call in calls)
     return "unknown" if waits else "none"
+
+
+def _has_sleep(call: ast.Call, reader: Reader) -> bool:
+    return any(is_sleep(each) for function in reader.targets.get(call, ()) for each in function.calls)
 
 
 def pause_of(durations: list[ast.expr], reader: Reader) -> Pause:

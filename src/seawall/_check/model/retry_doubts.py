@@ -3,11 +3,12 @@
 import ast
 import re
 
+from seawall._check.model.flow import Flow
 from seawall._check.model.libraries import is_one_of, is_third_party, raiser_of
 from seawall._check.model.outbound import Reach
 from seawall._check.model.reader import Reader
 from seawall._check.model.retry import FoundRetry
-from seawall._check.model.scopes import scope_of
+from seawall._check.model.scopes import LexicalScope, scope_of
 from seawall._check.model.syntax import (
     dotted,
     enclosing,
@@ -18,6 +19,7 @@ from seawall._check.model.syntax import (
     last_name,
     mentions,
     parent,
+    start,
 )
 
 _UNFINISHED = r"^(pending|running|processing|in.progress|queued|ready|done|completed?|finished|issued|active)$"
@@ -31,6 +33,7 @@ _RACES = (
     r"deadlock|integrityerror|serializationfailure|could not serialize|staledata|watcherror|conditionalcheckfailed"
     r"|optimistic|concurrent.?(update|modif)|version.?conflict|precondition.?failed"
 )
+_DIVIDES = (ast.Div, ast.FloorDiv, ast.RShift)
 _LOST_RACE = "it may be repeating a transaction that lost a race"
 IS_WAITING = "it may be waiting for something to be ready"
 
@@ -49,7 +52,9 @@ def doubt_about(retry: FoundRetry, reaches: list[Reach], reader: Reader) -> str:
     if _raises_until_finished(retry) or (is_written and (_only_knocks(reaches) or _only_connects(retry))):
         return IS_WAITING
     if not is_written:
-        return ""
+        return IS_WAITING if _only_follows_success(retry, reaches, reader) else ""
+    if _asks_for_less(retry):
+        return "it asks for less each time"
     if re.search(_RACES, " ".join(retry.catches).lower()) or mentions(tests, _RACES):
         return _LOST_RACE
     calls = find(retry.at if retry.tool == "a loop" else retry.body, ast.Call)
@@ -109,6 +114,54 @@ def keeps_listening(retry: FoundRetry) -> bool:
     calls = find(retry.body, ast.Call)
     is_endless = any(is_constant(each.test, True) for each in find(retry.body, ast.While))
     return is_endless and not find(retry.body, ast.Return) and any(last_name(each) in _LISTENS for each in calls)
+
+
+def restarts_worker(retry: FoundRetry, reader: Reader) -> bool:
+    """Whether all that it repeats is a function that serves in a loop, and so ends only by failing."""
+    calls = [each for each in find(retry.body, ast.Call) if not is_log(each)]
+    if retry.tool not in ("a loop", "recursion") or retry.pause == "none" or len(calls) != 1:
+        return False
+    functions = reader.targets.get(calls[0], [])
+    workers = [each for each in functions if _serves(each)]
+    return bool(workers) and 2 * len(workers) >= len(functions)
+
+
+def _serves(function: LexicalScope) -> bool:
+    last = function.node.body[-1]
+    while isinstance(last, (ast.With, ast.AsyncWith)):
+        last = last.body[-1]
+    if not isinstance(last, ast.While) or find(last, (ast.Return, ast.Break, ast.Yield)):
+        return False
+    is_flag = isinstance(last.test, ast.Attribute) and last.test.attr not in map(last_name, function.stores)
+    return is_constant(last.test, True) or is_flag
+
+
+def _only_follows_success(retry: FoundRetry, reaches: list[Reach], reader: Reader) -> bool:
+    """Whether the function raises each retried error itself, at a place to which an outage does not lead."""
+    raises = [each for each in find(retry.body, ast.Raise) if each.exc]
+    retried = {name.rpartition(".")[2] for name in retry.catches}
+    asking = {each for each in raises if last_name(each.exc) in retried}
+    is_own = all("." not in name or name.endswith(".TryAgain") for name in retry.catches)
+    if not asking or not is_own or retried != {last_name(each.exc) for each in asking} or "Exception" in retried:
+        return False
+    requests = [each.site for each in reaches if each.outbound.library.kind == "http" and not each.hops]
+    if not requests or any(enclosing(each, ast.ExceptHandler) or start(each) < start(requests[0]) for each in asking):
+        return False
+    outage = Flow(reader, 503).paths([each for each in retry.body if isinstance(each, ast.stmt)])
+    return all(asking.isdisjoint(find(path.steps, ast.Raise)) for path in outage)
+
+
+def _asks_for_less(retry: FoundRetry) -> bool:
+    """Whether a failure divides a number from which the next request is made, such as the size of a batch."""
+    divided = {dotted(each.target) for each in find(retry.handlers, ast.AugAssign) if isinstance(each.op, _DIVIDES)}
+    for change in find(retry.handlers, ast.Assign):
+        if any(isinstance(each.op, _DIVIDES) for each in find(change.value, ast.BinOp)):
+            divided.add(dotted(change.targets[0]))
+    given = {name.id for name in find(retry.body, ast.Name)}
+    for assignment in reversed(find(retry.at, ast.Assign) if divided else []):
+        if dotted(assignment.targets[0]) in given:
+            given.update(name.id for name in find(assignment.value, ast.Name))
+    return not divided.isdisjoint(given)
 
 
 def _is_thrown_away(call: ast.Call) -> bool:

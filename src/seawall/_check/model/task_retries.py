@@ -78,12 +78,21 @@ def _asked_for(call: ast.Call, reader: Reader) -> FoundRetry | None:
         return retry
     for caller in reader.callers.get(function, [])[:5] if not enclosing(call, ast.If) else ():
         if _after_error(retry, caller, scope_of(caller), reader):  # The function is a helper that only retries.
+            retry.selective |= _sorts_what_it_is_given(call, caller, retry.handlers[0], reader)
             return retry
     reasons = [each.test for each in function.branches if start(each) < start(call)]
     if retry.pause != "growing" or not mentions(reasons, "error|fail|status_code|retryable"):
         return None
     retry.body, retry.selective = list((function if decorator is _UNSEEN else owner_of(decorator)).node.body), True
     return retry
+
+
+def _sorts_what_it_is_given(call: ast.Call, caller: ast.Call, handler: ast.ExceptHandler, reader: Reader) -> bool:
+    """Whether a helper asks for the retry only after a test of the error that it is handed."""
+    helper = scope_of(call)
+    parameters = (bound[0] for bound in helper.bindings.values() if bound[0].kind == "parameter")
+    errors = [each.name for each in parameters if last_name(reader.given(each, caller)) == handler.name]
+    return all(path.rests_on(errors, reader) for path in paths_to(call, helper.node.body, 400, reader))
 
 
 def _sent_again(call: ast.Call, reader: Reader) -> FoundRetry | None:

@@ -17,7 +17,10 @@ _NOT_THEIRS = GitIgnoreSpec.from_lines(
     [".*/", "node_modules/", "site-packages/", "__pycache__/", "*_pb2.py", "*_pb2_grpc.py"]
 )
 _TESTS = GitIgnoreSpec.from_lines(
-    ["tests/", "test/", "*[-_]tests/", "e2e/", "test_*.py", "*_test.py", "*_tests.py", "tests.py", "conftest.py"]
+    [
+        *("tests/", "test/", "*[-_]tests/", "e2e/"),
+        *("test_*.py", "*_test.py", "*_tests.py", "tests.py", "conftest.py", "locustfile*.py"),
+    ]
 )
 _NOT_RUNNING = GitIgnoreSpec.from_lines(["migrations/", "alembic/", "/setup.py", "noxfile.py"])
 _DEPLOYS = re.compile(

@@ -13,6 +13,7 @@ from seawall._check.model.intent import DELIVERS, is_best_effort, is_periodic, i
 from seawall._check.model.outbound import Reach
 from seawall._check.model.scopes import LexicalScope, scope_of
 from seawall._check.model.syntax import (
+    LOOPS,
     always_exits,
     dotted,
     enclosing,
@@ -148,6 +149,8 @@ def _dropped_delivery(catch: Catch, code: Codebase) -> RuleVerdict | None:
         return RuleVerdict(
             "review", site, "A failed delivery is dropped; a later run may make up for it.", catch.dependency
         )
+    if not scope.is_function and code.contexts.of(site) == "script" and not enclosing(site, LOOPS):
+        return RuleVerdict("review", site, "A failed delivery is dropped; whoever runs this sees it.", catch.dependency)
     names = (scope.name, (publish or writes[0]).outbound.url, *dotted(site).split(".")[-2:], *_task_package(site, code))
     if is_safety_net or is_best_effort(*names) or may_be_lost(catch.attempt) or all(map(only_removes, writes)):
         return RuleVerdict("review", site, "A failed delivery is dropped; it may be best effort.", catch.dependency)
@@ -176,8 +179,16 @@ def _may_come_round_again(catch: Catch, site: ast.Call, code: Codebase) -> bool:
         steps += following(catch.attempt)
     marks = [call for call in find(steps, ast.Call) if start(call) > start(site) and code.database.writes(call)]
     is_swept = not is_one_off_task(catch.scope) and code.contexts.of(site) in ("script", "task")
+    is_swept = is_swept or _finds_its_own_rows(site, code)
     is_marked = any(last_name(call) in ("update", "delete") or is_swept for call in marks)
     return is_marked or is_periodic(catch.scope.name) or is_tried_later(catch.attempt)
+
+
+def _finds_its_own_rows(site: ast.Call, code: Codebase) -> bool:
+    """Whether its function is told nothing, and goes through the rows of a query."""
+    function, loop = scope_of(site), enclosing(site, ast.For)
+    is_told = any(name not in ("self", "cls") for name in function.positional) or function in code.contexts.in_requests
+    return not is_told and loop is not None and code.database.gives_rows(loop.iter)
 
 
 def _is_their_job(write: Reach) -> bool:

@@ -13,10 +13,13 @@ from seawall._check.model.syntax import (
     LOOPS,
     always_exits,
     argument,
+    dotted,
     enclosing,
     find,
+    holds,
     is_constant,
     last_name,
+    mentions,
     parent,
     receiver,
     start,
@@ -114,7 +117,7 @@ def unbounded_queue(code: Codebase) -> Iterator[RuleVerdict]:
         puts = [put for put in puts if put.args and not isinstance(put.args[0], ast.Constant)]
         open_to_world = any(scope_of(put) in fed or _is_endless(put) for put in puts)
         is_worked = any(enclosing(get, LOOPS) for get in takers.get(queue, []))
-        gated = any(scope_of(put).mentions(_GATED) for put in puts)
+        gated = any(scope_of(put).mentions(_GATED) or _waits_until_empty(put) for put in puts)
         has_limit = size is not None and ((most := code.reader.number(size)) is None or most > 0)
         if has_limit or gated or all(scope_of(put) in held_back for put in puts):
             yield RuleVerdict("pass", queue)
@@ -191,6 +194,12 @@ def _is_for_one_stream(queue: ast.Call) -> bool:
     """Such a queue ends with its connection, and holds only what that one peer has not yet read."""
     owner = scope_of(queue).owner or scope_of(queue)
     return re.search("Stream|Socket|Channel|Connection|Session", owner.name) is not None
+
+
+def _waits_until_empty(put: ast.Call) -> bool:
+    waits = (each for each in scope_of(put).loops if isinstance(each, ast.While) and mentions(each.body, "^sleep$"))
+    tests = (call for each in waits if not holds(each.body, put) for call in find(each.test, ast.Call))
+    return any(last_name(each) == "empty" and dotted(receiver(each)) == dotted(receiver(put)) for each in tests)
 
 
 def _may_refuse(put: ast.Call) -> bool:

@@ -7,11 +7,11 @@ from itertools import islice
 
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.database import has_left_session
-from seawall._check.model.deliveries import is_deferred, is_likely
+from seawall._check.model.deliveries import handlers_around, is_deferred, is_likely
 from seawall._check.model.entries import is_relay
 from seawall._check.model.outbound import MOST_READ, Reach
 from seawall._check.model.scopes import scope_of
-from seawall._check.model.syntax import ancestors, argument, can_both_run, last_name, parent, quoted, start
+from seawall._check.model.syntax import ancestors, argument, can_both_run, enclosing, last_name, parent, quoted, start
 from seawall._check.model.transactions import Transaction, transactions
 from seawall._check.rules.contract import GRAVEST_FIRST, RuleVerdict, rule
 from seawall._check.rules.write_pairs import is_incidental
@@ -66,7 +66,8 @@ def _judge(reach: Reach, transaction: Transaction, code: Codebase) -> RuleVerdic
         return RuleVerdict("pass", reach.site)
     if transaction.opened_by == "session" and all(scope_of(each) is not function for each in held):
         return RuleVerdict("pass", reach.site)  # The helper that takes the locks is judged by itself.
-    surest = next((each for each in held if _locks(each, code) or not is_incidental(each, code)), None)
+    taken = (each for each in held if _has_surely_run(each, reach))
+    surest = next((each for each in taken if _locks(each, code) or not is_incidental(each, code)), None)
     is_sure = not reach.outbound.library.guessed and is_likely(reach, code, _MOST_BRANCHES)
     if not surest or not is_sure or _is_meant(reach, held):
         message = "A remote call may be made while a transaction is open."
@@ -74,6 +75,19 @@ def _judge(reach: Reach, transaction: Transaction, code: Codebase) -> RuleVerdic
     where = f"{scope_of(surest).source.path.name}:{start(surest)[0]}"
     message = f"{quoted(reach.site)} waits for a remote call while its transaction holds the locks taken at {where}."
     return RuleVerdict("defect", reach.site, message, dependency, reach, function.node)
+
+
+def _has_surely_run(query: ast.Call, reach: Reach) -> bool:
+    """False if an `except` parts the query from the call: one of the two then runs only after a failure."""
+    step = next((each for each in reach.calls if scope_of(each) is scope_of(query)), reach.site)
+    handling = [each for each in ancestors(step) if isinstance(each, ast.ExceptHandler)]
+    has_failed = any(each in handling and _is_only_step(query, each) for each in handlers_around(query))
+    return not has_failed and enclosing(query, ast.ExceptHandler) in (None, *handling)
+
+
+def _is_only_step(query: ast.Call, handler: ast.ExceptHandler) -> bool:
+    attempt = parent(handler)
+    return isinstance(attempt, ast.Try) and attempt.body == [enclosing(query, ast.stmt)]
 
 
 def _used_before(reach: Reach, transaction: Transaction, code: Codebase) -> list[ast.Call]:

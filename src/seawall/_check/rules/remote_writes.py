@@ -11,7 +11,7 @@ from seawall._check.model.idempotency_keys import has_key
 from seawall._check.model.intent import is_sender, is_tried_later
 from seawall._check.model.outbound import Reach
 from seawall._check.model.scopes import scope_of
-from seawall._check.model.syntax import enclosing, find, is_log, last_name, quoted, start
+from seawall._check.model.syntax import dotted, enclosing, find, is_log, last_name, quoted, start
 from seawall._check.rules.contract import Level, RuleVerdict
 from seawall._check.rules.write_pairs import belong_together, holds_result, marks_as_sent, subjects, writes_around
 
@@ -59,7 +59,11 @@ def _fault(delivery: Reach, before: list[ast.Call], after: list[ast.Call], code:
     record = next((each for each in after if holds_result(each, site)), None)
     is_recorded_below = code.database.distance(site) in (0, 1)
     makes = not is_mail and (not delivery.hops or re.search(_MAKES, last_name(site)))
-    if record and makes and not is_recorded_below and not has_key(delivery, [site], code):
+    if (
+        record
+        and makes
+        and not (is_recorded_below or has_key(delivery, [site], code) or _is_looked_for(delivery, code))
+    ):
         return f"{quoted(site)} makes something remote before line {record.lineno} records it, so a failure orphans it."
     is_pending = any(code.database.is_uncommitted(each, site) for each in before)
     if is_pending or (code.database.in_transaction(site) and (before or not any(map(marks_as_sent, after)))):
@@ -68,6 +72,15 @@ def _fault(delivery: Reach, before: list[ast.Call], after: list[ast.Call], code:
     if is_owed and not _is_recovered(delivery, code):
         return f"If {quoted(site)} fails after the database write at line {before[-1].lineno}, nothing sends it again."
     return ""
+
+
+def _is_looked_for(made: Reach, code: Codebase) -> bool:
+    """Whether the variable that takes the new thing may also be filled by asking the same service for an old one."""
+    kept = enclosing(made.site, (ast.Assign, ast.AnnAssign))
+    target = kept.targets[0] if isinstance(kept, ast.Assign) else getattr(kept, "target", None)
+    others = (each.value for each in scope_of(made.site).bindings.get(dotted(target), ()) if each.value)
+    reads = (each for each in code.outbounds.reached(list(others)) if each.outbound.verbs == {"get"})
+    return any(each.site is not made.site and each.outbound.dependency == made.outbound.dependency for each in reads)
 
 
 def _is_owed(delivery: Reach, write: ast.Call, code: Codebase) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from seawall._check.model.codebase import Codebase
+from seawall._check.model.deliveries import branches
 from seawall._check.model.forwarding import forwarded
 from seawall._check.model.idempotency_keys import has_key, is_new_each_time, is_sometimes_none
 from seawall._check.model.intent import is_best_effort
@@ -19,6 +20,7 @@ from seawall._check.model.syntax import (
     dotted,
     enclosing,
     find,
+    holds,
     is_constant,
     last_name,
     mentions,
@@ -103,9 +105,19 @@ def _forwarded_payments(retry: FoundRetry, code: Codebase) -> Iterator[RuleVerdi
 
 
 def _comes_before(write: Reach, retry: FoundRetry) -> bool:
-    """False for a write on a branch that ends before the task can ask for its retry."""
+    """False for a write on a branch that ends before the task can ask for its retry, or that only the last takes."""
+    if retry.is_queued and any(_is_for_last_attempt(each, write.site) for each in branches(write.site)):
+        return False
     is_asked_here = retry.tool == "Celery" and retry.handlers and scope_of(write.site) is scope_of(retry.at)
     return not is_asked_here or enclosing(write.site, ast.Try) is not None or can_both_run(write.site, retry.at)
+
+
+def _is_for_last_attempt(branch: ast.AST, call: ast.Call) -> bool:
+    match branch:
+        case ast.If(test=ast.Compare(left=ast.Attribute(attr="retries"), ops=[op], comparators=[limit])):
+            reached = (ast.Eq, ast.GtE, ast.Gt) if holds(branch.body, call) else (ast.NotEq, ast.Lt)
+            return isinstance(op, reached) and mentions(limit, "max|limit")
+    return False
 
 
 def _may_repeat_effect(retry: FoundRetry) -> bool:

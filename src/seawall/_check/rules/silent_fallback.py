@@ -138,6 +138,7 @@ def _judge_handler(catch: Catch, code: Codebase) -> RuleVerdict:
         or _is_not_done_yet(catch, code)
         or _is_told_by_callers(catch, code)
         or code.outbounds.reached(after)
+        or any(isinstance(each.value, ast.Await) for each in find(after, ast.Return))  # It asks somewhere else.
         or (catch.reaches and not catch.is_specific and (not certain or certain[0].hops > 2))
     ):
         return RuleVerdict("review", catch.at, f"A failure is ignored with no {log} or metric.", catch.dependency)
