@@ -16,15 +16,15 @@ from seawall._check.model.syntax import (
     dotted,
     enclosing,
     find,
-    is_discarded,
     is_log,
     last_name,
+    parent,
     receiver,
     start,
 )
 from seawall._check.model.values import Instance
 from seawall._check.rules.contract import RuleVerdict, rule
-from seawall._check.rules.write_pairs import subjects
+from seawall._check.rules.write_pairs import holds_result, subjects
 
 _COMMITS = (
     r"charge|payment|(?<![a-z])pay(?![a-z])|reserv|debit|withdraw|transfer|booking|(?<![a-z])book(?![a-z])|provision"
@@ -166,16 +166,34 @@ def _made_before_record(function: LexicalScope, code: Codebase) -> Iterator[Rule
     """Something else that Stripe keeps, such as a customer, is made with no key and recorded later."""
     for made in (reach for call in function.calls for reach in code.outbounds.through(call) if reach.hops <= 1):
         outbound = made.outbound
-        if made.hops and (code.database.writes_in(outbound.scope) or is_discarded(made.site)):
+        if made.hops and (code.database.writes_in(outbound.scope) or _is_unkept(made.site)):
             continue  # It is judged where it is recorded.
         if outbound.library.name != "Stripe" or not outbound.writes or code.outbounds.is_payment(made):
             continue
-        later = (call for call in code.database.writes_in(function) if start(call) > start(made.site))
-        if any(can_both_run(call, made.site) for call in later) and not has_key(made, function.node.body, code):
+        later = [call for call in code.database.writes_in(function) if start(call) > start(made.site)]
+        later = [call for call in later if can_both_run(call, made.site)]
+        if not later or has_key(made, function.node.body, code):
+            continue
+        if _undos(function):
+            yield RuleVerdict("pass", made.site)
+        elif _is_unkept(made.site) or _is_recorded(made.site, later):
             message = "This is made with no key before its record is saved, so a failure orphans it."
-            yield RuleVerdict(
-                "pass" if _undos(function) else "defect", made.site, message, code.dependency(outbound), made
-            )
+            yield RuleVerdict("defect", made.site, message, code.dependency(outbound), made)
+        else:
+            message = "This is made with no key before a database write, which may not be its record."
+            yield RuleVerdict("review", made.site, message, code.dependency(outbound), made)
+
+
+def _is_unkept(call: ast.Call) -> bool:
+    above = parent(call)
+    return isinstance(parent(above) if isinstance(above, ast.Await) else above, ast.Expr)
+
+
+def _is_recorded(made: ast.Call, writes: list[ast.Call]) -> bool:
+    """Whether its result goes into one of these writes, or into an attribute that a session may save."""
+    stores = (each for each in scope_of(made).stores if isinstance(each, ast.Attribute))
+    assignments = filter(None, (enclosing(each, ast.Assign) for each in stores))
+    return any(made in find(each, ast.Call) or holds_result(each, made) for each in (*writes, *assignments))
 
 
 def _service(step: Reach, code: Codebase) -> object:

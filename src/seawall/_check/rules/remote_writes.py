@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from seawall._check.model.codebase import Codebase
-from seawall._check.model.deliveries import deliveries, handlers_around, is_retried, speaks_of_retries
+from seawall._check.model.deliveries import branches, deliveries, handlers_around, is_retried, speaks_of_retries
 from seawall._check.model.entries import is_relay
 from seawall._check.model.idempotency_keys import has_key
 from seawall._check.model.intent import is_sender, is_tried_later
@@ -13,7 +13,14 @@ from seawall._check.model.outbound import Reach
 from seawall._check.model.scopes import scope_of
 from seawall._check.model.syntax import dotted, enclosing, find, is_log, last_name, quoted, start
 from seawall._check.rules.contract import Level, RuleVerdict
-from seawall._check.rules.write_pairs import belong_together, holds_result, marks_as_sent, subjects, writes_around
+from seawall._check.rules.write_pairs import (
+    NEARBY,
+    belong_together,
+    holds_result,
+    marks_as_sent,
+    subjects,
+    writes_around,
+)
 
 _UNDOES = r"undo|compensat|revert|release|cancel|delete|remove|clean"
 _MAKES = r"create|submit|provision|upload|open|make|new|mint|publish|start"
@@ -58,7 +65,8 @@ def _fault(delivery: Reach, before: list[ast.Call], after: list[ast.Call], code:
         return ""
     record = next((each for each in after if holds_result(each, site)), None)
     is_recorded_below = code.database.distance(site) in (0, 1)
-    makes = not is_mail and (not delivery.hops or re.search(_MAKES, last_name(site)))
+    is_new_each_time = not is_mail and code.outbounds.is_write(delivery)  # Another PUT replaces what the first left.
+    makes = is_new_each_time and (not delivery.hops or re.search(_MAKES, last_name(site)))
     if (
         record
         and makes
@@ -89,7 +97,9 @@ def _is_owed(delivery: Reach, write: ast.Call, code: Codebase) -> bool:
     A message to a chat, or a call after some helper's write, may well be neither.
     """
     if delivery.outbound.library.kind == "mail":
-        return code.database.distance(write) in (0, 1)
+        is_aside = not set(branches(write)) <= set(branches(delivery.site))
+        is_far = delivery.site.lineno - write.lineno > NEARBY
+        return code.database.distance(write) in (0, 1) and not (is_aside and is_far)
     is_made_up_for = scope_of(write) in code.periodic and not code.outbounds.is_write(delivery)
     is_about_it = code.database.writes(write) and (subjects(write) & subjects(delivery.site)) - {"self"}
     return bool(is_about_it) and not is_made_up_for and not delivery.outbound.library.guessed

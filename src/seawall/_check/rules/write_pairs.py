@@ -118,8 +118,8 @@ def marks_as_sent(write: ast.Call) -> bool:
     return is_mark(words([write, *assignments]))
 
 
-def holds_result(later: ast.Call, earlier: ast.Call) -> bool:
-    """Whether one call is given something of what an earlier one gave back."""
+def holds_result(later: ast.AST, earlier: ast.Call) -> bool:
+    """Whether one step is given something of what an earlier one gave back."""
     kept = enclosing(earlier, (ast.Assign, ast.AnnAssign))
     if kept is None or start(later) < start(earlier):
         return False
@@ -135,5 +135,5 @@ def holds_result(later: ast.Call, earlier: ast.Call) -> bool:
     return bool(carriers & _variables(later))
 
 
-def _variables(node: ast.expr) -> set[str]:
+def _variables(node: ast.AST) -> set[str]:
     return {each.id for each in find(node, ast.Name)}
