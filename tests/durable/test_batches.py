@@ -12,7 +12,8 @@ from seawall.durable._db.schema import MESSAGE_COLUMNS, outbox
 from seawall.durable._queue import bulk
 from seawall.durable._queue.consumer import Job
 from seawall.durable._worker.delivery import BatchDelivery
-from tests.durable.support import effect, effects_in, on_sqlite, publish, publish_many, record
+from seawall.durable.events import DuplicateDropped
+from tests.durable.support import effect, effects_in, of_type, on_sqlite, publish, publish_many, record
 
 ODD = [None, "null", 1.5, "Zoë 🌊 \x00 \\u0000 '\"%s", {"a": [1, {"b": 2**70}]}, "x" * 70_000]
 
@@ -100,6 +101,29 @@ def test_a_batch_holds_no_copies(store):
 
 
 @on_sqlite
+@pytest.mark.parametrize("uses_tx", [True, False])
+@pytest.mark.parametrize("ids", ["old bad a b", "a a bad b", "a bad b a", "bad a b old", "a b bad old b a"])
+def test_a_batch_that_is_split_drops_each_copy_once(store, emitted, ids, uses_tx):
+    handled = []
+
+    @store.handler("order.paid", name="books", batch=100)
+    def books(tx, messages):
+        if uses_tx:
+            record(tx, messages[0])
+        if any(message.id == "bad" for message in messages):
+            raise GiveUp("no")
+        handled.extend(message.id for message in messages)
+
+    for batch in "old", ids:
+        with store.engine.begin() as tx:
+            store.publish_many(tx, "order.paid", batch.split(), id=str)
+        store.drain()
+    dropped = [event.id for event in of_type(emitted, DuplicateDropped)]
+    assert sorted(handled) == ["a", "b", "old"]
+    assert sorted([*handled, *dropped, "bad"]) == sorted(["old", *ids.split()])
+
+
+@on_sqlite
 def test_a_batch_that_overruns_is_split_too(store, overrun):
     @store.handler("order.paid", name="books", batch=4, attempts=1, timeout=0.1)
     async def books(tx, messages):
@@ -130,7 +154,7 @@ def test_a_batch_that_has_committed_by_itself_is_not_run_again_in_halves(store):
 @settings(max_examples=100, derandomize=True, deadline=None)
 @given(st.lists(st.lists(st.booleans(), min_size=1, max_size=5), min_size=1, max_size=5))
 def test_splitting_finishes_each_key_up_to_its_first_bad_message(keys):
-    jobs = [Job(None, None, "", rows, 0, 0) for rows in keys]
+    jobs = [Job(None, None, "", rows, 0, 0, digests=[""] * len(rows)) for rows in keys]
     delivery = BatchDelivery(jobs)
     while not delivery.is_over:
         attempt = delivery.next_attempt()

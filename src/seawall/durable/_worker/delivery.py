@@ -1,6 +1,6 @@
 """The order in which a runner attempts the messages of some jobs. It does no I/O, so threads and tasks share it."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
 from seawall.durable._queue.consumer import Job
@@ -22,13 +22,15 @@ class DeliveryAttempt:
 class Delivery:
     """One job's rows, one at a time, until one fails."""
 
-    __slots__ = ("began", "is_over", "jobs")
+    __slots__ = ("began", "handled", "is_over", "jobs")
 
     def __init__(self, jobs: Sequence[Job]) -> None:
         self.jobs = jobs
         self.began: float | None = None
         # Setting it stops the delivery. The rows that are not done then go back to the queue.
         self.is_over = False
+        # In a batch that was split, the digests of the messages that its earlier parts have finished.
+        self.handled: Set[str] = frozenset()
 
     def next_attempt(self) -> DeliveryAttempt:
         job = self.jobs[0]
@@ -67,6 +69,8 @@ class BatchDelivery(Delivery):
         for job, _ in attempt.items:
             job.done += 1
         self._go_on_with(self._parts[:-1])
+        if not self.is_over:
+            self.handled |= {job.digests[index] for job, index in attempt.items}
 
     def failed(self, attempt: DeliveryAttempt) -> None:
         items, middle = self._parts[-1], len(attempt.items) // 2

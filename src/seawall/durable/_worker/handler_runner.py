@@ -37,6 +37,8 @@ class _RunningAttempt:
     ends_at: float
     transaction: HandlerTransaction
     fence: Fence
+    # Reported only if the attempt succeeds. Otherwise the copies come again, in a part of the batch or a later claim.
+    dropped: tuple[DuplicateDropped, ...] = ()
 
 
 class HandlerRunner(ConsumerRunner):
@@ -150,9 +152,9 @@ class HandlerRunner(ConsumerRunner):
         messages = []
         for job, index in call.attempt.items:
             row, digest = job.rows[index], job.digests[index]
-            if digest in job.recorded or digest in call.fence.jobs:
+            if digest in job.recorded or digest in call.fence.jobs or digest in call.attempt.delivery.handled:
                 id, _, topic = identity_of(row)
-                events.emit(DuplicateDropped(self.consumer.name, topic, id))
+                call.dropped += (DuplicateDropped(self.consumer.name, topic, id),)
             elif digest in job.partly_committed:
                 raise GiveUp(inbox.PARTLY_COMMITTED)
             elif self._takes(job, message := message_of(row)):
@@ -165,9 +167,12 @@ class HandlerRunner(ConsumerRunner):
         if not self._calls.pop(call, False):
             self._resources.stuck.discard(call)
             return False
-        if error is None and call.fence.jobs:
-            self._uses_tx = call.fence.has_begun
-            call.fence.note_success()
+        if error is None:
+            for event in call.dropped:
+                events.emit(event)
+            if call.fence.jobs:
+                self._uses_tx = call.fence.has_begun
+                call.fence.note_success()
         self._end(call.attempt, error)
         return True
 
