@@ -11,7 +11,7 @@ from seawall._calls.attempt import current_attempt
 from seawall._drill.backend import SimulatedBackend
 from seawall.events import BreakerChanged, Waited
 from seawall.testing import faults, no_waiting, virtual_time
-from tests.calls.conftest import After, end_of
+from tests.calls.conftest import HANG, After, end_of
 
 
 def away(world, dependency, seconds, error=ConnectionRefusedError, **options):
@@ -263,6 +263,56 @@ def test_a_burst_long_after_the_last_failure_waits_for_one_probe(world, is_back)
     began = world.now()
     assert world.together(function, 15).count("ok") == (15 if is_back else 0)
     assert world.now() - began < 1
+
+
+def in_an_old_outage(world, failure, **options):
+    """A function that has failed so for 20 seconds, at the moment when a probe is due."""
+    function = world.script(Dependency("billing", timeout=2), failure, **options)
+    while not isinstance(end := end_of(function), CircuitOpen) or world.now() < 20:
+        world.clock.sleep(0.1)
+    world.clock.sleep(end.retry_after + 0.001)
+    return function
+
+
+@pytest.mark.parametrize("idempotent", [True, False])
+@pytest.mark.parametrize(
+    ("failure", "latency", "quiet"),
+    [(ConnectionRefusedError, 0.05, 0), (ConnectionRefusedError, 1.5, 0), (HANG, 0.05, 0), (HANG, 1.5, 2)],
+)
+def test_a_burst_just_after_an_old_outage_waits_for_the_probe(world, failure, latency, quiet, idempotent):
+    function = in_an_old_outage(world, failure, idempotent=idempotent)
+    function.steps[:] = [After(latency)]
+    world.clock.sleep(quiet)
+    assert world.together(function, 10, gap=0.001) == ["ok"] * 10
+
+
+@pytest.mark.parametrize(("failure", "longest"), [(After(0.01, ConnectionRefusedError), 0.01), (HANG, 0.25)])
+def test_a_probe_that_fails_holds_the_other_calls_only_briefly(world, heard, failure, longest):
+    function = in_an_old_outage(world, failure, idempotent=False)
+    earlier = len(heard(Waited))
+    refused = sum(isinstance(end, CircuitOpen) for end in world.together(function, 10))
+    assert refused >= 8  # one may be an extra probe
+    assert [event.seconds for event in heard(Waited)[earlier:]] == pytest.approx([longest] * refused, abs=0.001)
+
+
+def test_a_burst_waits_for_the_probe_that_replaces_one_which_never_ended(clock):
+    billing = Dependency("billing", timeout=1, retry=None)
+
+    def balance():
+        if billing.stats().failures < 3:
+            raise ConnectionRefusedError
+        clock.sleep(1000 if clock.now() < 100 else 0.5)
+        return "ok"
+
+    def call():
+        return end_of(lambda: billing.call(balance, idempotent=False, thread=False))
+
+    for _ in range(3):
+        call()
+    stuck = clock.spawn(call)
+    clock.sleep(300)
+    assert [join() for join in [clock.spawn(call) for _ in range(10)]] == ["ok"] * 10
+    stuck()
 
 
 def test_a_probe_that_keeps_its_slot_for_a_stream_lets_the_waiting_calls_go(clock):

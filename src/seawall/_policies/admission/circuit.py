@@ -31,6 +31,8 @@ _LONGEST_RETRY_AFTER = 60.0
 _EXTRA_WAIT_FOR_A_BATCH = 15.0
 # If no call has come for this long after a probe was due, the outage may well be over.
 _STALE_AFTER = 5.0
+# However old the outage, calls may be held this long for a probe that is going to fail.
+_WAIT_IN_VAIN = 0.25
 _STREAK_THAT_STOPS_RETRIES = 5
 
 
@@ -154,8 +156,10 @@ class AutomaticCircuit(Circuit):
         self._early_probe_at = -math.inf
         # Until this time, calls wait for the breaker to close. After it they are refused.
         self._waits_until = -math.inf
-        # After a quiet spell, calls wait for the first probe until this time, however old the outage is.
+        # Calls wait for the running probe until this time, however old the outage is.
         self._waits_for_probe_until = -math.inf
+        # The longest time that any attempt has taken which opened the breaker in this outage.
+        self._slowest_failure = 0.0
 
     @property
     def ignores_success(self) -> bool:
@@ -176,11 +180,18 @@ class AutomaticCircuit(Circuit):
         return max(self._waits_until + (_EXTRA_WAIT_FOR_A_BATCH if is_batch else 0), self._waits_for_probe_until)
 
     def start_probe(self, ticket: Ticket, now: float) -> None:
-        # A probe that decided nothing leaves the breaker half open, so the state does not tell whether one is running.
-        due_at = max(self._probe_at, self._probe_forgotten_at)
-        if not self._probes and now > due_at + _STALE_AFTER and (wait := self._settings._longest_wait):
-            self._waits_for_probe_until = now + wait + 2 * self._history.latency
+        if self._settings._longest_wait and all(lost_at <= now for lost_at in self._probes.values()):
+            self._waits_for_probe_until = max(self._waits_for_probe_until, now + self._wait_for_probe(now))
         super().start_probe(ticket, now)
+
+    def _wait_for_probe(self, now: float) -> float:
+        """How long calls wait for a probe that starts now. In a hang, waiting out each one would hold every call."""
+        overdue = now - max(self._probe_at, self._probe_forgotten_at, *self._probes.values())
+        # If the last probe decided nothing, the breaker is still half open, and the dependency may have begun to hang.
+        fails_quickly = self.state == "open" and self._slowest_failure <= _WAIT_IN_VAIN
+        if fails_quickly or overdue > _STALE_AFTER:
+            return self._settings._longest_wait + 2 * self._history.latency
+        return min(self._settings._longest_wait, max(_WAIT_IN_VAIN, overdue))
 
     def takes_extra_probe(self, ticket: Ticket, now: float) -> bool:
         """Extra probes let a busy caller see recovery sooner, and test whether a Retry-After was meant for everyone.
@@ -221,11 +232,13 @@ class AutomaticCircuit(Circuit):
     def close(self, now: float) -> None:
         super().close(now)
         self._streak.length = self._arrivals = 0
+        self._slowest_failure = 0.0
 
     def _open(self, result: AttemptResult) -> None:
         super()._open(result)
         self._early_probe_at, self._waits_for_probe_until = self._probe_at, -math.inf
         self._probe_at += _retry_after(result)
+        self._slowest_failure = max(self._slowest_failure, result.seconds)
 
 
 def _retry_after(result: AttemptResult) -> float:
