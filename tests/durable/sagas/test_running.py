@@ -41,6 +41,32 @@ def wrapped(cause, link="__cause__"):
     return error
 
 
+def refusal_after_a_second_call(first, second):
+    def step(context):
+        try:
+            raise first
+        except Exception:
+            try:
+                raise second
+            except Exception as error:
+                raise StepFailed("no") from error
+
+    return step
+
+
+def refusal_after_a_full_pool(context):
+    def request():
+        try:
+            raise TimeoutError
+        except TimeoutError:
+            raise httpx2.PoolTimeout("the pool is full") from None
+
+    try:
+        request()
+    except httpx2.PoolTimeout as error:
+        raise StepFailed("no") from error
+
+
 def refusal_after_a_failure_that_only_its_dependency_knows(context):
     billing = seawall.Dependency("billing", timeout=30, transient=KeyError)
     try:
@@ -100,6 +126,11 @@ def test_steps_run_in_order_and_see_earlier_results(store, emitted):
         ({"b": [refusal_after_a_timeout_and_a_refused_connection]}, "a b b c", "completed"),
         ({"b": [refusal_for(wrapped(TimeoutError()))]}, "a b b c", "completed"),
         ({"b": [refusal_for(wrapped(answer(502), "__context__"))]}, "a b b c", "completed"),
+        ({"b": [refusal_for(RuntimeError(TimeoutError()))]}, "a b b c", "completed"),
+        ({"b": [refusal_after_a_second_call(TimeoutError(), ConnectionRefusedError())]}, "a b b c", "completed"),
+        ({"b": [refusal_after_a_second_call(answer(502), answer(429))]}, "a b b c", "completed"),
+        ({"b": [refusal_after_a_second_call(answer(401), answer(402))]}, "a b undo_a", "compensated"),
+        ({"b": [refusal_after_a_full_pool]}, "a b undo_a", "compensated"),
         ({"b": [refusal_for(wrapped(answer(402)))]}, "a b undo_a", "compensated"),
         ({"b": [refusal_for(wrapped(ConnectionRefusedError()))]}, "a b undo_a", "compensated"),
         ({"b": [refusal_for(ExceptionGroup("tasks", [answer(402), TimeoutError()]))]}, "a b b c", "completed"),

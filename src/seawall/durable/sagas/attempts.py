@@ -6,8 +6,10 @@ import dataclasses
 import inspect
 import json
 import math
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from seawall._calls.classify.causes import DEEPEST_CAUSE, causes
@@ -106,7 +108,18 @@ def judge(action: Action, error: Exception) -> tuple[HistoryEntry, float]:
 
 def _hides_a_lost_answer(error: StepFailed) -> bool:
     """Whether it was raised while handling a timeout or a 5xx, after which the call may have had its effect."""
-    return _is_lost_answer(error.__cause__ or error.__context__, DEEPEST_CAUSE)
+    return any(_is_lost_answer(each, DEEPEST_CAUSE) for each in (error.__cause__, *_being_handled(error)))
+
+
+def _being_handled(error: BaseException) -> Iterator[BaseException]:
+    """The errors in whose `except` blocks it was raised, without those that a library caught on the way to its own."""
+    frames = {frame for frame, _ in traceback.walk_tb(error.__traceback__)}
+    for depth in range(DEEPEST_CAUSE):
+        if error.__context__ is None:
+            return
+        error = error.__context__
+        if not depth or (error.__traceback__ and error.__traceback__.tb_frame in frames):
+            yield error
 
 
 def _is_lost_answer(error: BaseException | None, depth: int) -> bool:
@@ -118,7 +131,7 @@ def _is_lost_answer(error: BaseException | None, depth: int) -> bool:
     if (verdict := judge_if_known(error)) is None:
         if (info := retry_info_of(error)) and info.transient:  # Its dependency knows more kinds of failure.
             return outcome_unknown(error)
-        return _is_lost_answer(error.__cause__ or error.__context__, depth - 1)
+        return _is_lost_answer(next(islice(causes(error), 1, None), error.__context__), depth - 1)
     if verdict.outcome not in FAILED:
         return False
     if any(map(retry_info_of, causes(error))):  # Seawall made the call, and knows about all its attempts.
