@@ -8,8 +8,9 @@ import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncSession, async_object_session
 from sqlalchemy.orm import DeclarativeBase
 
+from seawall.durable._worker import session_tasks
 from seawall.durable._worker.session import AsyncHandlerSession, HandlerSession
-from seawall.durable.events import DeliveryFailed, DeliveryPostponed
+from seawall.durable.events import DeadLettered, DeliveryFailed, DeliveryPostponed
 from tests.durable.support import effect, effects, effects_in, of_type, on_postgresql, on_sqlite, publish
 
 
@@ -138,6 +139,69 @@ def test_a_handler_that_ends_while_its_task_connects_fails_and_leaves_nothing_op
     store.drain()
     assert attempts == [(1, 0), (2, 0)] and effects_in(store) == []
     assert of_type(emitted, DeliveryFailed) and not of_type(emitted, DeliveryPostponed)
+
+
+async def keep_writing(tx):
+    while True:
+        await tx.execute(effect("stray"))
+
+
+async def on_the_connection(tx):
+    return [keep_writing(await tx.connection())]
+
+
+async def rolling_back(tx):
+    return [tx.rollback()]
+
+
+@pytest.mark.parametrize("strays", [on_the_connection, rolling_back])
+def test_a_task_is_cancelled_however_it_is_using_tx(store, strays):
+    tasks, seen = [], []
+
+    @store.handler("order.paid", name="books", backoff=0.001)
+    async def books(tx, message):
+        seen.extend(task.cancelled() for task in tasks)
+        await tx.execute(effect(message.attempt))
+        if message.attempt == 1:
+            tasks.extend(map(asyncio.create_task, await strays(tx)))
+            await asyncio.sleep(0)
+            raise KeyError
+
+    publish(store, 1)
+    store.drain()
+    assert (seen, effects_in(store)) == ([True], ["2"])
+
+
+@on_sqlite
+def test_a_handler_that_fails_while_several_tasks_use_tx_fails_with_its_own_error(store, emitted, monkeypatch):
+    monkeypatch.setattr(session_tasks, "_SECONDS_TO_FINISH", 60)
+
+    @store.handler("order.paid", name="books", attempts=1)
+    async def books(tx, message):
+        await tx.execute(effect("first"))
+        await asyncio.gather(*(keep_writing(tx) for _ in range(3)), fail())
+
+    publish(store, 1)
+    store.drain()
+    assert [event.error for event in of_type(emitted, DeadLettered)] == ["KeyError"] and effects_in(store) == []
+
+
+@on_sqlite
+@pytest.mark.parametrize("is_cancelled", [False, True])
+def test_a_stream_that_is_left_half_read_holds_no_lock(store, is_cancelled):
+    streams = []
+
+    @store.handler("order.paid", name="books", attempts=1)
+    async def books(tx, message):
+        await tx.execute(effects.insert(), [{"what": "row"}] * 10)
+        streams.append(await tx.stream(sa.select(effects).execution_options(yield_per=2)))
+        if is_cancelled:
+            await gather(tx)
+
+    publish(store, 1)
+    store.drain()
+    with store.engine.connect() as connection:
+        assert connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").one() == (0, 0, 0)
 
 
 @on_postgresql

@@ -637,3 +637,22 @@ def test_a_commit_written_in_sql_does_not_repeat_the_handler(store):
     publish(store, 1)
     store.drain()
     assert effects_in(store) == ["charged", "booked"]
+
+
+@on_sqlite
+@pytest.mark.parametrize("error", [None, GiveUp])
+def test_a_result_that_is_left_half_read_does_not_keep_its_connection_in_the_past(store, error):
+    kept = []
+
+    @store.handler("order.paid", name="books")
+    def books(tx, message):
+        tx.execute(effects.insert(), [{"what": "row"}] * 10)
+        kept.append(tx.execute(sa.select(effects)))  # as the traceback of an error keeps it
+        if error:
+            raise error
+
+    publish(store, 1)
+    store.drain()
+    with store.engine.begin() as tx:
+        tx.execute(effects.delete())
+    assert effects_in(store) == []

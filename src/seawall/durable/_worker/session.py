@@ -10,6 +10,9 @@ from sqlalchemy.orm import Session
 class Owner(Protocol):
     def connection_for(self, statement: object) -> sa.Connection: ...
 
+    def admit_task(self) -> None:
+        """Raises if the handler has ended and the caller is one of its tasks."""
+
     def session_committed(self) -> bool:
         """The session has flushed and believes that it has committed. Returns whether the transaction now has."""
 
@@ -23,6 +26,10 @@ class HandlerSession(Session):
 
     def get_bind(self, mapper: Any = None, *, clause: object = None, **options: Any) -> sa.Connection:
         return self._owner.connection_for(mapper if clause is None else clause)
+
+    def rollback(self) -> None:
+        self._owner.admit_task()  # it does not come to `get_bind`
+        super().rollback()
 
     @property
     def has_commit_hooks(self) -> bool:

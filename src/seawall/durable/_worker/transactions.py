@@ -21,12 +21,11 @@ from seawall.durable._db.sql import Write, autocommits, dialect_of
 from seawall.durable._worker import psycopg_fence
 from seawall.durable._worker.fence import Fence, must_come_first
 from seawall.durable._worker.marker import Marker
+from seawall.durable._worker.open_cursors import OpenCursors
 from seawall.durable._worker.rollback_detector import RollbackDetector
 from seawall.durable._worker.session import AsyncHandlerSession, HandlerSession
-from seawall.durable._worker.session_tasks import SessionTasks
+from seawall.durable._worker.session_tasks import USED_TOO_LATE, SessionTasks, end_tasks
 from seawall.sqlalchemy._private_names import await_
-
-_USED_TOO_LATE = "tx was used after its handler had ended"
 
 
 class HandlerTransaction(Protocol):
@@ -75,6 +74,7 @@ class SessionTransaction:
         self._fenced: sa.RootTransaction | None = None
         self._detector = RollbackDetector()
         self._tasks: SessionTasks | None = None
+        self._cursors: OpenCursors | None = None
         self._is_preparing = self._is_committing = self._is_closed = False
 
     def open(self) -> Session:
@@ -111,13 +111,15 @@ class SessionTransaction:
             self._release_permit()
             # The session refers back to this object. Parted, both are freed without the garbage collector's help.
             del self._tx
-            self._connection = self._fenced = self._tasks = None
+            self._connection = self._fenced = self._tasks = self._cursors = None
 
     def _close_connection(self, connection: sa.Connection | None) -> None:
         self._link.leave_write_lock()
         try:
             self._session.close()
             if connection is not None and not connection.invalidated:
+                if self._cursors:
+                    self._cursors.close()
                 connection.rollback()
                 lift_limits(connection)
         except sa.exc.SQLAlchemyError:
@@ -133,9 +135,7 @@ class SessionTransaction:
         if not (busy := self._tasks.shut_out()):
             return await self._run_async(partial(self._commit_and_close, commit) if commit else self.close)
         try:
-            for task in busy:
-                task.cancel()
-            await asyncio.wait(busy)
+            await end_tasks(busy)
         finally:
             await self._run_async(self.close)
         if commit:
@@ -155,7 +155,7 @@ class SessionTransaction:
     def connection(self) -> sa.Connection:
         self._link.check()
         if self._is_closed:
-            raise RuntimeError(_USED_TOO_LATE)
+            raise RuntimeError(USED_TOO_LATE)
         self._detector.expect_own_rollback()
         if self._connection is None or not self._connection.in_transaction():
             self.beginning = True
@@ -169,13 +169,12 @@ class SessionTransaction:
 
     def connection_for(self, statement: object) -> sa.Connection:
         """For a statement or a flush of the handler's. With None, the handler asks for the connection itself."""
-        if self._tasks and not self._tasks.admit():
-            raise RuntimeError(_USED_TOO_LATE)
+        self.admit_task()
         if self._is_preparing:  # each would take a connection, and only one of those would be committed
             raise RuntimeError("two tasks or threads used tx at once: let one call end before the next begins")
         self._is_preparing, is_first_use = True, self._connection is None
         try:
-            return self._prepare_for(statement)
+            connection = self._prepare_for(statement)
         except asyncio.CancelledError:
             self.beginning = False  # a cancellation says nothing about the database
             if is_first_use:
@@ -183,6 +182,13 @@ class SessionTransaction:
             raise
         finally:
             self._is_preparing = False
+        if self._tasks and statement is None:
+            self._tasks.follow(connection)
+        return connection
+
+    def admit_task(self) -> None:
+        if self._tasks:
+            self._tasks.admit()
 
     def _undo_first_use(self) -> None:
         """The handler may go on to use `tx`, whose `rollback()` cannot revive a connection that it never got."""
@@ -268,6 +274,8 @@ class SessionTransaction:
         connection.commit = _refuse_commit  # type: ignore[method-assign]
         if connection.dialect.name != "postgresql":
             self._detector.follow(connection, was_committed=self._fence_stands)
+        if connection.dialect.name == "sqlite":
+            self._cursors = OpenCursors(connection)
         return connection
 
     def _release_permit(self) -> None:
