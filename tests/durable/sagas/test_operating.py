@@ -263,3 +263,20 @@ def test_a_cancel_counts_while_a_partly_committed_step_waits_for_a_person(store,
     mended.append(store.sagas.retry(saga.id) if then == "retry" else store.sagas.resolve(saga.id, "booked by hand"))
     store.drain()
     assert (store.saga(saga.id).state, calls) == ("compensated", expected.split())
+
+
+@on_sqlite
+def test_a_partly_committed_pivot_cannot_be_cancelled_but_can_be_resolved_as_refused(store):
+    def book(step):
+        step.tx.execute(effect("booked"))
+        step.tx.connection().connection.commit()
+        raise DOWN
+
+    calls = Calls()
+    saga = Saga("order").step("charge", calls.step("charge"), undo=calls.step("refund"))
+    saga = finish(store, saga.step("book", book, undo=None, local=True, pivot=True))
+    with pytest.raises(SagaError, match="has reached its pivot"):
+        store.sagas.cancel(saga.id)
+    store.sagas.resolve(saga.id, "removed by hand", outcome="refused")
+    store.drain()
+    assert (store.saga(saga.id).state, calls) == ("compensated", ["charge", "refund"])

@@ -170,7 +170,7 @@ def decide(plan: Plan, history: History) -> Action:
     tally = tallies[step.name, False]
     if tally.is_partial:
         # A retry would repeat its writes, and its undo is meant for all of them.
-        return Action("stuck", step, committed=past_pivot, reason=f"{step.name} failed: {tally.error}")
+        return Action("stuck", step, committed=past_pivot or step.pivot, reason=f"{step.name} failed: {tally.error}")
     # A local step's writes commit with its "done" entry, so without that entry it had no effect.
     in_doubt = tally.in_doubt and not step.local
     maybe_past_pivot = step.pivot and in_doubt and not step.undo_attempts
