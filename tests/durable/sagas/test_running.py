@@ -1,6 +1,7 @@
 import asyncio
 import contextlib
 import contextvars
+import logging
 import sys
 import threading
 import time
@@ -415,3 +416,21 @@ def test_a_local_step_that_returns_while_its_task_uses_tx_fails_and_leaves_nothi
 
     saga = finish(store, Saga("order").step("book", book, undo=None, local=True, backoff=0.001))
     assert (saga.state, seen, effects_in(store)) == ("completed", [0, 0], [])
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_local_step_whose_commit_hook_fails_is_done_and_the_error_is_reported(store, emitted, is_async):
+    def book(tx):
+        tx.execute(effect("booked"))
+        sa.event.listen(tx, "after_commit", lambda session: {}["mail"])
+        return {"seats": (1, 2)}
+
+    async def book_async(step):
+        return await step.tx.run_sync(book)
+
+    function = book_async if is_async else lambda step: book(step.tx)
+    saga = finish(store, Saga("order").step("book", function, undo=None, local=True))
+    assert (saga.state, effects_in(store)) == ("completed", ["booked"])
+    [ended] = of_type(emitted, SagaStepEnded)
+    assert (ended.outcome, ended.level) == ("done", logging.WARNING) and "KeyError: 'mail'" in ended.error
+    assert [event.state for event in of_type(emitted, SagaEnded)] == ["completed"]

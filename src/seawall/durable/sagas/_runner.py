@@ -186,7 +186,7 @@ class _Run:
         if not step.planned.pivot and (left := self._time_left(action)) is not None:
             timeout = min(timeout, left)
         context = context_for(stored.name, stored.id, stored.nonce, stored.input, stored.history, action)
-        committed: list[Change] = []
+        written: list[Change] = []  # what a local step has tried to commit
         local = None
         if step.planned.local:
             # The commit of an attempt that timed out may have arrived after that attempt was recorded.
@@ -198,7 +198,7 @@ class _Run:
                 return
             transaction = self._transaction(function, timeout)
             transaction.marker = self._marker(action.step.name, action.undo)
-            local = attempts.Local(transaction, partial(self._commit, transaction, action, stored, committed))
+            local = attempts.Local(transaction, partial(self._commit, transaction, action, stored, written))
         try:
             result = await attempts.attempt(function, context, timeout, self._resources, local)
         except _Overtaken:
@@ -206,6 +206,9 @@ class _Run:
                 await self._record(None)
         except Exception as error:
             outcome, asked = attempts.judge(action, error)
+            if written and await self._has_committed(written[0]):
+                self._adopt(written[0], action.entry("done", detail=f"after its commit, {outcome.detail}"))
+                return
             if await self._stop_if_partly_committed(outcome):
                 return
             if local and local.transaction.beginning:
@@ -217,10 +220,15 @@ class _Run:
             else:
                 await self._record(outcome, self._backoff(action, outcome, asked))
         else:
-            if committed:
-                self._adopt(committed[0], action.entry("done"))
+            if written:
+                self._adopt(written[0], action.entry("done"))
             else:
                 await self._record(action.entry("done", result=result))
+
+    async def _has_committed(self, change: Change) -> bool:
+        """A local step can raise after its commit, as when a commit hook fails."""
+        stored = await self._batcher.load(self._stored.id)
+        return stored is not None and stored.holder == self._token and stored.history == change.after.history
 
     async def _stop_if_partly_committed(self, failure: HistoryEntry) -> bool:
         """If the step is local and has committed by itself, record that in place of its failure. The saga is stuck."""
@@ -255,7 +263,7 @@ class _Run:
         return SessionTransaction(engine, timeout, limit=database.connection_limit(engine))
 
     def _commit(
-        self, transaction: HandlerTransaction, action: Action, stored: Stored, committed: list[Change], result: object
+        self, transaction: HandlerTransaction, action: Action, stored: Stored, written: list[Change], result: object
     ) -> None:
         """Runs in the step's thread. If the step has timed out, `stored` is out of date, and nothing commits."""
         change = self._next(stored, action.entry("done", result=result))
@@ -264,8 +272,8 @@ class _Run:
             raise _Overtaken
         for write in rest:
             transaction.execute(write)
+        written.append(change)
         transaction.commit()
-        committed.append(change)
 
     async def _record(self, outcome: HistoryEntry | None, pause: float = 0, also: Sequence[Write] = ()) -> None:
         """Save the outcome, and begin what follows. A retry or a wait is first given back to the queue for `pause`."""

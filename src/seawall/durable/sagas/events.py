@@ -21,7 +21,10 @@ class SagaEvent(Event):
 
 @dataclass(frozen=True)
 class SagaStepEnded(SagaEvent):
-    """One attempt. `outcome` is done, refused, failed, gave_up or postponed."""
+    """One attempt. `outcome` is done, refused, failed, gave_up or postponed.
+
+    A local step is done with an `error` if that came after its commit, as from a commit hook.
+    """
 
     id: str
     step: str
@@ -32,7 +35,9 @@ class SagaStepEnded(SagaEvent):
 
     @property
     def level(self) -> int:
-        return {"done": logging.DEBUG, "refused": logging.INFO}.get(self.outcome, logging.WARNING)
+        if self.outcome == "done" and not self.error:
+            return logging.DEBUG
+        return logging.INFO if self.outcome == "refused" else logging.WARNING
 
     def __str__(self) -> str:
         error = f": {self.error}" if self.error else ""
