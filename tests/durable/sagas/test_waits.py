@@ -13,7 +13,7 @@ from seawall.durable.events import DeliveryPostponed
 from seawall.durable.sagas import _batcher, _maintenance
 from seawall.durable.sagas.events import SignalIgnored
 from tests.durable.sagas.support import DOWN, NO, SHUT, Calls, finish, start
-from tests.durable.support import eventually, of_type, on_servers, on_sqlite
+from tests.durable.support import eventually, of_type, on_mariadb, on_servers, on_sqlite
 from tests.support.processes import wait_until
 
 
@@ -274,3 +274,19 @@ async def test_a_new_worker_leaves_an_old_saga_to_an_old_worker_that_runs(new_st
             go_on.set()
             assert {(await old.asaga(id, wait=60)).state for id in ids} == {"completed"}
     assert len(left()) == len(set(left()))
+
+
+@on_mariadb
+def test_an_id_with_a_trailing_space_cannot_reach_another_saga(store):
+    saga = store.register(checkout(Calls()))
+    start(store, saga, id="abc")
+    with store.engine.begin() as tx:
+        with pytest.raises(SagaError, match="trailing spaces"):
+            store.signal(tx, "abc ", "paid", "wrong")
+        with pytest.raises(SagaError, match="trailing spaces"):
+            store.start(tx, saga, id="other ")
+        assert store.signal(tx, "abc", "paid", "right")
+    with pytest.raises(SagaError, match="there is no saga"):
+        store.sagas.cancel("abc ")
+    store.drain()
+    assert (store.saga("abc").state, store.saga("abc").results["paid"]) == ("completed", "right")

@@ -237,7 +237,7 @@ def insert(tx: Session | sa.Connection, dialect: Dialect, start: Start) -> bool:
 
 def load(connection: sa.Connection, id: str) -> Stored | None:
     row = connection.execute(_LOAD, {"saga": id}).first()
-    return None if row is None else decode(row)
+    return None if row is None or row.id != id else decode(row)  # MariaDB ignores trailing spaces
 
 
 def read_all(connection: sa.Connection, dialect: Dialect, ids: Sequence[str]) -> list[Row | None]:

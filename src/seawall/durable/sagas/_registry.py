@@ -64,7 +64,7 @@ class Sagas:
             raise ValueError(f"version {saga.version} of the saga {saga.name!r} is registered already")
         runner.concurrency = max(runner.concurrency, validation.count("concurrency", concurrency))
         runner.versions[saga.version] = saga, transaction
-        if not self._takes_signals and any(step.waits_for == "signal" for step in plan_of(saga)):
+        if not self._takes_signals and _waits_for_a_signal(saga):
             self._add_consumer(_signals.SignalRunner(Batchers(self._database)))
             self._takes_signals = True
 
@@ -87,7 +87,10 @@ class Sagas:
         for hook in hooks.on_publish:
             hook(headers)
         id, seconds = str(uuid.uuid4()) if id is None else id, check_deadline(deadline) or saga.deadline
-        return _records.start(self._database.dialect, saga, id, input, headers, seconds, self._max_bytes)
+        start = _records.start(self._database.dialect, saga, id, input, headers, seconds, self._max_bytes)
+        if _waits_for_a_signal(saga):
+            _signals.check_can_be_signalled(self._database.dialect, id)
+        return start
 
     def signalling(self, id: str, name: str, data: object = None) -> tuple[Write, Write]:
         """The two statements that `store.signal` runs, for a connection that is not SQLAlchemy's."""
@@ -216,6 +219,10 @@ class Sagas:
         self._wake()
         announce(change)
         return change.after.record()
+
+
+def _waits_for_a_signal(saga: Saga) -> bool:
+    return any(step.waits_for == "signal" for step in plan_of(saga))
 
 
 def _load(connection: sa.Connection, id: str) -> Stored:

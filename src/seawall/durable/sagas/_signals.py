@@ -22,7 +22,7 @@ from seawall.durable._queue import rows
 from seawall.durable._queue.consumer import Consumer, Job, RunnerResources
 from seawall.durable.sagas import _machine, _records
 from seawall.durable.sagas._batcher import Batchers
-from seawall.durable.sagas._definition import check_saga_name
+from seawall.durable.sagas._definition import SagaError, check_saga_name
 from seawall.durable.sagas._machine import Action
 from seawall.durable.sagas._records import Receipt, Stored, Timer
 from seawall.durable.sagas.attempts import MAX_RESULT_BYTES
@@ -34,11 +34,18 @@ SUBSCRIPTION = "seawall:saga-signals"
 def writes(dialect: Dialect, saga_id: str, name: str, data: object) -> tuple[Write, Write]:
     """Run the second only if the first adds a row. If it adds none, this signal has been sent before."""
     about = {"saga_id": check_name("saga's id", saga_id), "name": check_saga_name("a signal", name)}
+    check_can_be_signalled(dialect, saga_id)
     message = Message(uuid.uuid4().hex, SUBSCRIPTION, about)
     return (
         Write(_insert(dialect), {**about, "data": dump_data(data, MAX_RESULT_BYTES)}),
         rows.addressed_to(SUBSCRIPTION, message, max_bytes=DEFAULT_MAX_BYTES),
     )
+
+
+def check_can_be_signalled(dialect: Dialect, saga_id: str) -> None:
+    """Such a signal would take the place of another saga's, which would then wait in vain."""
+    if dialect == "mysql" and saga_id.endswith(" "):
+        raise SagaError(f"the id {saga_id!r} cannot get signals, since this database ignores trailing spaces: strip it")
 
 
 class SignalRunner(Consumer):
