@@ -135,6 +135,7 @@ def run(kind, folder, *, messages, rounds, seed):
         wrong = audit(committed, sent, [int(what) for what in effects_in(ledger)], rolled_back)
         wrong["dead letters"] = sum(store.status().dead_letters for store in stores)
         wrong["workers that ended by themselves"] = sum(not worker.is_alive() for worker in workers)
+        wrong["missing at the broker"] = len(set(committed) - set(sent))
         return wrong, {"committed": len(committed), "copies sent": len(sent) - len(set(sent)), **Counter(faults)}
 
 

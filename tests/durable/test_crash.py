@@ -6,7 +6,7 @@ from tests.durable import crash, failover
 @pytest.mark.long
 def test_nothing_is_lost_doubled_or_reordered_by_crashes(kind, tmp_path):
     wrong, facts = crash.run(kind, tmp_path, messages=300, rounds=1, seed=4)
-    assert not any(wrong.values()), (wrong, facts)
+    assert not any(wrong.values()), f"{wrong}, {facts}"
     assert facts["committed"] > 200
 
 

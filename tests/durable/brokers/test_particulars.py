@@ -15,7 +15,9 @@ from seawall.durable import Store
 from seawall.durable.brokers import NATS, BrokerUnavailable, Kafka, MessageRefused
 from tests.durable.brokers.rigs import NATSRig, RedisRig, data_of, eventually, outgoing, peek, take
 from tests.support.brokers import PASSWORD, nats_cluster
+from tests.support.processes import wait_until
 from tests.support.redis_server import redis_server
+from tests.support.slow_disk import stalling_syncs
 
 
 def on(*kinds):
@@ -208,6 +210,28 @@ async def test_nothing_is_sent_to_a_redis_that_may_forget_it_unless_told_to(tmp_
         await rig.make(check_durability=False).send(outgoing(1))
         assert data_of(await peek(await rig.subscribe())) == [1]
         await rig.close()
+
+
+@pytest.mark.parametrize("crash", ["after the send", "during the send"])
+async def test_a_redis_with_a_slow_disk_keeps_each_confirmed_message_through_a_crash(tmp_path, crash):
+    server, stall = redis_server(tmp_path, "--appendonly", "yes"), tmp_path / "stall"
+    server.popen["env"] = stalling_syncs(stall)
+    with server, redis.Redis.from_url(server.url) as client:
+        rig = RedisRig(server)
+        await rig.send([0])
+        stall.touch()
+        wait_until(lambda: client.incr("other work") and client.info()["aof_pending_bio_fsync"])
+        sending = asyncio.create_task(rig.send([1]))
+        if crash == "after the send":
+            await sending
+        await asyncio.to_thread(wait_until, lambda: client.xlen(rig.name) == 2)
+        server.kill()
+        stall.unlink()
+        server.start()
+        [error] = await asyncio.gather(sending, return_exceptions=True)
+        await rig.close()
+        wait_until(lambda: not client.info()["loading"])
+        assert isinstance(error, BrokerUnavailable) or client.xlen(rig.name) == 2
 
 
 async def test_a_redis_that_turns_forgetful_is_noticed(tmp_path, monkeypatch):

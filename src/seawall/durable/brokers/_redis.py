@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -14,6 +14,7 @@ from seawall.durable._message import check_name
 from seawall.durable.brokers._address import Address
 from seawall.durable.brokers._contract import BrokerUnavailable, Incoming, Outgoing, Receiver
 from seawall.durable.brokers._receiving import WAIT_SECONDS, BaseReceiver, as_text
+from seawall.durable.brokers._redis_durability import wait_until_in_file, why_forgetful
 from seawall.durable.brokers._sending import CONNECT_SECONDS, Adapter, BaseProducer, trim_regularly
 
 with needs_extra("redis"):
@@ -110,11 +111,7 @@ class _Producer(BaseProducer):
             self._leaving, self._waiting = self._waiting, {}
             try:
                 await self._check_durability()
-                pipeline = self._client.pipeline(transaction=False)
-                for outgoing in self._leaving.values():
-                    fields = {"topic": outgoing.message.topic, "content-type": outgoing.content_type}
-                    pipeline.xadd(self._stream, {**fields, "body": outgoing.body})
-                results = await pipeline.execute(raise_on_error=False)
+                results = await self._add(self._leaving.values())
             except Exception as error:
                 results = [error] * len(self._leaving)
             for reply, result in zip(self._leaving, results, strict=True):
@@ -125,6 +122,24 @@ class _Producer(BaseProducer):
                 # A failover has demoted this server. Connecting again finds the new primary under the same name.
                 with contextlib.suppress(Exception):
                     await self._client.connection_pool.disconnect()
+
+    async def _add(self, batch: Iterable[Outgoing]) -> list[Any]:
+        """Returns each message's entry id, or its error."""
+        pipeline = self._client.pipeline(transaction=False)
+        for outgoing in batch:
+            fields = {"topic": outgoing.message.topic, "content-type": outgoing.content_type}
+            pipeline.xadd(self._stream, {**fields, "body": outgoing.body})
+        if is_checked := self._broker._check_durability:
+            pipeline.info("persistence")
+        results: list[Any] = await pipeline.execute(raise_on_error=False)
+        if not is_checked:
+            return results
+        info = results.pop()
+        if ids := [result for result in results if not isinstance(result, Exception)]:
+            if isinstance(info, Exception):
+                raise info
+            await wait_until_in_file(self._client, self._stream, ids[-1], info)
+        return results
 
     async def _trim(self, keep: float) -> None:
         if not await self._client.exists(self._stream) or not (groups := await self._client.xinfo_groups(self._stream)):
@@ -144,20 +159,12 @@ class _Producer(BaseProducer):
         if not self._broker._check_durability or clock.real_now() < self._check_at:
             return
         try:
-            fault = _why_forgetful(await self._client.info())
+            fault = why_forgetful(await self._client.info())
         except ResponseError as error:
             fault = f"its settings cannot be read ({error}): allow INFO there"
         if fault:
             raise BrokerUnavailable(f"nothing is sent, because {fault}, or give check_durability=False")
         self._check_at = clock.real_now() + _CHECK_SECONDS
-
-
-def _why_forgetful(info: dict[str, Any]) -> str | None:
-    if not info.get("aof_enabled"):
-        return "a crash would lose it: set `appendonly yes` there"
-    if info.get("maxmemory") and str(info.get("maxmemory_policy")).startswith("allkeys"):
-        return "it may be evicted: set `maxmemory-policy noeviction` there"
-    return None
 
 
 class _Receiver(BaseReceiver):
