@@ -212,17 +212,20 @@ async def test_nothing_is_sent_to_a_redis_that_may_forget_it_unless_told_to(tmp_
         await rig.close()
 
 
-@pytest.mark.parametrize("crash", ["after the send", "during the send"])
+@pytest.mark.parametrize("crash", ["after the send", "during the send", "after a rewrite"])
 async def test_a_redis_with_a_slow_disk_keeps_each_confirmed_message_through_a_crash(tmp_path, crash):
     server, stall = redis_server(tmp_path, "--appendonly", "yes"), tmp_path / "stall"
     server.popen["env"] = stalling_syncs(stall)
     with server, redis.Redis.from_url(server.url) as client:
         rig = RedisRig(server)
         await rig.send([0])
+        if crash == "after a rewrite":
+            client.config_set("rdb-key-save-delay", 1_500_000)  # microseconds, so that it ends during the send
+            client.bgrewriteaof()
         stall.touch()
         wait_until(lambda: client.incr("other work") and client.info()["aof_pending_bio_fsync"])
         sending = asyncio.create_task(rig.send([1]))
-        if crash == "after the send":
+        if crash != "during the send":
             await sending
         await asyncio.to_thread(wait_until, lambda: client.xlen(rig.name) == 2)
         server.kill()
@@ -232,6 +235,19 @@ async def test_a_redis_with_a_slow_disk_keeps_each_confirmed_message_through_a_c
         await rig.close()
         wait_until(lambda: not client.info()["loading"])
         assert isinstance(error, BrokerUnavailable) or client.xlen(rig.name) == 2
+
+
+async def test_a_login_that_may_only_send_waits_for_a_slow_disk_too(tmp_path):
+    login = ["--user", "sender", "on", f">{PASSWORD}", "~*", "+@connection", "+info", "+xadd"]
+    server, stall = redis_server(tmp_path, "--appendonly", "yes", *login), tmp_path / "stall"
+    server.popen["env"] = stalling_syncs(stall)
+    with server, redis.Redis.from_url(server.url) as client:
+        rig = RedisRig(server)
+        stall.touch()
+        wait_until(lambda: client.incr("other work") and client.info()["aof_pending_bio_fsync"])
+        await rig.make(username="sender", password=PASSWORD, keep=None).send(outgoing(0))
+        await rig.close()
+        assert client.xlen(rig.name) == 1
 
 
 async def test_a_redis_that_turns_forgetful_is_noticed(tmp_path, monkeypatch):

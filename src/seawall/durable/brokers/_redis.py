@@ -78,6 +78,7 @@ class _Producer(BaseProducer):
         self._tasks: list[asyncio.Task[None]] = []
         self._closed = False
         self._check_at = 0.0
+        self._run_id: object = None
 
     async def open(self) -> None:
         await self._check_durability()
@@ -135,10 +136,10 @@ class _Producer(BaseProducer):
         if not is_checked:
             return results
         info = results.pop()
-        if ids := [result for result in results if not isinstance(result, Exception)]:
+        if not all(isinstance(result, Exception) for result in results):
             if isinstance(info, Exception):
                 raise info
-            await wait_until_in_file(self._client, self._stream, ids[-1], info)
+            await wait_until_in_file(self._client, self._run_id, info)
         return results
 
     async def _trim(self, keep: float) -> None:
@@ -159,7 +160,8 @@ class _Producer(BaseProducer):
         if not self._broker._check_durability or clock.real_now() < self._check_at:
             return
         try:
-            fault = why_forgetful(await self._client.info())
+            info = await self._client.info()
+            fault, self._run_id = why_forgetful(info), info.get("run_id")
         except ResponseError as error:
             fault = f"its settings cannot be read ({error}): allow INFO there"
         if fault:
