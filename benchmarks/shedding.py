@@ -104,9 +104,14 @@ def load(row, loop, bare):
 
 
 def seconds_starved(pid):
-    """How long the server has waited for a core. On a busy machine, a CPU-bound row has that much less capacity."""
-    figures = Path(f"/proc/{pid}/schedstat")
-    return int(figures.read_text().split()[1]) / 1e9 if figures.exists() else math.nan
+    """How long the server has waited for a core. On a busy machine, a CPU-bound row has that much less capacity.
+
+    In a virtual machine, that includes the time which the host has taken from the average core.
+    """
+    if not (figures := Path(f"/proc/{pid}/schedstat")).exists():
+        return math.nan
+    stolen_ticks = int(Path("/proc/stat").read_text().split()[8])
+    return int(figures.read_text().split()[1]) / 1e9 + stolen_ticks / os.sysconf("SC_CLK_TCK") / os.cpu_count()
 
 
 def goodput(samples, start, end):
