@@ -27,7 +27,17 @@ from seawall._check.fixes.writing import Project, Unsafe, wrap
 from seawall._check.model.libraries import is_one_of
 from seawall._check.model.outbound import Outbound
 from seawall._check.model.scopes import scope_of
-from seawall._check.model.syntax import LOOPS, argument, dotted, is_discarded, last_name, parent, receiver, start
+from seawall._check.model.syntax import (
+    LOOPS,
+    argument,
+    dotted,
+    is_discarded,
+    last_name,
+    parent,
+    receiver,
+    start,
+    with_await,
+)
 from seawall._check.reading.sources import Text
 from seawall._check.rules.contract import Line, RuleVerdict
 
@@ -110,7 +120,7 @@ def _on_result(call: ast.AST, method: str) -> list[Edit]:
     """Calls a method of what this call gives."""
     if not isinstance(call, ast.Call):
         raise Unsafe
-    result = above if isinstance(above := parent(call), ast.Await) else call
+    result = with_await(call)
     match parent(result):
         case ast.Assign(targets=[target]) | ast.AnnAssign(target=target) if dotted(target):
             return after(call, f"{dotted(target)}.{method}")
@@ -239,10 +249,9 @@ def _probe(at: ast.AST, verdict: RuleVerdict, project: Project) -> list[Edit]:
     touch = verdict.fix_at
     if not isinstance(touch, ast.Call):
         raise Unsafe
-    above = parent(touch)
-    if is_discarded(touch) or (isinstance(above, ast.Await) and isinstance(parent(above), ast.Expr)):
+    if is_discarded(with_await(touch)):
         return instead(statement_of(touch), "CHECK_THIS_PROCESS_ALONE()")
-    return instead(above if isinstance(above, ast.Await) else touch, "STATE_OF_THIS_PROCESS")
+    return instead(with_await(touch), "STATE_OF_THIS_PROCESS")
 
 
 _SKETCHES: dict[str, Sketch] = {

@@ -12,7 +12,7 @@ from seawall._check.fixes.writing import Project, Unsafe, add_keyword, imported
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.outbound import Outbound
 from seawall._check.model.scopes import scope_of
-from seawall._check.model.syntax import argument, find, is_constant, last_name, parent
+from seawall._check.model.syntax import argument, find, is_constant, last_name, parent, with_await
 from seawall._check.model.timeouts import Wait
 from seawall._check.rules.contract import RuleVerdict
 
@@ -91,7 +91,7 @@ def _is_unary(outbound: Outbound, code: Codebase) -> bool:
     call = outbound.call
     if not re.search(r"_pb2\.[\w.]+\(\)$", code.reader.path(argument(call, "request", 0))):
         return False
-    result = above if isinstance(above := parent(call), ast.Await) else call
+    result = with_await(call)
     uses = [parent(result)]
     target = uses[0].targets[0] if isinstance(uses[0], ast.Assign) else None
     if isinstance(target, ast.Name) and len(outbound.scope.bindings.get(target.id, ())) == 1:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.outbound import Outbound
 from seawall._check.model.scopes import scope_of
-from seawall._check.model.syntax import ancestors, is_constant, is_log, mentions, parent
+from seawall._check.model.syntax import ancestors, is_constant, is_log, mentions, parent, with_await
 
 _MOST_RETURNS, _MOST_CALLERS = 4, 30
 _BODY = ("json", "text", "content", "iter_content", "iter_lines", "raw", "close")
@@ -47,7 +47,7 @@ def unchecked_responses(request: Outbound, code: Codebase) -> Iterator[Unchecked
 
 def uses_of(call: ast.Call, code: Codebase) -> list[ast.expr]:
     """The names that read its result, or the call itself if no variable keeps that."""
-    value = above if isinstance(above := parent(call), ast.Await) else call
+    value = with_await(call)
     match parent(value):
         case ast.Assign(targets=[ast.Name()]) | ast.withitem(optional_vars=ast.Name()):
             return code.reads_of(value)

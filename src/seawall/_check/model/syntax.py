@@ -178,8 +178,13 @@ def is_constant(node: object, value: object) -> bool:
     return isinstance(node, ast.Constant) and node.value is value
 
 
-def is_discarded(call: ast.Call) -> bool:
-    return isinstance(parent(call), ast.Expr)
+def with_await(value: ast.expr) -> ast.expr:
+    """The `await` that applies to it, or else the expression itself."""
+    return above if isinstance(above := parent(value), ast.Await) else value
+
+
+def is_discarded(value: ast.expr) -> bool:
+    return isinstance(parent(value), ast.Expr)
 
 
 def is_log(call: ast.Call) -> bool:

@@ -16,11 +16,12 @@ from seawall._check.model.syntax import (
     dotted,
     enclosing,
     find,
+    is_discarded,
     is_log,
     last_name,
-    parent,
     receiver,
     start,
+    with_await,
 )
 from seawall._check.model.values import Instance
 from seawall._check.rules.contract import RuleVerdict, rule
@@ -165,8 +166,8 @@ def _undos(function: LexicalScope) -> list[ast.Call]:
 def _made_before_record(function: LexicalScope, code: Codebase) -> Iterator[RuleVerdict]:
     """Something else that Stripe keeps, such as a customer, is made with no key and recorded later."""
     for made in (reach for call in function.calls for reach in code.outbounds.through(call) if reach.hops <= 1):
-        outbound = made.outbound
-        if made.hops and (code.database.writes_in(outbound.scope) or _is_unkept(made.site)):
+        outbound, is_unkept = made.outbound, is_discarded(with_await(made.site))
+        if made.hops and (code.database.writes_in(outbound.scope) or is_unkept):
             continue  # It is judged where it is recorded.
         if outbound.library.name != "Stripe" or not outbound.writes or code.outbounds.is_payment(made):
             continue
@@ -176,17 +177,12 @@ def _made_before_record(function: LexicalScope, code: Codebase) -> Iterator[Rule
             continue
         if _undos(function):
             yield RuleVerdict("pass", made.site)
-        elif _is_unkept(made.site) or _is_recorded(made.site, later):
+        elif is_unkept or _is_recorded(made.site, later):
             message = "This is made with no key before its record is saved, so a failure orphans it."
             yield RuleVerdict("defect", made.site, message, code.dependency(outbound), made)
         else:
             message = "This is made with no key before a database write, which may not be its record."
             yield RuleVerdict("review", made.site, message, code.dependency(outbound), made)
-
-
-def _is_unkept(call: ast.Call) -> bool:
-    above = parent(call)
-    return isinstance(parent(above) if isinstance(above, ast.Await) else above, ast.Expr)
 
 
 def _is_recorded(made: ast.Call, writes: list[ast.Call]) -> bool:
