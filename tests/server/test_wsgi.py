@@ -104,15 +104,14 @@ def test_a_file_stays_a_file_and_a_fixed_slot_is_held_until_it_closes():
 
 
 def test_request_start_is_believed_from_trusted_proxies_alone():
-    app = Middleware(hello, timeout=100, trusted_proxies=["10.0.0.0/8"], routes={"/pay": Route(priority="high")})
+    app = Middleware(hello, timeout=100, trusted_proxies=["10.0.0.0/8"])
 
-    def after(seconds, path="/", peer=PROXY):
-        return get(app, path, headers={"X-Request-Start": f"t={time.time() - seconds:.3f}"}, environ_base=peer)
+    def after(seconds, peer=PROXY):
+        return get(app, "/", headers={"X-Request-Start": f"t={time.time() - seconds:.3f}"}, environ_base=peer)
 
     assert float(after(60, peer={"REMOTE_ADDR": "203.0.113.5"}).text) > 90
-    assert 70 < float(after(20).text) <= 80.01
-    assert after(60).json["reason"] == "overloaded"
-    assert [after(51).status_code, after(51, "/pay").status_code] == [503, 200]
+    assert 30 < float(after(60).text) <= 40.01
+    assert after(101).json["reason"] == "overloaded"
 
 
 def test_threads_never_exceed_a_fixed_limit():

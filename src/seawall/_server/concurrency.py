@@ -8,7 +8,9 @@ its slots.
 import math
 import threading
 
+from seawall._policies.isolation.history import route_of
 from seawall._policies.isolation.hung_routes import HungRoutes
+from seawall._policies.shedding.backlog import Backlog, is_slow
 from seawall._policies.shedding.proxy_clock import ProxyClock
 from seawall._policies.shedding.shedder import RequestTicket, Shed, Shedder
 from seawall._policies.shedding.tenants import Tenant, Tenants
@@ -43,7 +45,7 @@ class ConcurrencyLimiter:
         # Under a fixed limit: the requests of hung routes that hold a slot or wait for one.
         self._of_hung_routes: set[RequestTicket] = set()
         self._tenants = Tenants()
-        self._proxy_clock = ProxyClock()
+        self._backlog, self._proxy_clock = Backlog(), ProxyClock()
         self._latches: dict[RequestTicket, Latch] = {}
         self._limiting = False
 
@@ -70,14 +72,18 @@ class ConcurrencyLimiter:
         return self
 
     def note_ending(self, ticket: RequestTicket, method: str, path: str, status: int | None, now: float) -> bool:
-        """Learn whether the route hangs. True if it does, and so this limiter must not measure the request."""
+        """Learn how long the route takes. True if it hangs, and so this limiter must not measure the request."""
         main, began, timeout = self._main or self, ticket.began + ticket.upload_seconds, self._timeout
         is_late = ticket.is_late(now) and now - began > timeout / 2
         with main.lock:
+            if ticket.had_long_backlog and (status == 504 or ticket.is_late(now)):
+                main._backlog.lost(timeout, now)
             if is_late:
                 return main.hung_routes.was_late(method, path, began, timeout, now) and main is self
             if status is not None and status < 400:
                 main.hung_routes.succeeded(method, path, began, timeout, now)
+                if is_slow(seconds := now - began - ticket.paused_for, timeout):
+                    main._backlog.succeeded_slowly(route_of(method, path), seconds)
             if main is not self and self.shedder.waiting.size:
                 main.hung_routes.keep_hung(method, path, timeout, now)
         return False
@@ -90,15 +96,28 @@ class ConcurrencyLimiter:
         if served or self.shedder.limit != limit:
             self._announce(served)
 
-    def after_backlog(
-        self, ticket: RequestTicket, measured: float, claimed: float | None, now: float
-    ) -> tuple[float, bool]:
-        """For a wait in front of this process: how long it was, and whether the request is still worth doing."""
+    def backlog_wait(self, ticket: RequestTicket, measured: float, claimed: float | None, now: float) -> float:
+        """How long a request waited in front of this process. This also sets the ticket's `had_long_backlog`."""
         with self.lock:
-            longest = self.shedder.longest_backlog(ticket)
+            longest, waited = self.shedder.longest_backlog(ticket), measured
             if claimed is not None:
-                measured = max(measured, self._proxy_clock.corrected(claimed, longest, ticket.timeout, now))
-        return measured, measured <= longest
+                waited = max(measured, self._proxy_clock.corrected(claimed, longest, ticket.timeout, now))
+            ticket.had_long_backlog = waited > longest
+            if not ticket.had_long_backlog:
+                self._backlog.admitted()
+        return waited
+
+    def admits_after_long_backlog(self, ticket: RequestTicket, method: str, path: str, now: float) -> bool:
+        route, shedder = route_of(method, path), self.shedder
+        with self.lock:
+            longest = self._backlog.longest_wait(
+                ticket, route, shedder.usual_latency, shedder.longest_backlog(ticket), now
+            )
+            if now - ticket.arrived <= longest and not self._proxy_clock.is_testing(ticket.timeout, now):
+                self._backlog.admitted()
+                return True
+            self._backlog.lost(self._timeout, now)
+        return False
 
     def join(self, ticket: RequestTicket) -> tuple[Latch, float]:
         """Queue. Wait for the latch for at most the seconds given, and then call `stop_waiting` whatever happens."""

@@ -146,6 +146,7 @@ class Entry(RequestTicket):
         if (claim := self._claim) is not None:
             if claim.take(now := clock.now()) is WorkerDecision.PAUSE:
                 yield from self._pauses_for_worker(claim, now)
+                self.paused_for = claim.paused_for
             if claim.is_refused:
                 return self._shed("isolated")
         self.stage = ADMITTED
@@ -153,9 +154,9 @@ class Entry(RequestTicket):
         return None
 
     def _waited_too_long(self, limiter: ConcurrencyLimiter, measured: float, claimed: float | None, now: float) -> bool:
-        waited, is_in_time = limiter.after_backlog(self, measured, claimed, now)
+        waited = limiter.backlog_wait(self, measured, claimed, now)
         self.arrived -= waited
-        if is_in_time:
+        if not self.had_long_backlog or limiter.admits_after_long_backlog(self, self._method, self._path, now):
             return False
         return self._claim is None or waited > _BYSTANDERS_BACKLOG * self.timeout or not self._claim.is_bystander(now)
 

@@ -47,7 +47,17 @@ class Shed:
 class RequestTicket:
     """One request's claim on a slot. `timeout` is the seconds that it has in all, from when it `arrived`."""
 
-    __slots__ = ("arrived", "began", "finished_before", "priority", "tenant", "timeout", "upload_seconds")
+    __slots__ = (
+        "arrived",
+        "began",
+        "finished_before",
+        "had_long_backlog",
+        "paused_for",
+        "priority",
+        "tenant",
+        "timeout",
+        "upload_seconds",
+    )
     finished_before: int
 
     def __init__(self, arrived: float, timeout: float, priority: Priority = "normal") -> None:
@@ -59,6 +69,16 @@ class RequestTicket:
         self.began = math.inf
         # The time that it has spent waiting for its own client.
         self.upload_seconds = 0.0
+        # The time that it has spent, with its slot, waiting to be given a worker.
+        self.paused_for = 0.0
+        # It waited in the server's own queue for longer than overload allows.
+        self.had_long_backlog = False
+
+    @property
+    def backlog_factor(self) -> float:
+        """The larger this is, the longer the request may wait in a server's backlog."""
+        lightest, heaviest = _BACKLOG_FACTORS[self.priority]
+        return lightest - (lightest - heaviest) * self.tenant.share
 
     def is_late(self, now: float) -> bool:
         # A timer may go off a moment early.
@@ -116,11 +136,14 @@ class Shedder:
         return min(seconds, max(ticket.timeout / 20, (ticket.timeout - self.adaptive.aim(ticket.timeout)) * 2 / 3))
 
     def longest_backlog(self, ticket: RequestTicket) -> float:
-        """How long a request may have waited in the server's own queue, which is always first in, first out."""
-        spare = ticket.timeout - (self.adaptive.base if self.adaptive else 0.0)
-        lightest, heaviest = _BACKLOG_FACTORS[ticket.priority]
-        factor = lightest - (lightest - heaviest) * ticket.tenant.share
-        return factor * max(ticket.timeout / 10, min(ticket.timeout / 2, 0.7 * spare))
+        """How long a request may have waited in the server's own queue under overload. `backlog.py` may allow more."""
+        spare = ticket.timeout - self.usual_latency
+        return ticket.backlog_factor * max(ticket.timeout / 10, min(ticket.timeout / 2, 0.7 * spare))
+
+    @property
+    def usual_latency(self) -> float:
+        """The mean over all routes, without a queue. It is 0 where it is not known."""
+        return self.adaptive.base if self.adaptive else 0.0
 
     def has(self, ticket: RequestTicket) -> bool:
         """Whether the ticket holds a slot or waits for one."""
