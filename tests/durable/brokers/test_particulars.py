@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import resource
 from datetime import UTC, datetime
 
 import aio_pika
@@ -248,6 +249,30 @@ async def test_a_login_that_may_only_send_waits_for_a_slow_disk_too(tmp_path):
         await rig.make(username="sender", password=PASSWORD, keep=None).send(outgoing(0))
         await rig.close()
         assert client.xlen(rig.name) == 1
+
+
+@pytest.mark.parametrize("is_syncing", [False, True])
+async def test_a_redis_with_a_full_disk_confirms_nothing_until_it_has_room(tmp_path, is_syncing):
+    server, stall = redis_server(tmp_path, "--appendonly", "yes"), tmp_path / "stall"
+    # Python ignores SIGXFSZ. If Redis inherits that, a write past the size limit fails as it does on a full disk.
+    server.popen.update(env=stalling_syncs(stall), restore_signals=False)
+    with server, redis.Redis.from_url(server.url) as client:
+        rig = RedisRig(server)
+        await rig.send([0])
+        if is_syncing:
+            stall.touch()
+            wait_until(lambda: client.incr("other work") and client.info()["aof_pending_bio_fsync"])
+        _, most = limits = resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE)
+        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (0, most))
+        sending = asyncio.create_task(rig.send([1]))
+        await asyncio.to_thread(wait_until, lambda: sending.done() or client.xlen(rig.name) == 2)
+        stall.unlink(missing_ok=True)
+        with pytest.raises(BrokerUnavailable):
+            await sending
+        resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, limits)
+        wait_until(lambda: client.info()["aof_last_write_status"] == "ok")
+        await rig.send([2])
+        await rig.close()
 
 
 async def test_a_redis_that_turns_forgetful_is_noticed(tmp_path, monkeypatch):

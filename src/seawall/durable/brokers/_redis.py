@@ -115,6 +115,7 @@ class _Producer(BaseProducer):
                 results = await self._add(self._leaving.values())
             except Exception as error:
                 results = [error] * len(self._leaving)
+                self._check_at = 0.0  # The next batch may reach another server, or one that has restarted.
             for reply, result in zip(self._leaving, results, strict=True):
                 if not reply.done():
                     reply.set_result(result)
@@ -130,16 +131,9 @@ class _Producer(BaseProducer):
         for outgoing in batch:
             fields = {"topic": outgoing.message.topic, "content-type": outgoing.content_type}
             pipeline.xadd(self._stream, {**fields, "body": outgoing.body})
-        if is_checked := self._broker._check_durability:
-            pipeline.info("persistence")
         results: list[Any] = await pipeline.execute(raise_on_error=False)
-        if not is_checked:
-            return results
-        info = results.pop()
-        if not all(isinstance(result, Exception) for result in results):
-            if isinstance(info, Exception):
-                raise info
-            await wait_until_in_file(self._client, self._run_id, info)
+        if self._broker._check_durability and not all(isinstance(result, Exception) for result in results):
+            await wait_until_in_file(self._client, self._run_id)
         return results
 
     async def _trim(self, keep: float) -> None:

@@ -16,24 +16,30 @@ def why_forgetful(info: dict[str, Any]) -> str | None:
     return None
 
 
-async def wait_until_in_file(client: Any, run_id: object, info: dict[str, Any]) -> None:
-    """`run_id` was read before the entries were sent. `info` answers an INFO that followed them in their pipeline.
+async def wait_until_in_file(client: Any, run_id: object) -> None:
+    """Call this once Redis has answered for the entries. `run_id` was read before they were sent.
 
-    Redis usually writes to its append-only file before it answers. While a sync is under way it answers first, and
+    Redis usually writes to its append-only file just before it answers. But it answers even if that write fails, which
+    an INFO in the entries' own pipeline comes too early to see. And while a sync is under way it answers first, and
     keeps the entries in a buffer for up to two seconds. It then writes the whole buffer, which makes the file grow.
     """
-    if not _is_holding_writes(info):
-        return
-    while _is_holding_writes(latest := await client.info("persistence")) and not _has_written(info, latest):
-        info = latest
-        await asyncio.sleep(_POLL_SECONDS)
+    before = None
+    while (info := await _persistence(client, run_id)).get("aof_buffer_length"):
+        if info["aof_last_write_status"] != "ok":
+            raise BrokerUnavailable("it cannot write to its append-only file: its disk may be full")
+        if before is not None and _has_written(before, info):
+            return
+        before = info
+        if info["aof_pending_bio_fsync"]:
+            await asyncio.sleep(_POLL_SECONDS)
+
+
+async def _persistence(client: Any, run_id: object) -> dict[str, Any]:
+    persistence, server = await client.pipeline(transaction=False).info("persistence").info("server").execute()
     # The client reconnects by itself, and a server that has restarted has an empty buffer too.
-    if (await client.info("server")).get("run_id") != run_id:
+    if server.get("run_id") != run_id:
         raise BrokerUnavailable("it restarted, and may not have saved the message")
-
-
-def _is_holding_writes(info: dict[str, Any]) -> bool:
-    return bool(info.get("aof_pending_bio_fsync") and info.get("aof_buffer_length"))
+    return dict(persistence)
 
 
 def _has_written(before: dict[str, Any], after: dict[str, Any]) -> bool:
