@@ -245,12 +245,12 @@ def test_a_cancelled_wait_for_a_connection_does_not_lift_the_limit(store):
 
     @store.handler("order.paid", name="books", attempts=1)
     async def books(tx, message):
-        only_permit = limit.request()
+        limit.request("the only place")
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(tx.execute(effect("cancelled")), 0.001)
-        limit.release(only_permit)
+        limit.release("the only place")
         await tx.execute(effect("done"))
-        granted.append(limit.request().done())
+        granted.append(limit.request("another") is None)
 
     publish(store, 1)
     store.drain()

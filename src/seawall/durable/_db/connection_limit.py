@@ -11,18 +11,15 @@ from seawall.sqlalchemy._private_names import most_connections
 
 _HANDLERS_SHARE = 0.75
 
-# It is done once its holder may take a connection.
-Permit = Future[None]
-
 
 class ConnectionLimit:
-    """Threads and coroutines get permits in the order of asking, so a busy handler starves no other."""
+    """Threads and coroutines get their places in the order of asking, so a busy handler starves no other."""
 
     def __init__(self, size: float) -> None:
         self._size = size
         self._lock = threading.Lock()
-        self._granted: set[Permit] = set()
-        self._waiting: dict[Permit, None] = {}
+        self._holders: set[object] = set()
+        self._waiting: dict[object, Future[None]] = {}
 
     @classmethod
     def of(cls, engine: sa.Engine) -> Self:
@@ -31,24 +28,23 @@ class ConnectionLimit:
         most = most_connections(engine.pool) if isinstance(engine.pool, sa.QueuePool) else None
         return cls(max(1, int(most * _HANDLERS_SHARE)) if most else math.inf)
 
-    def request(self) -> Permit:
-        permit = Permit()
+    def request(self, holder: object) -> Future[None] | None:
+        """None if the holder may take a connection now, or else a future that is done once it may."""
         with self._lock:
-            self._waiting[permit] = None
-            self._grant()
-        return permit
+            if holder in self._holders or len(self._holders) < self._size:
+                self._holders.add(holder)
+                return None
+            turn = self._waiting[holder] = Future()
+            return turn
 
-    def release(self, permit: Permit) -> None:
-        """Give it back, or stop waiting for it. Any thread may call this, and more than once."""
+    def release(self, holder: object) -> None:
+        """Give the place back, or stop waiting for it. Any thread may call this, and more than once."""
         with self._lock:
-            self._granted.discard(permit)
-            self._waiting.pop(permit, None)
-            permit.cancel()
-            self._grant()
-
-    def _grant(self) -> None:
-        while self._waiting and len(self._granted) < self._size:
-            del self._waiting[permit := next(iter(self._waiting))]
-            if permit.set_running_or_notify_cancel():
-                self._granted.add(permit)
-                permit.set_result(None)
+            self._holders.discard(holder)
+            if turn := self._waiting.pop(holder, None):
+                turn.cancel()
+            while self._waiting and len(self._holders) < self._size:
+                turn = self._waiting.pop(first := next(iter(self._waiting)))
+                if turn.set_running_or_notify_cancel():
+                    self._holders.add(first)
+                    turn.set_result(None)

@@ -43,8 +43,9 @@ class RollbackDetector:
 
     def check_sqlite(self, connection: sa.Connection) -> None:
         """Before each statement, or the release of the handler's next savepoint would be a real commit."""
-        driver = connection.connection.driver_connection
-        if connection.dialect.name == "sqlite" and not getattr(driver, "in_transaction", True):
+        if connection.dialect.name != "sqlite":
+            return
+        if not getattr(connection.connection.driver_connection, "in_transaction", True):
             connection.exec_driver_sql("BEGIN IMMEDIATE")
             if self._placed_in:
                 self._raise_unless_committed(connection)

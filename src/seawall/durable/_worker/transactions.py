@@ -14,7 +14,7 @@ from sqlalchemy.orm import Session
 from sqlalchemy.schema import ExecutableDDLElement
 
 from seawall._sql.statements import Effect, effect_of
-from seawall.durable._db.connection_limit import ConnectionLimit, Permit
+from seawall.durable._db.connection_limit import ConnectionLimit
 from seawall.durable._db.engines import note_healthy
 from seawall.durable._db.link import Link, lift_limits, limit_mysql, postgresql_limits
 from seawall.durable._db.sql import Write, autocommits, dialect_of
@@ -68,7 +68,6 @@ class SessionTransaction:
         # If this process freezes or loses its network, the server frees the handler's locks after this many seconds.
         self._time_limit = timeout + 1
         self._engine, self._limit = engine, limit
-        self._permit: Permit | None = None
         self._link = Link()
         self._connection: sa.Connection | None = None
         self._fenced: sa.RootTransaction | None = None
@@ -108,7 +107,7 @@ class SessionTransaction:
             if not self._is_unused():
                 self._close_connection(connection)
         finally:
-            self._release_permit()
+            self._leave_limit()
             # The session refers back to this object. Parted, both are freed without the garbage collector's help.
             del self._tx
             self._connection = self._fenced = self._tasks = self._cursors = None
@@ -150,7 +149,7 @@ class SessionTransaction:
 
     def abort(self) -> None:
         self._link.abort()
-        self._release_permit()
+        self._leave_limit()
 
     def connection(self) -> sa.Connection:
         self._link.check()
@@ -192,8 +191,6 @@ class SessionTransaction:
 
     def _undo_first_use(self) -> None:
         """The handler may go on to use `tx`, whose `rollback()` cannot revive a connection that it never got."""
-        if self._permit and self._permit.cancelled():
-            self._permit = None
         if (connection := self._connection) and connection.invalidated:
             self._connection = None
             self._link.release(connection)
@@ -264,12 +261,10 @@ class SessionTransaction:
             fence.is_recorded = True
 
     def _connect(self) -> sa.Connection:
-        if self._limit:
-            self._permit = permit = self._permit or self._limit.request()
-            if not permit.done():
-                self._link.check()  # after a cut, nobody would end the wait
-                with contextlib.suppress(concurrent.futures.CancelledError):
-                    await_(asyncio.wrap_future(permit)) if self._engine.dialect.is_async else permit.result()
+        if self._limit and (turn := self._limit.request(self)):
+            self._link.check()  # after a cut, nobody would end the wait
+            with contextlib.suppress(concurrent.futures.CancelledError):
+                await_(asyncio.wrap_future(turn)) if self._engine.dialect.is_async else turn.result()
         connection = self._link.connect(self._engine)
         connection.commit = _refuse_commit  # type: ignore[method-assign]
         if connection.dialect.name != "postgresql":
@@ -278,9 +273,9 @@ class SessionTransaction:
             self._cursors = OpenCursors(connection)
         return connection
 
-    def _release_permit(self) -> None:
-        if self._limit and self._permit:
-            self._limit.release(self._permit)
+    def _leave_limit(self) -> None:
+        if self._limit:
+            self._limit.release(self)
 
     def _begin(self, connection: sa.Connection) -> None:
         dialect, limit = dialect_of(connection.dialect.name), self._time_limit
