@@ -126,7 +126,9 @@ def test_a_server_that_dies_ends_the_drill_with_no_result():
     ("arguments", "cause"),
     [
         (["slwo"], "'slow', 'outage', 'hang', 'flaky', 'blip', 'brownout', 'quota', 'overload'"),
-        (["--call-time", "nan"], "nan is not a number"),
+        (["--call-time", "nan"], "'nan' is not a duration"),
+        (["--call-time", "2s"], "2.0 is not in the range"),
+        (["--rate", "nan"], "nan is not a number"),
         (["--call-time", "50"], "not in the range"),
         (["--callers", "0"], "not in the range"),
         (["--html", "no/such/folder/page.html"], "'no/such/folder' is not a folder"),

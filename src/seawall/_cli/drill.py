@@ -18,6 +18,7 @@ from seawall._drill.errors import DrillError
 from seawall._drill.scale import Scale
 from seawall._drill.scenarios import SCENARIOS
 from seawall._drill.service.settings import FAULTS, USUAL_DELAY, USUAL_RATE, USUAL_WAIT, DrillSettings
+from seawall._util.durations import parse_duration
 
 _MISSED = 1
 _COMMAND = "seawall.drill.command"
@@ -52,9 +53,7 @@ The exit status is 0 if every target was met, 1 if one was missed, and 2 if the 
 
 
 class _Number(click.FloatRange):
-    def __init__(self, name: str, least: float, most: float) -> None:
-        super().__init__(least, most)
-        self.name = name
+    name = "number"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
         number: float = super().convert(value, param, ctx)
@@ -63,8 +62,17 @@ class _Number(click.FloatRange):
         return number
 
 
-def _seconds(least: float, most: float) -> _Number:
-    return _Number("seconds", least, most)
+class _Duration(click.FloatRange):
+    """Seconds, or a number with its unit, as `seawall run` takes it."""
+
+    name = "duration"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        try:
+            seconds: float = super().convert(parse_duration(str(value)), param, ctx)
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+        return seconds
 
 
 class _WithCommand(click.Command):
@@ -93,22 +101,22 @@ _PLAN = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.option("--get", "gets", metavar="URL", multiple=True, help="A route to load. Repeat it for more.")
 @click.option("--probe", "probes", metavar="URL", multiple=True, help="A health probe, which should stay up.")
 @click.option("--plan", type=_PLAN, help="A TOML file of routes, with methods, headers and bodies.")
-@click.option("--rate", type=_Number("number", 1, 50), default=USUAL_RATE, help="Requests a second to each route.")
-@click.option("--timeout", type=_seconds(0.1, 120), help="Drill again under `seawall run` with this timeout.")
-@click.option("--within", type=_seconds(0.1, 120), help=f"How long a user waits: --timeout, or else {USUAL_WAIT:g} s.")
-@click.option("--slow-by", type=_seconds(0.001, 120), default=USUAL_DELAY, help="How late a slow reply is.")
+@click.option("--rate", type=_Number(1, 50), default=USUAL_RATE, help="Requests a second to each route.")
+@click.option("--timeout", type=_Duration(0.1, 120), help="Drill again under `seawall run` with this timeout.")
+@click.option("--within", type=_Duration(0.1, 120), help=f"How long a user waits: --timeout, or else {USUAL_WAIT:g} s.")
+@click.option("--slow-by", type=_Duration(0.001, 120), default=USUAL_DELAY, help="How late a slow reply is.")
 @click.option("--only", metavar="HOST:PORT", multiple=True, help="Break only this dependency.")
 @click.option("--allow", metavar="HOST[:PORT]", multiple=True, help="Let the service reach this remote dependency.")
 @click.option(
     "--allow-library", "allow_libraries", metavar="NAME", multiple=True, help="Let this client connect unrestrained."
 )
 @click.option("--log", type=_FILE, callback=_writable, help="Keep the service's output in this file.")
-@click.option("--fault-for", type=_seconds(0.5, 600), help="How long a fault lasts.")
-@click.option("--watch-for", type=_seconds(1, 600), help="How long to watch for recovery.")
+@click.option("--fault-for", type=_Duration(0.5, 600), help="How long a fault lasts.")
+@click.option("--watch-for", type=_Duration(1, 600), help="How long to watch for recovery.")
 @click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
 @click.option("--html", type=_FILE, callback=_writable, help="Also write one self-contained page.")
 @click.option("--svg", type=_FILE, callback=_writable, help="Built-in: also write the charts alone.")
-@click.option("--call-time", type=_seconds(0.001, 1), default=_DEFAULT.call_time, help="Built-in: a call's length.")
+@click.option("--call-time", type=_Duration(0.001, 1), default=_DEFAULT.call_time, help="Built-in: a call's length.")
 @click.option("--callers", type=click.IntRange(1, 8), default=_DEFAULT.callers, help="Built-in: copies of each caller.")
 @click.pass_context
 def command(context: click.Context, /, names: tuple[str, ...], **options: Any) -> None:

@@ -82,12 +82,13 @@ def test_a_service_that_a_fault_kills_fails_the_drill_and_is_started_again(shop)
 
 
 def test_a_timeout_adds_a_run_under_seawall_run(shop, tmp_path):
-    options = ["--timeout", "5", "--json", "--log", str(tmp_path / "log")]
+    options = ["--timeout", "5s", "--json", "--log", str(tmp_path / "log")]
     result = CliRunner().invoke(command, ["blip", *options, "--get", f"{shop.url}/fragile", *shop.command])
     report = json.loads(result.stdout)
     assert {name: len(run["trials"]) for name, run in report["runs"].items()} == {"bare": 1, "protected": 1}
     assert "seawall run said: started under it" in report["notes"]
-    assert "GET /fragile" in (tmp_path / "log").read_text()
+    bare, protected = (tmp_path / "log").read_text().split("starting the service (seawall run)")
+    assert "GET /fragile" in bare and "GET /fragile" in protected
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)])

@@ -1,7 +1,9 @@
 """Scoring, findings and output, from made-up requests with known answers."""
 
+import asyncio
 import io
 import json
+from dataclasses import replace
 
 import pytest
 from rich.console import Console
@@ -9,12 +11,14 @@ from rich.console import Console
 from seawall._drill.errors import DrillError
 from seawall._drill.load import RequestSample, evenly
 from seawall._drill.service import scoring
+from seawall._drill.service.findings import blocking_call_in, findings_of
 from seawall._drill.service.page import page
 from seawall._drill.service.plan import PlannedRoute
 from seawall._drill.service.report import DrillReport
 from seawall._drill.service.scoring import DependencyProfile, FaultTrial
 from seawall._drill.service.settings import BARE, PROTECTED, DrillSettings
 from seawall._drill.service.terminal import print_report
+from seawall.auto._calls import blocking
 
 HOME, PAY, PROBE = (
     PlannedRoute("GET /", "", 4),
@@ -95,11 +99,29 @@ def test_load_is_measured_against_what_was_offered():
         ({"probe": lambda due: (500 if due < 0.5 else 200, 0.01)}, ["probe_misses"], True),
         ({"pay": lambda due: (500, 0.01), "load": 3, "recovery": 6}, ["retries", "errors", "slow_recovery"], True),
         ({"fault": "blip", "load": 3}, ["blip"], True),
+        ({"pay": well}, ["hidden_failure"], True),
+        ({"pay": well, "fault": "slow"}, [], True),
     ],
 )
 def test_findings_come_worst_first_and_only_the_last_run_is_judged(protected, kinds, met):
     result = report(**protected)
     assert ([finding.kind for finding in result.findings()], result.met) == (kinds, met)
+
+
+def test_a_good_answer_with_the_text_that_the_plan_requires_is_a_working_fallback():
+    cell = scoring.score_cell(replace(PAY, contains="paid"), samples(well), PAYMENTS, "hang", SETTINGS)
+    assert findings_of([FaultTrial(BARE, PAYMENTS, "hang", [cell], 1, 0)], SETTINGS) == []
+
+
+def test_a_blocking_call_that_seawall_run_reports_comes_before_other_advice(capsys):
+    async def handler():
+        blocking.report(PAYMENTS.name)
+
+    asyncio.run(handler())
+    result = report(pay=stuck, recovery=6)
+    result.blocking_calls.append(blocking_call_in(capsys.readouterr().err.partition("]: ")[2]))
+    assert [finding.kind for finding in result.findings()] == ["waiting", "blocking_call", "slow_recovery"]
+    assert result.findings()[1].problem.startswith(f"At {__file__}:")
 
 
 def missing(*spans):

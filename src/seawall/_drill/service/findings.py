@@ -1,6 +1,7 @@
 """Judges the trials, and says what to fix first. A finding that `fails` sets the drill's exit status."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ _MOST_LOAD = 1.5
 _MOST_ESTIMATED_LOAD = 3.0
 _SLOW_RECOVERY = 5.0
 _ROUTES_NAMED = 3
+_BLOCKING_CALL = re.compile(r"(?P<place>.+): a blocking call to (?P<host>\S+) runs on the event loop")
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,12 @@ def _wrong_text(trial: FaultTrial, settings: DrillSettings) -> str | None:
     return f"{_names(cells)} gave a good status without the text of a good answer" if cells else None
 
 
+def _hidden_failure(trial: FaultTrial, settings: DrillSettings) -> str | None:
+    cells = [cell for cell in _needing(trial, GOOD) if not cell.checks_text]
+    is_out_of_reach = trial.fault in ("hang", "outage")
+    return f"{_names(cells)} gave a good status with no answer from it" if cells and is_out_of_reach else None
+
+
 def _retries(trial: FaultTrial, settings: DrillSettings) -> str | None:
     most = _MOST_LOAD if trial.dependency.is_counted_exactly else _MOST_ESTIMATED_LOAD
     # Retrying through a blip is what saves its requests.
@@ -154,10 +162,17 @@ _RULES: list[tuple[str, bool, Callable[[FaultTrial, DrillSettings], str | None],
         "are stricter.",
     ),
     ("wrong_text", False, _wrong_text, "Unless that is a fallback, answer 503, so that callers and monitors can tell."),
+    (
+        "hidden_failure",
+        False,
+        _hidden_failure,
+        "That is a fallback, or a failure that callers and monitors cannot see. To tell which, give the route a "
+        "`contains` in a plan file.",
+    ),
     ("retries", False, _retries, "Retry in one layer only, with a budget, and stop calling it while it is down."),
     ("blip", False, _blip, "Retry calls that are safe to repeat, with backoff, for a few seconds."),
     ("errors", False, _errors, "Answer 503 or 504 when a dependency fails, so that callers know to try again."),
-    ("slow_recovery", False, _slow_recovery, "Drop queued requests whose users have gone, and probe it sooner."),
+    ("slow_recovery", False, _slow_recovery, "Look for a queue of stale requests, or a breaker that stays open."),
 ]
 
 
@@ -176,3 +191,15 @@ def findings_of(trials: Iterable[FaultTrial], settings: DrillSettings) -> list[F
                 problem = f"In the {fault} of {name}, {problems[first]}.{also}"
                 findings.append(Finding(kind, is_failure, name, tuple(problems), problem, fix))
     return findings
+
+
+def blocking_call_in(warning: str) -> Finding | None:
+    """The finding for a line that `seawall run` printed, if that line reports a blocking call."""
+    if (match := _BLOCKING_CALL.match(warning)) is None:
+        return None
+    problem = f"At {match['place']}, a blocking call to {match['host']} runs on the event loop."
+    fix = (
+        "When it hangs, every route and probe waits with it, and calls to it may still be refused for a while after "
+        "it is back. Use an async client, or asyncio.to_thread()."
+    )
+    return Finding("blocking_call", False, match["host"], (), problem, fix)

@@ -20,6 +20,8 @@ class DrillReport:
     trials: list[FaultTrial] = field(default_factory=list)
     blocked: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    # Only `seawall run` sees them, but they are the service's own, and so count in each run.
+    blocking_calls: list[Finding] = field(default_factory=list)
 
     def trials_of(self, dependency: DependencyProfile, fault: str) -> list[FaultTrial]:
         """One for each run."""
@@ -28,7 +30,9 @@ class DrillReport:
     def findings(self, stack: str | None = None) -> list[Finding]:
         """The last run is the one that is judged: with `--timeout`, that is the one under `seawall run`."""
         stack = stack or self.settings.stacks[-1]
-        return findings_of((trial for trial in self.trials if trial.stack == stack), self.settings)
+        measured = findings_of((trial for trial in self.trials if trial.stack == stack), self.settings)
+        # A blocking call is the likely cause of other advice, so it comes before that.
+        return sorted([*self.blocking_calls, *measured], key=lambda finding: not finding.fails)
 
     @property
     def met(self) -> bool:

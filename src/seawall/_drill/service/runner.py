@@ -15,6 +15,7 @@ from seawall._drill.load import RequestSample
 from seawall._drill.measures import HEALTHY, percentile
 from seawall._drill.service import scoring
 from seawall._drill.service.control import Control
+from seawall._drill.service.findings import blocking_call_in
 from seawall._drill.service.plan import PlannedRoute
 from seawall._drill.service.process import START_SECONDS, Service
 from seawall._drill.service.report import DrillReport
@@ -92,6 +93,8 @@ class Drill:
             timeout = f"{self._settings.timeout:g}"
             command = (sys.executable, "-P", "-m", "seawall", "run", "--timeout", timeout, "--", *command)
         self._watcher.doing(f"{stack}: starting the service", self._seconds_left)
+        self._log.write(f"seawall drill: starting the service ({stack})\n".encode())
+        self._log.flush()
         self._service = Service(command, self._control, self._control_address, self._log)
         async with self._service.running(self._addresses):
             for route in self._routes:
@@ -103,7 +106,10 @@ class Drill:
                 for proxy in self._control.proxies:
                     proxy.mend()
             for warning in self._service.seawall_warnings():
-                self._note(f"seawall run said: {warning}")
+                if (finding := blocking_call_in(warning)) is None:
+                    self._note(f"seawall run said: {warning}")
+                elif finding not in self._report.blocking_calls:
+                    self._report.blocking_calls.append(finding)
 
     async def _ask_once(self, route: PlannedRoute) -> RequestSample:
         [sample] = await load.send_to([route.target], [0], timeout=START_SECONDS)
@@ -143,7 +149,9 @@ class Drill:
                 self._note(f"{proxy.name} could not be reached even before the faults, so it was not broken.")
             elif proxy.name not in active:
                 self._note(f"{proxy.name} was used only while the service started, so it was not broken.")
-            elif not only or proxy.name in only:
+            elif only and proxy.name not in only:
+                self._note(f"{proxy.name} is used too, but --only does not name it, so it was not broken.")
+            else:
                 routes = tuple(name for name, names in used.items() if proxy.name in names)
                 self._report.dependencies.append(
                     DependencyProfile(proxy.name, proxy.protocol, routes, usual_load[proxy.name])
@@ -232,4 +240,5 @@ def _why_bad(route: PlannedRoute, sample: RequestSample) -> str:
         return "gave no answer"
     if route.accepts_status(sample.status):
         return f"answered {sample.status} without the text that the plan says it contains"
-    return f"answered {sample.status}, not {route.status or '2xx'}"
+    wanted = route.status or "2xx"
+    return f"answered {sample.status}, not {wanted}. If that is a good answer, give it as `status` in a plan file"

@@ -71,6 +71,7 @@ class RouteScore:
     route: str
     uses_dependency: bool
     is_probe: bool
+    checks_text: bool
     counts: dict[str, int]
     worst_wait: float
     gave_up: bool
@@ -146,6 +147,7 @@ def score_cell(
         route.name,
         uses_dependency=route.name in dependency.routes,
         is_probe=route.is_probe,
+        checks_text=bool(route.contains),
         counts={name: counts[name] for name in OUTCOMES},
         worst_wait=round(worst.latency, 3),
         gave_up=worst.status is None and worst.latency > settings.in_time,

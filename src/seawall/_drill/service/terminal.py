@@ -15,7 +15,7 @@ from seawall._drill.service.addresses import address_name
 from seawall._drill.service.findings import fails
 from seawall._drill.service.plan import PlannedRoute
 from seawall._drill.service.report import DrillReport, failures_in_words, wait_in_words
-from seawall._drill.service.scoring import GOOD, DependencyProfile, RouteScore
+from seawall._drill.service.scoring import GOOD, PROBE_TIMEOUT, DependencyProfile, RouteScore
 from seawall._drill.service.settings import DrillSettings
 
 _LABEL_WIDTH, _CELL_WIDTH = 22, 24
@@ -71,6 +71,8 @@ def print_grids(console: Console, report: DrillReport) -> None:
         for first in range(0, len(report.dependencies), per_table):
             console.print(_grid(report, fault, report.dependencies[first : first + per_table]))
     say(console, f"Each cell has the share of good answers within {settings.within:g} s, and the worst wait.", "dim")
+    if any(route.is_probe for route in report.routes):
+        say(console, f"A probe has {PROBE_TIMEOUT:g} s to answer.", "dim")
     say(console, "* marks a route that uses the dependency, and ! marks a failure.", "dim")
     console.print()
 
