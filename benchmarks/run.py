@@ -2,13 +2,16 @@
 
 The servers are other processes and answer at once, so only the client's work is counted. Rounds alternate between the
 bare library and the patched one, inside a request, and the ratio is the median over the pairs of rounds.
+With `--floor`, the patch of `least_patch.py` takes its turn too.
 """
 
 import argparse
 import asyncio
 import contextlib
+import functools
 import inspect
 import io
+import itertools
 import multiprocessing
 import smtplib
 import socket
@@ -32,9 +35,10 @@ import sqlalchemy as sa
 import stripe
 import urllib3
 from django.conf import settings
-from django.db import connections
+from django.db import connections, models
 
 import seawall.auto
+from benchmarks import least_patch
 from benchmarks.http_client import serve
 from seawall._server.admission import Admission
 from seawall.auto import _hook, _patching, _work
@@ -120,12 +124,38 @@ def with_sqlalchemy(at):
     return request
 
 
-def with_django(at):
-    url = sa.make_url(at.database)
+@functools.cache
+def set_up_django(database_url):
+    """Returns a model of a table that every PostgreSQL has, and an endless supply of aliases for its database."""
+    url, aliases = sa.make_url(database_url), ("default", "second", "third")
     database = {"ENGINE": "django.db.backends.postgresql", "NAME": url.database, "USER": url.username}
-    if not settings.configured:
-        settings.configure(DATABASES={"default": database | {"HOST": url.host, "PORT": url.port}})
-        django.setup()
+    settings.configure(DATABASES={alias: database | {"HOST": url.host, "PORT": url.port} for alias in aliases})
+    django.setup()
+
+    class AccessMethod(models.Model):
+        amname = models.TextField(primary_key=True)
+
+        class Meta:
+            app_label, db_table = "benchmark", "pg_am"
+
+    return AccessMethod, itertools.cycle(aliases)
+
+
+def with_django_model(at):
+    model, aliases = set_up_django(at.database)
+    alias = next(aliases)
+    connection = functools.cache(lambda: connections[alias])  # late, since an event loop's connections are its own
+
+    def request():
+        if _hook.is_watching():
+            _orm.protect(connection())
+        model.objects.using(alias).get(pk="btree")
+
+    return request
+
+
+def with_django(at):
+    set_up_django(at.database)
     connection = connections.create_connection("default")
 
     def request():
@@ -161,6 +191,7 @@ LIBRARIES = {
     "smtplib": with_smtplib,
     "sqlalchemy": with_sqlalchemy,
     "django": with_django,
+    "django model": with_django_model,
 }
 
 
@@ -193,27 +224,29 @@ def cpu_per_request(loop, request, count):
     return (time.process_time() - began) / count
 
 
-def compare(loop, name, at, rounds):
+def compare(loop, name, at, rounds, with_floor):
     async def make():
         return LIBRARIES[name](at)
 
+    patches = [contextlib.nullcontext, in_a_protected_request]
+    if with_floor:
+        patches.append(lambda: least_patch.applied(TIMEOUT, is_async=name == "aiohttp" or name.endswith("async")))
     # An engine stays protected once a request has used it, so each side has a client of its own.
-    bare, patched = loop.run_until_complete(make()), loop.run_until_complete(make())
-    count = max(20, int(SECONDS_A_ROUND / cpu_per_request(loop, bare, 20)))
-    theirs, ours = [], []
+    sides = [(patch, loop.run_until_complete(make()), []) for patch in patches]
+    count = max(20, int(SECONDS_A_ROUND / cpu_per_request(loop, sides[0][1], 20)))
     for _ in range(rounds):
-        theirs.append(cpu_per_request(loop, bare, count))
-        with in_a_protected_request():
-            ours.append(cpu_per_request(loop, patched, count))
-    for request in (bare, patched):
+        for patch, request, times in sides:
+            with patch():
+                times.append(cpu_per_request(loop, request, count))
+    for _, request, _ in sides:
         if hasattr(request, "close"):
             loop.run_until_complete(request.close())
-    ratio = statistics.median(b / a for a, b in zip(theirs, ours, strict=True))
-    micros = statistics.median(theirs) * 1e6
-    print(
-        f"{name:13} {micros:8.0f} {micros * (ratio - 1):9.0f} {ratio - 1:6.0%}  {'met' if ratio < TARGET else 'MISSED'}"
-    )
-    return ratio < TARGET
+    bare, *patched = (times for _, _, times in sides)
+    ratios = [statistics.median(b / a for a, b in zip(bare, times, strict=True)) for times in patched]
+    micros, is_met = statistics.median(bare) * 1e6, ratios[0] < TARGET
+    added = "".join(f" {micros * (ratio - 1):9.0f} {ratio - 1:6.1%}" for ratio in ratios)
+    print(f"{name:13} {micros:8.0f}{added}  {'met' if is_met else 'MISSED'}")
+    return is_met
 
 
 @contextlib.contextmanager
@@ -231,17 +264,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="LIBRARY", help=f"of {', '.join(LIBRARIES)}; all by default")
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--floor", action="store_true", help="also measure the least patch that would do")
     options = parser.parse_args()
     names = options.names or list(LIBRARIES)
     with contextlib.ExitStack() as stack:
         at = SimpleNamespace(origin=f"http://127.0.0.1:{stack.enter_context(in_another_process(serve))}")
         at.url, at.mail_port = at.origin + "/prices/7", stack.enter_context(in_another_process(serve_mail))
         at.redis = stack.enter_context(redis_server(stack.enter_context(tempfile.TemporaryDirectory()))).url
-        if {"sqlalchemy", "django"} & set(names):
+        if {"sqlalchemy", "django", "django model"} & set(names):
             at.database = stack.enter_context(PostgreSQL()).create_database()
         loop = stack.enter_context(contextlib.closing(asyncio.new_event_loop()))
-        print(f"{'':13} {'bare, µs':>8} {'added, µs':>9}")
-        results = [compare(loop, name, at, options.rounds) for name in names]
+        print(f"{'':13} {'bare, µs':>8} {'added, µs':>9}", f"{'floor, µs':>16}" if options.floor else "")
+        results = [compare(loop, name, at, options.rounds, options.floor) for name in names]
     raise SystemExit(0 if all(results) else 1)
 
 
