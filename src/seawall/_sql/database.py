@@ -5,7 +5,7 @@ The SQLAlchemy and Django adapters both hand their connects, statements, commits
 
 from collections.abc import Callable
 from functools import partial
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from seawall._calls import serving, trail
 from seawall._calls.admission import LEAST_SECONDS_TO_FINISH
@@ -59,9 +59,11 @@ class ProtectedDatabase:
         self.hosts = HostOrder()
         self._own_error, self._undone_error = own_error, undone_error
         self._connecting = ConnectAdapter(dependency, own_error, connection_error)
-        self._statement = SqlAdapter(dependency, own_error, "a statement", connection_error)
-        self._statement_in_transaction = SqlAdapter(dependency, own_error, "a statement", connection_error)
-        self._statement_in_transaction.holds_locks = True
+        alone = SqlAdapter(dependency, own_error, "a statement", connection_error)
+        in_transaction = SqlAdapter(dependency, own_error, "a statement", connection_error)
+        in_transaction.holds_locks = True
+        self._run_alone: Callable[..., Any] = runner.protect(alone, self._attempt)
+        self._run_in_transaction: Callable[..., Any] = runner.protect(in_transaction, self._attempt)
         self._commit = SqlAdapter(dependency, own_error, "the commit", connection_error)
         self._commit.is_never_refused = True
 
@@ -73,7 +75,7 @@ class ProtectedDatabase:
         """Open a connection to a server, with retries."""
         connect = partial(self._open, open_connection)
         # The result goes in a tuple, so that the call does not attach its retry info to the connection.
-        return self.runner.drive(self._connecting, lambda: (self._try_to_connect(connect),))[0]
+        return self.runner.protect(self._connecting, lambda: (self._try_to_connect(connect),))()[0]
 
     def _open(self, open_connection: Callable[[], R]) -> R:
         return self.runner.connect(open_connection)
@@ -109,10 +111,8 @@ class ProtectedDatabase:
             driver_connection.failed = False
             return result
         self._refuse_if_undone(driver_connection)
-        results: list[R] = []
-        adapter = self._statement_in_transaction if driver_connection.in_transaction() else self._statement
-        self.runner.drive(adapter, lambda: results.append(self._attempt(driver_connection, sql, work)))
-        return results[0]
+        run = self._run_in_transaction if driver_connection.in_transaction() else self._run_alone
+        return run(driver_connection, sql, work)  # type: ignore[no-any-return]
 
     def ended_result_error(self) -> Exception:
         name = self.dependency.name
@@ -130,7 +130,7 @@ class ProtectedDatabase:
                 # It never waits to be admitted, so the blocking executor serves async drivers too, and cancels nothing.
                 execute_sync(self._commit, attempt)()
             else:
-                self.runner.drive(self._commit, attempt)
+                self.runner.protect(self._commit, attempt)()
 
     def rollback(self, driver_connection: DriverConnection, work: Callable[[], None]) -> None:
         """Never refused. If the server does not answer, losing the connection rolls back just as well."""
@@ -181,11 +181,10 @@ class ProtectedDatabase:
     ) -> R:
         if sql is not None:
             work = partial(watch.driver_connection.run, seconds, sql, work)
-        began = clock.real_now()
         try:
             return self.runner.run(watch, work)
         except Exception as error:
-            if watch.fired or watch.driver_connection.ran_out_of_time(error, clock.real_now() - began, seconds):
+            if watch.fired or watch.driver_connection.ran_out_of_time(error, clock.real_now() - watch.began, seconds):
                 raise timeout() from error
             raise
         finally:

@@ -9,8 +9,7 @@ import sys
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 from seawall._calls.adapter import CallAdapter
 from seawall._calls.attempt import current_attempt
@@ -21,23 +20,26 @@ from seawall._calls.opening import open_in_time
 from seawall._sql.drivers import LONGEST_INTERRUPT_SECONDS, DriverConnection
 from seawall._util import clock, native_threads, watchdog
 
+P = ParamSpec("P")
 R = TypeVar("R")
 
 # An interrupt that arrives between two round trips, as in `executemany`, stops nothing and has to be repeated.
 _REPEAT_SECONDS = 0.05
 
 
-@dataclass(slots=True)
 class Watch:
     """Interrupt the work after `seconds`, if it is `interruptible`, and close its connection `grace` seconds later."""
 
-    driver_connection: DriverConnection
-    seconds: float
-    grace: float = 0.0
-    interruptible: bool = False
-    fired: bool = False
-    # Runners ask it when the seconds are up, and wait on for any that it gives.
-    extension: Extension = field(default_factory=Extension)
+    __slots__ = ("began", "driver_connection", "extension", "fired", "grace", "interruptible", "seconds")
+
+    def __init__(
+        self, driver_connection: DriverConnection, seconds: float, grace: float = 0.0, interruptible: bool = False
+    ) -> None:
+        self.driver_connection, self.seconds = driver_connection, seconds
+        self.grace, self.interruptible = grace, interruptible
+        self.began, self.fired = clock.real_now(), False
+        # Runners ask it when the seconds are up, and wait on for any that it gives.
+        self.extension = Extension()
 
     def abort(self) -> None:
         self.fired = self.fired or not self.driver_connection.embedded
@@ -45,12 +47,13 @@ class Watch:
 
 
 class Runner(Protocol):
-    def drive(self, adapter: CallAdapter, attempt: Callable[[], R]) -> R: ...
+    def protect(self, adapter: CallAdapter, attempt: Callable[P, R]) -> Callable[P, R]:
+        """A function that makes a call of `attempt` under the adapter's dependency."""
 
     def later(self, seconds: float, action: Callable[[], None]) -> Callable[[], None]: ...
 
     def connect(self, open_connection: Callable[[], R]) -> R:
-        """For use inside `drive`. Ends with the attempt's time."""
+        """For use inside a protected function. Ends with the attempt's time."""
 
     def run(self, watch: Watch, work: Callable[[], R]) -> R:
         """When this ends, no interrupt can hit the next statement: none is under way, or the connection is closed."""
@@ -59,8 +62,8 @@ class Runner(Protocol):
 class BlockingRunner:
     """For blocking drivers. Statements run on the caller's thread."""
 
-    def drive(self, adapter: CallAdapter, attempt: Callable[[], R]) -> R:
-        return execute_sync(adapter, attempt)()
+    def protect(self, adapter: CallAdapter, attempt: Callable[P, R]) -> Callable[P, R]:
+        return execute_sync(adapter, attempt)
 
     def later(self, seconds: float, action: Callable[[], None]) -> Callable[[], None]:
         return watchdog.later(seconds, action)
@@ -85,7 +88,7 @@ class _Timers:
 
     def __init__(self, watch: Watch) -> None:
         self._watch = watch
-        self._abort_at = clock.real_now() + watch.seconds + watch.grace
+        self._abort_at = watch.began + watch.seconds + watch.grace
         self._interrupter: tuple[threading.Event, threading.Thread] | None = None
         self._cancels: list[Callable[[], None]] = []
         if watch.interruptible or not watch.driver_connection.embedded:
@@ -160,14 +163,13 @@ def _keep_interrupting(driver_connection: DriverConnection, ended: threading.Eve
 class TaskRunner:
     """For async drivers that are called as plain code: `spawn` runs such code, and inside it `wait` awaits."""
 
-    def __init__(
-        self, spawn: Callable[[Callable[[], Any]], Coroutine[Any, Any, Any]], wait: Callable[[Awaitable[Any]], Any]
-    ) -> None:
+    def __init__(self, spawn: Callable[..., Coroutine[Any, Any, Any]], wait: Callable[[Awaitable[Any]], Any]) -> None:
         self._spawn, self._wait = spawn, wait
         self._tasks: set[asyncio.Task[Any]] = set()
 
-    def drive(self, adapter: CallAdapter, attempt: Callable[[], R]) -> R:
-        return self._wait(execute_async(adapter, self._spawn)(attempt))  # type: ignore[no-any-return]
+    def protect(self, adapter: CallAdapter, attempt: Callable[P, R]) -> Callable[P, R]:
+        execute = execute_async(adapter, self._spawn)
+        return lambda *arguments, **keywords: self._wait(execute(attempt, *arguments, **keywords))
 
     def later(self, seconds: float, action: Callable[[], None]) -> Callable[[], None]:
         return asyncio.get_running_loop().call_later(seconds, action).cancel

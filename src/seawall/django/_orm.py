@@ -19,7 +19,7 @@ from django.db.transaction import TransactionManagementError
 from seawall._calls import serving, trail
 from seawall._calls.classify.client_errors import ClientErrors
 from seawall._calls.deadline_only import DeadlineOnlyDependency
-from seawall._calls.deadlines import detached, time_left
+from seawall._calls.deadlines import detached, has_time_limit
 from seawall._calls.dependency import Dependency
 from seawall._calls.errors import SeawallError
 from seawall._sql.commits import note_commit
@@ -122,30 +122,31 @@ class _Hooks:
             return None
         if driver_connection is None or driver_connection.connection is not driver:
             driver_connection = self._driver_connection = self._kind(driver, self._open_another)
-        if driver_connection.failed or driver_connection.undone or driver_connection.lost or time_left() is not None:
+        if driver_connection.failed or driver_connection.undone or driver_connection.lost or has_time_limit():
             return driver_connection
         driver_connection.forget_transaction_state()
         return None
 
-    def _as_django_expects(self, driver_connection: DriverConnection, step: Callable[..., R], *arguments: Any) -> R:
+    def _as_django_expects(
+        self, driver_connection: DriverConnection, step: Callable[..., R], *arguments: Any, is_query: bool = False
+    ) -> R:
         """Run a step. Its errors become Django's, and a connection that was lost is discarded."""
         try:
+            return step(*arguments)
+        except Exception:
             with self._connection.wrap_database_errors:
-                return step(*arguments)
+                raise
         finally:
-            if driver_connection.lost:
+            if driver_connection.lost and not (is_query and self._keeps_lost_connection()):
                 self._discard()
 
-    def _query_step(self, driver_connection: DriverConnection, step: Callable[..., R], *arguments: Any) -> R:
+    def _keeps_lost_connection(self) -> bool:
         """A transaction that `atomic()` did not begin keeps a lost connection until it rolls back.
 
         Otherwise Django would connect again, and commit the rest of the transaction without its beginning.
         """
         connection = self._connection
-        if connection.autocommit or (connection.in_atomic_block and connection.commit_on_exit):
-            return self._as_django_expects(driver_connection, step, *arguments)
-        with connection.wrap_database_errors:
-            return step(*arguments)
+        return not (connection.autocommit or (connection.in_atomic_block and connection.commit_on_exit))
 
     def _discard(self) -> None:
         with suppress(db.Error):
@@ -194,13 +195,14 @@ class _Hooks:
             result = self._with_drivers_errors(execute, sql, params, many, context)
             if not self._needs_bounded_fetches(cursor):
                 return result
-            rows = wrapper.cursor = _Rows(cursor, self._database, driver_connection, self._query_step)
+            rows = wrapper.cursor = _Rows(cursor, self._database, driver_connection, self._as_django_expects)
             if driver_connection.embedded:
                 # A write with RETURNING holds its lock until its last row is read.
                 rows.read() if text.lstrip()[:6].upper() == "SELECT" else rows.read(None)
             return rows
 
-        return self._query_step(driver_connection, self._database.execute, driver_connection, text, work)
+        step = self._database.execute
+        return self._as_django_expects(driver_connection, step, driver_connection, text, work, is_query=True)
 
     def _needs_bounded_fetches(self, cursor: Any) -> bool:
         """SQLite's cursor and a named one on PostgreSQL do their work as the rows are read."""
@@ -266,7 +268,7 @@ class _Hooks:
             raise
 
     def _open(self, open_plainly: Callable[[Any], Any], arguments: dict[str, Any]) -> Any:
-        if time_left() is None:
+        if not has_time_limit():
             return open_plainly(arguments)
         if getattr(self._connection, "pool", None):
             return self._take_from_pool()
@@ -334,7 +336,7 @@ class _Rows(BoundedCursor):
             yield from rows
 
     def close(self) -> None:
-        self._run_step(self._driver_connection, super().close)
+        self._run_step(self._driver_connection, super().close, is_query=True)
 
     def _fetch(self, count: int | None) -> None:
-        self._run_step(self._driver_connection, super()._fetch, count)
+        self._run_step(self._driver_connection, super()._fetch, count, is_query=True)

@@ -18,7 +18,7 @@ from sqlalchemy.ext.asyncio import AsyncEngine
 from seawall._calls import serving
 from seawall._calls.admission import LEAST_SECONDS_TO_FINISH
 from seawall._calls.deadline_only import has_own_timeout
-from seawall._calls.deadlines import time_left
+from seawall._calls.deadlines import has_time_limit, time_left
 from seawall._calls.dependency import Dependency
 from seawall._calls.errors import BulkheadFull, SeawallError
 from seawall._sql.commits import committing
@@ -121,7 +121,7 @@ class _Hooks:
 
         That may be a migration. After a timeout, steps are protected until the transaction rolls back.
         """
-        if not self._needs_deadline or time_left() is not None:
+        if not self._needs_deadline or has_time_limit():
             return False
         if driver_connection is not None:
             if driver_connection.failed or driver_connection.undone:

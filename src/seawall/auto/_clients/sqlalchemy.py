@@ -30,14 +30,20 @@ def patch(sqlalchemy: ModuleType) -> None:
 
 def _protecting(original: Function) -> Function:
     def raw_connection(engine: Any) -> Any:
-        work = _work.under_way()
-        if work is not None and work.idle_timeout is None and not is_exempt():
-            host = _seen.get(engine.dialect) or (None if _is_for_a_store() else _protect(engine))
-            if host and not engine.dialect.is_async and engine.name != "sqlite" and _get_running_loop() is not None:
+        host = _seen.get(engine.dialect)
+        blocks_loop = _get_running_loop() is not None and not engine.dialect.is_async and engine.name != "sqlite"
+        if (host is None or blocks_loop) and _is_for_a_request():
+            host = host or (None if _is_for_a_store() else _protect(engine))
+            if host and blocks_loop:
                 blocking.report(host)
         return original(engine)
 
     return raw_connection
+
+
+def _is_for_a_request() -> bool:
+    work = _work.under_way()
+    return work is not None and work.idle_timeout is None and not is_exempt()
 
 
 def _protect(engine: Any) -> str:
