@@ -275,7 +275,7 @@ async def test_an_async_get_that_has_written_is_not_cancelled(protected, time_tr
 
 
 async def test_no_handler_is_cancelled_once_writes_cannot_be_seen(protected):
-    _hook.coverage.has_unseen_writes = True
+    _hook.note_unseen_writes("a library")
     assert (await serve_async(lambda: asyncio.sleep(LATE))).status == 200
 
 
@@ -291,7 +291,7 @@ def test_a_library_whose_writing_methods_have_gone_is_assumed_to_write(protect, 
 def test_no_later_step_is_refused_after_a_write_that_cannot_be_seen(protected, server, method, step, time_travel):
     def handler():
         # The library is loaded by the handler itself, just before it writes.
-        _hook.coverage.has_unseen_writes = True
+        _hook.note_unseen_writes("a library")
         time_travel.skip(1.5 * LONG)
         if step == "statement":
             with sa.create_engine("sqlite://").connect() as connection:
@@ -305,7 +305,7 @@ def test_no_later_step_is_refused_after_a_write_that_cannot_be_seen(protected, s
 def test_after_a_write_that_cannot_be_seen_a_failure_does_not_stop_the_clean_up(
     protected, server, other_server, time_travel
 ):
-    _hook.coverage.has_unseen_writes = True
+    _hook.note_unseen_writes("a library")
     server.script(time_out(time_travel, LONG))
 
     def handler():

@@ -96,8 +96,8 @@ class Attempt(CancelScope):
         self._allowed_at_first = 0.0
         # The inbound request that the call is made for, if any.
         self.request = _current_request()
-        if self.request is not None and (before := serving.before_attempt.get()) is not None:
-            before()
+        if self.request is not None and serving.before_attempt is not None:
+            serving.before_attempt()
         self.outer = _current_scope()
         if self.outer is not None:
             self._look_at_outer_scopes()

@@ -59,8 +59,8 @@ class ServedRequest:
 
 
 current: ContextVar[ServedRequest | None] = ContextVar("seawall.served_request", default=None)
-# If set, this is called before each attempt of a request reads its deadline. It may report an effect that no call did.
-before_attempt: ContextVar[Callable[[], None] | None] = ContextVar("seawall.before_attempt", default=None)
+# If set, this is called before a request's attempt reads its deadline. It may report an effect that no call did.
+before_attempt: Callable[[], None] | None = None
 
 
 def has_spare_workers() -> bool:

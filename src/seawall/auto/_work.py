@@ -1,6 +1,7 @@
 """One request or Celery task, as the patched clients see it: what failed during it, and how long its calls may take."""
 
 from asyncio import CancelledError
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Protocol, Self
 
@@ -8,7 +9,7 @@ from seawall._calls import serving, trail
 from seawall._server.request_calls import enclosing_request
 from seawall._util import clock
 from seawall._util.forks import after_fork
-from seawall.auto import _hook, _settings
+from seawall.auto import _hook, _patching, _settings
 
 _MOST_TIMED_OUT = 100
 # An event loop's timer can go off this early.
@@ -37,7 +38,6 @@ class Work:
 
     def __enter__(self) -> Self:
         self._token = current.set(self)
-        self._hook_token = serving.before_attempt.set(self._before_attempt)
         # An unseen write may be under way at any time, and a handler is never cancelled during a write.
         self._writing_request = enclosing_request() if _hook.has_unseen_writes() else None
         if self._writing_request is not None:
@@ -51,22 +51,14 @@ class Work:
             # The handler's threads cannot be cancelled with it, and must not run on without a deadline.
             request.deadline.is_kept = request.deadline.ends_at <= clock.now() + _TIMER_SLACK
         self.is_over = True
-        try:
+        with suppress(ValueError):  # an abandoned coroutine, closed by the garbage collector in another context
             current.reset(self._token)
-            serving.before_attempt.reset(self._hook_token)
-        except ValueError:  # an abandoned coroutine, closed by the garbage collector in another context
-            pass
 
     # Lifting the deadline early
 
     def before_write(self) -> None:
         """A write that was cut for a late start may have happened, and a retry loop would then send it again."""
         if 0.5 < self._share_of_time_used() < 1:
-            serving.note_effect()
-
-    def _before_attempt(self) -> None:
-        """If a loaded library's writes cannot be seen, one is assumed, as soon as the deadline could split it."""
-        if _hook.has_unseen_writes() and not self.is_over and self._share_of_time_used() > 0.5:
             serving.note_effect()
 
     def _share_of_time_used(self) -> float:
@@ -127,6 +119,16 @@ def note_write() -> None:
     serving.note_effect()
     if not _settings.current.observe_only:
         trail.record_write()
+
+
+def assume_unseen_writes() -> None:
+    """A loaded library's writes cannot be seen. From now on one is assumed, as soon as a deadline could split it."""
+
+    def before_attempt() -> None:
+        if (work := under_way()) is not None and work._share_of_time_used() > 0.5:
+            serving.note_effect()
+
+    _patching.replace(serving, "before_attempt", before_attempt)
 
 
 # A pool's worker that is forked inside a request never leaves that request.

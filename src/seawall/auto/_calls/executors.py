@@ -16,13 +16,7 @@ from seawall.auto._patching import Function
 Values = list[tuple[ContextVar[Any], Any]]
 
 # Only Seawall's variables, since the service may rely on its own staying behind.
-_CARRIED: tuple[ContextVar[Any], ...] = (
-    deadlines.current,
-    trail.current,
-    serving.current,
-    serving.before_attempt,
-    _work.current,
-)
+_CARRIED: tuple[ContextVar[Any], ...] = (deadlines.current, trail.current, serving.current, _work.current)
 
 
 def patch() -> None:

@@ -109,7 +109,13 @@ def note_not_covered(label: str) -> None:
 def note_unseen_writes(label: str) -> None:
     if coverage is not None:
         coverage.not_covered(label)
-        coverage.has_unseen_writes = True
+        _assume_unseen_writes(coverage)
+
+
+def _assume_unseen_writes(report: CoverageReport) -> None:
+    if not report.has_unseen_writes:
+        importlib.import_module("seawall.auto._work").assume_unseen_writes()
+        report.has_unseen_writes = True
 
 
 def _note_covered(report: CoverageReport, label: str, module: ModuleType) -> None:
@@ -127,7 +133,7 @@ def _note_not_covered(report: CoverageReport, name: str, label: str, module: Mod
         report.not_covered(label)
         _start_once()
         if not importlib.import_module("seawall.auto._clients.writes").watch(name):
-            report.has_unseen_writes = True
+            _assume_unseen_writes(report)
 
 
 def _apply(report: CoverageReport, patch: LibraryPatch, module: ModuleType) -> None:
@@ -143,7 +149,8 @@ def _apply(report: CoverageReport, patch: LibraryPatch, module: ModuleType) -> N
             raise RuntimeError(str(error)) from error
         report.not_covered(f"{patch.label or module.__name__} ({error})")
         # A patch of an SDK's sleeps is not what sees that SDK's writes.
-        report.has_unseen_writes |= where.startswith("_clients")
+        if where.startswith("_clients"):
+            _assume_unseen_writes(report)
     else:
         if patch.label:
             report.covered(patch.label, serves=patch.serves)
