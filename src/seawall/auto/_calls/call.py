@@ -33,6 +33,8 @@ from seawall.auto._notices import notify
 
 R = TypeVar("R")
 ClientError = Callable[[SeawallError], Exception]
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
 
 _NO_TYPES: set[type] = set()
 # Sockets round their timeouts.
@@ -94,7 +96,8 @@ class HostCall(CallAdapter):
 
     # Running
 
-    def run(self, send: Callable[..., R], *arguments: Any, **keywords: Any) -> R:
+    def run(self, send: Callable[..., R], arguments: Arguments, keywords: Keywords) -> R:
+        """Make the call `send(*arguments, **keywords)`. A patch passes on what it was given, and nothing is copied."""
         self.is_blocking = True
         ends_at = self._begin()
         breaker = None
@@ -116,7 +119,7 @@ class HostCall(CallAdapter):
             # This call stays the thread's latest, and must not keep its request's body alive.
             del self.client_error
 
-    async def arun(self, send: Callable[..., Awaitable[R]], *arguments: Any, **keywords: Any) -> R:
+    async def arun(self, send: Callable[..., Awaitable[R]], arguments: Arguments, keywords: Keywords) -> R:
         ends_at = self._begin()
         if self.idle_timeout is not None and not self.has_deadline:
             ends_at = min(ends_at, clock.now() + self.idle_timeout)
@@ -128,7 +131,7 @@ class HostCall(CallAdapter):
         finally:
             self._end()
 
-    def _attempt(self, send: Callable[..., R], arguments: Any, keywords: Any) -> R:
+    def _attempt(self, send: Callable[..., R], arguments: Arguments, keywords: Keywords) -> R:
         attempt = self.attempt = current_attempt()
         if self.has_deadline:
             # Any earlier end is a scope around the attempt, which therefore ends no later.

@@ -33,7 +33,7 @@ def patch(aiohttp: ModuleType) -> None:
             call.leave_upload_to_client(request.headers)
             if _has_own_timeout(aiohttp, session, timeout):
                 call.leave_waiting_to_client()
-        response = await call.arun(send, request)
+        response = await call.arun(send, (request,), {})
         if not call.is_never_refused and not response.content.is_eof():
             _calls[id(response.content)] = call
             weakref.finalize(response, _calls.pop, id(response.content), None)

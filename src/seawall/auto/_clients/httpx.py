@@ -48,7 +48,7 @@ def _protected(errors: ClientErrors, original: Function) -> Function:
         if is_exempt():
             return original(transport, request)
         call = _call_for(request, errors)
-        return call.run(send, call, transport, request)
+        return call.run(send, (call, transport, request), {})
 
     return handle_request
 
@@ -61,7 +61,7 @@ def _protected_async(errors: ClientErrors, body_class: type, original: Function)
         call = _call_for(request, errors)
         if call.idle_timeout is not None:
             call.leave_upload_to_client(request.headers)
-        response = await call.arun(original, transport, request)
+        response = await call.arun(original, (transport, request), {})
         if not call.is_never_refused:
             response.stream = body_class(call, response.stream)
         return response

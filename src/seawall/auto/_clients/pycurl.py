@@ -183,7 +183,7 @@ def _remember(options: Options, option: int, value: Any) -> None:
 def _perform(handle: Any, perform: Function, setopt: Function) -> Any:
     options = handle._seawall_options
     call = _call_for(handle, options, setopt)
-    return perform(handle) if call is None else call.run(call.transfer, handle, options, perform, setopt)
+    return perform(handle) if call is None else call.run(call.transfer, (handle, options, perform, setopt), {})
 
 
 def _remove_limits(handle: Any, options: Options, setopt: Function) -> None:

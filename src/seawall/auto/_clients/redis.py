@@ -13,7 +13,7 @@ import redis.retry
 from seawall._calls.errors import DeadlineExceeded, SeawallError
 from seawall.auto import _patching, _private_names, _work
 from seawall.auto._calls import backoff, hosts
-from seawall.auto._calls.call import HostCall
+from seawall.auto._calls.call import Arguments, HostCall, Keywords
 from seawall.auto._calls.endpoints import new_call
 from seawall.auto._calls.exemptions import is_exempt
 from seawall.auto._clients import redis_cluster
@@ -56,17 +56,14 @@ class _RedisCall(HostCall):
     retries_inside = True
     _ended_waits = 0
 
-    def run(self, send: Callable[..., R], *arguments: Any, **keywords: Any) -> R:
-        def send_to_server() -> R:
-            try:
-                return send(*arguments, **keywords)
-            except (redis.WatchError, redis_cluster.OutOfTime) as error:
-                if not self.is_late:
-                    raise
-                # Callers take a WatchError for a conflict and run the transaction again, though it may take effect.
-                raise as_redis_error(DeadlineExceeded(f"{self.target} did not answer in time")) from error
-
-        return super().run(send_to_server)
+    def _attempt(self, send: Callable[..., R], arguments: Arguments, keywords: Keywords) -> R:
+        try:
+            return super()._attempt(send, arguments, keywords)
+        except (redis.WatchError, redis_cluster.OutOfTime) as error:
+            if not self.is_late:
+                raise
+            # Callers take a WatchError for a conflict and run the transaction again, though it may take effect.
+            raise as_redis_error(DeadlineExceeded(f"{self.target} did not answer in time")) from error
 
     def ran_out_of_time(self) -> SeawallError:
         error = super().ran_out_of_time()
@@ -95,7 +92,7 @@ def _protected(kind_of: Function, call_for: CallFor, original: Function) -> Func
         if call.idle_timeout is not None and _socket_timeout_of(client):
             call.leave_waiting_to_client()
         try:
-            return call.run(original, client, *arguments, **keywords)
+            return call.run(original, (client, *arguments), keywords)
         except SeawallError:
             if kind_of is _queued_commands:
                 # redis-py empties a pipeline that fails. The commands of a refused one must not go out with the next.
@@ -117,7 +114,7 @@ def _protected_async(kind_of: Function, call_for: CallFor, original: Function) -
         if call.idle_timeout is not None and _socket_timeout_of(client):
             call.leave_waiting_to_client()
         try:
-            return await call.arun(original, client, *arguments, **keywords)
+            return await call.arun(original, (client, *arguments), keywords)
         except SeawallError:
             if kind_of is _queued_commands:
                 # In redis-py 5 a cluster's pipeline has no `reset`, and `initialize` empties it.

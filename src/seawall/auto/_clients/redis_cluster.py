@@ -23,7 +23,7 @@ from redis.utils import str_if_bytes
 from seawall._calls.errors import DeadlineExceeded, SeawallError
 from seawall.auto import _private_names
 from seawall.auto._calls import hosts
-from seawall.auto._calls.call import HostCall, latest
+from seawall.auto._calls.call import Arguments, HostCall, Keywords, latest
 from seawall.auto._calls.endpoints import new_call
 from seawall.auto._patching import Function
 from seawall.redis._client.commands import Command, name_of
@@ -57,7 +57,7 @@ class _ClusterCall(HostCall):
     nodes: Any
     node_name: str | None
 
-    def run(self, send: Callable[..., R], *arguments: Any, **keywords: Any) -> R:
+    def run(self, send: Callable[..., R], arguments: Arguments, keywords: Keywords) -> R:
         def send_to_cluster() -> R:
             with self._watching_node():
                 if (other := self._node_to_ask()) is not None:
@@ -67,9 +67,9 @@ class _ClusterCall(HostCall):
                             self._read_layout(failed)
                 return send(*arguments, **keywords)
 
-        return super().run(send_to_cluster)
+        return super().run(send_to_cluster, (), {})
 
-    async def arun(self, send: Callable[..., Awaitable[R]], *arguments: Any, **keywords: Any) -> R:
+    async def arun(self, send: Callable[..., Awaitable[R]], arguments: Arguments, keywords: Keywords) -> R:
         async def send_to_cluster() -> R:
             with self._watching_node():
                 if (other := self._node_to_ask()) is not None:
@@ -78,7 +78,7 @@ class _ClusterCall(HostCall):
                             await self._read_layout(failed)
                 return await send(*arguments, **keywords)
 
-        return await super().arun(send_to_cluster)
+        return await super().arun(send_to_cluster, (), {})
 
     def ran_out_of_time(self) -> SeawallError:
         error = super().ran_out_of_time()

@@ -53,6 +53,6 @@ def _protected(operation: str, original: Function) -> Function:
         call = new_call(_SmtpCall, host, operation, _ERRORS.blend, is_read=operation != "sendmail")
         if call.idle_timeout is not None and isinstance(client.timeout, int | float):
             call.leave_waiting_to_client()
-        return call.run(original, client, *arguments, **keywords)
+        return call.run(original, (client, *arguments), keywords)
 
     return step

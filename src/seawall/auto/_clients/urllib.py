@@ -26,7 +26,7 @@ def _protected(original: Function) -> Function:
         call = new_http_call(HttpCall, req.get_method(), *url, _error)
         if call.idle_timeout is not None and isinstance(req.timeout, int | float):
             call.leave_waiting_to_client()
-        return call.run(original, handler, http_class, req, **keywords)
+        return call.run(original, (handler, http_class, req), keywords)
 
     return do_open
 

@@ -59,7 +59,7 @@ def _protected(original: Function) -> Function:
         call = new_http_call(_Urllib3Call, method, host, port, path, partial(_error, pool, url, arguments, keywords))
         if call.idle_timeout is not None and _has_read_timeout(pool, keywords.get("timeout", pool.timeout)):
             call.leave_waiting_to_client()
-        return call.run(wait_for_pool_in_time if pool.block else original, pool, method, url, *arguments, **keywords)
+        return call.run(wait_for_pool_in_time if pool.block else original, (pool, method, url, *arguments), keywords)
 
     return urlopen
 
