@@ -43,6 +43,9 @@ def cluster(folder):
         first, second, replica = servers
         first.ask("CLUSTER ADDSLOTSRANGE", 0, HALF - 1)
         second.ask("CLUSTER ADDSLOTSRANGE", HALF, 2 * HALF - 1)
+        # Nodes with equal epochs raise them at their own pace, and a takeover during that can lose.
+        for epoch, server in enumerate(servers, 1):
+            server.ask("CLUSTER", "SET-CONFIG-EPOCH", epoch)
         for one, other in ((first, second), (first, replica), (second, replica)):
             one.ask("CLUSTER MEET", "127.0.0.1", other.port, other.bus_port)
         wait_until(lambda: all(each.ask("CLUSTER", "INFO").count(b"cluster_state:ok") for each in servers))
