@@ -150,6 +150,7 @@ def test_a_locked_row_stops_neither_other_routes_nor_other_rows(heard):
     stats = server.admission.stats()
     assert stats.workers == 4 and stats.isolated == stats.shed > 100
     assert {event.reason for event in heard if isinstance(event, seawall.events.RequestShed)} == {"isolated"}
+    assert any("its route hangs" in str(event) for event in heard)
 
 
 def test_requests_that_time_out_together_on_one_row_do_not_open_the_databases_breaker(heard):

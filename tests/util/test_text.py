@@ -1,12 +1,17 @@
 """Errors that quote a command or a malformed URL are described without it."""
 
 import http.client
+import struct
 import subprocess
 
 import pytest
 import requests
 
 from seawall._util.text import describe_error
+
+
+def test_a_type_that_is_only_called_error_is_named_with_its_module():
+    assert describe_error(struct.error("too short")) == "struct.error: too short"
 
 
 def test_a_commands_arguments_are_left_out():

@@ -10,6 +10,11 @@ from dataclasses import dataclass
 from seawall._util.events import Event
 from seawall._util.text import describe_error, duration
 
+_WHY_SHED = {
+    "overloaded": "the service is overloaded",
+    "isolated": "its route hangs, and is isolated so that the others keep working",
+    "expired": "its caller's deadline had expired",
+}
 _OBSERVED = {
     "shed": "been shed",
     "delay": "waited for a slot",
@@ -42,7 +47,8 @@ class RequestShed(_RequestEvent):
     waited: float
 
     def __str__(self) -> str:
-        return f"{self._subject} was shed after {duration(self.waited)}: {self.reason} (priority {self.priority})"
+        why = _WHY_SHED.get(self.reason, self.reason)
+        return f"{self._subject} was shed after {duration(self.waited)}: {why} (priority {self.priority})"
 
 
 @dataclass(frozen=True)

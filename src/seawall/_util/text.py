@@ -66,7 +66,10 @@ def describe_error(error: BaseException) -> str:
     except Exception:  # its `__str__` failed, or it lacks an attribute that its library's errors have
         line = ""
     line = re.sub(_AFTER_A_LABEL, r"\1...", re.sub(_SECRETS, "...", re.sub(_URL, _origin, line)))
-    return f"{type(error).__name__}: {printable(line[:_LONGEST])}" if line else type(error).__name__
+    name = type(error).__name__
+    if name == "error":  # as in pycurl, zlib and struct
+        name = f"{type(error).__module__}.error"
+    return f"{name}: {printable(line[:_LONGEST])}" if line else name
 
 
 def _message(error: BaseException, depth: int) -> str:
