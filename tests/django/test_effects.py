@@ -9,7 +9,7 @@ import weakref
 import psycopg.sql
 import pytest
 from asgiref.sync import async_to_sync, sync_to_async
-from django.db import connection, transaction
+from django.db import connection, connections, transaction
 from django.http import HttpResponse, StreamingHttpResponse
 from django.test import AsyncClient, Client
 
@@ -232,10 +232,36 @@ async def test_an_async_view_whose_client_leaves_is_cancelled_only_before_its_fi
     assert (serving.cancelled(), books) == (True, ["first", "second"] if writes else ["first"])
 
 
+async def in_a_task_group(query):
+    async with asyncio.TaskGroup() as group:
+        group.create_task(sync_to_async(query)())
+
+
+async def beside_another_wait(query):
+    task = asyncio.create_task(sync_to_async(query)())
+    while not task.done():
+        await asyncio.sleep(0.01)
+
+
+async def on_a_thread_of_asyncios(query):
+    await asyncio.to_thread(lambda: (query(), connections.close_all()))
+
+
+WAYS_TO_QUERY = {
+    "directly": lambda query: sync_to_async(query)(),
+    "gather": lambda query: asyncio.gather(sync_to_async(query)(), asyncio.sleep(0)),
+    "wait_for": lambda query: asyncio.wait_for(asyncio.gather(sync_to_async(query)()), 60),
+    "task group": in_a_task_group,
+    "own task": beside_another_wait,
+    "to_thread": on_a_thread_of_asyncios,
+}
+
+
 @site.on_sqlite
 @behind_either_kind_of_middleware
+@pytest.mark.parametrize("way", WAYS_TO_QUERY)
 @pytest.mark.parametrize("writes", [True, False])
-def test_a_client_that_leaves_during_a_query_does_not_split_an_async_views_writes(database, writes, middleware):
+def test_a_client_that_leaves_during_a_query_does_not_split_an_async_views_writes(database, writes, way, middleware):
     in_query, has_left, steps = threading.Event(), threading.Event(), []
 
     def first_query():
@@ -244,7 +270,7 @@ def test_a_client_that_leaves_during_a_query_does_not_split_an_async_views_write
         return Order.objects.create(note="debit") if writes else Order.objects.count()
 
     async def transfer(request):
-        await sync_to_async(first_query)()
+        await WAYS_TO_QUERY[way](first_query)
         if not writes:
             await asyncio.Event().wait()
         await Order.objects.acreate(note="credit")
@@ -255,8 +281,7 @@ def test_a_client_that_leaves_during_a_query_does_not_split_an_async_views_write
         serving = asyncio.create_task(AsyncClient().post("/"))
         await asyncio.to_thread(in_query.wait, 60)
         serving.cancel()  # as Django's handler does
-        for _ in range(10):
-            await asyncio.sleep(0)
+        await asyncio.sleep(0.05)
         has_left.set()
         await asyncio.wait([serving], timeout=60)
         return serving.cancelled()
@@ -283,3 +308,36 @@ async def test_a_stream_that_is_made_for_a_client_who_has_left_gives_its_slot_ba
         has_left.set()
         await asyncio.wait([serving])
         assert (await client.post("/")).status_code == 200
+
+
+@site.on_sqlite
+@pytest.mark.parametrize("turns", range(10))
+def test_a_query_that_begins_just_as_the_client_leaves_is_not_split_from_the_next(database, monkeypatch, turns):
+    monkeypatch.setattr("seawall._server.tasks._DELAY_PER_TASK", 0)
+    monkeypatch.setattr("seawall._server.context._task_finder._delay", 0)
+    began, has_left, written = asyncio.Event(), asyncio.Event(), []
+
+    def write(note):
+        time.sleep(0.02)
+        written.append(Order.objects.create(note=note).note)
+
+    async def transfer(request):
+        began.set()
+        await has_left.wait()
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        await asyncio.gather(sync_to_async(write)("debit"))
+        await sync_to_async(write)("credit")
+        return HttpResponse()
+
+    async def leave():
+        serving = asyncio.create_task(AsyncClient().post("/"))
+        await began.wait()
+        serving.cancel()
+        has_left.set()
+        await asyncio.wait([serving], timeout=60)
+        await sync_to_async(lambda: None)()  # The thread has finished what it was given.
+
+    with site.serving(transfer):
+        async_to_sync(leave)()
+    assert written in ([], ["debit", "credit"])

@@ -3,7 +3,7 @@
 from asyncio import CancelledError
 from collections.abc import Callable
 from contextvars import Token
-from typing import Self
+from typing import Self, TypeVar
 
 from seawall._calls import deadlines, serving
 from seawall._calls.deadlines import NEVER, ExtensibleScope, Scope
@@ -16,7 +16,12 @@ from seawall._server.failures import Failure, failure_of
 from seawall._server.request_calls import RequestCalls
 from seawall._server.request_deadline import RequestDeadline
 from seawall._server.route_config import RouteConfig
+from seawall._server.tasks import Task, TaskFinder
 from seawall._util import clock, events
+
+T = TypeVar("T")
+
+_task_finder = TaskFinder(serving.current)
 
 
 class RequestContext(Entry):
@@ -75,6 +80,10 @@ class RequestContext(Entry):
     def is_calling(self) -> bool:
         """Whether one of the handler's protected calls is under way."""
         return self.stage in (RUNNING, RESPONDING) and self._deadline.is_calling
+
+    async def with_tasks(self, use: Callable[[list[Task]], T]) -> T:
+        """Call `use` with the unfinished tasks that run the handler, or that it has started."""
+        return await _task_finder.with_tasks(self._calls, use) if self.stage in (RUNNING, RESPONDING) else use([])
 
     def cancel_when_late(self, if_still_running: Callable[[], None] | None = None) -> None:
         """Cancel the current task at the deadline, unless the response has started or there has been an effect.

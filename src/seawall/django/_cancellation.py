@@ -1,8 +1,8 @@
 """Keeps the cancellation of a view under ASGI from splitting its writes.
 
 The ORM runs on a thread, which cannot be cancelled, so a query that is under way may still commit. When a client
-leaves, the decision to cancel therefore waits until the view is back from its thread. The deadline does not wait, and
-so a thread that it leaves behind must have its queries refused.
+leaves, the decision to cancel therefore waits until the view and its tasks are back from their threads. The deadline
+does not wait, and so a thread that it leaves behind must have its queries refused.
 """
 
 import asyncio
@@ -15,11 +15,13 @@ from asgiref.sync import SyncToAsync, async_to_sync, sync_to_async
 
 from seawall._server.context import RequestContext
 from seawall._server.shielding import in_own_task
+from seawall._server.tasks import Task
 
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.01
 _SYNC_CALL = SyncToAsync.__call__.__code__
+_CALLS_ON_A_THREAD = (_SYNC_CALL, asyncio.to_thread.__code__)
 
 
 async def shielded(handler: Coroutine[Any, Any, T], request_context: RequestContext) -> T:
@@ -45,16 +47,33 @@ def has_left_a_thread_running(error: BaseException) -> bool:
     return isinstance(error, asyncio.CancelledError) and any(frame.f_code is _SYNC_CALL for frame, _ in frames)
 
 
-async def _cancel_unless_writing(task: "asyncio.Task[Any]", request_context: RequestContext) -> None:
-    try:
-        while _awaited_sync_call(_innermost(task)) is not None:
-            await asyncio.wait([task], timeout=_POLL_SECONDS)
-    finally:
-        if not request_context.is_writing:
+async def _cancel_unless_writing(task: Task, request_context: RequestContext) -> None:
+    def is_undecided() -> bool:
+        return not task.done() and not request_context.is_writing
+
+    def cancel() -> None:
+        if is_undecided():
             _innermost(task).cancel()
 
+    def cancel_unless_on_threads(tasks: list[Task]) -> list[Task]:
+        if not (on_threads := list(filter(_is_on_a_thread, {task, *tasks}))):
+            cancel()
+        return on_threads
 
-def _innermost(task: "asyncio.Task[Any]") -> "asyncio.Task[Any]":
+    try:
+        while is_undecided() and (on_threads := await request_context.with_tasks(cancel_unless_on_threads)):
+            while is_undecided() and any(map(_is_on_a_thread, on_threads)):
+                await asyncio.wait([task], timeout=_POLL_SECONDS)
+    except BaseException:
+        cancel()
+        raise
+
+
+def _is_on_a_thread(task: Task) -> bool:
+    return _awaited_sync_call(_innermost(task)) is not None
+
+
+def _innermost(task: Task) -> Task:
     """Behind a middleware that is sync only, the rest of the request runs in another task."""
     # If asgiref renames this variable, the middleware's whole call is waited for, which splits nothing.
     while (call := _awaited_sync_call(task)) is not None and (inner := call.f_locals.get("task_context")):
@@ -62,10 +81,10 @@ def _innermost(task: "asyncio.Task[Any]") -> "asyncio.Task[Any]":
     return task
 
 
-def _awaited_sync_call(task: "asyncio.Task[Any]") -> FrameType | None:
+def _awaited_sync_call(task: Task) -> FrameType | None:
     awaited: Any = None if task.done() else task.get_coro()
     while hasattr(awaited, "cr_code"):
-        if awaited.cr_code is _SYNC_CALL:
+        if awaited.cr_code in _CALLS_ON_A_THREAD:
             frame: FrameType = awaited.cr_frame
             return frame
         awaited = awaited.cr_await
