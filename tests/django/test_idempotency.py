@@ -5,12 +5,12 @@ import io
 import threading
 
 import pytest
-from asgiref.sync import async_to_sync
+from asgiref.sync import ThreadSensitiveContext, async_to_sync, sync_to_async
 from django.core.exceptions import ImproperlyConfigured
 from django.core.files.uploadedfile import SimpleUploadedFile
-from django.db import connection, transaction
+from django.db import connection, connections, transaction
 from django.http import Http404, HttpResponse, JsonResponse, StreamingHttpResponse
-from django.test import Client, RequestFactory, TestCase
+from django.test import AsyncClient, Client, RequestFactory, TestCase
 from django.test.client import BOUNDARY, encode_multipart
 from django.utils.decorators import method_decorator
 from django.views import View
@@ -233,6 +233,51 @@ def test_an_async_view_runs_on_when_its_client_leaves(database):
     with serving(view):
         assert post().status_code == 201
     assert Order.objects.count() == 1
+
+
+@on_sqlite
+@pytest.mark.parametrize("is_async", [True, False])
+@pytest.mark.parametrize(("writes", "at_last"), [(True, 429), (False, 200)])
+async def test_under_asgi_a_task_that_the_view_leaves_behind_holds_the_key(
+    database, monkeypatch, is_async, writes, at_last
+):
+    monkeypatch.setattr("seawall.django.idempotency.STORE_WAIT", 0.05)
+    go_on, tasks = asyncio.Event(), []
+
+    async def charge():
+        await go_on.wait()
+        await seawall.Dependency("payments", timeout=60).acall(asyncio.sleep, 0, idempotent=not writes)
+
+    async def view(request):
+        tasks.append(asyncio.create_task(charge()))
+        return HttpResponse(status=429 if len(tasks) == 1 else 200)
+
+    async def status():
+        headers = {"Authorization": "ada", "Idempotency-Key": "k-1"}
+        return (await AsyncClient().post("/", {}, "application/json", headers=headers)).status_code
+
+    with serving(idempotent(scope=user)(view if is_async else lambda request: async_to_sync(view)(request))):
+        async with asyncio.timeout(60), ThreadSensitiveContext():
+            assert [await status(), await status()] == [429, 409]
+            go_on.set()
+            while (last := await status()) == 409:
+                await asyncio.sleep(0.01)
+            await asyncio.gather(*tasks)
+            await sync_to_async(connections.close_all)()
+    assert last == at_last
+
+
+@on_sqlite
+@pytest.mark.parametrize("in_a_test_case", [False, True])
+def test_under_wsgi_an_async_view_that_says_try_again_frees_its_key(database, monkeypatch, in_a_test_case):
+    monkeypatch.setattr("seawall.django.idempotency.STORE_WAIT", 60)
+    statuses = iter([429, 200])
+
+    async def view(request):
+        return HttpResponse(status=next(statuses))
+
+    with serving(idempotent(scope=user)(view)), inside(TestCase) if in_a_test_case else contextlib.nullcontext():
+        assert [post().status_code, post().status_code] == [429, 200]
 
 
 def test_a_4xx_commits_with_its_writes_too_and_is_nothing_to_undo(database):

@@ -31,10 +31,26 @@ class Trail:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._outer = None
+        self._outer = self._outer and self._outer._lasting()
         with suppress(ValueError):  # it was left in another context than it was entered in
             current.reset(self._token)
         del self._token
+
+    def _lasting(self) -> "Trail | None":
+        return self._outer and self._outer._lasting()
+
+
+class LastingTrail(Trail):
+    """It goes on hearing from a task that was started under a trail inside it, after that trail's block has ended."""
+
+    __slots__ = ()
+
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__()
+        self._outer = None  # Otherwise requests that inherit each other's context would form an endless chain.
+
+    def _lasting(self) -> Trail:
+        return self
 
 
 current: ContextVar[Trail | None] = ContextVar("seawall.trail", default=None)

@@ -27,8 +27,13 @@ T = TypeVar("T")
 
 class ViewKeys(Keys):
     @property
+    def writes_in_place(self) -> bool:
+        """If so, a key can be written only from the view's own thread."""
+        return _enclosing.is_a_test_case_alone() or _engines.in_memory(_conf.store_alias())
+
+    @property
     def renewer(self) -> LeaseRenewer:
-        if _enclosing.is_a_test_case_alone() or _engines.in_memory(_conf.store_alias()):
+        if self.writes_in_place:
             return _InPlace(self._database)
         return _renewer_of(self._database, os.getpid())
 

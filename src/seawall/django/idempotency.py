@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, TypeVar
 
-from asgiref.sync import iscoroutinefunction, sync_to_async
+from asgiref.sync import SyncToAsync, iscoroutinefunction, sync_to_async
 from django.core import exceptions
 from django.core.handlers.exception import response_for_exception
 from django.db import connections, transaction
@@ -27,7 +27,6 @@ from seawall.django._transactions import beginning_as
 from seawall.django._translation import api_view_of, request_of, response_of
 from seawall.django._view_keys import ViewKeys
 from seawall.durable._idempotency.claim import Undo, current
-from seawall.durable._idempotency.keys import Keys
 from seawall.durable._idempotency.lease import STORE_WAIT, Lease
 from seawall.durable._idempotency.responses import Ending, effect
 from seawall.durable._idempotency.table import Cursor
@@ -93,7 +92,7 @@ def undo(key: str) -> Undo:
 
 
 class _KeyedView:
-    def __init__(self, keys: Keys, scope: Callable[[HttpRequest], object]) -> None:
+    def __init__(self, keys: ViewKeys, scope: Callable[[HttpRequest], object]) -> None:
         self._keys, self._scope = keys, scope
 
     def applies_to(self, request: HttpRequest) -> bool:
@@ -105,6 +104,8 @@ class _KeyedView:
                 return view()
         if isinstance(lease := self._begin(request), Answer):
             return response_of(lease)
+        if (loop := _loop_of_coroutines()) is not None and not self._keys.writes_in_place:
+            lease.watch_tasks(loop)
         with lease:
             try:
                 try:
@@ -156,6 +157,11 @@ class _KeyedView:
         kept = not response.streaming and len(response.content) <= self._keys.settings.max_response_bytes
         body = (b"" if response.status_code in (204, 304) else response.content) if kept else None
         return Ending(response.status_code, [*response.items(), *cookies], body)
+
+
+def _loop_of_coroutines() -> asyncio.AbstractEventLoop | None:
+    """The event loop that has called this thread, if one has. `async_to_sync` runs its coroutines there."""
+    return getattr(SyncToAsync.threadlocal, "main_event_loop", None)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Idempotency keys for ASGI. It only translates; `durable/_idempotency` decides."""
 
 import asyncio
+import contextvars
 import inspect
 import sys
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
@@ -11,9 +12,8 @@ from seawall._server.failures import failure_of
 from seawall._server.problems import Answer, Header
 from seawall._server.request import Request, route_path
 from seawall._server.wrapped_app import note_root_path, own_root_path
-from seawall.durable._idempotency.database_task import DatabaseTask
 from seawall.durable._idempotency.keys import KeyOptions, Keys
-from seawall.durable._idempotency.lease import STORE_WAIT, Lease, Recorder
+from seawall.durable._idempotency.lease import STORE_WAIT, Lease, Recorder, Storing, current_lease
 
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
@@ -47,16 +47,19 @@ class ASGIMiddleware:
         if _BYPASSES.intersection(extensions := scope.get("extensions") or {}):
             scope = {**scope, "extensions": {name: extensions[name] for name in extensions.keys() - _BYPASSES}}
         run = _HandlerRun(lease, Recorder(lease), body, receive, send)
+        lease.watch_tasks(asyncio.get_running_loop(), asyncio.current_task())
         try:
             with lease:
                 await self.app(scope, run.receive, run.send)
         except BaseException as error:
             storing = run.recorder.end(error)
             if isinstance(error, Exception):
-                await _stored(storing)
+                await run.finish(storing)
+            else:
+                run.abandon()
             if not lease.is_refusal(error):
                 raise
-        await _stored(run.recorder.end())
+        await run.finish(run.recorder.end())
         await run.refuse()
 
     def _request_to_guard(self, scope: Message) -> Request | None:
@@ -88,6 +91,7 @@ class _HandlerRun:
         self._held: list[Message] = []
         self._started = self._left = False
         self._unwanted = asyncio.Event()
+        self._late_sender: asyncio.Task[None] | None = None
 
     async def receive(self) -> Message:
         if self._unread is not None:
@@ -116,12 +120,38 @@ class _HandlerRun:
             if recorder.length == 0:  # there is no body, so hold the headers back until the response is stored
                 return
         elif message["type"] == "http.response.body":
-            await _stored(recorder.add(message.get("body", b""), last=not message.get("more_body")))
-        await self._flush()
+            storing = recorder.add(message.get("body", b""), last=not message.get("more_body"))
+            if storing is not None and self._lease.awaits_tasks:
+                self._send_later(storing)
+            else:
+                await _stored(storing)
+        if self._late_sender is None or self._late_sender.done():
+            await self._flush()
+
+    async def finish(self, storing: Storing | None) -> None:
+        if self._late_sender is not None:
+            await self._late_sender
+        await _stored(storing)
+
+    def abandon(self) -> None:
+        if self._late_sender is not None:
+            self._late_sender.cancel()
 
     async def refuse(self) -> None:
         if self._lease.refusal is not None and not self._started:
             await _send_whole(self._send, self._lease.refusal)
+
+    def _send_later(self, storing: Storing) -> None:
+        """The lease waits for the handler's tasks. Those that carry the response cannot end until `send` returns."""
+
+        async def send_once_stored() -> None:
+            await _stored(storing)
+            while self._held:
+                await self._flush()
+
+        context = contextvars.copy_context()
+        context.run(current_lease.set, None)
+        self._late_sender = asyncio.create_task(send_once_stored(), context=context)
 
     async def _flush(self) -> None:
         held, self._held = self._held, []
@@ -137,9 +167,9 @@ class _HandlerRun:
             self._unwanted.set()
 
 
-async def _stored(database_task: DatabaseTask[None] | None) -> None:
-    if database_task is not None:
-        await database_task.wait(STORE_WAIT)
+async def _stored(storing: Storing | None) -> None:
+    if storing is not None:
+        await storing.wait(STORE_WAIT)
 
 
 def _as_text(headers: Iterable[tuple[bytes, bytes]]) -> list[Header]:

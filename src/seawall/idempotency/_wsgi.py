@@ -9,9 +9,8 @@ from wsgiref.types import StartResponse, WSGIApplication, WSGIEnvironment
 
 from seawall._server.environs import mount_of, path_of, request_of, send_answer
 from seawall._server.problems import Answer, Header
-from seawall.durable._idempotency.database_task import DatabaseTask
 from seawall.durable._idempotency.keys import KeyOptions, Keys
-from seawall.durable._idempotency.lease import STORE_WAIT, Lease, Recorder, declared_length
+from seawall.durable._idempotency.lease import STORE_WAIT, Lease, Recorder, Storing, declared_length
 
 _BLOCK = 64 * 1024
 
@@ -139,6 +138,6 @@ class _HandlerRun:
         return self._write
 
 
-def _stored(database_task: DatabaseTask[None] | None) -> None:
-    if database_task is not None:
-        database_task.block(STORE_WAIT)
+def _stored(storing: Storing | None) -> None:
+    if storing is not None:
+        storing.block(STORE_WAIT)

@@ -1,23 +1,26 @@
 """`Lease` is one request's hold on its key, and writes how the request ended. `Recorder` copies the response for it."""
 
+import asyncio
 import uuid
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from dataclasses import dataclass
 from typing import Any, Self
 
 import sqlalchemy as sa
 
 from seawall._calls.classify.causes import causes
-from seawall._calls.trail import Trail
+from seawall._calls.trail import LastingTrail
 from seawall._headers import names
 from seawall._server import problems
 from seawall._server.failures import drop_retry_after, failure_of
 from seawall._server.problems import Answer, Header
 from seawall._server.request_calls import RequestCalls, enclosing_request
+from seawall._server.tasks import Task, TaskFinder
 from seawall._util import events
 from seawall._util.clock import real_now
+from seawall._util.pauses import Latch
 from seawall.durable._idempotency import identity, responses, table
 from seawall.durable._idempotency.database_task import DatabaseTask
 from seawall.durable._idempotency.events import KeyOverrun, ResponseNotKept
@@ -26,6 +29,9 @@ from seawall.durable._idempotency.table import CallerTx
 from seawall.durable._store import Store
 
 current_lease: ContextVar["Lease | None"] = ContextVar("seawall.idempotency", default=None)
+_task_finder = TaskFinder(current_lease)
+# What an adapter waits for, by `block` or `wait`, before it sends the end of a response.
+Storing = DatabaseTask[None] | Latch
 # The end of a response waits this many seconds to be stored. The wait is bounded because the row may be locked by the
 # handler's own transaction, which some frameworks commit only after the response.
 STORE_WAIT = 1.0
@@ -79,14 +85,18 @@ class Lease:
         self.resumed = False
         # If set, the client must get this, whatever the handler makes of the error that it was given.
         self.refusal: Answer | None = None
-        self.settings, self.caller, self._trail = settings, caller, Trail()
+        self.settings, self.caller, self._trail = settings, caller, LastingTrail()
         # The request that Seawall's middleware serves, if it can tell whether the handler has had an effect.
         self._request: RequestCalls | None = None
         self._completing = False
         self._refused_writes = 0
         self._ending: Ending | None = None
-        # Whether the handler had written by the time of its ending.
+        # Whether the handler had written by the time of its ending, or a task that it left behind has since.
         self._has_written = False
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._own_task: Task | None = None
+        # Whether the ending will be stored only once the handler's tasks have ended.
+        self.awaits_tasks = False
         self._began = real_now()
 
     def __enter__(self) -> Self:
@@ -100,6 +110,10 @@ class Lease:
         self._trail.__exit__()
         with suppress(ValueError):  # left in another context than it was entered in
             current_lease.reset(self._reset)
+
+    def watch_tasks(self, loop: asyncio.AbstractEventLoop, own_task: Task | None = None) -> None:
+        """The handler may start tasks on this loop. `own_task` is the one that it runs in itself, if any."""
+        self._loop, self._own_task = loop, own_task
 
     def ending_for(self, error: BaseException | None) -> Ending:
         """The ending of a handler that gave no response: what Seawall's own middleware answers for its error."""
@@ -123,7 +137,7 @@ class Lease:
         """Whether this error only reports `refusal`, so that the adapter sends that and does not raise."""
         return self.refusal is not None and any(isinstance(each, KeyLost | StillRunning) for each in causes(error))
 
-    def end(self, ending: Ending) -> DatabaseTask[None] | None:
+    def end(self, ending: Ending) -> Storing | None:
         """Start to store the ending, or to free the key. Only the first call counts. It does not block."""
         if self._ending is not None:
             return None
@@ -133,7 +147,29 @@ class Lease:
             ending = ending._replace(body=None)
         self._has_written = self._trail.has_written and self.refusal is None
         self._ending = self._with_call_headers(ending) if self.refusal is None else ending
+        frees_key = self._ending.only_says_try_again and not self._has_written
+        if frees_key and self.refusal is None and not self.atomic and (loop := self._loop) and loop.is_running():
+            return self._settle_after_tasks(loop)
         return self._settle(self)
+
+    def _settle_after_tasks(self, loop: asyncio.AbstractEventLoop) -> Latch:
+        """`asyncio.gather` lets its other tasks run on after an error. If one wrote, a repeat would write again."""
+        self.awaits_tasks, stored = True, Latch()
+
+        def settle(_: object) -> None:
+            self._has_written |= self._trail.has_written
+            self._settle(self).future.add_done_callback(lambda _: stored.open())
+
+        # In an empty context, so that the wait is not one of the handler's tasks itself.
+        Context().run(asyncio.run_coroutine_threadsafe, self._wait_for_tasks(), loop).add_done_callback(settle)
+        return stored
+
+    async def _wait_for_tasks(self) -> None:
+        """A task that outlasts a lease is taken for background work."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self.settings.store._database.lease):
+                while tasks := await _task_finder.with_tasks(self, lambda found: set(found) - {self._own_task}):
+                    await asyncio.wait(tasks)
 
     def write_ending(self, connection: sa.Connection) -> None:
         ending = self._ending
@@ -216,7 +252,7 @@ class Lease:
 class Recorder:
     """Copies a response as it goes out, and ends the lease before the client can have all of it.
 
-    `add` and `end` return the database task to wait for, up to `STORE_WAIT`, before anything more is sent.
+    `add` and `end` return what to wait for, up to `STORE_WAIT`, before anything more is sent.
     """
 
     def __init__(self, lease: Lease) -> None:
@@ -236,7 +272,7 @@ class Recorder:
         self.length = 0 if status in (204, 304) else declared_length(declared)
         return self._head[1]
 
-    def add(self, chunk: bytes, *, last: bool = False) -> DatabaseTask[None] | None:
+    def add(self, chunk: bytes, *, last: bool = False) -> Storing | None:
         if self.ended or self._head is None:
             return None
         self._size += len(chunk)
@@ -248,7 +284,7 @@ class Recorder:
             return self._end_with(self._body)
         return self._end_with(self._body if self.length is None else None) if last else None
 
-    def end(self, error: BaseException | None = None) -> DatabaseTask[None] | None:
+    def end(self, error: BaseException | None = None) -> Storing | None:
         """The handler has ended. If its response is not complete, it has failed."""
         if self._head is not None and self._size:
             return self._end_with(None)
@@ -261,7 +297,7 @@ class Recorder:
             self._give_up_at = real_now() + self._settings.store._database.lease
         return 0.0 if self.ended or self._body is None else max(0.0, self._give_up_at - real_now())
 
-    def _end_with(self, body: bytearray | None) -> DatabaseTask[None] | None:
+    def _end_with(self, body: bytearray | None) -> Storing | None:
         assert self._head is not None
         self.ended, self._body = True, None
         return self._lease.end(Ending(*self._head, None if body is None else bytes(body)))
