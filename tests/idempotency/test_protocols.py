@@ -236,7 +236,10 @@ def test_a_bare_wsgi_application_may_write_or_raise(store):
 @pytest.mark.parametrize("status", [401, 429, 503])
 @pytest.mark.parametrize("charges", [True, False])
 @pytest.mark.parametrize("has_main_middleware", [True, False])
-async def test_a_try_again_keeps_the_key_while_a_write_is_in_flight(store, status, charges, has_main_middleware):
+async def test_a_try_again_keeps_the_key_while_a_write_is_in_flight(
+    store, monkeypatch, status, charges, has_main_middleware
+):
+    monkeypatch.setattr("seawall.idempotency._asgi.STORE_WAIT", 60)
     payments, app = seawall.Dependency("payments", timeout=60), fastapi.FastAPI()
     app.add_middleware(idempotency.ASGIMiddleware, store=store, scope=by_user)
     if has_main_middleware:
@@ -253,6 +256,8 @@ async def test_a_try_again_keeps_the_key_while_a_write_is_in_flight(store, statu
 
         async def check_quota():
             await sent.wait()
+            if not charges:  # A read holds the key only while its task runs.
+                asyncio.get_running_loop().call_later(0.01, answered.set)
             raise fastapi.HTTPException(status, headers={"Retry-After": "5"})
 
         calls.append(asyncio.create_task(payments.acall(request, idempotent=not charges)))

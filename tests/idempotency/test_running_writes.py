@@ -55,6 +55,8 @@ async def test_a_write_that_waits_for_a_slot_keeps_the_key(store, charges, is_ca
         if is_cancelled:
             calls[-1].cancel()
             await asyncio.wait([calls.pop()])
+        elif not charges:  # A read holds the key only while its task runs.
+            asyncio.get_running_loop().call_later(0.01, answered.set)
 
     found = await runs_of(store, handler)
     answered.set()
