@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from seawall._check.model.libraries import is_one_of, unlisted_library
+from seawall._check.model.linker import is_new_method
 from seawall._check.model.reader import Reader
 from seawall._check.model.scopes import LexicalScope
 from seawall._check.model.syntax import argument, dotted, enclosing, is_discarded, last_name, parent, receiver
@@ -22,6 +23,9 @@ _TO_THREAD = ("sync_to_async", "database_sync_to_async", "asyncify")
 _SENDS = ("send", "send_robust", "asend", "asend_robust", "send_async")
 _MOST_IMPLEMENTATIONS, _MOST_NAMESAKES = 16, 30
 _TELLING_ARGUMENTS = 3
+_SHORTEST_ROLE = 4
+_ANY_ROLE = ("client", "request", "response", "session", "service", "manager", "data", "file", "form", "list", "path")
+_STAND_INS = re.compile(r"(Dummy|Fake|Mock|Stub)(?![a-z])")
 
 
 class CallGraph:
@@ -53,40 +57,56 @@ class CallGraph:
             for call in self._reader.named.get(name, ()):
                 fitting = [] if call in self.runs else self._implementations(call, methods)
                 if 0 < len(fitting) <= _MOST_IMPLEMENTATIONS:
-                    self.runs[call] = fitting
+                    self.runs[call] = _real(fitting)
 
     def _add_overrides(self, scopes: list[LexicalScope]) -> None:
-        """A method that a class calls on itself may be a subclass's."""
-        heirs: dict[object, list[LexicalScope]] = defaultdict(list)
-        for cls in (each for each in scopes if each.is_class):
-            for base in self._reader.lineage(cls)[1:]:
-                heirs[base].append(cls)
-        for method in (each for each in scopes if each.is_function and each.owner in heirs):
-            for call in (each for each in method.calls if dotted(each.func) == f"self.{last_name(each)}"):
-                namesakes = self._reader.methods.get(last_name(call), ())
-                overrides = [each for each in namesakes if each.owner in heirs[method.owner]]
-                if 0 < len(overrides) <= _MOST_IMPLEMENTATIONS:
-                    self.runs[call] = list(dict.fromkeys([*self.runs.get(call, ()), *overrides]))
+        """Where only an object's base class is known, as for `self` or a parameter, the method may be a subclass's."""
+        overrides: dict[str, dict[object, list[LexicalScope]]] = defaultdict(lambda: defaultdict(list))
+        for method in (each for each in scopes if each.is_function and not each.name.startswith("__")):
+            for base in self._reader.lineage(method.owner)[1:] if method.owner else ():
+                if isinstance(base, LexicalScope):
+                    overrides[method.name][base].append(method)
+        for call in self._reader.calls_named(*overrides):
+            target, by_base = receiver(call), overrides[last_name(call)]
+            for value in self._reader.values(target) if target else ():
+                is_declared = isinstance(value, Instance) and not value.call and not value.inherited_only
+                found = by_base.get(value.of, []) if isinstance(value, Instance) and is_declared else []
+                if 0 < len(found) <= _MOST_IMPLEMENTATIONS:
+                    self.runs[call] = list(dict.fromkeys([*self.runs.get(call, ()), *_real(found)]))
 
     def _implementations(self, call: ast.Call, methods: list[LexicalScope]) -> list[LexicalScope]:
         target = receiver(call)
         if target is None:
             return []
-        if not self._reader.is_unknown(target):
+        if not self._reader.may_be_ours(target):
             return [each for each in methods if _spells_out(call, each)] if self._is_handed_out(target) else []
         methods = [method for method in methods if method.accepts(call)]
+        if named := [each for each in methods if self._has_role(each, last_name(target))]:
+            return named
+        if not self._reader.is_unknown(target) and not all(is_new_method(each, call) for each in methods):
+            return []
         is_one_interface = len({tuple(method.positional) for method in methods}) == 1
-        if "_" in last_name(call).strip("_") and (call.args or call.keywords):
-            return methods if is_one_interface else []
-        if is_one_interface and min(len(call.args), len(methods[0].positional)) > _TELLING_ARGUMENTS:
-            return methods
-        role = last_name(target).replace("_", "").lower()  # As `gateway` is to `CardGateway`.
-        is_telling = len(role) > 4 and role not in ("client", "request", "response", "session", "service", "manager")
-        return [each for each in methods if is_telling and self._has_role(each, role)]
+        if "_" in last_name(call).strip("_"):
+            has_arguments = bool(call.args or call.keywords)
+            return methods if (is_one_interface and has_arguments) or self._are_related(methods) else []
+        is_telling = is_one_interface and min(len(call.args), len(methods[0].positional)) > _TELLING_ARGUMENTS
+        return methods if is_telling else []
 
-    def _has_role(self, method: LexicalScope, role: str) -> bool:
+    def _has_role(self, method: LexicalScope, variable: str) -> bool:
+        """Whether a variable is named after the method's class, as `gateway` is after `CardGateway`."""
+        role = variable.replace("_", "").lower()
+        if len(role) < _SHORTEST_ROLE or role in _ANY_ROLE:
+            return False
+        return any(each.name.lower().endswith(role) for each in self._classes_of(method))
+
+    def _are_related(self, methods: list[LexicalScope]) -> bool:
+        """Whether their classes have a base in common that is there for them, as that of some backends is."""
+        shared = set.intersection(*(set(self._classes_of(each)) for each in methods)) if methods else set()
+        return any(methods[0].name in each.bindings for each in shared)
+
+    def _classes_of(self, method: LexicalScope) -> list[LexicalScope]:
         classes = self._reader.lineage(method.owner) if method.owner else []
-        return any(isinstance(each, LexicalScope) and each.name.lower().endswith(role) for each in classes)
+        return [each for each in classes if isinstance(each, LexicalScope)]
 
     def _is_handed_out(self, target: ast.expr) -> bool:
         """Whether it comes from an unlisted library's method, which may hand back an object of the project's."""
@@ -174,6 +194,11 @@ class CallGraph:
     def is_in_place(self, call: ast.Call) -> bool:
         """Whether it runs on its function's own thread, as far as can be seen."""
         return call not in self.threaded and not enclosing(call, ast.Lambda)
+
+
+def _real(methods: list[LexicalScope]) -> list[LexicalScope]:
+    """Without those of the classes that stand in for a service during development."""
+    return [each for each in methods if not (each.owner and _STAND_INS.search(each.owner.name))] or methods
 
 
 def _spells_out(call: ast.Call, method: LexicalScope) -> bool:

@@ -10,7 +10,7 @@ from typing import cast
 from seawall._check.model.imports import Imports
 from seawall._check.model.resolver import Resolver
 from seawall._check.model.scopes import LexicalScope
-from seawall._check.model.syntax import last_name, receiver
+from seawall._check.model.syntax import dotted, last_name, receiver
 
 
 class Linker(Resolver):
@@ -71,4 +71,10 @@ class Linker(Resolver):
         methods = self.methods.get(name, [])
         if len(methods) != 1 or "_" not in name.strip("_") or target is None:
             return []
-        return methods if self.is_unknown(target) else []
+        is_ours = self.is_unknown(target) or (self.may_be_ours(target) and is_new_method(methods[0], call))
+        return methods if is_ours else []
+
+
+def is_new_method(method: LexicalScope, call: ast.Call) -> bool:
+    """Whether it fits the call, and extends no inherited method. That could be a framework's, on any of its objects."""
+    return method.accepts(call) and not any(dotted(each) == f"super.{method.name}" for each in method.calls)

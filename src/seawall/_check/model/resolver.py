@@ -6,11 +6,14 @@ import os
 import re
 from collections import defaultdict
 
+from seawall._check.model import orm
 from seawall._check.model.imports import Imports
+from seawall._check.model.libraries import import_names
 from seawall._check.model.scopes import Binding, LexicalScope, binding_of, defined_by, scope_of
 from seawall._check.model.syntax import (
     FUNCTIONS,
     argument,
+    find,
     is_constant,
     last_name,
     parent,
@@ -23,6 +26,7 @@ from seawall._check.model.values import (
     Foreign,
     Instance,
     Package,
+    Rows,
     Value,
     Values,
     union,
@@ -43,7 +47,12 @@ _LOOK_UPS = (
     "inject",
 )
 """Functions that are given a class and find an object of it."""
-_ONE_ROW = re.compile(r"\.(objects|query)\b.*\.a?(get|create|first|last|latest|one|one_or_none|\w+_or_404)$")
+_FRAMEWORKS = re.compile(
+    r"(django|rest_framework|flask(_login|_sqlalchemy)?|werkzeug|pyramid|sqlalchemy|sqlmodel|importlib|pkgutil"
+    r"|stevedore)\.|(next|list|sorted)\("
+)
+_OWN_OBJECT = re.compile(r"[\w.]+(\.[A-Z]\w*\(\))?")
+"""The path of a library's module or class, or of an object that is made from that class."""
 _WRAPPING_TYPES = ("Optional", "Annotated", "Union", "Final", "ClassVar", "Iterator", "AsyncIterator", "Generator")
 
 
@@ -54,6 +63,7 @@ class Resolver:
         self._steps = 0
         self._lineages: dict[LexicalScope, list[LexicalScope | Foreign]] = {}
         self.methods: dict[str, list[LexicalScope]] = defaultdict(list)
+        self._classes: dict[str, list[LexicalScope]] = defaultdict(list)
         self._app_state: dict[str, list[Binding]] = defaultdict(list)
         self._settings = [s for s in scopes if not s.outer and "settings" in "/".join(s.source.path.parts[-2:])][:20]
         self.callers: dict[LexicalScope, list[ast.Call]] = {}
@@ -61,6 +71,8 @@ class Resolver:
         for scope in scopes:
             if scope.owner and scope.is_function:
                 self.methods[scope.name].append(scope)
+            elif scope.is_class and "migrations" not in scope.source.path.parts:
+                self._classes[scope.name].append(scope)
             for store in scope.stores:
                 if slot := slot_of(store):
                     self._app_state[slot].append(binding_of(store))
@@ -77,6 +89,11 @@ class Resolver:
         """Whether nothing is known of it, except that it may be None."""
         values = self.values(expression)
         return UNKNOWN in values and all(value is UNKNOWN or is_constant(value, None) for value in values)
+
+    def may_be_ours(self, expression: ast.expr) -> bool:
+        """Whether it may be an object of any of the project's classes: it is unknown, or a framework hands it out."""
+        values = [value for value in self.values(expression) if not is_constant(value, None)]
+        return bool(values) and all(value is UNKNOWN or _is_handed_out(value) for value in values)
 
     def foreign(self, expression: ast.expr | None) -> list[Foreign]:
         return [value for value in self.values(expression) if isinstance(value, Foreign)] if expression else []
@@ -115,7 +132,7 @@ class Resolver:
                     return self._only_property(name)
                 return union([self.member(value, name) for value in owners])
             case ast.Call():
-                return self._special(node) or union([self._called(value, node) for value in self.values(node.func)])
+                return self._special(node) or self._result(node)
             case ast.Await(value=inner) | ast.NamedExpr(value=inner):
                 return self.values(inner)
             case ast.BinOp(left=left, op=ast.BitOr(), right=right):  # A LangChain pipeline does what its steps do.
@@ -131,6 +148,42 @@ class Resolver:
         return (node,)
 
     bindings = staticmethod(bindings_of)
+
+    def _result(self, call: ast.Call) -> Values:
+        found = union([self._called(value, call) for value in self.values(call.func)])
+        if (target := receiver(call)) is None or any(isinstance(value, (Instance, Rows)) for value in found):
+            return found
+        name, owners = last_name(call), self.values(target)
+        if queries := [each for each in owners if isinstance(each, Rows)]:
+            is_own = bool(self.functions(call.func))  # A manager's own method most often narrows the query.
+            return union([(each, UNKNOWN) if is_own else orm.result_of(each, name) for each in queries])
+        if name == "get" and call.args and any(isinstance(each, ast.Dict) for each in owners):
+            return union([found, *(self._registered(each) for each in owners if isinstance(each, ast.Dict))])
+        return found
+
+    def _registered(self, registry: ast.Dict) -> Values:
+        """The project's functions, classes and objects in a table, for a key that is known only at run time."""
+        entries = (value for each in registry.values[:MOST_VALUES] for value in self.values(each))
+        return union([(each for each in entries if isinstance(each, (LexicalScope, Instance))), NOTHING_KNOWN])
+
+    def _models(self, given: ast.expr) -> list[LexicalScope]:
+        """The class that an ORM is given, itself or by name. A serializer or a type may share a model's name."""
+        if found := [each for each in self.values(given) if isinstance(each, LexicalScope) and each.is_class]:
+            return found
+        named = self._classes.get(orm.model_name(given), [])
+        named = [each for each in named if "models" in "/".join(each.source.path.parts[-3:])] or named
+        return named if len(named) == 1 else []
+
+    def _of_manager(self, model: LexicalScope, name: str) -> Values:
+        """A method that the model's own managers or query sets have. Any other is the ORM's."""
+        if name not in self.methods:
+            return NOTHING_KNOWN
+        classes = (each for each in self.lineage(model) if isinstance(each, LexicalScope))
+        bound = (b for each in classes for key in filter(orm.is_manager, each.bindings) for b in each.bindings[key])
+        named = find([each.value for each in bound if each.value], (ast.Name, ast.Attribute))
+        managers = (v for each in named for v in self.values(each) if isinstance(v, LexicalScope) and v.is_class)
+        found = (value for each in managers for value in self._of_instance(Instance(each), name))
+        return union([(each for each in found if isinstance(each, LexicalScope))])
 
     def _only_property(self, name: str) -> Values:
         """An unknown object's attribute, where the name is distinctive and one class alone has it as a property."""
@@ -243,7 +296,11 @@ class Resolver:
                 return (Package(location),)
             return (Foreign(name),) if name.endswith("_pb2_grpc") else found
         if isinstance(owner, LexicalScope) and owner.is_class:
-            return self._of_instance(Instance(owner), name)
+            found = self._of_instance(Instance(owner), name)
+            is_query = orm.is_manager(name) and all(isinstance(each, (Foreign, Instance)) for each in found)
+            return (Rows(owner),) if is_query else found
+        if isinstance(owner, Rows):
+            return self._of_manager(owner.model, name)
         return self._of_instance(owner, name) if isinstance(owner, Instance) else (UNKNOWN,)
 
     def lineage(self, cls: LexicalScope) -> list[LexicalScope | Foreign]:
@@ -273,6 +330,8 @@ class Resolver:
         return union([inherited])
 
     def _read(self, value: Value) -> Values:
+        if isinstance(value, Foreign) and (related := orm.related_model(value)):
+            return tuple(orm.across(value, each) for each in self._models(related)) or NOTHING_KNOWN
         if not isinstance(value, LexicalScope) or not value.owner:
             return (value,)
         if value.decorated("property", "cached_property"):
@@ -302,8 +361,6 @@ class Resolver:
         if isinstance(callee, ast.Lambda):
             return self.values(callee.body)
         if isinstance(callee, Foreign):
-            if callee.subclass and _ONE_ROW.search(callee.path):
-                return (Instance(callee.subclass),)
             return (callee.then("()", call),)
         if isinstance(callee, LexicalScope):
             return (Instance(callee, call),) if callee.is_class else self.returned(callee)
@@ -316,9 +373,10 @@ class Resolver:
                 return (Instance(owner, inherited_only=True),)
             case "get_app_config", [_] if self.path(call.func).startswith("django."):
                 return NOTHING_KNOWN  # It is an object of the project's, and none of Django's.
+            case "get_model", [*_, name] if self.path(call.func).startswith("django."):
+                return tuple(self._models(name)) or NOTHING_KNOWN
             case "getattr", [target, name, *_]:
-                names = [str(v.value) if isinstance(v, ast.Constant) else "_" for v in self.values(name)]
-                return union(self.member(value, each) for value in self.values(target) for each in names)
+                return union(self._looked_up(owner, key) for owner in self.values(target) for key in self.values(name))
             case ("cast", [_, inner]) | ("enter_context" | "enter_async_context" | "closing", [inner]):
                 return self.values(inner)
             case "sync_to_async" | "database_sync_to_async" | "async_to_sync" | "asyncify", [inner]:
@@ -343,16 +401,37 @@ class Resolver:
                 return union(self._called(value, None) for value in self.values(provider))
         return None
 
+    def _looked_up(self, owner: Value, name: Value) -> Values:
+        """What `getattr` finds. For a name such as `f"on_{event}"`, that is any method which starts so."""
+        if isinstance(name, ast.Constant):
+            return self.member(owner, str(name.value))
+        if isinstance(owner, Instance) and (prefix := _fixed_start(name)):
+            classes = (each for each in self.lineage(owner.of) if isinstance(each, LexicalScope))
+            names = dict.fromkeys(key for each in classes for key in each.bindings if key.startswith(prefix))
+            return union([*(self.member(owner, each) for each in names), NOTHING_KNOWN])
+        return self.member(owner, "_")
+
     def _item(self, owner: Value, key: ast.expr | None) -> Values:
         if isinstance(owner, ast.Dict) and isinstance(key, ast.Constant):
             pairs = zip(owner.keys, owner.values, strict=True)
             return union(self.values(v) for k, v in pairs if isinstance(k, ast.Constant) and k.value == key.value)
+        if isinstance(owner, ast.Dict) and key:
+            return self._registered(owner)
+        if isinstance(owner, Rows):
+            return (owner if isinstance(key, ast.Slice) else Instance(owner.model),)
         if isinstance(owner, _SEQUENCES):
             return union(map(self.values, owner.elts[: MOST_VALUES + 1]))
         if isinstance(owner, Foreign):
             is_generic_class = re.search(r"\.[A-Z][a-z]\w*$", owner.path)
             return (owner if is_generic_class else owner.then("[]"),)
         return (owner,) if isinstance(owner, LexicalScope) and owner.is_class else (UNKNOWN,)
+
+
+def _fixed_start(text: Value) -> str:
+    match text:
+        case ast.JoinedStr(values=[ast.Constant(str(first)), *_]) | ast.BinOp(left=ast.Constant(str(first))):
+            return first.partition("%")[0] if first.strip("_") else ""
+    return ""
 
 
 def _is_abstract(method: LexicalScope) -> bool:
@@ -363,6 +442,16 @@ def _is_abstract(method: LexicalScope) -> bool:
         case [ast.Expr(value=ast.Constant())] | [ast.Expr(value=ast.Constant()), ast.Expr(value=ast.Constant())]:
             return True
     return method.decorated("abstractmethod")
+
+
+def _is_handed_out(value: Value) -> bool:
+    """As `request.user` and `import_string(name)()` are, and what a library's base class keeps for its subclass."""
+    if not isinstance(value, Foreign):
+        return False
+    if _OWN_OBJECT.fullmatch(value.path):
+        return value.path.endswith((".current_user", ".request.user"))
+    is_inherited = value.subclass is not None and value.path.partition(".")[0] not in import_names()
+    return is_inherited or _FRAMEWORKS.match(value.path) is not None
 
 
 def _was_seen_made(value: Value) -> bool:

@@ -34,6 +34,12 @@ class Instance(NamedTuple):
     """As `super()` sees it."""
 
 
+class Rows(NamedTuple):
+    """A manager or a query of one of the project's models."""
+
+    model: LexicalScope
+
+
 class Package(NamedTuple):
     location: str
 
@@ -46,7 +52,7 @@ class Unknown(Enum):
 UNKNOWN = Unknown.UNKNOWN
 NOTHING_KNOWN = (UNKNOWN,)
 
-Value = Foreign | Instance | Package | LexicalScope | Unknown | ast.expr
+Value = Foreign | Instance | Rows | Package | LexicalScope | Unknown | ast.expr
 """A `LexicalScope` is a function or class of the project, and an `ast.expr` is a literal or arithmetic."""
 Values = tuple[Value, ...]
 
