@@ -1,6 +1,7 @@
 """Deliveries: mail, and calls that change what another service holds. No rollback takes one back."""
 
 import ast
+import re
 from collections.abc import Iterable, Iterator
 
 from seawall._check.model.calls import bases_of
@@ -12,6 +13,7 @@ from seawall._check.model.scopes import scope_of
 from seawall._check.model.syntax import ancestors, enclosing, holds, is_constant, last_name, start
 
 _MOST_HOPS = 4
+_NOT_THERE = r"\w*DoesNotExist|NoResultFound|KeyError"
 _QUEUES_MAIL = r"djcelery_email|post_office|mailer\.backend|django_q_email|django_yubin"
 
 
@@ -85,6 +87,12 @@ def is_deferred(reach: Reach) -> bool:
     return any(enclosing(call, ast.Lambda) for call in reach.calls) or "on_commit" in last_name(reach.outbound.call)
 
 
+def follows_failure(call: ast.Call) -> bool:
+    """Whether it is in an `except`, other than one for a row or key that is not there yet."""
+    handlers = (each for each in ancestors(call) if isinstance(each, ast.ExceptHandler))
+    return not all(each.type and re.fullmatch(_NOT_THERE, last_name(each.type)) for each in handlers)
+
+
 def handlers_around(call: ast.Call) -> list[ast.ExceptHandler]:
     attempts = (each for each in ancestors(call) if isinstance(each, ast.Try) and holds(each.body, call))
     return [handler for attempt in attempts for handler in attempt.handlers]
@@ -92,7 +100,7 @@ def handlers_around(call: ast.Call) -> list[ast.ExceptHandler]:
 
 def is_retried(reach: Reach, code: Codebase) -> bool:
     """Whether a retry or Seawall's redelivery repeats a function on the way, or a queue takes its mail."""
-    if reach.outbound.library.kind == "mail" and "django" in code.imported and _queues_mail(code):
+    if is_queued_mail(reach, code):
         return True
     functions = {scope_of(call) for call in reach.calls[:MOST_READ]}
     return reach.outbound in code.guard or any(each in code.retrying or each in code.redelivered for each in functions)
@@ -103,8 +111,10 @@ def speaks_of_retries(reach: Reach) -> bool:
     return any(scope_of(each).mentions("retr(y|ie[sd])") for each in reach.calls[:MOST_READ])
 
 
-def _queues_mail(code: Codebase) -> bool:
-    """Whether Django's mail backend queues or stores what it is given."""
+def is_queued_mail(reach: Reach, code: Codebase) -> bool:
+    """Whether it goes to Django's mail backend, and that only queues or stores what it is given."""
+    if reach.outbound.library.name not in ("Django mail", "mailer", "a mailer") or "django" not in code.imported:
+        return False
     methods = code.reader.methods.get("send_messages", ())
     backends = (each for each in methods if each.owner and "django.core.mail" in str(bases_of(each.owner, code.reader)))
     calls = [call for each in backends for call in each.calls]

@@ -44,6 +44,11 @@ def is_sender(name: str) -> bool:
     return re.search(rf"{DELIVERS}|(^|_)(send)?e?mails?(_|$)|notification|webhook", name.lower()) is not None
 
 
+def is_transport(name: str) -> bool:
+    """Whether this names a wrapper that makes any request, so that its caller says what the request is for."""
+    return re.fullmatch(r"_*(a?(call|request|post|send|execute|make|do|api|http|json)_?)+", name) is not None
+
+
 def is_question(*names: str) -> bool:
     """Whether these name a request that only asks. Many APIs use POST for those."""
     return _has_word(_ASKS, names)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from seawall._check.model.calls import RUNNERS, CallGraph
-from seawall._check.model.intent import is_sender
+from seawall._check.model.intent import is_sender, is_transport
 from seawall._check.model.libraries import (
     IMPLIED,
     INJECTED_HTTP,
@@ -39,6 +39,7 @@ from seawall._check.model.syntax import (
     walk,
     words,
 )
+from seawall._check.model.unlisted_sdks import is_client_method, is_resource_method, packages_given_keys
 from seawall._check.model.values import UNKNOWN, Foreign, Instance
 from seawall._check.model.variables import only_binding_of
 from seawall._check.reading.versions import Versions
@@ -50,12 +51,12 @@ _UNSAFE_VERBS = {"post", "patch"}
 _ASYNC = r"\baio|[aA]sync(?!Result)|^motor|^tornado|\.a(invoke|stream|batch|create|completion|embed\w*)$"
 _SENDS = r"(send|deliver)(_\w+)?"
 _MESSAGES = r"msg|message"
-_SECRETS = r"token$|api_?key$|password$|secret$"
+_MAILS = r"[\w.]+\.send_(\w+_)?(e?mail|sms)"
 _LOOPBACK = r"127\.0\.0\.1|localhost|::1|0\.0\.0\.0"
 _PAYMENT_PATH = r"(?i)(?<![a-z])(charge|payment|pay|payout|refund|transfer|capture|payment.?intent|withdrawal)s?/?$"
 _PAYMENT_FUNCTION = (
-    r"_*((do|make|create|execute|process|send|issue|submit|capture)_(payment|charge|payout|refund)"
-    r"|charge(_\w+)?|refund(_\w+)?|pay)"
+    r"_*((do|make|create|execute|process|send|issue|submit|capture)_(\w+_)?(payment|charge|payout|refund)"
+    r"|charge(_\w+)?|(\w+_or_)?refund(_\w+)?|pay)"
 )
 
 
@@ -109,6 +110,11 @@ class Outbound:
         return bool(named) or self._is(self.library.pays)
 
     @property
+    def may_be_local(self) -> bool:
+        """An object that only looks like a client may be none. One that is told to create or send seldom is."""
+        return self.library.guessed and not self.alters
+
+    @property
     def is_slow(self) -> bool:
         """Whether it goes to another service, as against the project's own database, cache or broker."""
         return self.library.kind in ("http", "api", "rpc", "model", "mail")
@@ -152,6 +158,7 @@ class Outbounds:
         self._reader = reader
         self._graph = graph
         self._versions = versions
+        self._given_keys = packages_given_keys(scopes, reader)
         self._by_method: dict[str, list[Library]] = {}
         for library in (each for each in libraries() if not each.modules or imported.intersection(each.modules)):
             for method in library.methods:
@@ -241,26 +248,40 @@ class Outbounds:
         for call in reversed(reach.calls[:-1]):
             if asked := _methods_named_by(call):
                 return bool(asked & _UNSAFE_VERBS)
-        given = [*reach.site.args[:2], argument(reach.site, "method")]
+        given = [*reach.site.args[:2], argument(reach.site, "method"), self._method_given(reach)]
         return any(text.lower() in _UNSAFE_VERBS for each in given for text in self._reader.strings(each))
 
+    def _method_given(self, reach: Reach) -> ast.expr | None:
+        """The HTTP method that the wrapper's caller passes or leaves at its default."""
+        method = argument(reach.outbound.call, "method", 0)
+        bindings = self._reader.bindings(method) if isinstance(method, ast.Name) else []
+        if [each.kind for each in bindings] != ["parameter"]:
+            return None
+        given = self._reader.given(bindings[0], reach.calls[-2]) or bindings[0].value
+        return given if isinstance(given, ast.Constant) else None
+
     def is_payment(self, reach: Reach) -> bool:
-        """Also where a wrapper is handed the path of a payment."""
+        """Also where a wrapper is handed the path of a payment, or is called by a function that is named for one."""
         if reach.outbound.pays or reach.outbound.library.kind != "http":
             return reach.outbound.pays
         paths = (self._reader.text(each) for call in reach.calls[-3:-1] for each in call.args[:2])
-        return self.is_write(reach) and any("/" in path and re.search(_PAYMENT_PATH, path) for path in paths)
+        asker = next((each for each in reversed(reach.calls[:-1]) if is_transport(last_name(each))), None)
+        is_named = asker is not None and re.fullmatch(_PAYMENT_FUNCTION, scope_of(asker).name) is not None
+        return self.is_write(reach) and (is_named or any("/" in p and re.search(_PAYMENT_PATH, p) for p in paths))
 
     def failure_escapes(self, reach: Reach) -> bool:
         """False if a function on the way down catches the call's every error, and raises none."""
-        for call in reach.calls[1:MOST_READ]:
+        raised: list[list[str]] = []  # The project's own errors that the failure has become, each with its bases.
+        for call in reversed(reach.calls[1:MOST_READ]):
             for attempt in (each for each in ancestors(call) if isinstance(each, ast.Try) and holds(each.body, call)):
-                caught = [name for each in attempt.handlers for name in self._reader.type_names(each.type)]
+                caught = {name for each in attempt.handlers for name in self._reader.type_names(each.type)}
                 is_whole = any(name.endswith("Exception") or is_one_of("base_errors", name) for name in caught)
-                if is_whole and not any(
-                    last_name(n) == "retry" or isinstance(n, ast.Raise) for n in walk(attempt.handlers)
-                ):
+                if not is_whole and not (raised and all(map(caught.intersection, raised))):
+                    continue
+                raises = find(attempt.handlers, ast.Raise)
+                if not raises and not any(last_name(each) == "retry" for each in walk(attempt.handlers)):
                     return False
+                raised = [self._reader.class_names(each.exc) if each.exc else [] for each in raises]
         return True
 
     def _handed_over(self, call: ast.Call) -> Outbound | None:
@@ -272,16 +293,12 @@ class Outbounds:
     def _unlisted(self, call: ast.Call) -> Outbound | None:
         """A method of what looks like an SDK's client. To pass over it would be to vouch for it."""
         for route in self._reader.foreign(call.func):
-            maker, _, method = route.path.partition("().")
-            if len(route.calls) != 1 or route.subclass or not re.fullmatch(r"(?!a?close|_|set_|add_)[\w.]+", method):
+            library = unlisted_library(route.path.partition(".")[0])
+            if library is None or route.subclass or call in self._reader.targets:
                 continue
-            given = [*(each.arg or "" for each in route.calls[0].keywords), *map(last_name, route.calls[0].args)]
-            is_addressed = any(is_one_of("credentials", each.lower()) for each in given)
-            is_made = re.search(r"\.([A-Z]\w+|connect|client|login)$", maker) and not is_one_of("not_clients", maker)
-            is_namesake = maker.rpartition(".")[2].lower() == maker.partition(".")[0]  # As `zenpy.Zenpy` is.
-            is_addressed = is_addressed or (is_namesake and scope_of(route.calls[0]).mentions(_SECRETS))
-            is_client = is_one_of("sdk_clients", maker) or (is_addressed and is_made)
-            if is_client and (library := unlisted_library(maker.partition(".")[0])):
+            if re.fullmatch(_MAILS, route.path):
+                return Outbound(call, IMPLIED["mail"], (route,), dependency=library.name)
+            if is_client_method(route) or (library.name in self._given_keys and is_resource_method(route)):
                 return Outbound(call, library, (route,), clients=route.calls, dependency=library.name)
         return None
 

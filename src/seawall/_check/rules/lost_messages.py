@@ -34,7 +34,7 @@ def stopped_batches(code: Codebase) -> Iterator[RuleVerdict]:
             loops = [each for each in ancestors(delivery.site) if isinstance(each, ast.For)]
             statement = enclosing(delivery.site, ast.stmt)
             is_last = statement is None or always_exits(block_of(statement), (ast.Return, ast.Break, ast.Raise))
-            if is_last or delivery.outbound.library.guessed or enclosing(delivery.site, ast.ExceptHandler):
+            if is_last or enclosing(delivery.site, ast.ExceptHandler):
                 continue
             if any(map(handlers_around, delivery.calls)) or is_retried(delivery, code):
                 continue

@@ -7,7 +7,7 @@ from itertools import islice
 
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.database import has_left_session
-from seawall._check.model.deliveries import handlers_around, is_deferred, is_likely
+from seawall._check.model.deliveries import handlers_around, is_deferred, is_likely, is_queued_mail
 from seawall._check.model.entries import is_relay
 from seawall._check.model.outbound import MOST_READ, Reach
 from seawall._check.model.scopes import scope_of
@@ -48,14 +48,14 @@ _VIEW = """
 )
 def open_transaction(code: Codebase) -> Iterator[RuleVerdict]:
     for transaction in transactions(code):
-        reaches = (reach for call in transaction.calls for reach in code.outbounds.through(call) if _waits(reach))
+        reaches = (reach for call in transaction.calls for reach in code.outbounds.through(call) if _waits(reach, code))
         if verdicts := [_judge(reach, transaction, code) for reach in islice(reaches, _MOST_JUDGED)]:
             yield min(verdicts, key=lambda each: GRAVEST_FIRST.index(each.level))
 
 
-def _waits(reach: Reach) -> bool:
-    is_far_guess = reach.outbound.library.guessed and reach.hops > _NEAR
-    return reach.outbound.is_slow and not is_far_guess and not is_deferred(reach)
+def _waits(reach: Reach, code: Codebase) -> bool:
+    is_far_guess = reach.outbound.may_be_local and reach.hops > _NEAR
+    return reach.outbound.is_slow and not (is_far_guess or is_deferred(reach) or is_queued_mail(reach, code))
 
 
 def _judge(reach: Reach, transaction: Transaction, code: Codebase) -> RuleVerdict:
@@ -68,7 +68,7 @@ def _judge(reach: Reach, transaction: Transaction, code: Codebase) -> RuleVerdic
         return RuleVerdict("pass", reach.site)  # The helper that takes the locks is judged by itself.
     taken = (each for each in held if _has_surely_run(each, reach))
     surest = next((each for each in taken if _locks(each, code) or not is_incidental(each, code)), None)
-    is_sure = not reach.outbound.library.guessed and is_likely(reach, code, _MOST_BRANCHES)
+    is_sure = not reach.outbound.may_be_local and is_likely(reach, code, _MOST_BRANCHES)
     if not surest or not is_sure or _is_meant(reach, held):
         message = "A remote call may be made while a transaction is open."
         return RuleVerdict("review", reach.site, message, dependency, reach, function.node)

@@ -10,7 +10,7 @@ from seawall._check.model.deliveries import branches
 from seawall._check.model.forwarding import forwarded
 from seawall._check.model.idempotency_keys import has_key, is_new_each_time, is_sometimes_none
 from seawall._check.model.intent import is_best_effort
-from seawall._check.model.libraries import is_one_of, is_remote_error_of, raiser_of, unlisted_library
+from seawall._check.model.libraries import is_one_of, raiser_of, unlisted_library
 from seawall._check.model.outbound import Outbound, Reach
 from seawall._check.model.retry import FoundRetry
 from seawall._check.model.scopes import scope_of
@@ -188,8 +188,7 @@ def _may_be_harmless(retry: FoundRetry, write: Reach, code: Codebase) -> str:
     is_read = outbound.library.kind == "http" and re.search(_REPEATABLE, " ".join(names).lower())
     is_far = write.hops > (4 if outbound.library.kind == "mail" else 3)
     is_far = is_far or not (retry.reads_result or code.outbounds.failure_escapes(write))
-    is_guess = outbound.library.guessed and not any(is_remote_error_of(outbound.library.name, e) for e in retry.catches)
-    if retry.tool == "Seawall" or is_read or is_far or is_guess or is_best_effort(*names[1:]):
+    if retry.tool == "Seawall" or is_read or is_far or is_best_effort(*names[1:]):
         return "A write with no idempotency key is retried; it may be safe."
     return ""
 

@@ -137,4 +137,4 @@ def _has_one_attempt(delivery: Reach, code: Codebase) -> bool:
     is_handled = any(map(handlers_around, delivery.calls)) or is_retried(delivery, code)
     may_retry = delivery.outbound.library.retries or speaks_of_retries(delivery)
     is_another_tasks = any(is_task(scope_of(each)) for each in delivery.calls[1:])
-    return not (is_handled or may_retry or is_another_tasks or delivery.outbound.library.guessed)
+    return not (is_handled or may_retry or is_another_tasks)
