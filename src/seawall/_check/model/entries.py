@@ -102,6 +102,11 @@ def is_one_off_task(scope: LexicalScope) -> bool:
     return is_task(scope) and bool(given) and not scope.decorated("periodic_task") and not is_periodic(scope.name)
 
 
+def queued_by(publish: ast.Call, reader: Reader) -> list[LexicalScope]:
+    """The tasks that a call such as `send_receipt.delay(...)` queues."""
+    return [each for each in reader.functions(receiver(publish)) if is_task(each)]
+
+
 def is_task_method(scope: LexicalScope, reader: Reader) -> bool:
     """Whether it is the body of a Celery task that is written as a class."""
     if scope.owner is None or not re.match(r"run($|_)|execute$", scope.name):

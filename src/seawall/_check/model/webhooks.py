@@ -22,7 +22,8 @@ def webhook_receivers(scopes: list[LexicalScope], routes: list[RouteEntry], read
     paths = {route.handler: route.path for route in routes}
     for scope in (each for each in scopes if each.is_function):
         names = f"{scope.qualified_name} {paths.get(scope, '')}".lower()
-        is_signed = _is_for_signed_requests(scope) or (scope in paths and _checks_sender(scope, reader))
+        is_signed = _is_for_signed_requests(scope) or _has_verifier(scope)
+        is_signed = is_signed or (scope in paths and _checks_sender(scope, reader))
         if not (is_signed or re.search(f"{_HOOK}|{_RECEIVES}", names)):
             continue
         if (scope in paths or handles_requests(scope, reader)) and _receives(scope, names, is_signed):
@@ -31,6 +32,12 @@ def webhook_receivers(scopes: list[LexicalScope], routes: list[RouteEntry], read
 
 def _is_for_signed_requests(view: LexicalScope) -> bool:
     return view.name == "post" and mentions(_access_classes(view), "signed|signature|hmac")
+
+
+def _has_verifier(view: LexicalScope) -> bool:
+    """Whether a decorator of the project's verifies the sender of a request that no browser makes."""
+    decorators = view.decorators if view.decorated("csrf_exempt") else []
+    return any(re.search("verif|signature|signed|hmac", last_name(each)) for each in decorators)
 
 
 def _checks_sender(view: LexicalScope, reader: Reader) -> bool:
@@ -51,7 +58,7 @@ def _receives(view: LexicalScope, names: str, is_signed: bool) -> bool:
         return False
     if is_signed or (re.search(_HOOK, names) and (view.mentions(_VERIFIES) or view.decorated("csrf_exempt"))):
         return True
-    is_for_one_sender = re.search(r"/(web)?hooks?/[a-z]\w+/?$|[a-z][-_]webhook(/?$| )", names)
+    is_for_one_sender = re.search(r"/(web)?hooks?/[a-z]\w+/?$|webhook(/?$| |\w*\.post )", names)
     names_user = any(last_name(each) == "user" for each in ast.walk(view.node))
     return bool(is_for_one_sender or re.search(_RECEIVES, names)) and not names_user
 

@@ -7,14 +7,16 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from seawall._check.model.codebase import Codebase
-from seawall._check.model.entries import ConsumerEntry
+from seawall._check.model.deliveries import follows_failure, is_likely
+from seawall._check.model.entries import ConsumerEntry, queued_by
 from seawall._check.model.intent import is_best_effort, is_tried_later
 from seawall._check.model.outbound import Reach
 from seawall._check.model.retry import FoundRetry
-from seawall._check.model.scopes import scope_of
+from seawall._check.model.scopes import LexicalScope, scope_of
 from seawall._check.model.syntax import (
     always_exits,
     argument,
+    can_both_run,
     dotted,
     enclosing,
     find,
@@ -37,6 +39,7 @@ _DEDUPLICATES = (
     r"|integrityerror|uniqueviolation|get_or_create|update_or_create|upsert|^exists$|^a?first_time$"
 )
 _DEAD_LETTERS = r"(?i)dead.?letter|\bdl[qx]\b|_dl[qx]|dl[qx]_|redrive|max_deliver|delivery.limit|parking.?lot"
+_LOOKS_AT_STATE = r"status|state|exist|^first$|^filter$|^sismember$|version"
 _COUNTS = r"attempt|retry|retries|redeliver|delivery_count|x-death|receivecount|num_delivered"
 _ACKS = ("ack", "basic_ack", "delete_message", "commit", "acknowledge", "xack")
 _PARSES = ("loads", "model_validate_json", "parse_raw", "unpackb", "FromString", "from_json")
@@ -79,7 +82,7 @@ def idempotent_consumer(code: Codebase) -> Iterator[RuleVerdict]:
     for consumer in code.consumers:
         if not consumer.redelivers:
             continue
-        region = _with_helpers(consumer, code)
+        region = _with_helpers(consumer.body, code)
         effects: list[ast.AST] = [r.site for r in code.outbounds.reached(consumer.body) if _has_effect(r, code)]
         if not consumer.has_inbox:
             effects += [*filter(code.database.inserts, find(region, ast.Call)), *code.database.increments(region)]
@@ -106,25 +109,49 @@ def idempotent_consumer(code: Codebase) -> Iterator[RuleVerdict]:
 
 
 def _webhook(receiver: ConsumerEntry, code: Codebase) -> RuleVerdict:
-    """Most only set a state or queue a task, which a second delivery does not harm."""
-    helpers = code.graph.below(find(receiver.body, ast.Call), _MOST_WEBHOOK_HELPERS)
-    near = [*receiver.body, *(each for function in helpers for each in function.node.body)]
-    reaches = [each for each in code.outbounds.reached(receiver.body) if each.hops <= 2]
+    """Most only set a state, which a second delivery does not harm. A task that one queues is queued twice."""
+    own = _with_helpers(receiver.body, code, _MOST_WEBHOOK_HELPERS)
+    tasks = {task: None for call in find(own, ast.Call) for task in queued_by(call, code.reader)}
+    body = [*receiver.body, *(each for task in tasks for each in task.node.body)]
+    near = list(dict.fromkeys([*own, *body]))
+    reaches = [each for each in code.outbounds.reached(body) if is_likely(each, code) or each.hops <= 2]
     lasting = [each for each in reaches if code.outbounds.is_payment(each) or each.outbound.library.kind == "mail"]
     effects: list[ast.AST] = [each.site for each in lasting if each.outbound.writes]
     effects += [
         call for call in find(near, ast.Call) if code.database.inserts(call) and not is_best_effort(dotted(call))
     ]
     effects += code.database.increments(near)
-    region = [*_with_helpers(receiver, code), *receiver.scope.decorators] if effects else []
+    region = [*_with_helpers(body, code), *receiver.scope.decorators] if effects else []
     signs = _signs_of_deduplication(region)
-    if not effects or signs - {"exists"}:  # That look-up may be of anything, such as the user.
+    unguarded = next((each for each in lasting if _is_unguarded(each, receiver, code)), None)
+    is_checked = signs - {"exists"}  # That look-up may be of anything, such as the user.
+    if not effects or (is_checked and not unguarded):
         return RuleVerdict("pass", receiver.at)
-    if signs or _returns_early(receiver) or code.anywhere(r"IdempotencyMiddleware"):
+    if ((signs or _returns_early(receiver)) and not unguarded) or code.anywhere(r"IdempotencyMiddleware"):
         return RuleVerdict("review", receiver.at, "A webhook has effects, and may be delivered twice.", receiver.broker)
-    effect = dotted(effects[0]).lstrip(".") or "an increment"
+    effect = dotted(unguarded.outbound.call if unguarded else effects[0]).lstrip(".") or "an increment"
     message = f"This webhook may be delivered twice. It does not deduplicate, and `{effect}` has an effect."
-    return RuleVerdict("defect", receiver.at, message, receiver.broker, next(iter(lasting), None))
+    return RuleVerdict("defect", receiver.at, message, receiver.broker, unguarded or next(iter(lasting), None))
+
+
+def _is_unguarded(effect: Reach, receiver: ConsumerEntry, code: Codebase) -> bool:
+    """Whether nothing on the way to it tells a repeat. A check in the handler of another event does not help."""
+    if not effect.outbound.writes or any(map(follows_failure, effect.calls)):
+        return False
+    way: list[ast.AST] = []
+    for call in dict.fromkeys([*_calls_that_queue(scope_of(effect.site), receiver, code), *effect.calls]):
+        function = scope_of(call)
+        earlier = [each for each in function.calls if start(each) < start(call) and can_both_run(each, call)]
+        helpers = code.graph.below(earlier, _MOST_WEBHOOK_HELPERS)
+        way += [*function.decorators, *function.node.body, *(each for helper in helpers for each in helper.node.body)]
+    tests = [each.test for each in find(way, ast.If)]
+    return not _signs_of_deduplication(way) and not mentions(tests, _LOOKS_AT_STATE)
+
+
+def _calls_that_queue(task: LexicalScope, receiver: ConsumerEntry, code: Codebase) -> list[ast.Call]:
+    calls = find(_with_helpers(receiver.body, code, _MOST_WEBHOOK_HELPERS), ast.Call)
+    queueing = [each for each in calls if task in queued_by(each, code.reader)]
+    return [*receiver.scope.calls[-1:], *queueing] if queueing else []
 
 
 def _mails_when_redelivered(consumer: ConsumerEntry, code: Codebase) -> bool:
@@ -153,12 +180,12 @@ def _is_opaque(call: ast.Call, code: Codebase) -> bool:
 def _returns_early(consumer: ConsumerEntry) -> bool:
     """A look-up that decides whether to go on may be a deduplication."""
     tests = [each.test for each in find(consumer.body, ast.If)]
-    return mentions(tests, r"status|state|exist|^first$|^filter$|^sismember$|version")
+    return mentions(tests, _LOOKS_AT_STATE)
 
 
-def _with_helpers(consumer: ConsumerEntry, code: Codebase) -> list[ast.AST]:
-    helpers = code.graph.below(find(consumer.body, ast.Call), _MOST_HELPERS)
-    return list(dict.fromkeys([*consumer.body, *(each for function in helpers for each in function.node.body)]))
+def _with_helpers(body: list[ast.stmt], code: Codebase, most: int = _MOST_HELPERS) -> list[ast.AST]:
+    helpers = code.graph.below(find(body, ast.Call), most)
+    return list(dict.fromkeys([*body, *(each for function in helpers for each in function.node.body)]))
 
 
 @rule(

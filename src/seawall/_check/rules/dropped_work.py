@@ -6,7 +6,7 @@ from collections.abc import Container, Iterator
 
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.deliveries import is_delivery, is_likely, only_removes
-from seawall._check.model.entries import is_one_off_task, is_relay, is_task
+from seawall._check.model.entries import is_one_off_task, is_relay, is_task, queued_by
 from seawall._check.model.failures import Catch, catches
 from seawall._check.model.flow import Flow
 from seawall._check.model.intent import DELIVERS, is_best_effort, is_periodic, is_tried_later, may_be_lost, only_reads
@@ -24,7 +24,6 @@ from seawall._check.model.syntax import (
     is_discarded,
     is_log,
     last_name,
-    receiver,
     start,
     walk,
 )
@@ -155,7 +154,7 @@ def _dropped_delivery(catch: Catch, code: Codebase) -> RuleVerdict | None:
     if is_safety_net or is_best_effort(*names) or may_be_lost(catch.attempt) or all(map(only_removes, writes)):
         return RuleVerdict("review", site, "A failed delivery is dropped; it may be best effort.", catch.dependency)
     message = "When this delivery fails it is dropped, with no second try."
-    return RuleVerdict("defect", site, message, catch.dependency, handler=handler)
+    return RuleVerdict("defect", site, message, code.dependency((publish or writes[0]).outbound), handler=handler)
 
 
 def _ends_with(delivery: Reach, catch: Catch) -> bool:
@@ -208,12 +207,7 @@ def _must_arrive(write: Reach, code: Codebase) -> bool:
     is_parsed = any(last_name(call) in ("json", "loads") for call in scope.calls)
     is_unread = is_discarded(write.site) or not (scope.results or is_parsed)
     is_watched = not scope.is_function or code.contexts.of(write.site) == "script"  # A person reads what it says.
-    is_unchecked = (
-        is_unread
-        and not is_watched
-        and not write.outbound.library.guessed
-        and (write.hops <= 2 or is_likely(write, code))
-    )
+    is_unchecked = is_unread and not is_watched and (write.hops <= 2 or is_likely(write, code))
     is_vital = write.outbound.changes or write.outbound.library.kind == "mail"
     is_consumer = any(each.scope is scope for each in code.consumers)  # The rule on dead letters judges those.
     return is_task(scope) or is_receiver or is_sender or is_vital or (is_unchecked and not is_consumer)
@@ -237,4 +231,4 @@ def _tells_caller(catch: Catch, code: Codebase) -> bool:
 
 def _task_package(publish: ast.Call, code: Codebase) -> list[str]:
     """The name of the folder that holds the queued task, such as `telemetry`."""
-    return [task.source.path.parent.name for task in code.reader.functions(receiver(publish)) if is_task(task)]
+    return [task.source.path.parent.name for task in queued_by(publish, code.reader)]

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.deliveries import is_deferred, is_likely, is_switched_off
-from seawall._check.model.entries import is_one_off_task, is_relay, is_task
+from seawall._check.model.entries import is_one_off_task, is_relay, is_task, queued_by
 from seawall._check.model.intent import is_best_effort, is_periodic, is_sender, is_tried_later, makes_up_for_losses
 from seawall._check.model.outbound import Reach
 from seawall._check.model.scopes import LexicalScope, scope_of
@@ -81,7 +81,7 @@ def dual_write(code: Codebase) -> Iterator[RuleVerdict]:
         if (
             verdict.level == "defect"
             and verdict.about
-            and not swept.isdisjoint(_tasks(verdict.about.outbound.call, code))
+            and not swept.isdisjoint(queued_by(verdict.about.outbound.call, code.reader))
         ):
             message = "A publish is apart from the commit, but a periodic job may queue a lost task again."
             yield replace(verdict, level="review", message=message)
@@ -102,11 +102,9 @@ def _queued_again(code: Codebase) -> set[LexicalScope]:
         each for each in code.scopes if is_task(each) and not is_one_off_task(each) and makes_up_for_losses(each.name)
     )
     reaches = (reach for job in jobs for reach in code.outbounds.reached(job.node.body) if reach.hops <= 2)
-    return {task for reach in reaches if reach.outbound.publishes for task in _tasks(reach.outbound.call, code)}
-
-
-def _tasks(publish: ast.Call, code: Codebase) -> list[LexicalScope]:
-    return [each for each in code.reader.functions(receiver(publish)) if is_task(each)]
+    return {
+        task for reach in reaches if reach.outbound.publishes for task in queued_by(reach.outbound.call, code.reader)
+    }
 
 
 def _doubt(publish: ast.Call, code: Codebase) -> str:
@@ -129,7 +127,7 @@ def _doubt_about_task(publish: ast.Call, code: Codebase) -> str:
     is_committed = [start(each) < start(publish) and not code.database.is_uncommitted(each, publish) for each in writes]
     is_open = code.database.in_transaction(publish)
     is_delayed = argument(publish, "countdown") or argument(publish, "eta")
-    for task in _tasks(publish, code) if writes else ():
+    for task in queued_by(publish, code.reader) if writes else ():
         if all(is_committed) and not is_open and task in code.scheduled and not is_one_off_task(task):
             return "a schedule also runs this task"
         if (is_open or not any(is_committed)) and is_delayed and _looks_first(task):
