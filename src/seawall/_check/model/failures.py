@@ -142,9 +142,8 @@ def _is_ordinary(error: str) -> bool:
 def _is_raised_as(errors: set[str], reach: Reach, code: Codebase) -> bool:
     """Whether a function on the way turns the call's failure into one of these errors of the project's own."""
     for call in reach.calls[1:MOST_READ]:
-        broad = [each for each in _remote_handlers(call, code) if not logs(each)]
         refusals = _refusals(call, 503, code) if call is reach.outbound.call else []
-        if _raises_one_of(errors, [*broad, *refusals], code):
+        if _raises_one_of(errors, [*_remote_handlers(call, code), *refusals], code):
             return True
     return False
 

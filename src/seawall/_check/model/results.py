@@ -5,11 +5,23 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from seawall._check.model.codebase import Codebase
-from seawall._check.model.outbound import Outbound
+from seawall._check.model.flow import Flow
+from seawall._check.model.outbound import Outbound, Reach
 from seawall._check.model.scopes import scope_of
-from seawall._check.model.syntax import ancestors, is_constant, is_log, mentions, parent, with_await
+from seawall._check.model.summaries import Chain
+from seawall._check.model.syntax import (
+    LOOPS,
+    ancestors,
+    enclosing,
+    following,
+    is_constant,
+    is_log,
+    mentions,
+    parent,
+    with_await,
+)
 
-_MOST_RETURNS, _MOST_CALLERS = 4, 30
+_MOST_RETURNS, _MOST_CALLERS, _MOST_HOLDERS = 4, 30, 200
 _BODY = ("json", "text", "content", "iter_content", "iter_lines", "raw", "close")
 
 
@@ -43,6 +55,28 @@ def unchecked_responses(request: Outbound, code: Codebase) -> Iterator[Unchecked
         raises = "hooks$|^allowed_methods$" if request.verbs == {"post"} else "hooks$|^status_forcelist$"
         if not any(each.is_function and each.mentions(raises) for each in functions):
             yield from unchecked(request.call, code, _BODY)
+
+
+def holders_of_response(request: Outbound, code: Codebase) -> Iterator[Reach]:
+    """The request itself, and each call of a wrapper that hands back its response even for a 503."""
+    layer = [Reach(request.call, request)]
+    for _ in range(_MOST_RETURNS):
+        yield from layer
+        wrappers = [each for each in layer if _is_returned_unjudged(each.site, code)]
+        layer = [
+            Reach(caller, request, Chain(each.site, each.chain, each.hops + 1))
+            for each in wrappers
+            for caller in code.graph.callers.get(scope_of(each.site), [])[:_MOST_CALLERS]
+            if code.graph.is_in_place(caller) and not _wraps(caller, code)
+        ][:_MOST_HOLDERS]
+
+
+def _is_returned_unjudged(call: ast.Call, code: Codebase) -> bool:
+    statement = enclosing(call, ast.stmt)
+    if statement is None or not any(isinstance(parent(each), ast.Return) for each in uses_of(call, code)):
+        return False
+    paths = Flow(code.reader, 503).paths([statement, *following(statement)])
+    return all(path.end == "return" for path in paths) and not enclosing(call, LOOPS)
 
 
 def uses_of(call: ast.Call, code: Codebase) -> list[ast.expr]:

@@ -6,10 +6,12 @@ from collections.abc import Iterator
 
 from seawall._check.model.calls import thread_targets
 from seawall._check.model.codebase import Codebase
-from seawall._check.model.entries import is_one_off_task, is_relay
+from seawall._check.model.deliveries import is_delivery, only_removes
+from seawall._check.model.entries import is_one_off_task, is_relay, is_task
 from seawall._check.model.flow import Flow, tests_status
 from seawall._check.model.intent import DELIVERS, is_best_effort
-from seawall._check.model.outbound import Outbound
+from seawall._check.model.outbound import Outbound, Reach
+from seawall._check.model.results import holders_of_response
 from seawall._check.model.scopes import LexicalScope, scope_of
 from seawall._check.model.syntax import (
     argument,
@@ -74,8 +76,8 @@ def fire_and_forget(code: Codebase) -> Iterator[RuleVerdict]:
         code, {scope_of(each.handler) for each in dropped if each.handler and each.handler.body}
     )
     for outbound in code.outbounds.calls:
-        if outbound.library.kind == "http" and outbound.verbs in ({"post"}, {"put"}) and not outbound.clients[1:]:
-            yield from _refusal_ignored(outbound, code)
+        if outbound.library.name in ("requests", "httpx") and not outbound.clients[1:] and outbound not in code.guard:
+            yield from (each for reach in holders_of_response(outbound, code) for each in _refusal_ignored(reach, code))
 
 
 def _fails_silently(mail: Outbound) -> bool:
@@ -123,22 +125,27 @@ def _confirmed(publish: Outbound) -> RuleVerdict:
     return RuleVerdict("pass", call)
 
 
-def _refusal_ignored(delivery: Outbound, code: Codebase) -> Iterator[RuleVerdict]:
-    """A function that is there to deliver something, and at most logs a 503."""
-    scope, statement = delivery.scope, enclosing(delivery.call, ast.stmt)
+def _refusal_ignored(delivery: Reach, code: Codebase) -> Iterator[RuleVerdict]:
+    """A function that delivers something, at most logs a 503, and tells its caller nothing."""
+    request, scope, statement = delivery.outbound, scope_of(delivery.site), enclosing(delivery.site, ast.stmt)
+    if not isinstance(statement, ast.Assign) or not any(
+        tests_status(each.test, code.reader) for each in scope.branches
+    ):
+        return
     is_its_job = re.search(DELIVERS, scope.name.lower()) or is_one_off_task(scope)
-    if not is_its_job or scope.results or delivery.library.name not in ("requests", "httpx"):
+    is_write = code.outbounds.is_write(delivery) or request.verbs == {"put"}
+    if not is_write or not (is_its_job or is_delivery(delivery, code)) or only_removes(delivery):
         return
-    if statement is None or enclosing(statement, ast.While) or mentions(delivery.clients, "hooks"):
+    if enclosing(statement, ast.While) or mentions(request.clients, "hooks") or (scope.results and not is_task(scope)):
         return
-    if is_relay(scope) or is_best_effort(scope.name, delivery.url) or delivery in code.guard:
+    is_watched = not is_its_job and (not scope.is_function or code.contexts.of(statement) == "script")
+    if is_watched or is_relay(scope) or is_best_effort(scope.name, request.url):
         return
-    if any(reach.outbound is delivery and retry.statuses for retry, found in code.retries.items() for reach in found):
+    if any(reach.outbound is request and retry.statuses for retry, found in code.retries.items() for reach in found):
         return
     for path in Flow(code.reader, 503).paths([statement, *following(statement)]):
         later = [call for call in find(path.steps[1:], ast.Call) if last_name(call) not in (*HARMLESS, "json")]
         if path.end == "raise" or not all(map(is_log, later)) or find(path.steps[1:], (ast.Assign, ast.Assert)):
             return
-    if isinstance(statement, ast.Assign) and any(tests_status(each.test, code.reader) for each in scope.branches):
-        message = "When this delivery is answered with an error it is dropped, with no second try."
-        yield RuleVerdict("defect", delivery.call, message, code.dependency(delivery))
+    message = "When this delivery is answered with an error it is dropped, with no second try."
+    yield RuleVerdict("defect", delivery.site, message, code.dependency(request))

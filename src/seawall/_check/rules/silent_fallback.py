@@ -9,7 +9,7 @@ from seawall._check.model.codebase import Codebase
 from seawall._check.model.failures import Catch, catches, is_logged_below, logs
 from seawall._check.model.flow import Flow
 from seawall._check.model.outbound import Outbound, Reach
-from seawall._check.model.results import unchecked_responses, uses_of
+from seawall._check.model.results import holders_of_response, unchecked_responses, uses_of
 from seawall._check.model.retry import STATUS
 from seawall._check.model.scopes import scope_of
 from seawall._check.model.syntax import (
@@ -83,7 +83,9 @@ def silent_fallback(code: Codebase) -> Iterator[RuleVerdict]:
     for outbound in code.outbounds.calls:
         asks_for_data = outbound.library.kind == "http" and outbound.verbs != {"head"}
         if asks_for_data and enclosing(outbound.call, LOOPS) not in retried:
-            yield from _judge_statuses(outbound, code)
+            for holder in holders_of_response(outbound, code):
+                if not any(logs(scope_of(each).node.body) for each in holder.calls[1:]):
+                    yield from _judge_statuses(holder, code)
             yield from _judge_unchecked(outbound, code)
         if outbound.library.name == "requests":
             yield from _judge_truth_tests(outbound, code)
@@ -126,7 +128,7 @@ def _judge_handler(catch: Catch, code: Codebase) -> RuleVerdict:
     )
     is_cache = catch.dependency == "redis" and not find(handler.body, ast.Return)
     waits = enclosing(catch.attempt, ast.While) or catch.scope.mentions("sleep")
-    certain = [reach for reach in catch.reaches if not reach.outbound.library.guessed]
+    certain = [reach for reach in catch.reaches if not reach.outbound.may_be_local]
     log = "log" if heard == handler.body else "log above debug level"
     has_result = not all(is_constant(each, None) for each in catch.scope.results)
     if (
@@ -301,14 +303,14 @@ def _looks_for_failure(test: ast.expr, code: Codebase) -> bool:
     return Flow(code.reader, 200).decide(test) is False and any(failures)
 
 
-def _judge_statuses(outbound: Outbound, code: Codebase) -> Iterator[RuleVerdict]:
+def _judge_statuses(request: Reach, code: Codebase) -> Iterator[RuleVerdict]:
     """`if response.ok: return data`, with nothing said otherwise."""
-    holder = enclosing(outbound.call, (ast.Assign, ast.withitem))
+    holder = enclosing(request.site, (ast.Assign, ast.withitem))
     target = holder.targets[0] if isinstance(holder, ast.Assign) else getattr(holder, "optional_vars", None)
-    scope = outbound.scope
+    scope = scope_of(request.site)
     if not isinstance(target, ast.Name) or re.search(_TESTS_ONLY, scope.name) or scope.mentions("raise_for_status"):
         return
-    first = bisect_left(scope.branches, start(outbound.call), key=start)
+    first = bisect_left(scope.branches, start(request.site), key=start)
     branches = [each for each in scope.branches[first : first + 20] if mentions(each.test, f"^{target.id.lower()}$")]
     if any(max(code.reader.numbers(each.test), default=0) >= 500 for each in branches) or enclosing(target, ast.While):
         return
@@ -320,7 +322,7 @@ def _judge_statuses(outbound: Outbound, code: Codebase) -> Iterator[RuleVerdict]
         instead = choice.body if outcome else choice.orelse
         if outcome is not None and not find(instead, (ast.Name, ast.Call)) and not _speaks([ast.Return(instead)], None):
             message = f"A 5xx becomes an ordinary answer at line {choice.lineno}: no log, metric or flag."
-            yield RuleVerdict("defect", outbound.call, message, code.dependency(outbound))
+            yield RuleVerdict("defect", request.site, message, code.dependency(request.outbound))
     for branch in branches:
         success, failure_too = (Flow(code.reader, status).decide(branch.test) for status in (200, 503))
         if success is None or failure_too in (None, success) or isinstance(parent(branch), ast.If):
@@ -334,5 +336,5 @@ def _judge_statuses(outbound: Outbound, code: Codebase) -> Iterator[RuleVerdict]
         gives_data = results and not _returns_flag(good)
         if gives_data and not _speaks(failure, target.id):
             message = f"A 5xx falls through the test at line {branch.lineno}: no log, metric or flag."
-            yield RuleVerdict("defect", outbound.call, message, code.dependency(outbound))
+            yield RuleVerdict("defect", request.site, message, code.dependency(request.outbound))
         return
