@@ -17,6 +17,7 @@ from seawall._check.model.syntax import (
     dotted,
     find,
     holds,
+    is_constant,
     last_name,
     mentions,
     parent,
@@ -28,6 +29,7 @@ from seawall._check.model.values import Foreign, Instance
 _ACTIVE_RECORD = {"django", "peewee", "mongoengine", "tortoise", "beanie"}
 _MANAGER_WRITES = r"a?(create|update|delete|get_or_create|update_or_create|bulk_create|bulk_update)"
 _MAY_WRITE = rf"{_MANAGER_WRITES}|commit|execute(many)?|add(_all)?|merge|flush|remove|set|clear|a?save|\w+_(one|many)"
+_PERSISTS = r"a?(save|create|update|delete)|flush"
 _NOT_MODELS = r"(?i)storage|cache|workbook|^wb|session$|^client|^requests|^super$|pipe(?!line)"
 _FILES = r"(?i)image|img|(?<!pro)file"
 _ENDS_QUERY = r"a?(get|first|last|create|get_or_create|aggregate|in_bulk|count|exists)"
@@ -35,7 +37,7 @@ _SIGNALS = r"^(post|pre)_(save|delete)$|^m2m_changed$|^after_(insert|update|dele
 _SESSION = r"(session|\bdb|\btx)$"
 _SQL_WRITE = r"(?i)\s*(insert|update|delete)\s"
 _ENDS = ("commit", "rollback", "close", "remove")
-_MOST_STEPS, _MOST_ORIGINS = 4, 10
+_MOST_STEPS, _MOST_ORIGINS, _MOST_LAYERS = 4, 10, 2
 OPENERS = ("atomic", "begin", "begin_nested", "in_transaction")
 
 
@@ -78,7 +80,7 @@ class DatabaseUse:
     def writes(self, call: ast.Call) -> bool:
         """Whether this call itself changes rows or commits."""
         name, chain = last_name(call), dotted(receiver(call))
-        if not chain:
+        if not chain or self._is_told_not_to_save(call):
             return False
         if name == "commit":
             paths = [value.path for value in self._reader.foreign(receiver(call))]
@@ -100,6 +102,11 @@ class DatabaseUse:
             return True
         return self._has_models and self._model_write(call, name, chain)
 
+    def _is_told_not_to_save(self, call: ast.Call) -> bool:
+        """As a form is by `commit=False`. With a session, that only leaves the commit to the caller."""
+        options = ("save", "persist") if self.has_sessions else ("save", "persist", "commit")
+        return any(each.arg in options and is_constant(each.value, False) for each in call.keywords)
+
     def _model_write(self, call: ast.Call, name: str, chain: str) -> bool:
         last = chain.rpartition(".")[2]
         is_relation = "." in chain and (last in self._relations or last.endswith("_set"))
@@ -119,10 +126,15 @@ class DatabaseUse:
         if re.search(_FILES, chain) and not is_bare_save:  # A file has to be told where to go, and a row does not.
             return False
         known = [value for value in self._reader.values(call.func) if isinstance(value, Foreign)]
-        is_model = any(value.subclass and "Model" in value.path for value in known)  # By way of a library's base class.
+        is_model = any(value.subclass and self._is_model(value.subclass) for value in known)
         return (
             not known or is_model or any(value.path.startswith((*_ACTIVE_RECORD, "rest_framework")) for value in known)
         )
+
+    def _is_model(self, cls: LexicalScope) -> bool:
+        """It may inherit by way of a library's base class, of any name."""
+        has_fields = any(self._reader.path(each.func).startswith("django.db.models.") for each in cls.calls)
+        return has_fields or any("Model" in base for base in bases_of(cls, self._reader))
 
     def _is_in_manager(self, call: ast.Call) -> bool:
         owner = scope_of(call).owner
@@ -145,12 +157,23 @@ class DatabaseUse:
         return target.id in ("queryset", "qs") or any(self._is_queryset(each, depth + 1) for each in chains)
 
     @cached_property
-    def _summary(self) -> Summary[None]:
+    def _writing_calls(self) -> dict[ast.Call, None]:
+        """The ORM's writes, and calls of the project's own `save`, `update` and their like that lead to one."""
         names = [name for name in self._reader.named if re.fullmatch(_MAY_WRITE, name)]
-        writes = ((call, None) for call in self._reader.calls_named(*names) if self.writes(call))
+        calls = list(self._reader.calls_named(*names))
+        own = dict.fromkeys(filter(self.writes, calls))
+        leads_to = self._summary_of(own).through
+        wrappers = (call for call in calls if re.fullmatch(_PERSISTS, last_name(call)) and receiver(call))
+        return own | {call: None for call in wrappers if any(way.hops <= _MOST_LAYERS for _, way in leads_to(call))}
+
+    @cached_property
+    def _summary(self) -> Summary[None]:
+        return self._summary_of(self._writing_calls)
+
+    def _summary_of(self, writes: dict[ast.Call, None]) -> Summary[None]:
         # A getter that makes a missing row does not turn all who call it into writers.
         return Summary(
-            self._graph, writes, 1, lambda call: not only_reads(last_name(call)) or "create" in last_name(call)
+            self._graph, writes.items(), 1, lambda call: not only_reads(last_name(call)) or "create" in last_name(call)
         )
 
     @cached_property
@@ -163,7 +186,11 @@ class DatabaseUse:
 
     def distance(self, call: ast.Call) -> int | None:
         """How many of the project's functions lie between this call and a write, or None if it leads to none."""
-        return 0 if self.writes(call) else min((chain.hops for _, chain in self._summary.through(call)), default=None)
+        if self._is_told_not_to_save(call):
+            return None
+        if call in self._writing_calls:
+            return 0
+        return min((chain.hops for _, chain in self._summary.through(call)), default=None)
 
     def writes_in(self, function: LexicalScope) -> list[ast.Call]:
         """Its calls that write, themselves or through other functions, in source order."""

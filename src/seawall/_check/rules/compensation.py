@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from seawall._check.model.codebase import Codebase
+from seawall._check.model.deliveries import follows_failure
 from seawall._check.model.entries import saga_steps
 from seawall._check.model.idempotency_keys import has_key
 from seawall._check.model.outbound import Reach, host_of
@@ -98,7 +99,7 @@ def _written(function: LexicalScope, code: Codebase) -> Iterator[RuleVerdict]:
     reaches = [r for call in function.calls for r in code.outbounds.through(call) if _is_step(r, code)]
     steps = sorted({reach.site: reach for reach in reaches}.values(), key=lambda reach: start(reach.site))[:20]
     pairs = [(a, b) for i, a in enumerate(steps) for b in steps[i + 1 :] if can_both_run(a.site, b.site)]
-    pairs = [(a, b) for a, b in pairs if _service(a, code) != _service(b, code)]
+    pairs = [(a, b) for a, b in pairs if _service(a, code) != _service(b, code) and code.outbounds.failure_escapes(b)]
     if not pairs:
         return
     recovery = [call for attempt in function.tries for call in find([*attempt.handlers, *attempt.finalbody], ast.Call)]
@@ -125,7 +126,7 @@ def _paid_before_commit(function: LexicalScope, code: Codebase) -> Iterator[Rule
     """A payment that is made while its record is uncommitted stays made when the commit fails."""
     reaches = (reach for call in function.calls for reach in code.outbounds.through(call) if reach.hops <= 2)
     payment = next(filter(code.outbounds.is_payment, reaches), None)
-    if payment is None or enclosing(payment.site, ast.ExceptHandler):
+    if payment is None or follows_failure(payment.site):
         return
     is_intent = any("intent" in route.path.lower() for route in payment.outbound.routes)
     if is_intent and not any(scope_of(call).mentions("^confirm$") for call in payment.calls):
@@ -155,7 +156,7 @@ def _saves(write: ast.Call, payment: Reach, code: Codebase) -> bool:
         map(dotted, find(branch.test, ast.Name))
     )
     is_sure = branch is enclosing(payment.site, ast.If) or tests_outcome
-    return is_sure and (last_name(write) in _SAVES or code.database.distance(write) == 1)
+    return is_sure and (last_name(write) in _SAVES or code.database.distance(write) in (0, 1))
 
 
 def _undos(function: LexicalScope) -> list[ast.Call]:

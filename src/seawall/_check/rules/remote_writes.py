@@ -5,10 +5,17 @@ import re
 from collections.abc import Iterator
 
 from seawall._check.model.codebase import Codebase
-from seawall._check.model.deliveries import branches, deliveries, handlers_around, is_retried, speaks_of_retries
+from seawall._check.model.deliveries import (
+    branches,
+    deliveries,
+    follows_failure,
+    handlers_around,
+    is_retried,
+    speaks_of_retries,
+)
 from seawall._check.model.entries import is_relay
 from seawall._check.model.idempotency_keys import has_key
-from seawall._check.model.intent import is_sender, is_tried_later
+from seawall._check.model.intent import is_sender, is_transport, is_tried_later
 from seawall._check.model.outbound import Reach
 from seawall._check.model.scopes import scope_of
 from seawall._check.model.syntax import dotted, enclosing, find, is_log, last_name, quoted, start
@@ -18,6 +25,7 @@ from seawall._check.rules.write_pairs import (
     belong_together,
     holds_result,
     marks_as_sent,
+    share_subject,
     subjects,
     writes_around,
 )
@@ -33,15 +41,16 @@ def remote_writes(code: Codebase) -> Iterator[RuleVerdict]:
         if is_relay(function) or not (function in code.database.listeners or code.database.writes_in(function)):
             continue
         for delivery in deliveries(function.calls, code):
-            if code.outbounds.is_payment(delivery) or delivery.outbound.library.name == "Stripe":
+            outbound = delivery.outbound
+            if code.outbounds.is_payment(delivery) or (outbound.library.name == "Stripe" and outbound.writes):
                 continue  # The rule on compensation judges these.
             does_both = delivery.hops and code.database.distance(delivery.site) in (0, 1)
             if does_both and not is_sender(last_name(delivery.site)):
                 continue  # That helper is judged by itself.
-            if not enclosing(delivery.site, ast.ExceptHandler) and (found := _judge(delivery, code)):
+            if not follows_failure(delivery.site) and (found := _judge(delivery, code)):
                 level, message = found
-                dependency = code.dependency(delivery.outbound)
-                yield RuleVerdict(level, delivery.site, message, dependency, delivery, delivery.outbound.scope.node)
+                dependency = code.dependency(outbound)
+                yield RuleVerdict(level, delivery.site, message, dependency, delivery, outbound.scope.node)
 
 
 def _judge(delivery: Reach, code: Codebase) -> tuple[Level, str] | None:
@@ -66,7 +75,8 @@ def _fault(delivery: Reach, before: list[ast.Call], after: list[ast.Call], code:
     record = next((each for each in after if holds_result(each, site)), None)
     is_recorded_below = code.database.distance(site) in (0, 1)
     is_new_each_time = not is_mail and code.outbounds.is_write(delivery)  # Another PUT replaces what the first left.
-    makes = is_new_each_time and (not delivery.hops or re.search(_MAKES, last_name(site)))
+    is_direct = not delivery.hops or is_transport(last_name(site))
+    makes = is_new_each_time and (is_direct or re.search(_MAKES, last_name(site)))
     if (
         record
         and makes
@@ -76,10 +86,20 @@ def _fault(delivery: Reach, before: list[ast.Call], after: list[ast.Call], code:
     is_pending = any(code.database.is_uncommitted(each, site) for each in before)
     if is_pending or (code.database.in_transaction(site) and (before or not any(map(marks_as_sent, after)))):
         return f"{quoted(site)} makes a remote write inside a transaction, and a rollback does not take it back."
-    is_owed = before and _is_owed(delivery, before[-1], code) and not any(map(marks_as_sent, after))
-    if is_owed and not _is_recovered(delivery, code):
-        return f"If {quoted(site)} fails after the database write at line {before[-1].lineno}, nothing sends it again."
+    if (copy := _local_copy(delivery, after, code)) and not is_retried(delivery, code):
+        return f"{quoted(site)} changes billing before line {copy.lineno} records that, so a failure parts the two."
+    latest = (each for each in reversed(before) if each is before[-1] or site.lineno - each.lineno <= NEARBY)
+    owing = next((each for each in latest if _is_owed(delivery, each, code)), None)
+    if owing and not any(map(marks_as_sent, after)) and not _is_recovered(delivery, code):
+        return f"If {quoted(site)} fails after the database write at line {owing.lineno}, nothing sends it again."
     return ""
+
+
+def _local_copy(change: Reach, later: list[ast.Call], code: Codebase) -> ast.Call | None:
+    """The write that records a change to billing, if the helper that makes the change does not."""
+    if not change.outbound.changes or code.database.distance(change.site) is not None:
+        return None
+    return next((each for each in later if code.database.writes(each) and subjects(each) & subjects(change.site)), None)
 
 
 def _is_looked_for(made: Reach, code: Codebase) -> bool:
@@ -99,10 +119,14 @@ def _is_owed(delivery: Reach, write: ast.Call, code: Codebase) -> bool:
     if delivery.outbound.library.kind == "mail":
         is_aside = not set(branches(write)) <= set(branches(delivery.site))
         is_far = delivery.site.lineno - write.lineno > NEARBY
-        return code.database.distance(write) in (0, 1) and not (is_aside and is_far)
+        only_sends = code.database.distance(delivery.site) is None
+        is_about_it = code.database.distance(write) in (0, 1) or (only_sends and share_subject(write, delivery.site))
+        return is_about_it and not (is_aside and is_far)
+    if delivery.outbound.changes:
+        return not subjects(write).isdisjoint(subjects(delivery.site)) or share_subject(write, delivery.site)
     is_made_up_for = scope_of(write) in code.periodic and not code.outbounds.is_write(delivery)
-    is_about_it = code.database.writes(write) and (subjects(write) & subjects(delivery.site)) - {"self"}
-    return bool(is_about_it) and not is_made_up_for and not delivery.outbound.library.guessed
+    is_its_copy = code.database.writes(write) and (subjects(write) & subjects(delivery.site)) - {"self"}
+    return bool(is_its_copy) and not is_made_up_for
 
 
 def _is_undone(site: ast.Call) -> bool:
