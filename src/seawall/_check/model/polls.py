@@ -27,7 +27,8 @@ def endless_polls(code: Codebase) -> Iterator[ast.While]:
             continue
         names = find(tests, ast.Name)  # A request's own `timeout=` does not limit the loop.
         is_limited = mentions([*names, *function.decorators], _LIMITS) or enclosing(loop, ast.AsyncWith)
-        if not is_limited and not bound_of(loop, own, [], code.reader)[0]:
+        can_run_out = any(last_name(each) == "next" for each in find(tests, ast.Call))
+        if not (is_limited or can_run_out) and not bound_of(loop, own, [], code.reader)[0]:
             yield loop
 
 
