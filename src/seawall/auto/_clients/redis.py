@@ -16,7 +16,7 @@ from seawall.auto._calls import backoff, hosts
 from seawall.auto._calls.call import Arguments, HostCall, Keywords
 from seawall.auto._calls.endpoints import new_call
 from seawall.auto._calls.exemptions import is_exempt
-from seawall.auto._clients import redis_cluster
+from seawall.auto._clients import redis_cluster, redis_unwatch
 from seawall.auto._patching import Function
 from seawall.redis._client.commands import Command, name_of, wait_of, writes
 from seawall.redis._client.errors import as_redis_error
@@ -38,6 +38,7 @@ def patch(module: ModuleType) -> None:
         _patching.wrap(client.Redis, "execute_command", partial(protected, _command, _call))
         _patching.wrap(client.Pipeline, "immediate_execute_command", partial(protected, _command, _call))
         _patching.wrap(client.Pipeline, "execute", partial(protected, _queued_commands, _call))
+    redis_unwatch.patch(_unwatch_call)
     _patch_cluster()
 
 
@@ -160,6 +161,15 @@ def _call(client: Any, operation: str, is_read: bool, arguments: Sequence[Any]) 
         host = name or hosts.name_of(settings.get("host", "localhost"), settings.get("port", 6379))
         setattr(pool, _HOST, host)
     return new_call(_RedisCall, host, operation, as_redis_error, is_read=is_read)
+
+
+def _unwatch_call(pipeline: Any) -> HostCall | None:
+    if _is_left_alone(pipeline):
+        return None
+    call = _call(pipeline, "UNWATCH", True, ())
+    if call.idle_timeout is not None and _socket_timeout_of(pipeline):
+        call.leave_waiting_to_client()
+    return call
 
 
 def _socket_timeout_of(client: Any) -> Any:
