@@ -20,11 +20,11 @@ def run(scenario):
 
 
 async def takes_as_its_path_says(path):
-    await asyncio.sleep({"/quick": 0.01, "/second": 1, "/slow": 3}[path])
+    await asyncio.sleep({"/quick": 0.01, "/second": 1, "/slow": 3, "/stalled": 11}[path])
 
 
-async def is_run(admission, path, waited=0.0, by_proxy=None):
-    context = admission.arrive("GET", path, lambda _: Request(), safe=True)
+async def is_run(admission, path, waited=0.0, by_proxy=None, client_timeout=None):
+    context = admission.arrive("GET", path, lambda _: Request(), safe=True, client_timeout=client_timeout)
     context.waited_before(waited, by_proxy=by_proxy)
     if await context.aadmit():
         return False
@@ -127,3 +127,40 @@ def test_a_proxys_wrong_clock_is_learned_although_quick_requests_would_still_fit
 
 def test_a_long_wait_that_a_proxy_reports_is_judged_like_any_other():
     assert run(is_run(Admission(timeout=5), "/second", by_proxy=3))
+
+
+def test_a_worker_that_stalls_does_not_take_a_real_backlog_for_a_proxys_wrong_clock():
+    async def scenario():
+        admission = Admission(timeout=5)
+        assert await is_run(admission, "/stalled", by_proxy=3)
+        return [await is_run(admission, "/quick", by_proxy=waited) for waited in (14, 10, 6)]
+
+    assert run(scenario()) == [False] * 3
+
+
+def test_overload_is_shed_when_callers_wait_a_little_less_than_the_timeout():
+    server = BlockingServer(lambda path: asyncio.sleep(0.2))
+    streams = {"twice the capacity": (40, lambda: server("/", client_timeout=4))}
+    assert Scene().play(streams, patience=4)["twice the capacity"] >= 0.45
+
+
+def test_a_caller_with_little_patience_gets_nobody_else_refused():
+    async def scenario():
+        admission = Admission(timeout=5)
+        for _ in range(20):
+            assert not await is_run(admission, "/quick", 3, client_timeout=3.1)
+            await asyncio.sleep(1)
+        return await is_run(admission, "/quick", 3)
+
+    assert run(scenario())
+
+
+def test_one_slow_success_is_forgotten_as_quick_ones_come_out_of_a_backlog():
+    async def scenario():
+        server = BlockingServer(lambda path: asyncio.sleep(3))
+        await server("/quick")
+        for _ in range(20):
+            assert await is_run(server.admission, "/quick", 1)
+        return await is_run(server.admission, "/quick", 3)
+
+    assert run(scenario())

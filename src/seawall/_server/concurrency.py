@@ -82,8 +82,9 @@ class ConcurrencyLimiter:
                 return main.hung_routes.was_late(method, path, began, timeout, now) and main is self
             if status is not None and status < 400:
                 main.hung_routes.succeeded(method, path, began, timeout, now)
-                if is_slow(seconds := now - began - ticket.paused_for, timeout):
-                    main._backlog.succeeded_slowly(route_of(method, path), seconds)
+                # Quick work that has queued counts too. Otherwise one slow success would stand for good.
+                if is_slow(now - ticket.arrived, timeout):
+                    main._backlog.succeeded(route_of(method, path), now - began - ticket.paused_for)
             if main is not self and self.shedder.waiting.size:
                 main.hung_routes.keep_hung(method, path, timeout, now)
         return False
@@ -107,17 +108,20 @@ class ConcurrencyLimiter:
                 self._backlog.admitted()
         return waited
 
-    def admits_after_long_backlog(self, ticket: RequestTicket, method: str, path: str, now: float) -> bool:
-        route, shedder = route_of(method, path), self.shedder
+    def admits_after_long_backlog(
+        self, ticket: RequestTicket, route: str, client_timeout: float | None, now: float
+    ) -> bool:
+        """`client_timeout` is how long the caller says that it will wait. It gets no other request refused."""
+        backlog, usual, waited = self._backlog, self.shedder.usual_latency, now - ticket.arrived
         with self.lock:
-            longest = self._backlog.longest_wait(
-                ticket, route, shedder.usual_latency, shedder.longest_backlog(ticket), now
-            )
-            if now - ticket.arrived <= longest and not self._proxy_clock.is_testing(ticket.timeout, now):
-                self._backlog.admitted()
-                return True
-            self._backlog.lost(self._timeout, now)
-        return False
+            longest = backlog.longest_wait(ticket, route, usual, self.shedder.longest_backlog(ticket), now)
+            if waited > longest or self._proxy_clock.is_testing(now):
+                backlog.lost(self._timeout, now)
+                return False
+            if client_timeout is not None and waited + backlog.time_needed(ticket, route, usual) > client_timeout:
+                return False
+            backlog.admitted()
+        return True
 
     def join(self, ticket: RequestTicket) -> tuple[Latch, float]:
         """Queue. Wait for the latch for at most the seconds given, and then call `stop_waiting` whatever happens."""

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from seawall._calls.deadlines import NEVER
 from seawall._calls.rate_limiter.decision import Decision
 from seawall._calls.rate_limiter.limiter import Key
+from seawall._policies.isolation.history import route_of
 from seawall._policies.isolation.workers import WorkerDecision
 from seawall._policies.shedding.queue import Priority
 from seawall._policies.shedding.shedder import RequestTicket
@@ -156,7 +157,9 @@ class Entry(RequestTicket):
     def _waited_too_long(self, limiter: ConcurrencyLimiter, measured: float, claimed: float | None, now: float) -> bool:
         waited = limiter.backlog_wait(self, measured, claimed, now)
         self.arrived -= waited
-        if not self.had_long_backlog or limiter.admits_after_long_backlog(self, self._method, self._path, now):
+        if not self.had_long_backlog:
+            return False
+        if limiter.admits_after_long_backlog(self, route_of(self._method, self._path), self._client_timeout, now):
             return False
         return self._claim is None or waited > _BYSTANDERS_BACKLOG * self.timeout or not self._claim.is_bystander(now)
 

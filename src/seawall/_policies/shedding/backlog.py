@@ -13,7 +13,7 @@ from collections import OrderedDict
 
 from seawall._policies.shedding.shedder import RequestTicket
 
-# Shares of T. The margin is what a request must have left beyond its route's time. Quicker successes are not recorded.
+# Shares of T. The margin is what a request must have left beyond its route's time. Quicker answers are not recorded.
 _MARGIN = 1 / 20
 _OVERLOAD_LASTS = 2
 _SHORTENED_OVER = 2
@@ -36,11 +36,13 @@ class Backlog:
         self._debt = 0
         self._debt_expires = self._overloaded_since = -math.inf
 
-    def longest_wait(self, ticket: RequestTicket, route: str, usual: float, under_overload: float, now: float) -> float:
-        """`usual` stands in for the time of a route that has no record."""
+    def time_needed(self, ticket: RequestTicket, route: str, usual: float) -> float:
+        """What a request must have left. `usual` stands in for the time of a route that has no record."""
         # The margin differs by priority and tenant, so that the first losses of an overload fall on the right requests.
-        margin = _MARGIN * ticket.timeout / ticket.backlog_factor
-        possible = ticket.timeout - self._route_seconds.get(route, usual) - margin
+        return self._route_seconds.get(route, usual) + _MARGIN * ticket.timeout / ticket.backlog_factor
+
+    def longest_wait(self, ticket: RequestTicket, route: str, usual: float, under_overload: float, now: float) -> float:
+        possible = ticket.timeout - self.time_needed(ticket, route, usual)
         if not self._is_overloaded(now):
             return possible
         # Done at once, this would refuse all the requests in between, whatever their priority.
@@ -58,7 +60,7 @@ class Backlog:
         self._debt = min(_MOST_DEBT, debt + _DEBT_OF_A_LOSS)
         self._debt_expires = now + _OVERLOAD_LASTS * timeout
 
-    def succeeded_slowly(self, route: str, seconds: float) -> None:
+    def succeeded(self, route: str, seconds: float) -> None:
         before = self._route_seconds.pop(route, 0.0)
         self._route_seconds[route] = max(seconds, before + _DECAY * (seconds - before))
         if len(self._route_seconds) > _MOST_ROUTES:

@@ -6,9 +6,9 @@ wait stays long even then, it must be the clocks' difference.
 
 import math
 
-# All are multiples of the timeout. The first two count from when the waits became long.
+# All are multiples of the timeout. The test begins once the waits have been long for so long.
 _TEST_BEGINS = 1
-_LONGEST_DRAIN = 2
+_TEST_LASTS = 1
 _LONGEST_SILENCE = 30
 
 
@@ -16,7 +16,7 @@ class ProxyClock:
     def __init__(self) -> None:
         self._skew = 0.0
         self._long_since = self._last_long = -math.inf
-        self._shortest_long = math.inf
+        self._shortest_long = self._testing_since = math.inf
 
     def corrected(self, claimed: float, longest: float, timeout: float, now: float) -> float:
         """The claimed wait, less the error as far as it is known. Anything over `longest` is a long wait."""
@@ -25,12 +25,15 @@ class ProxyClock:
             self._last_long = -math.inf
             return claimed - self._skew
         if now - self._last_long > _LONGEST_SILENCE * timeout:
-            self._long_since, self._shortest_long = now, math.inf
+            self._long_since, self._shortest_long, self._testing_since = now, math.inf, math.inf
         self._last_long, self._shortest_long = now, min(self._shortest_long, claimed)
-        if now - self._long_since > _LONGEST_DRAIN * timeout:
+        # The test is timed from its first refusal, since a request that ran before may have held the worker for long.
+        if now - self._long_since >= _TEST_BEGINS * timeout:
+            self._testing_since = min(self._testing_since, now)
+        if now - self._testing_since > _TEST_LASTS * timeout:
             self._skew, self._last_long = self._shortest_long, -math.inf
         return claimed - self._skew
 
-    def is_testing(self, timeout: float, now: float) -> bool:
+    def is_testing(self, now: float) -> bool:
         """After `corrected`: whether this long wait must be refused, even if the request could still succeed."""
-        return self._last_long == now and now - self._long_since > _TEST_BEGINS * timeout
+        return self._testing_since <= now <= self._last_long
