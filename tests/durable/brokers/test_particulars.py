@@ -275,6 +275,33 @@ async def test_a_redis_with_a_full_disk_confirms_nothing_until_it_has_room(tmp_p
         await rig.close()
 
 
+async def test_the_wait_for_a_slow_disk_is_bounded(tmp_path, monkeypatch):
+    server, stall = redis_server(tmp_path, "--appendonly", "yes"), tmp_path / "stall"
+    server.popen["env"] = stalling_syncs(stall)
+    with server, redis.Redis.from_url(server.url) as client:
+        rig = RedisRig(server)
+        await rig.send([0])
+        stall.touch()
+        wait_until(lambda: client.incr("other work") and client.info()["aof_pending_bio_fsync"])
+        with monkeypatch.context() as patch, pytest.raises(BrokerUnavailable, match="in time"):
+            patch.setattr("seawall.durable.brokers._redis_durability._LONGEST_WAIT", 0.02)
+            await rig.send([1])
+        stall.unlink()
+        await rig.send([2])
+        await rig.close()
+
+
+async def test_no_send_is_confirmed_between_the_end_of_the_file_and_the_next_check(tmp_path, monkeypatch):
+    monkeypatch.setattr("seawall.durable.brokers._redis._CHECK_SECONDS", 600)
+    with redis_server(tmp_path, "--appendonly", "yes") as server, redis.Redis.from_url(server.url) as client:
+        rig = RedisRig(server)
+        await rig.send([0])
+        client.config_set("appendonly", "no")
+        with pytest.raises(BrokerUnavailable, match="appendonly yes"):
+            await rig.send([1])
+        await rig.close()
+
+
 async def test_a_redis_that_turns_forgetful_is_noticed(tmp_path, monkeypatch):
     monkeypatch.setattr("seawall.durable.brokers._redis._CHECK_SECONDS", 0)
     with redis_server(tmp_path, "--appendonly", "yes") as server:

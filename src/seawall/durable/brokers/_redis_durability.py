@@ -6,6 +6,8 @@ from typing import Any
 from seawall.durable.brokers._contract import BrokerUnavailable
 
 _POLL_SECONDS = 0.005
+# Later batches queue behind this wait, and no sender's timeout ends it.
+_LONGEST_WAIT = 10
 
 
 def why_forgetful(info: dict[str, Any]) -> str | None:
@@ -23,6 +25,14 @@ async def wait_until_in_file(client: Any, run_id: object) -> None:
     an INFO in the entries' own pipeline comes too early to see. And while a sync is under way it answers first, and
     keeps the entries in a buffer for up to two seconds. It then writes the whole buffer, which makes the file grow.
     """
+    try:
+        async with asyncio.timeout(_LONGEST_WAIT):
+            await _poll_until_in_file(client, run_id)
+    except TimeoutError:
+        raise BrokerUnavailable("it has not written the message to its append-only file in time") from None
+
+
+async def _poll_until_in_file(client: Any, run_id: object) -> None:
     before = None
     while (info := await _persistence(client, run_id)).get("aof_buffer_length"):
         if info["aof_last_write_status"] != "ok":
@@ -39,6 +49,8 @@ async def _persistence(client: Any, run_id: object) -> dict[str, Any]:
     # The client reconnects by itself, and a server that has restarted has an empty buffer too.
     if server.get("run_id") != run_id:
         raise BrokerUnavailable("it restarted, and may not have saved the message")
+    if fault := why_forgetful(persistence):
+        raise BrokerUnavailable(f"the message does not count as sent, because {fault}")
     return dict(persistence)
 
 
