@@ -18,7 +18,7 @@ from seawall._drill.service.report import DrillReport
 from seawall._drill.service.scoring import DependencyProfile, FaultTrial
 from seawall._drill.service.settings import BARE, PROTECTED, DrillSettings
 from seawall._drill.service.terminal import print_report
-from seawall.auto._calls import blocking
+from seawall.auto._calls import blocking, hosts
 
 HOME, PAY, PROBE = (
     PlannedRoute("GET /", "", 4),
@@ -115,12 +115,13 @@ def test_a_good_answer_with_the_text_that_the_plan_requires_is_a_working_fallbac
 
 def test_a_blocking_call_that_seawall_run_reports_comes_before_other_advice(capsys):
     async def handler():
-        blocking.report(PAYMENTS.name)
+        blocking.report(hosts.name_of("pay.invalid", 443))
 
     asyncio.run(handler())
     result = report(pay=stuck, recovery=6)
-    result.blocking_calls.append(blocking_call_in(capsys.readouterr().err.partition("]: ")[2]))
+    result.blocking_calls.append(blocking_call_in(capsys.readouterr().err.partition("]: ")[2], [PAYMENTS]))
     assert [finding.kind for finding in result.findings()] == ["waiting", "blocking_call", "slow_recovery"]
+    assert {finding.dependency for finding in result.findings()} == {PAYMENTS.name}
     assert result.findings()[1].problem.startswith(f"At {__file__}:")
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from seawall._drill.measures import HEALTHY
-from seawall._drill.service.scoring import ERROR, GOOD, UNANSWERED, WRONG, FaultTrial, RouteScore
+from seawall._drill.service.scoring import ERROR, GOOD, UNANSWERED, WRONG, DependencyProfile, FaultTrial, RouteScore
 from seawall._drill.service.settings import DrillSettings
 
 _MOST_LOAD = 1.5
@@ -193,13 +193,16 @@ def findings_of(trials: Iterable[FaultTrial], settings: DrillSettings) -> list[F
     return findings
 
 
-def blocking_call_in(warning: str) -> Finding | None:
+def blocking_call_in(warning: str, dependencies: Iterable[DependencyProfile]) -> Finding | None:
     """The finding for a line that `seawall run` printed, if that line reports a blocking call."""
     if (match := _BLOCKING_CALL.match(warning)) is None:
         return None
-    problem = f"At {match['place']}, a blocking call to {match['host']} runs on the event loop."
+    # `seawall run` leaves ports 80 and 443 out of a name, and the drill does not.
+    host = match["host"]
+    name = next((each.name for each in dependencies if each.name in (f"{host}:80", f"{host}:443")), host)
+    problem = f"At {match['place']}, a blocking call to {name} runs on the event loop."
     fix = (
         "When it hangs, every route and probe waits with it, and calls to it may still be refused for a while after "
         "it is back. Use an async client, or asyncio.to_thread()."
     )
-    return Finding("blocking_call", False, match["host"], (), problem, fix)
+    return Finding("blocking_call", False, name, (), problem, fix)

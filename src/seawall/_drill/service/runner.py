@@ -106,7 +106,7 @@ class Drill:
                 for proxy in self._control.proxies:
                     proxy.mend()
             for warning in self._service.seawall_warnings():
-                if (finding := blocking_call_in(warning)) is None:
+                if (finding := blocking_call_in(warning, self._report.dependencies)) is None:
                     self._note(f"seawall run said: {warning}")
                 elif finding not in self._report.blocking_calls:
                     self._report.blocking_calls.append(finding)
