@@ -209,6 +209,24 @@ def test_a_watch_is_bounded(protect, nodes):
             pipeline.reset()
 
 
+@pytest.mark.skipif(redis.VERSION < (6, 2), reason="A cluster has no transactions in this redis-py.")
+@pytest.mark.parametrize("seconds", [0.3, 0])
+@pytest.mark.parametrize("reads", [True, False])
+def test_the_end_of_a_watch_is_bounded(protect, nodes, reads, seconds):
+    def handler():
+        pipeline = client.pipeline(transaction=True)
+        pipeline.watch(ON_FIRST)
+        with hung(nodes[0]), seawall.deadline(seconds), pipeline:
+            if reads:
+                pipeline.get(ON_FIRST)
+
+    protect(timeout=LONG)
+    with redis.RedisCluster("127.0.0.1", nodes[0].port, socket_timeout=15) as client:
+        served = serve(handler)
+        assert (served.status, served.seconds < 10) == (504 if reads else 200, True)
+        assert client.echo("next", target_nodes=client.get_node_from_key(ON_FIRST)) == b"next"
+
+
 def watch_briefly(pipeline):
     with seawall.deadline(0.3):
         pipeline.watch(ON_FIRST)

@@ -302,6 +302,16 @@ def test_no_later_step_is_refused_after_a_write_that_cannot_be_seen(protected, s
 
 
 @with_long_timeout
+async def test_a_job_on_an_executor_is_not_refused_after_a_write_that_cannot_be_seen(protected, server, time_travel):
+    def job():
+        time_travel.skip(1.5 * LONG)
+        return with_requests("GET", server.url)
+
+    _hook.note_unseen_writes("a library")
+    assert (await serve_async(lambda: asyncio.get_running_loop().run_in_executor(None, job))).status == 200
+
+
+@with_long_timeout
 def test_after_a_write_that_cannot_be_seen_a_failure_does_not_stop_the_clean_up(
     protected, server, other_server, time_travel
 ):

@@ -7,6 +7,9 @@ from typing import Any
 
 from seawall._util.version_checks import require, unsupported
 
+# The attributes for whether a transaction is watching and on which connection: with one server, and in a cluster.
+_REDIS_WATCHES = (("watching", "connection"), ("_watching", "_transaction_connection"))
+
 
 def sleepers_of(module: ModuleType) -> dict[str, Any]:
     """The names through which an SDK's retry module sleeps: the modules `time` and `anyio`, or `sleep` itself."""
@@ -48,6 +51,25 @@ def redis_watching_method(cluster: ModuleType) -> tuple[type, str] | None:
         return None
     require("redis", strategy, "_immediate_execute_command")
     return strategy, "_immediate_execute_command"
+
+
+def redis_transaction_of(pipeline: Any) -> Any:
+    """What holds a pipeline's WATCH: the pipeline itself, or its strategy in a cluster."""
+    return vars(pipeline).get("_execution_strategy", pipeline)
+
+
+def redis_is_watching(transaction: Any) -> bool:
+    """It is false for one whose constructor failed, which a finalizer also gets."""
+    state = vars(transaction)
+    return any(state.get(flag) and state.get(connection) for flag, connection in _REDIS_WATCHES)
+
+
+def redis_forget_watch(transaction: Any) -> Any:
+    """Keep a transaction that is watching from sending UNWATCH. Returns its connection, which must be closed."""
+    state = vars(transaction)
+    flag, connection = next(names for names in _REDIS_WATCHES if state.get(names[0]))
+    state[flag] = False
+    return state[connection]
 
 
 def redis_cluster_client(owner: Any) -> Any:

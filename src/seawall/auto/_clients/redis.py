@@ -11,7 +11,7 @@ import redis.cluster
 import redis.retry
 
 from seawall._calls.errors import DeadlineExceeded, SeawallError
-from seawall.auto import _patching, _private_names, _work
+from seawall.auto import _patching, _private_names, _settings, _work
 from seawall.auto._calls import backoff, hosts
 from seawall.auto._calls.call import Arguments, HostCall, Keywords
 from seawall.auto._calls.endpoints import new_call
@@ -38,8 +38,9 @@ def patch(module: ModuleType) -> None:
         _patching.wrap(client.Redis, "execute_command", partial(protected, _command, _call))
         _patching.wrap(client.Pipeline, "immediate_execute_command", partial(protected, _command, _call))
         _patching.wrap(client.Pipeline, "execute", partial(protected, _queued_commands, _call))
-    redis_unwatch.patch(_unwatch_call)
     _patch_cluster()
+    if not _settings.current.observe_only:
+        _patch_unwatch()
 
 
 def _patch_cluster() -> None:
@@ -51,6 +52,17 @@ def _patch_cluster() -> None:
     for cluster, protected in ((blocking, _protected), (redis.asyncio.cluster, _protected_async)):
         _patching.wrap(cluster.RedisCluster, "execute_command", partial(protected, _command, redis_cluster.call_for))
         _patching.wrap(cluster.ClusterPipeline, "execute", partial(protected, _queued_commands, redis_cluster.call_for))
+
+
+def _patch_unwatch() -> None:
+    call_for = partial(_unwatch_call, _call)
+    _patching.wrap(redis.client.Pipeline, "reset", partial(redis_unwatch.bounded_reset, call_for))
+    _patching.wrap(redis.client.Pipeline, "__del__", redis_unwatch.closing_finalizer)
+    _patching.wrap(redis.asyncio.client.Pipeline, "reset", partial(redis_unwatch.bounded_async_reset, call_for))
+    if (watching := _private_names.redis_watching_method(redis.cluster)) is not None:
+        call_for = partial(_unwatch_call, redis_cluster.call_for)
+        _patching.wrap(watching[0], "reset", partial(redis_unwatch.bounded_reset, call_for))
+        _patching.wrap(redis.cluster.ClusterPipeline, "__del__", redis_unwatch.closing_finalizer)
 
 
 class _RedisCall(HostCall):
@@ -163,11 +175,11 @@ def _call(client: Any, operation: str, is_read: bool, arguments: Sequence[Any]) 
     return new_call(_RedisCall, host, operation, as_redis_error, is_read=is_read)
 
 
-def _unwatch_call(pipeline: Any) -> HostCall | None:
-    if _is_left_alone(pipeline):
+def _unwatch_call(call_for: CallFor, transaction: Any) -> HostCall | None:
+    if _is_left_alone(transaction):
         return None
-    call = _call(pipeline, "UNWATCH", True, ())
-    if call.idle_timeout is not None and _socket_timeout_of(pipeline):
+    call = call_for(transaction, "UNWATCH", True, ["UNWATCH"])
+    if call.idle_timeout is not None and _socket_timeout_of(transaction):
         call.leave_waiting_to_client()
     return call
 
