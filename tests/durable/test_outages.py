@@ -1,13 +1,15 @@
 """A transient failure is retried by age, and one party's trouble holds up only its own work."""
 
 import asyncio
+import itertools
 import threading
+import time
 
 import pytest
 import sqlalchemy as sa
 
 from seawall import CircuitOpen, Dependency
-from seawall.durable import Store
+from seawall.durable import Saga, Store
 from seawall.durable._db.schema import queue, subscription_states, workers
 from seawall.durable._queue import poll_cycle, retries
 from seawall.durable._worker import capacity
@@ -237,8 +239,66 @@ def test_drain_gives_up_on_a_consumer_only_while_it_keeps_failing():
     for second in (0, 60, 64, 68, 71):
         each.postponed(second, second)
         stalled.append(each.has_stalled)
-    each.progressed()
+    each.progressed(72)
     assert stalled == [False, False, False, False, True] and not each.has_stalled
+
+
+def test_slow_failures_are_no_stall_while_other_messages_get_through():
+    each = Capacity(concurrency=10, batch=1)
+    each.progressed(29)
+    for _ in range(9):
+        each.postponed(since=0, now=30)
+    assert not each.has_stalled
+
+
+@on_sqlite
+def test_drain_goes_on_past_one_message_that_is_slow_to_fail(store, impatient):
+    @store.handler("order.paid", name="books", concurrency=1, backoff=3600)
+    def books(tx, message):
+        if message.data == 0:
+            time.sleep(0.3)
+            raise TimeoutError
+        record(tx, message)
+
+    publish(store, *range(4))
+    store.drain()
+    assert effects_in(store) == ["1", "2", "3"]
+
+
+@on_sqlite
+def test_drain_does_not_split_a_batch_to_the_end_in_an_outage(store, impatient, emitted):
+    calls = []
+
+    @store.handler("order.paid", name="books", batch=100)
+    def books(tx, messages):
+        calls.append(len(messages))
+        time.sleep(0.05)
+        raise TimeoutError
+
+    publish(store, *range(100))
+    store.drain()
+    assert calls[0] == 100 and len(calls) < 30 and store.status().backlog == 100
+    assert [event.part for event in of_type(emitted, WorkerTrouble)] == ["draining books"]
+
+
+@on_sqlite
+@pytest.mark.parametrize("pivot", [True, False])
+async def test_drain_ends_though_some_saga_is_always_being_retried(store, impatient, pivot):
+    calls = itertools.count()
+
+    async def mail(step):
+        await asyncio.sleep(0.05)
+        # The probes of an open circuit use attempts, between the calls that it refuses.
+        raise TimeoutError if pivot or next(calls) % 3 == 0 else CircuitOpen("mail", retry_after=0)
+
+    limits = {} if pivot else {"attempts": 1000}
+    saga = Saga("order").step("mail", mail, undo=None, pivot=pivot, backoff=0.01, **limits)
+    store.register(saga, concurrency=1)
+    with store.engine.begin() as tx:
+        for _ in range(1000):
+            store.start(tx, saga)
+    await asyncio.wait_for(store.worker().run(drain=True), 20)
+    assert store.sagas.count(state="running") == 1000
 
 
 def test_only_a_quick_consumer_holds_a_reserve():

@@ -109,7 +109,7 @@ class DeadLettered(Event):
 
 @dataclass(frozen=True)
 class WorkerTrouble(Event):
-    """A part of the worker cannot reach the database or a broker. It keeps trying."""
+    """A part of the worker cannot reach the database or a broker, and keeps trying. Or `drain()` has given up."""
 
     part: str
     error: str

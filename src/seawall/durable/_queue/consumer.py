@@ -83,6 +83,9 @@ class Job:
     unrecorded: Sequence[str] = ()
     # For any other consumer that commits: what its `lost_commits` should find in the database.
     receipt: Any = None
+    # For a consumer that schedules its own retries, as a saga does: the delivery did nothing but that. It says whether
+    # an attempt was used, or the work was only postponed.
+    setback: Literal["failed", "postponed"] | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,6 +17,8 @@ _LARGEST_RESERVE = 1000  # messages
 _OUTAGE_STREAK = 5
 PROBES = 10
 _BETWEEN_PROBES = Retry(base=0.25, cap=2.0, jitter="additive")
+# `drain()` gives up only after this many postponements in a row. Fewer may be one slow message with good ones behind it.
+_STALL_STREAK = 5
 _LONG_REST = 5.0  # seconds, well above the pause between probes
 # After this many seconds, the worker looks again at what it has left to others. They may have stopped since.
 _LEFT_FOR = 2.0
@@ -31,6 +33,7 @@ class Capacity:
         self._next_probe = self._held_until = 0.0
         # The first and last of the postponements that have followed each other with no progress between them.
         self._failing: tuple[float, float] | None = None
+        self._postponements, self._progressed_at = 0, 0.0
         self._left_until: dict[str, float] = {}  # by reason. There is one for each version or topic that it lacks
 
     @property
@@ -65,7 +68,9 @@ class Capacity:
     @property
     def has_stalled(self) -> bool:
         """Whether nothing has got through for so long that `drain()` should give up on it."""
-        return self._failing is not None and self._failing[1] - self._failing[0] > DRAIN_WAIT_SECONDS
+        if self._failing is None or self._postponements < _STALL_STREAK:
+            return False
+        return self._failing[1] - self._failing[0] > DRAIN_WAIT_SECONDS
 
     def claimed(self, now: float, draw: float) -> None:
         if self._outages >= _OUTAGE_STREAK and now >= self._next_probe:
@@ -82,12 +87,17 @@ class Capacity:
     def slowed_down(self) -> None:
         self._mean_seconds = None
 
-    def progressed(self) -> None:
+    def outage_ended(self) -> None:
         self._outages = self._probings = 0
-        self._failing = None
+
+    def progressed(self, now: float) -> None:
+        self.outage_ended()
+        self._failing, self._postponements, self._progressed_at = None, 0, now
 
     def postponed(self, since: float, now: float) -> None:
         """`since` is when the delivery began. After a long rest, a failure starts the count afresh."""
+        since = max(since, self._progressed_at)
+        self._postponements += 1
         first, last = self._failing or (since, since)
         self._failing = since if since - last > _LONG_REST else first, now
 

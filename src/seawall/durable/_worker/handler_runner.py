@@ -42,8 +42,8 @@ class _RunningAttempt:
 
 
 class HandlerRunner(ConsumerRunner):
-    def __init__(self, handler: Handler, wake: Callable[[], None]) -> None:
-        super().__init__(handler, wake)
+    def __init__(self, handler: Handler, wake: Callable[[], None], *, draining: bool = False) -> None:
+        super().__init__(handler, wake, draining=draining)
         self._handler = handler
         self._calls: dict[_RunningAttempt, bool] = {}  # the oldest first
         self._timer: asyncio.TimerHandle | None = None

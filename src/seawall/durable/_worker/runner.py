@@ -36,8 +36,8 @@ _NOT_REPORTED = contextlib.nullcontext()
 class ConsumerRunner:
     """Its public methods belong to the event loop. A subclass may run attempts in threads, which then use the rest."""
 
-    def __init__(self, consumer: Consumer, wake: Callable[[], None]) -> None:
-        self.consumer = consumer
+    def __init__(self, consumer: Consumer, wake: Callable[[], None], *, draining: bool = False) -> None:
+        self.consumer, self._draining = consumer, draining
         self.in_hand: set[Job] = set()  # until `collect` has returned them
         self.crowded = False
         self.stopping = False
@@ -55,6 +55,11 @@ class ConsumerRunner:
     def jammed(self) -> bool:
         """So many attempts have outlived their timeout that it takes no more. Only a restart may help."""
         return len(self._resources.stuck) >= _MAX_STUCK
+
+    @property
+    def has_given_up(self) -> bool:
+        """`drain()` leaves the rest of this consumer's work for later, since nothing gets through."""
+        return self._draining and self.capacity.has_stalled
 
     @property
     def in_reserve(self) -> int:
@@ -172,7 +177,7 @@ class ConsumerRunner:
             return None
 
     def _next_attempt(self, delivery: Delivery) -> DeliveryAttempt | None:
-        if delivery.is_over or self.jammed:
+        if delivery.is_over or self.jammed or self.has_given_up:
             return None
         now = clock.real_now()
         if delivery.began is None:
@@ -212,7 +217,7 @@ class ConsumerRunner:
         delivery = attempt.delivery
         if error is None:
             delivery.succeeded(attempt)
-            self.capacity.progressed()
+            self._note_return(delivery)
         elif isinstance(error, LostLease):
             for job, _ in attempt.items:
                 job.lost_lease = True
@@ -221,6 +226,14 @@ class ConsumerRunner:
             delivery.failed(attempt)
         else:
             self._fail(attempt, error)
+
+    def _note_return(self, delivery: Delivery) -> None:
+        setback, now = delivery.jobs[0].setback, clock.real_now()
+        if setback is None:
+            return self.capacity.progressed(now)
+        self.capacity.outage_ended()
+        if setback == "postponed":
+            self.capacity.postponed(delivery.began or now, now)
 
     def _fail(self, attempt: DeliveryAttempt, error: Exception) -> None:
         now, wait = clock.real_now(), 0.0
@@ -237,7 +250,7 @@ class ConsumerRunner:
             if job.failure is None:
                 job.failure = verdicts.judge(error, job, job.rows[index], wait)
                 if job.failure.counts_in == "attempts" or job.failure.retry_in is None:
-                    self.capacity.progressed()
+                    self.capacity.progressed(now)
                 else:
                     self.capacity.postponed(attempt.delivery.began or now, now)
         attempt.delivery.failed(attempt)

@@ -166,8 +166,8 @@ class Worker:
 
     def _runner_for(self, consumer: Consumer) -> ConsumerRunner:
         if isinstance(consumer, Handler):
-            return HandlerRunner(consumer, self._nudge)
-        return ConsumerRunner(consumer, self._nudge)
+            return HandlerRunner(consumer, self._nudge, draining=self._draining)
+        return ConsumerRunner(consumer, self._nudge, draining=self._draining)
 
     async def _register(self) -> None:
         """Before anything is dispatched, so that no message passes by a subscription of this worker."""
@@ -183,7 +183,7 @@ class Worker:
             found = await self._until_it_works(self._look_for_work, is_over)
             may_be_drained = self._draining and not (found or self._stopping)
             if may_be_drained and await self._until_it_works(self._is_drained, is_over):
-                return
+                return self._report_what_is_left()
             # Work tends to follow work, and a `Connection` reports its commit just before it happens.
             poll = _FIRST_POLL if found else min(2 * poll, self._poll, self._database.lease / 4)
             if not (self._urgent or any(runner.wants_cycle for runner in runners) or is_over()):
@@ -276,7 +276,7 @@ class Worker:
         return demands
 
     def _active_runners(self) -> list[ConsumerRunner]:
-        return [each for each in self._runners.values() if not (self._draining and each.capacity.has_stalled)]
+        return [each for each in self._runners.values() if not each.has_given_up]
 
     def _renewal_is_due(self) -> bool:
         return clock.real_now() >= self._renew_at
@@ -301,6 +301,12 @@ class Worker:
             return False
         consumers = [runner.consumer for runner in self._active_runners()]
         return not await self._call("read", partial(poll_cycle.is_pending, consumers=consumers))
+
+    def _report_what_is_left(self) -> None:
+        for consumer, runner in self._runners.items():
+            if runner.has_given_up:
+                reason = "nothing gets through, so its messages are left for the next worker"
+                events.emit(WorkerTrouble(f"draining {consumer.name}", reason))
 
     def _wind_down(self, background: list[asyncio.Task[None]]) -> None:
         """Take on nothing new."""

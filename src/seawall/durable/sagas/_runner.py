@@ -11,7 +11,7 @@ import random
 import time
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import sqlalchemy as sa
 
@@ -73,7 +73,8 @@ class SagaRunner(Consumer):
         if stored.message_id == message.id and stored.state not in _records.ENDINGS:
             saga, transaction = self.versions.get(stored.version, (None, None))
             if saga is not None and shape_of(plan_of(saga)) == shape_of(stored.plan):
-                stored = await _Run(saga, transaction, stored, job.token, batcher, resources).go()
+                run = _Run(saga, transaction, stored, job.token, batcher, resources)
+                stored, job.setback = await run.go(), run.setback
             else:
                 stored = await self._turn_down(stored, message, job.token, resources)
         job.receipt = Receipt(stored.id, stored.revision, message.id)
@@ -142,6 +143,16 @@ class _Run:
         self._saga, self._own_transaction, self._stored = saga, transaction, stored
         self._token, self._batcher, self._resources = token, batcher, resources
         self._message_id, self._read_at, self._began = stored.message_id, stored.now, time.monotonic()
+        self._outcomes: set[_machine.Kind] = set()
+
+    @property
+    def setback(self) -> Literal["failed", "postponed"] | None:
+        """See `Job.setback`. None if the saga has got any further."""
+        if not self._outcomes or self._stored.state not in _records.UNDER_WAY:
+            return None
+        if self._outcomes <= set(_machine.USES_NO_ATTEMPT):
+            return "postponed"
+        return "failed" if self._outcomes == {"failed"} else None
 
     async def go(self) -> Stored:
         """Returns the saga as this run leaves it."""
@@ -315,6 +326,8 @@ class _Run:
 
     def _adopt(self, change: Change, outcome: HistoryEntry | None) -> None:
         self._stored = saga = change.after
+        if outcome:
+            self._outcomes.add(outcome.kind)
         if outcome and outcome.step and (began := _machine.in_flight(change.before.history)):
             seconds = max(0, self._now() - began.at) / 1000
             kind = "postponed" if outcome.kind == "retrying" else outcome.kind
