@@ -216,6 +216,35 @@ async def test_slow_handlers_leave_a_quarter_of_the_pool_to_the_application(new_
 
 
 @on_sqlite
+@pytest.mark.parametrize("is_saga", [False, True])
+async def test_a_timeout_after_a_long_wait_for_a_connection_uses_no_attempt(store, is_saga):
+    limit, calls = store._database.connection_limit(store.async_engine.sync_engine), itertools.count()
+
+    async def write(tx):
+        if is_first := next(calls) == 0:
+            limit.request("another handler")
+            asyncio.get_running_loop().call_later(0.6, limit.release, "another handler")
+        await tx.execute(effect("done"))
+        await asyncio.sleep(0.5 if is_first else 0)
+
+    async def books(tx, message):
+        await write(tx)
+
+    async def book(step):
+        await write(step.tx)
+
+    if is_saga:
+        saga = store.register(Saga("order").step("book", book, undo=None, local=True, attempts=1, timeout=1))
+        with store.engine.begin() as tx:
+            store.start(tx, saga)
+    else:
+        store.handler("order.paid", name="books", attempts=1, timeout=1)(books)
+        publish(store, 1)
+    await store.worker().run(drain=True)
+    assert effects_in(store) == ["done"] and next(calls) == 2
+
+
+@on_sqlite
 async def test_work_that_waits_behind_a_handler_that_has_slowed_down_is_given_back(store, monkeypatch):
     monkeypatch.setattr(capacity, "_CYCLES_UNTIL_STALE", 1)
     release, calls = asyncio.Event(), []

@@ -22,11 +22,14 @@ from seawall.durable._worker.fence import Fence
 from seawall.durable._worker.handlers import Handler
 from seawall.durable._worker.runner import ConsumerRunner
 from seawall.durable._worker.threads import as_exception
-from seawall.durable._worker.transactions import HandlerTransaction
+from seawall.durable._worker.transactions import HandlerTransaction, was_kept_waiting
 from seawall.durable.events import DuplicateDropped
 
 # See `_keys_to_follow`.
 _FEW_KEYS = 4
+_NO_CONNECTION = (
+    "the database is not available, or other handlers hold its connections: none came in time for a timeout of {:g} s"
+)
 
 
 @dataclass(eq=False, slots=True)
@@ -189,11 +192,10 @@ class HandlerRunner(ConsumerRunner):
         wait = min((call.ends_at - now for call in calls if call.ends_at > now), default=timeout)
         self._timer = asyncio.get_running_loop().call_later(wait, self._watch, context=contextvars.Context())
         for call in calls:
-            could_not_begin = call.transaction.beginning
+            is_blameless = call.transaction.beginning or was_kept_waiting(call.transaction)
             if call.ends_at <= now and self._abandon(call):
                 late = f"the handler did not end within its timeout of {timeout:g} s"
-                no_database = Outage(f"the database is not available: no connection within {timeout:g} s")
-                self._end(call.attempt, no_database if could_not_begin else TimeoutError(late))
+                self._end(call.attempt, Outage(_NO_CONNECTION.format(timeout)) if is_blameless else TimeoutError(late))
                 self._resume(call.attempt.delivery)
 
     def _abandon(self, call: _RunningAttempt) -> bool:

@@ -14,6 +14,7 @@ from sqlalchemy.orm import Session
 from sqlalchemy.schema import ExecutableDDLElement
 
 from seawall._sql.statements import Effect, effect_of
+from seawall._util import clock
 from seawall.durable._db.connection_limit import ConnectionLimit
 from seawall.durable._db.engines import note_healthy
 from seawall.durable._db.link import Link, lift_limits, limit_mysql, postgresql_limits
@@ -68,6 +69,8 @@ class SessionTransaction:
         # If this process freezes or loses its network, the server frees the handler's locks after this many seconds.
         self._time_limit = timeout + 1
         self._engine, self._limit = engine, limit
+        # A wait for a connection is not the handler's doing. One that lasts this long has taken most of its time.
+        self._half_timeout, self.was_kept_waiting = timeout / 2, False
         self._link = Link()
         self._connection: sa.Connection | None = None
         self._fenced: sa.RootTransaction | None = None
@@ -263,8 +266,10 @@ class SessionTransaction:
     def _connect(self) -> sa.Connection:
         if self._limit and (turn := self._limit.request(self)):
             self._link.check()  # after a cut, nobody would end the wait
+            began = clock.real_now()
             with contextlib.suppress(concurrent.futures.CancelledError):
                 await_(asyncio.wrap_future(turn)) if self._engine.dialect.is_async else turn.result()
+            self.was_kept_waiting = clock.real_now() - began > self._half_timeout
         connection = self._link.connect(self._engine)
         connection.commit = _refuse_commit  # type: ignore[method-assign]
         if connection.dialect.name != "postgresql":
@@ -327,6 +332,11 @@ class SessionTransaction:
         if self._fenced is not connection.get_transaction():
             return False
         return not connection.execute(*self._first_statement()).rowcount
+
+
+def was_kept_waiting(transaction: HandlerTransaction) -> bool:
+    """Whether most of its time went on waiting for a connection that others held. Then a timeout is not its fault."""
+    return isinstance(transaction, SessionTransaction) and transaction.was_kept_waiting
 
 
 def _may_commit(connection: sa.Connection, statement: object) -> bool:

@@ -27,7 +27,7 @@ from seawall.durable._queue.poison import WORKER_LOST
 from seawall.durable._queue.rows import digest
 from seawall.durable._worker.handlers import TransactionFactory
 from seawall.durable._worker.marker import Marker
-from seawall.durable._worker.transactions import HandlerTransaction, SessionTransaction
+from seawall.durable._worker.transactions import HandlerTransaction, SessionTransaction, was_kept_waiting
 from seawall.durable.sagas import _machine, _records, attempts
 from seawall.durable.sagas._batcher import Batchers, SagaBatcher
 from seawall.durable.sagas._definition import Saga, Step, StepFunction, context_for, is_async, plan_of, shape_of
@@ -222,7 +222,9 @@ class _Run:
                 return
             if await self._stop_if_partly_committed(outcome):
                 return
-            if local and local.transaction.beginning:
+            if local and (
+                local.transaction.beginning or (isinstance(error, TimeoutError) and was_kept_waiting(local.transaction))
+            ):
                 outcome = dataclasses.replace(outcome, kind="postponed")
             if step.retries_by_age(action) and (
                 outcome.kind == "postponed" or (outcome.kind == "failed" and retries.is_transient(error))
