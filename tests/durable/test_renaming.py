@@ -31,6 +31,20 @@ def test_a_renamed_handler_keeps_its_messages_and_remembers_those_it_has_handled
     assert effects_in(new) == ["books a", "ledger b", "ledger c"] and subscriptions_of(new) == ["ledger"]
 
 
+@on_sqlite
+@pytest.mark.parametrize("names", [("books", "ledger"), ("ledger", "books")])
+def test_a_former_name_is_refused_for_a_second_handler(new_store, names):
+    named(new_store, "books").migrate()
+    named(new_store, "ledger", renamed_from="books").migrate()
+    store = new_store()
+    for name in names:
+        store.handler("order.paid" if name == "ledger" else "click", name=name)(record)
+    for begin in (store.migrate, store.drain):
+        with pytest.raises(ValueError, match="'books' is a former name of 'ledger'"):
+            begin()
+    assert [each.topics for each in store.status().subscriptions] == [("order.paid",)]
+
+
 @on_postgresql
 async def test_migrate_finishes_a_rename_that_takes_longer_than_a_workers_statement_may(new_store):
     old, new = named(new_store, "books"), named(new_store, "ledger", renamed_from="books")

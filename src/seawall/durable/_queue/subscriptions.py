@@ -109,7 +109,7 @@ def rows_to_move(connection: sa.Connection, wanted: Iterable[Subscription]) -> i
     return connection.scalars(sa.select(sa.func.count()).where(queue.c.subscription.in_(former))).one()
 
 
-def save(connection: sa.Connection, wanted: Iterable[Subscription]) -> None:
+def save(connection: sa.Connection, wanted: Sequence[Subscription]) -> None:
     """Call in an exclusive transaction. It removes no topic, so an old worker cannot undo what a new one stored."""
     stored = load(connection)
     for subscription in wanted:
@@ -122,6 +122,19 @@ def save(connection: sa.Connection, wanted: Iterable[Subscription]) -> None:
         for pattern in sorted(new):
             row = {"name": (known or subscription).name, "kind": subscription.kind, "pattern": pattern}
             connection.execute(sa.insert(subscriptions), row)
+    _refuse_shared(load(connection), wanted)
+
+
+def _refuse_shared(stored: Mapping[str, Subscription], wanted: Sequence[Subscription]) -> None:
+    """Two of one store's names that lead to one subscription would each get only some of its messages."""
+    names: dict[str, str] = {}
+    for each in wanted:
+        if (known := find(stored, each.name)) and (other := names.setdefault(known.name, each.name)) != each.name:
+            former = other if each.name == known.name else each.name
+            raise ValueError(
+                f"{former!r} is a former name of {known.name!r}, and the two would split its messages between them: "
+                f"give {former!r} a name that has not been used"
+            )
 
 
 def hold(connection: sa.Connection, dialect: Dialect, name: str, until: int) -> None:
