@@ -215,6 +215,34 @@ async def test_slow_handlers_leave_a_quarter_of_the_pool_to_the_application(new_
     await async_engine.dispose()
 
 
+async def test_threads_that_outlive_their_timeout_do_not_keep_the_applications_connections(new_store, url, overrun):
+    engine = sa.create_engine(url, pool_size=2, max_overflow=0, pool_timeout=5)
+    store, release, inside, threads = new_store(engine), threading.Event(), [], []
+
+    @store.handler("order.paid", name="books", attempts=1, timeout=1, concurrency=1)
+    def books(tx, message):
+        tx.execute(effect(message.data))
+        threads.append(threading.current_thread())
+        inside.append(tx.connection().connection.dbapi_connection)
+        release.wait(60)
+
+    publish(store, *range(3))
+    try:
+        async with store.worker():
+            for count in (1, 2, 3):
+                await eventually(lambda count=count: len(inside) == count, timeout=10)
+                overrun()
+            await eventually(lambda: store.status().dead_letters == 3 and engine.pool.checkedout() == 0, timeout=10)
+    finally:
+        release.set()
+    await eventually(lambda: not any(thread.is_alive() for thread in threads))
+    assert effects_in(store) == [] and engine.pool.checkedout() == 0
+    for connection in inside:
+        with pytest.raises(engine.dialect.loaded_dbapi.Error):
+            connection.cursor().execute("SELECT 1")
+    engine.dispose()
+
+
 @on_sqlite
 @pytest.mark.parametrize("is_saga", [False, True])
 async def test_a_timeout_after_a_long_wait_for_a_connection_uses_no_attempt(store, is_saga):

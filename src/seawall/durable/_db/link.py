@@ -7,6 +7,7 @@ limit, after which it ends the transaction by itself.
 import contextlib
 import math
 import threading
+import time
 from typing import Any
 
 import sqlalchemy as sa
@@ -14,6 +15,8 @@ import sqlalchemy as sa
 from seawall._sql.private_names import abortable, shut_down_socket
 
 LIFT_MYSQL_LIMITS = "SET wait_timeout = @seawall_idle, innodb_lock_wait_timeout = @seawall_busy"
+# After an abort, a thread that was waiting for the database has this many seconds to give its connection back itself.
+_TIME_TO_WAKE = 0.25
 
 
 class Abandoned(TimeoutError):
@@ -27,6 +30,8 @@ class Link:
         self._lock = threading.Lock()
         self._driver: Any = None
         self._sqlite_writer: Any = None
+        self._pooled: sa.PoolProxiedConnection | None = None
+        self._detached: Any = None
         self._is_aborted = False
 
     def connect(self, engine: sa.Engine) -> sa.Connection:
@@ -43,6 +48,11 @@ class Link:
         """For a connection that is not SQLAlchemy's: the driver's own object, or None to let go."""
         with self._lock:
             self._driver = abortable(driver)
+
+    def detach_on_abort(self, connection: sa.Connection | None) -> None:
+        """An aborted thread may run on for long, so its place in the pool is freed without it. None takes this back."""
+        with self._lock:
+            self._pooled = connection and connection.connection
 
     def took_write_lock(self, driver: Any) -> None:
         """From now until `leave_write_lock`, an abort rolls this SQLite connection back from another thread.
@@ -70,9 +80,12 @@ class Link:
 
     def release(self, connection: sa.Connection) -> None:
         with self._lock:
-            self._driver = None
+            self._driver = self._pooled = None
         if self._is_aborted:
             connection.invalidate()
+        if self._detached is not None:  # the pool no longer closes it
+            with contextlib.suppress(Exception):
+                self._detached.close()
         connection.close()
 
     def abort(self) -> None:
@@ -81,6 +94,15 @@ class Link:
         threading.Thread(target=self._shut_down, name="seawall-abort", daemon=True).start()
 
     def _shut_down(self) -> None:
+        self._end_transaction()
+        if self._pooled is not None:
+            time.sleep(_TIME_TO_WAKE)
+            with self._lock:
+                if self._pooled is not None and self._pooled.is_valid:
+                    self._detached = self._pooled.dbapi_connection
+                    self._pooled.detach()
+
+    def _end_transaction(self) -> None:
         with self._lock, contextlib.suppress(Exception):
             shut_down_socket(self._driver)
             if self._sqlite_writer is not None:

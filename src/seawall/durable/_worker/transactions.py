@@ -117,6 +117,7 @@ class SessionTransaction:
 
     def _close_connection(self, connection: sa.Connection | None) -> None:
         self._link.leave_write_lock()
+        self._link.detach_on_abort(None)
         try:
             self._session.close()
             if connection is not None and not connection.invalidated:
@@ -271,6 +272,8 @@ class SessionTransaction:
                 await_(asyncio.wrap_future(turn)) if self._engine.dialect.is_async else turn.result()
             self.was_kept_waiting = clock.real_now() - began > self._half_timeout
         connection = self._link.connect(self._engine)
+        if not self._engine.dialect.is_async:  # a task is cancelled, and gives its connection back
+            self._link.detach_on_abort(connection)
         connection.commit = _refuse_commit  # type: ignore[method-assign]
         if connection.dialect.name != "postgresql":
             self._detector.follow(connection, was_committed=self._fence_stands)
