@@ -17,7 +17,7 @@ _LARGEST_RESERVE = 1000  # messages
 _OUTAGE_STREAK = 5
 PROBES = 10
 _BETWEEN_PROBES = Retry(base=0.25, cap=2.0, jitter="additive")
-# `drain()` gives up only after this many postponements in a row. Fewer may be one slow message with good ones behind it.
+# `drain()` gives up only after this many postponements in a row. Fewer may be one slow message before good ones.
 _STALL_STREAK = 5
 _LONG_REST = 5.0  # seconds, well above the pause between probes
 # After this many seconds, the worker looks again at what it has left to others. They may have stopped since.
