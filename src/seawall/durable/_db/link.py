@@ -52,7 +52,7 @@ class Link:
     def detach_on_abort(self, connection: sa.Connection | None) -> None:
         """An aborted thread may run on for long, so its place in the pool is freed without it. None takes this back."""
         with self._lock:
-            self._pooled = connection and connection.connection
+            self._pooled = None if connection is None else connection.connection
 
     def took_write_lock(self, driver: Any) -> None:
         """From now until `leave_write_lock`, an abort rolls this SQLite connection back from another thread.
