@@ -242,6 +242,8 @@ def _compensation(at: ast.AST, verdict: RuleVerdict, project: Project) -> list[E
         return with_key(at, verdict.about, "KEY_OF_THIS_OPERATION")
     if verdict.fix_at is None:  # It is a saga's step, or that step's name.
         return with_option(at if isinstance(at, ast.Call) else parent(at) or at, "undo", "UNDO")
+    if verdict.fix_at is at:  # A row waits for this step.
+        return in_try(at, "MARK_THE_ROW_AS_FAILED()", "raise")
     return in_try(verdict.fix_at, f"UNDO_THE_STEP_AT_LINE_{start(at)[0]}()", "raise")
 
 
