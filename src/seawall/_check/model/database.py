@@ -26,24 +26,25 @@ from seawall._check.model.syntax import (
 )
 from seawall._check.model.values import Foreign, Instance
 
-_ACTIVE_RECORD = {"django", "peewee", "mongoengine", "tortoise", "beanie"}
+_ACTIVE_RECORD = {"django", "rest_framework", "peewee", "mongoengine", "tortoise", "beanie"}
 _MANAGER_WRITES = r"a?(create|update|delete|get_or_create|update_or_create|bulk_create|bulk_update)"
-_MAY_WRITE = rf"{_MANAGER_WRITES}|commit|execute(many)?|add(_all)?|merge|flush|remove|set|clear|a?save|\w+_(one|many)"
+_INHERITED_WRITES = r"create|update|partial_update|destroy|perform_(create|update|destroy)|(save|delete)_model"
+_SQL_RUNNERS = r"execute(many)?|run|one|all|fetch(row|val|_one|_val)?"
+_MAY_WRITE = (
+    rf"{_MANAGER_WRITES}|{_INHERITED_WRITES}|{_SQL_RUNNERS}|commit|add(_all)?|merge|flush|remove|set|clear|a?save"
+    r"|\w+_(one|many)"
+)
 _PERSISTS = r"a?(save|create|update|delete)|flush"
 _NOT_MODELS = r"(?i)storage|cache|workbook|^wb|session$|^client|^requests|^super$|pipe(?!line)"
 _FILES = r"(?i)image|img|(?<!pro)file"
 _ENDS_QUERY = r"a?(get|first|last|create|get_or_create|aggregate|in_bulk|count|exists)"
-_SIGNALS = r"^(post|pre)_(save|delete)$|^m2m_changed$|^after_(insert|update|delete|flush|commit)$"
+_SIGNALS = r"^(post|pre)_(save|delete)$|^m2m_changed$|^after_(insert|create|save|update|delete|flush|commit)$"
+_SAVES_FOR_SUBCLASS = r"rest_framework\..*(Model|(Create|Update|Destroy)APIView)|django\.contrib\.admin\."
 _SESSION = r"(session|\bdb|\btx)$"
 _SQL_WRITE = r"(?i)\s*(insert|update|delete)\s"
 _ENDS = ("commit", "rollback", "close", "remove")
 _MOST_STEPS, _MOST_ORIGINS, _MOST_LAYERS = 4, 10, 2
-OPENERS = ("atomic", "begin", "begin_nested", "in_transaction")
-
-
-def opens_transaction(opener: ast.expr) -> bool:
-    """Whether this decorator, or this item of a `with`, does."""
-    return last_name(opener) in OPENERS
+_OPENERS = ("atomic", "begin", "begin_nested", "in_transaction")
 
 
 def has_left_session(query: ast.Call, later: ast.Call) -> bool:
@@ -88,7 +89,7 @@ class DatabaseUse:
                 "consumer|git|repo$|index|writer|solr|channel|kafka", " ".join([chain, *paths]).lower()
             )
             return not elsewhere and not call.args
-        if name in ("execute", "executemany") and call.args:
+        if re.fullmatch(_SQL_RUNNERS, name) and call.args:
             built = re.match(r"sql(alchemy|model)\.[\w.]*(insert|update|delete)\(", self._reader.path(call.args[0]))
             return bool(built or re.match(_SQL_WRITE, self._reader.text(call.args[0])))
         if name in ("update", "delete") and self.has_sessions and re.search(r"\.query\b", chain):
@@ -114,6 +115,8 @@ class DatabaseUse:
             return False
         if name in ("add", "remove", "set", "clear"):
             return is_relation
+        if chain in ("super", "self") and re.fullmatch(_INHERITED_WRITES, name) and self._is_inherited_write(call):
+            return True
         if re.fullmatch(_MANAGER_WRITES, name) and (
             is_relation or self._is_queryset(receiver(call)) or (chain == "self" and self._is_in_manager(call))
         ):
@@ -127,9 +130,12 @@ class DatabaseUse:
             return False
         known = [value for value in self._reader.values(call.func) if isinstance(value, Foreign)]
         is_model = any(value.subclass and self._is_model(value.subclass) for value in known)
-        return (
-            not known or is_model or any(value.path.startswith((*_ACTIVE_RECORD, "rest_framework")) for value in known)
-        )
+        return not known or is_model or any(value.path.startswith(tuple(_ACTIVE_RECORD)) for value in known)
+
+    def _is_inherited_write(self, call: ast.Call) -> bool:
+        """Whether it is the method with which a model's serializer, view or admin page saves a row."""
+        paths = (each.path for each in self._reader.foreign(call.func))
+        return any(re.match(_SAVES_FOR_SUBCLASS, each) for each in paths)
 
     def _is_model(self, cls: LexicalScope) -> bool:
         """It may inherit by way of a library's base class, of any name."""
@@ -222,7 +228,7 @@ class DatabaseUse:
     def inserts(self, call: ast.Call) -> bool:
         """Whether doing it twice makes two rows."""
         name, chain = last_name(call), dotted(receiver(call)).lower()
-        if name in ("execute", "executemany") and call.args:
+        if re.fullmatch(_SQL_RUNNERS, name) and call.args:
             return bool(re.match(r"(?i)\s*insert\s|\s*update\s.*=\s*\w+\s*[+-]", self._reader.text(call.args[0])))
         if name in ("add", "add_all"):
             return bool(re.search(_SESSION, chain))
@@ -272,10 +278,24 @@ class DatabaseUse:
             self._ending_calls[function] = list(filter(self.may_end_transaction, function.calls))
         return self._ending_calls[function]
 
+    @cached_property
+    def openers(self) -> set[str]:
+        """The names of what opens a transaction: a library's, and the project's own context managers around those."""
+        found = set(_OPENERS)
+        for call in self._reader.calls_named("atomic"):
+            function, block = scope_of(call), parent(item) if isinstance(item := parent(call), ast.withitem) else None
+            if block in function.node.body and function.decorated("contextmanager") and find(block, ast.Yield):
+                found.add(function.name)
+        return found
+
+    def opens_transaction(self, opener: ast.expr) -> bool:
+        """Whether this decorator, or this item of a `with`, does."""
+        return last_name(opener) in self.openers
+
     def in_transaction(self, call: ast.Call) -> bool:
         blocks = [node for node in ancestors(call) if isinstance(node, (ast.With, ast.AsyncWith))]
         openers = [item.context_expr for block in blocks for item in block.items] + scope_of(call).decorators
-        return any(map(opens_transaction, openers))
+        return any(map(self.opens_transaction, openers))
 
     def increments(self, region: Region) -> list[ast.AugAssign]:
         changes = [node for node in find(region, ast.AugAssign) if isinstance(node.target, ast.Attribute)]

@@ -48,10 +48,12 @@ _MOST_PER_FUNCTION = 8
 MOST_READ = 20
 """How many of the functions on the way to a call are read for their handlers."""
 _UNSAFE_VERBS = {"post", "patch"}
+_ANY_VERB = ("request", "send_request")
 _ASYNC = r"\baio|[aA]sync(?!Result)|^motor|^tornado|\.a(invoke|stream|batch|create|completion|embed\w*)$"
 _SENDS = r"(send|deliver)(_\w+)?"
 _MESSAGES = r"msg|message"
 _MAILS = r"[\w.]+\.send_(\w+_)?(e?mail|sms)"
+_FETCHES = r"(fetch|retrieve|search|download|list)(_\w+)?|(?<!\(\)\.)get(?!\w*(url|uri|link|header|name))(_\w+)?"
 _LOOPBACK = r"127\.0\.0\.1|localhost|::1|0\.0\.0\.0"
 _PAYMENT_PATH = r"(?i)(?<![a-z])(charge|payment|pay|payout|refund|transfer|capture|payment.?intent|withdrawal)s?/?$"
 _PAYMENT_FUNCTION = (
@@ -111,8 +113,8 @@ class Outbound:
 
     @property
     def may_be_local(self) -> bool:
-        """An object that only looks like a client may be none. One that is told to create or send seldom is."""
-        return self.library.guessed and not self.alters
+        """An object that only looks like a client may be none. One that changes or fetches something seldom is."""
+        return self.library.guessed and not (self.alters or self._is(_FETCHES))
 
     @property
     def is_slow(self) -> bool:
@@ -163,7 +165,7 @@ class Outbounds:
         for library in (each for each in libraries() if not each.modules or imported.intersection(each.modules)):
             for method in library.methods:
                 self._by_method.setdefault(method, []).append(library)
-        candidates = dict.fromkeys((*reader.library_calls, *reader.calls_named(*self._by_method, *VERBS, "request")))
+        candidates = dict.fromkeys((*reader.library_calls, *reader.calls_named(*self._by_method, *VERBS, *_ANY_VERB)))
         self.at = {call: found for call in candidates if (found := self.recognise(call))}
         tried = (call for scope in scopes if scope.tries for call in scope.calls if call not in self.at)
         self.at.update({call: found for call in tried if (found := self._implied(call))})
@@ -330,7 +332,7 @@ class Outbounds:
     def _injected(self, call: ast.Call) -> Outbound | None:
         """A request through a client that cannot be traced, known by its arguments or by the use of its answer."""
         target = receiver(call)
-        if target is None or last_name(call) not in (*VERBS, "request") or call in self._graph.runs:
+        if target is None or last_name(call) not in (*VERBS, *_ANY_VERB) or call in self._graph.runs:
             return None
         if not re.search(r"(?i)(session|client|http|requests)$", last_name(target)):
             return None
@@ -409,12 +411,12 @@ class Outbounds:
     def _request(self, call: ast.Call) -> tuple[frozenset[str], str]:
         name = (
             last_name(call)
-            if last_name(call) in (*VERBS, "request")
+            if last_name(call) in (*VERBS, *_ANY_VERB)
             else self._reader.path(call.func).rpartition(".")[2]
         )
         if name in VERBS:
             return frozenset([name]), self._reader.text(argument(call, "url", 0))
-        if name in ("request", "stream"):
+        if name in (*_ANY_VERB, "stream"):
             verbs = {text.lower() for text in self._reader.strings(argument(call, "method", 0))}
             literal = isinstance(argument(call, "method", 0), ast.Constant)
             return frozenset(verbs if literal else {*verbs, "?"}), self._reader.text(argument(call, "url", 1))

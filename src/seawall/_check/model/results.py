@@ -21,6 +21,8 @@ from seawall._check.model.syntax import (
     with_await,
 )
 
+ERROR_STATUS = r"^[45]\d\d$|http_[45]|bad_?request|server_?error|forbidden|unavailable|^abort$"
+"""The words with which a view answers that its request failed."""
 _MOST_RETURNS, _MOST_CALLERS, _MOST_HOLDERS = 4, 30, 200
 _BODY = ("json", "text", "content", "iter_content", "iter_lines", "raw", "close")
 

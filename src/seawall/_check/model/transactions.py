@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from seawall._check.model.codebase import Codebase
-from seawall._check.model.database import OPENERS, opens_transaction
 from seawall._check.model.scopes import LexicalScope, scope_of
 from seawall._check.model.syntax import ancestors, find, parent
 
@@ -21,16 +20,21 @@ class Transaction(NamedTuple):
 
 
 def transactions(code: Codebase) -> Iterator[Transaction]:
+    opens_transaction = code.database.opens_transaction
     whole = dict.fromkeys(each for each in code.scopes if any(map(opens_transaction, each.decorators)))
     yield from (Transaction("code", function.calls) for function in whole if function.is_function)
-    for call in code.calls_named(*OPENERS):
+    for call in code.calls_named(*sorted(code.database.openers)):
         block = parent(item) if isinstance(item := parent(call), ast.withitem) else None
-        if isinstance(block, (ast.With, ast.AsyncWith)) and scope_of(call) not in whole and not _is_in_block(block):
+        if (
+            isinstance(block, (ast.With, ast.AsyncWith))
+            and scope_of(call) not in whole
+            and not _is_in_block(block, code)
+        ):
             yield Transaction("code", find(block.body, ast.Call))
     views = dict.fromkeys(each for each in _atomic_views(code) if each not in whole)
     yield from (Transaction("framework", view.calls) for view in views)
     signs = code.calls_named(*_SIGNS_OF_A_SESSION) if code.database.has_sessions else ()
-    for function in dict.fromkeys(scope_of(call) for call in signs if not _is_in_block(call)):
+    for function in dict.fromkeys(scope_of(call) for call in signs if not _is_in_block(call, code)):
         if function.is_function and function not in whole and function not in views:
             yield Transaction("session", function.calls)
 
@@ -46,6 +50,6 @@ def _atomic_views(code: Codebase) -> Iterator[LexicalScope]:
                 yield view
 
 
-def _is_in_block(node: ast.AST) -> bool:
+def _is_in_block(node: ast.AST, code: Codebase) -> bool:
     blocks = (each for each in ancestors(node) if isinstance(each, (ast.With, ast.AsyncWith)))
-    return any(opens_transaction(item.context_expr) for block in blocks for item in block.items)
+    return any(code.database.opens_transaction(item.context_expr) for block in blocks for item in block.items)

@@ -10,6 +10,8 @@ from seawall._check.model.scopes import LexicalScope
 from seawall._check.model.syntax import last_name, mentions
 
 _HOOK = r"web_?hook|status_?callback|(?<![a-z])(ipn|hooks?)(?![a-z])"
+_CALLBACK = r"callback|postback|(payment|order)_?notif"
+_SIGNS_IN = r"auth|login|sign.?in|saml|sso|oidc|openid|connect|install|redirect"
 _RECEIVES = r"^receive_|/(receive|incoming|inbound)/?$"
 _MANAGES = r"(?<![a-z])(add|create|new|edit|update|delete|remove|list|test|register|resend|retry|replay|send)(?![a-z])"
 _ACCESS = ("permission_classes", "authentication_classes")
@@ -24,10 +26,15 @@ def webhook_receivers(scopes: list[LexicalScope], routes: list[RouteEntry], read
         names = f"{scope.qualified_name} {paths.get(scope, '')}".lower()
         is_signed = _is_for_signed_requests(scope) or _has_verifier(scope)
         is_signed = is_signed or (scope in paths and _checks_sender(scope, reader))
-        if not (is_signed or re.search(f"{_HOOK}|{_RECEIVES}", names)):
+        if not (is_signed or _is_named_as_hook(names) or re.search(_RECEIVES, names)):
             continue
         if (scope in paths or handles_requests(scope, reader)) and _receives(scope, names, is_signed):
             yield ConsumerEntry(scope.node, scope.node.body, "webhook")
+
+
+def _is_named_as_hook(names: str) -> bool:
+    """The callback of a sign-in is a page to which a browser returns."""
+    return bool(re.search(_HOOK, names) or (re.search(_CALLBACK, names) and not re.search(_SIGNS_IN, names)))
 
 
 def _is_for_signed_requests(view: LexicalScope) -> bool:
@@ -56,7 +63,7 @@ def _receives(view: LexicalScope, names: str, is_signed: bool) -> bool:
     is_post = view.name == "post" or mentions(view.decorators, "^(post|require_post|csrf_exempt)$")
     if not is_post or re.search(_MANAGES, names):
         return False
-    if is_signed or (re.search(_HOOK, names) and (view.mentions(_VERIFIES) or view.decorated("csrf_exempt"))):
+    if is_signed or (_is_named_as_hook(names) and (view.mentions(_VERIFIES) or view.decorated("csrf_exempt"))):
         return True
     is_for_one_sender = re.search(r"/(web)?hooks?/[a-z]\w+/?$|webhook(/?$| |\w*\.post )", names)
     names_user = any(last_name(each) == "user" for each in ast.walk(view.node))

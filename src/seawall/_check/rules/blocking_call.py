@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.django_io import Access, django_accesses
+from seawall._check.model.entries import queued_by
 from seawall._check.model.outbound import Outbound, Reach
 from seawall._check.model.scopes import LexicalScope, scope_of
 from seawall._check.model.summaries import Chain, Summary
@@ -47,7 +48,7 @@ def blocking_call(code: Codebase) -> Iterator[RuleVerdict]:
     coroutines = [scope for scope in code.scopes if _is_async(scope)]
     if not coroutines:
         return
-    blocking: dict[ast.Call, _Wait] = {each.call: each for each in code.outbounds.calls if _blocks(each)}
+    blocking: dict[ast.Call, _Wait] = {each.call: each for each in code.outbounds.calls if _blocks(each, code)}
     blocking.update(django_accesses(code))
     blocking.update(dict.fromkeys(_sleeps(code)))
     blocking = {call: each for call, each in blocking.items() if code.graph.is_in_place(call)}
@@ -124,9 +125,11 @@ def _is_async(function: LexicalScope) -> bool:
     return isinstance(function.node, ast.AsyncFunctionDef)
 
 
-def _blocks(outbound: Outbound) -> bool:
-    """A gRPC stub is the same class in both styles, and most brokers' clients only add to a buffer."""
+def _blocks(outbound: Outbound, code: Codebase) -> bool:
+    """A gRPC stub is the same class in both styles. Most brokers' clients only add to a buffer, but Celery waits."""
     library = outbound.library
+    if library.name == "Celery" and "celery" in code.imported and queued_by(outbound.call, code.reader):
+        return not outbound.is_async
     waits = library.kind not in ("rpc", "broker") or library.name in ("pika", "Celery result")
     return waits and bool(outbound.routes) and not library.guessed and not outbound.is_async
 

@@ -11,6 +11,7 @@ from seawall._check.model.failures import Catch, catches
 from seawall._check.model.flow import Flow
 from seawall._check.model.intent import DELIVERS, is_best_effort, is_periodic, is_tried_later, may_be_lost, only_reads
 from seawall._check.model.outbound import Reach
+from seawall._check.model.results import ERROR_STATUS
 from seawall._check.model.scopes import LexicalScope, scope_of
 from seawall._check.model.syntax import (
     LOOPS,
@@ -24,6 +25,7 @@ from seawall._check.model.syntax import (
     is_discarded,
     is_log,
     last_name,
+    mentions,
     start,
     walk,
 )
@@ -33,6 +35,7 @@ HARMLESS = ("str", "repr", "format", "format_exc", "exc_info", "type", "get", "g
 _TIDIES = r"rollback|close|quit|(release|unlock)(_\w+)?"
 _RECORDS = r"create|save|record|store|insert"
 _REMOTE_NAMES = r"(^|[._])(storage|client|api|s3|es|(re|un)?index\w*|upload|download|sync)([._]|$)"
+_SHOWS_ERROR = r"messages\.(error|warning)|flash|\w+\.(add_error|form_invalid)"
 _MOST_STATEMENTS, _MOST_IN_A_HELPER = 6, 12
 
 
@@ -103,7 +106,9 @@ def _dropped_task(
     """A task that fails into a log, so that its queue never sees the failure."""
     task = scope_of(attempt)
     is_broad = handler.type is None or dotted(handler.type) == "Exception"
-    results = (each.value for each in find(handler, ast.Return) if each.value)
+    results = [each.value for each in find(handler, ast.Return) if each.value]
+    if not code.anywhere("AsyncResult"):  # Nobody is there to read a sentence.
+        results = [each for each in results if not isinstance(each, (ast.JoinedStr, ast.Constant))]
     if not (catch or is_broad) or not _only_logs(handler, code) or not all(map(_only_admits_failure, results)):
         return None
     if is_best_effort(task.name) or is_periodic(task.name) or is_tried_later(attempt) or is_relay(task):
@@ -217,7 +222,7 @@ def _tells_caller(catch: Catch, code: Codebase) -> bool:
     """Whether a failure shows in the result, and somebody takes that."""
     own = [each.value for each in find(catch.handler, ast.Return)]
     after = [] if own else following(catch.attempt)
-    if find(after, ast.Raise):
+    if find(after, ast.Raise) or (not own and _tells_user(catch.attempt)):
         return True
     callers = code.reader.callers.get(catch.scope, [])
     is_ignored = is_task(catch.scope) or (bool(callers) and all(map(is_discarded, callers)))
@@ -227,6 +232,13 @@ def _tells_caller(catch: Catch, code: Codebase) -> bool:
     ends = [*catch.attempt.body[-1:], *getattr(catch.attempt, "orelse", [])[-1:]]
     returns = any(isinstance(each, ast.Return) and each.value and not is_constant(each.value, None) for each in ends)
     return returns and bool(callers) and not any(map(is_discarded, callers))
+
+
+def _tells_user(attempt: ast.Try | ast.With) -> bool:
+    """Whether a success leaves the function, and what comes after shows an error."""
+    rest = following(attempt)
+    shows_error = any(re.fullmatch(_SHOWS_ERROR, dotted(each)) for each in find(rest, ast.Call))
+    return always_exits(attempt.body, (ast.Return,)) and (shows_error or mentions(rest, ERROR_STATUS))
 
 
 def _task_package(publish: ast.Call, code: Codebase) -> list[str]:

@@ -263,6 +263,8 @@ def _judge(reach: Reach, code: Codebase) -> RuleVerdict:
         return RuleVerdict(
             "defect", publish, f"`{called}` publishes from a database signal, apart from the commit.", broker
         )
+    if any(code.reader.path(each).startswith("django_fsm.transition") for each in scope.decorators):
+        return RuleVerdict("defect", publish, f"`{called}` publishes before the new state is saved.", broker)
     writes = writes_around(publish, code)
     if not writes and (change := unsaved_change(publish, code)):
         message = f"`{called}` publishes before the change at line {change.lineno} is committed."

@@ -26,6 +26,7 @@ from seawall._check.model.syntax import (
     mentions,
     parent,
     receiver,
+    with_await,
 )
 from seawall._check.rules.contract import RuleVerdict, rule
 from seawall._check.rules.dropped_work import HARMLESS, dropped_work
@@ -95,7 +96,8 @@ def _detached(call: ast.Call, code: Codebase) -> Iterator[RuleVerdict]:
             return
         functions, kind = code.reader.targets.get(first, []), "A task"
     elif name == "start" and not scope_of(call).mentions("^join$") and isinstance(receiver(call), (ast.Name, ast.Call)):
-        functions, kind = thread_targets(receiver(call), code.graph, code.reader), "A thread"
+        decorated = [function for _, function in code.graph.wrapped_by.get(scope_of(call), ())]
+        functions, kind = thread_targets(receiver(call), code.graph, code.reader) or decorated, "A thread"
     elif (
         name in ("submit", "add_task") and first and re.search("Executor|BackgroundTasks", code.reader.path(call.func))
     ):
@@ -125,6 +127,13 @@ def _confirmed(publish: Outbound) -> RuleVerdict:
     return RuleVerdict("pass", call)
 
 
+def _has_reader(function: LexicalScope, code: Codebase) -> bool:
+    """Whether it has a result that somebody may take. A queue takes none."""
+    callers = code.graph.callers.get(function, [])
+    is_dropped = bool(callers) and all(is_discarded(with_await(each)) for each in callers)
+    return bool(function.results) and not (is_dropped or is_task(function))
+
+
 def _refusal_ignored(delivery: Reach, code: Codebase) -> Iterator[RuleVerdict]:
     """A function that delivers something, at most logs a 503, and tells its caller nothing."""
     request, scope, statement = delivery.outbound, scope_of(delivery.site), enclosing(delivery.site, ast.stmt)
@@ -136,7 +145,7 @@ def _refusal_ignored(delivery: Reach, code: Codebase) -> Iterator[RuleVerdict]:
     is_write = code.outbounds.is_write(delivery) or request.verbs == {"put"}
     if not is_write or not (is_its_job or is_delivery(delivery, code)) or only_removes(delivery):
         return
-    if enclosing(statement, ast.While) or mentions(request.clients, "hooks") or (scope.results and not is_task(scope)):
+    if enclosing(statement, ast.While) or mentions(request.clients, "hooks") or _has_reader(scope, code):
         return
     is_watched = not is_its_job and (not scope.is_function or code.contexts.of(statement) == "script")
     if is_watched or is_relay(scope) or is_best_effort(scope.name, request.url):

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 
 from seawall._check.model.codebase import Codebase
-from seawall._check.model.database import opens_transaction
 from seawall._check.model.entries import is_task, makes_task
 from seawall._check.model.flow import tests_status
 from seawall._check.model.retry import FoundRetry
@@ -69,18 +68,18 @@ def doomed_retries(code: Codebase) -> Iterator[RuleVerdict]:
     """After a database error, Django's transaction takes no more queries, unless a savepoint was rolled back."""
     for retry in (each for each in code.retries if not each.is_queued and each.body):
         is_for_database = any(re.fullmatch(_ABORTS, name) for name in retry.catches)
-        if is_for_database and _is_in_transaction(retry) and not _may_have_savepoint(retry, code):
+        if is_for_database and _is_in_transaction(retry, code) and not _may_have_savepoint(retry, code):
             message = f"This retry ({retry.tool}) is inside the transaction that the error aborts; put it around it."
             yield about_retry(
                 retry, RuleVerdict("defect", retry.use or retry.at, message, fix_at=retry.use or retry.at)
             )
 
 
-def _is_in_transaction(retry: FoundRetry) -> bool:
+def _is_in_transaction(retry: FoundRetry, code: Codebase) -> bool:
     at = retry.use or retry.at
     outer = [each for each in owner_of(at).decorators if start(each) < start(at)]
     outer += [item.context_expr for each in ancestors(at) if isinstance(each, ast.With) for item in each.items]
-    return any(map(opens_transaction, outer))
+    return any(map(code.database.opens_transaction, outer))
 
 
 def _may_have_savepoint(retry: FoundRetry, code: Codebase) -> bool:

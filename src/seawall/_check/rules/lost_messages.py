@@ -7,6 +7,7 @@ from seawall._check.model.codebase import Codebase
 from seawall._check.model.deliveries import deliveries, handlers_around, is_retried
 from seawall._check.model.entries import is_relay
 from seawall._check.model.outbound import Reach
+from seawall._check.model.results import ERROR_STATUS
 from seawall._check.model.scopes import scope_of
 from seawall._check.model.syntax import (
     always_exits,
@@ -21,8 +22,6 @@ from seawall._check.model.syntax import (
     quoted,
 )
 from seawall._check.rules.contract import Level, RuleVerdict
-
-_REFUSES = r"^[45]\d\d$|http_[45]|bad_?request|server_?error|forbidden|unavailable|^abort$"
 
 
 def stopped_batches(code: Codebase) -> Iterator[RuleVerdict]:
@@ -63,6 +62,6 @@ def swallowing_webhooks(code: Codebase) -> Iterator[RuleVerdict]:
             for handler in (each for each in attempt.handlers if not each.type or dotted(each.type) == "Exception"):
                 rest = [*handler.body, *([] if always_exits(handler.body) else following(attempt))]
                 keeps = any(code.database.writes(each) or each in code.outbounds.at for each in find(rest, ast.Call))
-                if not keeps and not find(rest, ast.Raise) and not mentions(rest, _REFUSES):
+                if not keeps and not find(rest, ast.Raise) and not mentions(rest, ERROR_STATUS):
                     message = "This webhook answers any failure with success, so its sender never delivers it again."
                     yield RuleVerdict("defect", handler, message, receiver.broker, handler=handler)

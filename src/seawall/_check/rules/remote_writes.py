@@ -10,6 +10,7 @@ from seawall._check.model.deliveries import (
     deliveries,
     follows_failure,
     handlers_around,
+    is_likely,
     is_retried,
     speaks_of_retries,
 )
@@ -51,6 +52,19 @@ def remote_writes(code: Codebase) -> Iterator[RuleVerdict]:
                 level, message = found
                 dependency = code.dependency(outbound)
                 yield RuleVerdict(level, delivery.site, message, dependency, delivery, outbound.scope.node)
+    yield from _after_commit(code)
+
+
+def _after_commit(code: Codebase) -> Iterator[RuleVerdict]:
+    """A mail that waits for the commit is not sent for a change that is rolled back, but is lost if it fails."""
+    for hook in (each for each in code.calls_named("on_commit") if each.args):
+        callback = hook.args[0]
+        reaches = code.outbounds.reached(callback.body) if isinstance(callback, ast.Lambda) else []
+        reaches += [each for f in code.reader.functions(callback) for each in code.outbounds.below(f, hook)]
+        mails = (each for each in reaches if each.outbound.library.kind == "mail" and is_likely(each, code))
+        if mail := next((each for each in mails if not _is_recovered(each, code)), None):
+            message = "This mail waits for the commit, but if it then fails, nothing sends it again."
+            yield RuleVerdict("defect", hook, message, code.dependency(mail.outbound), cause=mail.outbound.scope.node)
 
 
 def _judge(delivery: Reach, code: Codebase) -> tuple[Level, str] | None:
@@ -73,7 +87,8 @@ def _fault(delivery: Reach, before: list[ast.Call], after: list[ast.Call], code:
     if is_tried_later(enclosing(site, ast.Try) or site) or _is_undone(site):
         return ""
     record = next((each for each in after if holds_result(each, site)), None)
-    is_recorded_below = code.database.distance(site) in (0, 1)
+    below = code.database.distance(site)
+    is_recorded_below = below is not None and below <= max(1, delivery.hops - 1)
     is_new_each_time = not is_mail and code.outbounds.is_write(delivery)  # Another PUT replaces what the first left.
     is_direct = not delivery.hops or is_transport(last_name(site))
     makes = is_new_each_time and (is_direct or re.search(_MAKES, last_name(site)))
@@ -116,14 +131,15 @@ def _is_owed(delivery: Reach, write: ast.Call, code: Codebase) -> bool:
 
     A message to a chat, or a call after some helper's write, may well be neither.
     """
+    only_sends = code.database.distance(delivery.site) is None
     if delivery.outbound.library.kind == "mail":
         is_aside = not set(branches(write)) <= set(branches(delivery.site))
         is_far = delivery.site.lineno - write.lineno > NEARBY
-        only_sends = code.database.distance(delivery.site) is None
         is_about_it = code.database.distance(write) in (0, 1) or (only_sends and share_subject(write, delivery.site))
-        return is_about_it and not (is_aside and is_far)
+        is_report = any(map(follows_failure, delivery.calls)) or (delivery.hops > _MOST_HELPERS and not only_sends)
+        return is_about_it and not (is_aside and is_far) and not is_report
     if delivery.outbound.changes:
-        return not subjects(write).isdisjoint(subjects(delivery.site)) or share_subject(write, delivery.site)
+        return only_sends and bool(subjects(write) & subjects(delivery.site) or share_subject(write, delivery.site))
     is_made_up_for = scope_of(write) in code.periodic and not code.outbounds.is_write(delivery)
     is_its_copy = code.database.writes(write) and (subjects(write) & subjects(delivery.site)) - {"self"}
     return bool(is_its_copy) and not is_made_up_for

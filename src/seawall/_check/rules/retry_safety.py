@@ -41,7 +41,7 @@ _REPEATABLE = (  # Many APIs use POST for these.
     r"|list|read|check|predict|translate|generate|(un)?(register|link|subscribe)|delete|remove|upsert|set"
     r"|update|sync|index|revoke|cancel|(de)?activate|enable|disable|refresh|setup|ensure|download|convert|parse|extract"
     r"|scrape|render|classify|transcribe|chat|count|status|info|find|load|retrieve|poll|execute|oauth2?|upload"
-    r"|metrics?|telemetry|heartbeat|ping|purge|invalidate)(?![a-z])"
+    r"|metrics?|telemetry|heartbeat|ping|purge|invalidat\w+|flush|evict)(?![a-z])"
 )
 
 

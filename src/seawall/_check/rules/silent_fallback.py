@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.failures import Catch, catches, is_logged_below, logs
 from seawall._check.model.flow import Flow
+from seawall._check.model.intent import may_be_lost
 from seawall._check.model.outbound import Outbound, Reach
 from seawall._check.model.results import holders_of_response, unchecked_responses, uses_of
 from seawall._check.model.retry import STATUS
@@ -137,6 +138,7 @@ def _judge_handler(catch: Catch, code: Codebase) -> RuleVerdict:
         or waits
         or (heard != handler.body and not any(each.value for each in find(heard, ast.Return)))
         or _only_looks(catch)
+        or may_be_lost(catch.attempt)
         or _is_not_done_yet(catch, code)
         or _is_told_by_callers(catch, code)
         or code.outbounds.reached(after)
@@ -163,11 +165,12 @@ def _is_debug_log(statement: ast.stmt) -> bool:
 
 
 def _only_looks(catch: Catch) -> bool:
-    """Whether it tries one candidate after another, or asks only to see if an answer comes."""
+    """Whether it tries one candidate after another, an address that few servers have, or only whether one answers."""
     rest = [*catch.attempt.body, *following(catch.attempt)]
     tries_each = enclosing(catch.attempt, ast.For) and find(rest, (ast.Return, ast.Break))
     knocks = [r for r in catch.reaches if r.outbound.verbs == {"head"} or (_is_get(r) and is_discarded(r.site))]
-    return bool(tries_each or knocks)
+    discovers = any("/.well-known/" in each.outbound.url for each in catch.reaches)
+    return bool(tries_each or knocks or discovers)
 
 
 def _is_not_done_yet(catch: Catch, code: Codebase) -> bool:
