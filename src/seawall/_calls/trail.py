@@ -57,6 +57,14 @@ current: ContextVar[Trail | None] = ContextVar("seawall.trail", default=None)
 _degraded_outside_any_trail: ContextVar[frozenset[str]] = ContextVar("seawall.degraded", default=frozenset())
 
 
+@contextmanager
+def hidden() -> Iterator[None]:
+    """No enclosing trail hears of what happens in the block."""
+    with Trail() as own:
+        own._outer = None
+        yield
+
+
 def degraded() -> frozenset[str]:
     """The dependencies whose answers were stand-ins in this request, or else so far in this task or thread."""
     trail = current.get()

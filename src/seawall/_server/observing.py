@@ -58,6 +58,11 @@ class ObservedRequestCalls(RequestCalls):
 
     __slots__ = ()
 
+    @property
+    def has_had_effect(self) -> bool:
+        """Only an enforcing middleware may change what becomes of an idempotency key."""
+        return self._outer is not None and self._outer.has_had_effect
+
     def seconds_per_call(self) -> float | None:
         return None if self._outer is None else self._outer.seconds_per_call()
 

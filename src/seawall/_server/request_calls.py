@@ -19,6 +19,10 @@ class RequestCalls(ServedRequest):
         self.has_trusted_deadline: bool = has_trusted_deadline and (outer is None or outer.has_trusted_deadline)
         self.is_open = True
 
+    @property
+    def has_had_effect(self) -> bool:
+        return self.deadline.is_lifted
+
     def seconds_per_call(self) -> float | None:
         return self.deadline.seconds_per_call
 

@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from django import db
+from django.apps import apps
 from django.core.exceptions import ImproperlyConfigured
 from django.db.transaction import TransactionManagementError
 
@@ -72,8 +73,13 @@ def protect(connection: Any, **signal: Any) -> None:
     if "_seawall_hooks" not in vars(connection) and connection.alias in dependencies():
         kind = _drivers.driver_connection_class(connection)
         dependency = dependencies()[connection.alias]
-        hooks_type = _ObservedHooks if dependency.settings.observe_only else _Hooks
-        connection._seawall_hooks = kind and hooks_type(connection, dependency, kind)
+        connection._seawall_hooks = kind and _hooks_type(dependency)(connection, dependency, kind)
+
+
+def _hooks_type(dependency: Dependency) -> type["_Hooks"]:
+    if not dependency.settings.observe_only:
+        return _Hooks
+    return _ObservedHooks if apps.is_installed("seawall.django") else _HiddenHooks
 
 
 def may_bypass(connection: Any) -> bool:
@@ -316,6 +322,23 @@ class _ObservedHooks(_Hooks):
 
     def _open(self, open_plainly: Callable[[Any], Any], arguments: dict[str, Any]) -> Any:
         return open_plainly(arguments)
+
+
+class _HiddenHooks(_ObservedHooks):
+    """For `seawall run --observe-only` in a project without our app, where no write would keep an idempotency key."""
+
+    def _execute(self, *statement: Any) -> Any:
+        with trail.hidden():
+            return super()._execute(*statement)
+
+    def _before_unbounded_statement(self, sql: str) -> None:
+        if trail.current.get() is not None:
+            with trail.hidden():
+                super()._before_unbounded_statement(sql)
+
+    def _commit(self, commit: Callable[[], None]) -> None:
+        with trail.hidden():
+            super()._commit(commit)
 
 
 class _Rows(BoundedCursor):

@@ -1,12 +1,14 @@
 """Observe-only mode: the substitute for `HostCall`, which is mixed into each library's own kind of call."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from seawall._calls import trail
 from seawall._calls.deadlines import NEVER
 from seawall._util import clock, watchdog
 from seawall.auto import _settings
-from seawall.auto._calls.call import HostCall, latest
+from seawall.auto._calls.call import Arguments, HostCall, Keywords, R, latest
 from seawall.auto._notices import notify
 
 
@@ -14,6 +16,18 @@ class ObservedHostCall(HostCall):
     """It is counted, and gives its client no limit."""
 
     _cancel_notice: Callable[[], None] | None = None
+
+    def run(self, send: Callable[..., R], arguments: Arguments, keywords: Keywords) -> R:
+        with self._hiding_write():
+            return super().run(send, arguments, keywords)
+
+    async def arun(self, send: Callable[..., Awaitable[R]], arguments: Arguments, keywords: Keywords) -> R:
+        with self._hiding_write():
+            return await super().arun(send, arguments, keywords)
+
+    def _hiding_write(self) -> AbstractContextManager[None]:
+        """Without `seawall run`, this write would not keep the request's idempotency key."""
+        return trail.hidden() if self.has_effect and _settings.current.observe_only else nullcontext()
 
     def seconds_left(self) -> None:
         """This is asked before each wait on a socket. In a task, each of those would have the whole idle timeout."""

@@ -10,13 +10,15 @@ from types import ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from seawall._calls import trail
 from seawall._util.version_checks import unsupported
-from seawall.auto import _hook, _patching, _work
+from seawall.auto import _hook, _patching, _settings, _work
 from seawall.auto._calls import blocking, hosts
 from seawall.auto._calls.exemptions import is_exempt
 from seawall.auto._patching import Function
 
 _DEFAULT_PORTS = {"postgresql": 5432, "mysql": 3306, "mariadb": 3306}
+_MAY_WRITE = ("do_execute", "do_executemany", "do_execute_no_params", "do_commit", "do_commit_twophase")
 
 # The host of each engine that has been looked at. An engine shares its dialect with the copies that it makes.
 _seen: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
@@ -56,9 +58,17 @@ def _protect(engine: Any) -> str:
 
         if is_first and dependency_of(engine) is None:
             protect(engine, hosts.host_named(name).dependency)
+            if _settings.current.observe_only:
+                _hide_writes(engine.dialect)
     except (ImportError, ValueError) as error:
         _hook.note_not_covered(f"the database at {name} ({error})")
     return name
+
+
+def _hide_writes(dialect: Any) -> None:
+    """Without `seawall run`, this engine's writes would not keep a request's idempotency key."""
+    for name in _MAY_WRITE:
+        setattr(dialect, name, trail.hidden()(getattr(dialect, name)))
 
 
 def _is_for_a_store() -> bool:

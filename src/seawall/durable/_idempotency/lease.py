@@ -102,7 +102,7 @@ class Lease:
     def __enter__(self) -> Self:
         self._reset = current_lease.set(self)
         self._trail.__enter__()
-        if (request := enclosing_request()) is not None and not request.deadline.is_lifted:
+        if (request := enclosing_request()) is not None and not request.has_had_effect:
             self._request = request
         return self
 
@@ -241,7 +241,7 @@ class Lease:
     def _with_call_headers(self, ending: Ending) -> Ending:
         """Add the headers that Seawall's middleware adds. From further out, it would add them too late to store."""
         headers = ending.headers
-        had_effect = self._request is not None and self._request.deadline.is_lifted
+        had_effect = self._request is not None and self._request.has_had_effect
         if ending.status == 503 and had_effect:  # it is no longer a mere refusal, so it must not free the key
             headers = [*headers, problems.DO_NOT_RETRY]
         if self._trail.degraded:
