@@ -301,3 +301,38 @@ def test_a_connection_to_a_demoted_primary_is_dropped(database, seconds, block):
             Order.objects.create(note="refused")
         Order.objects.create(note="on the new primary")
     assert notes() == ["on the new primary"]
+
+
+def end_session(other, driver):
+    """As a restart of the server would."""
+    if connection.vendor == "postgresql":
+        other.exec_driver_sql(f"SELECT pg_terminate_backend({driver.info.backend_pid}, 60000)")
+    else:
+        other.exec_driver_sql(f"KILL {driver.thread_id()}")
+    return driver
+
+
+@pytest.mark.parametrize("url", ["postgresql", "mariadb"], indirect=True)
+@pytest.mark.parametrize("during", ["set-up", "the start of a transaction", "a query"])
+def test_a_lost_connection_is_a_502_at_whichever_step(url, database, other, monkeypatch, during):
+    def view(request):
+        if during == "set-up":
+            connect = connection.get_new_connection
+            monkeypatch.setattr(connection, "get_new_connection", lambda given: end_session(other, connect(given)))
+        else:
+            run("SELECT 1")
+            end_session(other, connection.connection)
+        with contextlib.nullcontext() if during == "a query" else transaction.atomic():
+            return JsonResponse({"orders": Order.objects.count()})
+
+    # On PostgreSQL, Django sets a connection up with a query only if its time zone differs.
+    with site.pointed_at(url, TIME_ZONE="Asia/Tokyo"), site.serving(view):
+        response = Client(raise_request_exception=False).get("/")
+        monkeypatch.undo()
+    assert (response.status_code, response["X-Should-Retry"]) == (502, "false")
+
+
+@pytest.mark.parametrize("url", ["postgresql"], indirect=True)
+def test_a_wrong_setting_that_fails_the_set_up_is_still_a_500(url, database):
+    with site.pointed_at(url, OPTIONS={"assume_role": "nobody"}), site.serving(lambda request: run("SELECT 1")):
+        assert Client(raise_request_exception=False).get("/").status_code == 500

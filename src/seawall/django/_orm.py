@@ -23,6 +23,8 @@ from seawall._calls.deadline_only import DeadlineOnlyDependency
 from seawall._calls.deadlines import detached, has_time_limit
 from seawall._calls.dependency import Dependency
 from seawall._calls.errors import SeawallError
+from seawall._calls.executor import execute_sync
+from seawall._sql.adapters import SqlAdapter
 from seawall._sql.commits import note_commit
 from seawall._sql.cursors import BoundedCursor
 from seawall._sql.database import ObservedDatabase, ProtectedDatabase
@@ -254,10 +256,26 @@ class _Hooks:
 
         def work() -> R:
             with detached():  # its statements are not calls of their own, since none of them may be refused
-                return step(*arguments)
+                return self._with_drivers_errors(step, *arguments)
 
-        finish = functools.partial(self._database.finish, driver_connection, work, prepare=False)
+        def finish() -> R:
+            try:
+                return self._database.finish(driver_connection, work, prepare=False)
+            except self._connection.Database.Error as error:
+                self._count_as_failed_call(error)
+                raise
+
         return self._as_django_expects(driver_connection, finish)
+
+    def _count_as_failed_call(self, error: Exception) -> None:
+        """The dependency then judges the error, so that a lost connection gets the same answer as in a query."""
+
+        def fail() -> None:
+            raise error
+
+        adapter = SqlAdapter(self._database.dependency, _ERRORS.blend, "setting the connection up", _ERRORS.wrap)
+        adapter.is_never_refused = True
+        execute_sync(adapter, fail)()
 
     def _ping(self, is_usable: Callable[[], bool]) -> bool:
         try:
