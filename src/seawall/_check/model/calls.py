@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
+from seawall._check.model.intent import is_stand_in
 from seawall._check.model.libraries import is_one_of, unlisted_library
 from seawall._check.model.linker import is_new_method
 from seawall._check.model.reader import Reader
@@ -25,7 +26,6 @@ _MOST_IMPLEMENTATIONS, _MOST_NAMESAKES = 16, 30
 _TELLING_ARGUMENTS = 3
 _SHORTEST_ROLE = 4
 _ANY_ROLE = ("client", "request", "response", "session", "service", "manager", "data", "file", "form", "list", "path")
-_STAND_INS = re.compile(r"(Dummy|Fake|Mock|Stub)(?![a-z])")
 
 
 class CallGraph:
@@ -198,7 +198,7 @@ class CallGraph:
 
 def _real(methods: list[LexicalScope]) -> list[LexicalScope]:
     """Without those of the classes that stand in for a service during development."""
-    return [each for each in methods if not (each.owner and _STAND_INS.search(each.owner.name))] or methods
+    return [each for each in methods if not is_stand_in(each)] or methods
 
 
 def _spells_out(call: ast.Call, method: LexicalScope) -> bool:

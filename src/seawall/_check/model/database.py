@@ -36,6 +36,7 @@ _MAY_WRITE = (
 )
 _PERSISTS = r"a?(save|create|update|delete)|flush"
 _NOT_MODELS = r"(?i)storage|cache|workbook|^wb|session$|^client|^requests|^super$|pipe(?!line)"
+_SDKS = r"(?i)client|api|sdk|service|gateway|conn|stripe|twilio|project|repo"
 _FILES = r"(?i)image|img|(?<!pro)file"
 _ENDS_QUERY = r"a?(get|first|last|create|get_or_create|aggregate|in_bulk|count|exists)"
 _SIGNALS = r"^(post|pre)_(save|delete)$|^m2m_changed$|^after_(insert|create|save|update|delete|flush|commit)$"
@@ -115,6 +116,8 @@ class DatabaseUse:
             return False
         if name in ("add", "remove", "set", "clear"):
             return is_relation
+        if name == "create" and self._is_on_unknown_relation(call, chain):
+            return True
         if chain in ("super", "self") and re.fullmatch(_INHERITED_WRITES, name) and self._is_inherited_write(call):
             return True
         if re.fullmatch(_MANAGER_WRITES, name) and (
@@ -131,6 +134,12 @@ class DatabaseUse:
         known = [value for value in self._reader.values(call.func) if isinstance(value, Foreign)]
         is_model = any(value.subclass and self._is_model(value.subclass) for value in known)
         return not known or is_model or any(value.path.startswith(tuple(_ACTIVE_RECORD)) for value in known)
+
+    def _is_on_unknown_relation(self, call: ast.Call, chain: str) -> bool:
+        """As `line.notes.create(text=...)` is, where a library declares the relation. An SDK is spelled alike."""
+        is_spelled_so = re.fullmatch(r"(?!self\.)\w+\.\w+s", chain) and not re.search(_SDKS, chain)
+        is_unknown = self._reader.is_unknown(call.func) and call not in self._graph.runs
+        return bool(is_spelled_so) and is_unknown and not call.args and bool(call.keywords)
 
     def _is_inherited_write(self, call: ast.Call) -> bool:
         """Whether it is the method with which a model's serializer, view or admin page saves a row."""

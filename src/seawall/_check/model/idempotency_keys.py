@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.outbound import Reach
 from seawall._check.model.scopes import scope_of
-from seawall._check.model.syntax import Region, enclosing, find, is_constant, is_log, last_name, walk, words
+from seawall._check.model.syntax import Region, dotted, enclosing, find, is_constant, is_log, last_name, walk, words
 
 # Seawall's own options, `idempotent` and `idempotency_keys`, are no key.
 _KEY = re.compile(
     r"(?im)^(?!idempoten(t|cy_keys)$)"
-    r"(row_ids$|.*(idempoten|dedup|client_?(request)?token|paypal.request.id|api_request_key))"
+    r"(row_ids$|.*(idempoten|dedup(?!ed|licated)|client_?(request)?token|paypal.request.id|api_request_key))"
 )
 _KEY_IF_SENT = re.compile(r"(?im)(transaction|txn|webhook|delivery).?id$")
 _RANDOM = r"(?m)^(uuid4|uuid1|token_hex|token_urlsafe|get_random_string)$"
@@ -24,12 +24,14 @@ def has_key(write: Reach, around: Region, code: Codebase) -> bool:
     A wrapper whose key is a parameter has none when its caller leaves that out.
     """
     calls = write.calls
+    # The transaction that a refund names is the payment. Far down, a "refund" may only be a report of one.
+    is_refund = write.hops <= 1 and "refund" in dotted(write.site).lower()
     if _names_key(around, code):
         return True
     for call, inner in zip(calls, [*calls[1:], None], strict=True):
         given = [each for each in (*call.args, *call.keywords) if not _is_blank(each, code)]
         sent = code.reader.behind(given, 2 if inner is None else 0)
-        if _KEY.search(sent) or _KEY_IF_SENT.search(sent):
+        if _KEY.search(sent) or (_KEY_IF_SENT.search(sent) and not is_refund):
             return True
         if inner is not None:
             function = scope_of(inner)

@@ -3,7 +3,7 @@
 import ast
 import re
 
-from seawall._check.model.scopes import scope_of
+from seawall._check.model.scopes import LexicalScope, scope_of
 
 DELIVERS = (
     r"(^_*|_and_|^a|^async_|^do_)(publish|emit|broadcast|push|post|forward|trigger)(_|$)"
@@ -37,6 +37,11 @@ def _has_word(pattern: str, names: tuple[str, ...]) -> bool:
 def is_best_effort(*names: str) -> bool:
     """Whether these name a message whose loss harms nobody."""
     return _has_word(_BEST_EFFORT, names)
+
+
+def is_stand_in(method: LexicalScope) -> bool:
+    """Whether its class takes a service's place during development."""
+    return method.owner is not None and re.search(r"(Dummy|Fake|Mock|Stub)(?![a-z])", method.owner.name) is not None
 
 
 def is_sender(name: str) -> bool:

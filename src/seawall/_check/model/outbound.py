@@ -314,9 +314,9 @@ class Outbounds:
             return None
         errors = [error for each in attempt.handlers for error in self._reader.type_names(each.type)]
         is_broad = "Exception" in errors or "BaseException" in errors
-        for route in self._reader.foreign(call.func):
+        for route in (each for each in self._reader.foreign(call.func) if not each.subclass):
             module = route.path.partition(".")[0]
-            is_for_sending = is_broad and is_sender(scope_of(call).name)
+            is_for_sending = is_broad and is_sender(scope_of(call).name) and scope_of(call).name != "post"
             is_remote = is_for_sending or any(is_remote_error_of(module, each) for each in errors)
             if is_remote and module.isidentifier() and (sdk := unlisted_library(module)):
                 return Outbound(call, sdk, (route,), dependency=sdk.name)

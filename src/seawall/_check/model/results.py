@@ -5,9 +5,10 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from seawall._check.model.codebase import Codebase
+from seawall._check.model.entries import is_one_off_task
 from seawall._check.model.flow import Flow
 from seawall._check.model.outbound import Outbound, Reach
-from seawall._check.model.scopes import scope_of
+from seawall._check.model.scopes import LexicalScope, scope_of
 from seawall._check.model.summaries import Chain
 from seawall._check.model.syntax import (
     LOOPS,
@@ -40,13 +41,23 @@ def unchecked(call: ast.Call, code: Codebase, harmless: Collection[str] = (), de
     reads = tuple(each for each in uses if isinstance(each, ast.Attribute) and each.attr in harmless)
     if not all(isinstance(each, (ast.Return, ast.Expr)) or each in reads for each in uses):
         return
-    if not any(isinstance(each, ast.Return) for each in uses):
+    if not any(isinstance(each, ast.Return) for each in uses) or _is_unread_task(scope_of(call), code):
         yield Unchecked(call, reads)
     elif depth < _MOST_RETURNS:
         for caller in code.graph.callers.get(scope_of(call), [])[:_MOST_CALLERS]:
             if code.graph.is_in_place(caller) and not _wraps(caller, code):
                 found = unchecked(caller, code, harmless, depth + 1)
                 yield from (Unchecked(each.site, reads + each.reads) for each in found)
+
+
+def _is_unread_task(function: LexicalScope, code: Codebase) -> bool:
+    """Whether its result goes only to a queue, from which nothing fetches results."""
+    return is_one_off_task(function) and function not in code.graph.callers and not has_result_readers(code)
+
+
+def has_result_readers(code: Codebase) -> bool:
+    """Whether anything may take the result of a task: by its id, or as the next step of a chain."""
+    return code.anywhere(r"AsyncResult|\b(chord|chain)\([^)]*\.s\(")
 
 
 def unchecked_responses(request: Outbound, code: Codebase) -> Iterator[Unchecked]:

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.scopes import LexicalScope, scope_of
-from seawall._check.model.syntax import ancestors, find, parent
+from seawall._check.model.syntax import ancestors, find, mentions, parent
 
 _ATOMIC_REQUESTS = r"""ATOMIC_REQUESTS["']\]?\s*[:=]\s*True|ATOMIC_REQUESTS=True"""
 """Django reads it only among a database's own settings."""
@@ -34,9 +34,15 @@ def transactions(code: Codebase) -> Iterator[Transaction]:
     views = dict.fromkeys(each for each in _atomic_views(code) if each not in whole)
     yield from (Transaction("framework", view.calls) for view in views)
     signs = code.calls_named(*_SIGNS_OF_A_SESSION) if code.database.has_sessions else ()
-    for function in dict.fromkeys(scope_of(call) for call in signs if not _is_in_block(call, code)):
+    for function in dict.fromkeys(scope_of(call) for call in signs if _may_use_session(call, code)):
         if function.is_function and function not in whole and function not in views:
             yield Transaction("session", function.calls)
+
+
+def _may_use_session(call: ast.Call, code: Codebase) -> bool:
+    """Django's models have methods of the same names, and commit each write at once."""
+    is_named = "django" not in code.imported or mentions(call.func, "session$|^db$|^with_for_update$")
+    return is_named and not _is_in_block(call, code)
 
 
 def has_atomic_requests(code: Codebase) -> bool:

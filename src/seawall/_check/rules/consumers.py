@@ -117,35 +117,40 @@ def _webhook(receiver: ConsumerEntry, code: Codebase) -> RuleVerdict:
     reaches = [each for each in code.outbounds.reached(body) if is_likely(each, code) or each.hops <= 2]
     lasting = [each for each in reaches if code.outbounds.is_payment(each) or each.outbound.library.kind == "mail"]
     effects: list[ast.AST] = [each.site for each in lasting if each.outbound.writes]
-    effects += [
-        call for call in find(near, ast.Call) if code.database.inserts(call) and not is_best_effort(dotted(call))
-    ]
+    rows = [call for call in find(near, ast.Call) if code.database.inserts(call) and not is_best_effort(dotted(call))]
+    effects += rows
     effects += code.database.increments(near)
     region = [*_with_helpers(body, code), *receiver.scope.decorators] if effects else []
     signs = _signs_of_deduplication(region)
-    unguarded = next((each for each in lasting if _is_unguarded(each, receiver, code)), None)
+    ways = [each.calls for each in lasting if each.outbound.writes]
+    ways += [[each] for each in rows if scope_of(each) in (receiver.scope, *tasks)]
+    unguarded = next((way[-1] for way in ways if _is_unguarded(way, receiver, code)), None)
     is_checked = signs - {"exists"}  # That look-up may be of anything, such as the user.
     if not effects or (is_checked and not unguarded):
         return RuleVerdict("pass", receiver.at)
     if ((signs or _returns_early(receiver)) and not unguarded) or code.anywhere(r"IdempotencyMiddleware"):
         return RuleVerdict("review", receiver.at, "A webhook has effects, and may be delivered twice.", receiver.broker)
-    effect = dotted(unguarded.outbound.call if unguarded else effects[0]).lstrip(".") or "an increment"
+    effect = dotted(unguarded or effects[0]).lstrip(".") or "an increment"
     message = f"This webhook may be delivered twice. It does not deduplicate, and `{effect}` has an effect."
-    return RuleVerdict("defect", receiver.at, message, receiver.broker, unguarded or next(iter(lasting), None))
+    about = next((each for each in lasting if unguarded in (None, each.outbound.call)), None)
+    return RuleVerdict("defect", receiver.at, message, receiver.broker, about)
 
 
-def _is_unguarded(effect: Reach, receiver: ConsumerEntry, code: Codebase) -> bool:
-    """Whether nothing on the way to it tells a repeat. A check in the handler of another event does not help."""
-    if not effect.outbound.writes or any(map(follows_failure, effect.calls)):
+def _is_unguarded(calls: list[ast.Call], receiver: ConsumerEntry, code: Codebase) -> bool:
+    """Whether nothing on this way to an effect tells a repeat. A check for another event does not help."""
+    if any(map(follows_failure, calls)):
         return False
     way: list[ast.AST] = []
-    for call in dict.fromkeys([*_calls_that_queue(scope_of(effect.site), receiver, code), *effect.calls]):
+    for call in dict.fromkeys([*_calls_that_queue(scope_of(calls[0]), receiver, code), *calls]):
         function = scope_of(call)
         earlier = [each for each in function.calls if start(each) < start(call) and can_both_run(each, call)]
         helpers = code.graph.below(earlier, _MOST_WEBHOOK_HELPERS)
         way += [*function.decorators, *function.node.body, *(each for helper in helpers for each in helper.node.body)]
     tests = [each.test for each in find(way, ast.If)]
-    return not _signs_of_deduplication(way) and not mentions(tests, _LOOKS_AT_STATE)
+    signs = _signs_of_deduplication(way)
+    if not mentions(tests, "created|new"):  # A row that is made once says nothing unless that is looked at.
+        signs -= {"get_or_create", "update_or_create"}
+    return not signs and not mentions(tests, _LOOKS_AT_STATE)
 
 
 def _calls_that_queue(task: LexicalScope, receiver: ConsumerEntry, code: Codebase) -> list[ast.Call]:

@@ -9,9 +9,17 @@ from seawall._check.model.deliveries import is_delivery, is_likely, only_removes
 from seawall._check.model.entries import is_one_off_task, is_relay, is_task, queued_by
 from seawall._check.model.failures import Catch, catches
 from seawall._check.model.flow import Flow
-from seawall._check.model.intent import DELIVERS, is_best_effort, is_periodic, is_tried_later, may_be_lost, only_reads
+from seawall._check.model.intent import (
+    DELIVERS,
+    is_best_effort,
+    is_periodic,
+    is_stand_in,
+    is_tried_later,
+    may_be_lost,
+    only_reads,
+)
 from seawall._check.model.outbound import Reach
-from seawall._check.model.results import ERROR_STATUS
+from seawall._check.model.results import ERROR_STATUS, has_result_readers
 from seawall._check.model.scopes import LexicalScope, scope_of
 from seawall._check.model.syntax import (
     LOOPS,
@@ -107,7 +115,7 @@ def _dropped_task(
     task = scope_of(attempt)
     is_broad = handler.type is None or dotted(handler.type) == "Exception"
     results = [each.value for each in find(handler, ast.Return) if each.value]
-    if not code.anywhere("AsyncResult"):  # Nobody is there to read a sentence.
+    if not has_result_readers(code):  # Nobody is there to read a sentence.
         results = [each for each in results if not isinstance(each, (ast.JoinedStr, ast.Constant))]
     if not (catch or is_broad) or not _only_logs(handler, code) or not all(map(_only_admits_failure, results)):
         return None
@@ -156,7 +164,8 @@ def _dropped_delivery(catch: Catch, code: Codebase) -> RuleVerdict | None:
     if not scope.is_function and code.contexts.of(site) == "script" and not enclosing(site, LOOPS):
         return RuleVerdict("review", site, "A failed delivery is dropped; whoever runs this sees it.", catch.dependency)
     names = (scope.name, (publish or writes[0]).outbound.url, *dotted(site).split(".")[-2:], *_task_package(site, code))
-    if is_safety_net or is_best_effort(*names) or may_be_lost(catch.attempt) or all(map(only_removes, writes)):
+    is_expendable = is_best_effort(*names) or may_be_lost(catch.attempt) or is_stand_in(scope)
+    if is_safety_net or is_expendable or all(map(only_removes, writes)):
         return RuleVerdict("review", site, "A failed delivery is dropped; it may be best effort.", catch.dependency)
     message = "When this delivery fails it is dropped, with no second try."
     return RuleVerdict("defect", site, message, code.dependency((publish or writes[0]).outbound), handler=handler)
@@ -166,7 +175,7 @@ def _ends_with(delivery: Reach, catch: Catch) -> bool:
     """Whether all that the `try` does leads up to this delivery, so that its handler is there for that."""
     last = next((each for each in reversed(catch.attempt.body) if not _is_only_said(each)), None)
     is_plain = isinstance(last, (ast.Expr, ast.Assign)) and holds([last], delivery.site)
-    return is_plain and delivery.hops <= 1
+    return is_plain and delivery.hops <= 1 and last_name(delivery.site) != "save"
 
 
 def _delivers(reach: Reach, code: Codebase) -> bool:

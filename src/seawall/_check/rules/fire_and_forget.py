@@ -11,7 +11,7 @@ from seawall._check.model.entries import is_one_off_task, is_relay, is_task
 from seawall._check.model.flow import Flow, tests_status
 from seawall._check.model.intent import DELIVERS, is_best_effort
 from seawall._check.model.outbound import Outbound, Reach
-from seawall._check.model.results import holders_of_response
+from seawall._check.model.results import holders_of_response, unchecked
 from seawall._check.model.scopes import LexicalScope, scope_of
 from seawall._check.model.syntax import (
     argument,
@@ -26,7 +26,6 @@ from seawall._check.model.syntax import (
     mentions,
     parent,
     receiver,
-    with_await,
 )
 from seawall._check.rules.contract import RuleVerdict, rule
 from seawall._check.rules.dropped_work import HARMLESS, dropped_work
@@ -130,7 +129,8 @@ def _confirmed(publish: Outbound) -> RuleVerdict:
 def _has_reader(function: LexicalScope, code: Codebase) -> bool:
     """Whether it has a result that somebody may take. A queue takes none."""
     callers = code.graph.callers.get(function, [])
-    is_dropped = bool(callers) and all(is_discarded(with_await(each)) for each in callers)
+    says_false = any(is_constant(each, False) for each in function.results)  # A caller that drops that is reported.
+    is_dropped = bool(callers) and not says_false and all(any(unchecked(each, code)) for each in callers)
     return bool(function.results) and not (is_dropped or is_task(function))
 
 

@@ -114,7 +114,8 @@ def _local_copy(change: Reach, later: list[ast.Call], code: Codebase) -> ast.Cal
     """The write that records a change to billing, if the helper that makes the change does not."""
     if not change.outbound.changes or code.database.distance(change.site) is not None:
         return None
-    return next((each for each in later if code.database.writes(each) and subjects(each) & subjects(change.site)), None)
+    copies = (each for each in later if code.database.writes(each) and subjects(each) & subjects(change.site))
+    return next(copies, None) or next((each for each in later if holds_result(each, change.site)), None)
 
 
 def _is_looked_for(made: Reach, code: Codebase) -> bool:
