@@ -3,7 +3,7 @@ import os
 import socket
 import sqlite3
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import sqlalchemy as sa
@@ -29,6 +29,26 @@ def test_a_cut_during_the_wait_for_sqlites_lock_freezes_nothing_and_keeps_no_loc
             waiting.result()
         assert time.monotonic() - began < 10
         holder.execute("BEGIN IMMEDIATE")  # though the handler has not ended
+    transaction.close()
+    engine.dispose()
+
+
+@pytest.mark.parametrize(
+    "rows", ["SELECT n FROM counted", "SELECT count(*) FROM counted"], ids=["half read", "running"]
+)
+def test_a_cut_frees_sqlites_lock_whatever_the_handler_is_reading(tmp_path, rows):
+    endless = "WITH RECURSIVE counted(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM counted WHERE n < 1e9)"
+    engine = sa.create_engine(f"sqlite:///{tmp_path}/db")
+    transaction = SessionTransaction(engine, timeout=1)
+    tx = transaction.open()
+    with contextlib.closing(sqlite3.connect(tmp_path / "db", timeout=5)) as other, ThreadPoolExecutor() as pool:
+        other.execute("PRAGMA journal_mode = WAL")
+        tx.execute(sa.text("SELECT 1")).all()
+        reading = pool.submit(tx.execute, sa.text(f"{endless} {rows}"))
+        time.sleep(0.2)
+        transaction.abort()
+        other.execute("CREATE TABLE made (n INTEGER)")  # though the handler has not ended
+        assert wait([reading], timeout=5).done
     transaction.close()
     engine.dispose()
 

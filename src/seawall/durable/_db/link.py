@@ -17,6 +17,7 @@ from seawall._sql.private_names import abortable, shut_down_socket
 LIFT_MYSQL_LIMITS = "SET wait_timeout = @seawall_idle, innodb_lock_wait_timeout = @seawall_busy"
 # After an abort, a thread that was waiting for the database has this many seconds to give its connection back itself.
 _TIME_TO_WAKE = 0.25
+_TIME_TO_END_A_STATEMENT = 0.25
 
 
 class Abandoned(TimeoutError):
@@ -106,11 +107,21 @@ class Link:
         with self._lock, contextlib.suppress(Exception):
             shut_down_socket(self._driver)
             if self._sqlite_writer is not None:
-                self._sqlite_writer.interrupt()
-                try:
-                    self._sqlite_writer.execute("PRAGMA query_only = ON")  # or its next write would take the lock again
-                finally:
-                    self._sqlite_writer.rollback()
+                _roll_back_sqlite(self._sqlite_writer)
+
+
+def _roll_back_sqlite(driver: Any) -> None:
+    """Only a statement in the way is interrupted: beside a half-read result, an interrupt stops the rollback too."""
+    interrupt = threading.Timer(_TIME_TO_END_A_STATEMENT, driver.interrupt)
+    interrupt.start()
+    try:
+        try:
+            driver.execute("PRAGMA query_only = ON")  # or its next write would take the lock again
+        finally:
+            driver.rollback()
+    finally:
+        interrupt.cancel()
+        interrupt.join()  # the connection may be closed next
 
 
 def postgresql_limits(*, idle: float, busy: float) -> str:
