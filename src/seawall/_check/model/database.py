@@ -28,7 +28,9 @@ from seawall._check.model.values import Foreign, Instance
 
 _ACTIVE_RECORD = {"django", "rest_framework", "peewee", "mongoengine", "tortoise", "beanie"}
 _MANAGER_WRITES = r"a?(create|update|delete|get_or_create|update_or_create|bulk_create|bulk_update)"
-_INHERITED_WRITES = r"create|update|partial_update|destroy|perform_(create|update|destroy)|(save|delete)_model"
+_INHERITED_WRITES = (
+    r"create|update|partial_update|destroy|perform_(create|update|destroy)|(save|delete)_model|form_valid"
+)
 _SQL_RUNNERS = r"execute(many)?|run|one|all|fetch(row|val|_one|_val)?"
 _MAY_WRITE = (
     rf"{_MANAGER_WRITES}|{_INHERITED_WRITES}|{_SQL_RUNNERS}|commit|add(_all)?|merge|flush|remove|set|clear|a?save"
@@ -40,7 +42,7 @@ _SDKS = r"(?i)client|api|sdk|service|gateway|conn|stripe|twilio|project|repo"
 _FILES = r"(?i)image|img|(?<!pro)file"
 _ENDS_QUERY = r"a?(get|first|last|create|get_or_create|aggregate|in_bulk|count|exists)"
 _SIGNALS = r"^(post|pre)_(save|delete)$|^m2m_changed$|^after_(insert|create|save|update|delete|flush|commit)$"
-_SAVES_FOR_SUBCLASS = r"rest_framework\..*(Model|(Create|Update|Destroy)APIView)|django\.contrib\.admin\."
+_SAVES_FOR_SUBCLASS = r"(rest_framework|django\.views)\..*(Model|(Create|Update|Delete|Destroy)(API)?View)|.*ModelAdmin"
 _SESSION = r"(session|\bdb|\btx)$"
 _SQL_WRITE = r"(?i)\s*(insert|update|delete)\s"
 _ENDS = ("commit", "rollback", "close", "remove")

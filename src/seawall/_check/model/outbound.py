@@ -171,6 +171,8 @@ class Outbounds:
         self.at.update({call: found for call in tried if (found := self._implied(call))})
         self._handed = {call: found for call in reader.calls_named(*RUNNERS) if (found := self._handed_over(call))}
         self.at.update((outbound.call, outbound) for outbound in self._handed.values())
+        wrapped = (parent(call) for call in reader.calls_named("sync_to_async"))
+        self.at.update((each.call, each) for each in map(self._queued_from_thread, wrapped) if each)
         self.calls = [outbound for outbound in self.at.values() if not outbound.makes_client]
         # Each sort has its own summary, so that a function's many reads never hide its one payment.
         sorts: dict[tuple[bool, ...], list[tuple[ast.expr, Outbound]]] = {}
@@ -233,6 +235,12 @@ class Outbounds:
                 return False
         return True
 
+    def may_wait(self, function: LexicalScope) -> bool:
+        """Whether it leads to a call to another service."""
+        return function.is_function and any(
+            each.is_slow for summary in self._summaries for each in summary.of(function)
+        )
+
     def may_alter(self, function: LexicalScope) -> bool:
         """Whether it leads to a call that may change what another service holds."""
         reached = (outbound for summary in self._summaries for outbound in summary.of(function))
@@ -291,6 +299,13 @@ class Outbounds:
         if position is None or len(call.args) <= position or not self._reader.foreign(call.args[position]):
             return None
         return None if isinstance(call.args[position], ast.Call) else self.recognise(inner_call(call, position))
+
+    def _queued_from_thread(self, call: ast.AST | None) -> Outbound | None:
+        match call:
+            case ast.Call(func=ast.Call(args=[ast.Attribute(attr="delay" | "apply_async" as method)])):
+                library = next(iter(self._by_method.get(method, ())), None)
+                return Outbound(call, library, (), dependency=library.name) if library else None
+        return None
 
     def _unlisted(self, call: ast.Call) -> Outbound | None:
         """A method of what looks like an SDK's client. To pass over it would be to vouch for it."""

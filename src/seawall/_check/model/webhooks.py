@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from seawall._check.model.entries import ConsumerEntry, RouteEntry, handles_requests
 from seawall._check.model.reader import Reader
-from seawall._check.model.scopes import LexicalScope
+from seawall._check.model.scopes import LexicalScope, scope_of
 from seawall._check.model.syntax import last_name, mentions
 
 _HOOK = r"web_?hook|status_?callback|(?<![a-z])(ipn|hooks?)(?![a-z])"
@@ -22,9 +22,10 @@ _VERIFIES = r"^construct_event$|^compare_digest$|[-_]signature|^signature$"
 
 def webhook_receivers(scopes: list[LexicalScope], routes: list[RouteEntry], reader: Reader) -> Iterator[ConsumerEntry]:
     paths = {route.handler: route.path for route in routes}
+    verifying = set(map(scope_of, reader.calls_named("construct_event")))
     for scope in (each for each in scopes if each.is_function):
         names = f"{scope.qualified_name} {paths.get(scope, '')}".lower()
-        is_signed = _is_for_signed_requests(scope) or _has_verifier(scope)
+        is_signed = _is_for_signed_requests(scope) or _has_verifier(scope) or scope in verifying
         is_signed = is_signed or (scope in paths and _checks_sender(scope, reader))
         if not (is_signed or _is_named_as_hook(names) or re.search(_RECEIVES, names)):
             continue

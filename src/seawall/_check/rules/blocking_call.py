@@ -9,6 +9,7 @@ from seawall._check.model.codebase import Codebase
 from seawall._check.model.django_io import Access, django_accesses
 from seawall._check.model.entries import queued_by
 from seawall._check.model.outbound import Outbound, Reach
+from seawall._check.model.results import uses_of
 from seawall._check.model.scopes import LexicalScope, scope_of
 from seawall._check.model.summaries import Chain, Summary
 from seawall._check.model.syntax import last_name, parent, quoted
@@ -131,7 +132,13 @@ def _blocks(outbound: Outbound, code: Codebase) -> bool:
     if library.name == "Celery" and "celery" in code.imported and queued_by(outbound.call, code.reader):
         return not outbound.is_async
     waits = library.kind not in ("rpc", "broker") or library.name in ("pika", "Celery result")
-    return waits and bool(outbound.routes) and not library.guessed and not outbound.is_async
+    is_sure = not library.guessed or (not outbound.may_be_local and _is_no_coroutine(outbound.call, code))
+    return waits and bool(outbound.routes) and is_sure and not outbound.is_async
+
+
+def _is_no_coroutine(call: ast.Call, code: Codebase) -> bool:
+    """An unlisted client may be an async one, but not if the result is dropped or at once taken apart."""
+    return all(isinstance(parent(each), (ast.Expr, ast.Attribute, ast.Subscript)) for each in uses_of(call, code))
 
 
 def _sleeps(code: Codebase) -> Iterator[ast.Call]:

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from seawall._check.model.codebase import Codebase
-from seawall._check.model.deliveries import follows_failure, is_likely
+from seawall._check.model.deliveries import branches, follows_failure, is_likely
 from seawall._check.model.entries import ConsumerEntry, queued_by
+from seawall._check.model.idempotency_keys import has_key
 from seawall._check.model.intent import is_best_effort, is_tried_later
 from seawall._check.model.outbound import Reach
 from seawall._check.model.retry import FoundRetry
@@ -92,8 +93,8 @@ def idempotent_consumer(code: Codebase) -> Iterator[RuleVerdict]:
         elif payment and not consumer.has_inbox and not _returns_early(consumer) and consumer.at not in retried:
             message = f"This handler may be run twice, and the payment in {quoted(payment.site)} has no key."
             yield RuleVerdict("defect", consumer.at, message, consumer.broker, payment)
-        elif _mails_when_redelivered(consumer, code) and consumer.at not in retried:
-            message = "This task is run again if its worker dies, and then sends its mail a second time."
+        elif (again := _repeated_when_redelivered(consumer, code)) and consumer.at not in retried:
+            message = f"This task is run again if its worker dies, and then {again} a second time."
             yield RuleVerdict("defect", consumer.at, message, consumer.broker)
         elif effects and (consumer.broker in ("task queue", "Seawall") or _returns_early(consumer)):
             yield RuleVerdict("review", consumer.at, "A handler has effects, and may be run twice.", consumer.broker)
@@ -159,12 +160,18 @@ def _calls_that_queue(task: LexicalScope, receiver: ConsumerEntry, code: Codebas
     return [*receiver.scope.calls[-1:], *queueing] if queueing else []
 
 
-def _mails_when_redelivered(consumer: ConsumerEntry, code: Codebase) -> bool:
+def _repeated_when_redelivered(consumer: ConsumerEntry, code: Codebase) -> str:
+    """What a task that asks for a late acknowledgement does twice, if that is surely harmful."""
     asks_for_it = consumer.subscription and argument(consumer.subscription, "acks_late")
-    mails = any(
-        each.outbound.library.kind == "mail" and each.hops <= 2 for each in code.outbounds.reached(consumer.body)
-    )
-    return bool(asks_for_it) and mails and not consumer.has_inbox and not _returns_early(consumer)
+    if not asks_for_it or consumer.has_inbox or _returns_early(consumer):
+        return ""
+    for reach in (each for each in code.outbounds.reached(consumer.body) if each.hops <= 2):
+        if reach.outbound.library.kind == "mail":
+            return "sends its mail"
+        creates = any(last_name(each).startswith("create") for each in reach.calls) and code.outbounds.is_write(reach)
+        if creates and not any(map(branches, reach.calls)) and not has_key(reach, consumer.body, code):
+            return f"calls {quoted(reach.site)}"
+    return ""
 
 
 def _has_effect(reach: Reach, code: Codebase) -> bool:

@@ -14,6 +14,7 @@ from seawall._check.model.outbound import Outbound, Reach
 from seawall._check.model.results import holders_of_response, unchecked
 from seawall._check.model.scopes import LexicalScope, scope_of
 from seawall._check.model.syntax import (
+    LOOPS,
     argument,
     dotted,
     enclosing,
@@ -143,7 +144,8 @@ def _refusal_ignored(delivery: Reach, code: Codebase) -> Iterator[RuleVerdict]:
         return
     is_its_job = re.search(DELIVERS, scope.name.lower()) or is_one_off_task(scope)
     is_write = code.outbounds.is_write(delivery) or request.verbs == {"put"}
-    if not is_write or not (is_its_job or is_delivery(delivery, code)) or only_removes(delivery):
+    is_task_input = is_one_off_task(scope) and scope not in code.periodic and not enclosing(statement, LOOPS)
+    if not (is_write or is_task_input) or not (is_its_job or is_delivery(delivery, code)) or only_removes(delivery):
         return
     if enclosing(statement, ast.While) or mentions(request.clients, "hooks") or _has_reader(scope, code):
         return
@@ -156,5 +158,8 @@ def _refusal_ignored(delivery: Reach, code: Codebase) -> Iterator[RuleVerdict]:
         later = [call for call in find(path.steps[1:], ast.Call) if last_name(call) not in (*HARMLESS, "json")]
         if path.end == "raise" or not all(map(is_log, later)) or find(path.steps[1:], (ast.Assign, ast.Assert)):
             return
-    message = "When this delivery is answered with an error it is dropped, with no second try."
+        if not is_write and not later:
+            return  # The rule on silent fallbacks judges that.
+    what = "this delivery is answered with an error it" if is_write else "this is answered with an error its task"
+    message = f"When {what} is dropped, with no second try."
     yield RuleVerdict("defect", delivery.site, message, code.dependency(request))

@@ -7,10 +7,12 @@ from itertools import islice
 
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.database import has_left_session
-from seawall._check.model.deliveries import handlers_around, is_deferred, is_likely, is_queued_mail
+from seawall._check.model.deliveries import follows_failure, handlers_around, is_deferred, is_likely, is_queued_mail
+from seawall._check.model.django_io import remote_file_accesses
 from seawall._check.model.entries import is_relay
 from seawall._check.model.outbound import MOST_READ, Reach
 from seawall._check.model.scopes import scope_of
+from seawall._check.model.summaries import Summary
 from seawall._check.model.syntax import ancestors, argument, can_both_run, enclosing, last_name, parent, quoted, start
 from seawall._check.model.transactions import Transaction, transactions
 from seawall._check.rules.contract import GRAVEST_FIRST, RuleVerdict, rule
@@ -47,8 +49,16 @@ _VIEW = """
             order.save()"""),
 )
 def open_transaction(code: Codebase) -> Iterator[RuleVerdict]:
+    files = remote_file_accesses(code)
+    files_below = Summary(code.graph, files.items(), 1)
+
+    def through(call: ast.Call) -> list[Reach]:
+        own = [Reach(call, files[call])] if call in files else []
+        below = [Reach(call, outbound, chain) for outbound, chain in files_below.through(call) if chain.hops <= _NEAR]
+        return [*code.outbounds.through(call), *(each for each in (*own, *below) if not follows_failure(each.site))]
+
     for transaction in transactions(code):
-        reaches = (reach for call in transaction.calls for reach in code.outbounds.through(call) if _waits(reach, code))
+        reaches = (reach for call in transaction.calls for reach in through(call) if _waits(reach, code))
         if verdicts := [_judge(reach, transaction, code) for reach in islice(reaches, _MOST_JUDGED)]:
             yield min(verdicts, key=lambda each: GRAVEST_FIRST.index(each.level))
 

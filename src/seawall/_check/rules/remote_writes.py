@@ -19,7 +19,7 @@ from seawall._check.model.idempotency_keys import has_key
 from seawall._check.model.intent import is_sender, is_transport, is_tried_later
 from seawall._check.model.outbound import Reach
 from seawall._check.model.scopes import scope_of
-from seawall._check.model.syntax import dotted, enclosing, find, is_log, last_name, quoted, start
+from seawall._check.model.syntax import dotted, enclosing, find, is_discarded, is_log, last_name, quoted, start
 from seawall._check.rules.contract import Level, RuleVerdict
 from seawall._check.rules.write_pairs import (
     NEARBY,
@@ -142,7 +142,10 @@ def _is_owed(delivery: Reach, write: ast.Call, code: Codebase) -> bool:
     if delivery.outbound.changes:
         return only_sends and bool(subjects(write) & subjects(delivery.site) or share_subject(write, delivery.site))
     is_made_up_for = scope_of(write) in code.periodic and not code.outbounds.is_write(delivery)
-    is_its_copy = code.database.writes(write) and (subjects(write) & subjects(delivery.site)) - {"self"}
+    is_plain_step = code.database.distance(write) == 1 and is_discarded(write) and only_sends and len(write.args) == 1
+    is_its_copy = (code.database.writes(write) or is_plain_step) and (subjects(write) & subjects(delivery.site)) - {
+        "self"
+    }
     return bool(is_its_copy) and not is_made_up_for
 
 

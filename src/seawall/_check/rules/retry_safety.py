@@ -9,7 +9,7 @@ from seawall._check.model.codebase import Codebase
 from seawall._check.model.deliveries import branches
 from seawall._check.model.forwarding import forwarded
 from seawall._check.model.idempotency_keys import has_key, is_new_each_time, is_sometimes_none
-from seawall._check.model.intent import is_best_effort
+from seawall._check.model.intent import is_best_effort, is_history
 from seawall._check.model.libraries import is_one_of, raiser_of, unlisted_library
 from seawall._check.model.outbound import Outbound, Reach
 from seawall._check.model.retry import FoundRetry
@@ -35,6 +35,7 @@ _MOST_WRITES = 6
 _MAYBE_KEY = r"request.?id$"  # More often it is there for tracing.
 _SAFE_POSTS = r"(?i)(?<!non-)(?<!non)(?<!not )idempoten|graphql|search|query"
 _SEES_REPEATS = r"^409$|conflict|already|duplicate"
+_LOOKS_FOR_ROW = r"^(exists|delete|retries|integrityerror|ignore_conflicts)$|attempt"
 _LOOKS_FOR = r"(^|_)(search|find|look_?up|exists|list|query)(_|$)|^get_\w*by_"
 _REPEATABLE = (  # Many APIs use POST for these.
     r"(?<![a-z])(search|query|graphql|token|login|auth\w*|lookup|embed\w*|completions?|rerank|verify|validate|fetch|get"
@@ -87,6 +88,7 @@ def retry_safety(code: Codebase) -> Iterator[RuleVerdict]:
         yield about_retry(retry, worst)
         if _may_repeat_effect(retry) and worst.level != "defect":
             yield from _forwarded_payments(retry, code)
+            yield from _repeated_inserts(retry, reaches, code)
     for mesh in code.deployment.mesh_retries:
         if mesh.resends_posts:
             at, message = (
@@ -102,6 +104,20 @@ def _forwarded_payments(retry: FoundRetry, code: Codebase) -> Iterator[RuleVerdi
         verdict = _verdict(retry, payment, code)
         if verdict.level == "defect" and not has_key(payment, payment.outbound.scope.node.body, code):
             yield about_retry(retry, replace(verdict, at=payment.site, cause=scope_of(retry.at).node))
+
+
+def _repeated_inserts(retry: FoundRetry, reaches: list[Reach], code: Codebase) -> Iterator[RuleVerdict]:
+    """A task is retried from its top, and Django has by then committed the row that it added."""
+    if not retry.is_queued or retry.is_default or code.database.has_sessions or mentions(retry.body, _LOOKS_FOR_ROW):
+        return
+    for insert in filter(code.database.inserts, find(retry.body, ast.Call)):
+        if code.database.in_transaction(insert) or branches(insert) or is_history(dotted(insert)):
+            continue
+        later = (each for each in reaches if each.outbound.is_slow and start(each.site) > start(insert))
+        if any(can_both_run(insert, each.site) and code.outbounds.failure_escapes(each) for each in later):
+            message = f"Each attempt adds the row at line {insert.lineno} again, before the call that may fail."
+            yield about_retry(retry, RuleVerdict("defect", retry.at, message, code.retried_dependency(retry)))
+            return
 
 
 def _comes_before(write: Reach, retry: FoundRetry) -> bool:

@@ -1,4 +1,4 @@
-"""The part of the `compensation` rule that judges a row which is marked as in progress before a remote call."""
+"""The part of the `compensation` rule that judges a row which is marked as in progress, or as paid, too early."""
 
 import ast
 import re
@@ -11,28 +11,41 @@ from seawall._check.model.intent import is_tried_later, makes_up_for_losses
 from seawall._check.model.outbound import Reach
 from seawall._check.model.scopes import LexicalScope, scope_of, spelled_out
 from seawall._check.model.syntax import ancestors, argument, can_both_run, last_name, mentions, parent, quoted, start
+from seawall._check.model.transactions import has_atomic_requests
 from seawall._check.rules.contract import RuleVerdict
 
 _STATE = r"(\w+_)?(status|state)"
 _UNDER_WAY = r"(^|_)(in.?progress|processing|running|started|sending|syncing|uploading|importing|exporting)$"
+_PAID = r"(^|_)(paid|refunded|charged|captured)$"
 _MOST_LAYERS = 3
 
 
 def stuck_states(code: Codebase) -> Iterator[RuleVerdict]:
-    """Only the same function's last step would move the row on, and a failure never gets there."""
-    for function in (each for each in code.scopes if each.is_function and code.database.writes_in(each)):
+    for function in filter(code.outbounds.may_wait, code.scopes):
         states = sorted(_states_set_in(function, code), key=start)
-        begun = next((each for each in states[:-1] if mentions(each, _UNDER_WAY)), None)
-        if begun is None or mentions(states[-1], _UNDER_WAY) or _may_be_reset(function, code):
-            continue
-        saved = next((each for each in code.database.writes_in(function) if _is_at_or_after(each, begun)), None)
-        if saved is None or code.database.in_transaction(saved):
-            continue
-        between = (each for each in function.calls if start(saved) < start(each) < start(states[-1]))
-        reaches = (reach for call in between if can_both_run(saved, call) for reach in code.outbounds.through(call))
-        if step := next((each for each in reaches if _can_strand(each, saved, code)), None):
-            message = f"If {quoted(step.site)} fails, the row stays in the state that line {begun.lineno} gave it."
-            yield RuleVerdict("defect", step.site, message, code.dependency(step.outbound), fix_at=step.site)
+        for state in states:
+            saved = next((each for each in code.database.writes_in(function) if _is_at_or_after(each, state)), None)
+            if saved and (step := _stranding_step(state, saved, states[-1], code)):
+                message = f"If {quoted(step.site)} fails, the row stays in the state that line {state.lineno} gave it."
+                yield RuleVerdict("defect", step.site, message, code.dependency(step.outbound), fix_at=step.site)
+                break
+
+
+def _stranding_step(state: ast.expr, saved: ast.Call, last: ast.expr, code: Codebase) -> Reach | None:
+    """A call between "in progress" and the function's last state, or the payment that "paid" claims."""
+    is_begun = mentions(state, _UNDER_WAY) and not mentions(last, _UNDER_WAY)
+    if not (is_begun or mentions(state, _PAID)) or code.database.in_transaction(saved):
+        return None
+    function = scope_of(saved)
+    if has_atomic_requests(code) and function in code.contexts.in_requests:
+        return None
+    later = (each for each in function.calls if start(each) > start(saved) and can_both_run(saved, each))
+    reaches = (reach for call in later for reach in code.outbounds.through(call) if _can_strand(reach, saved, code))
+    if is_begun:
+        step = next((each for each in reaches if start(each.site) < start(last)), None)
+    else:
+        step = next(filter(code.outbounds.is_payment, reaches), None)
+    return step if step and not _may_be_reset(function, code) else None
 
 
 def _states_set_in(function: LexicalScope, code: Codebase) -> Iterator[ast.expr]:
