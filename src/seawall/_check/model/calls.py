@@ -80,16 +80,19 @@ class CallGraph:
             return []
         if not self._reader.may_be_ours(target):
             return [each for each in methods if _spells_out(call, each)] if self._is_handed_out(target) else []
-        methods = [method for method in methods if method.accepts(call)]
-        if named := [each for each in methods if self._has_role(each, last_name(target))]:
+        if named := [each for each in methods if self._has_role(each, last_name(target)) and each.accepts(call)]:
             return named
+        is_distinctive = "_" in last_name(call).strip("_")
+        if not is_distinctive and len(call.args) <= _TELLING_ARGUMENTS:
+            return []
+        methods = [method for method in methods if method.accepts(call)]
         if not self._reader.is_unknown(target) and not all(is_new_method(each, call) for each in methods):
             return []
         is_one_interface = len({tuple(method.positional) for method in methods}) == 1
-        if "_" in last_name(call).strip("_"):
+        if is_distinctive:
             has_arguments = bool(call.args or call.keywords)
             return methods if (is_one_interface and has_arguments) or self._are_related(methods) else []
-        is_telling = is_one_interface and min(len(call.args), len(methods[0].positional)) > _TELLING_ARGUMENTS
+        is_telling = is_one_interface and len(methods[0].positional) > _TELLING_ARGUMENTS
         return methods if is_telling else []
 
     def _has_role(self, method: LexicalScope, variable: str) -> bool:

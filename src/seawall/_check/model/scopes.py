@@ -102,13 +102,12 @@ class LexicalScope:
         if not isinstance(self.node, FUNCTIONS):
             return False
         parameters, keywords = self.node.args, {keyword.arg for keyword in call.keywords}
-        names = {None, *self.positional, *(each.arg for each in parameters.kwonlyargs)}
-        if (len(call.args) > len(self.positional) and not parameters.vararg) or (
-            not keywords <= names and not parameters.kwarg
-        ):
+        positional = self.positional
+        names = {None, *positional, *(each.arg for each in parameters.kwonlyargs)}
+        if (len(call.args) > len(positional) and not parameters.vararg) or not (keywords <= names or parameters.kwarg):
             return False
         is_open = None in keywords or any(isinstance(each, ast.Starred) for each in call.args)
-        return is_open or len(call.args) + len(keywords) >= len(self.positional) - len(parameters.defaults)
+        return is_open or len(call.args) + len(keywords) >= len(positional) - len(parameters.defaults)
 
     def mentions(self, pattern: str) -> bool:
         """Whether a name or string of its body matches. Many calls in one function ask the same."""
