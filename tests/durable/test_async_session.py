@@ -8,7 +8,6 @@ import sqlalchemy as sa
 from sqlalchemy.ext.asyncio import AsyncSession, async_object_session
 from sqlalchemy.orm import DeclarativeBase
 
-from seawall.durable._worker import session_tasks
 from seawall.durable._worker.session import AsyncHandlerSession, HandlerSession
 from seawall.durable.events import DeadLettered, DeliveryFailed, DeliveryPostponed
 from tests.durable.support import effect, effects, effects_in, of_type, on_postgresql, on_sqlite, publish
@@ -173,9 +172,7 @@ def test_a_task_is_cancelled_however_it_is_using_tx(store, strays):
 
 
 @on_sqlite
-def test_a_handler_that_fails_while_several_tasks_use_tx_fails_with_its_own_error(store, emitted, monkeypatch):
-    monkeypatch.setattr(session_tasks, "_SECONDS_TO_FINISH", 60)
-
+def test_a_handler_that_fails_while_several_tasks_use_tx_fails_with_its_own_error(store, emitted):
     @store.handler("order.paid", name="books", attempts=1)
     async def books(tx, message):
         await tx.execute(effect("first"))
@@ -255,3 +252,35 @@ def test_a_cancelled_wait_for_a_connection_does_not_lift_the_limit(store):
     publish(store, 1)
     store.drain()
     assert granted == [False] and effects_in(store) == ["done"]
+
+
+async def cancel_all(tx):
+    async with asyncio.TaskGroup() as group:
+        for _ in range(3):
+            group.create_task(keep_writing(tx))
+        await asyncio.sleep(0.02)
+        group.create_task(fail())
+
+
+async def cancel_one(tx):
+    tasks = [asyncio.create_task(keep_writing(tx)) for _ in range(3)]
+    await asyncio.sleep(0.02)
+    tasks[0].cancel()
+    await asyncio.wait(tasks, timeout=10)
+    assert all(task.done() and (task.cancelled() or task.exception()) for task in tasks)
+    await fail()
+
+
+@pytest.mark.parametrize("cancel", [cancel_all, cancel_one])
+def test_a_handler_that_cancels_calls_which_share_tx_fails_without_waiting_for_its_timeout(store, emitted, cancel):
+    @store.handler("order.paid", name="books", attempts=1, timeout=15, concurrency=1)
+    async def books(tx, message):
+        await tx.execute(effect(message.data))
+        if message.data == "bad":
+            await cancel(tx)
+
+    publish(store, *["bad"] * 5, "good")
+    store.drain()
+    errors = [event.error for event in of_type(emitted, DeadLettered)]
+    assert len(errors) == 5 and all(each.startswith(("KeyError", "ExceptionGroup")) for each in errors), errors
+    assert effects_in(store) == ["good"]

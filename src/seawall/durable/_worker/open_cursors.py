@@ -5,11 +5,14 @@ connection would read old data, and fail at each write with "database is locked"
 with such a cursor keeps its write lock.
 """
 
+import asyncio
 import contextlib
 import weakref
 from typing import Any
 
 import sqlalchemy as sa
+
+from seawall.sqlalchemy._private_names import await_
 
 
 class OpenCursors:
@@ -19,6 +22,7 @@ class OpenCursors:
         sa.event.listen(connection, "before_cursor_execute", self._note)
         # SQLAlchemy closes the connection by itself when a call is cancelled, and has no event on it for that.
         self._invalidate = connection.invalidate
+        self._closing = asyncio.Lock() if connection.dialect.is_async else None
         connection.invalidate = self._close_and_invalidate  # type: ignore[method-assign]
 
     def close(self) -> None:
@@ -27,10 +31,13 @@ class OpenCursors:
                 context.cursor.close()
 
     def _close_and_invalidate(self, exception: BaseException | None = None) -> None:
-        try:
+        """Calls that are cancelled together take turns, since with aiosqlite a second close at once never returns."""
+        with contextlib.ExitStack() as afterwards:
+            if self._closing:
+                await_(self._closing.acquire())
+                afterwards.callback(self._closing.release)
+            afterwards.callback(self._invalidate, exception)
             self.close()
-        finally:
-            self._invalidate(exception)
 
     def _note(self, connection: object, cursor: object, sql: str, values: object, context: object, *_: object) -> None:
         if context is not None:

@@ -11,7 +11,6 @@ import greenlet  # type: ignore[import-untyped]
 import sqlalchemy as sa
 
 USED_TOO_LATE = "tx was used after its handler had ended"
-_SECONDS_TO_FINISH = 1.0
 
 
 class SessionTasks:
@@ -45,9 +44,6 @@ class SessionTasks:
 
 async def end_tasks(busy: set[asyncio.Task[Any]]) -> None:
     """Cancel the tasks that `shut_out` has returned, and wait for them."""
-    if len(busy) > 1:
-        # Each cancelled call closes the connection, and with aiosqlite a second close at the same time never returns.
-        await asyncio.wait(busy, timeout=_SECONDS_TO_FINISH)
     for task in busy:
         task.cancel()
     await asyncio.wait(busy)
