@@ -277,4 +277,5 @@ async def test_drain_gives_up_on_a_broker_that_stays_down(store, emitted, monkey
     store.handler("order.paid", name="books")(record)
     publish(store, "local")
     await asyncio.wait_for(store.worker().run(drain=True), 60)
-    assert effects_in(store) == ["local"] and of_type(emitted, WorkerTrouble)
+    assert effects_in(store) == ["local"]
+    assert "draining billing" in [event.part for event in of_type(emitted, WorkerTrouble)]

@@ -351,3 +351,24 @@ def test_a_store_made_from_a_url_runs_through_pgbouncer(driver, emitted):
         assert sorted(map(int, effects_in(store))) == list(range(40))
         assert not of_type(emitted, WorkerTrouble | DeadLettered | DeliveryPostponed)
         store.close()
+
+
+@pytest.mark.parametrize(("data", "status"), [("down", 1), ("bad", 0)])
+def test_a_drain_exits_with_1_only_if_an_outage_leaves_a_message_waiting(store, url, tmp_path, data, status):
+    handlers = """
+        from seawall import CircuitOpen
+        from seawall.durable import GiveUp
+
+        @store.handler("order.paid", name="books")
+        def books(tx, message):
+            if message.data != "good":
+                raise CircuitOpen("mail", retry_after=3600) if message.data == "down" else GiveUp("bad")
+            record(tx, message.data)
+    """
+    write_app(tmp_path, url, handlers)
+    publish(store, data, "good")
+    publish(store, "later", delay=3600)
+    with worker_process(tmp_path, "--drain") as worker:
+        assert worker.wait(60) == status, worker.log.read_text()
+    assert ("left messages waiting for books" in worker.log.read_text()) == bool(status)
+    assert effects_in(store) == ["good"]

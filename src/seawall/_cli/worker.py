@@ -40,7 +40,7 @@ def _address(context: click.Context, option: click.Parameter, text: str | None) 
 
 @click.command()
 @store_argument
-@click.option("--drain", is_flag=True, help="Exit when no work is pending.")
+@click.option("--drain", is_flag=True, help="Exit when no work is pending, or with 1 if an outage leaves some.")
 @click.option("--grace", default=20.0, show_default=True, help="Seconds that work in hand has after SIGTERM.")
 @click.option("--poll", default=0.1, show_default=True, help="Seconds between looks for work when idle.")
 @click.option("--health", "health_at", callback=_address, metavar="HOST:PORT", help="Answer the health probes there.")
@@ -73,6 +73,8 @@ def command(
         with _probes(health, health_at), contextlib.suppress(asyncio.CancelledError):
             asyncio.run(_run(worker, drain))
         logger.info("worker: stopped")
+        if worker._left_behind:
+            raise click.ClickException(f"an outage left messages waiting for {', '.join(worker._left_behind)}")
 
 
 async def _run(worker: "Worker", drain: bool) -> None:

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 import seawall
 from seawall.durable import InvalidMessage, Saga, SagaError
 from seawall.durable._worker import capacity
-from seawall.durable.events import DeliveryPostponed
+from seawall.durable.events import DeliveryPostponed, WorkerTrouble
 from seawall.durable.sagas import _batcher, _maintenance
 from seawall.durable.sagas.events import SignalIgnored
 from tests.durable.sagas.support import DOWN, NO, SHUT, Calls, finish, start
@@ -248,10 +248,12 @@ def test_a_bug_or_a_given_limit_still_leaves_it_stuck(store, error, options):
     assert finish(store, saga).state == "stuck"
 
 
-def test_drain_leaves_a_long_outage_in_the_queue_with_its_cause(store):
+def test_drain_leaves_a_long_outage_in_the_queue_with_its_cause(store, emitted):
+    assert finish(store, checkout(Calls())).waiting_for == "paid" and not of_type(emitted, WorkerTrouble)
     saga = Saga("order").step("pivot", repr, undo=None, pivot=True)
     saga.step("mail", Calls().step("mail", seawall.CircuitOpen(retry_after=600)), undo=None)
     assert finish(store, saga).step == "mail"
+    assert [event.part for event in of_type(emitted, WorkerTrouble)] == ["draining saga:order"]
     with store.engine.connect() as tx:
         assert "CircuitOpen" in tx.scalar(sa.text("SELECT last_error FROM seawall_queue WHERE failing_since > 0"))
 

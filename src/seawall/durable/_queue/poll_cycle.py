@@ -110,6 +110,17 @@ def is_pending(connection: sa.Connection, consumers: Collection[Consumer]) -> bo
     return bool(connection.scalar(sa.select(sa.exists(outbox.select()) | queued)))
 
 
+def left_postponed(connection: sa.Connection, consumers: Collection[Consumer]) -> set[Consumer]:
+    """Those that have a message which waits for an outage to end. A paused subscription is meant to wait."""
+    seen = snapshot(connection)
+    stored = {consumer: find(seen.stored, consumer.name) for consumer in consumers}
+    names = {each.name: consumer for consumer, each in stored.items() if each and not each.paused}
+    # A saga that waits for a signal or a timer is postponed too, but is not failing.
+    has_failed = (queue.c.due_at < NOT_DUE) & (queue.c.state == POSTPONED) & queue.c.failing_since.is_not(None)
+    failing = sa.select(queue.c.subscription).where(queue.c.subscription.in_(names), has_failed).distinct()
+    return {names[name] for name in connection.scalars(force_index("seawall_queue_due", failing, queue))}
+
+
 def run(connection: sa.Connection, dialect: Dialect, request: CycleRequest) -> CycleResult:
     events: list[Event] = []
     if request.renewal:

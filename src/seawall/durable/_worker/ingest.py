@@ -82,6 +82,10 @@ class BrokerIngest:
         self._outage: tuple[float, float] | None = None
 
     @property
+    def name(self) -> str:
+        return self._listener.group
+
+    @property
     def has_stalled(self) -> bool:
         """Whether the broker has been failing for so long that `drain()` should give up on it."""
         return self._outage is not None and self._outage[1] - self._outage[0] > DRAIN_WAIT_SECONDS

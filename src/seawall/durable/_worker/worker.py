@@ -69,6 +69,7 @@ class Worker:
         self._grace = validation.seconds("grace", grace, allow_zero=True)
         self._loop: asyncio.AbstractEventLoop | None = None
         self._stopping = self._draining = False
+        self._left_behind: list[str] = []  # the consumers and listeners whose work a drain has given up on
         self._woken = asyncio.Event()
         self._started = asyncio.Event()
         self._urgent = True
@@ -183,7 +184,7 @@ class Worker:
             found = await self._until_it_works(self._look_for_work, is_over)
             may_be_drained = self._draining and not (found or self._stopping)
             if may_be_drained and await self._until_it_works(self._is_drained, is_over):
-                return self._report_what_is_left()
+                return await self._until_it_works(self._report_what_is_left, is_over)
             # Work tends to follow work, and a `Connection` reports its commit just before it happens.
             poll = _FIRST_POLL if found else min(2 * poll, self._poll, self._database.lease / 4)
             if not (self._urgent or any(runner.wants_cycle for runner in runners) or is_over()):
@@ -302,11 +303,12 @@ class Worker:
         consumers = [runner.consumer for runner in self._active_runners()]
         return not await self._call("read", partial(poll_cycle.is_pending, consumers=consumers))
 
-    def _report_what_is_left(self) -> None:
-        for consumer, runner in self._runners.items():
-            if runner.has_given_up:
-                reason = "nothing gets through, so its messages are left for the next worker"
-                events.emit(WorkerTrouble(f"draining {consumer.name}", reason))
+    async def _report_what_is_left(self) -> None:
+        postponed = await self._call("read", partial(poll_cycle.left_postponed, consumers=list(self._runners)))
+        names = [each.name for each, runner in self._runners.items() if runner.has_given_up or each in postponed]
+        self._left_behind = names + [each.name for each in self._ingests if each.has_stalled]
+        for name in self._left_behind:
+            events.emit(WorkerTrouble(f"draining {name}", "messages that did not get through are left for later"))
 
     def _wind_down(self, background: list[asyncio.Task[None]]) -> None:
         """Take on nothing new."""
