@@ -1,5 +1,6 @@
 import contextlib
 import threading
+import time
 
 import psycopg.sql
 import pytest
@@ -457,3 +458,93 @@ def test_nothing_connects_without_djangos_options(store):
         store.handler("order.paid", name="shipping")(ship)
     with pytest.raises(ImproperlyConfigured, match="no async engine"):
         store.async_engine.connect()
+
+
+@contextlib.contextmanager
+def pool_of_one(url):
+    pytest.importorskip("psycopg_pool")
+    with site.pointed_at(url, OPTIONS={"pool": {"min_size": 1, "max_size": 1, "timeout": 10}}):
+        try:
+            yield
+        finally:
+            connection.close()
+            connection.close_pool()
+
+
+on_postgresql = pytest.mark.parametrize("url", ["postgresql"], indirect=True)
+
+
+@on_postgresql
+@pytest.mark.parametrize("has_written", [True, False])
+def test_a_thread_past_its_timeout_neither_starves_nor_spoils_djangos_pool(
+    url, database, overrun, in_thread, has_written
+):
+    go_on = threading.Event()
+    with pool_of_one(url):
+
+        @handler("order.paid", name="slow", timeout=1, attempts=1)
+        def slow(message):
+            if has_written:
+                Order.objects.create(note="early")
+            overrun()
+            go_on.wait(60)
+            Order.objects.create(note="late")
+
+        with transaction.atomic():
+            publish("order.paid", 1)
+        connection.close()
+        seawall.django.store.drain()
+        try:
+            assert in_thread(notes).result() == []
+        finally:
+            go_on.set()
+        wait_until(lambda: connection.pool.get_stats()["pool_available"] >= 1 and connection.pool.max_size == 1)
+        time.sleep(0.2)
+        assert [in_thread(notes).result() for _ in range(3)] == [[]] * 3
+        assert connection.pool.min_size == 1
+
+
+@on_postgresql
+def test_a_timeout_spares_a_connection_that_the_handler_has_returned_to_djangos_pool(url, database, in_thread):
+    from seawall.django._transactions import AtomicTransaction
+
+    with pool_of_one(url):
+        attempt, is_returned, go_on = AtomicTransaction(30), threading.Event(), threading.Event()
+
+        def run():
+            attempt.open()
+            transaction.on_commit(lambda: (connection.close(), is_returned.set(), go_on.wait(60)))
+            attempt.commit()
+            attempt.close()
+
+        running = in_thread(run)
+        assert is_returned.wait(30)
+        try:
+            with transaction.atomic():
+                Order.objects.create(note="first")
+                attempt.abort()
+                time.sleep(0.5)
+                Order.objects.create(note="second")
+        finally:
+            go_on.set()
+        running.result()
+        assert notes() == ["first", "second"]
+
+
+@site.on_sqlite
+@pytest.mark.parametrize("read", [list, lambda cursor: cursor.fetchall()])
+def test_a_result_that_is_read_after_the_timeout_raises_and_does_not_come_short(database, read):
+    from seawall.django._transactions import AtomicTransaction
+
+    attempt = AtomicTransaction(30)
+    attempt.open()
+    try:
+        Order.objects.bulk_create(Order(note=each) for each in "abc")
+        with connection.cursor() as cursor:
+            cursor.execute("SELECT note FROM shop_order")
+            attempt.abort()
+            wait_until(lambda: not connection.connection.in_transaction)
+            with pytest.raises(DatabaseError, match="time for this transaction is up"):
+                read(cursor)
+    finally:
+        attempt.close()

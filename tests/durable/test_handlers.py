@@ -656,3 +656,15 @@ def test_a_result_that_is_left_half_read_does_not_keep_its_connection_in_the_pas
     with store.engine.begin() as tx:
         tx.execute(effects.delete())
     assert effects_in(store) == []
+
+
+def test_a_handler_that_closes_its_connection_uses_an_attempt_and_is_told_why(store):
+    @store.handler("order.paid", name="books", attempts=1)
+    def books(tx, message):
+        with tx.connection() as connection:
+            connection.execute(effect("lost"))
+
+    publish(store, 1)
+    store.drain()
+    [letter] = store.dead_letters.list()
+    assert "closed tx's connection" in letter.errors[-1].error and effects_in(store) == []

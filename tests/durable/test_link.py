@@ -11,6 +11,7 @@ import sqlalchemy as sa
 from seawall._sql.private_names import _while_same_socket
 from seawall.durable._db.link import Abandoned, Link
 from seawall.durable._worker.transactions import SessionTransaction
+from tests.durable.support import effect, effects_in
 
 
 def test_a_cut_during_the_wait_for_sqlites_lock_freezes_nothing_and_keeps_no_lock(tmp_path):
@@ -77,3 +78,51 @@ def test_a_socket_number_that_has_changed_hands_is_not_cut():
         os.dup2(anothers.fileno(), ours.fileno())
         with pytest.raises(OSError, match="closed"):
             fileno()
+
+
+@pytest.mark.parametrize("read", ["all", "fetchone", "fetchmany"])
+def test_a_result_that_is_read_after_a_cut_raises_and_does_not_come_short(tmp_path, read):
+    engine = sa.create_engine(f"sqlite:///{tmp_path}/db")
+    transaction = SessionTransaction(engine, timeout=1)
+    tx = transaction.open()
+    with contextlib.closing(sqlite3.connect(tmp_path / "db", timeout=5)) as other:
+        other.executescript("PRAGMA journal_mode = WAL; CREATE TABLE made (n INTEGER)")
+        tx.execute(sa.text("INSERT INTO made VALUES (1), (2), (3)"))
+        rows = tx.execute(sa.text("SELECT n FROM made"))
+        transaction.abort()
+        other.execute("BEGIN IMMEDIATE")  # so the rows are gone
+        with pytest.raises(sa.exc.OperationalError, match="time for this transaction is up"):
+            getattr(rows, read)()
+    transaction.close()
+    engine.dispose()
+
+
+@pytest.mark.parametrize("rows", ["SELECT n FROM counted WHERE n < 4", "SELECT count(*) FROM counted"])
+def test_a_query_that_a_cut_interrupts_raises(tmp_path, monkeypatch, rows):
+    monkeypatch.setattr("seawall.durable._db.link._TIME_TO_END_A_STATEMENT", 0.01)
+    endless = "WITH RECURSIVE counted(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM counted WHERE n != 1000 OR cut())"
+    engine = sa.create_engine(f"sqlite:///{tmp_path}/db")
+    for _ in range(10):
+        transaction = SessionTransaction(engine, timeout=1)
+        transaction.open()
+        connection = transaction.connection()
+        connection.connection.create_function("cut", 0, lambda abort=transaction.abort: abort() or True)
+        with pytest.raises(sa.exc.DatabaseError):
+            connection.exec_driver_sql(f"{endless} {rows}").all()
+        transaction.close()
+    engine.dispose()
+
+
+def test_a_cut_spares_a_connection_that_the_handler_has_given_back(store):
+    engine = sa.create_engine(store.engine.url, pool_size=1, max_overflow=0)
+    transaction = SessionTransaction(engine, timeout=30)
+    with transaction.open().connection():
+        pass
+    with engine.begin() as anothers:
+        anothers.execute(effect("first"))
+        transaction.abort()
+        time.sleep(0.5)
+        anothers.execute(effect("second"))
+    transaction.close()
+    engine.dispose()
+    assert effects_in(store) == ["first", "second"]

@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 from asgiref.sync import ThreadSensitiveContext, sync_to_async
@@ -16,7 +17,8 @@ from seawall._sql.conflicts import is_conflict
 from seawall._sql.statements import Effect, effect_of
 from seawall._sql.watching import UNKNOWN, text_of
 from seawall._util import clock
-from seawall.django import _direct_use, _drivers, _enclosing, _orm
+from seawall.django import _direct_use, _drivers, _enclosing, _orm, _pools
+from seawall.durable._db import checked_cursor
 from seawall.durable._db.link import LIFT_MYSQL_LIMITS, Link, mysql_limits, postgresql_limits
 from seawall.durable._db.sql import Write, dialect_of
 from seawall.durable._worker import psycopg_fence
@@ -64,7 +66,10 @@ class AtomicTransaction:
             _burst.ends_at = clock.real_now() + _BURST_SECONDS if self.fence else 0.0
         direct_use = _direct_use.of(connection)
         connection.ensure_connection()
-        self._link.hold(connection.connection)
+        driver = connection.connection
+        self._link.hold(driver, lambda: connection.connection is driver)
+        if pool := getattr(connection, "pool", None):
+            self._link.replace_on_abort(partial(_pools.one_larger, pool))
         self._has_switched_to_autocommit = not self._has_caller and use_autocommit()
         # An eager task may run inside its caller's transaction, which is not ours to limit.
         self._outermost = connection.get_autocommit() and not connection.in_atomic_block
@@ -105,7 +110,7 @@ class AtomicTransaction:
                 if self._block is not None:
                     self._end(RuntimeError("rolled back"))
             finally:
-                self._link.hold(None)  # first, so that a cut either shows below or does nothing
+                self._link.let_go()  # first, so that a cut either shows below or does nothing
             self._link.check()
             if self._has_limits:
                 self._ask(LIFT_MYSQL_LIMITS)
@@ -113,7 +118,7 @@ class AtomicTransaction:
                 connection.set_autocommit(False)
         except (db.Error, TimeoutError):
             with suppress(db.Error):
-                connection.close()
+                _pools.close_for_good(connection)
         if self._owns_thread and not (self._has_committed and clock.real_now() < _burst.ends_at):
             self.thread_goes_idle()
 
@@ -138,7 +143,7 @@ class AtomicTransaction:
             self._has_limits = True
             self._ask(mysql_limits(idle=limit, busy=limit))
 
-    def _before_statement(self, execute: Callable[..., Any], sql: object, *rest: Any) -> Any:
+    def _before_statement(self, execute: Callable[..., Any], sql: object, values: Any, many: bool, context: Any) -> Any:
         text = text_of(sql, self._connection.connection)
         self._prepare_for(text)
         if self.marker:
@@ -147,12 +152,19 @@ class AtomicTransaction:
             if effect & Effect.ANY_COMMIT:
                 self.execute(self.marker.writing(self._time_limit))
         try:
-            return execute(sql, *rest)
+            result = execute(sql, values, many, context)
         except db.Error as error:
             # The handler may catch the error and go on, and only its later writes would then commit.
             if self._was_rolled_back(error):
                 self._connection.needs_rollback = True
             raise
+        return self._check_result(context["cursor"], result) if self._connection.vendor == "sqlite" else result
+
+    def _check_result(self, wrapper: Any, result: Any) -> Any:
+        with self._connection.wrap_database_errors:
+            checked_cursor.check(self._link)
+        wrapper.cursor = checked_cursor.CheckedCursor(wrapper.cursor, self._link)
+        return result and wrapper.cursor  # sqlite3's `execute` returns its cursor
 
     def _before_direct_statement(self, sql: str) -> None:
         """Not every commit on the driver can be seen, so the fence or the marker must be there before any write."""

@@ -8,6 +8,7 @@ import contextlib
 import math
 import threading
 import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import sqlalchemy as sa
@@ -15,9 +16,13 @@ import sqlalchemy as sa
 from seawall._sql.private_names import abortable, shut_down_socket
 
 LIFT_MYSQL_LIMITS = "SET wait_timeout = @seawall_idle, innodb_lock_wait_timeout = @seawall_busy"
+TIME_IS_UP = "the time for this transaction is up, and it was rolled back"
 # After an abort, a thread that was waiting for the database has this many seconds to give its connection back itself.
 _TIME_TO_WAKE = 0.25
 _TIME_TO_END_A_STATEMENT = 0.25
+
+# Entering it gives a pool another connection in place of an aborted one. It is left when the thread lets go of that.
+Replacement = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 class Abandoned(TimeoutError):
@@ -31,29 +36,44 @@ class Link:
         self._lock = threading.Lock()
         self._driver: Any = None
         self._sqlite_writer: Any = None
-        self._pooled: sa.PoolProxiedConnection | None = None
-        self._detached: Any = None
+        # A handler may give its connection back to the pool by itself, and from then on it is somebody else's.
+        self._is_held: Callable[[], bool] | None = None
+        self._replacement: Replacement | None = None
+        self._replaced: contextlib.AbstractContextManager[None] | None = None
         self._is_aborted = False
+        self.has_rolled_back_sqlite = False  # set just before an abort does so, from its own thread
 
     def connect(self, engine: sa.Engine) -> sa.Connection:
         self.check()
         connection = engine.connect()
-        with self._lock:
-            if not self._is_aborted:
-                self._driver = abortable(connection.connection.driver_connection)
-                return connection
+        if self.follow(connection):
+            return connection
         connection.close()
         raise Abandoned("the time for this transaction was up before it had a connection")
 
-    def hold(self, driver: Any) -> None:
-        """For a connection that is not SQLAlchemy's: the driver's own object, or None to let go."""
-        with self._lock:
-            self._driver = abortable(driver)
+    def follow(self, connection: sa.Connection) -> bool:
+        """Call this again when SQLAlchemy may have reconnected. See `hold`."""
+        pooled = connection.connection
+        return self.hold(pooled.driver_connection, lambda: pooled.is_valid)
 
-    def detach_on_abort(self, connection: sa.Connection | None) -> None:
+    def hold(self, driver: Any, is_held: Callable[[], bool]) -> bool:
+        """An abort cuts the driver's own connection object for as long as `is_held`. False if it has come already."""
+        with self._lock:
+            if not self._is_aborted:
+                self._driver, self._is_held = abortable(driver), is_held
+            return not self._is_aborted
+
+    def let_go(self) -> None:
+        with self._lock:
+            replaced = self._replaced
+            self._driver = self._is_held = self._replacement = self._replaced = None
+        if replaced is not None:
+            replaced.__exit__(None, None, None)
+
+    def replace_on_abort(self, replacement: Replacement | None) -> None:
         """An aborted thread may run on for long, so its place in the pool is freed without it. None takes this back."""
         with self._lock:
-            self._pooled = None if connection is None else connection.connection
+            self._replacement = replacement
 
     def took_write_lock(self, driver: Any) -> None:
         """From now until `leave_write_lock`, an abort rolls this SQLite connection back from another thread.
@@ -77,16 +97,12 @@ class Link:
 
     def check(self) -> None:
         if self._is_aborted:
-            raise Abandoned("the time for this transaction is up, and it was rolled back")
+            raise Abandoned(TIME_IS_UP)
 
     def release(self, connection: sa.Connection) -> None:
-        with self._lock:
-            self._driver = self._pooled = None
-        if self._is_aborted:
+        self.let_go()
+        if self._is_aborted and not connection.closed:
             connection.invalidate()
-        if self._detached is not None:  # the pool no longer closes it
-            with contextlib.suppress(Exception):
-                self._detached.close()
         connection.close()
 
     def abort(self) -> None:
@@ -96,18 +112,32 @@ class Link:
 
     def _shut_down(self) -> None:
         self._end_transaction()
-        if self._pooled is not None:
+        if self._replacement is not None:
             time.sleep(_TIME_TO_WAKE)
             with self._lock:
-                if self._pooled is not None and self._pooled.is_valid:
-                    self._detached = self._pooled.dbapi_connection
-                    self._pooled.detach()
+                if self._replacement is not None and self._is_held and self._is_held() and self._replaced is None:
+                    replaced = self._replacement()
+                    replaced.__enter__()
+                    self._replaced = replaced
 
     def _end_transaction(self) -> None:
         with self._lock, contextlib.suppress(Exception):
+            if not (self._is_held and self._is_held()):
+                return
             shut_down_socket(self._driver)
             if self._sqlite_writer is not None:
+                self.has_rolled_back_sqlite = True
                 _roll_back_sqlite(self._sqlite_writer)
+
+
+@contextlib.contextmanager
+def detached(pooled: sa.PoolProxiedConnection) -> Iterator[None]:
+    """The `Replacement` for SQLAlchemy's pools."""
+    driver: Any = pooled.dbapi_connection
+    pooled.detach()
+    yield
+    with contextlib.suppress(Exception):  # the pool no longer closes it
+        driver.close()
 
 
 def _roll_back_sqlite(driver: Any) -> None:

@@ -15,9 +15,10 @@ from sqlalchemy.schema import ExecutableDDLElement
 
 from seawall._sql.statements import Effect, effect_of
 from seawall._util import clock
+from seawall.durable._db import checked_cursor
 from seawall.durable._db.connection_limit import ConnectionLimit
 from seawall.durable._db.engines import note_healthy
-from seawall.durable._db.link import Link, lift_limits, limit_mysql, postgresql_limits
+from seawall.durable._db.link import Link, detached, lift_limits, limit_mysql, postgresql_limits
 from seawall.durable._db.sql import Write, autocommits, dialect_of
 from seawall.durable._worker import psycopg_fence
 from seawall.durable._worker.fence import Fence, must_come_first
@@ -117,16 +118,16 @@ class SessionTransaction:
 
     def _close_connection(self, connection: sa.Connection | None) -> None:
         self._link.leave_write_lock()
-        self._link.detach_on_abort(None)
+        self._link.replace_on_abort(None)
         try:
             self._session.close()
-            if connection is not None and not connection.invalidated:
+            if connection is not None and not (connection.invalidated or connection.closed):
                 if self._cursors:
                     self._cursors.close()
                 connection.rollback()
                 lift_limits(connection)
         except sa.exc.SQLAlchemyError:
-            if connection is not None:
+            if connection is not None and not connection.closed:
                 connection.invalidate()
         finally:
             if connection is not None:
@@ -159,11 +160,18 @@ class SessionTransaction:
         self._link.check()
         if self._is_closed:
             raise RuntimeError(USED_TOO_LATE)
+        if self._connection is not None and self._connection.closed:
+            raise RuntimeError("the handler closed tx's connection, which rolled back its writes: leave it open")
         self._detector.expect_own_rollback()
         if self._connection is None or not self._connection.in_transaction():
             self.beginning = True
             self._link.leave_write_lock()
-            self._connection = self._connection or self._connect()
+            if self._connection is None:
+                self._connection = self._connect()
+            else:
+                self._link.follow(self._connection)
+            if not self._engine.dialect.is_async:  # a task is cancelled, and gives its connection back
+                self._link.replace_on_abort(partial(detached, self._connection.connection))
             self._begin(self._connection)
             self.beginning = False
         else:
@@ -272,13 +280,13 @@ class SessionTransaction:
                 await_(asyncio.wrap_future(turn)) if self._engine.dialect.is_async else turn.result()
             self.was_kept_waiting = clock.real_now() - began > self._half_timeout
         connection = self._link.connect(self._engine)
-        if not self._engine.dialect.is_async:  # a task is cancelled, and gives its connection back
-            self._link.detach_on_abort(connection)
         connection.commit = _refuse_commit  # type: ignore[method-assign]
         if connection.dialect.name != "postgresql":
             self._detector.follow(connection, was_committed=self._fence_stands)
         if connection.dialect.name == "sqlite":
             self._cursors = OpenCursors(connection)
+            if not connection.dialect.is_async:
+                sa.event.listen(connection, "after_cursor_execute", partial(_check_result, self._link))
         return connection
 
     def _leave_limit(self) -> None:
@@ -350,6 +358,12 @@ def _may_commit(connection: sa.Connection, statement: object) -> bool:
     if isinstance(statement, sa.TextClause):
         return bool(effect_of(statement.text, dialect) & Effect.ANY_COMMIT)
     return statement is None or isinstance(statement, ExecutableDDLElement)
+
+
+def _check_result(link: Link, connection: object, cursor: Any, sql: str, values: object, context: Any, *_: Any) -> None:
+    checked_cursor.check(link)
+    if context is not None and context.cursor is cursor:  # its result is yet to be made
+        context.cursor = checked_cursor.CheckedCursor(cursor, link)
 
 
 def _refuse_commit() -> None:
