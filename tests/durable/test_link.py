@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from seawall._sql.private_names import _while_same_socket
 from seawall.durable._db.link import Abandoned, Link
 from seawall.durable._worker.transactions import SessionTransaction
-from tests.durable.support import effect, effects_in
+from tests.durable.support import effect, effects_in, on_servers
 
 
 def test_a_cut_during_the_wait_for_sqlites_lock_freezes_nothing_and_keeps_no_lock(tmp_path):
@@ -126,3 +126,20 @@ def test_a_cut_spares_a_connection_that_the_handler_has_given_back(store):
     transaction.close()
     engine.dispose()
     assert effects_in(store) == ["first", "second"]
+
+
+@on_servers
+def test_a_thread_that_kept_its_connection_cannot_reconnect_and_write_after_a_cut(store):
+    engine = sa.create_engine(store.engine.url, isolation_level="AUTOCOMMIT")
+    transaction = SessionTransaction(engine, timeout=30)
+    kept = transaction.open().connection()
+    transaction.abort()
+    time.sleep(0.5)
+    for _ in range(3):
+        with contextlib.suppress(sa.exc.SQLAlchemyError, Abandoned):
+            kept.execute(effect("late"))
+        with contextlib.suppress(sa.exc.SQLAlchemyError):
+            kept.rollback()
+    transaction.close()
+    engine.dispose()
+    assert effects_in(store) == []

@@ -18,7 +18,6 @@ class SessionTasks:
         # SQLAlchemy runs each call of an `AsyncSession` in a greenlet, which lives until that call returns.
         self._calls: dict[Any, asyncio.Task[Any] | None] = {}
         self._ending_task: asyncio.Task[Any] | None = None
-        self._followed: sa.Connection | None = None
 
     def admit(self, *_: object) -> None:
         """Note the current call. Once the handler has ended, only the worker and its commit hooks may begin one."""
@@ -30,10 +29,8 @@ class SessionTasks:
 
     def follow(self, connection: sa.Connection) -> None:
         """The handler has asked for the connection itself, and calls on that pass the session by."""
-        if self._followed is not connection:
-            self._followed = connection
-            for name in "before_execute", "before_cursor_execute":  # `exec_driver_sql` has only the later one
-                sa.event.listen(connection, name, self.admit)
+        for name in "before_execute", "before_cursor_execute":  # `exec_driver_sql` has only the later one
+            sa.event.listen(connection, name, self.admit)
 
     def shut_out(self) -> set[asyncio.Task[Any]]:
         """Admit only the current task from now on. Returns the others that are in the middle of a call."""

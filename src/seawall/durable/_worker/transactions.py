@@ -74,6 +74,7 @@ class SessionTransaction:
         self._half_timeout, self.was_kept_waiting = timeout / 2, False
         self._link = Link()
         self._connection: sa.Connection | None = None
+        self._handed_out: sa.Connection | None = None
         self._fenced: sa.RootTransaction | None = None
         self._detector = RollbackDetector()
         self._tasks: SessionTasks | None = None
@@ -114,7 +115,7 @@ class SessionTransaction:
             self._leave_limit()
             # The session refers back to this object. Parted, both are freed without the garbage collector's help.
             del self._tx
-            self._connection = self._fenced = self._tasks = self._cursors = None
+            self._connection = self._handed_out = self._fenced = self._tasks = self._cursors = None
 
     def _close_connection(self, connection: sa.Connection | None) -> None:
         self._link.leave_write_lock()
@@ -193,9 +194,17 @@ class SessionTransaction:
             raise
         finally:
             self._is_preparing = False
-        if self._tasks and statement is None:
-            self._tasks.follow(connection)
+        if statement is None and self._handed_out is not connection:
+            self._handed_out = connection
+            sa.event.listen(connection, "before_cursor_execute", self._refuse_after_abort)
+            if self._tasks:
+                self._tasks.follow(connection)
         return connection
+
+    def _refuse_after_abort(self, *_: object) -> None:
+        """Calls on the connection itself pass the session by, and after a rollback it would reconnect and write."""
+        if not self._is_closed:
+            self._link.check()
 
     def admit_task(self) -> None:
         if self._tasks:
