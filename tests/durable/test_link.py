@@ -143,3 +143,18 @@ def test_a_thread_that_kept_its_connection_cannot_reconnect_and_write_after_a_cu
     transaction.close()
     engine.dispose()
     assert effects_in(store) == []
+
+
+@on_servers
+@pytest.mark.parametrize("isolation_level", ["AUTOCOMMIT", "READ COMMITTED"])
+def test_a_write_on_a_kept_connection_that_has_reconnected_is_still_rolled_back(store, isolation_level):
+    engine = sa.create_engine(store.engine.url, isolation_level=isolation_level)
+    transaction = SessionTransaction(engine, timeout=30)
+    kept = transaction.open().connection()
+    kept.invalidate()
+    kept.rollback()
+    with contextlib.suppress(RuntimeError):
+        kept.execute(effect("again"))
+    transaction.close()
+    engine.dispose()
+    assert effects_in(store) == []

@@ -196,15 +196,18 @@ class SessionTransaction:
             self._is_preparing = False
         if statement is None and self._handed_out is not connection:
             self._handed_out = connection
-            sa.event.listen(connection, "before_cursor_execute", self._refuse_after_abort)
+            sa.event.listen(connection, "before_cursor_execute", self._check_direct_use)
             if self._tasks:
                 self._tasks.follow(connection)
         return connection
 
-    def _refuse_after_abort(self, *_: object) -> None:
+    def _check_direct_use(self, connection: sa.Connection, *_: object) -> None:
         """Calls on the connection itself pass the session by, and after a rollback it would reconnect and write."""
-        if not self._is_closed:
-            self._link.check()
+        if self._is_closed:
+            return
+        self._link.check()
+        if connection.dialect.name != "sqlite" and autocommits(connection):
+            raise RuntimeError("tx's connection is in AUTOCOMMIT, perhaps since it reconnected: use tx itself")
 
     def admit_task(self) -> None:
         if self._tasks:
