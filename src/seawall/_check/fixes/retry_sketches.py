@@ -148,6 +148,9 @@ def _classified(at: ast.AST, verdict: RuleVerdict, project: Project) -> list[Edi
         return wrap(at, "exc=", "")
     if isinstance(verdict.fix_at, FUNCTIONS):  # It is a task that never asks for its retries.
         return declared(at, "autoretry_for", "TRANSIENT_ERRORS")
+    if isinstance(keeper := verdict.fix_at, ast.ExceptHandler):  # It keeps the errors from the retry.
+        is_here = in_file_of(at, keeper) is keeper
+        return at_end(keeper.body, "raise") if is_here else before(at, "RAISE_AGAIN_IN_THE_HANDLER_BELOW_THIS_RETRY")
     if verdict.fix_at:  # The retry is inside a transaction.
         return before(at, "BEGIN_THE_TRANSACTION_INSIDE_THIS_RETRY")
     retry = _retry(at, project)

@@ -14,6 +14,7 @@ from seawall._check.model.database import DatabaseUse
 from seawall._check.model.declared_retries import helper_retries, seawall_retries, seawall_retry
 from seawall._check.model.guards import Guard, Guards
 from seawall._check.model.imports import Imports
+from seawall._check.model.intent import is_repair
 from seawall._check.model.libraries import import_names
 from seawall._check.model.outbound import Outbound, Outbounds, Reach
 from seawall._check.model.reader import Reader
@@ -24,6 +25,7 @@ from seawall._check.model.scopes import LexicalScope, owner_of, scope_of
 from seawall._check.model.syntax import argument
 from seawall._check.model.task_retries import task_retries
 from seawall._check.model.timeouts import Timeouts, Wait
+from seawall._check.model.unreached_retries import obstacle_to
 from seawall._check.model.variables import uses_in
 from seawall._check.model.webhooks import webhook_receivers
 from seawall._check.model.written_retries import WrittenRetries
@@ -151,6 +153,8 @@ class Codebase:
             if not retry.is_queued and (keeps_listening(retry) or restarts_worker(retry, self.reader)):
                 retry.reconnects = retry.bounded = retry.selective = True
             retry.doubt = doubt_about(retry, reached, self.reader)
+            if not retry.doubt and (obstacle := obstacle_to(retry, reached, self.reader, self.graph)):
+                retry.obstacle, retry.doubt = obstacle, "its errors never reach it"
         return {retry: reached for retry, reached in reaches.items() if reached or not retry.is_local}
 
     def _repeated_by(self, retry: FoundRetry) -> list[Reach]:
@@ -212,6 +216,12 @@ class Codebase:
         tasks = filter(entries.is_task, self.scopes)
         jobs = self.scheduled | {each for each in tasks if not entries.is_one_off_task(each)}
         return self.contexts.reached_from(jobs) - self.contexts.reached_from(self.contexts.entries - jobs)
+
+    @cached_property
+    def repairs(self) -> set[ast.Call]:
+        """The calls on the way from a periodic job that repairs failures to each remote call that it makes."""
+        jobs = (each for each in self.periodic if is_repair(each.name))
+        return {call for job in jobs for reach in self.outbounds.reached(job.node.body) for call in reach.calls}
 
     @cached_property
     def test_texts(self) -> list[str]:

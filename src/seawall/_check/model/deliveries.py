@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from seawall._check.model.calls import bases_of
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.entries import is_task, makes_task
-from seawall._check.model.intent import is_best_effort, is_question, is_sender, only_reads
+from seawall._check.model.intent import is_best_effort, is_question, is_sender, is_transport, only_reads
 from seawall._check.model.outbound import MOST_READ, Reach
 from seawall._check.model.scopes import scope_of
 from seawall._check.model.syntax import ancestors, enclosing, holds, is_constant, last_name, start
@@ -93,17 +93,19 @@ def follows_failure(call: ast.Call) -> bool:
     return not all(each.type and re.fullmatch(_NOT_THERE, last_name(each.type)) for each in handlers)
 
 
-def handlers_around(call: ast.Call) -> list[ast.ExceptHandler]:
-    attempts = (each for each in ancestors(call) if isinstance(each, ast.Try) and holds(each.body, call))
-    return [handler for attempt in attempts for handler in attempt.handlers]
-
-
 def is_retried(reach: Reach, code: Codebase) -> bool:
     """Whether a retry or Seawall's redelivery repeats a function on the way, or a queue takes its mail."""
     if is_queued_mail(reach, code):
         return True
     functions = {scope_of(call) for call in reach.calls[:MOST_READ]}
     return reach.outbound in code.guard or any(each in code.retrying or each in code.redelivered for each in functions)
+
+
+def is_repaired(reach: Reach, code: Codebase) -> bool:
+    """Whether a periodic job that repairs failures makes the same delivery. Sharing a general sender is not enough."""
+    names = ((call, scope_of(call).name) for call in reversed(reach.calls))
+    particular = (call for call, name in names if not is_transport(name) and not is_sender(name))
+    return next(particular, reach.site) in code.repairs
 
 
 def speaks_of_retries(reach: Reach) -> bool:
@@ -119,4 +121,6 @@ def is_queued_mail(reach: Reach, code: Codebase) -> bool:
     backends = (each for each in methods if each.owner and "django.core.mail" in str(bases_of(each.owner, code.reader)))
     calls = [call for each in backends for call in each.calls]
     publishes = any(reach.outbound.publishes for call in calls for reach in code.outbounds.through(call))
-    return publishes or any(code.database.distance(each) is not None for each in calls) or code.anywhere(_QUEUES_MAIL)
+    stores = any(code.database.distance(each) is not None for each in calls)
+    sends_too = any(last_name(each) in ("send", "send_messages") for each in calls)
+    return publishes or (stores and not sends_too) or code.anywhere(_QUEUES_MAIL)

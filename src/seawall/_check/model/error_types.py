@@ -1,11 +1,13 @@
 """Which exception types inherit from which, by the names that `Reader.type_names` gives them."""
 
+import ast
 import builtins
 from collections import defaultdict
 
 from seawall._check.model.libraries import table
 from seawall._check.model.reader import Reader
 from seawall._check.model.scopes import LexicalScope
+from seawall._check.model.syntax import ancestors, parent, start
 
 _TOO_WIDE = {"Exception", "BaseException", "object", "?"}
 
@@ -30,6 +32,17 @@ class ErrorTypes:
         own = {each.name for each in bases if isinstance(each, LexicalScope)}
         foreign = [each.path for each in bases if not isinstance(each, LexicalScope)] if classes else [name]
         return {_short(name), *own}.union(*map(_library_lineage, foreign))
+
+
+def is_in_dead_handler(node: ast.AST, reader: Reader) -> bool:
+    """Whether it is in an `except` whose every error an earlier `except` takes first."""
+    for handler in (each for each in (node, *ancestors(node)) if isinstance(each, ast.ExceptHandler)):
+        earlier = (each for each in getattr(parent(handler), "handlers", ()) if start(each) < start(handler))
+        taken = {_short(name) for each in earlier for name in reader.type_names(each.type)} - {"?"}
+        names = reader.type_names(handler.type)
+        if names and all(taken & _library_lineage(name) for name in names):
+            return True
+    return False
 
 
 def _short(name: str) -> str:

@@ -87,6 +87,11 @@ def makes_up_for_losses(name: str) -> bool:
     )
 
 
+def is_repair(name: str) -> bool:
+    """Whether this names a job that does again what has failed or was left undone."""
+    return makes_up_for_losses(name) or re.search(r"(^|_)(retry|repair|reconcile)(_|$)", name.lower()) is not None
+
+
 def is_tried_later(node: ast.AST) -> bool:
     """Whether a comment or log line in or just above this code says that something comes back to it."""
     first, last = getattr(node, "lineno", 1), getattr(node, "end_lineno", 1)

@@ -12,7 +12,9 @@ from seawall._check.model.libraries import import_names
 from seawall._check.model.scopes import Binding, LexicalScope, binding_of, defined_by, scope_of
 from seawall._check.model.syntax import (
     FUNCTIONS,
+    LOOPS,
     argument,
+    enclosing,
     find,
     is_constant,
     last_name,
@@ -355,7 +357,8 @@ class Resolver:
 
     def returned(self, function: LexicalScope) -> Values:
         annotation = function.node.returns if isinstance(function.node, FUNCTIONS) else None
-        return self._or_declared(union(map(self.values, function.results[:MOST_VALUES])), annotation)
+        results = (_as_returned(each, function) for each in function.results[:MOST_VALUES])
+        return self._or_declared(union(map(self.values, results)), annotation)
 
     def _called(self, callee: Value, call: ast.Call | None) -> Values:
         if isinstance(callee, ast.Lambda):
@@ -419,12 +422,20 @@ class Resolver:
             return self._registered(owner)
         if isinstance(owner, Rows):
             return (owner if isinstance(key, ast.Slice) else Instance(owner.model),)
+        if isinstance(owner, ast.Yield) and owner.value:
+            return self.values(owner.value)
         if isinstance(owner, _SEQUENCES):
             return union(map(self.values, owner.elts[: MOST_VALUES + 1]))
         if isinstance(owner, Foreign):
             is_generic_class = re.search(r"\.[A-Z][a-z]\w*$", owner.path)
             return (owner if is_generic_class else owner.then("[]"),)
         return (owner,) if isinstance(owner, LexicalScope) and owner.is_class else (UNKNOWN,)
+
+
+def _as_returned(result: ast.expr, function: LexicalScope) -> ast.expr:
+    """A `yield` in a loop stands for the series of its values. Any other is most often a context manager's."""
+    above = parent(result)
+    return above if isinstance(above, ast.Yield) and enclosing(above, LOOPS) and not function.decorators else result
 
 
 def _fixed_start(text: Value) -> str:

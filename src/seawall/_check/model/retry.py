@@ -17,6 +17,14 @@ NOT_YET = (
 STATUS = r"status|^code$|^ok$|is_success|is_error"
 
 
+@dataclass(frozen=True)
+class Obstacle:
+    """Why none of the errors that a retry names can reach it."""
+
+    reason: str
+    handler: ast.ExceptHandler | None = None
+
+
 @dataclass(eq=False)
 class FoundRetry:
     at: ast.AST
@@ -50,6 +58,7 @@ class FoundRetry:
     """Nobody asked for it: the task queue retries every task."""
     doubt: str = ""
     """Why it may be no retry of a remote call at all."""
+    obstacle: Obstacle | None = None
 
     @property
     def is_queued(self) -> bool:

@@ -96,6 +96,11 @@ def holds(block: list[ast.stmt], node: ast.AST) -> bool:
     return bool(block) and start(block[0]) <= start(node) < (block[-1].end_lineno or 0, block[-1].end_col_offset or 0)
 
 
+def handlers_around(call: ast.Call) -> list[ast.ExceptHandler]:
+    attempts = (each for each in ancestors(call) if isinstance(each, ast.Try) and holds(each.body, call))
+    return [handler for attempt in attempts for handler in attempt.handlers]
+
+
 def start(node: ast.AST) -> tuple[int, int]:
     return getattr(node, "lineno", 0), getattr(node, "col_offset", 0)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from seawall._check.model.calls import bases_of
+from seawall._check.model.error_types import is_in_dead_handler
 from seawall._check.model.pauses import pause_of
 from seawall._check.model.reader import Reader
 from seawall._check.model.retry import FoundRetry
@@ -32,7 +33,8 @@ def task_retries(scopes: list[LexicalScope], reader: Reader, imported: set[str])
     decorated = ((decorator, scope) for scope in scopes if scope.is_function for decorator in scope.decorators)
     found = [_declared(decorator, task, reader, imported) for decorator, task in decorated]
     if "celery" in imported:
-        found += [_asked_for(call, reader) for call in reader.calls_named("retry")]
+        asking = (call for call in reader.calls_named("retry") if not is_in_dead_handler(call, reader))
+        found += [_asked_for(call, reader) for call in asking]
         found += [_sent_again(call, reader) for call in reader.calls_named("delay", "apply_async")]
     return (retry for retry in found if retry and retry.attempts != 1)
 

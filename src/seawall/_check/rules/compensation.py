@@ -26,6 +26,7 @@ from seawall._check.model.syntax import (
 )
 from seawall._check.model.values import Instance
 from seawall._check.rules.contract import RuleVerdict, rule
+from seawall._check.rules.kept_claims import kept_claims
 from seawall._check.rules.stuck_states import stuck_states
 from seawall._check.rules.write_pairs import holds_result, subjects
 
@@ -69,6 +70,7 @@ def compensation(code: Codebase) -> Iterator[RuleVerdict]:
         yield from _paid_before_commit(function, code)
         yield from _made_before_record(function, code)
     yield from stuck_states(code)
+    yield from kept_claims(code)
 
 
 def _declared(saga: ast.Call, steps: list[ast.Call], code: Codebase) -> Iterator[RuleVerdict]:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Container, Iterator
 
 from seawall._check.model.codebase import Codebase
-from seawall._check.model.deliveries import is_delivery, is_likely, only_removes
+from seawall._check.model.deliveries import is_delivery, is_likely, is_repaired, only_removes
 from seawall._check.model.entries import is_one_off_task, is_relay, is_task, queued_by
 from seawall._check.model.failures import Catch, catches
 from seawall._check.model.flow import Flow
@@ -157,7 +157,8 @@ def _dropped_delivery(catch: Catch, code: Codebase) -> RuleVerdict | None:
     is_safety_net = (is_aside or is_long) and not is_for_it
     is_routine = scope in code.periodic or code.contexts.of(site) == "script"
     is_repeatable = not any(code.outbounds.is_write(each) or each.outbound.changes for each in writes)
-    if _may_come_round_again(catch, site, code) or (is_routine and is_repeatable):
+    is_made_up_for = (is_routine and is_repeatable) or is_repaired(publish or writes[0], code)
+    if is_made_up_for or _may_come_round_again(catch, site, code):
         return RuleVerdict(
             "review", site, "A failed delivery is dropped; a later run may make up for it.", catch.dependency
         )

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.entries import is_task, makes_task
+from seawall._check.model.error_types import is_in_dead_handler
 from seawall._check.model.flow import tests_status
 from seawall._check.model.retry import FoundRetry
 from seawall._check.model.scopes import LexicalScope, owner_of, scope_of
@@ -43,7 +44,7 @@ def _request_errors(code: Codebase) -> Iterator[tuple[str, ast.AST]]:
         return any(re.fullmatch(_CARRIES_RESPONSE, name) for name in code.reader.type_names(types))
 
     for handler in (each for scope in code.scopes for attempt in scope.tries for each in attempt.handlers):
-        if handler.name and is_requests(handler.type):
+        if handler.name and is_requests(handler.type) and not is_in_dead_handler(handler, code.reader):
             yield from ((handler.name, statement) for statement in handler.body)
     for call in code.calls_named("isinstance"):
         if len(call.args) == 2 and last_name(call.args[1]) in ("HTTPError", "RequestException"):

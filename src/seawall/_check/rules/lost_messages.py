@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 
 from seawall._check.model.codebase import Codebase
-from seawall._check.model.deliveries import deliveries, handlers_around, is_retried
+from seawall._check.model.deliveries import deliveries, is_retried
 from seawall._check.model.entries import is_relay
 from seawall._check.model.outbound import Reach
 from seawall._check.model.results import ERROR_STATUS
@@ -17,6 +17,7 @@ from seawall._check.model.syntax import (
     enclosing,
     find,
     following,
+    handlers_around,
     holds,
     mentions,
     quoted,

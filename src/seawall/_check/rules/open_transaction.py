@@ -1,19 +1,30 @@
 """Check 8: no transaction stays open while a remote call waits."""
 
 import ast
+import math
 import re
 from collections.abc import Iterator
 from itertools import islice
 
 from seawall._check.model.codebase import Codebase
 from seawall._check.model.database import has_left_session
-from seawall._check.model.deliveries import follows_failure, handlers_around, is_deferred, is_likely, is_queued_mail
+from seawall._check.model.deliveries import follows_failure, is_deferred, is_likely, is_queued_mail
 from seawall._check.model.django_io import remote_file_accesses
 from seawall._check.model.entries import is_relay
 from seawall._check.model.outbound import MOST_READ, Reach
 from seawall._check.model.scopes import scope_of
 from seawall._check.model.summaries import Summary
-from seawall._check.model.syntax import ancestors, argument, can_both_run, enclosing, last_name, parent, quoted, start
+from seawall._check.model.syntax import (
+    ancestors,
+    argument,
+    can_both_run,
+    enclosing,
+    handlers_around,
+    last_name,
+    parent,
+    quoted,
+    start,
+)
 from seawall._check.model.transactions import Transaction, transactions
 from seawall._check.rules.contract import GRAVEST_FIRST, RuleVerdict, rule
 from seawall._check.rules.write_pairs import is_incidental
@@ -79,7 +90,7 @@ def _judge(reach: Reach, transaction: Transaction, code: Codebase) -> RuleVerdic
     taken = (each for each in held if _has_surely_run(each, reach))
     surest = next((each for each in taken if _locks(each, code) or not is_incidental(each, code)), None)
     is_sure = not reach.outbound.may_be_local and is_likely(reach, code, _MOST_BRANCHES)
-    if not surest or not is_sure or _is_meant(reach, held):
+    if not surest or not is_sure or _is_meant(reach, held, code):
         message = "A remote call may be made while a transaction is open."
         return RuleVerdict("review", reach.site, message, dependency, reach, function.node)
     where = f"{scope_of(surest).source.path.name}:{start(surest)[0]}"
@@ -140,9 +151,13 @@ def _locks(call: ast.Call, code: Codebase) -> bool:
     return last_name(call) in _LOCKS
 
 
-def _is_meant(reach: Reach, held: list[ast.Call]) -> bool:
-    """Whether the lock is there to let one worker alone make the call: it claims rows, or guards a token's refresh."""
+def _is_meant(reach: Reach, held: list[ast.Call], code: Codebase) -> bool:
+    """Whether the lock is there to let one worker alone make the call: it claims rows, or guards a token's refresh.
+
+    Other workers queue behind the last two kinds of lock, so those are no excuse for a call that can wait for ever.
+    """
     passes_over = any(argument(call, "skip_locked") or argument(call, "nowait") for call in held)
     is_mutex = any(last_name(call) in _LOCKS and last_name(parent(call)) == "get_or_create" for call in held)
     is_refresh = any(last_name(call) in _LOCKS for call in held) and re.search("refresh|token", last_name(reach.site))
-    return is_relay(scope_of(reach.site)) or passes_over or is_mutex or bool(is_refresh)
+    is_endless = any(each.how == "off" or each.seconds == math.inf for each in code.waits.get(reach.outbound, ()))
+    return is_relay(scope_of(reach.site)) or passes_over or (bool(is_mutex or is_refresh) and not is_endless)

@@ -9,8 +9,8 @@ from seawall._check.model.deliveries import (
     branches,
     deliveries,
     follows_failure,
-    handlers_around,
     is_likely,
+    is_repaired,
     is_retried,
     speaks_of_retries,
 )
@@ -19,7 +19,17 @@ from seawall._check.model.idempotency_keys import has_key
 from seawall._check.model.intent import is_sender, is_transport, is_tried_later
 from seawall._check.model.outbound import Reach
 from seawall._check.model.scopes import scope_of
-from seawall._check.model.syntax import dotted, enclosing, find, is_discarded, is_log, last_name, quoted, start
+from seawall._check.model.syntax import (
+    dotted,
+    enclosing,
+    find,
+    handlers_around,
+    is_discarded,
+    is_log,
+    last_name,
+    quoted,
+    start,
+)
 from seawall._check.rules.contract import Level, RuleVerdict
 from seawall._check.rules.write_pairs import (
     NEARBY,
@@ -41,6 +51,8 @@ def remote_writes(code: Codebase) -> Iterator[RuleVerdict]:
     for function in filter(code.outbounds.may_alter, code.scopes):
         if is_relay(function) or not (function in code.database.listeners or code.database.writes_in(function)):
             continue
+        if function.owner and function.name == "send_messages":
+            continue  # A mail backend's failure is judged where the mail is sent.
         for delivery in deliveries(function.calls, code):
             outbound = delivery.outbound
             if code.outbounds.is_payment(delivery) or (outbound.library.name == "Stripe" and outbound.writes):
@@ -158,6 +170,8 @@ def _is_undone(site: ast.Call) -> bool:
 def _is_recovered(delivery: Reach, code: Codebase) -> bool:
     """Whether a failure is retried, stored or shown to the user, who can then try again."""
     if is_retried(delivery, code) or speaks_of_retries(delivery) or re.search(_ASKED_FOR, scope_of(delivery.site).name):
+        return True
+    if is_repaired(delivery, code):
         return True
     callers = [scope_of(each) for each in code.graph.callers.get(scope_of(delivery.site), ())]
     is_let_out = not any(map(handlers_around, delivery.calls))

@@ -45,7 +45,10 @@ def retry_classification(code: Codebase) -> Iterator[RuleVerdict]:
     yield from misplaced_errors(code)
     for retry in (each for each in code.retries if not each.is_default):
         dependency = code.retried_dependency(retry)
-        if fault := _wrong_status(retry, code) or (not retry.selective and _wrong_error(retry, code)):
+        if retry.obstacle:
+            message = f"This retry ({retry.tool}) never runs: {retry.obstacle.reason}."
+            yield RuleVerdict("defect", retry.at, message, dependency, fix_at=retry.obstacle.handler)
+        elif fault := _wrong_status(retry, code) or (not retry.selective and _wrong_error(retry, code)):
             yield about_retry(retry, RuleVerdict("defect", retry.at, f"This retry ({retry.tool}) {fault}.", dependency))
         elif 403 in retry.statuses - code.numbers.retryable_statuses:
             yield RuleVerdict(

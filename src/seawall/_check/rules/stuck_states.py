@@ -5,12 +5,22 @@ import re
 from collections.abc import Iterator
 
 from seawall._check.model.codebase import Codebase
-from seawall._check.model.deliveries import handlers_around, is_deferred, is_likely, is_retried
+from seawall._check.model.deliveries import is_deferred, is_likely, is_retried
 from seawall._check.model.entries import makes_task
 from seawall._check.model.intent import is_tried_later, makes_up_for_losses
 from seawall._check.model.outbound import Reach
 from seawall._check.model.scopes import LexicalScope, scope_of, spelled_out
-from seawall._check.model.syntax import ancestors, argument, can_both_run, last_name, mentions, parent, quoted, start
+from seawall._check.model.syntax import (
+    ancestors,
+    argument,
+    can_both_run,
+    handlers_around,
+    last_name,
+    mentions,
+    parent,
+    quoted,
+    start,
+)
 from seawall._check.model.transactions import has_atomic_requests
 from seawall._check.rules.contract import RuleVerdict
 

@@ -7,8 +7,8 @@ from seawall._check.model.codebase import Codebase
 from seawall._check.model.deliveries import (
     branches,
     deliveries,
-    handlers_around,
     is_delivery,
+    is_repaired,
     is_retried,
     only_removes,
     speaks_of_retries,
@@ -25,6 +25,7 @@ from seawall._check.model.syntax import (
     enclosing,
     find,
     following,
+    handlers_around,
     is_constant,
     is_log,
     last_name,
@@ -135,6 +136,6 @@ def _single_attempts(code: Codebase) -> Iterator[RuleVerdict]:
 def _has_one_attempt(delivery: Reach, code: Codebase) -> bool:
     """A failure that is caught is judged by what its handler does."""
     is_handled = any(map(handlers_around, delivery.calls)) or is_retried(delivery, code)
-    may_retry = delivery.outbound.library.retries or speaks_of_retries(delivery)
+    may_retry = delivery.outbound.library.retries or speaks_of_retries(delivery) or is_repaired(delivery, code)
     is_another_tasks = any(is_task(scope_of(each)) for each in delivery.calls[1:])
     return not (is_handled or may_retry or is_another_tasks)
