@@ -278,14 +278,16 @@ async def test_a_redis_with_a_full_disk_confirms_nothing_until_it_has_room(tmp_p
 async def test_the_wait_for_a_slow_disk_is_bounded(tmp_path, monkeypatch):
     server, stall = redis_server(tmp_path, "--appendonly", "yes"), tmp_path / "stall"
     server.popen["env"] = stalling_syncs(stall)
-    with server, redis.Redis.from_url(server.url) as client:
+    with server:
         rig = RedisRig(server)
         await rig.send([0])
         stall.touch()
-        wait_until(lambda: client.incr("other work") and client.info()["aof_pending_bio_fsync"])
         with monkeypatch.context() as patch, pytest.raises(BrokerUnavailable, match="in time"):
             patch.setattr("seawall.durable.brokers._redis_durability._LONGEST_WAIT", 0.02)
-            await rig.send([1])
+            # Sends are confirmed until the next sync begins, and stalls.
+            for _ in range(300):
+                await rig.send([1])
+                await asyncio.sleep(0.05)
         stall.unlink()
         await rig.send([2])
         await rig.close()

@@ -3,6 +3,7 @@
 import asyncio
 from typing import Any
 
+from seawall._util.clock import real_now
 from seawall.durable.brokers._contract import BrokerUnavailable
 
 _POLL_SECONDS = 0.005
@@ -25,20 +26,15 @@ async def wait_until_in_file(client: Any, run_id: object) -> None:
     an INFO in the entries' own pipeline comes too early to see. And while a sync is under way it answers first, and
     keeps the entries in a buffer for up to two seconds. It then writes the whole buffer, which makes the file grow.
     """
-    try:
-        async with asyncio.timeout(_LONGEST_WAIT):
-            await _poll_until_in_file(client, run_id)
-    except TimeoutError:
-        raise BrokerUnavailable("it has not written the message to its append-only file in time") from None
-
-
-async def _poll_until_in_file(client: Any, run_id: object) -> None:
-    before = None
+    # A cancellation would not do: on Python 3.11, the `wait_for` inside redis-py can swallow one.
+    before, give_up_at = None, real_now() + _LONGEST_WAIT
     while (info := await _persistence(client, run_id)).get("aof_buffer_length"):
         if info["aof_last_write_status"] != "ok":
             raise BrokerUnavailable("it cannot write to its append-only file: its disk may be full")
         if before is not None and _has_written(before, info):
             return
+        if real_now() > give_up_at:
+            raise BrokerUnavailable("it has not written the message to its append-only file in time")
         before = info
         if info["aof_pending_bio_fsync"]:
             await asyncio.sleep(_POLL_SECONDS)
