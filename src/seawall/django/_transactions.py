@@ -48,7 +48,7 @@ class AtomicTransaction:
     """
 
     def __init__(self, timeout: float, *, owns_thread: bool = True, has_caller: bool = False) -> None:
-        self.beginning = False
+        self.beginning = self.was_kept_waiting = False
         self.fence: Fence | None = None
         self.marker: Marker | None = None
         # If this process freezes or loses its network, the server frees the locks after this many seconds.

@@ -22,7 +22,7 @@ from seawall.durable._worker.fence import Fence
 from seawall.durable._worker.handlers import Handler
 from seawall.durable._worker.runner import ConsumerRunner
 from seawall.durable._worker.threads import as_exception
-from seawall.durable._worker.transactions import HandlerTransaction, was_kept_waiting
+from seawall.durable._worker.transactions import HandlerTransaction
 from seawall.durable.events import DuplicateDropped
 
 # See `_keys_to_follow`.
@@ -192,7 +192,7 @@ class HandlerRunner(ConsumerRunner):
         wait = min((call.ends_at - now for call in calls if call.ends_at > now), default=timeout)
         self._timer = asyncio.get_running_loop().call_later(wait, self._watch, context=contextvars.Context())
         for call in calls:
-            is_blameless = call.transaction.beginning or was_kept_waiting(call.transaction)
+            is_blameless = call.transaction.beginning or call.transaction.was_kept_waiting
             if call.ends_at <= now and self._abandon(call):
                 late = f"the handler did not end within its timeout of {timeout:g} s"
                 self._end(call.attempt, Outage(_NO_CONNECTION.format(timeout)) if is_blameless else TimeoutError(late))

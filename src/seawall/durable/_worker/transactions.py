@@ -35,6 +35,8 @@ class HandlerTransaction(Protocol):
 
     # True from when it starts to connect or begin until it has. A failure in that time is not the message's fault.
     beginning: bool
+    # Over half of its time went on waiting for a connection that others held. A timeout is then not its fault either.
+    was_kept_waiting: bool
     # A handler sets it before `open`. The transaction then runs its first and last statement.
     fence: Fence | None
     # A saga's local step has this in place of a fence. The transaction writes it before anything that may commit.
@@ -70,7 +72,6 @@ class SessionTransaction:
         # If this process freezes or loses its network, the server frees the handler's locks after this many seconds.
         self._time_limit = timeout + 1
         self._engine, self._limit = engine, limit
-        # A wait for a connection is not the handler's doing. One that lasts this long has taken most of its time.
         self._half_timeout, self.was_kept_waiting = timeout / 2, False
         self._link = Link()
         self._connection: sa.Connection | None = None
@@ -355,11 +356,6 @@ class SessionTransaction:
         if self._fenced is not connection.get_transaction():
             return False
         return not connection.execute(*self._first_statement()).rowcount
-
-
-def was_kept_waiting(transaction: HandlerTransaction) -> bool:
-    """Whether most of its time went on waiting for a connection that others held. Then a timeout is not its fault."""
-    return isinstance(transaction, SessionTransaction) and transaction.was_kept_waiting
 
 
 def _may_commit(connection: sa.Connection, statement: object) -> bool:

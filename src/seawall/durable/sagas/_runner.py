@@ -27,7 +27,7 @@ from seawall.durable._queue.poison import WORKER_LOST
 from seawall.durable._queue.rows import digest
 from seawall.durable._worker.handlers import TransactionFactory
 from seawall.durable._worker.marker import Marker
-from seawall.durable._worker.transactions import HandlerTransaction, SessionTransaction, was_kept_waiting
+from seawall.durable._worker.transactions import HandlerTransaction, SessionTransaction
 from seawall.durable.sagas import _machine, _records, attempts
 from seawall.durable.sagas._batcher import Batchers, SagaBatcher
 from seawall.durable.sagas._definition import Saga, Step, StepFunction, context_for, is_async, plan_of, shape_of
@@ -223,7 +223,7 @@ class _Run:
             if await self._stop_if_partly_committed(outcome):
                 return
             if local and (
-                local.transaction.beginning or (isinstance(error, TimeoutError) and was_kept_waiting(local.transaction))
+                local.transaction.beginning or (isinstance(error, TimeoutError) and local.transaction.was_kept_waiting)
             ):
                 outcome = dataclasses.replace(outcome, kind="postponed")
             if step.retries_by_age(action) and (
