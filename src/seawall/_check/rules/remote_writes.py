@@ -155,10 +155,8 @@ def _is_owed(delivery: Reach, write: ast.Call, code: Codebase) -> bool:
         return only_sends and bool(subjects(write) & subjects(delivery.site) or share_subject(write, delivery.site))
     is_made_up_for = scope_of(write) in code.periodic and not code.outbounds.is_write(delivery)
     is_plain_step = code.database.distance(write) == 1 and is_discarded(write) and only_sends and len(write.args) == 1
-    is_its_copy = (code.database.writes(write) or is_plain_step) and (subjects(write) & subjects(delivery.site)) - {
-        "self"
-    }
-    return bool(is_its_copy) and not is_made_up_for
+    shared = (subjects(write) & subjects(delivery.site)) - {"self"}
+    return (code.database.writes(write) or is_plain_step) and bool(shared) and not is_made_up_for
 
 
 def _is_undone(site: ast.Call) -> bool:
