@@ -66,7 +66,7 @@ class TimedOut(Event):
         elif self.seconds < self.allowed / 2:
             what = f"timed out after {duration(self.seconds)}, by a limit of its own within {limit}"
         else:
-            what = f"timed out after {duration(self.seconds)}, at the end of {limit}"
+            what = f"timed out after {duration(self.seconds)} of {limit}"
         return f"{self.dependency}: {self.target} {what}"
 
 

@@ -6,7 +6,7 @@ wait stays long even then, it must be the clocks' difference.
 
 import math
 
-# All are multiples of the timeout. The test begins once the waits have been long for so long.
+# All are multiples of the timeout. The test begins when every wait has been long for `_TEST_BEGINS`.
 _TEST_BEGINS = 1
 _TEST_LASTS = 1
 _LONGEST_SILENCE = 30
